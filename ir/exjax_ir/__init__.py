@@ -1,0 +1,1 @@
+"""The graph IR of exjax. It needs the standard library and NumPy only."""

@@ -1,0 +1,37 @@
+"""Every failure that a user can cause."""
+
+
+def printable(text: str) -> str:
+    """Escape control characters, so that a name from a model cannot drive a terminal."""
+    return "".join(c if c == "\n" or c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+class ExjaxError(Exception):
+    """The base of all errors. A message says what is wrong, where, and what to do."""
+
+    def __str__(self) -> str:
+        return printable(super().__str__())
+
+
+class FormatError(ExjaxError):
+    """A file is missing, damaged, too large or of another kind."""
+
+
+class SpecViolationError(ExjaxError):
+    """A graph breaks the rules of the IR."""
+
+
+class UnsupportedError(ExjaxError):
+    """A valid program needs something that exjax cannot do."""
+
+
+class InputError(ExjaxError):
+    """An argument does not fit the program or function that it was given to."""
+
+
+class RegistryError(ExjaxError):
+    """A kernel cannot be registered or found."""
+
+
+class ExecutionError(ExjaxError):
+    """A program failed on the values that it was given, as it would in PyTorch."""

@@ -1,0 +1,121 @@
+"""Graphs: flat, immutable lists of nodes over typed values."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from types import MappingProxyType
+from typing import Any
+
+from exjax_ir.errors import SpecViolationError
+from exjax_ir.types import TensorType, Type
+
+DELEGATE = "higher_order.executorch_call_delegate"
+
+# A Value, a Graph, a NumPy dtype, a Python constant, or a tuple of these.
+Argument = Any
+
+
+@dataclass(frozen=True, slots=True)
+class Source:
+    """Where in the user's model a node comes from."""
+
+    file: str = ""
+    line: int = 0
+    code: str = ""
+    module: str = ""
+
+    def __str__(self) -> str:
+        place = f"{self.file}:{self.line}" if self.file else ""
+        return " ".join(filter(None, [place, self.module and f"in {self.module}", self.code and f"`{self.code}`"]))
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Value:
+    """An input of a graph, or a result of `node`."""
+
+    name: str
+    type: Type
+    node: Node | None = None
+
+    @property
+    def tensor(self) -> TensorType:
+        if not isinstance(self.type, TensorType):
+            raise SpecViolationError(f"{self!r} is {self.type}, where a tensor is needed")
+        return self.type
+
+    def __repr__(self) -> str:
+        return f"%{self.name}"
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Node:
+    """One op, with its arguments by schema name. Its results are flat: a list of tensors gives one value each."""
+
+    name: str
+    op: str
+    args: Mapping[str, Argument]
+    types: Sequence[Type]
+    source: Source = field(default_factory=Source)
+    edge: bool = False
+    outputs: tuple[Value, ...] = field(init=False)
+
+    def __post_init__(self) -> None:
+        names = [self.name] if len(self.types) == 1 else [f"{self.name}#{i}" for i in range(len(self.types))]
+        object.__setattr__(self, "args", MappingProxyType(dict(self.args)))
+        object.__setattr__(self, "types", tuple(self.types))
+        object.__setattr__(self, "outputs", tuple(Value(name, type, self) for name, type in zip(names, self.types)))
+
+    @property
+    def output(self) -> Value:
+        return self.outputs[0]
+
+    @property
+    def inputs(self) -> list[Value]:
+        return values_in(tuple(self.args.values()))
+
+    @property
+    def tensors(self) -> list[Value]:
+        return [value for value in self.inputs if isinstance(value.type, TensorType)]
+
+    @property
+    def subgraphs(self) -> list[Graph]:
+        return [arg for arg in self.args.values() if isinstance(arg, Graph)]
+
+    def __repr__(self) -> str:
+        return f"{self.op} (node {', at '.join(filter(None, [self.name, str(self.source)]))})"
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Graph:
+    """A closed graph: its nodes use only its inputs and each other's results."""
+
+    inputs: tuple[Value, ...]
+    nodes: tuple[Node, ...]
+    outputs: tuple[Argument, ...]
+
+    def walk(self) -> Iterator[Node]:
+        """Every node, nested ones included."""
+        for node in self.nodes:
+            yield node
+            for graph in node.subgraphs:
+                yield from graph.walk()
+
+    def __repr__(self) -> str:
+        return f"<graph of {len(self.nodes)} nodes>"
+
+
+def values_in(argument: Argument) -> list[Value]:
+    if isinstance(argument, tuple):
+        return [value for item in argument for value in values_in(item)]
+    return [argument] if isinstance(argument, Value) else []
+
+
+def map_values(fn: Callable[[Value], Any], argument: Argument) -> Any:
+    if isinstance(argument, tuple | list):
+        return tuple(map_values(fn, item) for item in argument)
+    return fn(argument) if isinstance(argument, Value) else argument
+
+
+def map_args(fn: Callable[[Value], Any], args: Mapping[str, Argument]) -> dict[str, Any]:
+    return {name: map_values(fn, argument) for name, argument in args.items()}

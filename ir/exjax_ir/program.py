@@ -1,0 +1,125 @@
+"""A program: a graph, its weights, and how it is called."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from exjax_ir.graph import Argument, Graph, Value
+from exjax_ir.printer import format_graph
+from exjax_ir.symbolic import Expr
+
+
+class InputKind(enum.Enum):
+    USER_INPUT = "user_input"
+    PARAMETER = "parameter"
+    CONSTANT_TENSOR = "constant_tensor"
+    BUFFER = "buffer"
+
+
+class OutputKind(enum.Enum):
+    USER_OUTPUT = "user_output"
+    BUFFER_MUTATION = "buffer_mutation"
+    USER_INPUT_MUTATION = "user_input_mutation"
+
+
+@dataclass(frozen=True)
+class InputSpec:
+    """`name` is PyTorch's. `aliases` are the other names of a tied weight; `persistent` ones are in a state_dict."""
+
+    kind: InputKind
+    name: str
+    aliases: tuple[str, ...] = ()
+    persistent: bool = True
+
+
+@dataclass(frozen=True)
+class OutputSpec:
+    """A mutation's `target` is the name of the input whose new value it is."""
+
+    kind: OutputKind
+    target: str | None = None
+
+
+@dataclass(frozen=True)
+class GraphSignature:
+    """One spec for each input and each output of the graph, in its order."""
+
+    input_specs: tuple[InputSpec, ...]
+    output_specs: tuple[OutputSpec, ...]
+
+
+@dataclass(frozen=True)
+class Tree:
+    """How values nest. `kind` is leaf, tuple, list, dict, namedtuple, or record for a class that is unknown here."""
+
+    kind: str = "leaf"
+    children: tuple[Tree, ...] = ()
+    keys: tuple[str | int, ...] = ()
+    type_name: str = ""
+
+    @property
+    def leaf_count(self) -> int:
+        return 1 if self.kind == "leaf" else sum(child.leaf_count for child in self.children)
+
+
+@dataclass(frozen=True)
+class CallSpec:
+    """`arguments` is a dict tree of the arguments by name, of which the first `positional` can go by position."""
+
+    arguments: Tree
+    positional: int
+    result: Tree
+
+    @classmethod
+    def flat(cls, names: list[str], output_count: int) -> CallSpec:
+        result = Tree() if output_count == 1 else Tree("tuple", (Tree(),) * output_count)
+        return cls(Tree("dict", (Tree(),) * len(names), tuple(names)), len(names), result)
+
+
+@dataclass(frozen=True)
+class ShapeConstraints:
+    """The inclusive range of each symbol, `None` where it is open, and conditions that every call must meet."""
+
+    ranges: Mapping[str, tuple[int | None, int | None]] = field(default_factory=dict)
+    guards: tuple[Expr, ...] = ()
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Program:
+    """`weights` holds every input that is not the user's, by its spec's name, with its axes in its dim order."""
+
+    graph: Graph
+    graph_signature: GraphSignature
+    weights: Mapping[str, np.ndarray]
+    call: CallSpec
+    constraints: ShapeConstraints = field(default_factory=ShapeConstraints)
+
+    def inputs(self, *kinds: InputKind) -> dict[str, Value]:
+        """The graph's inputs of these kinds, by name."""
+        pairs = zip(self.graph_signature.input_specs, self.graph.inputs)
+        return {spec.name: value for spec, value in pairs if spec.kind in kinds}
+
+    @property
+    def user_inputs(self) -> dict[str, Value]:
+        return self.inputs(InputKind.USER_INPUT)
+
+    @property
+    def user_outputs(self) -> list[Argument]:
+        pairs = zip(self.graph_signature.output_specs, self.graph.outputs)
+        return [value for spec, value in pairs if spec.kind is OutputKind.USER_OUTPUT]
+
+    def mutated(self, kind: OutputKind) -> list[str]:
+        """The names of the inputs that get a new value of this kind."""
+        return [spec.target for spec in self.graph_signature.output_specs if spec.kind is kind and spec.target]
+
+    def __str__(self) -> str:
+        notes = [spec.kind.value for spec in self.graph_signature.input_specs]
+        return format_graph(self.graph, notes)
+
+    def __repr__(self) -> str:
+        inputs = ", ".join(f"{name!r}: {value.type}" for name, value in self.user_inputs.items())
+        return f"<Program({inputs}) of {sum(1 for _ in self.graph.walk())} nodes>"

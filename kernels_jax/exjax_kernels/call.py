@@ -1,0 +1,32 @@
+"""Handing a kernel its arguments."""
+
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+from exjax_ir.errors import UnsupportedError
+from exjax_ir.schema import find_schema
+from exjax_kernels.context import Context
+from exjax_kernels.registry import Kernel
+
+# These say where and how PyTorch stores a result, never what it is.
+_PLACEMENT = {"layout", "device", "pin_memory", "memory_format", "non_blocking", "cudnn_enabled", "generator"}
+# ATen calls the first tensor `self` or `input`, and `from` is a Python keyword.
+_OTHER_SPELLING = {"self": "input", "input": "self", "from": "from_"}
+
+
+def call_kernel(kernel: Kernel, args: Mapping[str, Any], ctx: Context) -> Any:
+    """A kernel may leave out the arguments that it cannot honour: any value but the default is then refused."""
+    parameters = kernel.parameters
+    takes_any = any(parameter.kind is inspect.Parameter.VAR_KEYWORD for parameter in parameters.values())
+    schema = find_schema(kernel.name)
+    given: dict[str, Any] = {name: ctx for name in ("ctx", "context") if name in parameters}
+    for name, value in args.items():
+        other = _OTHER_SPELLING.get(name, "")
+        if name not in parameters and other in parameters and other not in args:
+            given[other] = value
+        elif name in parameters or takes_any:
+            given[name] = value
+        elif name not in _PLACEMENT and not (schema and schema.is_default(name, value)):
+            raise UnsupportedError(f"its kernel does not take the argument {name}={value!r}")
+    return kernel.fn(**given)

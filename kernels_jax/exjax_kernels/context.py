@@ -1,0 +1,77 @@
+"""What a kernel can ask for besides its arguments."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from exjax_ir.errors import ExecutionError, UnsupportedError
+from exjax_ir.graph import Node
+from exjax_kernels.dtypes import index_dtype
+
+
+class Effects(NamedTuple):
+    """What passes from one kernel to the next, beside values. `failure` is (number of the failed check or 0, value)."""
+
+    key: Array | None = None
+    failure: Array | np.ndarray | None = None
+
+
+def no_failure() -> np.ndarray:
+    return np.zeros(2, index_dtype())
+
+
+@dataclass
+class Context:
+    """Checks on arrays are only made when `effects.failure` is there to record them."""
+
+    platform: str = "cpu"
+    precision: lax.Precision = lax.Precision.HIGHEST
+    effects: Effects = field(default_factory=Effects)
+    node: Node | None = None
+    checks: list[tuple[str, Node | None]] = field(default_factory=list)
+
+    def next_key(self) -> Array:
+        """A fresh random key."""
+        if self.effects.key is None:
+            raise UnsupportedError("this op draws random numbers, but there is no key to draw them from")
+        rest, key = jax.random.split(self.effects.key)
+        self.effects = self.effects._replace(key=rest)
+        return key
+
+    def check(self, ok: Any, message: str, values: Any = 0) -> None:
+        """Fail the call unless all of `ok` holds. `{}` in `message` stands for the first of the integer `values` at fault."""
+        if isinstance(ok, bool):
+            if not ok:
+                raise ExecutionError(message.replace("{}", str(values)))
+        elif (failure := self.effects.failure) is not None and jnp.size(ok):
+            self.checks.append((message, self.node))
+            culprit = jnp.broadcast_to(values, jnp.shape(ok)).ravel()[jnp.argmin(jnp.ravel(ok))]
+            report = jnp.stack([len(self.checks), culprit]).astype(failure.dtype)
+            self.effects = self.effects._replace(failure=jnp.where((failure[0] != 0) | jnp.all(ok), failure, report))
+
+    def raise_failure(self, failure: Any) -> None:
+        """Raise what `check` recorded, if anything, once the computation has given its value."""
+        number, value = np.asarray(failure).tolist()
+        if number:
+            message, node = self.checks[number - 1]
+            raise ExecutionError(f"{node!r}: {message.replace('{}', str(value))}")
+
+    def threaded(self, fn: Callable[..., Any]) -> Callable[..., tuple[Effects, Any]]:
+        """`fn` as `(effects, *args) -> (effects, result)`, which is pure, as the body of JAX's control flow must be."""
+
+        def pure(effects: Effects, *args: Any) -> tuple[Effects, Any]:
+            outer, self.effects = self.effects, effects
+            try:
+                result = fn(*args)
+                return self.effects, result
+            finally:
+                self.effects = outer
+
+        return pure

@@ -1,0 +1,87 @@
+"""PyTorch's rules for dtypes."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from exjax_ir.errors import UnsupportedError
+
+Scalar = bool | int | float | complex
+Operand = Array | Scalar
+
+FLOATS = tuple(np.dtype(dtype) for dtype in (np.float32, np.float64, np.float16, jnp.bfloat16))
+_BOOL, _INTEGER, _FLOAT, _COMPLEX = range(4)
+_SCALAR_DTYPES = {bool: np.bool_, int: np.int64, float: np.float32, complex: np.complex64}
+
+
+def canonical(dtype: Any) -> np.dtype:
+    """`dtype`, narrowed to 32 bits when the caller of `to_jax` has x64 off."""
+    return jax.dtypes.canonicalize_dtype(dtype)
+
+
+def index_dtype() -> np.dtype:
+    """PyTorch's int64."""
+    return canonical(np.int64)
+
+
+def is_inexact(dtype: Any) -> bool:
+    return jnp.issubdtype(dtype, jnp.inexact)
+
+
+def _category(dtype: np.dtype) -> int:
+    if jnp.issubdtype(dtype, jnp.complexfloating):
+        return _COMPLEX
+    return _FLOAT if is_inexact(dtype) else _BOOL if dtype == np.bool_ else _INTEGER
+
+
+def result_type(*operands: Operand | None) -> np.dtype:
+    """Tensors with dims outrank 0-d tensors, which outrank Python scalars; a lower rank counts only for its category."""
+    ranks: list[list[np.dtype]] = [[], [], []]
+    for operand in operands:
+        if isinstance(operand, Scalar):
+            ranks[0].append(np.dtype(_SCALAR_DTYPES[type(operand)]))
+        elif operand is not None:
+            ranks[2 if operand.ndim else 1].append(operand.dtype)
+    result, *higher = (functools.reduce(jnp.promote_types, dtypes) for dtypes in ranks if dtypes)
+    for dtype in higher:
+        if _category(dtype) >= _category(result):
+            result = dtype
+        elif _category(dtype) == _FLOAT:  # a float tensor keeps its width when it turns complex
+            result = jnp.promote_types(dtype, np.complex64)
+    return canonical(result)
+
+
+def float_type(dtype: Any) -> np.dtype:
+    """The result of an op such as `sin` or true division: integers and bools give float32."""
+    return np.dtype(dtype if is_inexact(dtype) else np.float32)
+
+
+def compute_type(dtype: Any) -> np.dtype:
+    """What PyTorch computes in before it rounds to `dtype`: float32 for the narrower floats."""
+    return np.dtype(np.float32 if is_inexact(dtype) and np.dtype(dtype).itemsize < 4 else dtype)
+
+
+def cast(operand: Operand, dtype: Any) -> Array:
+    """A C-style cast of an array or a Python scalar; the result is never weakly typed."""
+    dtype = canonical(dtype)
+    if isinstance(operand, Scalar):
+        if type(operand) is int and dtype == index_dtype() == np.int32 and not -(2**31) <= operand < 2**31:
+            raise UnsupportedError(f"{operand} does not fit in 32 bits; turn on jax_enable_x64, or use exjax.compile")
+        with np.errstate(over="ignore", invalid="ignore"):
+            return jnp.asarray(np.asarray(operand).astype(dtype))
+    if jnp.iscomplexobj(operand) and _category(dtype) in (_INTEGER, _FLOAT):
+        operand = operand.real
+    return operand != 0 if dtype == np.bool_ else jax.lax.convert_element_type(operand, dtype)
+
+
+def promote(*operands: Operand) -> list[Array]:
+    dtype = result_type(*operands)
+    return [cast(operand, dtype) for operand in operands]
+
+
+def widen(x: Array) -> Array:
+    return cast(x, compute_type(x.dtype))

@@ -1,0 +1,33 @@
+"""Write the IR's schema table from the installed torch and executorch."""
+
+import importlib
+from pathlib import Path
+
+import torch
+
+NAMESPACES = ("aten", "quantized_decomposed", "dim_order_ops", "torchao")
+REGISTERING_MODULES = (
+    "torch.ao.quantization.fx._decomposed",
+    "executorch.exir.passes.dim_order_ops_registry",
+    "executorch.exir.passes._quant_patterns_and_replacements",
+    "executorch.kernels.quantized",
+)
+TAGS = {"core": "core", "pointwise": "pointwise", "nondeterministic_seeded": "random"}
+TABLE = Path(__file__).parent.parent / "ir/exjax_ir/schemas.txt"
+
+
+def lines():
+    for module in REGISTERING_MODULES:
+        importlib.import_module(module)
+    # `sym_size` and a few more ops that exports hold are known to TorchScript, not to the dispatcher.
+    for qualified in {*torch._C._dispatch_get_all_op_names(), "aten::sym_size.int", "aten::sym_numel"}:
+        namespace, _, rest = qualified.partition("::")
+        name, _, overload = rest.partition(".")
+        if namespace in NAMESPACES and not name.startswith(("_foreach", "_fused", "_test", "_nested")):
+            op = getattr(getattr(getattr(torch.ops, namespace), name), overload or "default")
+            tags = " ".join(sorted({TAGS[tag.name] for tag in op.tags if tag.name in TAGS}))
+            yield f"{op._schema}  # {tags}" if tags else str(op._schema)
+
+
+if __name__ == "__main__":
+    TABLE.write_text("".join(f"{line}\n" for line in sorted(lines())), "utf-8")
