@@ -1,0 +1,1 @@
+"""Checks exjax against PyTorch's own operator tests. See docs/conformance.md."""

@@ -1,0 +1,109 @@
+"""The check stage: run a recorded case through exjax and compare. Nothing here imports torch."""
+
+import itertools
+from contextlib import contextmanager
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import exjax
+from tests.conformance.ambiguity import RESOLVERS
+from tests.conformance.compare import MismatchError, compare_types, compare_values, require
+from tests.conformance.tolerances import Tolerance, tolerance
+
+
+class Sample:
+    """The recorded arrays of one sample, by role."""
+
+    def __init__(self, case, description, arrays):
+        def by_position(role):
+            prefix = f"{description['index']}.{role}."
+            return {int(key.removeprefix(prefix)): a for key, a in arrays.items() if key.startswith(prefix)}
+
+        self.case, self.description = case, description
+        self.inputs, self.outputs = list(by_position("input").values()), list(by_position("output").values())
+        self.written, self.cotangents, self.gradients = map(by_position, ("written", "cotangent", "gradient"))
+
+    def resolve(self, outputs):
+        if self.case.name not in RESOLVERS:
+            return outputs
+        return RESOLVERS[self.case.name](outputs, self.outputs, self.inputs, self.description["arguments"])
+
+    @contextmanager
+    def named_in_errors(self):
+        try:
+            yield
+        except MismatchError as error:
+            args, kwargs = self.description["arguments"]
+            call = ", ".join([*map(str, args), *(f"{key}={value}" for key, value in kwargs.items())])
+            raise MismatchError(f"{error}, in sample {self.description['index']} ({call[:200]})") from None
+
+
+def check(case, mode):
+    """Return if every sample agrees with PyTorch. Raise `MismatchError`, or whatever exjax raises, if not."""
+    arrays = case.arrays()
+    samples = [Sample(case, description, arrays) for description in case.info["samples"]]
+    program = exjax.load(case.program)
+    if mode == "gradient":
+        _check_gradients(program, samples)
+    else:
+        _check_forward(program, samples, mode)
+
+
+def _split(values, groups):
+    """Undo the bundling: cut a flat list into lists as long as `groups`."""
+    require(len(values) == sum(map(len, groups)), f"{len(values)} results, not {sum(map(len, groups))}")
+    values = iter(values)
+    return [list(itertools.islice(values, len(group))) for group in groups]
+
+
+def _check_forward(program, samples, mode):
+    inputs = [[x.copy() for x in sample.inputs] for sample in samples]
+    outputs = exjax.compile(program)(*itertools.chain(*inputs))
+    for sample, given, results in zip(samples, inputs, _split(outputs, [s.outputs for s in samples]), strict=True):
+        with sample.named_in_errors():
+            _compare_sample(sample, given, results, mode)
+
+
+def _compare_sample(sample, inputs, outputs, mode):
+    for i, (actual, expected) in enumerate(zip(outputs, sample.outputs, strict=True)):
+        is_scalar = i in sample.description["scalars"]
+        require(isinstance(actual, jax.Array) != is_scalar, f"output {i} is a {type(actual).__name__}")
+        compare_types(np.asarray(actual), expected, f"output {i}")
+    if sample.description["undefined"]:
+        return
+    with jax.enable_x64(True):
+        outputs = sample.resolve([np.asarray(y) for y in outputs])
+    for i, (actual, expected) in enumerate(zip(outputs, sample.outputs, strict=True)):
+        compare_values(np.asarray(actual), expected, tolerance(sample.case, mode, expected.dtype), f"output {i}")
+    for i, (actual, original) in enumerate(zip(inputs, sample.inputs, strict=True)):
+        allowed = tolerance(sample.case, mode, original.dtype) if i in sample.written else Tolerance()
+        compare_values(actual, sample.written.get(i, original), allowed, f"input {i} after the call")
+
+
+def _check_gradients(program, samples):
+    """Pull the recorded cotangents back through `to_jax`, in JAX's default mode, without 64-bit types."""
+    apply, params, state = exjax.to_jax(program)
+
+    def forward(variables, inputs):
+        pairs = zip(variables, inputs, strict=True)
+        outputs, _ = apply(params, state, *(own.get(i, x) for own, xs in pairs for i, x in enumerate(xs)))
+        outputs = [s.resolve(ys) for s, ys in zip(samples, _split(outputs, [s.outputs for s in samples]), strict=True)]
+        return [{i: ys[i] for i in sample.cotangents} for sample, ys in zip(samples, outputs, strict=True)]
+
+    @jax.jit
+    def backward(inputs, cotangents):
+        variables = [{i: xs[i] for i in sample.gradients} for sample, xs in zip(samples, inputs, strict=True)]
+        _, pull_back = jax.vjp(lambda variables: forward(variables, inputs), variables)
+        # JAX's complex cotangents are the conjugates of PyTorch's.
+        return jax.tree.map(jnp.conj, pull_back(jax.tree.map(jnp.conj, cotangents))[0])
+
+    gradients = backward([sample.inputs for sample in samples], [sample.cotangents for sample in samples])
+    for sample, actual in zip(samples, gradients, strict=True):
+        with sample.named_in_errors():
+            for i, expected in sample.gradients.items():
+                expected = expected.astype(jax.dtypes.canonicalize_dtype(expected.dtype))
+                allowed = tolerance(sample.case, "gradient", expected.dtype)
+                compare_types(actual[i], expected, f"gradient {i}")
+                compare_values(np.asarray(actual[i]), expected, allowed, f"gradient {i}")

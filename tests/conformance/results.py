@@ -1,0 +1,68 @@
+"""The outcome of a check: how it is named, stored beside its case, and judged against the known failures."""
+
+import hashlib
+import json
+import traceback
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+from tests.conformance.compare import MismatchError
+from tests.conformance.store import REPOSITORY, write_json
+
+
+class Result(NamedTuple):
+    status: str  # passed, refused, wrong or crashed
+    detail: str = ""
+    code: str = ""  # the digest of the sources that gave this result
+
+
+@cache
+def code_digest():
+    roots = ("src", "ir", "kernels_jax", "tests/conformance", "tests/zoo")
+    sources = sorted(path for root in roots for path in (REPOSITORY / root).rglob("*.py"))
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:16]
+
+
+def stored_result(case, mode):
+    path = case.folder / f"result.{mode}.json"
+    return Result(*json.loads(path.read_text())) if path.exists() else None
+
+
+def run_and_store(check, case, mode, verbose=False):
+    from exjax import ExjaxError  # recording and summaries work without exjax
+
+    code, status, detail = code_digest(), "passed", ""
+    try:
+        check(case, mode)
+    except Exception as error:
+        if verbose:
+            traceback.print_exc()
+        status, detail = "crashed", f"{type(error).__name__}: {error}"
+        if isinstance(error, MismatchError | ExjaxError):
+            status, detail = "wrong" if isinstance(error, MismatchError) else "refused", str(error)
+    result = Result(status, " ".join(detail.split())[:400], code)
+    write_json(case.folder / f"result.{mode}.json", result)
+    return result
+
+
+@cache
+def known_failures():
+    """`(operator, modes, reason)` for each line of the list."""
+    lines = Path(__file__).with_name("known_failures.txt").read_text().splitlines()
+    rows = [line.split("|", 2) for line in lines if line.strip() and not line.startswith("#")]
+    return [(name.strip(), modes.split(), reason.strip()) for name, modes, reason in rows]
+
+
+def is_known_failure(case, mode):
+    wanted = {"*", mode, "float32"} if mode == "gradient" else {"*", mode}
+    return any(name == case.name and wanted.intersection(modes) for name, modes, _ in known_failures())
+
+
+def complaint(case, mode, result):
+    """Why this result fails the suite, in one line, or `None`."""
+    is_known = is_known_failure(case, mode)
+    if result.status == ("refused" if is_known else "passed"):
+        return None
+    detail = "but it is listed in known_failures.txt" if result.status == "passed" else result.detail
+    return f"{result.status:7} {case.name} [{mode}] {detail}"

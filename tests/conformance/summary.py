@@ -1,0 +1,38 @@
+"""The figures, as a Markdown table, from whatever results are stored."""
+
+from collections import Counter
+
+from tests.conformance.modes import counts, has_checks, recorded
+from tests.conformance.results import code_digest, stored_result
+
+STATUSES = ("passed", "refused", "wrong", "crashed", "not run")
+
+
+def summary(modes):
+    rows = [("Mode", "Samples", "Operators", *map(str.capitalize, STATUSES), "Share passed"), ("---",) * 9]
+    stale = 0
+    for mode in modes:
+        cases = [case for case in recorded(mode) if counts(case) and has_checks(case, mode)]
+        if mode == "gradient":
+            cases = [case for case in cases if _status(case, "float32") == "passed"]
+        tally = Counter(_status(case, mode) for case in cases)
+        samples = [sample for case in cases for sample in case.info["samples"] if not sample["undefined"]]
+        counted = sum(mode != "gradient" or sample["has_gradients"] for sample in samples)
+        share = f"{tally['passed'] / max(len(cases), 1):.1%}"
+        rows.append((mode, counted, len(cases), *(tally[status] for status in STATUSES), share))
+        stale += sum(bool(r := stored_result(case, mode)) and r.code != code_digest() for case in cases)
+    table = "\n".join(f"| {' | '.join(map(str, row))} |" for row in rows)
+    return f"{table}\n\n{stale} of these results are older than the code." if stale else table
+
+
+def _status(case, mode):
+    result = stored_result(case, mode)
+    return result.status if result else "not run"
+
+
+def left_out(cases):
+    """One line for each sample that is in no figure, with the reason."""
+    for case in cases:
+        undefined = {sample["index"]: sample["undefined"] for sample in case.info["samples"] if sample["undefined"]}
+        for index, reason in (case.info["left_out"] | undefined).items():
+            yield f"{case.name} [{case.form} {case.dtype}] sample {index}: {reason}"

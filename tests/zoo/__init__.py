@@ -1,0 +1,1 @@
+"""Whole architectures in tiny random configurations. See docs/conformance.md."""
