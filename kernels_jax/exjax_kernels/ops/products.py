@@ -1,0 +1,177 @@
+"""Products of vectors, matrices and tensors, other than the plain matrix product."""
+
+import string
+from collections.abc import Sequence
+
+import jax.numpy as jnp
+from jax import Array
+
+from exjax_kernels.context import Context
+from exjax_kernels.dtypes import Scalar, cast, compute_type, index_dtype, is_inexact, promote, result_type, widen
+from exjax_kernels.registry import kernel
+
+Axes = tuple[int, ...]
+
+
+def _contract(equation: str, *operands: Array, ctx: Context) -> Array:
+    """An einsum that is left in the type in which it accumulates."""
+    dtype = result_type(*operands)
+    operands = tuple(cast(operand, dtype) for operand in operands)
+    return jnp.einsum(equation, *operands, precision=ctx.precision, preferred_element_type=compute_type(dtype))
+
+
+@kernel("aten.einsum.default")
+def einsum(equation: str, tensors: Sequence[Array], ctx: Context, path: Axes | None = None) -> Array:
+    """`path` only suggests an order of contraction, and JAX finds its own."""
+    inputs, arrow, output = equation.replace(" ", "").partition("->")
+    if arrow and "..." in inputs and "..." not in output:  # PyTorch sums over an ellipsis that the output lacks
+        result = _contract(f"{inputs}->...{output}", *tensors, ctx=ctx)
+        result = result.sum(range(result.ndim - len(output)), dtype=result.dtype)
+    else:
+        result = _contract(inputs + arrow + output, *tensors, ctx=ctx)
+    return cast(result, result_type(*tensors))
+
+
+@kernel("aten.tensordot.default")
+def tensordot(self: Array, other: Array, dims_self: Axes, dims_other: Axes, ctx: Context) -> Array:
+    left, right = list(string.ascii_lowercase[: self.ndim]), list(string.ascii_uppercase[: other.ndim])
+    for mine, theirs in zip(dims_self, dims_other):
+        right[theirs] = left[mine]
+    output = [label for label in left + right if (label in left) != (label in right)]
+    return einsum("{},{}->{}".format(*map("".join, (left, right, output))), [self, other], ctx)
+
+
+@kernel("aten.inner.default")
+def inner(self: Array, other: Array, ctx: Context) -> Array:
+    if self.ndim == 0 or other.ndim == 0:
+        return jnp.multiply(*promote(self, other))
+    return tensordot(self, other, (-1,), (-1,), ctx)
+
+
+@kernel("aten.dot.default")
+def dot(self: Array, tensor: Array, ctx: Context) -> Array:
+    return einsum("i,i", [self, tensor], ctx)
+
+
+@kernel("aten.vdot.default")
+def vdot(self: Array, other: Array, ctx: Context) -> Array:
+    return dot(self.conj(), other, ctx)
+
+
+@kernel("aten.linalg_vecdot.default")
+def vecdot(x: Array, y: Array, dim: int, ctx: Context) -> Array:
+    if x.ndim == y.ndim == 1:
+        return vdot(x, y, ctx)
+    return cast(widen(x.conj() * y).sum(dim), x.dtype)
+
+
+@kernel("aten.mv.default")
+def mv(self: Array, vec: Array, ctx: Context) -> Array:
+    return einsum("ij,j", [self, vec], ctx)
+
+
+@kernel("aten.outer.default", "aten.ger.default")
+def outer(self: Array, vec2: Array) -> Array:
+    return jnp.outer(*promote(self, vec2))
+
+
+@kernel("aten.kron.default")
+def kron(self: Array, other: Array) -> Array:
+    dtype = result_type(self[None], other[None])  # both get the same rank first
+    return jnp.kron(*(cast(x, dtype) for x in (self, other)))
+
+
+def _add_scaled(self: Array, product: Array, beta: Scalar, alpha: Scalar) -> Array:
+    """With `beta` 0, `self` is not read, so its NaNs do not spread."""
+    product = product if alpha == 1 else cast(alpha, product.dtype) * product
+    return product if beta == 0 else product + cast(beta, product.dtype) * cast(self, product.dtype)
+
+
+@kernel("aten.addmv.default")
+def addmv(self: Array, mat: Array, vec: Array, beta: Scalar, alpha: Scalar, ctx: Context) -> Array:
+    return cast(_add_scaled(self, _contract("ij,j", mat, vec, ctx=ctx), beta, alpha), vec.dtype)
+
+
+@kernel("aten.addr.default")
+def addr(self: Array, vec1: Array, vec2: Array, beta: Scalar, alpha: Scalar) -> Array:
+    dtype = result_type(self, vec1, vec2)
+    return _add_scaled(self, outer(cast(alpha, dtype) * cast(vec1, dtype), vec2), beta, 1)
+
+
+@kernel("aten.baddbmm.default", "aten.baddbmm.dtype")
+def baddbmm(
+    self: Array,
+    batch1: Array,
+    batch2: Array,
+    beta: Scalar,
+    alpha: Scalar,
+    ctx: Context,
+    out_dtype: jnp.dtype | None = None,
+) -> Array:
+    product = _contract("bij,bjk->bik", batch1, batch2, ctx=ctx)
+    return cast(_add_scaled(self, product, beta, alpha), batch1.dtype if out_dtype is None else out_dtype)
+
+
+@kernel("aten.addbmm.default")
+def addbmm(self: Array, batch1: Array, batch2: Array, beta: Scalar, alpha: Scalar, ctx: Context) -> Array:
+    return cast(_add_scaled(self, _contract("bij,bjk->ik", batch1, batch2, ctx=ctx), beta, alpha), batch1.dtype)
+
+
+@kernel("aten.bilinear.default")
+def bilinear(input1: Array, input2: Array, weight: Array, bias: Array | None, ctx: Context) -> Array:
+    output = einsum("...oj,...j->...o", [einsum("...i,oij->...oj", [input1, weight], ctx), input2], ctx)
+    return output if bias is None else output + bias
+
+
+@kernel("aten._trilinear.default")
+def trilinear(
+    i1: Array,
+    i2: Array,
+    i3: Array,
+    expand1: Axes,
+    expand2: Axes,
+    expand3: Axes,
+    sumdim: Axes,
+    unroll_dim: int,
+    ctx: Context,
+) -> Array:
+    rank = i1.ndim + len(expand1)
+
+    def labels(without: Axes) -> str:
+        return "".join(string.ascii_letters[axis] for axis in range(rank) if {axis, axis - rank}.isdisjoint(without))
+
+    return einsum(f"{labels(expand1)},{labels(expand2)},{labels(expand3)}->{labels(sumdim)}", [i1, i2, i3], ctx)
+
+
+@kernel("aten.linalg_multi_dot.default")
+def multi_dot(tensors: Sequence[Array], ctx: Context) -> Array:
+    return jnp.linalg.multi_dot(tensors, precision=ctx.precision)
+
+
+@kernel("aten.chain_matmul.default")
+def chain_matmul(matrices: Sequence[Array], ctx: Context) -> Array:
+    return multi_dot(matrices, ctx) if len(matrices) > 1 else matrices[0]
+
+
+@kernel("aten.linalg_cross.default", "aten.cross.default")
+def cross(self: Array, other: Array, dim: int | None) -> Array:
+    return jnp.cross(self, other, axis=self.shape.index(3) if dim is None else dim)
+
+
+@kernel("aten.trace.default")
+def trace(self: Array) -> Array:
+    dtype = self.dtype if is_inexact(self.dtype) else index_dtype()
+    return cast(jnp.diagonal(self).sum(dtype=compute_type(dtype)), dtype)
+
+
+@kernel("aten.linalg_vander.default")
+def linalg_vander(x: Array, N: int | None) -> Array:
+    x = x if is_inexact(x.dtype) else cast(x, index_dtype())
+    x = jnp.atleast_1d(x)
+    columns = jnp.arange(x.shape[-1] if N is None else N)
+    return jnp.cumprod(jnp.where(columns == 0, 1, x[..., None]), axis=-1)
+
+
+@kernel("aten.vander.default")
+def vander(x: Array, N: int | None, increasing: bool) -> Array:
+    return linalg_vander(x, N)[:, :: 1 if increasing else -1]
