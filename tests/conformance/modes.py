@@ -19,5 +19,5 @@ def has_checks(case, mode):
 
 
 def counts(case):
-    """Random and uninitialised results are checked for dtype and shape, but are in no figure."""
-    return any(not sample["undefined"] for sample in case.info["samples"])
+    """Our extra operators, and random or uninitialised results, are checked but are in no figure."""
+    return not case.name.startswith("aten.") and any(not sample["undefined"] for sample in case.info["samples"])

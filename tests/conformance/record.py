@@ -14,9 +14,10 @@ from torch.testing._internal.opinfo.core import DecorateInfo
 from torch.utils import _pytree as pytree
 
 from tests.conformance.exporting import copy, describe, export, to_numpy
+from tests.conformance.extra_operators import EXTRA_OPERATORS
 
 SAMPLES_PER_CASE = 5
-OPERATORS = {op.full_name: op for op in database.op_db}
+OPERATORS = {op.full_name: op for op in [*database.op_db, *EXTRA_OPERATORS]}
 UNINITIALISED = {"empty", "empty_like", "empty_permuted", "empty_strided", "new_empty", "new_empty_strided"}
 
 
