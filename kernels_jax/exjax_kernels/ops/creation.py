@@ -1,0 +1,184 @@
+"""Tensors made from sizes and numbers: constants, ranges and windows."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from exjax_kernels.dtypes import Operand, Scalar, canonical, cast, index_dtype, is_inexact, result_type
+from exjax_kernels.registry import kernel
+
+Shape = Sequence[int]
+DType = np.dtype | None
+
+FLOAT32 = np.dtype(np.float32)
+
+
+def _or(dtype: DType, default: Any) -> np.dtype:
+    return np.dtype(default if dtype is None else dtype)
+
+
+def _number(value: Any) -> Operand:
+    """A symbolic size becomes an array."""
+    return value if isinstance(value, Operand) else jnp.asarray(value)
+
+
+@kernel("aten.full.default")
+def full(size: Shape, fill_value: Operand, dtype: DType = None) -> Array:
+    fill_value = _number(fill_value)
+    return jnp.broadcast_to(cast(fill_value, _or(dtype, result_type(fill_value))), size)
+
+
+@kernel("aten.full_like.default")
+def full_like(self: Array, fill_value: Operand, dtype: DType = None) -> Array:
+    return full(self.shape, fill_value, _or(dtype, self.dtype))
+
+
+@kernel("aten.new_full.default")
+def new_full(self: Array, size: Shape, fill_value: Operand, dtype: DType = None) -> Array:
+    return full(size, fill_value, _or(dtype, self.dtype))
+
+
+@kernel("aten.fill.Scalar", "aten.fill.Tensor")
+def fill(self: Array, value: Operand) -> Array:
+    return full_like(self, value)
+
+
+@kernel("aten.scalar_tensor.default")
+def scalar_tensor(s: Scalar, dtype: DType = None) -> Array:
+    return full((), s, _or(dtype, FLOAT32))
+
+
+def _register_constant(value: int, new: list[str], like: list[str], new_like: list[str]) -> None:
+    """The forms of `zeros`, `zeros_like` and `new_zeros`. Strides and layouts do not show in a value."""
+
+    @kernel(*(f"aten.{name}" for name in new))
+    def constant(size: Shape, dtype: DType = None, stride: Shape = (), physical_layout: Shape = ()) -> Array:
+        return full(size, value, _or(dtype, FLOAT32))
+
+    @kernel(*(f"aten.{name}" for name in like))
+    def constant_like(self: Array, dtype: DType = None) -> Array:
+        return full_like(self, value, dtype)
+
+    @kernel(*(f"aten.{name}" for name in new_like))
+    def new_constant(self: Array, size: Shape, dtype: DType = None, stride: Shape = ()) -> Array:
+        return new_full(self, size, value, dtype)
+
+
+_register_constant(1, ["ones.default"], ["ones_like.default"], ["new_ones.default"])
+_register_constant(
+    0, ["zeros.default", "_efficientzerotensor.default"], ["zeros_like.default", "zero.default"], ["new_zeros.default"]
+)
+_register_constant(
+    0,
+    ["empty.memory_format", "empty_strided.default", "empty_permuted.default"],
+    ["empty_like.default"],
+    ["new_empty.default", "new_empty_strided.default"],
+)
+
+
+@kernel("aten.eye.default", "aten.eye.m")
+def eye(n: int, m: int | None = None, dtype: DType = None) -> Array:
+    return jnp.eye(n, m, dtype=_or(dtype, FLOAT32))
+
+
+@kernel("aten._shape_as_tensor.default")
+def shape_as_tensor(self: Array) -> Array:
+    return jnp.array(self.shape, index_dtype())
+
+
+def _progression(start: Any, step: Any, length: int, dtype: np.dtype) -> Array:
+    wide = canonical(np.float64 if is_inexact(dtype) else np.int64)
+    return cast(cast(_number(start), wide) + cast(_number(step), wide) * lax.iota(wide, length), dtype)
+
+
+@kernel("aten.arange.default", "aten.arange.start", "aten.arange.start_step")
+def arange(end: Any, start: Any = 0, step: Any = 1, dtype: DType = None) -> Array:
+    if any(isinstance(number, float) for number in (start, end, step)):
+        return _progression(start, step, math.ceil((end - start) / step), _or(dtype, FLOAT32))
+    return _progression(start, step, -((start - end) // step), _or(dtype, index_dtype()))
+
+
+@kernel("aten.range.default", "aten.range.step")
+def range_(start: float, end: float, step: float = 1, dtype: DType = None) -> Array:
+    return _progression(start, step, int((end - start) / step + 1), _or(dtype, FLOAT32))
+
+
+@kernel("aten._dim_arange.default")
+def dim_arange(like: Array, dim: int) -> Array:
+    return arange(like.shape[dim])
+
+
+def _spaced(start: Operand, end: Operand, steps: int, dtype: np.dtype, wide: np.dtype) -> Array:
+    """Each half counts from its own end, so both ends are exact. The ends are first rounded to `dtype`."""
+    first, last = (cast(cast(lax.stop_gradient(bound), dtype), wide) for bound in (start, end))
+    if steps == 1:
+        return first[None]
+    position = lax.iota(np.int32, steps)
+    step = (last - first) / lax.optimization_barrier(cast(steps - 1, wide))
+    rising, falling = first + step * cast(position, wide), last - step * cast(steps - 1 - position, wide)
+    return jnp.where(position < steps // 2, rising, falling)
+
+
+def _spaced_type(start: Operand, end: Operand, dtype: DType) -> np.dtype:
+    return _or(dtype, np.complex64 if jnp.iscomplexobj(start) or jnp.iscomplexobj(end) else FLOAT32)
+
+
+_BOUNDS = ("default", "Scalar_Tensor", "Tensor_Scalar", "Tensor_Tensor")
+
+
+@kernel(*(f"aten.linspace.{overload}" for overload in _BOUNDS))
+def linspace(start: Operand, end: Operand, steps: int, dtype: DType = None) -> Array:
+    dtype = _spaced_type(start, end, dtype)
+    return cast(_spaced(start, end, steps, dtype, dtype if is_inexact(dtype) else canonical(np.float64)), dtype)
+
+
+@kernel(*(f"aten.logspace.{overload}" for overload in _BOUNDS))
+def logspace(start: Operand, end: Operand, steps: int, base: float = 10.0, dtype: DType = None) -> Array:
+    dtype = _spaced_type(start, end, dtype)
+    wide = canonical(np.complex128 if dtype.kind == "c" else np.float64)
+    return cast(cast(base, wide) ** _spaced(start, end, steps, dtype, wide), dtype)
+
+
+def _window(shape: Callable[[Array], Array], length: int, periodic: bool, dtype: DType) -> Array:
+    """`shape` describes the window on [0, 1]. A periodic window lacks the last point."""
+    if length <= 1:
+        return full((length,), 1, _or(dtype, FLOAT32))
+    return cast(shape(lax.iota(canonical(np.float64), length) / (length - 1 + periodic)), _or(dtype, FLOAT32))
+
+
+@kernel("aten.hamming_window.default", "aten.hamming_window.periodic")
+@kernel("aten.hamming_window.periodic_alpha", "aten.hamming_window.periodic_alpha_beta")
+def hamming_window(
+    window_length: int, periodic: bool = True, alpha: float = 0.54, beta: float = 0.46, dtype: DType = None
+) -> Array:
+    return _window(lambda x: alpha - beta * jnp.cos(2 * math.pi * x), window_length, periodic, dtype)
+
+
+@kernel("aten.hann_window.default", "aten.hann_window.periodic")
+def hann_window(window_length: int, periodic: bool = True, dtype: DType = None) -> Array:
+    return hamming_window(window_length, periodic, 0.5, 0.5, dtype)
+
+
+@kernel("aten.bartlett_window.default", "aten.bartlett_window.periodic")
+def bartlett_window(window_length: int, periodic: bool = True, dtype: DType = None) -> Array:
+    return _window(lambda x: 1 - jnp.abs(2 * x - 1), window_length, periodic, dtype)
+
+
+@kernel("aten.blackman_window.default", "aten.blackman_window.periodic")
+def blackman_window(window_length: int, periodic: bool = True, dtype: DType = None) -> Array:
+    def shape(x: Array) -> Array:
+        return 0.42 - 0.5 * jnp.cos(2 * math.pi * x) + 0.08 * jnp.cos(4 * math.pi * x)
+
+    return _window(shape, window_length, periodic, dtype)
+
+
+@kernel("aten.kaiser_window.default", "aten.kaiser_window.periodic", "aten.kaiser_window.beta")
+def kaiser_window(window_length: int, periodic: bool = True, beta: float = 12.0, dtype: DType = None) -> Array:
+    def shape(x: Array) -> Array:
+        return jnp.i0(beta * 2 * jnp.sqrt(jnp.abs(x * (1 - x)))) / float(np.i0(beta))
+
+    return _window(shape, window_length, periodic, dtype)

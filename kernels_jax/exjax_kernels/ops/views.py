@@ -1,0 +1,205 @@
+"""Ops that give the same elements another shape or order. Here a view is an ordinary function."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from exjax_ir.errors import UnsupportedError
+from exjax_kernels.context import Context
+from exjax_kernels.registry import kernel
+
+Shape = Sequence[int]
+
+
+@kernel("aten.alias.default", "aten.alias_copy.default", "aten.clone.default", "aten._lazy_clone.default")
+@kernel("aten.lift.default", "aten.lift_fresh.default", "aten.lift_fresh_copy.default")
+@kernel("aten.contiguous.default", "aten.pin_memory.default", "aten._pin_memory.default")
+def alias(self: Array) -> Array:
+    return self
+
+
+@kernel("aten.detach.default", "aten.detach_copy.default", "aten.data.default")
+def detach(self: Array) -> Array:
+    return lax.stop_gradient(self)
+
+
+@kernel("aten.view.default", "aten.view_copy.default", "aten._unsafe_view.default", "aten._reshape_copy.default")
+def view(self: Array, size: Shape) -> Array:
+    return jnp.reshape(self, size)
+
+
+@kernel("aten.reshape.default")
+def reshape(self: Array, shape: Shape) -> Array:
+    return jnp.reshape(self, shape)
+
+
+@kernel("aten._reshape_alias.default", "aten._reshape_alias_copy.default")
+def reshape_alias(self: Array, size: Shape, stride: Shape) -> Array:
+    return jnp.reshape(self, size)
+
+
+@kernel("aten.reshape_as.default", "aten.view_as.default")
+def reshape_as(self: Array, other: Array) -> Array:
+    return jnp.reshape(self, other.shape)
+
+
+@kernel("aten.view.dtype", "aten.view_copy.dtype")
+def view_dtype(self: Array, dtype: np.dtype, ctx: Context) -> Array:
+    result = jnp.asarray(self).view(dtype)
+    # With x64 off, a 64-bit type has lost half of its bits.
+    declared = (ctx.node.args["self"].tensor.dtype, ctx.node.output.tensor.dtype) if ctx.node else None
+    if declared and declared[0] != declared[1] and declared != (self.dtype, dtype):
+        raise UnsupportedError("reading the bits of a 64-bit type needs jax_enable_x64, or exjax.compile")
+    return result
+
+
+@kernel("aten.flatten.using_ints")
+def flatten(self: Array, start_dim: int = 0, end_dim: int = -1) -> Array:
+    shape = self.shape or (1,)
+    start, end = start_dim % len(shape), end_dim % len(shape) + 1
+    return jnp.reshape(self, (*shape[:start], math.prod(shape[start:end]), *shape[end:]))
+
+
+@kernel("aten.unflatten.int")
+def unflatten(self: Array, dim: int, sizes: Shape) -> Array:
+    dim %= self.ndim
+    known = math.prod(size for size in sizes if size != -1)
+    sizes = [self.shape[dim] // known if size == -1 else size for size in sizes]
+    return jnp.reshape(self, (*self.shape[:dim], *sizes, *self.shape[dim + 1 :]))
+
+
+@kernel("aten.squeeze.default", "aten.squeeze.dim", "aten.squeeze.dims")
+@kernel("aten.squeeze_copy.default", "aten.squeeze_copy.dim", "aten.squeeze_copy.dims")
+def squeeze(self: Array, dim: int | Shape | None = None) -> Array:
+    dims = range(self.ndim) if dim is None or self.ndim == 0 else (dim,) if isinstance(dim, int) else dim
+    return jnp.squeeze(self, tuple(axis for axis in dims if self.shape[axis] == 1))
+
+
+@kernel("aten.unsqueeze.default", "aten.unsqueeze_copy.default")
+def unsqueeze(self: Array, dim: int) -> Array:
+    return jnp.expand_dims(self, dim)
+
+
+@kernel("aten.permute.default", "aten.permute_copy.default")
+def permute(self: Array, dims: Shape) -> Array:
+    return jnp.transpose(self, dims)
+
+
+@kernel("aten.transpose.int", "aten.transpose_copy.int", "aten.swapdims.default")
+def transpose(self: Array, dim0: int, dim1: int) -> Array:
+    return jnp.swapaxes(self, dim0, dim1) if self.ndim else self
+
+
+@kernel("aten.swapaxes.default")
+def swapaxes(self: Array, axis0: int, axis1: int) -> Array:
+    return transpose(self, axis0, axis1)
+
+
+@kernel("aten.movedim.int", "aten.movedim.intlist", "aten.moveaxis.int", "aten.moveaxis.intlist")
+def movedim(self: Array, source: int | Shape, destination: int | Shape) -> Array:
+    return jnp.moveaxis(self, source, destination) if self.ndim else self
+
+
+@kernel("aten.expand.default", "aten.expand_copy.default", "aten.broadcast_to.default")
+def expand(self: Array, size: Shape, implicit: bool = False) -> Array:
+    return jnp.broadcast_to(self, [self.shape[axis] if n == -1 else n for axis, n in enumerate(size, -len(size))])
+
+
+@kernel("aten.expand_as.default")
+def expand_as(self: Array, other: Array) -> Array:
+    return jnp.broadcast_to(self, other.shape)
+
+
+@kernel("aten.broadcast_tensors.default")
+def broadcast_tensors(tensors: Sequence[Array]) -> list[Array]:
+    return jnp.broadcast_arrays(*tensors)
+
+
+@kernel("aten.repeat.default")
+def repeat(self: Array, repeats: Shape) -> Array:
+    return jnp.tile(self, repeats)
+
+
+@kernel("aten.tile.default")
+def tile(self: Array, dims: Shape) -> Array:
+    return jnp.tile(self, dims)
+
+
+@kernel("aten.repeat_interleave.self_int")
+def repeat_interleave(self: Array, repeats: int, dim: int | None = None, output_size: int | None = None) -> Array:
+    return jnp.repeat(self, repeats, dim if self.ndim else None)
+
+
+@kernel("aten.flip.default")
+def flip(self: Array, dims: Shape) -> Array:
+    return jnp.flip(self, tuple(dims)) if self.ndim else self
+
+
+@kernel("aten.rot90.default")
+def rot90(self: Array, k: int = 1, dims: Shape = (0, 1)) -> Array:
+    return jnp.rot90(self, k, (dims[0], dims[1]))
+
+
+@kernel("aten.roll.default")
+def roll(self: Array, shifts: Shape, dims: Shape = ()) -> Array:
+    if not dims:
+        return roll(self.ravel(), shifts, (0,)).reshape(self.shape)
+    for shift, dim in zip(shifts, dims if self.size else ()):
+        cut = -shift % self.shape[dim]
+        self = jnp.concatenate(
+            [lax.slice_in_dim(self, cut, None, axis=dim), lax.slice_in_dim(self, 0, cut, axis=dim)], dim
+        )
+    return self
+
+
+@kernel("aten.resize.default")
+def resize(self: Array, size: Shape) -> Array:
+    """New elements, which PyTorch leaves uninitialised, are zeros."""
+    kept = self.ravel()[: math.prod(size)]
+    return jnp.pad(kept, (0, math.prod(size) - kept.size)).reshape(size)
+
+
+@kernel("aten.resize_as.default")
+def resize_as(self: Array, the_template: Array) -> Array:
+    return resize(self, the_template.shape)
+
+
+def _matrix_transpose(self: Array) -> Array:
+    return transpose(self, -2, -1)
+
+
+def _adjoint(self: Array) -> Array:
+    return _matrix_transpose(self).conj()
+
+
+_OF_ONE_TENSOR = {
+    "t": jnp.transpose,
+    "t_copy": jnp.transpose,
+    "numpy_T": jnp.transpose,
+    "mT": _matrix_transpose,
+    "mH": _adjoint,
+    "matrix_H": _adjoint,
+    "adjoint": _adjoint,
+    "ravel": jnp.ravel,
+    "fliplr": jnp.fliplr,
+    "flipud": jnp.flipud,
+}
+_AT_LEAST = {"atleast_1d": jnp.atleast_1d, "atleast_2d": jnp.atleast_2d, "atleast_3d": jnp.atleast_3d}
+
+
+def _of_one(fn: Callable[..., Any]) -> Callable[[Array], Array]:
+    return lambda self: fn(self)
+
+
+def _of_each(fn: Callable[..., Any]) -> Callable[[Sequence[Array]], list[Array]]:
+    return lambda tensors: [fn(tensor) for tensor in tensors]
+
+
+for _name, _fn in (_OF_ONE_TENSOR | _AT_LEAST).items():
+    kernel(f"aten.{_name}.default")(_of_one(_fn))
+for _name, _fn in _AT_LEAST.items():
+    kernel(f"aten.{_name}.Sequence")(_of_each(_fn))
