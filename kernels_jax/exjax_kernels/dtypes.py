@@ -1,6 +1,8 @@
 """PyTorch's rules for dtypes."""
 
 import functools
+import inspect
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -43,7 +45,9 @@ def result_type(*operands: Operand | None) -> np.dtype:
     ranks: list[list[np.dtype]] = [[], [], []]
     for operand in operands:
         if isinstance(operand, Scalar):
-            ranks[0].append(np.dtype(_SCALAR_DTYPES[type(operand)]))
+            ranks[0].append(next(np.dtype(d) for kind, d in _SCALAR_DTYPES.items() if isinstance(operand, kind)))
+        elif jax.export.is_symbolic_dim(operand):
+            ranks[0].append(np.dtype(np.int64))
         elif operand is not None:
             ranks[2 if operand.ndim else 1].append(operand.dtype)
     result, *higher = (functools.reduce(jnp.promote_types, dtypes) for dtypes in ranks if dtypes)
@@ -73,9 +77,16 @@ def cast(operand: Operand, dtype: Any) -> Array:
             raise UnsupportedError(f"{operand} does not fit in 32 bits; turn on jax_enable_x64, or use exjax.compile")
         with np.errstate(over="ignore", invalid="ignore"):
             return jnp.asarray(np.asarray(operand).astype(dtype))
-    if jnp.iscomplexobj(operand) and _category(dtype) in (_INTEGER, _FLOAT):
-        operand = operand.real
-    return operand != 0 if dtype == np.bool_ else jax.lax.convert_element_type(operand, dtype)
+    x = jnp.asarray(operand) if jax.export.is_symbolic_dim(operand) else operand
+    if dtype == np.bool_:
+        return jnp.asarray(x if x.dtype == dtype else x != 0)
+    if jnp.iscomplexobj(x) and _category(dtype) != _COMPLEX:
+        x = x.real
+    if is_inexact(x.dtype) and _category(dtype) == _INTEGER and dtype.itemsize < 4:
+        x = jax.lax.convert_element_type(x, index_dtype())  # PyTorch wraps around where XLA would saturate
+    elif x.dtype != dtype:
+        x = jax.lax.convert_element_type(x, compute_type(dtype))  # PyTorch reaches a half type by way of float32
+    return jax.lax.convert_element_type(x, dtype)
 
 
 def promote(*operands: Operand) -> list[Array]:
@@ -85,3 +96,26 @@ def promote(*operands: Operand) -> list[Array]:
 
 def widen(x: Array) -> Array:
     return cast(x, compute_type(x.dtype))
+
+
+def promoting(*names: str, floating: bool = False) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Decorate a formula, so that the arguments in `names` (by default the first) reach it promoted and widened.
+
+    Results in that wide dtype are rounded to the promoted one. With `floating`, integers promote to float32.
+    """
+
+    def decorate(formula: Callable[..., Any]) -> Callable[..., Any]:
+        parameters = list(inspect.signature(formula).parameters)
+
+        @functools.wraps(formula)
+        def promoted(*args: Any, **kwargs: Any) -> Any:
+            given = dict(zip(parameters, args)) | kwargs
+            operands = {name: given[name] for name in names or parameters[:1] if given.get(name) is not None}
+            dtype = result_type(*operands.values())
+            dtype = float_type(dtype) if floating else dtype
+            results = formula(**given | {name: widen(cast(x, dtype)) for name, x in operands.items()})
+            return jax.tree.map(lambda x: cast(x, dtype) if x.dtype == compute_type(dtype) else x, results)
+
+        return promoted
+
+    return decorate

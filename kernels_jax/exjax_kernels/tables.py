@@ -1,0 +1,41 @@
+"""Kernels for pointwise ops that differ only in their JAX function."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+from jax import Array
+
+from exjax_kernels.dtypes import is_inexact, promoting
+from exjax_kernels.registry import kernel
+
+Formula = Callable[..., Array]
+
+
+def aten(names: str) -> list[str]:
+    """Full names: "abs eq.Tensor,Scalar" gives aten.abs.default, aten.eq.Tensor and aten.eq.Scalar."""
+    stems = (name.partition(".") for name in names.split())
+    return [f"aten.{stem}.{overload or 'default'}" for stem, _, overloads in stems for overload in overloads.split(",")]
+
+
+def register_unary(table: Mapping[str, Formula], floating: bool = False) -> None:
+    def register(names: str, formula: Formula) -> None:
+        kernel(*aten(names))(promoting(floating=floating)(lambda self: formula(self)))
+
+    for names, formula in table.items():
+        register(names, formula)
+
+
+def register_binary(table: Mapping[str, Formula], floating: bool = False) -> None:
+    def register(names: str, formula: Formula) -> None:
+        kernel(*aten(names))(promoting("self", "other", floating=floating)(lambda self, other: formula(self, other)))
+
+    for names, formula in table.items():
+        register(names, formula)
+
+
+def with_derivative(formula: Formula, derivative: Callable[[Array, Array], Any]) -> Formula:
+    """`formula`, whose slope is `derivative(x, result)`: for the points where JAX's is not PyTorch's."""
+    differentiable = jax.custom_jvp(lambda x: formula(x))
+    differentiable.defjvps(lambda tangent, result, x: tangent * derivative(x, result))
+    return lambda x: differentiable(x) if is_inexact(x.dtype) else formula(x)
