@@ -40,8 +40,13 @@ def _category(dtype: np.dtype) -> int:
     return _FLOAT if is_inexact(dtype) else _BOOL if dtype == np.bool_ else _INTEGER
 
 
+def can_cast(source: np.dtype, target: np.dtype) -> bool:
+    """Whether PyTorch stores a result of `source` in a tensor of `target`: never a float in an integer, for example."""
+    return _category(source) <= _category(target)
+
+
 def result_type(*operands: Operand | None) -> np.dtype:
-    """Tensors with dims outrank 0-d tensors, which outrank Python scalars; a lower rank counts only for its category."""
+    """Tensors with dims outrank 0-d tensors, which outrank Python scalars; a lower rank gives only its category."""
     ranks: list[list[np.dtype]] = [[], [], []]
     for operand in operands:
         if isinstance(operand, Scalar):

@@ -1,0 +1,127 @@
+"""Error functions, gamma functions and entropies."""
+
+import functools
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from exjax_kernels.dtypes import cast, promoting
+from exjax_kernels.registry import kernel
+from exjax_kernels.tables import Formula, aten, register_binary, register_unary, with_derivative
+
+
+def precisely(formula: Formula) -> Formula:
+    """`formula` in float64, if x64 is on: for those that lose many digits in float32."""
+    return lambda *operands: cast(formula(*(cast(x, np.float64) for x in operands)), operands[0].dtype)
+
+
+def _plain_erfcx(x: Array) -> Array:
+    # Beyond 5, where erfc nears underflow, its continued fraction has converged within 20 terms.
+    fraction = functools.reduce(lambda tail, k: x + k / 2 / tail, range(20, 0, -1), x)
+    return jnp.where(x > 5, 1 / (math.sqrt(math.pi) * fraction), jnp.exp(x * x) * lax.erfc(x))
+
+
+_erfcx = with_derivative(_plain_erfcx, lambda x, result: 2 * x * result - 2 / math.sqrt(math.pi))
+
+
+def _log_ndtr(x: Array) -> Array:
+    t = x * math.sqrt(0.5)
+    return jnp.where(x < -1, jnp.log(_erfcx(-t) / 2) - t * t, jnp.log1p(-lax.erfc(t) / 2))
+
+
+def _log_density(x: Array) -> Array:
+    return -(x * x + math.log(2 * math.pi)) / 2
+
+
+def _ndtri(p: Array) -> Array:
+    from jax.scipy.special import ndtri  # slow to import, and rarely needed
+
+    return jnp.where((p < 0) | (p > 1), math.nan, ndtri(p))
+
+
+def _digamma(x: Array) -> Array:
+    return jnp.where(x == 0, jnp.copysign(math.inf, -x), lax.digamma(x))
+
+
+def _polygamma(n: int, x: Array) -> Array:
+    def formula(x: Array) -> Array:
+        if n == 0:
+            return _digamma(x)
+        if n == 1:  # reflected, since the series of zeta needs a term for each unit below 0
+            tail = _zeta(cast(2, x.dtype), jnp.where(x < 0.5, 1 - x, x))
+            return jnp.where(x < 0.5, (math.pi / jnp.sin(math.pi * x)) ** 2 - tail, tail)
+        return (-1) ** (n + 1) * jnp.exp(cast(math.lgamma(n + 1), x.dtype)) * _zeta(cast(n + 1, x.dtype), x)
+
+    return with_derivative(formula, lambda x, _: _polygamma(n + 1, x))(x)
+
+
+@jax.custom_jvp
+def _zeta(x: Array, q: Array) -> Array:
+    pole = (x == 1) | ((x > 1) & (q <= 0) & (q == jnp.floor(q)))
+    return jnp.where(pole, math.inf, lax.zeta(*jnp.broadcast_arrays(x, q)))
+
+
+_zeta.defjvps(None, lambda tangent, _, x, q: -tangent * x * _zeta(x + 1, q))
+
+
+def _times_log(x: Array, y: Array, log: Formula) -> Array:
+    """`x * log(y)`, but 0 where `x` is, even if the logarithm is not finite."""
+    return x * log(jnp.where((x == 0) & ~jnp.isnan(y) & ~jnp.isfinite(log(y)), 1, y))
+
+
+def _entr(x: Array) -> Array:
+    return jnp.where(x < 0, -math.inf, -_times_log(x, x, jnp.log))
+
+
+register_unary(
+    {
+        "digamma special_digamma special_psi": precisely(functools.partial(_polygamma, 0)),
+        "erf special_erf": lax.erf,
+        "erfc special_erfc": lax.erfc,
+        "erfinv special_erfinv": precisely(lax.erf_inv),
+        "lgamma special_gammaln": precisely(lax.lgamma),
+        "special_entr": with_derivative(_entr, lambda x, _: -1 - jnp.log(x)),
+        "special_erfcx": precisely(_erfcx),
+        "special_log_ndtr": precisely(with_derivative(_log_ndtr, lambda x, result: jnp.exp(_log_density(x) - result))),
+        "special_ndtr": lambda x: (1 + lax.erf(x * math.sqrt(0.5))) / 2,
+        "special_ndtri": precisely(with_derivative(_ndtri, lambda _, result: jnp.exp(-_log_density(result)))),
+    },
+    floating=True,
+)
+register_binary(
+    {
+        "igamma special_gammainc": precisely(lambda a, x: lax.igamma(*jnp.broadcast_arrays(a, x))),
+        "igammac special_gammaincc": precisely(lambda a, x: lax.igammac(*jnp.broadcast_arrays(a, x))),
+        "special_xlog1py.default,self_scalar,other_scalar": functools.partial(_times_log, log=jnp.log1p),
+        "special_xlogy.default,self_scalar,other_scalar": functools.partial(_times_log, log=jnp.log),
+        "special_zeta.default,self_scalar,other_scalar": precisely(_zeta),
+        "xlogy.Tensor,Scalar_Self,Scalar_Other": functools.partial(_times_log, log=jnp.log),
+    },
+    floating=True,
+)
+
+
+@kernel(*aten("polygamma special_polygamma"))
+@promoting("self", floating=True)
+def polygamma(n: int, self: Array) -> Array:
+    return precisely(functools.partial(_polygamma, n))(self)
+
+
+@kernel(*aten("mvlgamma special_multigammaln"))
+@promoting(floating=True)
+def mvlgamma(self: Array, p: int) -> Array:
+    terms = precisely(lax.lgamma)(self[..., None] - jnp.arange(p, dtype=self.dtype) / 2)
+    return terms.sum(-1) + p * (p - 1) / 4 * math.log(math.pi)
+
+
+@kernel(*aten("logit special_logit"))
+@promoting(floating=True)
+def logit(self: Array, eps: float | None = None) -> Array:
+    if eps is not None and eps >= 0:
+        self = jnp.where(self < eps, eps, jnp.where(self > 1 - eps, 1 - eps, self))
+    return with_derivative(
+        lambda p: jnp.log(p / (1 - p)), lambda p, _: jnp.where((p < 0) | (p > 1), math.nan, 1 / (p * (1 - p)))
+    )(self)
