@@ -4,9 +4,11 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from exjax_kernels.dtypes import is_inexact, promoting
+from exjax_kernels.dtypes import cast, is_inexact, promoting
 from exjax_kernels.registry import kernel
 
 Formula = Callable[..., Array]
@@ -32,6 +34,13 @@ def register_binary(table: Mapping[str, Formula], floating: bool = False) -> Non
 
     for names, formula in table.items():
         register(names, formula)
+
+
+def precisely(formula: Formula) -> Formula:
+    """`formula` in float64, if x64 is on: for those that lose many digits in float32."""
+    return lambda *operands: cast(
+        formula(*(cast(x, jnp.promote_types(x.dtype, np.float64)) for x in operands)), operands[0].dtype
+    )
 
 
 def with_derivative(formula: Formula, derivative: Callable[[Array, Array], Any]) -> Formula:

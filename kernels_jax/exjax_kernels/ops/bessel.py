@@ -8,9 +8,8 @@ import numpy as np
 from jax import Array, lax
 
 from exjax_kernels.dtypes import promoting
-from exjax_kernels.ops.special import precisely
 from exjax_kernels.registry import kernel
-from exjax_kernels.tables import Formula, aten, register_unary, with_derivative
+from exjax_kernels.tables import Formula, aten, precisely, register_unary, with_derivative
 
 _SERIES_RADIUS = 2  # power series inside it, quadrature outside
 

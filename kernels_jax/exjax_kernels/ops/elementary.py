@@ -10,7 +10,7 @@ from jax import Array, lax
 from exjax_kernels.dtypes import cast, is_inexact, promote, promoting
 from exjax_kernels.ops.arithmetic import true_divide
 from exjax_kernels.registry import kernel
-from exjax_kernels.tables import Formula, aten, register_binary, register_unary, with_derivative
+from exjax_kernels.tables import Formula, aten, precisely, register_binary, register_unary, with_derivative
 
 _real_abs = with_derivative(jnp.abs, lambda x, _: jnp.sign(x))
 
@@ -83,7 +83,7 @@ register_unary(
         "atan arctan": jnp.arctan,
         "atanh arctanh": jnp.arctanh,
         "cos": jnp.cos,
-        "cosh": jnp.cosh,
+        "cosh": precisely(jnp.cosh),
         "deg2rad": jnp.deg2rad,
         "exp": jnp.exp,
         "exp2 special_exp2": lambda x: jnp.power(2.0, x),  # jnp.exp2 is not exact at integers
@@ -97,7 +97,7 @@ register_unary(
         "rsqrt": lax.rsqrt,
         "sin": jnp.sin,
         "sinc special_sinc": jnp.sinc,
-        "sinh": jnp.sinh,
+        "sinh": precisely(jnp.sinh),
         "sqrt": jnp.sqrt,
         "tan": jnp.tan,
         "tanh": jnp.tanh,

@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array, lax
 
 from exjax_kernels.dtypes import cast, promoting
+from exjax_kernels.ops.arithmetic import true_divide
 from exjax_kernels.registry import kernel
 from exjax_kernels.tables import Formula, aten
 
@@ -50,11 +51,11 @@ def _hermite(factor: int) -> Formula:
 
 
 def _laguerre(x: Array, n: Array) -> Array:
-    return _recur(n, 1 - x, lambda k, p, q: ((2 * k + (1 - x)) * p - k * q) / (k + 1))
+    return _recur(n, 1 - x, lambda k, p, q: true_divide((2 * k + (1 - x)) * p - k * q, k + 1))
 
 
 def _legendre(x: Array, n: Array) -> Array:
-    return _recur(n, x, lambda k, p, q: ((2 * k + 1) * x * p - k * q) / (k + 1))
+    return _recur(n, x, lambda k, p, q: true_divide((2 * k + 1) * x * p - k * q, k + 1))
 
 
 def _register(name: str, formula: Formula, shifted: bool = False) -> None:

@@ -5,17 +5,11 @@ import math
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
 from exjax_kernels.dtypes import cast, promoting
 from exjax_kernels.registry import kernel
-from exjax_kernels.tables import Formula, aten, register_binary, register_unary, with_derivative
-
-
-def precisely(formula: Formula) -> Formula:
-    """`formula` in float64, if x64 is on: for those that lose many digits in float32."""
-    return lambda *operands: cast(formula(*(cast(x, np.float64) for x in operands)), operands[0].dtype)
+from exjax_kernels.tables import Formula, aten, precisely, register_binary, register_unary, with_derivative
 
 
 def _plain_erfcx(x: Array) -> Array:
@@ -60,8 +54,8 @@ def _polygamma(n: int, x: Array) -> Array:
 
 @jax.custom_jvp
 def _zeta(x: Array, q: Array) -> Array:
-    pole = (x == 1) | ((x > 1) & (q <= 0) & (q == jnp.floor(q)))
-    return jnp.where(pole, math.inf, lax.zeta(*jnp.broadcast_arrays(x, q)))
+    pole = (x == 1) | ((q <= 0) & (q == jnp.floor(q)))
+    return jnp.where(x < 1, math.nan, jnp.where(pole, math.inf, lax.zeta(*jnp.broadcast_arrays(x, q))))
 
 
 _zeta.defjvps(None, lambda tangent, _, x, q: -tangent * x * _zeta(x + 1, q))
@@ -69,7 +63,8 @@ _zeta.defjvps(None, lambda tangent, _, x, q: -tangent * x * _zeta(x + 1, q))
 
 def _times_log(x: Array, y: Array, log: Formula) -> Array:
     """`x * log(y)`, but 0 where `x` is, even if the logarithm is not finite."""
-    return x * log(jnp.where((x == 0) & ~jnp.isnan(y) & ~jnp.isfinite(log(y)), 1, y))
+    void = (x == 0) & ~jnp.isnan(y) & ~jnp.isfinite(log(y))
+    return jnp.where(void, 0, x * log(jnp.where(void, 1, y)))
 
 
 def _entr(x: Array) -> Array:
@@ -82,7 +77,7 @@ register_unary(
         "erf special_erf": lax.erf,
         "erfc special_erfc": lax.erfc,
         "erfinv special_erfinv": precisely(lax.erf_inv),
-        "lgamma special_gammaln": precisely(lax.lgamma),
+        "lgamma special_gammaln": precisely(with_derivative(lax.lgamma, lambda x, _: _polygamma(0, x))),
         "special_entr": with_derivative(_entr, lambda x, _: -1 - jnp.log(x)),
         "special_erfcx": precisely(_erfcx),
         "special_log_ndtr": precisely(with_derivative(_log_ndtr, lambda x, result: jnp.exp(_log_density(x) - result))),
@@ -93,7 +88,9 @@ register_unary(
 )
 register_binary(
     {
-        "igamma special_gammainc": precisely(lambda a, x: lax.igamma(*jnp.broadcast_arrays(a, x))),
+        "igamma special_gammainc": precisely(
+            lambda a, x: jnp.where((a == 0) & (x > 0), 1, lax.igamma(*jnp.broadcast_arrays(a, x)))
+        ),
         "igammac special_gammaincc": precisely(lambda a, x: lax.igammac(*jnp.broadcast_arrays(a, x))),
         "special_xlog1py.default,self_scalar,other_scalar": functools.partial(_times_log, log=jnp.log1p),
         "special_xlogy.default,self_scalar,other_scalar": functools.partial(_times_log, log=jnp.log),
