@@ -40,6 +40,11 @@ def _category(dtype: np.dtype) -> int:
     return _FLOAT if is_inexact(dtype) else _BOOL if dtype == np.bool_ else _INTEGER
 
 
+def _is_symbolic(operand: Any) -> bool:
+    """A size under `jax.export`, which stands for a Python int."""
+    return jax.export.is_symbolic_dim(operand)
+
+
 def can_cast(source: np.dtype, target: np.dtype) -> bool:
     """Whether PyTorch stores a result of `source` in a tensor of `target`: never a float in an integer, for example."""
     return _category(source) <= _category(target)
@@ -51,7 +56,7 @@ def result_type(*operands: Operand | None) -> np.dtype:
     for operand in operands:
         if isinstance(operand, Scalar):
             ranks[0].append(next(np.dtype(d) for kind, d in _SCALAR_DTYPES.items() if isinstance(operand, kind)))
-        elif jax.export.is_symbolic_dim(operand):
+        elif _is_symbolic(operand):
             ranks[0].append(np.dtype(np.int64))
         elif operand is not None:
             ranks[2 if operand.ndim else 1].append(operand.dtype)
@@ -82,7 +87,7 @@ def cast(operand: Operand, dtype: Any) -> Array:
             raise UnsupportedError(f"{operand} does not fit in 32 bits; turn on jax_enable_x64, or use exjax.compile")
         with np.errstate(over="ignore", invalid="ignore"):
             return jnp.asarray(np.asarray(operand).astype(dtype))
-    x = jnp.asarray(operand) if jax.export.is_symbolic_dim(operand) else operand
+    x = jnp.asarray(operand) if _is_symbolic(operand) else operand
     if dtype == np.bool_:
         return jnp.asarray(x if x.dtype == dtype else x != 0)
     if jnp.iscomplexobj(x) and _category(dtype) != _COMPLEX:

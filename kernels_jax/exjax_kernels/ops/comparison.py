@@ -1,7 +1,6 @@
 """Comparisons, logic, bitwise ops, and the choice between elements."""
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from exjax_kernels.dtypes import Operand, cast, float_type, promote, promoting, result_type
@@ -47,7 +46,8 @@ register_binary(
 
 @kernel(*aten("where.self,Scalar,ScalarSelf,ScalarOther"))
 def where(condition: Array, self: Operand, other: Operand) -> Array:
-    return jnp.where(condition, *promote(self, other))
+    chosen, otherwise = promote(self, other)
+    return jnp.where(condition, chosen, otherwise)
 
 
 @kernel("aten.masked_fill.Scalar", "aten.masked_fill.Tensor")
@@ -86,7 +86,7 @@ def allclose(self: Array, other: Array, rtol: float = 1e-5, atol: float = 1e-8, 
 
 @kernel("aten.equal.default", host=True)
 def equal(self: Array, other: Array) -> bool:
-    return np.array_equal(*promote(self, other))
+    return self.shape == other.shape and bool(jnp.equal(*promote(self, other)).all())
 
 
 @kernel("aten.isin.Tensor_Tensor")
