@@ -48,3 +48,8 @@ def with_derivative(formula: Formula, derivative: Callable[[Array, Array], Any])
     differentiable = jax.custom_jvp(lambda x: formula(x))
     differentiable.defjvps(lambda tangent, result, x: tangent * derivative(x, result))
     return lambda x: differentiable(x) if is_inexact(x.dtype) else formula(x)
+
+
+def only_tangent(x: Array) -> Array:
+    """Zeros that carry the gradient of `x`, even where it is infinite."""
+    return with_derivative(jax.numpy.zeros_like, lambda x, result: 1)(x)
