@@ -13,6 +13,7 @@ from exjax_kernels.channels_last import along, register_channels_last, spatial_a
 from exjax_kernels.context import Context
 from exjax_kernels.dtypes import canonical, cast, index_dtype, is_inexact, widen
 from exjax_kernels.registry import kernel
+from exjax_kernels.tables import only_tangent
 from exjax_kernels.windows import (
     Sizes,
     Table,
@@ -168,16 +169,8 @@ def max_unpool(
     planes, at, values = _flat_planes(self, indices, output_size)
     # Overlapping windows can name one index twice, and PyTorch then gives the gradient to both.
     fixed = lax.stop_gradient(values)
-    output = planes.at[at].set(fixed, mode="drop").at[at].add(_only_tangent(values), mode="drop")
+    output = planes.at[at].set(fixed, mode="drop").at[at].add(only_tangent(values), mode="drop")
     return output.reshape(*self.shape[: -len(output_size)], *output_size)
-
-
-@jax.custom_jvp
-def _only_tangent(x: Array) -> Array:
-    return jnp.zeros_like(x)
-
-
-_only_tangent.defjvps(lambda tangent, *_: tangent)
 
 
 def _flat_planes(values: Array, indices: Array, size: Sizes) -> tuple[Array, tuple[Array, Array], Array]:
