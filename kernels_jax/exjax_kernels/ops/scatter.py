@@ -141,7 +141,8 @@ def index_put(
     later_dims = self.ndim - (sum(spans[: given[-1] + 1]) if adjacent else sum(spans[place] for place in given))
     length = values.shape[-later_dims - 1] if values.ndim > later_dims else 1
     if len(given) == 1 and length == 1:
-        return _put_where(self, cast(indices[given[0]], np.bool_), values, later_dims, accumulate)
+        (mask,) = (index for index in indices if index is not None)
+        return _put_where(self, cast(mask, np.bool_), values, later_dims, accumulate)
     return combine(self, _unmasked(indices, self.shape, length, ctx), values, reduce)
 
 
@@ -163,6 +164,7 @@ def _unmasked(indices: Indices, shape: tuple[int, ...], length: int, ctx: Contex
     masks = [index for index in indices if index is not None and is_mask(index)]
     lengths = [length, *(i.shape[-1] for i in indices if i is not None and not is_mask(i) and i.ndim)]
     counts = [jnp.count_nonzero(mask) for mask in masks]
+    used: Array | int
     if known := [n for n in lengths if n != 1]:
         used = bound = known[0]
     else:

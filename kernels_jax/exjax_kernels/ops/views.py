@@ -176,7 +176,7 @@ def _adjoint(self: Array) -> Array:
     return _matrix_transpose(self).conj()
 
 
-_OF_ONE_TENSOR = {
+_OF_ONE_TENSOR: dict[str, Callable[..., Any]] = {
     "t": jnp.transpose,
     "t_copy": jnp.transpose,
     "numpy_T": jnp.transpose,
@@ -188,7 +188,7 @@ _OF_ONE_TENSOR = {
     "fliplr": jnp.fliplr,
     "flipud": jnp.flipud,
 }
-_AT_LEAST = {"atleast_1d": jnp.atleast_1d, "atleast_2d": jnp.atleast_2d, "atleast_3d": jnp.atleast_3d}
+_AT_LEAST = {name: getattr(jnp, name) for name in ("atleast_1d", "atleast_2d", "atleast_3d")}
 
 
 def _of_one(fn: Callable[..., Any]) -> Callable[[Array], Array]:
