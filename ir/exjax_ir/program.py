@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -115,6 +115,9 @@ class Program:
     def mutated(self, kind: OutputKind) -> list[str]:
         """The names of the inputs that get a new value of this kind."""
         return [spec.target for spec in self.graph_signature.output_specs if spec.kind is kind and spec.target]
+
+    def with_weights(self, weights: Mapping[str, np.ndarray]) -> Program:
+        return replace(self, weights={**self.weights, **weights})
 
     def __str__(self) -> str:
         notes = [spec.kind.value for spec in self.graph_signature.input_specs]

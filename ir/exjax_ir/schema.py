@@ -18,7 +18,9 @@ REQUIRED: Any = object()
 
 _SCHEMA = re.compile(r"(\w+)::(\w+)(?:\.(\w+))?\((.*)\) -> (.*)")
 _COMMA = re.compile(r", (?![^\[]*\])")
-_PARAMETER = re.compile(r"(?P<type>\w+)(?:\((?P<alias>[^)]*)\))?(?P<suffix>\S*)(?: (?P<name>\w+)(?:=(?P<default>.*))?)?")
+_PARAMETER = re.compile(
+    r"(?P<type>\w+)(?:\((?P<alias>[^)]*)\))?(?P<suffix>\S*)(?: (?P<name>\w+)(?:=(?P<default>.*))?)?"
+)
 # Enums print their defaults as the numbers of PyTorch's C++ core.
 _ENUM_DEFAULTS = {
     "ScalarType": {4: np.dtype("int64"), 6: np.dtype("float32")},

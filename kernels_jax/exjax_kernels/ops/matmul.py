@@ -1,0 +1,56 @@
+"""Matrix products and linear layers."""
+
+import math
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from exjax_kernels.context import Context
+from exjax_kernels.dtypes import FLOATS, Scalar, cast, compute_type, widen
+from exjax_kernels.registry import kernel, keys
+
+# A linear layer's input of any usual rank, its weight held as K × N, and perhaps a bias.
+_K_BY_N = [[tuple(range(rank)), (1, 0), *bias] for rank in range(1, 6) for bias in ([], [(0,)])]
+
+
+def accumulate(a: Array, b: Array, ctx: Context) -> Array:
+    """`a @ b`, not yet rounded to a half type."""
+    return jnp.matmul(a, b, precision=ctx.precision, preferred_element_type=compute_type(a.dtype))
+
+
+@kernel("aten.matmul.default", "aten.linalg_matmul.default")
+def matmul(self: Array, other: Array, ctx: Context) -> Array:
+    return cast(accumulate(self, other, ctx), self.dtype)
+
+
+@kernel("aten.mm.default", "aten.bmm.default")
+def mm(self: Array, mat2: Array, ctx: Context) -> Array:
+    return matmul(self, mat2, ctx)
+
+
+@kernel("aten.addmm.default")
+def addmm(self: Array, mat1: Array, mat2: Array, ctx: Context, beta: Scalar = 1, alpha: Scalar = 1) -> Array:
+    total = accumulate(mat1, mat2, ctx)
+    if alpha != 1:
+        total *= cast(alpha, total.dtype)
+    if beta != 0:  # with a beta of 0, not even a NaN in `self` counts
+        total += widen(self) if beta == 1 else widen(self) * cast(beta, total.dtype)
+    return cast(total, mat1.dtype)
+
+
+@kernel("aten.linear.default")
+def linear(input: Array, weight: Array, bias: Array | None, ctx: Context) -> Array:
+    return _affine(input, weight, weight.ndim - 1, bias, ctx)
+
+
+@kernel("aten.linear.default", keys=keys(FLOATS, *_K_BY_N))
+def linear_k_by_n(input: Array, weight: Array, bias: Array | None, ctx: Context) -> Array:
+    return _affine(input, weight, 0, bias, ctx)
+
+
+def _affine(input: Array, weight: Array, contracted: int, bias: Array | None, ctx: Context) -> Array:
+    rows = input.reshape(math.prod(input.shape[:-1]), input.shape[-1])
+    dims = (((1,), (contracted,)), ((), ()))
+    total = lax.dot_general(rows, weight, dims, ctx.precision, compute_type(input.dtype))
+    total = total.reshape((*input.shape[:-1], *total.shape[1:]))
+    return cast(total if bias is None else total + widen(bias), input.dtype)

@@ -1,0 +1,72 @@
+"""Sizes, the Python numbers computed from them, and assertions."""
+
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+
+from exjax_ir.symbolic import FUNCTIONS
+from exjax_kernels.context import Context
+from exjax_kernels.registry import kernel
+
+_BINARY: dict[str, Callable[[Any, Any], Any]] = {
+    **{name: getattr(operator, name) for name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "and_", "or_")},
+    **{name: getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge", "xor", "rshift")},
+    "pow": FUNCTIONS["**"],
+    "lshift": lambda a, b: a * FUNCTIONS["**"](2, b),
+    "max": lambda a, b: jax.core.max_dim(a, b) if _is_symbolic(a, b) else max(a, b),
+    "min": lambda a, b: jax.core.min_dim(a, b) if _is_symbolic(a, b) else min(a, b),
+}
+_UNARY: dict[str, Callable[[Any], Any]] = {
+    **{name: getattr(math, name) for name in ("trunc", "floor", "ceil", "sqrt", "log2")},
+    **{"neg": operator.neg, "pos": operator.pos, "abs": abs, "not": operator.not_, "round": round, "int": int},
+    "float": lambda a: a * 1.0,
+}
+
+
+def _is_symbolic(*sizes: Any) -> bool:
+    return any(map(jax.export.is_symbolic_dim, sizes))
+
+
+def _by_position(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """These functions have no schema, so their arguments go by whatever names Python gives them."""
+    return lambda **args: fn(*args.values())
+
+
+for _name, _fn in {**_BINARY, **_UNARY, "ite": FUNCTIONS["where"]}.items():
+    kernel(f"operator.{_name}")(_by_position(_fn))
+
+
+@kernel("aten.sym_size.int")
+def size(self: Array, dim: int) -> int:
+    return self.shape[dim]
+
+
+@kernel("aten.sym_numel.default")
+def numel(self: Array) -> int:
+    return math.prod(self.shape)
+
+
+@kernel("aten.item.default", "aten._local_scalar_dense.default", host=True)
+def item(self: np.ndarray) -> Any:
+    return self.item()
+
+
+@kernel("aten._assert_scalar.default")
+def assert_scalar(self: Any, assert_msg: str, ctx: Context) -> None:
+    ctx.check(bool(self), assert_msg)
+
+
+@kernel("aten._assert_async.msg", "aten._assert_async.default")
+def assert_async(self: Array, ctx: Context, assert_msg: str = "an assertion failed") -> None:
+    ctx.check(self != 0, assert_msg)
+
+
+@kernel("aten.sym_constrain_range.default", "aten.sym_constrain_range_for_size.default")
+def constrain_range(size: Any, min: int | None, max: int | None, ctx: Context) -> None:
+    inside = (min is None or size >= min) and (max is None or size <= max)
+    ctx.check(bool(inside), f"{size} is outside the range from {min} to {max}")

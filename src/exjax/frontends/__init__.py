@@ -1,0 +1,1 @@
+"""Readers that turn a file or a live module into a `Program`."""

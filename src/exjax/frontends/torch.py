@@ -1,0 +1,81 @@
+"""Live modules and `ExportedProgram`s. torch serializes the graph, so that it takes the same way in as a file."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from exjax.frontends.importer import import_program
+from exjax.frontends.serde import Json
+from exjax.weights import owned
+from exjax_ir.arrays import is_torch, to_numpy
+from exjax_ir.errors import InputError, UnsupportedError
+from exjax_ir.program import Program
+
+
+def from_torch(
+    model: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None, dynamic_shapes: Any = None
+) -> Program:
+    """Import a module, exported on the example `args` and `kwargs`, or an `ExportedProgram`. Weights are copied."""
+    try:
+        import torch
+    except ImportError as error:
+        raise UnsupportedError("from_torch needs torch; without it, use exjax.load on an exported file") from error
+
+    if isinstance(model, torch.nn.Module):
+        try:
+            args = (args,) if is_torch(args) else tuple(args)
+            model = torch.export.export(model, args, dict(kwargs or {}), dynamic_shapes=dynamic_shapes)
+        except Exception as error:
+            raise UnsupportedError(f"torch cannot export {type(model).__name__}: {error}") from error
+    elif not isinstance(model, torch.export.ExportedProgram):
+        raise InputError(f"from_torch takes a torch.nn.Module or an ExportedProgram, not {type(model).__name__}")
+    elif args or kwargs or dynamic_shapes:
+        raise InputError("an ExportedProgram already has its example inputs and shapes; pass it alone")
+    tensors = {name: tensor for name, tensor in (model.state_dict | model.constants).items() if is_torch(tensor)}
+    for name, tensor in tensors.items():
+        if torch.utils._python_dispatch.is_traceable_wrapper_subclass(tensor):
+            raise UnsupportedError(f"{name!r} is a {type(tensor).__name__}; export the model with plain tensors")
+    # Tied weights are told by their address, which only a tensor on the CPU keeps as a NumPy array.
+    arrays: dict[tuple[Any, ...], np.ndarray] = {}
+    keys = {name: (t.device, t.data_ptr(), t.dtype, t.shape, t.stride()) for name, t in tensors.items()}
+    for name, key in keys.items():
+        if key not in arrays:
+            arrays[key] = to_numpy(tensors[name])
+    program = import_program(_serialize(model), {name: arrays[key] for name, key in keys.items()})
+    return program.with_weights({name: owned(weight) for name, weight in program.weights.items()})
+
+
+def _serialize(exported: Any) -> Json:
+    from torch._export.serde import serialize
+
+    try:
+        module = serialize.GraphModuleSerializer(exported.graph_signature, []).serialize(exported.graph_module)
+    except Exception as error:
+        raise UnsupportedError(f"torch cannot serialize the exported graph: {error}") from error
+    parts = {
+        "graph_module": module,
+        "range_constraints": serialize.serialize_range_constraints(exported.range_constraints),
+    }
+    result = json.loads(json.dumps(serialize._dataclass_to_dict(parts), cls=serialize.EnumEncoder))
+    # torch refuses to serialize container types that have no registered name; here any name will do.
+    signature, fields = exported.module_call_graph[0].signature, {}  # type: ignore[var-annotated]
+    specs = {key: json.dumps([1, _tree(getattr(signature, key), fields)]) for key in ("in_spec", "out_spec")}
+    result["graph_module"]["module_call_graph"] = [
+        {"signature": {**specs, "forward_arg_names": signature.forward_arg_names}}
+    ]
+    result["graph_module"]["treespec_namedtuple_fields"] = fields
+    return {**result, "guards_code": getattr(exported, "_guards_code", [])}
+
+
+def _tree(spec: Any, fields: Json) -> Json:
+    if spec.is_leaf():
+        return {"type": None, "context": None}
+    name, context = f"{spec.type.__module__}.{spec.type.__name__}", spec.context
+    if name == "collections.namedtuple":
+        fields[context := f"{id(context)}.{context.__name__}"] = {"field_names": list(spec.context._fields)}
+    elif name == "collections.defaultdict":
+        context = context[1]
+    children = [_tree(child, fields) for child in spec.children()]
+    return {"type": name, "context": json.loads(json.dumps(context, default=repr)), "children_spec": children}

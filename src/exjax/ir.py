@@ -1,0 +1,46 @@
+"""The IR, its builder and the shape dialect."""
+
+from exjax.lowering.infer import infer_types
+from exjax_ir import builder
+from exjax_ir.builder import IrMode
+from exjax_ir.dialects import IrContext
+from exjax_ir.errors import SpecViolationError
+from exjax_ir.graph import Graph, Node, Value
+from exjax_ir.ops import ops
+from exjax_ir.program import InputKind, OutputKind, Program
+from exjax_ir.shape import nodes as shape
+from exjax_ir.shape.dims import SymbolicDim, SymbolicDimProduct, SymbolTable
+from exjax_ir.shape.manager import SymbolicDimManager
+from exjax_ir.symbolic import symbol
+from exjax_ir.types import ScalarType, TensorType
+from exjax_ir.verifier import verify
+
+__all__ = [
+    "Graph",
+    "InputKind",
+    "IrContext",
+    "IrMode",
+    "Node",
+    "OutputKind",
+    "Program",
+    "ProgramBuilder",
+    "ScalarType",
+    "SpecViolationError",
+    "SymbolTable",
+    "SymbolicDim",
+    "SymbolicDimManager",
+    "SymbolicDimProduct",
+    "TensorType",
+    "Value",
+    "ops",
+    "shape",
+    "symbol",
+    "verify",
+]
+
+
+class ProgramBuilder(builder.ProgramBuilder):
+    """Builds a program op by op. Result types come from tracing each op's kernel."""
+
+    def __init__(self, mode: IrMode = IrMode.EXIR) -> None:
+        super().__init__(mode, infer_types)

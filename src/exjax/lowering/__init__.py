@@ -1,0 +1,1 @@
+"""From nodes to kernels: choosing them, calling them, and asking them for result types."""

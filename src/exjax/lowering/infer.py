@@ -1,0 +1,87 @@
+"""Result types, found by tracing the op's kernel: there is no second set of shape rules."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+
+from exjax.lowering.evaluator import Evaluator
+from exjax.lowering.target import Target
+from exjax_ir.errors import ExjaxError, SpecViolationError
+from exjax_ir.graph import Argument, Node, Value, map_args
+from exjax_ir.shape.manager import SymbolicDimManager
+from exjax_ir.shape.parse import parse_size
+from exjax_ir.symbolic import Size, substitute, symbols_of
+from exjax_ir.types import NONE, ScalarType, TensorType, Type
+from exjax_kernels.context import Context, Effects
+
+_RESHAPES = {"aten.view.default": "size", "aten.reshape.default": "shape", "aten.view_copy.default": "size"}
+
+
+def infer_types(op: str, args: Mapping[str, Argument]) -> Sequence[Type]:
+    described = map_args(lambda value: value.type, args)
+    # 1, 1.0 and True are equal as keys, yet give different dtypes: their text tells them apart.
+    return _infer(op, tuple(described.items()), repr(described))
+
+
+@functools.lru_cache(maxsize=4096)
+def _infer(op: str, described: tuple[tuple[str, Any], ...], _text: str) -> Sequence[Type]:
+    def stand_in(item: Any) -> Argument:
+        return (
+            tuple(map(stand_in, item))
+            if isinstance(item, tuple)
+            else Value("", item)
+            if isinstance(item, Type)
+            else item
+        )
+
+    node, target = Node("new", op, {name: stand_in(item) for name, item in described}, []), Target()
+    if op in _RESHAPES and not (input := node.args["self"].tensor).is_static:
+        sizes = map_args(lambda value: getattr(value.type, "expr", None), node.args)[_RESHAPES[op]]
+        if shape := SymbolicDimManager().resolve_reshape(input.shape, sizes):
+            return [input.with_shape(shape)]
+    kernel = target.registry.select(node, target.platform)
+    if kernel is None or kernel.host:
+        raise SpecViolationError(f"the result of {op} cannot be inferred from a kernel; state it with types=")
+    scope = jax.export.SymbolicScope()
+    types: list[Type] = []
+
+    def trace(key: jax.Array) -> None:
+        env = {value: _example(value.type, scope) for value in node.inputs}
+        results, _ = Evaluator(target, Context(effects=Effects(key))).call(node, env)
+        types.extend(map(_type_of, results))
+
+    try:
+        with jax.enable_x64(True):
+            jax.eval_shape(trace, jax.ShapeDtypeStruct((2,), "uint32"))
+    except (ExjaxError, TypeError, ValueError, IndexError, AttributeError, AssertionError, ArithmeticError) as error:
+        operands = ", ".join(str(value.type) for value in node.inputs)
+        raise SpecViolationError(f"{op} cannot be applied to ({operands}): {error}") from error
+    return types
+
+
+def to_jax_size(size: Size, scope: jax.export.SymbolicScope) -> Any:
+    """A size as one of JAX's symbolic dims."""
+    return substitute(size, {name: jax.export.symbolic_shape(name, scope=scope)[0] for name in symbols_of(size)})
+
+
+def _example(type: Type, scope: jax.export.SymbolicScope) -> Any:
+    if isinstance(type, TensorType):
+        return jax.numpy.zeros([to_jax_size(type.shape[dim], scope) for dim in type.dim_order], type.dtype)
+    if isinstance(type, ScalarType):
+        return (
+            to_jax_size(type.expr, scope) if type.expr is not None else {"float": 1.0, "bool": True}.get(type.kind, 1)
+        )
+    return type.value
+
+
+def _type_of(result: Any) -> Type:
+    def size(dim: Any) -> Size:
+        return dim if isinstance(dim, int) else parse_size(str(dim).replace("^", "**"))
+
+    if isinstance(result, jax.Array):
+        return TensorType(result.dtype, tuple(map(size, result.shape)))
+    if isinstance(result, bool | float):
+        return ScalarType("bool" if isinstance(result, bool) else "float")
+    return NONE if result is None else ScalarType("int", size(result))

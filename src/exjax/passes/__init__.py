@@ -1,0 +1,1 @@
+"""Passes: functions from `Program` to `Program`, one to a file."""

@@ -1,0 +1,27 @@
+"""Fold an inference batch norm into the convolution before it."""
+
+from exjax.lowering.target import Target
+from exjax.passes.rewrite import Rewriter, rewrite
+from exjax_ir.graph import Node, Value
+from exjax_ir.program import Program
+
+
+def fold_batch_norm(program: Program, target: Target) -> Program:
+    """The new filter and bias are nodes over the old weights; `fold_constants` computes them."""
+    return rewrite(program, target, _fold)
+
+
+def _fold(b: Rewriter, node: Node) -> Value | None:
+    if node.op != "aten.batch_norm.default" or node.args["training"]:
+        return None
+    conv = b.producer(node.args["input"], "aten.convolution.default")
+    # Rounding a scaled filter to a half type would lose more than PyTorch does.
+    if conv is None or conv.args["transposed"] or b.uses(conv.output) > 1 or conv.output.tensor.dtype.itemsize < 4:
+        return None
+    filter = conv.args["weight"].tensor
+    norm = {name: node.args[name] for name in ("weight", "bias", "running_mean", "running_var", "eps")}
+    args = {"filter": conv.args["weight"], "filter_bias": conv.args["bias"], **norm}
+    if not b.is_constant(*args.values()):
+        return None
+    weight, bias = b.add_node("exjax.fold_batch_norm", args, [filter, filter.with_shape(filter.shape[:1])]).outputs
+    return b.add(conv.op, node.output.type, **{**conv.args, "weight": weight, "bias": bias})

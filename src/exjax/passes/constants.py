@@ -1,0 +1,109 @@
+"""Compute, once, what depends only on weights that never change."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any
+
+import jax
+
+from exjax.lowering.evaluator import Evaluator
+from exjax.lowering.target import Target
+from exjax.passes.dead_code import remove_dead_code
+from exjax.passes.rewrite import constant_weights, extract, relink, with_graph
+from exjax.progress import progress
+from exjax.weights import place
+from exjax_ir.graph import Graph, Node, Value, map_args, values_in
+from exjax_ir.program import Program
+from exjax_ir.schema import has_tag
+from exjax_ir.types import TensorType
+from exjax_kernels.context import Context, Effects, no_failure
+
+# A result may outgrow its operands only up to this size: a broadcast or a dequantized weight is cheaper computed.
+_SMALL_BYTES = 2**20
+EXACT_OPTIONS = {"xla_allow_excess_precision": False}
+
+
+def fold_constants(program: Program, target: Target) -> Program:
+    graph, weights = program.graph, constant_weights(program)
+    constant, foldable = set(weights), {}
+    for node in graph.nodes:
+        if constant.issuperset(node.inputs) and _worth_folding(node, target):
+            foldable[node] = None
+            constant.update(node.outputs)
+    needed = {*values_in(graph.outputs), *(v for node in graph.nodes if node not in foldable for v in node.inputs)}
+
+    compiled: dict[Any, Callable[..., list[Any]]] = {}
+    folded = {}
+    for nodes in progress(_components(foldable), "Preparing weights"):
+        outputs = [value for node in nodes for value in node.outputs if value in needed]
+        part, operands = extract(nodes, outputs)
+        # A model repeats its layers, so most parts have been compiled before.
+        run = compiled.setdefault(_structure(part), _runner(part, target))
+        folded.update(zip(outputs, run(*(weights[value] for value in operands))))
+
+    # A folded value becomes an input of the same name and type.
+    inputs = {value: Value(value.name, value.type) for value in folded}
+    kept = [node for node in graph.nodes if node not in foldable]
+    rebuilt = relink([*graph.inputs, *inputs.values()], kept, graph.outputs, inputs)
+    return remove_dead_code(with_graph(program, rebuilt, {inputs[v]: array for v, array in folded.items()}), target)
+
+
+def _worth_folding(node: Node, target: Target) -> bool:
+    types = [value.type for value in (*node.inputs, *node.outputs)]
+    if not node.outputs or not all(isinstance(type, TensorType) and type.is_static for type in types):
+        return False
+    # A user's kernel may do anything, such as draw random numbers.
+    if node.subgraphs or has_tag(node.op, "random") or target.needs_host(node) or target.is_overridden(node):
+        return False
+    return _bytes(node.outputs) <= max(_bytes(node.inputs), _SMALL_BYTES)
+
+
+def _bytes(values: Iterable[Value]) -> int:
+    return sum(math.prod(value.tensor.shape) * value.tensor.dtype.itemsize for value in values)  # type: ignore[misc]
+
+
+def _components(nodes: dict[Node, None]) -> list[list[Node]]:
+    """The nodes, in their order, grouped by what they pass to each other."""
+    leaders = {node: node for node in nodes}
+
+    def leader(node: Node) -> Node:
+        while leaders[node] is not node:
+            leaders[node] = leaders[leaders[node]]
+            node = leaders[node]
+        return node
+
+    for node in nodes:
+        for value in node.inputs:
+            if value.node:
+                leaders[leader(value.node)] = leader(node)
+    groups = defaultdict(list)
+    for node in nodes:
+        groups[leader(node)].append(node)
+    return list(groups.values())
+
+
+def _structure(graph: Graph) -> str:
+    """Equal for graphs that differ only in names."""
+    values = (*graph.inputs, *(value for node in graph.nodes for value in node.outputs))
+    labels = {value: [number, value.type] for number, value in enumerate(values)}
+    nodes = [(node.op, map_args(labels.get, node.args), node.types) for node in graph.nodes]
+    return repr((nodes, [labels[value] for value in graph.outputs]))
+
+
+def _runner(graph: Graph, target: Target) -> Callable[..., list[Any]]:
+    ctx = Context(target.platform)
+
+    @partial(jax.jit, compiler_options=EXACT_OPTIONS)
+    def compute(*weights: jax.Array) -> tuple[Effects, list[Any]]:
+        return ctx.threaded(Evaluator(target, ctx).run)(Effects(failure=no_failure()), graph, *weights)
+
+    def run(*weights: Any) -> list[Any]:
+        with jax.enable_x64(True):
+            effects, results = compute(*map(place, weights))
+        # This also waits, so that only one part's operands are in memory at a time.
+        ctx.raise_failure(effects.failure)
+        return results
+
+    return run

@@ -1,0 +1,88 @@
+"""Bring the many spellings of an op to the one that later passes know, and drop the ops that do nothing."""
+
+from collections.abc import Callable, Sequence
+
+from exjax.lowering.target import Target
+from exjax.passes.rewrite import Rewriter, Rule, rewrite
+from exjax_ir.graph import Argument, Node, Value
+from exjax_ir.program import Program
+from exjax_kernels.ops.convolution import SPELLINGS, convolution_arguments
+
+_RULES: dict[str, Rule] = {}
+
+
+def decompose(program: Program, target: Target) -> Program:
+    return rewrite(program, target, lambda b, node: _RULES[node.op](b, node) if node.op in _RULES else None)
+
+
+def _rule(*ops: str) -> Callable[[Rule], Rule]:
+    def register(rule: Rule) -> Rule:
+        _RULES.update(dict.fromkeys(ops, rule))
+        return rule
+
+    return register
+
+
+def _only_first(b: Rewriter, node: Node) -> bool:
+    return not any(b.uses(value) for value in node.outputs[1:])
+
+
+def _first(node: Node, value: Value) -> Sequence[Argument]:
+    return [value] + [None] * (len(node.outputs) - 1)
+
+
+@_rule("aten._assert_tensor_metadata.default")
+def _checked_by_types(b: Rewriter, node: Node) -> Sequence[Argument]:
+    return []
+
+
+@_rule(
+    *("aten.alias.default", "aten.alias_copy.default", "aten.clone.default", "aten.contiguous.default"),
+    *("aten.lift_fresh_copy.default", "aten._to_copy.default", "aten.type_as.default"),
+    *("aten.to.dtype", "aten.to.dtype_layout", "aten.to.device", "aten.to.other"),
+    *("aten.view.default", "aten.reshape.default", "aten.expand.default", "aten._unsafe_view.default"),
+)
+def _same_type(b: Rewriter, node: Node) -> Value | None:
+    source = node.args["self"]
+    return source if source.type == node.output.type and "unknown" not in str(source.type) else None
+
+
+@_rule("aten.dropout.default", "aten.dropout_.default", "aten.feature_dropout.default", "aten.feature_dropout_.default")
+def _idle_dropout(b: Rewriter, node: Node) -> Value | None:
+    return None if node.args["train"] and node.args["p"] else node.tensors[0]
+
+
+@_rule(*SPELLINGS)
+def _convolution(b: Rewriter, node: Node) -> Value | None:
+    input, weight = node.args["input"].tensor, node.args["weight"].tensor
+    args = convolution_arguments(node.op, weight.shape, node.args) if weight.is_static else None
+    if args is None or input.rank != weight.rank:
+        return None
+    return b.add("aten.convolution.default", node.output.type, **args)
+
+
+@_rule("aten._native_batch_norm_legit_no_training.default", "aten.native_batch_norm.default")
+def _batch_norm(b: Rewriter, node: Node) -> Sequence[Argument] | None:
+    if node.args.get("training") or not _only_first(b, node):
+        return None
+    args = {**node.args, "training": False, "cudnn_enabled": False}
+    return _first(node, b.add("aten.batch_norm.default", node.output.type, **args))
+
+
+@_rule("aten.max_pool2d_with_indices.default")
+def _max_pool(b: Rewriter, node: Node) -> Sequence[Argument] | None:
+    if not _only_first(b, node):
+        return None
+    return _first(node, b.add("aten.max_pool2d.default", node.output.type, **node.args))
+
+
+@_rule("aten.addmm.default", "aten.mm.default")
+def _linear(b: Rewriter, node: Node) -> Value | None:
+    """A decomposed linear layer is a product with its transposed weight."""
+    bias, input = (node.args["self"], node.args["mat1"]) if "mat1" in node.args else (None, node.args["self"])
+    transpose = b.producer(node.args["mat2"], "aten.permute.default", "aten.permute_copy.default", "aten.t.default")
+    if transpose is None or transpose.args.get("dims", (1, 0)) != (1, 0):
+        return None
+    if bias and (node.args["alpha"], node.args["beta"], bias.tensor.shape) != (1, 1, node.output.tensor.shape[1:]):
+        return None
+    return b.add("aten.linear.default", node.output.type, input=input, weight=transpose.args["self"], bias=bias)

@@ -1,0 +1,142 @@
+"""The driver that the passes share: it copies a program node by node, and lets a rule replace any of them."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from exjax.lowering.infer import infer_types
+from exjax.lowering.target import Target
+from exjax_ir.graph import Argument, Graph, Node, Value, map_args, map_values, values_in
+from exjax_ir.graph_builder import GraphBuilder
+from exjax_ir.program import InputKind, InputSpec, OutputKind, Program
+from exjax_ir.schema import has_tag
+from exjax_ir.types import TensorType
+
+# Gets a node whose arguments are already values of the new graph. Returns what stands for its results, or None to keep it.
+Rule = Callable[["Rewriter", Node], Value | Sequence[Argument] | None]
+
+
+class Rewriter(GraphBuilder):
+    def __init__(self, rule: Rule, target: Target, constants: Mapping[Value, Any]) -> None:
+        super().__init__(infer_types)
+        self.rule, self.target = rule, target
+        self.weights = dict(constants)
+        self.new_weights: dict[Value, Any] = {}
+        self._constants = set(constants)
+        self._uses: Counter[Value] = Counter()
+        self._reordered: dict[tuple[Value, tuple[int, ...]], Value] = {}
+
+    def uses(self, value: Value) -> int:
+        """How often the old graph used what `value` stands for."""
+        return self._uses[value]
+
+    def is_constant(self, *arguments: Argument) -> bool:
+        """Whether they depend only on weights that the program never writes."""
+        return self._constants.issuperset(values_in(arguments))
+
+    def producer(self, argument: Argument, *ops: str) -> Node | None:
+        """The node that gives `argument`, if it is one of `ops` and a pass may look through it."""
+        node = argument.node if isinstance(argument, Value) else None
+        return node if node and node.op in ops and not self.target.is_overridden(node) else None
+
+    def add_weight(self, name: str, type: TensorType, array: Any) -> Value:
+        """A new constant. Only the outermost graph, where `is_constant` finds weights, can take one."""
+        value = self.add_input(name, type)
+        self.weights[value] = self.new_weights[value] = array
+        self._constants.add(value)
+        return value
+
+    def reorder(self, value: Value, order: tuple[int, ...]) -> Value:
+        if value.tensor.dim_order == order:
+            return value
+        if earlier := self.producer(value, "exjax.reorder"):
+            return self.reorder(earlier.args["self"], order)
+        if (value, order) not in self._reordered:
+            self._reordered[value, order] = self.add("exjax.reorder", value.tensor.with_order(order), self=value)
+        return self._reordered[value, order]
+
+    def append(self, node: Node) -> Node:
+        if self._constants and self.is_constant(*node.args.values()) and not has_tag(node.op, "random"):
+            self._constants.update(node.outputs)
+        return super().append(node)
+
+    def copy(self, graph: Graph) -> Graph:
+        uses = Counter(values_in((graph.outputs, *(tuple(node.args.values()) for node in graph.nodes))))
+        self.adopt(graph.inputs, reserved=(node.name for node in graph.nodes))
+        new: dict[Value, Argument] = {value: value for value in graph.inputs}
+        self._uses.update({value: uses[value] for value in graph.inputs})
+        for old in graph.nodes:
+            args = map_args(new.__getitem__, old.args)
+            for name, argument in args.items():
+                if isinstance(argument, Graph):
+                    args[name] = Rewriter(self.rule, self.target, {}).copy(argument)
+            node, self.source = replace(old, args=args), old.source
+            self._uses.update({value: uses[before] for before, value in zip(old.outputs, node.outputs)})
+            results = None if self.target.is_overridden(node) else self.rule(self, node)
+            if results is None:
+                new.update(zip(old.outputs, self.append(node).outputs))
+                continue
+            for before, value in zip(old.outputs, [results] if isinstance(results, Value) else results, strict=True):
+                new[before] = value
+                if isinstance(value, Value) and value not in node.outputs:
+                    self._uses[value] += uses[before] - (value in node.inputs)
+
+        def restored(old: Value) -> Argument:
+            return self.reorder(new[old], old.type.dim_order) if isinstance(old.type, TensorType) else new[old]
+
+        return self.get_graph(map_values(restored, graph.outputs))
+
+
+def constant_weights(program: Program) -> dict[Value, Any]:
+    mutated = set(program.mutated(OutputKind.BUFFER_MUTATION))
+    weights = program.inputs(InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
+    return {value: program.weights[name] for name, value in weights.items() if name not in mutated}
+
+
+def rewrite(program: Program, target: Target, rule: Rule) -> Program:
+    rewriter = Rewriter(rule, target, constant_weights(program))
+    return with_graph(program, rewriter.copy(program.graph), rewriter.new_weights)
+
+
+def with_graph(program: Program, graph: Graph, new_weights: Mapping[Value, Any] | None = None) -> Program:
+    """The program around a new graph, whose inputs are some of the old ones, and `new_weights`."""
+    specs = dict(zip(program.graph.inputs, program.graph_signature.input_specs))
+    weights = dict(program.weights)
+    for value, array in (new_weights or {}).items():
+        specs[value] = InputSpec(InputKind.CONSTANT_TENSOR, value.name)
+        weights[value.name] = array
+    input_specs = tuple(specs[value] for value in graph.inputs)
+    return replace(
+        program,
+        graph=graph,
+        graph_signature=replace(program.graph_signature, input_specs=input_specs),
+        weights={spec.name: weights[spec.name] for spec in input_specs if spec.kind is not InputKind.USER_INPUT},
+    )
+
+
+def relink(
+    inputs: Sequence[Value], nodes: Iterable[Node], outputs: Sequence[Argument], stand_ins: Mapping[Value, Value]
+) -> Graph:
+    """A graph of copies of `nodes`, in which each key of `stand_ins` has given way to its value."""
+    builder = GraphBuilder()
+    copies: dict[Value, Value] = {}
+    builder.adopt(inputs)
+
+    def current(value: Value) -> Value:
+        value = stand_ins.get(value, value)
+        return copies.get(value, value)
+
+    for node in nodes:
+        copies.update(zip(node.outputs, builder.append(replace(node, args=map_args(current, node.args))).outputs))
+    return builder.get_graph(map_values(current, tuple(outputs)))
+
+
+def extract(nodes: Sequence[Node], outputs: Sequence[Argument]) -> tuple[Graph, tuple[Value, ...]]:
+    """`nodes` as a closed graph, and the outer values that its inputs stand for."""
+    own = set(nodes)
+    used = values_in((*(tuple(node.args.values()) for node in nodes), tuple(outputs)))
+    inputs = {value: Value(value.name, value.type) for value in used if value.node not in own}
+    return relink(list(inputs.values()), nodes, outputs, inputs), tuple(inputs)

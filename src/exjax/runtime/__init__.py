@@ -1,0 +1,1 @@
+"""Running programs: compiled, or as pure JAX functions."""

@@ -1,0 +1,133 @@
+"""`exjax.compile`: a program as a callable that owns its weights and its state."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from exjax.lowering.target import Target
+from exjax.passes.pipeline import run_passes
+from exjax.passes.rewrite import constant_weights
+from exjax.progress import progress
+from exjax.runtime.executor import Executor
+from exjax.runtime.inputs import InputChecker
+from exjax.runtime.options import Options, find_device, find_precision
+from exjax.runtime.state import State, StateSnapshot
+from exjax.runtime.structure import Binder, unflatten
+from exjax.runtime.write_back import check_writable, write_back
+from exjax.weights import place
+from exjax_ir.errors import InputError
+from exjax_ir.program import InputKind, OutputKind, Program
+from exjax_kernels.registry import Registry
+
+
+def compile(
+    program: Program,
+    *,
+    device: jax.Device | str | None = None,
+    precision: str = "highest",
+    registry: Registry | None = None,
+) -> CompiledProgram:
+    """Run the passes and place the weights. XLA compiles for each input shape at its first call, or in `warm_up`.
+
+    `registry` holds kernels for custom ops, and ones that take the place of ours.
+    """
+    device = find_device(device)
+    options = Options(Target.of(registry, device.platform), device, find_precision(precision))
+    with jax.enable_x64(True), jax.default_device(device):
+        return CompiledProgram(run_passes(program, options.target), options)
+
+
+class CompiledProgram:
+    """Takes NumPy, JAX or torch inputs as the model did, and returns `jax.Array`s in the model's own structure."""
+
+    def __init__(self, lowered: Program, options: Options) -> None:
+        constants = constant_weights(lowered)
+        weights = {value: place(constants[value], options.sharding) for value in progress(constants, "Placing weights")}
+        names = {value: name for name, value in lowered.inputs(*InputKind).items()}
+        self._state = State(lowered, options.sharding)
+        self.program = lowered.with_weights(
+            {names[value]: array for value, array in weights.items() if value in names} | self._state.initial_buffers
+        )
+        buffers = lowered.inputs(InputKind.BUFFER)
+        self._executor = Executor(lowered.graph, weights, [buffers[name] for name in self._state.buffers], options)
+        self._sharding = options.sharding
+        self._bind, self._check = Binder(self.program), InputChecker(self.program)
+        self._lock = threading.RLock() if self._state.names else contextlib.nullcontext()
+
+        positions = {name: index for index, name in enumerate(lowered.user_inputs)}
+        specs = list(enumerate(lowered.graph_signature.output_specs))
+        self._results = [index for index, spec in specs if spec.kind is OutputKind.USER_OUTPUT]
+        self._new_state = [*(index for index, spec in specs if spec.kind is OutputKind.BUFFER_MUTATION), -1]
+        self._written = {
+            positions[spec.target]: index
+            for index, spec in specs
+            if spec.kind is OutputKind.USER_INPUT_MUTATION and spec.target
+        }
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        leaves = self._bind(args, kwargs)
+        with jax.enable_x64(True), self._lock:
+            inputs, from_host = self._on_device(self._check(leaves))
+            if self._written:
+                check_writable(list(self.program.user_inputs), leaves, self._written)
+            *buffers, key = self._state.arrays
+            outputs = self._executor([*buffers, *inputs, key])
+            self._state.arrays = [outputs[index] for index in self._new_state]
+            if from_host:
+                # XLA may be reading the caller's own memory, which they are free to change once this returns.
+                for output in outputs:
+                    if isinstance(output, jax.Array):
+                        output.block_until_ready()
+            for position, index in self._written.items():
+                write_back(leaves[position], outputs[index])
+        return unflatten(self.program.call.result, map(outputs.__getitem__, self._results))
+
+    def warm_up(self, /, *args: Any, **kwargs: Any) -> None:
+        """Compile for the shapes of these inputs, arrays or `jax.ShapeDtypeStruct`s, without running anything."""
+        leaves = [
+            np.broadcast_to(np.zeros((), leaf.dtype), leaf.shape) if isinstance(leaf, jax.ShapeDtypeStruct) else leaf
+            for leaf in self._bind(args, kwargs)
+        ]
+        with jax.enable_x64(True), self._lock:
+            *buffers, key = self._state.arrays
+            self._executor.prepare([*buffers, *self._check(leaves), key])
+
+    @property
+    def state(self) -> StateSnapshot:
+        """Copies of the mutated buffers, and of the random key if there is one. Assign to it, or to one of its items."""
+        with jax.enable_x64(True), self._lock:
+            return StateSnapshot(self._state.read(), self._update_state)
+
+    @state.setter
+    def state(self, values: Mapping[str, Any]) -> None:
+        self._update_state(values)
+
+    def reset(self) -> None:
+        """Give the state its saved values again."""
+        with jax.enable_x64(True), self._lock:
+            self._state.reset()
+
+    def _update_state(self, values: Mapping[str, Any]) -> None:
+        with jax.enable_x64(True), self._lock:
+            self._state.update(values)
+
+    def _on_device(self, inputs: list[Any]) -> tuple[Sequence[Any], bool]:
+        """Also says whether an input is in the host's memory."""
+        from_host = False
+        for index, value in enumerate(inputs):
+            if value.__class__ is np.ndarray:
+                from_host = True
+            elif isinstance(value, jax.core.Tracer):
+                raise InputError("a compiled program cannot be traced; under jit, grad or vmap, use exjax.to_jax")
+            elif isinstance(value, jax.Array) and value.sharding != self._sharding:
+                inputs[index] = jax.device_put(value, self._sharding)
+        return inputs, from_host
+
+    def __repr__(self) -> str:
+        return f"<compiled {repr(self.program)[1:]}"

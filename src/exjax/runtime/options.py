@@ -1,0 +1,52 @@
+"""Where and how a program is compiled."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import jax
+from jax import lax
+
+from exjax.lowering.target import Target
+from exjax.passes.constants import EXACT_OPTIONS
+from exjax_ir.errors import InputError
+from exjax_ir.graph import Graph
+
+_PRECISIONS = {"highest": lax.Precision.HIGHEST, "float32": lax.Precision.HIGHEST, "tf32": lax.Precision.HIGH}
+
+
+@dataclass(frozen=True)
+class Options:
+    target: Target
+    device: jax.Device
+    precision: lax.Precision
+
+    @cached_property
+    def sharding(self) -> jax.sharding.Sharding:
+        return jax.sharding.SingleDeviceSharding(self.device)
+
+    def abstract(self, array: Any) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=self.sharding)
+
+    def compiler_options(self, graph: Graph) -> dict[str, Any]:
+        return dict(EXACT_OPTIONS)
+
+
+def find_device(device: jax.Device | str | None) -> jax.Device:
+    """A device, a name such as "cpu" or "cuda:1", or `None` for JAX's default."""
+    device = device or jax.config.jax_default_device  # type: ignore[attr-defined]
+    if isinstance(device, jax.Device):
+        return device
+    platform, _, index = str(device or "").partition(":")
+    try:
+        return jax.local_devices(backend=platform or None)[int(index or 0)]
+    except (RuntimeError, IndexError, ValueError) as error:
+        raise InputError(f"there is no device {str(device)!r}; JAX has {', '.join(map(str, jax.devices()))}") from error
+
+
+def find_precision(name: str) -> lax.Precision:
+    if name not in _PRECISIONS:
+        raise InputError(f"precision must be one of {', '.join(_PRECISIONS)}, not {name!r}")
+    return _PRECISIONS[name]
