@@ -1,0 +1,1 @@
+"""Quantized ops: those of PyTorch, bit for bit, and the integer kernels that they fuse into."""
