@@ -11,6 +11,7 @@ import exjax
 from tests.conformance.ambiguity import RESOLVERS
 from tests.conformance.compare import MismatchError, compare_types, compare_values, require
 from tests.conformance.tolerances import Tolerance, tolerance
+from tests.conformance.watch import watch_kernels
 
 
 class Sample:
@@ -47,8 +48,13 @@ def check(case, mode):
     program = exjax.load(case.program)
     if mode == "gradient":
         _check_gradients(program, samples)
-    else:
+        return
+    with watch_kernels() as seen:
         _check_forward(program, samples, mode)
+    # An in-place op keeps the dtype of the tensor that it writes, whatever its functional kernel gives.
+    in_place = tuple(op.partition("_.")[0] + "." for op in case.info["ops"] if "_." in op)
+    for op, message in seen.wrong_dtypes.items():
+        require(op.startswith(in_place), message)
 
 
 def _split(values, groups):

@@ -29,18 +29,25 @@ def stored_result(case, mode):
     return Result(*json.loads(path.read_text())) if path.exists() else None
 
 
-def run_and_store(check, case, mode, verbose=False):
-    from exjax import ExjaxError  # recording and summaries work without exjax
+def _status_of(error):
+    from exjax import ExjaxError  # recording and summaries need no JAX
 
+    if isinstance(error, MismatchError) or "its kernel gave" in str(error):
+        return "wrong"
+    # The evaluator wraps whatever a kernel raises, so only the first cause tells a refusal from an accident.
+    while error.__cause__:
+        error = error.__cause__
+    return "refused" if isinstance(error, ExjaxError) else "crashed"
+
+
+def run_and_store(check, case, mode, verbose=False):
     code, status, detail = code_digest(), "passed", ""
     try:
         check(case, mode)
     except Exception as error:
         if verbose:
             traceback.print_exc()
-        status, detail = "crashed", f"{type(error).__name__}: {error}"
-        if isinstance(error, MismatchError | ExjaxError):
-            status, detail = "wrong" if isinstance(error, MismatchError) else "refused", str(error)
+        status, detail = _status_of(error), str(error) or repr(error)
     result = Result(status, " ".join(detail.split())[:400], code)
     write_json(case.folder / f"result.{mode}.json", result)
     return result
