@@ -5,10 +5,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
-from tests.support import assert_matches_torch
 
 from exjax_ir.arrays import to_dtype, to_numpy
 from exjax_kernels.ops.casts import to
+from tests.support import assert_matches_torch
 
 FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
 DTYPES = [torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64, *FLOATS, torch.bool]

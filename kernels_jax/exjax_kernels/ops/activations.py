@@ -136,3 +136,33 @@ register_unary(
     },
     floating=True,
 )
+
+
+@kernel("aten.sigmoid_backward.default")
+@promoting("grad_output", "output")
+def sigmoid_backward(grad_output: Array, output: Array) -> Array:
+    return grad_output * ((1 - output) * output).conj()
+
+
+@kernel("aten.tanh_backward.default")
+@promoting("grad_output", "output")
+def tanh_backward(grad_output: Array, output: Array) -> Array:
+    return grad_output * (1 - output * output).conj()
+
+
+@kernel("aten.threshold_backward.default")
+@promoting("grad_output", "self")
+def threshold_backward(grad_output: Array, self: Array, threshold: Scalar) -> Array:
+    return jnp.where(self <= threshold, 0, grad_output)
+
+
+@kernel("aten.silu_backward.default")
+@promoting("grad_output", "self")
+def silu_backward(grad_output: Array, self: Array) -> Array:
+    return grad_output * jax.grad(lambda x: jax.nn.silu(x).sum())(self)
+
+
+@kernel("aten.gelu_backward.default")
+@promoting("grad_output", "self")
+def gelu_backward(grad_output: Array, self: Array, approximate: str = "none") -> Array:
+    return grad_output * jax.grad(lambda x: gelu(x, approximate).sum())(self)

@@ -64,11 +64,12 @@ def mul(self: Operand, other: Operand) -> Array:
 def true_divide(x: Array, y: Any) -> Array:
     """`x / y`, rounded once.
 
-    XLA multiplies by the reciprocal of a constant or broadcast divisor, and merges successive divisions. Selects that
-    depend on `x` hide both patterns, and unlike an optimization barrier they fuse, and survive `vmap`.
+    XLA multiplies by the reciprocal of a constant or broadcast divisor, and merges successive divisions. Selects on a
+    condition that it cannot see through hide both patterns. Unlike a barrier on the operands, they fuse, and survive
+    `vmap`.
     """
-    undefined = jnp.isnan(x)
-    return jnp.where(undefined, math.nan, x) / jnp.where(undefined, 1, cast(y, x.dtype))
+    never = x == lax.optimization_barrier(cast(math.nan, x.dtype))
+    return jnp.where(never, 0, x) / jnp.where(never, 1, cast(y, x.dtype))
 
 
 @kernel(*aten("div.Tensor,Scalar divide.Tensor,Scalar true_divide.Tensor,Scalar"))

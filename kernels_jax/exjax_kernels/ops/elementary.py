@@ -58,7 +58,7 @@ def _log10(x: Array) -> Array:
 
 def _atan2(y: Array, x: Array) -> Array:
     origin = (x == 0) & (y == 0)  # its gradient is 0 in PyTorch, and NaN in JAX
-    return jnp.arctan2(jnp.where(origin, lax.stop_gradient(y), y), jnp.where(origin, lax.stop_gradient(x), x))
+    return jnp.where(origin, lax.stop_gradient(jnp.arctan2(y, x)), jnp.arctan2(y, jnp.where(origin, 1, x)))
 
 
 register_unary(

@@ -53,3 +53,9 @@ def logsumexp(self: Array, dim: Dims, keepdim: bool = False) -> Array:
 @promoting("grad_output", "output")
 def softmax_backward(grad_output: Array, output: Array, dim: int, input_dtype: np.dtype) -> Array:
     return cast(output * (grad_output - total(grad_output * output, dim, keepdim=True)), input_dtype)
+
+
+@kernel("aten._log_softmax_backward_data.default")
+@promoting("grad_output", "output")
+def log_softmax_backward(grad_output: Array, output: Array, dim: int, input_dtype: np.dtype) -> Array:
+    return cast(grad_output - jnp.exp(output) * total(grad_output, dim, keepdim=True), input_dtype)

@@ -56,7 +56,8 @@ def _count_numbers(x: Array, dim: int) -> Array:
 
 @kernel("aten.nanmedian.dim")
 def nanmedian_dim(self: Array, dim: int, keepdim: bool = False) -> tuple[Array, Array]:
-    return _ranked(self, jnp.maximum(_count_numbers(self, dim) - 1, 0) // 2, dim, keepdim)
+    count = _count_numbers(self, dim)
+    return _ranked(self, (jnp.where(count > 0, count, jnp.atleast_1d(self).shape[dim]) - 1) // 2, dim, keepdim)
 
 
 @kernel("aten.median.dim")

@@ -43,19 +43,24 @@ def _digamma(x: Array) -> Array:
 def _polygamma(n: int, x: Array) -> Array:
     def formula(x: Array) -> Array:
         if n == 0:
-            return _digamma(x)
-        if n == 1:  # reflected, since the series of zeta needs a term for each unit below 0
-            tail = _zeta(cast(2, x.dtype), jnp.where(x < 0.5, 1 - x, x))
+            return precisely(_digamma)(x)
+        if n == 1:  # reflected in the operand's own precision, as in PyTorch
+            tail = precisely(_zeta)(cast(2, x.dtype), jnp.where(x < 0.5, 1 - x, x))
             return jnp.where(x < 0.5, (math.pi / jnp.sin(math.pi * x)) ** 2 - tail, tail)
-        return (-1) ** (n + 1) * jnp.exp(cast(math.lgamma(n + 1), x.dtype)) * _zeta(cast(n + 1, x.dtype), x)
+        return (-1) ** (n + 1) * precisely(lambda s, q: jnp.exp(lax.lgamma(s)) * _zeta(s, q))(cast(n + 1, x.dtype), x)
 
     return with_derivative(formula, lambda x, _: _polygamma(n + 1, x))(x)
 
 
 @jax.custom_jvp
 def _zeta(x: Array, q: Array) -> Array:
+    """XLA's series does not converge for a negative `q`, whose negative terms are therefore summed in mirror image."""
+    x, q = jnp.broadcast_arrays(x, q)
+    fraction = q - jnp.floor(q)
+    right, left, beyond = lax.zeta(jnp.stack([x] * 3), jnp.stack([jnp.where(q < 0, fraction, q), 1 - fraction, 1 - q]))
+    value = right + jnp.where(q < 0, (-1) ** x * (left - beyond), 0)
     pole = (x == 1) | ((q <= 0) & (q == jnp.floor(q)))
-    return jnp.where(x < 1, math.nan, jnp.where(pole, math.inf, lax.zeta(*jnp.broadcast_arrays(x, q))))
+    return jnp.where(x < 1, math.nan, jnp.where(pole, math.inf, value))
 
 
 _zeta.defjvps(None, lambda tangent, _, x, q: -tangent * x * _zeta(x + 1, q))
@@ -73,7 +78,7 @@ def _entr(x: Array) -> Array:
 
 register_unary(
     {
-        "digamma special_digamma special_psi": precisely(functools.partial(_polygamma, 0)),
+        "digamma special_digamma special_psi": functools.partial(_polygamma, 0),
         "erf special_erf": lax.erf,
         "erfc special_erfc": lax.erfc,
         "erfinv special_erfinv": precisely(lax.erf_inv),
@@ -104,7 +109,7 @@ register_binary(
 @kernel(*aten("polygamma special_polygamma"))
 @promoting("self", floating=True)
 def polygamma(n: int, self: Array) -> Array:
-    return precisely(functools.partial(_polygamma, n))(self)
+    return _polygamma(n, self)
 
 
 @kernel(*aten("mvlgamma special_multigammaln"))
