@@ -6,6 +6,9 @@ from typing import Any
 import numpy as np
 
 from exjax_ir.errors import InputError
+from exjax_ir.types import TensorType
+
+_NARROWED = {"float64": "float32", "complex128": "complex64", "int64": "int32", "uint64": "uint32"}
 
 
 def is_torch(value: Any, type_name: str = "Tensor") -> bool:
@@ -30,3 +33,16 @@ def to_numpy(value: Any) -> np.ndarray:
         return value.detach().view(getattr(torch, f"int{8 * dtype.itemsize}")).numpy(force=True).view(dtype)
     except (TypeError, RuntimeError) as error:
         raise InputError(f"only plain, dense tensors that hold data can be used: {error}") from error
+
+
+def checked_copy(name: str, value: Any, type: TensorType) -> np.ndarray:
+    """A copy of a weight, its axes in the type's dim order. It may come in 32 bits, as JAX holds it with x64 off."""
+    try:
+        array = to_numpy(value)
+    except (InputError, TypeError, ValueError, RuntimeError) as error:
+        raise InputError(f"`{name}` must be an array, {type}: {error}") from error
+    if array.shape != type.shape or array.dtype.name not in (type.dtype.name, _NARROWED.get(type.dtype.name)):
+        raise InputError(
+            f"`{name}` is {array.dtype.name}{list(array.shape)}, but must be {type.with_shape(type.shape)}"
+        )
+    return np.array(array.transpose(type.dim_order), type.dtype, order="C")

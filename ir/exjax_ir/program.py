@@ -2,15 +2,22 @@
 
 from __future__ import annotations
 
+import difflib
 import enum
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 
+from exjax_ir.arrays import checked_copy
+from exjax_ir.errors import InputError
 from exjax_ir.graph import Argument, Graph, Value
 from exjax_ir.printer import format_graph
 from exjax_ir.symbolic import Expr
+
+# The name of the random key in a program's state.
+RANDOM_KEY = "_rng_key"
 
 
 class InputKind(enum.Enum):
@@ -116,8 +123,28 @@ class Program:
         """The names of the inputs that get a new value of this kind."""
         return [spec.target for spec in self.graph_signature.output_specs if spec.kind is kind and spec.target]
 
-    def with_weights(self, weights: Mapping[str, np.ndarray]) -> Program:
-        return replace(self, weights={**self.weights, **weights})
+    def with_weights(self, weights: Mapping[str, Any]) -> Program:
+        """This program with copies of new weights: NumPy, JAX or torch arrays, by PyTorch's names and in its shapes.
+
+        The random key and mutated inputs, which a state from `to_jax` also holds, are passed over.
+        """
+        if not isinstance(weights, Mapping):
+            raise InputError(f"with_weights takes a dict of arrays by name, not {type(weights).__name__}")
+        pairs = zip(self.graph_signature.input_specs, self.graph.inputs)
+        held = {n: (s.name, v) for s, v in pairs if s.kind is not InputKind.USER_INPUT for n in (s.name, *s.aliases)}
+        inputs = self.mutated(OutputKind.USER_INPUT_MUTATION)
+        others = {RANDOM_KEY, *inputs, *(f"{name} (input)" for name in inputs)}
+        new: dict[str, np.ndarray] = {}
+        for name, weight in weights.items():
+            if name in held:
+                first, value = held[name]
+                copy = checked_copy(name, weight, value.tensor)
+                if new.setdefault(first, copy) is not copy and new[first].tobytes() != copy.tobytes():
+                    raise InputError(f"`{name}` is tied to `{first}`, but they are given different values")
+            elif name not in others:
+                near = difflib.get_close_matches(str(name), held)
+                raise InputError(f"there is no weight {name!r}" + f"; near names are {', '.join(near)}" * bool(near))
+        return replace(self, weights={**self.weights, **new})
 
     def __str__(self) -> str:
         notes = [spec.kind.value for spec in self.graph_signature.input_specs]

@@ -79,4 +79,12 @@ def owned(weight: Any, dtype: Any = None) -> np.ndarray:
 
 def place(weight: Any, where: Any = None) -> jax.Array:
     """The weight on a device or a sharding, sharing no memory that someone else can write."""
+    if isinstance(where, jax.sharding.NamedSharding) and not _can_reshard(weight, where):
+        # Each device gets only its shard, and each process reads only the shards of its own devices.
+        whole = np.asarray(weight)
+        return jax.make_array_from_callback(whole.shape, where, lambda index: owned(whole[(*index, ...)]))  # type: ignore[misc]
     return jax.device_put(weight if isinstance(weight, jax.Array) else owned(weight), where)
+
+
+def _can_reshard(weight: Any, where: jax.sharding.Sharding) -> bool:
+    return isinstance(weight, jax.Array) and weight.is_fully_addressable == where.is_fully_addressable

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -44,7 +45,7 @@ def from_torch(
         if key not in arrays:
             arrays[key] = to_numpy(tensors[name])
     program = import_program(_serialize(model), {name: arrays[key] for name, key in keys.items()})
-    return program.with_weights({name: owned(weight) for name, weight in program.weights.items()})
+    return replace(program, weights={name: owned(weight) for name, weight in program.weights.items()})
 
 
 def _serialize(exported: Any) -> Json:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import threading
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -16,6 +17,7 @@ from exjax.passes.rewrite import constant_weights
 from exjax.progress import progress
 from exjax.runtime.executor import Executor
 from exjax.runtime.inputs import InputChecker
+from exjax.runtime.meshes import Rules, first_device, lower_for_mesh
 from exjax.runtime.options import Options, find_device, find_precision
 from exjax.runtime.state import State, StateSnapshot
 from exjax.runtime.structure import Binder, unflatten
@@ -32,14 +34,23 @@ def compile(
     device: jax.Device | str | None = None,
     precision: str = "highest",
     registry: Registry | None = None,
+    mesh: jax.sharding.Mesh | None = None,
+    rules: Rules | None = None,
 ) -> CompiledProgram:
     """Run the passes and place the weights. XLA compiles for each input shape at its first call, or in `warm_up`.
 
-    `registry` holds kernels for custom ops, and ones that take the place of ours.
+    `registry` holds kernels for custom ops, and ones that take the place of ours. On a `mesh` the batch is split
+    over the axis "data", and `rules` maps patterns of weights' names, such as "*.query.weight", to `PartitionSpec`s.
     """
+    if mesh is not None or rules is not None:
+        device = first_device(mesh, rules, device)
     device = find_device(device)
     options = Options(Target.of(registry, device.platform), device, find_precision(precision))
     with jax.enable_x64(True), jax.default_device(device):
+        if mesh is not None:
+            with jax.set_mesh(None):
+                lowered, placement = lower_for_mesh(program, options.target, mesh, rules or {})
+                return CompiledOnMesh(lowered, replace(options, placement=placement))
         return CompiledProgram(run_passes(program, options.target), options)
 
 
@@ -48,12 +59,11 @@ class CompiledProgram:
 
     def __init__(self, lowered: Program, options: Options) -> None:
         constants = constant_weights(lowered)
-        weights = {value: place(constants[value], options.sharding) for value in progress(constants, "Placing weights")}
+        weights = {v: place(constants[v], options.weight_sharding(v)) for v in progress(constants, "Placing weights")}
         names = {value: name for name, value in lowered.inputs(*InputKind).items()}
-        self._state = State(lowered, options.sharding)
-        self.program = lowered.with_weights(
-            {names[value]: array for value, array in weights.items() if value in names} | self._state.initial_buffers
-        )
+        self._state = State(lowered, options)
+        placed: dict[str, Any] = {names[value]: array for value, array in weights.items() if value in names}
+        self.program = replace(lowered, weights={**lowered.weights, **placed, **self._state.initial_buffers})
         buffers = lowered.inputs(InputKind.BUFFER)
         self._executor = Executor(lowered.graph, weights, [buffers[name] for name in self._state.buffers], options)
         self._sharding = options.sharding
@@ -73,7 +83,7 @@ class CompiledProgram:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         leaves = self._bind(args, kwargs)
         with jax.enable_x64(True), self._lock:
-            inputs, from_host = self._on_device(self._check(leaves))
+            inputs, from_host = self._on_device(self._check(leaves), leaves)
             if self._written:
                 check_writable(list(self.program.user_inputs), leaves, self._written)
             *buffers, key = self._state.arrays
@@ -85,7 +95,7 @@ class CompiledProgram:
                     if isinstance(output, jax.Array):
                         output.block_until_ready()
             for position, index in self._written.items():
-                write_back(leaves[position], outputs[index])
+                write_back(leaves[position], place(outputs[index], self._sharding).addressable_data(0))
         return unflatten(self.program.call.result, map(outputs.__getitem__, self._results))
 
     def warm_up(self, /, *args: Any, **kwargs: Any) -> None:
@@ -117,17 +127,44 @@ class CompiledProgram:
         with jax.enable_x64(True), self._lock:
             self._state.update(values)
 
-    def _on_device(self, inputs: list[Any]) -> tuple[Sequence[Any], bool]:
-        """Also says whether an input is in the host's memory."""
+    def _on_device(self, inputs: list[Any], leaves: Sequence[Any]) -> tuple[Sequence[Any], bool]:
+        """Also says whether an input is in memory that the caller can write: NumPy's or torch's."""
         from_host = False
         for index, value in enumerate(inputs):
             if value.__class__ is np.ndarray:
                 from_host = True
             elif isinstance(value, jax.core.Tracer):
                 raise InputError("a compiled program cannot be traced; under jit, grad or vmap, use exjax.to_jax")
-            elif isinstance(value, jax.Array) and value.sharding != self._sharding:
-                inputs[index] = jax.device_put(value, self._sharding)
+            elif isinstance(value, jax.Array):
+                from_host |= value is not leaves[index]
+                if value.sharding != self._sharding:
+                    inputs[index] = self._place_input(value)
         return inputs, from_host
+
+    def _place_input(self, array: jax.Array) -> jax.Array:
+        return jax.device_put(array, self._sharding)
 
     def __repr__(self) -> str:
         return f"<compiled {repr(self.program)[1:]}"
+
+
+class CompiledOnMesh(CompiledProgram):
+    """Runs on a mesh with automatic axes, whatever the caller's has, and whatever mesh is set around the call."""
+
+    def __init__(self, lowered: Program, options: Options) -> None:
+        super().__init__(lowered, options)
+        assert options.placement
+        self._placement = options.placement
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if any(isinstance(leaf, jax.core.Tracer) for leaf in self._bind(args, kwargs)):
+            return super().__call__(*args, **kwargs)
+        with jax.set_mesh(None), jax.enable_x64(True):
+            return self._placement.for_user(super().__call__(*args, **kwargs))
+
+    def warm_up(self, /, *args: Any, **kwargs: Any) -> None:
+        with jax.set_mesh(None):
+            super().warm_up(*args, **kwargs)
+
+    def _place_input(self, array: jax.Array) -> jax.Array:
+        return place(array, self._placement.batched(array.shape))

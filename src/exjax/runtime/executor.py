@@ -93,7 +93,7 @@ class Executor:
         options = self.options
 
         def run(*args: Any) -> list[Any]:
-            *inputs, key = args
+            *inputs, key = map(options.placement.gathered, args) if options.placement else args
             ctx = Context(options.target.platform, options.precision, Effects(key, no_failure()))
             # Control flow around a host op becomes Python's own.
             with jax.disable_jit(bool(node.subgraphs)), jax.default_device(options.device):

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from exjax_ir.arrays import to_numpy
+from exjax_ir.arrays import is_torch, to_dtype, to_numpy
 from exjax_ir.errors import InputError
 from exjax_ir.program import Program
 from exjax_ir.shape.check import check_sizes
@@ -51,6 +51,10 @@ def checked(name: str, type: Type, value: Any) -> Any:
         if not isinstance(value, bool | int | float | str | None) or (
             value != type.value and repr(value) != repr(type.value)
         ):
+            if isinstance(value, jax.core.Tracer):
+                raise InputError(
+                    f"the export fixed `{name}` at {type.value!r}; under jit, leave it out or make it static"
+                )
             found = "an array" if hasattr(value, "shape") else repr(value)
             raise InputError(
                 f"the export fixed `{name}` at {type.value!r}, but it is {found}; export again to change it"
@@ -81,12 +85,19 @@ def _checked_tensor(name: str, type: TensorType, value: Any) -> Any:
 
 def _as_array(name: str, type: TensorType, value: Any) -> Any:
     try:
-        array = to_numpy(value)
-    except (InputError, ValueError, TypeError) as error:
+        array = jax.dlpack.from_dlpack(value.detach().contiguous()) if _stays_on_gpu(value) else to_numpy(value)
+    except (InputError, ValueError, TypeError, RuntimeError, BufferError) as error:
         raise InputError(f"`{name}` must be an array, {type}: {error}") from error
     if array.dtype.kind in "OSUMm":
         raise InputError(f"`{name}` must be an array, {type}, not {value.__class__.__name__}")
     return array
+
+
+def _stays_on_gpu(value: Any) -> bool:
+    """A CPU tensor reaches XLA through NumPy with no copy. With x64 off, a 64-bit one must be checked on the host."""
+    if not is_torch(value) or not value.is_cuda or jax.default_backend() != "gpu":
+        return False
+    return canonical(to_dtype(value.dtype)) == to_dtype(value.dtype)
 
 
 def _cast(name: str, array: Any, dtype: np.dtype) -> Any:
@@ -101,6 +112,10 @@ def _cast(name: str, array: Any, dtype: np.dtype) -> Any:
         raise InputError(f"`{name}` is {given.name}, but must be {dtype.name}; convert it with .astype({dtype.name!r})")
     if wanted.kind in "iu" and wanted.itemsize < given.itemsize:
         check_fits(name, array, wanted)
+    elif wanted != dtype == np.float64 and isinstance(array, np.ndarray):
+        finite = np.isfinite(array)
+        if np.abs(array).max(initial=0, where=finite) > np.finfo(wanted).max:
+            raise InputError(f"`{name}` holds a value that does not fit in float32; turn on jax_enable_x64")
     return array.astype(wanted)
 
 

@@ -11,8 +11,9 @@ from jax import lax
 
 from exjax.lowering.target import Target
 from exjax.passes.constants import EXACT_OPTIONS
+from exjax.runtime.meshes import Placement
 from exjax_ir.errors import InputError
-from exjax_ir.graph import Graph
+from exjax_ir.graph import Graph, Value
 
 _PRECISIONS = {"highest": lax.Precision.HIGHEST, "float32": lax.Precision.HIGHEST, "tf32": lax.Precision.HIGH}
 
@@ -22,10 +23,15 @@ class Options:
     target: Target
     device: jax.Device
     precision: lax.Precision
+    placement: Placement | None = None
 
     @cached_property
     def sharding(self) -> jax.sharding.Sharding:
-        return jax.sharding.SingleDeviceSharding(self.device)
+        """The device, or a copy on every device of the mesh."""
+        return self.placement.replicated if self.placement else jax.sharding.SingleDeviceSharding(self.device)
+
+    def weight_sharding(self, weight: Value) -> jax.sharding.Sharding:
+        return self.placement.sharding(weight, ()) if self.placement else self.sharding
 
     def abstract(self, array: Any) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=self.sharding)

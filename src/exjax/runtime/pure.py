@@ -1,20 +1,24 @@
 """`exjax.to_jax`: a program as a pure function of its parameters and state."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 
-from exjax.lowering.evaluator import Evaluator
+from exjax.lowering.evaluator import Evaluator, reorder
 from exjax.lowering.target import Target
 from exjax.passes.pipeline import TO_JAX, run_passes
 from exjax.runtime import randomness
-from exjax.runtime.inputs import InputChecker, check_fits, checked
+from exjax.runtime.explicit_axes import run_with_automatic_axes
+from exjax.runtime.inputs import InputChecker, checked
 from exjax.runtime.options import find_precision
 from exjax.runtime.structure import Binder, unflatten
 from exjax.weights import owned
 from exjax_ir.errors import InputError, UnsupportedError
-from exjax_ir.program import InputKind, OutputKind, Program
+from exjax_ir.graph import DELEGATE, Graph, Value
+from exjax_ir.program import InputKind, OutputKind, OutputSpec, Program
+from exjax_ir.types import TensorType
 from exjax_kernels.context import Context, Effects
 from exjax_kernels.dtypes import canonical
 from exjax_kernels.registry import Registry
@@ -30,21 +34,29 @@ def to_jax(
     `params` and `state` hold the parameters and the buffers as PyTorch does, by its names. The new value of an input
     that the program mutates is added to the returned state. Kernels are chosen for `platform`, by default JAX's own.
     """
-    target, dot_precision = Target.of(registry, platform or jax.default_backend()), find_precision(precision)
+    target, dot_precision = target_for(registry, platform or jax.default_backend()), find_precision(precision)
     lowered = run_passes(program, target, TO_JAX)
-    if host := next((node for node in lowered.graph.walk() if not node.subgraphs and target.needs_host(node)), None):
-        raise UnsupportedError(
-            f"{host!r} needs the values of its inputs on the host, so the program cannot be one pure JAX function. "
-            "exjax.compile runs it"
-        )
+    check_pure(lowered.graph, target)
     params, state = (_arrays(program, kind) for kind in (InputKind.PARAMETER, InputKind.BUFFER))
-    constants = {name: owned(lowered.weights[name]) for name in lowered.inputs(InputKind.CONSTANT_TENSOR)}
+    constants = {
+        name: in_torch_order(owned(lowered.weights[name]), value)
+        for name, value in lowered.inputs(InputKind.CONSTANT_TENSOR).items()
+    }
     if draws := randomness.draws(lowered.graph):
         state[randomness.KEY] = jax.device_put(randomness.initial_key())
     graph, signature, call = lowered.graph, lowered.graph_signature, lowered.call
     bind, check = Binder(lowered), InputChecker(lowered)
+    targets = [_name_in_state(spec, state) for spec in signature.output_specs]
+    too_large = _beyond_float32(graph)
+
+    def run(inputs: Sequence[Any], key: Any) -> tuple[list[Any], Any]:
+        ctx = Context(target.platform, dot_precision, Effects(key))
+        outputs = Evaluator(target, ctx).run(graph, *map(_in_own_order, inputs, graph.inputs))
+        return [_as_jax(in_torch_order(*pair)) for pair in zip(outputs, graph.outputs)], ctx.effects.key
 
     def apply(params: Mapping[str, Any], state: Mapping[str, Any], /, *args: Any, **kwargs: Any) -> tuple[Any, Arrays]:
+        if too_large and canonical(np.float64) != np.float64:
+            raise UnsupportedError(f"{too_large} does not fit in float32; turn on jax_enable_x64, or use exjax.compile")
         user_inputs = iter(check(bind(args, kwargs)))
         sources = {InputKind.PARAMETER: params, InputKind.BUFFER: state, InputKind.CONSTANT_TENSOR: constants}
         inputs = [
@@ -53,26 +65,63 @@ def to_jax(
             else next(user_inputs)
             for spec, value in zip(signature.input_specs, graph.inputs)
         ]
-        key = randomness.key_data(_entry(state, randomness.KEY, InputKind.BUFFER)) if draws else None
-        ctx = Context(target.platform, dot_precision, Effects(key))
-        outputs = [_as_jax(output) for output in Evaluator(target, ctx).run(graph, *inputs)]
-        pairs = list(zip(signature.output_specs, outputs))
-        new_state = {**state, **{spec.target: output for spec, output in pairs if spec.target}}
+        key = _key(state) if draws else None
+        outputs, key = run_with_automatic_axes(run, lowered, inputs, key)
+        new_state = {**state, **{name: output for name, output in zip(targets, outputs) if name}}
         if draws:
-            new_state[randomness.KEY] = ctx.effects.key
-        return unflatten(call.result, (out for spec, out in pairs if spec.kind is OutputKind.USER_OUTPUT)), new_state
+            new_state[randomness.KEY] = key
+        return unflatten(call.result, (output for name, output in zip(targets, outputs) if not name)), new_state
 
     return apply, params, state
 
 
+def target_for(registry: Registry | None, platform: str) -> Target:
+    """Kernels know a platform by the name that its devices give, which is "gpu" for every vendor's."""
+    if platform not in ("cpu", "gpu", "cuda", "rocm", "tpu", jax.default_backend()):
+        raise InputError(f"a platform is one of cpu, cuda, rocm and tpu, not {platform!r}")
+    return Target.of(registry, "gpu" if platform in ("cuda", "rocm") else platform)
+
+
+def check_pure(graph: Graph, target: Target) -> None:
+    if host := next((node for node in graph.walk() if node.op != DELEGATE and target.kernel(node).host), None):
+        raise UnsupportedError(
+            f"{host!r} needs the values of its inputs on the host, so the program cannot be one pure JAX function. "
+            "exjax.compile runs it"
+        )
+
+
+def in_torch_order(array: Any, value: Any) -> Any:
+    type = getattr(value, "type", None)
+    return reorder(array, type.dim_order, ()) if isinstance(type, TensorType) else array
+
+
+def _in_own_order(array: Any, value: Value) -> Any:
+    return reorder(array, (), value.type.dim_order) if isinstance(value.type, TensorType) else array
+
+
 def _arrays(program: Program, kind: InputKind) -> Arrays:
-    arrays = {}
-    for name, value in program.inputs(kind).items():
-        array, dtype = owned(program.weights[name]), canonical(value.tensor.dtype)
-        if dtype.kind in "iu" and dtype != array.dtype:
-            check_fits(name, array, dtype)
-        arrays[name] = jax.device_put(array)
-    return arrays
+    """With x64 off, a 64-bit weight is narrowed, provided that its values fit."""
+    return {
+        name: jax.device_put(checked(name, value.type, in_torch_order(owned(program.weights[name]), value)))
+        for name, value in program.inputs(kind).items()
+    }
+
+
+def _name_in_state(spec: OutputSpec, state: Arrays) -> str | None:
+    """A mutated input must not take the place of a buffer that has the same name."""
+    clashes = spec.kind is OutputKind.USER_INPUT_MUTATION and spec.target in state
+    return f"{spec.target} (input)" if clashes else spec.target
+
+
+def _beyond_float32(graph: Graph) -> str:
+    """A finite number in a float64 op that would turn infinite with x64 off, if there is one."""
+    for node in graph.walk():
+        types = [value.type for value in (*node.inputs, *node.outputs)]
+        if any(isinstance(type, TensorType) and type.dtype == np.float64 for type in types):
+            for argument in node.args.values():
+                if isinstance(argument, float) and float(np.finfo(np.float32).max) < abs(argument) < np.inf:
+                    return f"{node!r}: {argument}"
+    return ""
 
 
 def _entry(source: Any, name: str, kind: InputKind) -> Any:
@@ -80,6 +129,11 @@ def _entry(source: Any, name: str, kind: InputKind) -> Any:
         which = "params" if kind is InputKind.PARAMETER else "state"
         raise InputError(f"{which} has no entry {name!r}; the call is apply(params, state, *args), with to_jax's dicts")
     return source[name]
+
+
+def _key(state: Any) -> Any:
+    key = randomness.key_data(_entry(state, randomness.KEY, InputKind.BUFFER))
+    return checked(randomness.KEY, randomness.KEY_TYPE, key)
 
 
 def _as_jax(output: Any) -> Any:

@@ -6,10 +6,11 @@ import jax
 import numpy as np
 
 from exjax_ir.graph import Graph, Node
+from exjax_ir.program import RANDOM_KEY
 from exjax_ir.schema import has_tag
 from exjax_ir.types import TensorType
 
-KEY = "_rng_key"
+KEY = RANDOM_KEY
 KEY_TYPE = TensorType(np.dtype("uint32"), (2,))
 # Ops that are tagged as random draw nothing when one of these arguments is false or zero.
 _SWITCHES = ("train", "training", "dropout", "dropout_p")
@@ -29,6 +30,10 @@ def key_data(key: Any) -> Any:
 
 def draws(graph: Graph) -> bool:
     return any(map(_draws, graph.walk()))
+
+
+def is_dropout(node: Node) -> bool:
+    return _draws(node) and any(switch in node.args for switch in _SWITCHES)
 
 
 def _draws(node: Node) -> bool:

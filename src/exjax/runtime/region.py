@@ -59,7 +59,7 @@ class Region:
 
     def _compile(self, args: Sequence[Any]) -> Callable[..., list[Any]]:
         options, graph, scalars = self.options, self.graph, {index: args[index] for index in self._scalars}
-        ctx = Context(options.target.platform, options.precision)
+        ctx, mesh = Context(options.target.platform, options.precision), options.placement
 
         def arrays_of(args: Sequence[Any]) -> Sequence[Any]:
             return [None if index in scalars else arg for index, arg in enumerate(args)] if scalars else args
@@ -70,9 +70,12 @@ class Region:
             run = ctx.threaded(Evaluator(options.target, ctx).run)
             effects, results = run(Effects(key, no_failure()), graph, *inputs)
             wrapped = [r if isinstance(v.type, TensorType) else _Static(r) for v, r in zip(graph.outputs, results)]
-            return [*wrapped, effects.key], effects.failure if ctx.checks else None
+            outputs = [*wrapped, effects.key, effects.failure if ctx.checks else None]
+            *outputs, failure = mesh.constrain([*graph.outputs, None, None], outputs) if mesh else outputs
+            return outputs, failure
 
         examples = [None if array is None else options.abstract(array) for array in arrays_of(args)]
+        examples = mesh.abstract([*graph.inputs, None], examples) if mesh else examples
         donated, precheck = tuple(self.donated), None
         if donated and compute.eval_shape(*examples)[1] is not None:
             # Checks go first, on their own, so that a failing call donates nothing. Where they would repeat the
@@ -96,4 +99,4 @@ class Region:
                 ctx.raise_failure(failure)
             return [r.value if isinstance(r, _Static) else r for r in results] if has_scalars else results
 
-        return run
+        return mesh.placing(run, examples) if mesh else run

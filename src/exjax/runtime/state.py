@@ -9,6 +9,7 @@ import jax
 
 from exjax.runtime import randomness
 from exjax.runtime.inputs import checked
+from exjax.runtime.options import Options
 from exjax.weights import owned, place
 from exjax_ir.errors import InputError
 from exjax_ir.program import InputKind, OutputKind, Program
@@ -17,12 +18,13 @@ from exjax_ir.program import InputKind, OutputKind, Program
 class State:
     """`arrays` holds the mutated buffers, and then the random key or `None`. Nobody else has these arrays."""
 
-    def __init__(self, program: Program, sharding: jax.sharding.Sharding) -> None:
+    def __init__(self, program: Program, options: Options) -> None:
         self.buffers = program.mutated(OutputKind.BUFFER_MUTATION)
         self.initial_buffers = {name: owned(program.weights[name]) for name in self.buffers}
         buffers = program.inputs(InputKind.BUFFER)
         self._types = {name: buffers[name].type for name in self.buffers}
-        self._initial, self._sharding = dict(self.initial_buffers), sharding
+        self._initial = dict(self.initial_buffers)
+        self._shardings = [*(options.weight_sharding(buffers[name]) for name in self.buffers), options.sharding]
         if randomness.draws(program.graph):
             self._types[randomness.KEY], self._initial[randomness.KEY] = randomness.KEY_TYPE, randomness.initial_key()
         self.names = list(self._types)
@@ -44,7 +46,8 @@ class State:
             if name not in self._types:
                 raise InputError(f"the state has no entry {name!r}; it has {', '.join(self.names) or 'none'}")
             array = checked(name, self._types[name], randomness.key_data(value) if name == randomness.KEY else value)
-            new[self.names.index(name)] = place(array.copy() if isinstance(array, jax.Array) else array, self._sharding)
+            index = self.names.index(name)
+            new[index] = place(array.copy() if isinstance(array, jax.Array) else array, self._shardings[index])
         self.arrays = list(new.values())
 
 
