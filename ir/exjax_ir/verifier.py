@@ -1,12 +1,15 @@
 """The rules that every program must keep."""
 
+import math
 from collections.abc import Callable
 
 from exjax_ir.errors import SpecViolationError
-from exjax_ir.graph import Graph, Node, values_in
+from exjax_ir.graph import DELEGATE, Graph, Node, Value, values_in
+from exjax_ir.limits import MAX_GRAPH_NESTING, MAX_RANK, MAX_TENSOR_BYTES, MAX_TREE_NESTING
 from exjax_ir.printer import format_node
-from exjax_ir.program import InputKind, OutputKind, Program
+from exjax_ir.program import InputKind, OutputKind, Program, Tree
 from exjax_ir.schema import find_schema, functional_schema
+from exjax_ir.types import TensorType
 
 Verifier = Callable[[Program], None]
 
@@ -19,9 +22,13 @@ def verify(program: Program) -> None:
     _verify_graph(graph)
     if (len(signature.input_specs), len(signature.output_specs)) != (len(graph.inputs), len(graph.outputs)):
         raise SpecViolationError("the signature does not have one spec for each input and output")
+    _verify_call(program)
     leaves = program.call.arguments.leaf_count, program.call.result.leaf_count
     if leaves != (len(program.user_inputs), len(program.user_outputs)):
         raise SpecViolationError("the call structure does not have one leaf for each user input and output")
+    names = [spec.name for spec in signature.input_specs if spec.kind is not InputKind.USER_INPUT]
+    if len(set(names)) != len(names):
+        raise SpecViolationError("two weights have the same name")
     for spec, value in zip(signature.input_specs, graph.inputs):
         if spec.kind is not InputKind.USER_INPUT:
             weight, type = program.weights.get(spec.name), value.tensor
@@ -32,7 +39,7 @@ def verify(program: Program) -> None:
     for output_spec, output in zip(signature.output_specs, graph.outputs):
         if output_spec.kind in targets:
             target = targets[output_spec.kind].pop(output_spec.target or "", None)
-            if target is None or getattr(output, "type", None) != target.type:
+            if target is None or getattr(output, "type", None) != target.tensor:
                 raise SpecViolationError(f"{output!r} cannot be the new value of {output_spec.target!r}")
 
 
@@ -52,7 +59,47 @@ def verify_aten(program: Program) -> None:
             raise SpecViolationError(f"edge.{node.op} is an edge op; use IrMode.EXIR, or the ATen op {node.op}")
 
 
-def _verify_graph(graph: Graph) -> None:
+def _verify_call(program: Program) -> None:
+    def verify_tree(tree: Tree, depth: int) -> None:
+        if depth > MAX_TREE_NESTING:
+            raise SpecViolationError(f"the inputs or outputs nest more than {MAX_TREE_NESTING} deep")
+        key_count = len(tree.children) if tree.kind in ("dict", "namedtuple", "record") else 0
+        if not len(tree.keys) == len(set(tree.keys)) == key_count:
+            raise SpecViolationError(f"a {tree.kind} of {len(tree.children)} items cannot have the keys {tree.keys}")
+        for child in tree.children:
+            verify_tree(child, depth + 1)
+
+    call = program.call
+    if call.arguments.kind != "dict" or not 0 <= call.positional <= len(call.arguments.children):
+        raise SpecViolationError("the call structure does not name each argument")
+    verify_tree(call.arguments, 0)
+    verify_tree(call.result, 0)
+
+
+def _verify_size(value: Value) -> None:
+    if isinstance(type := value.type, TensorType):
+        sizes = [size for size in type.shape if isinstance(size, int)]
+        if type.rank > MAX_RANK or min(sizes, default=0) < 0:
+            raise SpecViolationError(f"{value!r} is {type}, with a negative size or more than {MAX_RANK} dims")
+        # An empty tensor's other sizes count too: strides are computed from them.
+        if math.prod(filter(None, sizes)) * type.dtype.itemsize > MAX_TENSOR_BYTES:
+            raise SpecViolationError(f"{value!r} is {type}, past the limit of {MAX_TENSOR_BYTES >> 40} TiB")
+
+
+def _fits_its_graph(delegate: Node) -> bool:
+    graph, operands = delegate.args.get("graph"), delegate.args.get("operands")
+    return (
+        isinstance(graph, Graph)
+        and isinstance(operands, tuple)
+        and (len(operands), len(delegate.outputs)) == (len(graph.inputs), len(graph.outputs))
+    )
+
+
+def _verify_graph(graph: Graph, depth: int = 0) -> None:
+    if depth > MAX_GRAPH_NESTING:
+        raise SpecViolationError(f"the graphs nest more than {MAX_GRAPH_NESTING} deep")
+    for value in (*graph.inputs, *(value for node in graph.nodes for value in node.outputs)):
+        _verify_size(value)
     defined = set(graph.inputs)
     for index, node in enumerate(graph.nodes):
         schema = find_schema(node.op)
@@ -60,8 +107,10 @@ def _verify_graph(graph: Graph) -> None:
             raise _fault(f"{undefined[0]!r} is used where it is not defined", graph.nodes, index)
         if schema and list(node.args) != list(schema.parameters):
             raise _fault(f"{node.op} must have the arguments {', '.join(schema.parameters)}", graph.nodes, index)
+        if node.op == DELEGATE and not _fits_its_graph(node):
+            raise _fault("a delegate must have the inputs and outputs of its graph", graph.nodes, index)
         for subgraph in node.subgraphs:
-            _verify_graph(subgraph)
+            _verify_graph(subgraph, depth + 1)
         defined.update(node.outputs)
     if undefined := [value for value in values_in(graph.outputs) if value not in defined]:
         raise SpecViolationError(f"the output {undefined[0]!r} is not defined in its graph")

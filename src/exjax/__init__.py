@@ -1,10 +1,14 @@
 """Run programs exported from PyTorch on JAX."""
 
 from exjax import ir, kernels
+from exjax.flax import from_flax, to_flax
 from exjax.frontends.files import load
 from exjax.frontends.torch import from_torch
 from exjax.runtime.compiled import CompiledProgram, compile
 from exjax.runtime.pure import to_jax
+from exjax.saving.file import save
+from exjax.stablehlo import to_stablehlo
+from exjax.state_dict import to_state_dict
 from exjax_ir.errors import (
     ExecutionError,
     ExjaxError,
@@ -27,9 +31,14 @@ __all__ = [
     "SpecViolationError",
     "UnsupportedError",
     "compile",
+    "from_flax",
     "from_torch",
     "ir",
     "kernels",
     "load",
+    "save",
+    "to_flax",
     "to_jax",
+    "to_stablehlo",
+    "to_state_dict",
 ]

@@ -5,18 +5,23 @@ from contextlib import contextmanager
 from os import PathLike
 from pathlib import Path
 
+import numpy as np
+
 from exjax.frontends.pt2 import HOW_TO_EXPORT, read_pt2
+from exjax.saving.file import read_exjax
 from exjax.weights import MappedFile
 from exjax_ir.errors import ExjaxError, FormatError, InputError
 from exjax_ir.program import Program
 
 
 def load(path: str | PathLike[str]) -> Program:
-    """Read a `.pt2` file. Its weights stay in the file, mapped, until the program is compiled."""
+    """Read a `.pt2` or `.exjax` file. Its weights stay in the file, mapped, until the program is compiled."""
     if not isinstance(path, str | PathLike):
         raise InputError(f"load takes a path, not {type(path).__name__}; for a module, use exjax.from_torch")
     file = MappedFile.open(Path(path))
     with _blaming(file.path):
+        if file[8:9] == b"{" and (program := read_exjax(np.frombuffer(file, np.uint8))):
+            return program
         if file[:2] == b"PK":
             return read_pt2(file)
         raise FormatError(_describe_other(file[:64]))

@@ -1,0 +1,1 @@
+"""The `.exjax` file: safetensors, with the program as JSON in its metadata."""

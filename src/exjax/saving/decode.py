@@ -1,0 +1,145 @@
+"""A program from its JSON. Every field's type is checked here; the verifier checks how the fields fit together."""
+
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+
+from exjax.saving.encode import Json
+from exjax.saving.tensors import DTYPES, Tensors
+from exjax_ir.errors import FormatError
+from exjax_ir.graph import Argument, Graph, Node, Source, Value
+from exjax_ir.limits import MAX_EXPRESSION_NESTING
+from exjax_ir.program import (
+    CallSpec,
+    GraphSignature,
+    InputKind,
+    InputSpec,
+    OutputKind,
+    OutputSpec,
+    Program,
+    ShapeConstraints,
+    Tree,
+)
+from exjax_ir.symbolic import FUNCTIONS, Expr, symbol
+from exjax_ir.types import FixedType, ScalarType, TensorType, Type
+from exjax_ir.verifier import verify
+
+Item = TypeVar("Item")
+_NONE = type(None)
+
+
+def decode_program(data: Json, tensors: Tensors) -> Program:
+    sources = [
+        Source(_as(file, str), _as(line, int), _as(code, str), _as(module, str))
+        for file, line, code, module in data["sources"]
+    ]
+    graph = _graph(data["graph"], sources)
+    inputs = tuple(
+        InputSpec(InputKind(s["kind"]), _as(s["name"], str), _all(s["aliases"], str), _as(s["persistent"], bool))
+        for s in data["inputs"]
+    )
+    outputs = tuple(OutputSpec(OutputKind(spec["kind"]), _as(spec["target"], str, _NONE)) for spec in data["outputs"])
+    weights = {
+        spec.name: _weight(tensors, data["weights"][spec.name], value.tensor)
+        for spec, value in zip(inputs, graph.inputs)
+        if spec.kind is not InputKind.USER_INPUT
+    }
+    call = CallSpec(
+        _tree(data["call"]["arguments"]), _as(data["call"]["positional"], int), _tree(data["call"]["result"])
+    )
+    ranges = {name: (_as(low, int, _NONE), _as(high, int, _NONE)) for name, (low, high) in data["ranges"].items()}
+    constraints = ShapeConstraints(ranges, _all(_constant(data["guards"]), Expr))
+    program = Program(graph, GraphSignature(inputs, outputs), weights, call, constraints)
+    verify(program)
+    return program
+
+
+def _damaged(item: Any, wanted: str) -> FormatError:
+    return FormatError(f"the graph is damaged: it has {repr(item)[:80]} in the place of {wanted}")
+
+
+def _as(item: Any, *types: type) -> Any:
+    if type(item) not in types:
+        raise _damaged(item, " or ".join(type.__name__ for type in types))
+    return item
+
+
+def _all(items: Any, *types: type) -> tuple[Any, ...]:
+    return tuple(_as(item, *types) for item in _as(items, list, tuple))
+
+
+def _at(items: Sequence[Item], index: Any) -> Item:
+    if not 0 <= _as(index, int) < len(items):
+        raise _damaged(index, f"an index below {len(items)}")
+    return items[index]
+
+
+def _weight(tensors: Tensors, key: str, type: TensorType) -> np.ndarray:
+    return tensors.get(key, type.dtype, _all([type.shape[dim] for dim in type.dim_order], int))
+
+
+def _graph(data: Json, sources: Sequence[Source]) -> Graph:
+    inputs = tuple(Value(_as(item["name"], str), _type(item["type"])) for item in data["inputs"])
+    values, nodes = list(inputs), []
+
+    def argument(item: Any) -> Argument:
+        match item:
+            case {"value": number}:
+                return _at(values, number)
+            case list():
+                return tuple(map(argument, item))
+        return _constant(item)
+
+    for item in data["nodes"]:
+        args = {
+            name: _graph(arg["graph"], sources) if isinstance(arg, dict) and "graph" in arg else argument(arg)
+            for name, arg in item["args"].items()
+        }
+        types, source = [_type(type) for type in item["types"]], _at(sources, item["source"])
+        nodes.append(Node(_as(item["name"], str), _as(item["op"], str), args, types, source, "edge" in item))
+        values += nodes[-1].outputs
+    return Graph(inputs, tuple(nodes), argument(_as(data["outputs"], list)))
+
+
+def _constant(item: Any, depth: int = 0) -> Any:
+    if depth > MAX_EXPRESSION_NESTING + 1:  # a shape is one more level around its sizes
+        raise FormatError(f"a size expression nests more than {MAX_EXPRESSION_NESTING} deep")
+    match item:
+        case None | bool() | int() | float() | str():
+            return item
+        case list():
+            return tuple(_constant(element, depth + 1) for element in item)
+        case {"float": "inf" | "-inf" | "nan" as text}:
+            return float(text)
+        case {"complex": [real, imag]}:
+            return complex(_constant(real, depth + 1), _constant(imag, depth + 1))
+        case {"dtype": str() as name} if name in DTYPES:
+            return DTYPES[name]
+        case {"symbol": str() as name} if name:
+            return symbol(name)
+        case {"call": [str() as op, *operands]} if op in FUNCTIONS and operands:
+            return Expr(op, _all(_constant(operands, depth), Expr, int, float, bool))
+    raise _damaged(item, "a constant")
+
+
+def _type(item: Any) -> Type:
+    match item:
+        case {"dtype": str() as name, "shape": shape} if name in DTYPES:
+            return TensorType(DTYPES[name], _all(_constant(shape), int, Expr), _all(item.get("dim_order", ()), int))
+        case {"scalar": "int" | "float" | "bool" | "index" as kind, "expr": expr}:
+            return ScalarType(kind, _as(_constant(expr), Expr, int, _NONE))
+        case {"fixed": value}:
+            return FixedType(_as(_constant(value), bool, int, float, str, _NONE))
+    raise _damaged(item, "a type")
+
+
+def _tree(item: Any) -> Tree:
+    match item:
+        case None:
+            return Tree()
+        case {"kind": "tuple" | "list" | "dict" | "namedtuple" | "record" as kind, "children": list() as children}:
+            return Tree(
+                kind, tuple(map(_tree, children)), _all(item["keys"], str, int, bool), _as(item["type_name"], str)
+            )
+    raise _damaged(item, "a call structure")

@@ -1,0 +1,84 @@
+"""The safetensors container: the length of a JSON header, the header, and the tensors' bytes with no gaps."""
+
+import json
+import math
+from collections.abc import Mapping
+from typing import IO, Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from exjax.progress import progress
+from exjax.weights import owned
+from exjax_ir.errors import FormatError, UnsupportedError
+
+METADATA = "__metadata__"
+MAX_HEADER_BYTES = 100_000_000  # safetensors' own limit
+
+_CODES = {
+    **{f"int{bits}": f"I{bits}" for bits in (8, 16, 32, 64)},
+    **{f"uint{bits}": f"U{bits}" for bits in (8, 16, 32, 64)},
+    **{f"float{bits}": f"F{bits}" for bits in (16, 32, 64)},
+    "bool": "BOOL",
+    "bfloat16": "BF16",
+    "complex64": "C64",
+    "float8_e4m3fn": "F8_E4M3",
+    "float8_e4m3fnuz": "F8_E4M3FNUZ",
+    "float8_e5m2": "F8_E5M2",
+    "float8_e5m2fnuz": "F8_E5M2FNUZ",
+    "float8_e8m0fnu": "F8_E8M0",
+}
+DTYPES = {name: jnp.dtype(name) for name in (*_CODES, "complex128", "int4", "uint4")}
+_ALIGNMENT = 64
+
+
+def _entry(dtype: np.dtype, shape: tuple[int, ...]) -> dict[str, Any]:
+    """A dtype that safetensors has no code for is stored as bytes, along one more axis."""
+    if dtype.name in _CODES:
+        return {"dtype": _CODES[dtype.name], "shape": list(shape)}
+    return {"dtype": "U8", "shape": [*shape, dtype.itemsize]}
+
+
+def write_tensors(file: IO[bytes], tensors: Mapping[str, Any], metadata: Mapping[str, str]) -> None:
+    # The widest items go first, which keeps every tensor aligned without the gaps that the format forbids.
+    keys = sorted(tensors, key=lambda key: -tensors[key].dtype.itemsize)
+    header: dict[str, Any] = {METADATA: metadata}
+    end = 0
+    for key in keys:
+        start, end = end, end + tensors[key].nbytes
+        header[key] = {**_entry(tensors[key].dtype, tensors[key].shape), "data_offsets": [start, end]}
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-(8 + len(text)) % _ALIGNMENT)
+    if len(text) > MAX_HEADER_BYTES:
+        raise UnsupportedError(f"the graph takes {len(text)} bytes as JSON, past the limit of {MAX_HEADER_BYTES}")
+    file.write(len(text).to_bytes(8, "little") + text)
+    for key in progress(keys, "Saving weights"):
+        file.write(owned(tensors[key], DTYPES[tensors[key].dtype.name]).reshape(-1).view(np.uint8).data)
+
+
+class Tensors:
+    """The tensors in `content`, an array of bytes. Each is a view of it."""
+
+    def __init__(self, content: np.ndarray) -> None:
+        length = int.from_bytes(content[:8].tobytes(), "little")
+        if 8 + length > len(content):
+            raise FormatError("the file is truncated inside its header; copy or save it again")
+        if length > MAX_HEADER_BYTES:
+            raise FormatError(f"its header takes {length} bytes, past the limit of {MAX_HEADER_BYTES}")
+        self._header = json.loads(content[8 : 8 + length].tobytes())
+        self._data = content[8 + length :]
+        self.metadata: Mapping[str, str] = self._header.pop(METADATA, None) or {}
+
+    def get(self, key: str, dtype: np.dtype, shape: tuple[int, ...]) -> np.ndarray:
+        if key not in self._header:
+            raise FormatError(f"the weight {key!r} is missing")
+        entry = self._header[key]
+        start, end = entry["data_offsets"]
+        expected = _entry(dtype, shape)
+        if any(entry[field] != value for field, value in expected.items()):
+            raise FormatError(f"{key!r} is {entry['dtype']}{entry['shape']}, but the graph needs {dtype}{list(shape)}")
+        if start < 0 or end - start != math.prod(shape) * dtype.itemsize:
+            raise FormatError(f"{key!r} reaches outside its storage: sizes {list(shape)} in bytes {start} to {end}")
+        if end > len(self._data):
+            raise FormatError(f"the file is truncated: {key!r} reaches past its end; copy or save it again")
+        return self._data[start:end].view(dtype).reshape(shape)

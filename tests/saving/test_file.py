@@ -1,0 +1,152 @@
+"""The file as a whole: valid safetensors, replaced atomically, and refused with its cause when it is bad."""
+
+import json
+from pathlib import Path
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import safetensors
+import safetensors.numpy
+
+import exjax
+from exjax.ir import InputKind, ProgramBuilder, ops
+from exjax.saving.tensors import DTYPES
+
+WEIGHT = np.array([1, 2, 3], "float32")
+
+
+def scaling(weight=WEIGHT):
+    b = ProgramBuilder()
+    x, w = b.placeholder("x", WEIGHT), b.placeholder("w", weight, InputKind.PARAMETER)
+    b.output(b.call_operator(ops.aten.mul.Tensor, (x, w)))
+    return b.get_program()
+
+
+@pytest.fixture
+def path(tmp_path):
+    exjax.save(scaling(), tmp_path / "modèle un.exjax")
+    return tmp_path / "modèle un.exjax"
+
+
+def edit(path, change):
+    """`change(header, program)` edits the two JSON documents in place."""
+    content = path.read_bytes()
+    end = 8 + int.from_bytes(content[:8], "little")
+    header = json.loads(content[8:end])
+    program = json.loads(header["__metadata__"]["program"])
+    change(header, program)
+    header["__metadata__"]["program"] = json.dumps(program)
+    text = json.dumps(header).encode()
+    path.write_bytes(len(text).to_bytes(8, "little") + text + content[end:])
+
+
+def test_version_1_always_loads():
+    run = exjax.compile(exjax.load(Path(__file__).with_name("version_1.exjax")))
+    x = np.array([[1, 2], [3, 4], [5, 6]], "float32")
+    first, second = run(x), run(-x)
+    assert first["y"].tolist() == [[5, 11], [11, 25], [17, 39]]
+    assert second["y"].tolist() == [[0, 0]] * 3
+    assert (first["rows"], run.state["calls"].item(), first["scale"].dtype) == (3, 2, jnp.bfloat16)
+
+
+def test_safetensors_reads_it(tmp_path):
+    b = ProgramBuilder()
+    names = {**{name: name for name in DTYPES}, "__metadata__": "int8", "\ud800": "int8"}
+    b.output([b.placeholder(name, np.ones(3, DTYPES[dtype]), InputKind.BUFFER) for name, dtype in names.items()])
+    exjax.save(b.get_program(), tmp_path / "all.exjax")
+    with safetensors.safe_open(tmp_path / "all.exjax", "pt") as file:
+        assert file.metadata()["format_version"] == "1"
+        assert len(file.keys()) == len(names)
+        for name in DTYPES.keys() - {"complex128", "int4", "uint4"}:
+            tensor = file.get_tensor(name)
+            assert (str(tensor.dtype), tensor.tolist()) == (f"torch.{name}", [1, 1, 1])
+
+
+def test_it_loads_after_safetensors_wrote_it_again(path):
+    with safetensors.safe_open(path, "np") as file:
+        safetensors.numpy.save_file({"w": WEIGHT * 2}, path.with_name("other"), file.metadata())
+    assert exjax.compile(exjax.load(path.with_name("other")))(WEIGHT).tolist() == [2, 8, 18]
+
+
+def test_saving_over_the_file_that_was_loaded(path):
+    program, before = exjax.load(path), path.read_bytes()
+    assert not program.weights["w"].flags.owndata
+    exjax.save(program, str(path))
+    assert path.read_bytes() == before
+    exjax.save(scaling(-WEIGHT), path)
+    assert exjax.compile(program)(WEIGHT).tolist() == [1, 4, 9]
+    assert exjax.compile(exjax.load(path))(WEIGHT).tolist() == [-1, -4, -9]
+
+
+def test_a_failed_save_leaves_the_old_file(path):
+    source, before = path.with_name("source"), path.read_bytes()
+    exjax.save(scaling(-WEIGHT), source)
+    program = exjax.load(source)
+    source.write_bytes(b"overwritten in place")
+    with pytest.raises(exjax.FormatError, match="overwritten since it was loaded"):
+        exjax.save(program, path)
+    assert path.read_bytes() == before
+    assert set(path.parent.iterdir()) == {path, source}
+
+
+def test_wrong_arguments(path):
+    for program, target, message in [
+        (exjax.compile(scaling()), path, r"save its \.program"),
+        (path, scaling(), "a Program and then a path"),
+        (scaling(), None, "takes a path"),
+        (scaling(), path.parent, "not a regular file"),
+        (scaling(), path.parent / "missing" / "model.exjax", "cannot write"),
+    ]:
+        with pytest.raises(exjax.InputError, match=message):
+            exjax.save(program, target)
+
+
+def nested(depth, wrap, item):
+    for _ in range(depth):
+        item = wrap(item)
+    return item
+
+
+def first_node(program):
+    return program["graph"]["nodes"][0]
+
+
+def in_a_branch(graph):
+    node = {"name": "n", "op": "my.branch", "args": {"body": {"graph": graph}}, "types": [], "source": 0}
+    return {"inputs": [], "nodes": [node], "outputs": []}
+
+
+DEEP_SIZE = nested(101, lambda size: {"call": ["+", size, 1]}, {"symbol": "n"})
+DEEP_TREE = nested(65, lambda tree: {"kind": "list", "children": [tree], "keys": [], "type_name": ""}, None)
+DEEP_GRAPH = nested(33, in_a_branch, {"inputs": [], "nodes": [], "outputs": []})
+DAMAGE = {
+    "format version is 2.*upgrade exjax": lambda h, p: (h["__metadata__"].update(format_version="2"), p.clear()),
+    "bare safetensors": lambda h, p: h["__metadata__"].pop("format"),
+    "'w' is missing": lambda h, p: h.pop("w"),
+    r"'w' is I32\[3\]": lambda h, p: h["w"].update(dtype="I32"),
+    "reaches outside": lambda h, p: h["w"].update(data_offsets=[-12, 0]),
+    "reaches past its end": lambda h, p: h["w"].update(data_offsets=[4, 16]),
+    "an index below 2": lambda h, p: first_node(p)["args"].update(other={"value": -1}),
+    "must have the arguments": lambda h, p: first_node(p)["args"].pop("other"),
+    "in the place of a type": lambda h, p: first_node(p)["types"][0].update(dtype="object"),
+    "past the limit of 1 TiB": lambda h, p: first_node(p)["types"][0].update(shape=[2**30, 2**30]),
+    "negative": lambda h, p: first_node(p)["types"][0].update(shape=[-3]),
+    "more than 100 deep": lambda h, p: first_node(p)["types"][0].update(shape=[DEEP_SIZE]),
+    "more than 64 deep": lambda h, p: p["call"].update(result=DEEP_TREE),
+    "more than 32 deep": lambda h, p: p["graph"]["nodes"].extend(DEEP_GRAPH["nodes"]),
+}
+
+
+@pytest.mark.parametrize("message", DAMAGE)
+def test_a_bad_file_is_refused_with_its_cause(path, message):
+    edit(path, DAMAGE[message])
+    with pytest.raises(exjax.ExjaxError, match=f"un.exjax: .*{message}"):
+        exjax.load(path)
+
+
+@pytest.mark.parametrize("length", [9, 200, -1])
+def test_a_truncated_file(path, length):
+    path.write_bytes(path.read_bytes()[:length])
+    with pytest.raises(exjax.FormatError, match="truncated"):
+        exjax.load(path)
