@@ -95,6 +95,12 @@ def left_out_command(options):
     print(*left_out(dict.fromkeys(cases)), sep="\n")
 
 
+def slice_command(options):
+    from tests.conformance.slice import write_slice
+
+    write_slice()
+
+
 def all_command(options):
     def fails_in_shards(stage):
         command = [sys.executable, "-m", "tests.conformance", stage, *options.names, "--mode", ",".join(options.modes)]
@@ -114,6 +120,7 @@ COMMANDS = {
     "summary": summary_command,
     "failures": failures_command,
     "left-out": left_out_command,
+    "slice": slice_command,
 }
 
 if __name__ == "__main__":

@@ -27,9 +27,9 @@ class Sample:
         self.written, self.cotangents, self.gradients = map(by_position, ("written", "cotangent", "gradient"))
 
     def resolve(self, outputs):
-        if self.case.name not in RESOLVERS:
+        if self.case.operator not in RESOLVERS:
             return outputs
-        return RESOLVERS[self.case.name](outputs, self.outputs, self.inputs, self.description["arguments"])
+        return RESOLVERS[self.case.operator](outputs, self.outputs, self.inputs, self.description["arguments"])
 
     @contextmanager
     def named_in_errors(self):

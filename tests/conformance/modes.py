@@ -19,5 +19,6 @@ def has_checks(case, mode):
 
 
 def counts(case):
-    """Our extra operators, and random or uninitialised results, are checked but are in no figure."""
-    return not case.name.startswith("aten.") and any(not sample["undefined"] for sample in case.info["samples"])
+    """Aliases, our own samples, and random or uninitialised results, are checked but are in no figure."""
+    is_pytorchs = case.name == case.operator and not case.name.startswith("aten.")
+    return is_pytorchs and any(not sample["undefined"] for sample in case.info["samples"])

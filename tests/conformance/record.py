@@ -14,10 +14,13 @@ from torch.testing._internal.opinfo.core import DecorateInfo
 from torch.utils import _pytree as pytree
 
 from tests.conformance.exporting import copy, describe, export, to_numpy
-from tests.conformance.extra_operators import EXTRA_OPERATORS
+from tests.conformance.extra_core import CORE_OVERLOADS
+from tests.conformance.extra_other import OTHER_OVERLOADS
+from tests.conformance.own_samples import aliases_of
 
 SAMPLES_PER_CASE = 5
-OPERATORS = {op.full_name: op for op in [*database.op_db, *EXTRA_OPERATORS]}
+OPERATORS = {op.full_name: op for op in [*database.op_db, *CORE_OVERLOADS, *OTHER_OVERLOADS]}
+OPERATORS |= {name: alias for op in database.op_db for name, alias in aliases_of(op)}
 UNINITIALISED = {"empty", "empty_like", "empty_permuted", "empty_strided", "new_empty", "new_empty_strided"}
 
 

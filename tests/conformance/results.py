@@ -63,7 +63,7 @@ def known_failures():
 
 def is_known_failure(case, mode):
     wanted = {"*", mode, "float32"} if mode == "gradient" else {"*", mode}
-    return any(name == case.name and wanted.intersection(modes) for name, modes, _ in known_failures())
+    return any(name == case.operator and wanted.intersection(modes) for name, modes, _ in known_failures())
 
 
 def complaint(case, mode, result):

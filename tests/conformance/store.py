@@ -24,6 +24,11 @@ class Case:
     name: str
 
     @property
+    def operator(self):
+        """An alias, such as `abs.as.absolute`, shares its operator's tolerances and known failures."""
+        return self.name.partition(".as.")[0]
+
+    @property
     def folder(self):
         return self.root / self.form / self.dtype / self.name
 

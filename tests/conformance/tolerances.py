@@ -38,5 +38,7 @@ def tolerance(case, mode, result_dtype):
         is_relevant = mode == "gradient" or not _GRADIENTS.search(stated["test"])
         if stated["dtype"] == case.dtype and is_relevant and not _OTHER_DEVICES.search(stated["test"]):
             allowed.append(Tolerance(stated["rtol"], stated["atol"]))
-    allowed += [wider for names, modes, wider, _ in WIDER if mode in modes.split() and re.fullmatch(names, case.name)]
+    allowed += [
+        wider for names, modes, wider, _ in WIDER if mode in modes.split() and re.fullmatch(names, case.operator)
+    ]
     return Tolerance(*map(max, zip(*allowed, strict=True)))

@@ -9,7 +9,7 @@ from tests.conformance.tolerances import Tolerance
 
 # The error allowed, as a share of an output's largest element. In half precision PyTorch rounds after every op and
 # XLA only between fusions, so the two differ by a few rounding errors (2^-11 and 2^-8) per layer.
-ALLOWED = {"float32": 1e-4, "float16": 1e-2, "bfloat16": 5e-2}
+ALLOWED = {"float32": 1e-4, "float16": 4e-3, "bfloat16": 3e-2}
 
 
 def recorded_call(case):

@@ -1,26 +1,14 @@
-"""Samples for overloads that no sample of PyTorch's database reaches. They are checked alike, but are in no figure."""
+"""Samples for the core ATen overloads that no sample of PyTorch's database reaches."""
 
-import operator
+from functools import partial
 
 import torch
-from torch.testing import make_tensor
 from torch.testing._internal.common_dtype import floating_types_and, integral_types_and
-from torch.testing._internal.opinfo.core import OpInfo, SampleInput
 
-aten = torch.ops.aten
-FLOATS = floating_types_and(torch.float16, torch.bfloat16)
+from tests.conformance.own_samples import IDS, aten, operator_with
+
 INTEGERS = integral_types_and(torch.bool)
-
-
-def extra(name, calls, dtypes=FLOATS, op=None):
-    """`calls(t)` lists the arguments of each sample, where `t(*shape)` makes a tensor of the case's dtype."""
-
-    def samples(_op, device, dtype, _requires_grad):
-        for arguments in calls(lambda *shape: make_tensor(shape, dtype=dtype, device=device, low=-2, high=2)):
-            yield SampleInput(arguments[0], args=arguments[1:])
-
-    op = op or operator.attrgetter(name)(torch.ops)
-    return OpInfo(name, op=op, dtypes=dtypes, sample_inputs_func=samples, supports_autograd="backward" not in name)
+extra = partial(operator_with, dtypes=floating_types_and(torch.float16, torch.bfloat16))
 
 
 def _convolution_backward(t):
@@ -55,8 +43,7 @@ def _embedding_bag_result(*args):
     return aten._embedding_bag.default(*args)[0]
 
 
-IDS = torch.tensor([3, 0, 3, 1, 4, 1])
-EXTRA_OPERATORS = [
+CORE_OVERLOADS = [
     extra(
         "aten._adaptive_avg_pool2d_backward.default",
         lambda t: [(t(2, 3, 2, 3), t(2, 3, 5, 7)), (t(3, 4, 4), t(3, 2, 8))],
@@ -80,9 +67,9 @@ EXTRA_OPERATORS = [
         op=_embedding_bag_result,
     ),
     extra("aten.atan2.out", lambda t: [(t(2, 3), t(3), t(2, 3))], op=lambda y, x, out: aten.atan2.out(y, x, out=out)),
-    extra("aten.bitwise_and.Scalar", lambda t: [(t(6), 6), (t(6), True)], INTEGERS),
-    extra("aten.bitwise_or.Scalar", lambda t: [(t(6), 6), (t(6), True)], INTEGERS),
-    extra("aten.bitwise_xor.Scalar", lambda t: [(t(6), 6), (t(6), True)], INTEGERS),
+    extra("aten.bitwise_and.Scalar", lambda t: [(t(6), 6), (t(6), True)], dtypes=INTEGERS),
+    extra("aten.bitwise_or.Scalar", lambda t: [(t(6), 6), (t(6), True)], dtypes=INTEGERS),
+    extra("aten.bitwise_xor.Scalar", lambda t: [(t(6), 6), (t(6), True)], dtypes=INTEGERS),
     extra(
         "aten.col2im.default",
         lambda t: [
@@ -95,7 +82,7 @@ EXTRA_OPERATORS = [
         lambda t: [(t(9), 0.3, "floor"), (t(9), -0.3, "trunc"), (t(9), 3, None)],
         op=lambda x, y, mode: aten.div.Scalar_mode(x, y, rounding_mode=mode),
     ),
-    extra("aten.randperm.default", lambda t: [(7,)], integral_types_and()),
+    extra("aten.randperm.default", lambda t: [(7,)], dtypes=integral_types_and()),
     extra("aten.reflection_pad1d.default", lambda t: [(t(2, 5), [2, 1]), (t(1, 2, 5), [-1, 3])]),
     extra("aten.reflection_pad2d.default", lambda t: [(t(2, 4, 5), [2, 1, 0, 3])]),
     extra("aten.reflection_pad3d.default", lambda t: [(t(2, 3, 4, 5), [2, 1, 0, 3, 1, 1])]),
