@@ -52,6 +52,9 @@ class _Archive:
             self._zip = zipfile.ZipFile(file.path)
         except zipfile.BadZipFile as error:
             raise FormatError(f"the zip archive is truncated or damaged ({error}); copy or export it again") from error
+        # With its own end cut off, an archive passes for the zip of sample inputs that it holds.
+        if min((info.header_offset for info in self._zip.infolist()), default=0):
+            raise FormatError("the zip archive is truncated; copy or export it again")
         self._entries = {info.filename.replace("\\", "/"): info for info in self._zip.infolist()}
         self._root, self.model = self._find_model()
         self._budget = INFLATION_BYTES + INFLATION_RATIO * len(file)

@@ -86,6 +86,8 @@ def decode(argument: Json, named: Callable[[str, str], Any]) -> Any:
             return "strided" if payload == _STRIDED else "sparse"
         case "as_device":
             return str(payload["type"])
+        case "as_mixed":
+            return tuple(decode(item, named) for item in payload)
         case "as_operator":
             return str(payload)
     if isinstance(payload, list):

@@ -51,8 +51,21 @@ def from_torch(
 def _serialize(exported: Any) -> Json:
     from torch._export.serde import serialize
 
+    serializer = serialize.GraphModuleSerializer(exported.graph_signature, [])
+    serialize_input = serializer.serialize_input
+
+    def serialize_mixed(argument: Any, *rest: Any) -> Any:
+        try:
+            return serialize_input(argument, *rest)
+        except serialize.SerializeError:
+            if not isinstance(argument, tuple | list):
+                raise
+            # A file has no form for the operands of a branch or loop that mix tensors and sizes.
+            return {"as_mixed": [serialize_input(item) for item in argument]}
+
+    serializer.serialize_input = serialize_mixed
     try:
-        module = serialize.GraphModuleSerializer(exported.graph_signature, []).serialize(exported.graph_module)
+        module = serializer.serialize(exported.graph_module)
     except Exception as error:
         raise UnsupportedError(f"torch cannot serialize the exported graph: {error}") from error
     parts = {
@@ -76,6 +89,9 @@ def _tree(spec: Any, fields: Json) -> Json:
     name, context = f"{spec.type.__module__}.{spec.type.__name__}", spec.context
     if name == "collections.namedtuple":
         fields[context := f"{id(context)}.{context.__name__}"] = {"field_names": list(spec.context._fields)}
+    elif name.startswith("torch.return_types."):
+        fields[context := name] = {"field_names": list(spec.type.__match_args__)}
+        name = "collections.namedtuple"
     elif name == "collections.defaultdict":
         context = context[1]
     children = [_tree(child, fields) for child in spec.children()]

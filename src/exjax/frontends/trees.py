@@ -1,13 +1,12 @@
 """The call structure of an export, from its pytree JSON."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from exjax.frontends.serde import Json
 from exjax_ir.errors import FormatError
 from exjax_ir.program import CallSpec, Tree
-from exjax_ir.schema import find_schema, op_names
 
 MAX_NESTING = 64
 
@@ -26,9 +25,16 @@ _KINDS = {
 def read_call(module: Json) -> CallSpec:
     signature = module["module_call_graph"][0]["signature"]
     fields = {name: entry["field_names"] for name, entry in module.get("treespec_namedtuple_fields", {}).items()}
-    inputs, result = (_tree(json.loads(signature[key])[1], fields) for key in ("in_spec", "out_spec"))
+    return call_of(signature["in_spec"], signature["out_spec"], signature.get("forward_arg_names") or (), fields)
+
+
+def call_of(
+    in_spec: str, out_spec: str, arg_names: Sequence[str] = (), fields: Mapping[str, list[str]] | None = None
+) -> CallSpec:
+    """`fields` has the field names of each namedtuple."""
+    inputs, result = (_tree(json.loads(spec)[1], fields or {}) for spec in (in_spec, out_spec))
     args, kwargs = inputs.children
-    names = (signature.get("forward_arg_names") or [])[: len(args.children)]
+    names = list(arg_names[: len(args.children)])
     names += [f"arg{index}" for index in range(len(names), len(args.children))]
     return CallSpec(Tree("dict", args.children + kwargs.children, (*names, *kwargs.keys)), len(names), result)
 
@@ -42,8 +48,6 @@ def _tree(spec: Json, fields: Mapping[str, list[str]], depth: int = 0) -> Tree:
     children = tuple(_tree(child, fields, depth + 1) for child in spec["children_spec"])
     if name == "collections.namedtuple":
         kind, keys, name = "namedtuple", fields.get(context), context
-    elif name.startswith("torch.return_types."):
-        kind, keys = "namedtuple", _result_names(name.rpartition(".")[2], len(children))
     else:
         kind, keys = _KINDS.get(name, "record"), _keys(context)
     if kind in ("tuple", "list"):
@@ -59,12 +63,6 @@ def _keys(context: Any) -> list[str | int] | None:
         case {"dict_context": keys} | [list() as keys, list()] | (list() as keys):
             return keys if all(isinstance(key, str | int) for key in keys) else None
     return None
-
-
-def _result_names(stem: str, count: int) -> list[str] | None:
-    schemas = (find_schema(op) for op in op_names() if op.startswith(f"aten.{stem}."))
-    names = ([result.name for result in schema.returns] for schema in schemas if schema)
-    return next((found for found in names if len(found) == count and all(found)), None)
 
 
 def leaf_paths(tree: Tree, path: str) -> Iterator[list[str]]:

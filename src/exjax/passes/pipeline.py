@@ -8,6 +8,7 @@ from exjax.passes.constants import fold_constants
 from exjax.passes.dead_code import remove_dead_code
 from exjax.passes.decompose import decompose
 from exjax.passes.dim_orders import assign_dim_orders
+from exjax.passes.items import keep_items_on_device
 from exjax.passes.partition import inline_delegates, partition
 from exjax_ir.errors import InputError
 from exjax_ir.program import Program
@@ -21,7 +22,7 @@ def check_supported(program: Program, target: Target) -> Program:
 
 
 # These leave every weight as PyTorch holds it.
-CANONICAL: tuple[Pass, ...] = (inline_delegates, decompose, remove_dead_code, check_supported)
+CANONICAL: tuple[Pass, ...] = (inline_delegates, decompose, keep_items_on_device, remove_dead_code, check_supported)
 TO_JAX: tuple[Pass, ...] = (*CANONICAL, assign_dim_orders)
 COMPILE: tuple[Pass, ...] = (
     *CANONICAL,
@@ -33,9 +34,14 @@ COMPILE: tuple[Pass, ...] = (
 )
 
 
+def after_each_pass(program: Program) -> None:
+    """Tests put the verifier here."""
+
+
 def run_passes(program: Program, target: Target, passes: Sequence[Pass] = COMPILE) -> Program:
     if not isinstance(program, Program):
         raise InputError(f"expected a Program, from exjax.load or exjax.from_torch, not {type(program).__name__}")
     for apply in passes:
         program = apply(program, target)
+        after_each_pass(program)
     return program
