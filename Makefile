@@ -1,0 +1,49 @@
+PYTHON ?= python3
+BIN = .venv/bin
+# Options for the target's own command, as in: make bench ARGS="--offline --batch 1"
+ARGS ?=
+
+.PHONY: demo test lint test-slow conformance bench bench-overheads ops-list schemas
+
+demo: .venv-demo/installed
+	.venv-demo/bin/python examples/digits/demo.py
+
+test: .venv/installed
+	$(BIN)/pytest -n 2 --dist loadfile -q $(ARGS)
+
+lint: .venv/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+test-slow: .venv/installed
+	$(BIN)/pytest -m slow $(ARGS)
+
+bench: .venv/bench-installed
+	$(BIN)/python -m benchmarks $(ARGS)
+
+bench-overheads: .venv/installed
+	$(BIN)/python -m benchmarks.overheads
+
+ops-list: .venv/installed
+	$(BIN)/python scripts/write_ops_list.py
+
+schemas: .venv/installed
+	$(BIN)/python scripts/write_schemas.py
+
+.venv-demo/installed: pyproject.toml
+	$(PYTHON) -m venv .venv-demo
+	.venv-demo/bin/pip install -q -e .
+	touch $@
+
+# torch goes in first and alone, or another package's requirement would pick the newest CUDA build.
+.venv/installed: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install -q "pip>=25.1" torch==2.13.0
+	$(BIN)/pip install -q -e . --group dev
+	touch $@
+
+# A peer that cannot be installed is skipped, and the benchmark says so.
+.venv/bench-installed: .venv/installed
+	-$(BIN)/pip install -q --retries 0 --group bench && touch $@
