@@ -1,6 +1,6 @@
 """Opening a program's file, whose kind is told by its content."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from os import PathLike
 from pathlib import Path
@@ -8,23 +8,62 @@ from pathlib import Path
 import numpy as np
 
 from exjax.frontends.pt2 import HOW_TO_EXPORT, read_pt2
+from exjax.frontends.pte.container import DEFAULT_METHOD, Container, is_ptd, is_pte, read_ptd
+from exjax.frontends.pte.method import import_method
 from exjax.saving.file import read_exjax
 from exjax.weights import MappedFile
 from exjax_ir.errors import ExjaxError, FormatError, InputError
 from exjax_ir.program import Program
 
+AnyPath = str | PathLike[str]
 
-def load(path: str | PathLike[str]) -> Program:
-    """Read a `.pt2` or `.exjax` file. Its weights stay in the file, mapped, until the program is compiled."""
-    if not isinstance(path, str | PathLike):
-        raise InputError(f"load takes a path, not {type(path).__name__}; for a module, use exjax.from_torch")
-    file = MappedFile.open(Path(path))
+
+def load(path: AnyPath, *, method: str | None = None, data: AnyPath | Sequence[AnyPath] | None = None) -> Program:
+    """Read a `.pt2`, `.pte` or `.exjax` file. Its weights stay in the file, mapped, until the program is compiled.
+
+    For a `.pte` file, `method` chooses one of its methods, and `data` names the `.ptd` files that hold its weights.
+    """
+    if not isinstance(method, str | None):
+        raise InputError(f"method= takes a method's name, not {type(method).__name__}")
+    file = _open(path)
     with _blaming(file.path):
+        if is_pte(file[:8]):
+            return import_method(Container(np.frombuffer(file, np.uint8), _external(data)), method)
+        if data is not None or method not in (None, DEFAULT_METHOD):
+            raise InputError(
+                "this is not a .pte file, so it has one method and holds its weights; omit method= and data="
+            )
         if file[8:9] == b"{" and (program := read_exjax(np.frombuffer(file, np.uint8))):
             return program
         if file[:2] == b"PK":
             return read_pt2(file)
         raise FormatError(_describe_other(file[:64]))
+
+
+def methods(path: AnyPath) -> list[str]:
+    """The names of a `.pte` file's methods; other files have none."""
+    file = _open(path)
+    with _blaming(file.path):
+        return list(Container(np.frombuffer(file, np.uint8)).methods) if is_pte(file[:8]) else []
+
+
+def _open(path: AnyPath) -> MappedFile:
+    if not isinstance(path, str | PathLike):
+        raise InputError(f"load takes a path, not {type(path).__name__}; for a module, use exjax.from_torch")
+    return MappedFile.open(Path(path))
+
+
+def _external(data: AnyPath | Sequence[AnyPath] | None) -> dict[str, np.ndarray] | None:
+    if data is None:
+        return None
+    named = {}
+    for path in data if isinstance(data, list | tuple) else [data]:
+        if not isinstance(path, str | PathLike):
+            raise InputError(f"data= takes the path of a .ptd file, or a list of them, not {type(path).__name__}")
+        file = MappedFile.open(Path(path))
+        with _blaming(file.path):
+            named |= read_ptd(np.frombuffer(file, np.uint8))
+    return named
 
 
 @contextmanager
@@ -34,6 +73,8 @@ def _blaming(path: Path) -> Iterator[None]:
         yield
     except ExjaxError as error:
         raise type(error)(f"{path}: {error.args[0]}") from error
+    except Warning:  # which the user has turned into an error
+        raise
     except RecursionError as error:
         raise FormatError(f"{path}: its content nests too deep") from error
     except Exception as error:
@@ -43,6 +84,8 @@ def _blaming(path: Path) -> Iterator[None]:
 def _describe_other(head: bytes) -> str:
     if head.startswith(b"version https://git-lfs"):
         return "this is a Git LFS pointer, not the model itself; run `git lfs pull`"
+    if is_ptd(head):
+        return 'this is a .ptd file, with weights but no graph; call exjax.load("model.pte", data="weights.ptd")'
     if head[8:9] == b"{":
         return f"this is a bare safetensors file, with weights but no graph. {HOW_TO_EXPORT}"
     if head.startswith(b"\x80"):

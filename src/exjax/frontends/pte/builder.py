@@ -1,0 +1,114 @@
+"""Building a method's program: weights and sizes that have lost their names, and graphs cut out of a flat list."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from exjax.frontends.pt2 import INFLATION_BYTES, INFLATION_RATIO
+from exjax.passes.rewrite import relink
+from exjax_ir.builder import ProgramBuilder
+from exjax_ir.errors import FormatError
+from exjax_ir.graph import Argument, Graph, Node, Value, values_in
+from exjax_ir.program import InputKind, InputSpec
+from exjax_ir.symbolic import Size, symbol
+from exjax_ir.types import TensorType, Type
+
+MAX_NODES = 200_000
+
+_STEMS = {InputKind.PARAMETER: "param", InputKind.BUFFER: "buffer", InputKind.CONSTANT_TENSOR: "constant"}
+
+# The inputs, nodes and outputs of a nested graph that still uses values of the graph around it.
+Body = tuple[Sequence[Value], Sequence[Node], Sequence[Argument]]
+
+
+class MethodBuilder(ProgramBuilder):
+    def __init__(self, file_size: int) -> None:
+        super().__init__()
+        self._budget = INFLATION_BYTES + INFLATION_RATIO * file_size
+        self._counters = {stem: itertools.count() for stem in (*_STEMS.values(), "size", "node")}
+        self._matrices: dict[Any, Value] = {}
+        self.guards: list[Any] = []
+
+    def append(self, node: Node) -> Node:
+        if next(self._counters["node"]) > MAX_NODES:
+            raise FormatError(f"it has more than the limit of {MAX_NODES:,} ops")
+        return super().append(node)
+
+    def spend(self, size: int) -> None:
+        """Count bytes of the file that are used, perhaps not for the first time."""
+        self._budget -= size
+        if self._budget < 0:
+            raise FormatError(f"its weights repeat to more than {INFLATION_RATIO} times the size of the file")
+
+    def unknown(self) -> Size:
+        """A size that only running will tell."""
+        return symbol(f"size{next(self._counters['size'])}")
+
+    def weight(self, array: np.ndarray, kind: InputKind | None = None, name: str = "") -> Value:
+        """Without a `kind`, floats are parameters, except for lone numbers."""
+        type = TensorType(array.dtype, array.shape)
+        kind = kind or (InputKind.PARAMETER if type.is_floating and type.rank else InputKind.CONSTANT_TENSOR)
+        # The file stores equal bytes once. Equal matrices were tied; equal vectors, such as zero biases, were not.
+        identity = array.ctypes.data, array.strides, type, kind, name
+        if identity in self._matrices:
+            return self._matrices[identity]
+        if any(array.strides):  # not so for the zeros that state starts from
+            self.spend(array.nbytes)
+        while not name or name in self._names:
+            name = f"{_STEMS[kind]}_{next(self._counters[_STEMS[kind]])}"
+        value = self.declare(InputSpec(kind, name), type, array)
+        if kind is not InputKind.BUFFER and sum(size > 1 for size in array.shape) > 1:
+            self._matrices[identity] = value
+        return value
+
+    def make_state(self, weight: Value) -> None:
+        self._specs[weight] = replace(self._specs[weight], kind=InputKind.BUFFER)
+
+    def permute(self, value: Value, dims: Sequence[int]) -> Value:
+        if list(dims) == list(range(value.tensor.rank)):
+            return value
+        type = value.tensor.with_shape([value.tensor.shape[dim] for dim in dims])
+        return self.add("aten.permute.default", type, self=value, dims=tuple(dims))
+
+    def view(self, value: Value, shape: tuple[int, ...]) -> Value:
+        if value.tensor.shape == shape:
+            return value
+        return self.add("aten.view.default", value.tensor.with_shape(shape), self=value, size=shape)
+
+    def cast(self, value: Value, dtype: np.dtype) -> Value:
+        if value.tensor.dtype == dtype:
+            return value
+        return self.add("aten._to_copy.default", value.tensor.with_dtype(dtype), self=value, dtype=dtype)
+
+    @contextmanager
+    def nested(self) -> Iterator[list[Node]]:
+        """New nodes go to this list, and not to the graph."""
+        outer, self._nodes = self._nodes, []
+        yield self._nodes
+        self._nodes = outer
+
+    def formal(self, name: str, type: Type) -> Value:
+        """An input of a nested graph."""
+        value = Value(self._unique(name), type)
+        self._values.add(value)
+        return value
+
+
+def close(*bodies: Body) -> tuple[list[Graph], tuple[Value, ...]]:
+    """Closed graphs, which after their own inputs all take the same outer values; and those values."""
+    outer: dict[Value, None] = {}
+    for inputs, nodes, outputs in bodies:
+        own = {*inputs, *(value for node in nodes for value in node.outputs)}
+        used = [*(value for node in nodes for value in node.inputs), *values_in(tuple(outputs))]
+        outer.update(dict.fromkeys(value for value in used if value not in own))
+    graphs = []
+    for inputs, nodes, outputs in bodies:
+        stand_ins = {value: Value(value.name, value.type) for value in outer}
+        graphs.append(relink([*inputs, *stand_ins.values()], nodes, outputs, stand_ins))
+    return graphs, tuple(outer)

@@ -1,0 +1,159 @@
+"""A method's instructions, with its jumps turned back into branches and loops."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from exjax.frontends.graphs import MAX_NESTING
+from exjax.frontends.pte.builder import Body, close
+from exjax.frontends.pte.calls import import_call
+from exjax.frontends.pte.delegates import import_delegate
+from exjax.frontends.pte.memory import Memory
+from exjax.frontends.pte.tables import Table
+from exjax_ir.errors import FormatError, UnsupportedError
+from exjax_ir.graph import Source
+
+_DELEGATE, _MOVE, _JUMP_IF_FALSE, _FREE = "delegate", "move", "jump", "free"
+_COPY, _SELECT, _STORE_ROW = "aten.copy_.default", "aten.select_copy.int_out", "executorch_prim.et_copy_index.tensor"
+
+
+class Instruction(NamedTuple):
+    """`args` are slots. `target` is the delegate that is called, or the instruction that is jumped to."""
+
+    op: str
+    args: tuple[int, ...]
+    target: int = 0
+    source: Source = Source()
+
+
+def read_instructions(plan: Table) -> list[Instruction]:
+    ops = [f"{op.text(0).replace('::', '.')}.{op.text(1) or 'default'}" for op in plan.tables(6)]
+    (chain,) = plan.tables(5)
+    unions, traces = [table.union() for table in chain.tables(2)], chain.tables(3)
+    sources = map(_source, traces) if len(traces) == len(unions) else itertools.repeat(Source())
+    return [_instruction(ops, *union)._replace(source=source) for union, source in zip(unions, sources)]
+
+
+def _instruction(ops: list[str], kind: int, table: Table) -> Instruction:
+    match kind:
+        case 1:
+            return Instruction(ops[table.number(0)], table.items(1, "i"))
+        case 2:
+            return Instruction(_DELEGATE, table.items(1, "i"), table.number(0))
+        case 3:
+            return Instruction(_MOVE, (table.number(0), table.number(1)))
+        case 4:
+            return Instruction(_JUMP_IF_FALSE, (table.number(0),), table.number(1))
+        case 5:
+            return Instruction(_FREE, ())
+    raise FormatError(f"it has an instruction of the unknown kind {kind}; upgrade exjax")
+
+
+def _source(trace: Table) -> Source:
+    """The innermost frame that is not in torch itself."""
+    frames = [Source(frame.text(0), frame.number(1, "i"), frame.text(3)) for frame in trace.tables(0)]
+    return next((frame for frame in reversed(frames) if "/torch/" not in frame.file), Source())
+
+
+class Interpreter:
+    """Adds what the instructions do to `memory`'s graph."""
+
+    def __init__(self, memory: Memory, code: list[Instruction], delegates: list[Table]) -> None:
+        self.memory, self.builder, self.code, self.delegates = memory, memory.builder, code, delegates
+        # A loop starts by taking its length and copying in what it carries, and ends by jumping back to after that.
+        self._loops: dict[int, int] = {}
+        for position, jump in enumerate(code):
+            if jump.op == _JUMP_IF_FALSE and jump.target <= position:
+                if jump.target in self._loops.values():
+                    raise _tangled(position)
+                self._loops[jump.target - len(self._run_of(_COPY, reversed(range(jump.target)))) - 1] = position
+
+    def run(self, start: int, end: int, depth: int = 0) -> None:
+        if depth > MAX_NESTING:
+            raise FormatError(f"its branches and loops nest more than {MAX_NESTING} deep")
+        memory, position = self.memory, start
+        while position < end:
+            op, args, target, self.builder.source = self.code[position]
+            if position in self._loops:
+                position = self._loop(position, end, depth + 1)
+                continue
+            if op == _JUMP_IF_FALSE:
+                position = self._branch(position, end, depth + 1)
+                continue
+            if op == _DELEGATE:
+                delegate = self.delegates[target]
+                import_delegate(memory, delegate.text(0), memory.container.blob(delegate.table(1)), args)
+            elif op == _MOVE:
+                memory.write(args[1], memory.read(args[0]))
+            elif op != _FREE:
+                import_call(memory, op, args)
+            position += 1
+
+    def _run_of(self, op: str, positions: Iterable[int]) -> list[Instruction]:
+        return list(itertools.takewhile(lambda step: step.op == op, (self.code[at] for at in positions)))
+
+    def _branch(self, start: int, limit: int, depth: int) -> int:
+        """Each side ends by moving its results to the same slots; the first then jumps over the second."""
+        memory, (_, (predicate,), middle, _) = self.memory, self.code[start]
+        skip = self.code[middle - 1]
+        is_skip = skip.op == _JUMP_IF_FALSE and memory.slot(skip.args[0]) is False
+        if not is_skip or not start + 1 < middle <= skip.target <= limit:
+            raise _tangled(start)
+        outs = [move.args[1] for move in self._run_of(_MOVE, range(middle - 2, start, -1))]
+        # Moves just before those belong to a branch inside this one.
+        others = {move.args[1] for move in self._run_of(_MOVE, range(skip.target - 1, middle - 1, -1))}
+        outs = [index for index in reversed(outs) if index in others]
+        bodies: list[Body] = []
+        for first, end in ((start + 1, middle - 1), (middle, skip.target)):
+            with memory.nested() as nodes:
+                self.run(first, end, depth)
+                bodies.append(((), nodes, [memory.read(index) for index in outs]))
+        (true_fn, false_fn), operands = close(*bodies)
+        args = {"pred": memory.read(predicate), "true_fn": true_fn, "false_fn": false_fn, "operands": operands}
+        node = self.builder.add_node("higher_order.cond", args, [memory.type(index) for index in outs])
+        for index, value in zip(outs, node.outputs):
+            memory.write(index, value)
+        return skip.target
+
+    def _loop(self, start: int, limit: int, depth: int) -> int:
+        """`scan`, and `map`, which carries nothing. The body selects rows, computes, copies, stores rows, and counts."""
+        memory, back = self.memory, self._loops[start]
+        first = self.code[back].target
+        counting = [step.op.split(".")[1:2] for step in self.code[back - 2 : back + 2]]
+        if not first < back - 2 or back + 2 > limit or counting != [["add"], ["eq"], [], ["sub"]]:
+            raise _tangled(back)
+        counter = self.code[back - 2].args[0]
+        inits = self.code[start + 1 : first]
+        rows = [step for step in self._run_of(_SELECT, range(first, back)) if step.args[2] == counter]
+        stores = self._run_of(_STORE_ROW, range(back - 3, first, -1))[::-1]
+        end = back - 2 - len(stores) - len(inits)
+        copies = self.code[end : end + len(inits)]
+        if (
+            not rows
+            or end < first + len(rows)
+            or [(c.op, c.args[0]) for c in copies] != [(_COPY, c.args[0]) for c in inits]
+        ):
+            raise _tangled(back)
+        init, xs = tuple(memory.read(step.args[1]) for step in inits), tuple(memory.read(step.args[0]) for step in rows)
+        with memory.nested() as nodes:
+            slots = [*(step.args[0] for step in inits), *(step.args[-1] for step in rows)]
+            inputs = [self.builder.formal("item", memory.type(index)) for index in slots]
+            for index, value in zip(slots, inputs):
+                memory.write(index, value)
+            self.run(first + len(rows), end, depth)
+            results = [memory.read(step.args[1]) for step in (*copies, *stores)]
+        (body,), operands = close((inputs, nodes, results))
+        outs = [step.args[0] for step in (*inits, *stores)]
+        # The stacked results are marked as dynamic only because the runtime fills them row by row.
+        stacked = [y.tensor.with_shape((xs[0].tensor.shape[0], *y.tensor.shape)) for y in results[len(inits) :]]
+        args = {"combine_fn": body, "init": init, "xs": xs, "additional_inputs": operands}
+        node = self.builder.add_node("higher_order.scan", args, [*(value.type for value in init), *stacked])
+        for index, value in zip(outs, node.outputs):
+            memory.write(index, value)
+        return back + 2
+
+
+def _tangled(position: int) -> UnsupportedError:
+    return UnsupportedError(f"the jump at instruction {position} is not part of a cond, a map or a scan")

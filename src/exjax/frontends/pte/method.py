@@ -1,0 +1,111 @@
+"""One method of a `.pte` file as a `Program`."""
+
+from __future__ import annotations
+
+import warnings
+from typing import Any
+
+from exjax.frontends.pte.container import Container
+from exjax.frontends.pte.instructions import Instruction, Interpreter, read_instructions
+from exjax.frontends.pte.memory import Memory
+from exjax.frontends.pte.slots import References, TensorSlot, read_slots
+from exjax.frontends.pte.tables import Table
+from exjax.frontends.trees import call_of
+from exjax_ir.errors import UnsupportedError
+from exjax_ir.graph import values_in
+from exjax_ir.program import CallSpec, InputKind, InputSpec, OutputKind, Program, ShapeConstraints
+from exjax_ir.schema import find_schema
+from exjax_ir.symbolic import Size, symbol, symbols_of
+from exjax_ir.types import FixedType, ScalarType, TensorType, Type
+
+_NO_ARGUMENTS = """[1, {"type": "builtins.tuple", "context": "null", "children_spec": [
+    {"type": "builtins.tuple", "context": "null", "children_spec": []},
+    {"type": "builtins.dict", "context": "[]", "children_spec": []}]}]"""
+_NAMES_SHOWN = 5
+_SCALAR_KINDS: dict[type, Any] = {int: "int", float: "float", bool: "bool"}
+
+
+def import_method(container: Container, name: str | None) -> Program:
+    plan = container.method(name)
+    slots, code = read_slots(container, plan), read_instructions(plan)
+    inputs, outputs = plan.items(3, "i"), plan.items(4, "i")
+    memory = Memory(container, slots, inputs)
+    builder, call = memory.builder, _call(plan, len(inputs))
+    ranges: dict[str, tuple[int | None, int | None]] = {}
+    used = _used(slots, code)
+    for index, input_name in zip(inputs, _input_names(call, len(inputs)), strict=True):
+        type = _input_type(memory.slot(index), index in used, ranges)
+        memory.initial[index] = value = builder.declare(InputSpec(InputKind.USER_INPUT, input_name), type)
+        if not isinstance(type, FixedType):
+            memory.write(index, value)
+    Interpreter(memory, code, plan.tables(7)).run(0, len(code))
+
+    changed = memory.changed()
+    # The inputs that the method writes come first among its outputs.
+    results = [memory.read(index) for index in outputs[len(changed.keys() & inputs) :]]
+    kinds = [OutputKind.USER_INPUT_MUTATION if index in inputs else OutputKind.BUFFER_MUTATION for index in changed]
+    builder.output(
+        [*results, *changed.values()],
+        [OutputKind.USER_OUTPUT] * len(results) + kinds,
+        [memory.initial[index] for index in changed],
+    )
+    if call and call.result.leaf_count != len(results):  # a training method also gives gradients and parameters
+        call = CallSpec(call.arguments, call.positional, CallSpec.flat([], len(results)).result)
+    guards = tuple(dict.fromkeys(g for g in builder.guards if symbols_of(g) and symbols_of(g) <= ranges.keys()))
+    program = builder.get_program(call, ShapeConstraints(ranges, guards))
+    _refuse_hidden_writes(program)
+    if memory.zeroed:
+        names = ", ".join(map(ascii, memory.zeroed[:_NAMES_SHOWN])) + ", …" * (len(memory.zeroed) > _NAMES_SHOWN)
+        warnings.warn(
+            f"the .pte file holds no initial value for the state {names}, so it starts from zero. Set run.state, "
+            "or export with InitializedMutableBufferPass",
+            stacklevel=3,
+        )
+    return program
+
+
+def _call(plan: Table, input_count: int) -> CallSpec | None:
+    """The OSS exporter writes the call structure as torch's JSON; without that, arguments and results are flat."""
+    metadata = plan.optional(1)
+    inputs, result = (metadata.text(0) or _NO_ARGUMENTS, metadata.text(1)) if metadata else ("", "")
+    if not (inputs.startswith("[") and result.startswith("[")):
+        return None
+    call = call_of(inputs, result)
+    return call if call.arguments.leaf_count == input_count else None
+
+
+def _input_names(call: CallSpec | None, count: int) -> list[str]:
+    if call is None:
+        return [f"arg{index}" for index in range(count)]
+    pairs = zip(call.arguments.keys, call.arguments.children)
+    return [f"{key}_{i}" if tree.kind != "leaf" else str(key) for key, tree in pairs for i in range(tree.leaf_count)]
+
+
+def _used(slots: list[Any], code: list[Instruction]) -> set[int]:
+    lists = [*(step.args for step in code), *(slot.indices for slot in slots if isinstance(slot, References))]
+    return {index for indices in lists for index in indices}
+
+
+def _input_type(slot: Any, is_used: bool, ranges: dict[str, tuple[int | None, int | None]]) -> Type:
+    """A number that the export fixed was written into the instructions, so none of them reads its slot."""
+
+    def bounded(bound: int) -> Size:
+        ranges[name := f"s{len(ranges)}"] = None, bound
+        return symbol(name)
+
+    if isinstance(slot, TensorSlot):
+        return TensorType(slot.dtype, [bounded(size) if slot.is_dynamic and size > 1 else size for size in slot.shape])
+    return ScalarType(_SCALAR_KINDS[type(slot)]) if is_used else FixedType(slot)
+
+
+def _refuse_hidden_writes(program: Program) -> None:
+    """The exporter drops unused ops, unless they write. Without a schema we could not tell which argument."""
+    graphs = [program.graph, *(graph for node in program.graph.walk() for graph in node.subgraphs)]
+    used = {value for graph in graphs for value in values_in(graph.outputs)}
+    used.update(value for node in program.graph.walk() for value in node.inputs)
+    for node in program.graph.walk():
+        is_custom = not find_schema(node.op) and not node.op.startswith(("operator.", "higher_order.", "exjax."))
+        if is_custom and used.isdisjoint(node.outputs):
+            raise UnsupportedError(
+                f"the custom op {node.op} must return its results, not write them into its arguments"
+            )

@@ -1,0 +1,1 @@
+"""The blobs of ExecuTorch's XNNPACK backend, as ordinary ATen ops."""

@@ -1,0 +1,163 @@
+"""A blob's tensors as values of the IR: in PyTorch's order, and as floats between dequantize and quantize."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from exjax.frontends.pte.memory import Memory
+from exjax.frontends.pte.xnnpack.blob import FLOAT32, Quantization, Scheme, Tensor
+from exjax_ir.errors import FormatError
+from exjax_ir.graph import Value
+from exjax_ir.program import InputKind
+from exjax_ir.types import TensorType
+
+Axes = tuple[int, ...]
+
+TO_NHWC, TO_NCHW = (0, 2, 3, 1), (0, 3, 1, 2)
+
+
+class Tensors:
+    """A transpose to NHWC only marks its result: the value stays NCHW, as the ops that follow it here want it.
+
+    `axes` always says how to permute a tensor as XNNPACK has it; `()` leaves it so.
+    """
+
+    def __init__(self, memory: Memory, tensors: dict[int, Tensor], slots: Sequence[int]) -> None:
+        self.memory, self.builder, self.all, self.slots = memory, memory.builder, tensors, slots
+        self._held: dict[int, tuple[Value, Axes]] = {}
+        self._loaded: dict[tuple[int, Axes], Value] = {}
+
+    def axes(self, *ids: int) -> Axes:
+        """The order in which these tensors can be had without a transpose."""
+        orders = {self._hold(id)[1] for id in ids if self.all[id].data is None}
+        return TO_NCHW if orders == {TO_NCHW} else ()
+
+    def load(self, id: int, axes: Axes = ()) -> Value:
+        """A tensor as floats. A constant of lower rank than `axes` is first given leading dims, as in a broadcast."""
+        if (id, axes) not in self._loaded:
+            tensor = self.all[id]
+            if tensor.data is None:
+                value = self._dequantized(self._arranged(id, axes), tensor.quantization)
+            else:
+                data = tensor.data.reshape((1,) * (len(axes) - tensor.data.ndim) + tensor.dims)
+                axis = tensor.quantization.axis + data.ndim - len(tensor.dims)
+                value = self.constant(id, data.transpose(axes) if axes else data, axes.index(axis) if axes else axis)
+            self._loaded[id, axes] = value
+        return self._loaded[id, axes]
+
+    def constant(self, id: int, data: np.ndarray, axis: int = 0) -> Value:
+        """A constant whose `data` has been rearranged, so that its channels are along `axis`."""
+        quantization = self.all[id].quantization
+        if quantization.scales is not None and data.dtype == np.int32:  # a bias, which exports have as floats
+            return self.builder.weight((data * quantization.scales).astype(FLOAT32), InputKind.CONSTANT_TENSOR)
+        return self._dequantized(self.builder.weight(data), quantization, axis)
+
+    def type(self, id: int, axes: Axes, *operands: Value) -> TensorType:
+        """The type of a node's result, before it is quantized. It is dynamic if one of the `operands` is."""
+        tensor = self.all[id]
+        dims = [tensor.dims[axis] for axis in axes] if axes else tensor.dims
+        is_static = all(operand.tensor.is_static for operand in operands)
+        dtype = tensor.dtype if tensor.quantization.scheme is Scheme.NONE else FLOAT32
+        return TensorType(dtype, dims if is_static else [self.builder.unknown() for _ in dims])
+
+    def store(self, id: int, value: Value, axes: Axes = ()) -> None:
+        tensor = self.all[id]
+        quantization = tensor.quantization
+        if quantization.scheme is Scheme.DYNAMIC:
+            value, axes = self._rounded_dynamically(value, axes, quantization)
+        elif quantization.scheme is Scheme.PER_TENSOR:
+            value, type = self.builder.cast(value, FLOAT32), value.tensor.with_dtype(tensor.dtype)
+            args = _per_tensor(quantization, tensor.dtype)
+            value = self.builder.add("quantized_decomposed.quantize_per_tensor.default", type, input=value, **args)
+        elif value.tensor.is_floating:
+            value = self.builder.cast(value, tensor.dtype)
+        self._held[id] = value, axes
+
+    def transpose(self, source: int, id: int, perm: Axes) -> None:
+        if self.all[source].data is not None:
+            return self.store(id, self.load(source, perm))
+        value, axes = self._hold(source)
+        if perm == TO_NHWC and not axes:
+            self._held[id] = value, TO_NCHW
+        else:
+            self._held[id] = self._arranged(source, perm), ()
+
+    def finish(self) -> None:
+        """Write the outputs of the delegate's call."""
+        results = {}
+        for id, tensor in self.all.items():
+            if tensor.output is not None:
+                slot = self.memory.tensor(index := self.slots[tensor.output])
+                value = self._arranged(id, tuple(np.argsort(slot.dim_order).tolist()) if len(slot.shape) > 1 else ())
+                value = self.builder.cast(value, slot.dtype)
+                results[index] = value if slot.is_dynamic else self.builder.view(value, slot.shape)
+        for index, value in results.items():
+            self.memory.write(index, value)
+
+    def _hold(self, id: int) -> tuple[Value, Axes]:
+        if id not in self._held:
+            tensor = self.all[id]
+            if tensor.input is None:
+                raise FormatError(f"an XNNPACK delegate is damaged: its tensor {id} is read before it is written")
+            # XNNPACK sees memory, so a channels-last input is NHWC to it. It has no tensors of rank 0.
+            index = self.slots[tensor.input]
+            order, value = self.memory.tensor(index).dim_order, self.memory.read(index)
+            if order == TO_NHWC:
+                self._held[id] = value, TO_NCHW
+            else:
+                self._held[id] = self.builder.permute(value, order) if order else self.builder.view(value, (1,)), ()
+        return self._held[id]
+
+    def _arranged(self, id: int, axes: Axes) -> Value:
+        value, held = self._hold(id)
+        physical = TO_NHWC if held else tuple(range(value.tensor.rank))
+        return self.builder.permute(value, [physical[axis] for axis in axes] if axes else physical)
+
+    def _dequantized(self, value: Value, quantization: Quantization, axis: int = 0) -> Value:
+        if quantization.scales is None:
+            return value
+        type, dtype = value.tensor.with_dtype(FLOAT32), value.tensor.dtype
+        if quantization.scheme is Scheme.PER_TENSOR:
+            args = _per_tensor(quantization, dtype)
+            return self.builder.add("quantized_decomposed.dequantize_per_tensor.default", type, input=value, **args)
+        scales = self.builder.weight(quantization.scales, InputKind.CONSTANT_TENSOR)
+        args = {"input": value, "scales": scales, "zero_points": None, **_limits(quantization, dtype)}
+        if quantization.scheme is Scheme.PER_CHANNEL:
+            return self.builder.add("quantized_decomposed.dequantize_per_channel.default", type, axis=axis, **args)
+        args |= {"group_size": quantization.group_size, "output_dtype": FLOAT32}
+        return self.builder.add("quantized_decomposed.dequantize_per_channel_group.default", type, **args)
+
+    def _rounded_dynamically(self, value: Value, axes: Axes, quantization: Quantization) -> tuple[Value, Axes]:
+        """Quantized and dequantized again, with a scale for each row, or for each image of a convolution."""
+        b, int8, start = self.builder, np.dtype("int8"), quantization.axis
+        if axes and start > 1:
+            value, axes = b.permute(value, TO_NHWC), ()
+        rows, shape = b.cast(value, FLOAT32), value.tensor.shape
+        if start < len(shape) - 1:
+            flat = TensorType(FLOAT32, (*shape[:start], np.prod(np.array(shape[start:], object))))
+            rows = b.add("aten.flatten.using_ints", flat, self=rows, start_dim=start)
+        types = [TensorType(np.dtype(name), (*shape[:start], 1)) for name in ("float64", "int64")]
+        choose = "quantized_decomposed.choose_qparams_per_token_asymmetric.default"
+        scales, zero_points = b.add_node(choose, {"input": rows, "dtype": int8}, types).outputs
+        args = {"scales": scales, "zero_points": zero_points, **_limits(quantization, int8)}
+        rounded = b.add(
+            "quantized_decomposed.quantize_per_token.default", rows.tensor.with_dtype(int8), input=rows, **args
+        )
+        rows = b.add(
+            "quantized_decomposed.dequantize_per_token.default", rows.type, input=rounded, output_dtype=FLOAT32, **args
+        )
+        if start < len(shape) - 1:
+            rows = b.add("aten.view_as.default", TensorType(FLOAT32, shape), self=rows, other=value)
+        return rows, axes
+
+
+def _limits(quantization: Quantization, dtype: np.dtype) -> dict[str, Any]:
+    return {"quant_min": quantization.limits[0], "quant_max": quantization.limits[1], "dtype": dtype}
+
+
+def _per_tensor(quantization: Quantization, dtype: np.dtype) -> dict[str, Any]:
+    assert quantization.scales is not None
+    return {"scale": float(quantization.scales), "zero_point": quantization.zero_point, **_limits(quantization, dtype)}
