@@ -13,6 +13,7 @@ from exjax_kernels.ops.distances import pairwise_distance
 from exjax_kernels.ops.elementary import absolute
 from exjax_kernels.ops.reductions import mean, total
 from exjax_kernels.registry import kernel
+from exjax_kernels.tables import only_tangent
 
 NONE, MEAN, SUM = range(3)
 
@@ -58,16 +59,12 @@ def soft_margin_loss(self: Array, target: Array, reduction: int) -> Array:
     return reduced(jnp.log1p(jnp.exp(cast(-self * target, self.dtype))), reduction)
 
 
-@jax.custom_jvp
-def _bounded_cross_entropy(p: Array, target: Array) -> Array:
-    """PyTorch bounds the logarithms, and separately the gradient, so that both stay finite at 0 and 1."""
-    return (target - 1) * jnp.maximum(jnp.log1p(-p), -100) - target * jnp.maximum(jnp.log(p), -100)
-
-
-_bounded_cross_entropy.defjvps(
-    lambda tangent, _, p, target: tangent * ((p - target) / jnp.maximum((1 - p) * p, 1e-12)),
-    lambda tangent, _, p, target: tangent * (jnp.log1p(-p) - jnp.log(p)),
-)
+def _bounded_cross_entropy(probability: Array, target: Array) -> Array:
+    """PyTorch bounds the logarithms, and separately the slope, so that both stay finite at 0 and 1."""
+    p = jax.lax.stop_gradient(probability)
+    slope = (p - target) / jnp.maximum((1 - p) * p, 1e-12)
+    loss = (target - 1) * jnp.maximum(jnp.log1p(-p), -100) - target * jnp.maximum(jnp.log(p), -100)
+    return loss + only_tangent(probability) * slope
 
 
 @kernel("aten.binary_cross_entropy.default")

@@ -41,9 +41,9 @@ def _normalize_channels(
 
 
 def _saved(statistics: Results, *tensors: Array | None) -> Results:
-    """Statistics kept for the backward pass have no gradient, and the dtype of the first of `tensors` present."""
+    """Statistics kept for the backward pass have the dtype of the first of `tensors` that is present."""
     dtype = next(tensor.dtype for tensor in tensors if tensor is not None)
-    return tuple(lax.stop_gradient(cast(statistic, dtype)) for statistic in statistics)
+    return tuple(cast(statistic, dtype) for statistic in statistics)
 
 
 @kernel("aten.native_layer_norm.default")
@@ -53,7 +53,8 @@ def native_layer_norm(
     x = widen(input)
     mean, variance = _moments(x, _last_axes(x, normalized_shape))
     rstd = lax.rsqrt(variance + eps)
-    return cast(_affine((x - mean) * rstd, weight, bias), input.dtype), *_saved((mean, rstd), weight, bias, input)
+    output = cast(_affine((x - mean) * rstd, weight, bias), input.dtype)
+    return output, *_saved(lax.stop_gradient((mean, rstd)), weight, bias, input)
 
 
 @kernel("aten.layer_norm.default")
@@ -132,7 +133,7 @@ def native_batch_norm(
     rstd = lax.rsqrt(variance + eps)
     saved = (mean.ravel(), rstd.ravel()) if training else (jnp.zeros(0, x.dtype),) * 2
     output = _normalize_channels(input, mean, rstd, weight, bias, channel_axis)
-    return output, *_saved(saved, weight, bias, running_mean, input)
+    return output, *_saved(lax.stop_gradient(saved), weight, bias, running_mean, input)
 
 
 @kernel("aten.batch_norm.default")
