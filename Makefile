@@ -3,7 +3,7 @@ BIN = .venv/bin
 # Options for the target's own command, as in: make bench ARGS="--offline --batch 1"
 ARGS ?=
 
-.PHONY: demo test lint test-slow conformance bench bench-overheads ops-list schemas
+.PHONY: demo test lint test-slow conformance executorch-suite fuzz bench bench-overheads ops-list schemas
 
 demo: .venv-demo/installed
 	.venv-demo/bin/python examples/digits/demo.py
@@ -19,6 +19,12 @@ lint: .venv/installed
 
 test-slow: .venv/installed
 	$(BIN)/pytest -m slow $(ARGS)
+
+executorch-suite: .venv/installed
+	$(BIN)/python -m tests.backend.suite $(ARGS)
+
+fuzz: .venv/installed
+	$(BIN)/python -m tests.fuzz $(ARGS)
 
 bench: .venv/bench-installed
 	$(BIN)/python -m benchmarks $(ARGS)
