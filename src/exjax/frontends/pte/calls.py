@@ -73,7 +73,7 @@ def _known(memory: Memory, schema: Schema, slots: dict[str, int], results: Seque
         value = memory.builder.add(functional.op, args[schema.written[0]].type, **args)
         memory.update(outs[0], value, results[0])
     else:
-        if "dtype" in functional.parameters and args.get("dtype") is None:
+        if "dtype" in functional.parameters and "dtype" not in args:
             args["dtype"] = memory.tensor(outs[0]).dtype
         _add(memory, functional.op, args, outs if functional.returns else [])
 

@@ -63,12 +63,9 @@ class Interpreter:
     def __init__(self, memory: Memory, code: list[Instruction], delegates: list[Table]) -> None:
         self.memory, self.builder, self.code, self.delegates = memory, memory.builder, code, delegates
         # A loop starts by taking its length and copying in what it carries, and ends by jumping back to after that.
-        self._loops: dict[int, int] = {}
-        for position, jump in enumerate(code):
-            if jump.op == _JUMP_IF_FALSE and jump.target <= position:
-                if jump.target in self._loops.values():
-                    raise _tangled(position)
-                self._loops[jump.target - len(self._run_of(_COPY, reversed(range(jump.target)))) - 1] = position
+        copies = [0, *itertools.accumulate((step.op == _COPY for step in code), lambda run, more: (run + 1) * more)]
+        back = {at: step.target for at, step in enumerate(code) if step.op == _JUMP_IF_FALSE and step.target <= at}
+        self._loops = {first - copies[first] - 1: position for position, first in back.items()}
 
     def run(self, start: int, end: int, depth: int = 0) -> None:
         if depth > MAX_NESTING:
@@ -118,7 +115,7 @@ class Interpreter:
         return skip.target
 
     def _loop(self, start: int, limit: int, depth: int) -> int:
-        """`scan`, and `map`, which carries nothing. The body selects rows, computes, copies, stores rows, and counts."""
+        """`scan`, or `map`, which carries nothing: select rows, compute, copy what is carried, store rows, count."""
         memory, back = self.memory, self._loops[start]
         first = self.code[back].target
         counting = [step.op.split(".")[1:2] for step in self.code[back - 2 : back + 2]]

@@ -121,5 +121,8 @@ class Memory:
                 self.initial[index] = self.builder.weight(zeros, InputKind.BUFFER, slot.name)
                 self.zeroed.append(self.initial[index].name)
             else:
-                raise FormatError(f"value {index}, of sizes {slot.shape}, is read before anything has written it")
+                raise FormatError(
+                    f"value {index}, of sizes {slot.shape}, is read before it is written. The exporter does this when "
+                    "a loop body reshapes its input; export with ExecutorchBackendConfig(remove_view_copy=False)"
+                )
         return self.initial[index]

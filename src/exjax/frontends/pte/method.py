@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
 import warnings
 from typing import Any
 
 from exjax.frontends.pte.container import Container
 from exjax.frontends.pte.instructions import Instruction, Interpreter, read_instructions
 from exjax.frontends.pte.memory import Memory
+from exjax.frontends.pte.sizes import fixed_sizes
 from exjax.frontends.pte.slots import References, TensorSlot, read_slots
 from exjax.frontends.pte.tables import Table
 from exjax.frontends.trees import call_of
@@ -28,13 +30,42 @@ _SCALAR_KINDS: dict[type, Any] = {int: "int", float: "float", bool: "bool"}
 def import_method(container: Container, name: str | None) -> Program:
     plan = container.method(name)
     slots, code = read_slots(container, plan), read_instructions(plan)
+    program, zeroed = _import(container, plan, slots, code, set())
+    if program.constraints.ranges and (fixed := fixed_sizes(program)):
+        program, _ = _import(container, plan, slots, code, fixed)
+    _refuse_hidden_writes(program)
+    if zeroed:
+        names = ", ".join(map(ascii, zeroed[:_NAMES_SHOWN])) + ", …" * (len(zeroed) > _NAMES_SHOWN)
+        warnings.warn(
+            f"the .pte file holds no initial value for the state {names}, so it starts from zero. Set run.state, "
+            "or export with InitializedMutableBufferPass",
+            stacklevel=3,
+        )
+    return program
+
+
+def _import(
+    container: Container, plan: Table, slots: list[Any], code: list[Instruction], fixed: set[str]
+) -> tuple[Program, list[str]]:
+    """Also gives the names of the state that has no initial value. The symbols in `fixed` stay at their bounds."""
     inputs, outputs = plan.items(3, "i"), plan.items(4, "i")
     memory = Memory(container, slots, inputs)
-    builder, call = memory.builder, _call(plan, len(inputs))
+    builder, call, used = memory.builder, _call(plan, len(inputs)), _used(slots, code)
     ranges: dict[str, tuple[int | None, int | None]] = {}
-    used = _used(slots, code)
+    symbols = (f"s{number}" for number in itertools.count())
+
+    def bounded(bound: int) -> Size:
+        if bound <= 1 or (name := next(symbols)) in fixed:
+            return bound
+        ranges[name] = None, bound
+        return symbol(name)
+
     for index, input_name in zip(inputs, _input_names(call, len(inputs)), strict=True):
-        type = _input_type(memory.slot(index), index in used, ranges)
+        slot = memory.slot(index)
+        if isinstance(slot, TensorSlot):
+            type: Type = TensorType(slot.dtype, tuple(map(bounded, slot.shape)) if slot.is_dynamic else slot.shape)
+        else:  # a number that the export fixed was written into the instructions, so none of them reads its slot
+            type = ScalarType(_SCALAR_KINDS[slot.__class__]) if index in used else FixedType(slot)
         memory.initial[index] = value = builder.declare(InputSpec(InputKind.USER_INPUT, input_name), type)
         if not isinstance(type, FixedType):
             memory.write(index, value)
@@ -52,20 +83,11 @@ def import_method(container: Container, name: str | None) -> Program:
     if call and call.result.leaf_count != len(results):  # a training method also gives gradients and parameters
         call = CallSpec(call.arguments, call.positional, CallSpec.flat([], len(results)).result)
     guards = tuple(dict.fromkeys(g for g in builder.guards if symbols_of(g) and symbols_of(g) <= ranges.keys()))
-    program = builder.get_program(call, ShapeConstraints(ranges, guards))
-    _refuse_hidden_writes(program)
-    if memory.zeroed:
-        names = ", ".join(map(ascii, memory.zeroed[:_NAMES_SHOWN])) + ", …" * (len(memory.zeroed) > _NAMES_SHOWN)
-        warnings.warn(
-            f"the .pte file holds no initial value for the state {names}, so it starts from zero. Set run.state, "
-            "or export with InitializedMutableBufferPass",
-            stacklevel=3,
-        )
-    return program
+    return builder.get_program(call, ShapeConstraints(ranges, guards)), memory.zeroed
 
 
 def _call(plan: Table, input_count: int) -> CallSpec | None:
-    """The OSS exporter writes the call structure as torch's JSON; without that, arguments and results are flat."""
+    """The exporter writes the call structure as torch's JSON; without that, arguments and results are flat."""
     metadata = plan.optional(1)
     inputs, result = (metadata.text(0) or _NO_ARGUMENTS, metadata.text(1)) if metadata else ("", "")
     if not (inputs.startswith("[") and result.startswith("[")):
@@ -84,18 +106,6 @@ def _input_names(call: CallSpec | None, count: int) -> list[str]:
 def _used(slots: list[Any], code: list[Instruction]) -> set[int]:
     lists = [*(step.args for step in code), *(slot.indices for slot in slots if isinstance(slot, References))]
     return {index for indices in lists for index in indices}
-
-
-def _input_type(slot: Any, is_used: bool, ranges: dict[str, tuple[int | None, int | None]]) -> Type:
-    """A number that the export fixed was written into the instructions, so none of them reads its slot."""
-
-    def bounded(bound: int) -> Size:
-        ranges[name := f"s{len(ranges)}"] = None, bound
-        return symbol(name)
-
-    if isinstance(slot, TensorSlot):
-        return TensorType(slot.dtype, [bounded(size) if slot.is_dynamic and size > 1 else size for size in slot.shape])
-    return ScalarType(_SCALAR_KINDS[type(slot)]) if is_used else FixedType(slot)
 
 
 def _refuse_hidden_writes(program: Program) -> None:

@@ -62,6 +62,12 @@ class TensorSlot:
     data: np.ndarray | None
 
     @property
+    def is_channels_last(self) -> bool:
+        """Not so where dims of size 1 make that the plain order too."""
+        longer = [dim for dim in self.dim_order if self.shape[dim] > 1]
+        return self.dim_order == (0, 2, 3, 1) and longer != sorted(longer)
+
+    @property
     def size(self) -> int:
         return math.prod(self.shape)
 

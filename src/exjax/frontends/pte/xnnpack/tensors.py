@@ -91,8 +91,7 @@ class Tensors:
         for id, tensor in self.all.items():
             if tensor.output is not None:
                 slot = self.memory.tensor(index := self.slots[tensor.output])
-                value = self._arranged(id, tuple(np.argsort(slot.dim_order).tolist()) if len(slot.shape) > 1 else ())
-                value = self.builder.cast(value, slot.dtype)
+                value = self.builder.cast(self._arranged(id, TO_NCHW if slot.is_channels_last else ()), slot.dtype)
                 results[index] = value if slot.is_dynamic else self.builder.view(value, slot.shape)
         for index, value in results.items():
             self.memory.write(index, value)
@@ -104,11 +103,8 @@ class Tensors:
                 raise FormatError(f"an XNNPACK delegate is damaged: its tensor {id} is read before it is written")
             # XNNPACK sees memory, so a channels-last input is NHWC to it. It has no tensors of rank 0.
             index = self.slots[tensor.input]
-            order, value = self.memory.tensor(index).dim_order, self.memory.read(index)
-            if order == TO_NHWC:
-                self._held[id] = value, TO_NCHW
-            else:
-                self._held[id] = self.builder.permute(value, order) if order else self.builder.view(value, (1,)), ()
+            slot, value = self.memory.tensor(index), self.memory.read(index)
+            self._held[id] = value if slot.shape else self.builder.view(value, (1,)), TO_NCHW * slot.is_channels_last
         return self._held[id]
 
     def _arranged(self, id: int, axes: Axes) -> Value:
