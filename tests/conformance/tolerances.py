@@ -23,7 +23,21 @@ DEFAULT = {
 }
 
 # Operators (a regular expression), modes, tolerance, and why no correct kernel can be expected to do better.
-WIDER = []
+WIDER = [
+    ("float_power", "gradient", Tolerance(rtol=2e-5), "PyTorch computes it in float64, and gradients run without x64"),
+    (
+        "logcumsumexp",
+        "gradient",
+        Tolerance(rtol=2e-3),
+        "a sample lies near 5000, where float32 steps by 5e-4, and the gradient is exp(input - result)",
+    ),
+    (
+        r"nn.functional.(normalize|prelu)",
+        "gradient",
+        Tolerance(atol=5e-5),
+        "sums of large terms that cancel, so their order shows",
+    ),
+]
 
 # An OpInfo states its overrides per PyTorch test. These tests compare with another device, or compare gradients.
 _OTHER_DEVICES = re.compile(r"TestConsistency|MPS|Cuda|CUDA")
