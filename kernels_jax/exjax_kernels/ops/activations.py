@@ -8,7 +8,7 @@ from jax import Array, lax
 
 from exjax_kernels.context import Context
 from exjax_kernels.dtypes import Scalar, cast, promoting
-from exjax_kernels.ops.arithmetic import add, true_divide
+from exjax_kernels.ops.arithmetic import add
 from exjax_kernels.registry import kernel
 from exjax_kernels.tables import register_unary
 
@@ -127,7 +127,7 @@ def log_sigmoid_forward(self: Array) -> tuple[Array, Array]:
 register_unary({"relu6": lambda x: hardtanh(x, 0, 6)})
 register_unary(
     {
-        "hardsigmoid": lambda x: true_divide(hardtanh(x + 3, 0, 6), 6),
+        "hardsigmoid": lambda x: hardtanh(x + 3, 0, 6) / 6,
         "hardswish": lambda x: x * hardtanh(x + 3, 0, 6) / 6,
         "mish": lambda x: x * jnp.tanh(softplus(x)),
         "selu": lambda x: elu(x, 1.6732632423543772, 1.0507009873554805),

@@ -47,32 +47,30 @@ def cumulative_trapezoid(y: Array, x: Array | None = None, dx: Operand = 1, dim:
     return div(cumsum(_doubled_areas(y, x, dx, dim), dim % y.ndim), 2)
 
 
+def _weighted(f: Array, start: int, stop: int | None, *weights: Array) -> Array:
+    """The weighted sum of each three neighbours in `f[..., start:stop]`."""
+    part = f[..., start:stop]
+    return mul(weights[0], part[..., :-2]) + mul(weights[1], part[..., 1:-1]) + mul(weights[2], part[..., 2:])
+
+
 def _slopes(f: Array, spacing: Operand, edge_order: int) -> Array:
     """Along the last axis: the slope of the parabola through three neighbours, or at an end, of a line through two."""
-    if jnp.ndim(spacing) == 0:
-        inner = div(div(f[..., 2:] - f[..., :-2], 2), spacing)
-        steps = jnp.full(f.shape[-1] - 1, cast(spacing, f.dtype))
+    is_even = jnp.ndim(spacing) == 0
+    steps = jnp.ones(f.shape[-1] - 1, f.dtype) if is_even else cast(jnp.diff(spacing), f.dtype)
+    left, right = steps[:-1], steps[1:]
+    span = left + right
+    a, b, c = left * span, left * right, right * span
+    if is_even:
+        inner = (f[..., 2:] - f[..., :-2]) / 2
     else:
-        steps = cast(jnp.diff(spacing), f.dtype)
-        left, right = steps[:-1], steps[1:]
-        span = left + right
-        inner = (
-            -right / (left * span) * f[..., :-2]
-            + (right - left) / (left * right) * f[..., 1:-1]
-            + left / (right * span) * f[..., 2:]
-        )
-
-    def edge(f: Array, steps: Array) -> Array:
-        if edge_order == 1:
-            return (f[..., 1:2] - f[..., :1]) / steps[0]
-        near, far, span = steps[0], steps[1], steps[0] + steps[1]
-        return (
-            -(near + span) / (near * span) * f[..., :1]
-            + span / (near * far) * f[..., 1:2]
-            - near / (far * span) * f[..., 2:3]
-        )
-
-    return jnp.concatenate([edge(f, steps), inner, edge(f[..., ::-1], -steps[::-1])], -1)
+        inner = _weighted(f, 0, None, -right / a, (right - left) / b, left / c)
+    if edge_order == 1:
+        first, last = div(jnp.diff(f[..., :2]), steps[0]), div(jnp.diff(f[..., -2:]), steps[-1])
+    else:
+        first = _weighted(f, 0, 3, *(w[0] for w in (-(2 * left + right) / a, span / b, -left / c)))
+        last = _weighted(f, -3, None, *(w[-1] for w in (right / a, -span / b, (2 * right + left) / c)))
+    slopes = jnp.concatenate([first, inner, last], -1)
+    return div(slopes, spacing) if is_even else slopes
 
 
 @kernel(*aten("gradient.array,scalarint,scalararray,scalarrayint,scalarrayarray,tensorarray,tensorarrayint"))

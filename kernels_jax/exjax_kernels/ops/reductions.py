@@ -10,7 +10,7 @@ from jax import Array, lax
 
 from exjax_ir.errors import UnsupportedError
 from exjax_kernels.dtypes import cast, compute_type, index_dtype, is_inexact, promoting, widen
-from exjax_kernels.ops.arithmetic import div, true_divide
+from exjax_kernels.ops.arithmetic import div
 from exjax_kernels.ops.casts import to_accumulator
 from exjax_kernels.registry import kernel
 from exjax_kernels.tables import aten
@@ -63,7 +63,7 @@ def sum_to_size(self: Array, size: tuple[int, ...]) -> Array:
 @kernel("aten.mean.default", "aten.mean.dim")
 def mean(self: Array, dim: Dims = None, keepdim: bool = False, dtype: np.dtype | None = None) -> Array:
     dtype = self.dtype if dtype is None else dtype
-    return cast(true_divide(total(self, dim, keepdim, compute_type(dtype)), _count(self, dim)), dtype)
+    return cast(div(total(self, dim, keepdim, compute_type(dtype)), _count(self, dim)), dtype)
 
 
 @kernel("aten.nanmean.default")
@@ -101,8 +101,8 @@ _register_spread("std_mean", safe_root, with_mean=True)
 def _extreme(reduce: Callable[..., Array], x: Array, dim: Dims, keepdim: bool) -> Array:
     axes = reduced_axes(x, dim)
     result = reduce(x, axes, keepdims=keepdim)
-    # XLA's vectorised reductions on a CPU can drop a NaN.
-    return jnp.where(jnp.isnan(x).any(axes, keepdims=keepdim), math.nan, result) if is_inexact(x.dtype) else result
+    # XLA's vectorised reductions on a CPU can drop a NaN. As a factor it reaches the gradient too, as in PyTorch.
+    return result * jnp.where(jnp.isnan(x).any(axes, keepdims=keepdim), math.nan, 1) if is_inexact(x.dtype) else result
 
 
 @kernel("aten.amax.default", "aten.max.default")

@@ -30,7 +30,10 @@ def log_softmax(self: Array, dim: int, dtype: np.dtype | None = None, half_to_fl
     self = widen(self) if half_to_float else to(self, dtype)
     x = widen(self)
     shifted = x - _peak(x, dim)
-    return cast(shifted - jnp.log(total(jnp.exp(shifted), dim, keepdim=True)), self.dtype)
+    # Along the last dim, PyTorch rounds the sum and its logarithm to a half type.
+    stored = self.dtype if dim in (-1, x.ndim - 1) else x.dtype
+    log_sum = jnp.log(cast(total(jnp.exp(shifted), dim, keepdim=True), stored))
+    return cast(shifted - widen(log_sum), self.dtype)
 
 
 @kernel("aten._safe_softmax.default")

@@ -47,7 +47,8 @@ def _polygamma(n: int, x: Array) -> Array:
         if n == 1:  # reflected in the operand's own precision, as in PyTorch
             tail = precisely(_zeta)(cast(2, x.dtype), jnp.where(x < 0.5, 1 - x, x))
             return jnp.where(x < 0.5, (math.pi / jnp.sin(math.pi * x)) ** 2 - tail, tail)
-        return (-1) ** (n + 1) * precisely(lambda s, q: jnp.exp(lax.lgamma(s)) * _zeta(s, q))(cast(n + 1, x.dtype), x)
+        factorial = jnp.exp(cast(math.lgamma(n + 1), x.dtype))
+        return (-1) ** (n + 1) * factorial * precisely(_zeta)(cast(n + 1, x.dtype), x)
 
     return with_derivative(formula, lambda x, _: _polygamma(n + 1, x))(x)
 
