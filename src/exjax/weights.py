@@ -11,6 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from exjax.memory import require_memory
 from exjax_ir.errors import FormatError
 
 _XLA_ALIGNMENT = 64
@@ -61,6 +62,7 @@ def owned(weight: Any, dtype: Any = None) -> np.ndarray:
     """A copy that outlives the weight's file, aligned so that XLA's CPU client adopts it without a second one."""
     dtype = np.dtype(dtype or weight.dtype)
     size = weight.size * dtype.itemsize
+    require_memory(size, f"a weight of the shape {weight.shape}")
     memory = np.empty(size + _XLA_ALIGNMENT, np.uint8)
     copy = memory[-memory.ctypes.data % _XLA_ALIGNMENT :][:size].view(dtype).reshape(weight.shape)
     file = _file_of(weight)

@@ -1,0 +1,33 @@
+"""The one limit on what a program may allocate on the host: the memory that exists."""
+
+import math
+import os
+import sys
+from pathlib import Path
+
+from exjax_ir.errors import ExecutionError
+
+_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
+# Anything smaller is not worth the system calls.
+_SMALL_BYTES = 2**26
+
+
+def host_memory() -> float:
+    """The least of the machine's memory, its container's, and this process's own limits."""
+    if sys.platform == "win32":  # which does not overcommit, so too large an allocation just fails
+        return math.inf
+    import resource
+
+    limits = [resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA)]
+    limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
+    if _CONTAINER_LIMIT.exists() and (text := _CONTAINER_LIMIT.read_text().strip()).isdigit():
+        limits.append(int(text))
+    return min(limit for limit in limits if limit > 0)
+
+
+def require_memory(size: int, what: str) -> None:
+    if size > _SMALL_BYTES and size > (limit := host_memory()):
+        raise ExecutionError(
+            f"{what} needs {size / 2**30:,.1f} GiB of memory, and there are only {limit / 2**30:.1f} GiB; "
+            "use smaller inputs or a quantized model, and check that the file is not damaged"
+        )
