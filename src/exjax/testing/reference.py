@@ -1,0 +1,73 @@
+"""What PyTorch makes of a quantized model."""
+
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from exjax.runtime.compiled import compile
+from exjax.testing.stages import Quantize
+from exjax_ir.arrays import is_torch, to_numpy
+from exjax_ir.graph import Value
+from exjax_ir.program import Program
+from exjax_kernels.registry import Kernel, Registry
+
+
+def quantize_in_torch(module: Any, inputs: Sequence[Any], stage: Quantize, samples: Iterable[Any], shapes: Any) -> Any:
+    import torch
+    from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
+
+    quantizer = stage.quantizer
+    if quantizer is None:
+        from executorch.backends.xnnpack.quantizer.xnnpack_quantizer import XNNPACKQuantizer
+
+        quantizer = XNNPACKQuantizer()
+    if stage.quantization_config is not None:
+        quantizer.set_global(stage.quantization_config)
+    prepared = prepare_pt2e(torch.export.export(module, tuple(inputs), dynamic_shapes=shapes).module(), quantizer)
+    for sample in samples:
+        prepared(*sample)
+    return convert_pt2e(prepared)
+
+
+def in_torch(program: Program, registry: Registry | None) -> Callable[..., Any]:
+    """Runs the graph as it stands, quantize and dequantize unfused, with PyTorch's kernel for each op that has one."""
+    import torch
+    import torch.ao.quantization.fx._decomposed  # registers the quantized_decomposed ops
+
+    kernels = Registry(registry)
+    for op in {node.op for node in program.graph.walk() if node.op.count(".") == 2 and node.outputs}:
+        namespace, name, overload = op.split(".")
+        if target := getattr(getattr(getattr(torch.ops, namespace), name, None), overload, None):
+            kernels.register_kernels([Kernel(op, partial(_call, target), host=True)])
+    return compile(program, registry=kernels)
+
+
+def _call(target: Any, /, **args: Any) -> Any:
+    import torch
+
+    def argument(name: str, value: Any) -> Any:
+        if isinstance(value, tuple):
+            return [argument(name, item) for item in value]
+        if isinstance(value, np.dtype) or (name in ("layout", "memory_format") and value):
+            return getattr(torch, str(value))
+        return "cpu" if name == "device" else to_torch(value) if isinstance(value, np.ndarray) else value
+
+    # The ops that take `self` by keyword clash with the bound method's own.
+    result = target._op(**{name: argument(name, value) for name, value in args.items()})
+    return torch.utils._pytree.tree_map(lambda leaf: to_numpy(leaf) if is_torch(leaf) else leaf, result)
+
+
+def to_torch(array: Any) -> Any:
+    import torch
+
+    array = np.array(array, order="C")
+    flat = torch.from_numpy(array.reshape(-1).view(np.uint8)) if array.size else torch.empty(0, dtype=torch.uint8)
+    return flat.view(getattr(torch, array.dtype.name)).reshape(array.shape)
+
+
+def output_step(output: Any) -> float:
+    """The scale of an output that was just dequantized, or else 0."""
+    node = output.node if isinstance(output, Value) else None
+    return node.args["scale"] if node and node.op == "quantized_decomposed.dequantize_per_tensor.default" else 0.0
