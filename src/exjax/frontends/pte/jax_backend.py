@@ -25,7 +25,9 @@ def import_jax(memory: Memory, blob: np.ndarray, slots: Sequence[int]) -> None:
         raise FormatError("a JaxBackend delegate is damaged: it is not a program with the arguments of its call")
     given = {formal: memory.read(slot) for formal, slot in zip(program.user_inputs.values(), slots)}
     operands = [
-        given[formal] if spec.kind is InputKind.USER_INPUT else builder.weight(program.weights[spec.name], spec.kind, spec.name)
+        given[formal]
+        if spec.kind is InputKind.USER_INPUT
+        else builder.weight(program.weights[spec.name], spec.kind, spec.name)
         for spec, formal in zip(program.graph_signature.input_specs, program.graph.inputs)
     ]
     results = _splice(builder, program.graph, operands, _bind_sizes(builder, program, given))
