@@ -7,20 +7,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from exjax.lowering.constraints import symbolic_scope
-from exjax.lowering.evaluator import Evaluator
-from exjax.lowering.infer import to_jax_size
+from exjax.lowering.polymorphism import PolymorphicEvaluator, shape_of, symbolic_dims
 from exjax.lowering.target import Target
 from exjax.passes.partition import partition
 from exjax.passes.pipeline import COMPILE, run_passes
 from exjax.runtime import randomness
-from exjax.runtime.options import find_precision
 from exjax.runtime.pure import check_pure, target_for
 from exjax.weights import owned
 from exjax_ir.errors import ExecutionError, InputError, UnsupportedError
 from exjax_ir.program import InputKind, OutputKind, Program, Tree
 from exjax_ir.types import FixedType, TensorType
-from exjax_kernels.context import Context, Effects
+from exjax_kernels.context import Effects
 from exjax_kernels.registry import Registry
 
 # The entry of a state that is false in a state of zeros, which therefore starts from the program's saved values.
@@ -42,7 +39,7 @@ def to_stablehlo(
     afresh. If the program mutates inputs, a dict of their new values is one more result.
     """
     platforms = [platforms] if isinstance(platforms, str) else list(dict.fromkeys(platforms))
-    target, dot_precision = _target(registry, platforms), find_precision(precision)
+    target = _target(registry, platforms, precision)
     with jax.enable_x64(True):
         lowered = run_passes(program, target, [step for step in COMPILE if step is not partition])
         check_pure(lowered.graph, target)
@@ -51,7 +48,7 @@ def to_stablehlo(
         saved = {name: weights[name] for name in lowered.mutated(OutputKind.BUFFER_MUTATION)}
         if randomness.draws(lowered.graph):
             saved[randomness.KEY] = randomness.initial_key()
-        scope, signature = symbolic_scope(lowered), lowered.graph_signature
+        symbols, signature = symbolic_dims(lowered), lowered.graph_signature
         names = _arguments(lowered)
 
         def exported(*args: Any, **kwargs: Any) -> Any:
@@ -65,9 +62,9 @@ def to_stablehlo(
                 else (user_inputs if spec.kind is InputKind.USER_INPUT else held)[spec.name]
                 for spec, value in zip(signature.input_specs, lowered.graph.inputs)
             ]
-            ctx = Context(target.platform, dot_precision, Effects(state.get(randomness.KEY)))
+            ctx = target.context(Effects(state.get(randomness.KEY)))
             outputs: dict[OutputKind, dict[Any, Any]] = {kind: {} for kind in OutputKind}
-            results = Evaluator(target, ctx).run(lowered.graph, *inputs)
+            results = PolymorphicEvaluator(target, ctx, symbols=symbols).run(lowered.graph, *inputs)
             for index, (spec, output) in enumerate(zip(signature.output_specs, results)):
                 outputs[spec.kind][spec.target or index] = None if output is None else jnp.asarray(output)
             out = _nested(lowered.call.result, iter(outputs[OutputKind.USER_OUTPUT].values()))
@@ -77,7 +74,8 @@ def to_stablehlo(
             extras = [extra for extra in (state, outputs[OutputKind.USER_INPUT_MUTATION]) if extra]
             return (out, *extras) if extras else out
 
-        args, kwargs = jax.tree.map(lambda name: _abstract(lowered.user_inputs[name].tensor, scope), names)
+        types = jax.tree.map(lambda name: lowered.user_inputs[name].tensor, names)
+        args, kwargs = jax.tree.map(lambda type: jax.ShapeDtypeStruct(shape_of(type, symbols), type.dtype), types)
         if saved:
             args = (saved | {RESUME: np.False_}, *args)
         try:
@@ -89,12 +87,12 @@ def to_stablehlo(
             ) from error
 
 
-def _target(registry: Registry | None, platforms: Sequence[str]) -> Target:
+def _target(registry: Registry | None, platforms: Sequence[str], precision: str) -> Target:
     """One graph serves all the platforms, so a kernel that is tuned for some of them is not chosen."""
     if not platforms or not all(platform in ("cpu", "cuda", "rocm", "tpu") for platform in platforms):
         raise InputError(f"platforms must be some of cpu, cuda, rocm and tpu, not {platforms}")
     names = {target_for(None, platform).platform for platform in platforms}
-    return Target.of(registry, names.pop() if len(names) == 1 else "portable")
+    return Target.of(registry, names.pop() if len(names) == 1 else "portable", precision)
 
 
 def _check_exportable(program: Program) -> None:
@@ -128,7 +126,3 @@ def _nested(tree: Tree, leaves: Iterator[Any]) -> Any:
     if tree.kind in ("dict", "record"):
         return dict(zip(map(str, tree.keys), items))
     return items if tree.kind == "list" else tuple(items)
-
-
-def _abstract(type: TensorType, scope: jax.export.SymbolicScope) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct([to_jax_size(size, scope) for size in type.shape], type.dtype)

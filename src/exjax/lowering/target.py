@@ -1,33 +1,53 @@
-"""What a program is lowered for: a registry and a platform."""
+"""What a program is lowered for: a registry, a platform and a precision."""
 
 from __future__ import annotations
 
 import re
 from collections import defaultdict
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from jax import lax
 
 from exjax_ir.errors import InputError, UnsupportedError
 from exjax_ir.graph import DELEGATE, Graph, Node
+from exjax_kernels.context import Context, Effects
 from exjax_kernels.registry import Kernel, KernelKey, Registry, default_registry
 
 _PLACES_SHOWN = 5
+_PRECISIONS = {"highest": lax.Precision.HIGHEST, "tf32": lax.Precision.HIGH, "bfloat16": lax.Precision.DEFAULT}
 
 
 @dataclass(frozen=True)
 class Target:
+    """`variants` holds the choices of tuning: the variant of kernel for a node, by the node's name."""
+
     registry: Registry = default_registry
     platform: str = "cpu"
+    precision: str = "highest"
+    variants: Mapping[str, str] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, registry: Registry | None, platform: str) -> Target:
+    def of(cls, registry: Registry | None, platform: str, precision: str = "highest") -> Target:
         """A user's kernels come first, and ours serve the rest."""
         if not isinstance(registry, Registry | None):
             raise InputError(f"registry= must be an exjax.kernels.Registry, not {type(registry).__name__}")
-        return cls(registry.over(default_registry) if registry else default_registry, platform)
+        name = "highest" if precision in (None, "float32") else precision
+        if not isinstance(name, str) or name not in _PRECISIONS:
+            raise InputError(f"precision must be one of {', '.join(_PRECISIONS)}, not {precision!r}")
+        return cls(registry.over(default_registry) if registry else default_registry, platform, name)
+
+    def context(self, effects: Effects | None = None) -> Context:
+        return Context(self.platform, _PRECISIONS[self.precision], effects or Effects())
+
+    def candidates(self, node: Node) -> list[Kernel]:
+        """The kernels that can stand for each other on the node, the default first."""
+        kernels = self.registry.candidates(node.op, KernelKey.of(node), node, self.platform)
+        return [kernel for kernel in kernels if (kernel.key, kernel.host) == (kernels[0].key, kernels[0].host)]
 
     def kernel(self, node: Node) -> Kernel:
-        if kernel := self.registry.select(node, self.platform):
-            return kernel
+        if kernels := self.candidates(node):
+            return next((kernel for kernel in kernels if kernel.variant == self.variants.get(node.name)), kernels[0])
         raise _missing([node])
 
     def is_overridden(self, node: Node) -> bool:

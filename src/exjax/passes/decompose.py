@@ -52,6 +52,14 @@ def _idle_dropout(b: Rewriter, node: Node) -> Value | None:
     return None if node.args["train"] and node.args["p"] else node.tensors[0]
 
 
+@_rule("aten.pad.default")
+def _constant_pad(b: Rewriter, node: Node) -> Value | None:
+    if node.args["mode"] != "constant":
+        return None
+    args = {"self": node.args["self"], "pad": node.args["pad"], "value": node.args["value"] or 0}
+    return b.add("aten.constant_pad_nd.default", node.output.type, **args)
+
+
 @_rule(*SPELLINGS)
 def _convolution(b: Rewriter, node: Node) -> Value | None:
     input, weight = node.args["input"].tensor, node.args["weight"].tensor

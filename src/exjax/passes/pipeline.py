@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from exjax.lowering.target import Target
+from exjax.passes.attention import group_queries
 from exjax.passes.batch_norm import fold_batch_norm
 from exjax.passes.constants import fold_constants
 from exjax.passes.dead_code import remove_dead_code
@@ -10,7 +11,9 @@ from exjax.passes.decompose import decompose
 from exjax.passes.dim_orders import assign_dim_orders
 from exjax.passes.items import keep_items_on_device
 from exjax.passes.partition import inline_delegates, partition
-from exjax_ir.errors import InputError
+from exjax.passes.precision import lower_precision
+from exjax.passes.quantized import fuse_quantized
+from exjax_ir.errors import InputError, SpecViolationError
 from exjax_ir.program import Program
 
 Pass = Callable[[Program, Target], Program]
@@ -23,10 +26,13 @@ def check_supported(program: Program, target: Target) -> Program:
 
 # These leave every weight as PyTorch holds it.
 CANONICAL: tuple[Pass, ...] = (inline_delegates, decompose, keep_items_on_device, remove_dead_code, check_supported)
-TO_JAX: tuple[Pass, ...] = (*CANONICAL, assign_dim_orders)
+TO_JAX: tuple[Pass, ...] = (*CANONICAL, group_queries, lower_precision, assign_dim_orders)
 COMPILE: tuple[Pass, ...] = (
     *CANONICAL,
+    fuse_quantized,
     fold_batch_norm,
+    group_queries,
+    lower_precision,
     remove_dead_code,
     assign_dim_orders,
     fold_constants,
@@ -42,6 +48,13 @@ def run_passes(program: Program, target: Target, passes: Sequence[Pass] = COMPIL
     if not isinstance(program, Program):
         raise InputError(f"expected a Program, from exjax.load or exjax.from_torch, not {type(program).__name__}")
     for apply in passes:
-        program = apply(program, target)
+        try:
+            program = apply(program, target)
+        except (AttributeError, LookupError, TypeError, ValueError, ArithmeticError) as error:
+            # Passes trust that a node's arguments and results fit its op, which a damaged file need not respect.
+            raise SpecViolationError(
+                f"an op does not fit its arguments or results ({type(error).__name__} in {apply.__name__}: {error}); "
+                "if the program comes from a file, export or copy it again"
+            ) from error
         after_each_pass(program)
     return program

@@ -15,12 +15,14 @@ from exjax.lowering.target import Target
 from exjax.passes.pipeline import run_passes
 from exjax.passes.rewrite import constant_weights
 from exjax.progress import progress
+from exjax.runtime.examples import made_up_inputs
 from exjax.runtime.executor import Executor
-from exjax.runtime.inputs import InputChecker
+from exjax.runtime.inputs import InputChecker, is_dynamic
 from exjax.runtime.meshes import Rules, first_device, lower_for_mesh
-from exjax.runtime.options import Options, find_device, find_precision
+from exjax.runtime.options import Options, find_device
 from exjax.runtime.state import State, StateSnapshot
 from exjax.runtime.structure import Binder, unflatten
+from exjax.runtime.tuning import Tuner
 from exjax.runtime.write_back import check_writable, write_back
 from exjax.weights import place
 from exjax_ir.errors import InputError
@@ -33,31 +35,39 @@ def compile(
     *,
     device: jax.Device | str | None = None,
     precision: str = "highest",
+    tune: bool | float = False,
     registry: Registry | None = None,
     mesh: jax.sharding.Mesh | None = None,
     rules: Rules | None = None,
 ) -> CompiledProgram:
     """Run the passes and place the weights. XLA compiles for each input shape at its first call, or in `warm_up`.
 
+    `tune` times the candidate kernels and XLA's options, for a minute or for that many seconds at most.
     `registry` holds kernels for custom ops, and ones that take the place of ours. On a `mesh` the batch is split
     over the axis "data", and `rules` maps patterns of weights' names, such as "*.query.weight", to `PartitionSpec`s.
     """
     if mesh is not None or rules is not None:
         device = first_device(mesh, rules, device)
     device = find_device(device)
-    options = Options(Target.of(registry, device.platform), device, find_precision(precision))
+    options = Options(Target.of(registry, device.platform, precision), device)
+    tuner = Tuner.of(tune)
     with jax.enable_x64(True), jax.default_device(device):
         if mesh is not None:
             with jax.set_mesh(None):
                 lowered, placement = lower_for_mesh(program, options.target, mesh, rules or {})
-                return CompiledOnMesh(lowered, replace(options, placement=placement))
-        return CompiledProgram(run_passes(program, options.target), options)
+                return CompiledOnMesh(lowered, replace(options, placement=placement), tuner)
+        run = CompiledProgram(run_passes(program, options.target), options, tuner)
+    # Other programs are tuned at their first call: on its shapes, and on values for which a loop ends.
+    is_static = not any(is_dynamic(value.type) for value in program.user_inputs.values())
+    if tuner and is_static and not any(node.subgraphs for node in program.graph.nodes):
+        run.warm_up(**unflatten(program.call.arguments, iter(made_up_inputs(program))))
+    return run
 
 
 class CompiledProgram:
     """Takes NumPy, JAX or torch inputs as the model did, and returns `jax.Array`s in the model's own structure."""
 
-    def __init__(self, lowered: Program, options: Options) -> None:
+    def __init__(self, lowered: Program, options: Options, tuner: Tuner | None) -> None:
         constants = constant_weights(lowered)
         weights = {v: place(constants[v], options.weight_sharding(v)) for v in progress(constants, "Placing weights")}
         names = {value: name for name, value in lowered.inputs(*InputKind).items()}
@@ -65,7 +75,9 @@ class CompiledProgram:
         placed: dict[str, Any] = {names[value]: array for value, array in weights.items() if value in names}
         self.program = replace(lowered, weights={**lowered.weights, **placed, **self._state.initial_buffers})
         buffers = lowered.inputs(InputKind.BUFFER)
-        self._executor = Executor(lowered.graph, weights, [buffers[name] for name in self._state.buffers], options)
+        self._executor = Executor(
+            lowered.graph, weights, [buffers[name] for name in self._state.buffers], options, tuner
+        )
         self._sharding = options.sharding
         self._bind, self._check = Binder(self.program), InputChecker(self.program)
         self._lock = threading.RLock() if self._state.names else contextlib.nullcontext()
@@ -151,8 +163,8 @@ class CompiledProgram:
 class CompiledOnMesh(CompiledProgram):
     """Runs on a mesh with automatic axes, whatever the caller's has, and whatever mesh is set around the call."""
 
-    def __init__(self, lowered: Program, options: Options) -> None:
-        super().__init__(lowered, options)
+    def __init__(self, lowered: Program, options: Options, tuner: Tuner | None) -> None:
+        super().__init__(lowered, options, tuner)
         assert options.placement
         self._placement = options.placement
 

@@ -12,10 +12,11 @@ import numpy as np
 from exjax.lowering.evaluator import Evaluator
 from exjax.runtime.options import Options
 from exjax.runtime.region import Region
+from exjax.runtime.tuning import Tuner
 from exjax.weights import place
 from exjax_ir.graph import DELEGATE, Graph, Node, Value
 from exjax_ir.types import TensorType
-from exjax_kernels.context import Context, Effects, no_failure
+from exjax_kernels.context import Effects, no_failure
 
 
 class _Step(NamedTuple):
@@ -27,7 +28,9 @@ class _Step(NamedTuple):
 class Executor:
     """Values live in numbered slots, so that a call does little but index lists. The last slot is the random key."""
 
-    def __init__(self, graph: Graph, weights: Mapping[Value, Any], state: Sequence[Value], options: Options) -> None:
+    def __init__(
+        self, graph: Graph, weights: Mapping[Value, Any], state: Sequence[Value], options: Options, tuner: Tuner | None
+    ) -> None:
         """A call takes the inputs that are not in `weights`: first `state`, which it may overwrite, then the others."""
         self.options = options
         values = [*graph.inputs, *(value for node in graph.nodes for value in node.outputs)]
@@ -49,8 +52,11 @@ class Executor:
             if node.op == DELEGATE:
                 # Only the last step can donate: a later one might still fail.
                 donors = set(state) - set(graph.outputs) if node is graph.nodes[-1] else set()
-                step = Region(node.args["graph"], options, [i for i, value in enumerate(operands) if value in donors])
+                step = Region(
+                    node.args["graph"], options, [i for i, value in enumerate(operands) if value in donors], tuner
+                )
             self._steps.append(_Step(step, [*map(slot, operands), -1], [*map(slot, node.outputs), -1]))
+        self.regions = [step.run for step in self._steps if isinstance(step.run, Region)]
         self._outputs = [*map(slot, graph.outputs), -1]
         self._start.append(None)
         counts = Counter(self._outputs)
@@ -94,7 +100,7 @@ class Executor:
 
         def run(*args: Any) -> list[Any]:
             *inputs, key = map(options.placement.gathered, args) if options.placement else args
-            ctx = Context(options.target.platform, options.precision, Effects(key, no_failure()))
+            ctx = options.target.context(Effects(key, no_failure()))
             # Control flow around a host op becomes Python's own.
             with jax.disable_jit(bool(node.subgraphs)), jax.default_device(options.device):
                 results = Evaluator(options.target, ctx).run_node(node, dict(zip(node.inputs, inputs)))

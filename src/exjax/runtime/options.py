@@ -7,23 +7,20 @@ from functools import cached_property
 from typing import Any
 
 import jax
-from jax import lax
 
 from exjax.lowering.target import Target
-from exjax.passes.constants import EXACT_OPTIONS
+from exjax.runtime import xla_flags
 from exjax.runtime.meshes import Placement
 from exjax_ir.errors import InputError
 from exjax_ir.graph import Graph, Value
-
-_PRECISIONS = {"highest": lax.Precision.HIGHEST, "float32": lax.Precision.HIGHEST, "tf32": lax.Precision.HIGH}
 
 
 @dataclass(frozen=True)
 class Options:
     target: Target
     device: jax.Device
-    precision: lax.Precision
     placement: Placement | None = None
+    flags: str | None = None
 
     @cached_property
     def sharding(self) -> jax.sharding.Sharding:
@@ -37,7 +34,7 @@ class Options:
         return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=self.sharding)
 
     def compiler_options(self, graph: Graph) -> dict[str, Any]:
-        return dict(EXACT_OPTIONS)
+        return xla_flags.compiler_options(self.flags or xla_flags.default(graph, self.target.platform))
 
 
 def find_device(device: jax.Device | str | None) -> jax.Device:
@@ -50,9 +47,3 @@ def find_device(device: jax.Device | str | None) -> jax.Device:
         return jax.local_devices(backend=platform or None)[int(index or 0)]
     except (RuntimeError, IndexError, ValueError) as error:
         raise InputError(f"there is no device {str(device)!r}; JAX has {', '.join(map(str, jax.devices()))}") from error
-
-
-def find_precision(name: str) -> lax.Precision:
-    if name not in _PRECISIONS:
-        raise InputError(f"precision must be one of {', '.join(_PRECISIONS)}, not {name!r}")
-    return _PRECISIONS[name]

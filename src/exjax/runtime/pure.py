@@ -12,14 +12,13 @@ from exjax.passes.pipeline import TO_JAX, run_passes
 from exjax.runtime import randomness
 from exjax.runtime.explicit_axes import run_with_automatic_axes
 from exjax.runtime.inputs import InputChecker, checked
-from exjax.runtime.options import find_precision
 from exjax.runtime.structure import Binder, unflatten
 from exjax.weights import owned
 from exjax_ir.errors import InputError, UnsupportedError
 from exjax_ir.graph import DELEGATE, Graph, Value
 from exjax_ir.program import InputKind, OutputKind, OutputSpec, Program
 from exjax_ir.types import TensorType
-from exjax_kernels.context import Context, Effects
+from exjax_kernels.context import Effects
 from exjax_kernels.dtypes import canonical
 from exjax_kernels.registry import Registry
 
@@ -34,7 +33,7 @@ def to_jax(
     `params` and `state` hold the parameters and the buffers as PyTorch does, by its names. The new value of an input
     that the program mutates is added to the returned state. Kernels are chosen for `platform`, by default JAX's own.
     """
-    target, dot_precision = target_for(registry, platform or jax.default_backend()), find_precision(precision)
+    target = target_for(registry, platform or jax.default_backend(), precision)
     lowered = run_passes(program, target, TO_JAX)
     check_pure(lowered.graph, target)
     params, state = (_arrays(program, kind) for kind in (InputKind.PARAMETER, InputKind.BUFFER))
@@ -50,7 +49,7 @@ def to_jax(
     too_large = _beyond_float32(graph)
 
     def run(inputs: Sequence[Any], key: Any) -> tuple[list[Any], Any]:
-        ctx = Context(target.platform, dot_precision, Effects(key))
+        ctx = target.context(Effects(key))
         outputs = Evaluator(target, ctx).run(graph, *map(_in_own_order, inputs, graph.inputs))
         return [_as_jax(in_torch_order(*pair)) for pair in zip(outputs, graph.outputs)], ctx.effects.key
 
@@ -75,11 +74,11 @@ def to_jax(
     return apply, params, state
 
 
-def target_for(registry: Registry | None, platform: str) -> Target:
+def target_for(registry: Registry | None, platform: str, precision: str = "highest") -> Target:
     """Kernels know a platform by the name that its devices give, which is "gpu" for every vendor's."""
     if platform not in ("cpu", "gpu", "cuda", "rocm", "tpu", jax.default_backend()):
         raise InputError(f"a platform is one of cpu, cuda, rocm and tpu, not {platform!r}")
-    return Target.of(registry, "gpu" if platform in ("cuda", "rocm") else platform)
+    return Target.of(registry, "gpu" if platform in ("cuda", "rocm") else platform, precision)
 
 
 def check_pure(graph: Graph, target: Target) -> None:

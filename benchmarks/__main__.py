@@ -1,0 +1,109 @@
+"""Time exjax and its peers on the same models, in interleaved rounds."""
+
+import argparse
+import importlib.util
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from tqdm import tqdm
+
+from benchmarks import models, report
+from benchmarks.engines import ENGINES
+from benchmarks.prepare import Case
+
+OUTPUT = models.CACHE.parent / "benchmark"
+SETTLE_SECONDS = 0.15  # thread pools spin for a while after their last call
+
+
+def parse_arguments():
+    parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
+    parser.add_argument("--models", nargs="+", choices=ENGINES["exjax"].models, default=ENGINES["exjax"].models)
+    parser.add_argument("--engines", nargs="+", choices=ENGINES, default=list(ENGINES))
+    parser.add_argument("--batch", type=int, nargs="+", default=[1, 8])
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--offline", action="store_true", default=os.environ.get("HF_HUB_OFFLINE") == "1")
+    parser.add_argument("--torchax-python", help="the interpreter of an environment in which torchax imports")
+    parser.add_argument("--output", type=Path, default=OUTPUT, help="the folder for the results, the chart and the log")
+    return parser.parse_args()
+
+
+def prepare(case, suffixes, log):
+    """Write the files that are missing. One that cannot be written stops only the engines that need it."""
+    for suffix in suffixes:
+        if not case.path(suffix).exists():
+            subprocess.run([sys.executable, "-m", "benchmarks.prepare", *case.argv, suffix], stdout=log, stderr=log)
+
+
+def measure(case, interpreters, rounds, log):
+    """Results by engine: its figures, or why it has none."""
+    results, workers = {}, {}
+    with tempfile.TemporaryDirectory() as caches:
+        for name in tqdm(interpreters, f"{case.name}: starting", leave=False, disable=None):
+            cache = Path(caches, name.removesuffix(", second start"))
+            cold = {
+                "JAX_COMPILATION_CACHE_DIR": f"{cache}/xla",
+                "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+                "TORCHINDUCTOR_CACHE_DIR": f"{caches}/inductor",
+                "EXJAX_CACHE_DIR": str(cache),
+                "HF_HUB_OFFLINE": "1",  # so that no peer waits for the network
+            }
+            start, command = time.time(), [interpreters[name], "-m", "benchmarks.worker", name, *case.argv]
+            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": log, "text": True, "bufsize": 1}
+            worker = subprocess.Popen(command, env=os.environ | cold, **pipes)
+            if reply := worker.stdout.readline():
+                workers[name], results[name] = worker, {"first": json.loads(reply)["ready"] - start, "times": []}
+            else:
+                results[name] = {"skipped": f"it failed to start; see {log.name}"}
+        for _ in tqdm(range(rounds), f"{case.name}: timing", leave=False, disable=None):
+            for name, worker in workers.items():
+                time.sleep(SETTLE_SECONDS)
+                print(file=worker.stdin)
+                results[name]["times"] += json.loads(worker.stdout.readline())["times"]
+        for name, worker in workers.items():
+            end = json.loads(worker.communicate()[0])
+            calls = models.NEW_TOKENS if case.name == models.DECODER else 1
+            results[name] |= {**end, "ms": 1000 * statistics.median(results[name].pop("times")) / calls}
+            if not end["right"]:
+                results[name] = {"skipped": f"its result is wrong: {end['closeness']}"}
+    return results
+
+
+def main():
+    args = parse_arguments()
+    args.output.mkdir(parents=True, exist_ok=True)
+    interpreters = {}
+    for name in args.engines:
+        if name == "torchax" and args.torchax_python:
+            interpreters[name] = args.torchax_python
+        elif missing := [module for module in ENGINES[name].modules if not importlib.util.find_spec(module)]:
+            print(f"{name} is skipped: {missing[0]} is not installed")
+        else:
+            interpreters[name] = sys.executable
+    with (args.output / "log.txt").open("w") as log:
+        for batch in args.batch:
+            results = {}
+            for model in args.models:
+                case = Case(model, batch, not args.offline)
+                if model == models.DECODER and (args.offline or batch > 1):
+                    print(f"{model} is skipped: it runs at batch 1, with its pretrained weights")
+                    continue
+                prepare(case, [".state"] * models.is_random(model, case.pretrained) + [".npy"], log)
+                if not case.path(".npy").exists():
+                    sys.exit(f"cannot build {model}; see {log.name}. Without a network, use --offline")
+                chosen = {name: python for name, python in interpreters.items() if model in ENGINES[name].models}
+                prepare(case, dict.fromkeys(suffix for name in chosen for suffix in ENGINES[name].files), log)
+                results[model] = measure(case, chosen, args.rounds, log)
+                (args.output / f"batch{batch}.json").write_text(json.dumps(results, indent=1))
+            if results:
+                print(f"\n## Batch {batch}{', random weights' * args.offline}\n\n{report.tables(results)}", flush=True)
+                report.draw(results, batch, args.output / f"batch{batch}.png")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,92 @@
+"""The engines. Each starts from its file and gives a function from NumPy inputs to a NumPy result."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from benchmarks import models
+from benchmarks.prepare import INT8_SCHEMES
+
+
+def start_exjax(case, suffix=".pt2", **options):
+    import exjax
+
+    run = exjax.compile(exjax.load(case.path(suffix)), **options)
+    if case.name == models.DECODER:
+        from examples.generate import generate
+
+        return lambda prompt: np.array(list(generate(run, prompt.tolist(), models.NEW_TOKENS)))
+    return lambda *inputs: np.asarray(run(*inputs))
+
+
+def start_torch(case, compiled=False):
+    import torch
+
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    torch.backends.cudnn.allow_tf32 = False  # the same work as ours: float32 throughout
+    torch.set_grad_enabled(False)
+    module = case.module.to(device)
+    module = torch.compile(module, options={"freezing": True}) if compiled else module
+    return lambda *inputs: module(*(torch.from_numpy(array).to(device) for array in inputs)).cpu().numpy()
+
+
+def start_onnxruntime(case, suffix=".onnx"):
+    import onnxruntime
+
+    providers = [p for p in onnxruntime.get_available_providers() if p.startswith(("CUDA", "CPU"))]
+    session = onnxruntime.InferenceSession(case.path(suffix), providers=providers)
+    names = [input.name for input in session.get_inputs()]
+    return lambda *inputs: session.run(None, dict(zip(names, inputs)))[0]
+
+
+def start_executorch(case):
+    import torch
+    from executorch.runtime import Runtime
+
+    method = Runtime.get().load_program(case.path(".pte")).load_method("forward")
+    return lambda *inputs: method.execute(list(map(torch.from_numpy, inputs)))[0].numpy()
+
+
+def start_torchax(case):
+    import jax
+    import torchax
+
+    weights, apply = torchax.extract_jax(case.module)
+    jitted = jax.jit(apply)
+    return lambda *inputs: np.asarray(jitted(weights, inputs))
+
+
+@dataclass(frozen=True)
+class Engine:
+    """`files` are the suffixes that it needs, `modules` what must be installed. An inexact one is checked by cosine."""
+
+    start: Callable
+    files: tuple[str, ...] = ()
+    modules: tuple[str, ...] = ()
+    models: tuple[str, ...] = models.MODELS
+    exact: bool = True
+
+
+WITH_DECODER = (*models.MODELS, models.DECODER)
+ONNX = ("onnxruntime", "onnxscript")
+ENGINES = {
+    "exjax": Engine(start_exjax, (".pt2",), models=WITH_DECODER),
+    # The same again: it starts second, and finds the compilation cache that the first one filled.
+    "exjax, second start": Engine(start_exjax, (".pt2",)),
+    "exjax, tuned": Engine(partial(start_exjax, tune=True), (".pt2",)),
+    "exjax, from .pte": Engine(partial(start_exjax, suffix=".pte"), (".pte",), ("executorch",)),
+    "exjax, int8": Engine(
+        partial(start_exjax, suffix=".int8.exjax"), (".pt2", ".int8.exjax"), (), tuple(INT8_SCHEMES), False
+    ),
+    "eager": Engine(start_torch, models=WITH_DECODER),
+    "torch.compile": Engine(partial(start_torch, compiled=True)),
+    "onnxruntime": Engine(start_onnxruntime, (".onnx",), ONNX),
+    "onnxruntime, int8": Engine(
+        partial(start_onnxruntime, suffix=".int8.onnx"), (".onnx", ".int8.onnx"), ONNX, ("resnet50", "minilm"), False
+    ),
+    "executorch": Engine(start_executorch, (".pte",), ("executorch",)),
+    "torchax": Engine(start_torchax, modules=("torchax",)),
+}
+FAST_PEERS = ("torch.compile", "onnxruntime", "executorch")

@@ -1,0 +1,140 @@
+"""Write the files that the engines read: `python -m benchmarks.prepare MODEL BATCH PRETRAINED SUFFIX...`."""
+
+import sys
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from benchmarks import models
+
+# The schemes that are fastest on each kind of model; docs/quantization.md compares them.
+INT8_SCHEMES = {"resnet50": "int8", "minilm": "int8", models.DECODER: "int8-dynamic"}
+CALIBRATION_CALLS = 8
+
+
+@dataclass
+class Case:
+    name: str
+    batch: int = 1
+    pretrained: bool = True
+
+    def path(self, suffix):
+        return models.path(self.name, suffix, self.batch, self.pretrained)
+
+    @property
+    def inputs(self):
+        return models.inputs(self.name, self.batch)
+
+    @property
+    def calibration(self):
+        return [models.inputs(self.name, self.batch, seed) for seed in range(1, 1 + CALIBRATION_CALLS)]
+
+    @cached_property
+    def module(self):
+        weights = self.path(".state")
+        return models.build(self.name, self.pretrained, weights if weights.exists() else None)
+
+    @property
+    def tensors(self):
+        import torch
+
+        return tuple(map(torch.from_numpy, self.inputs))
+
+    @property
+    def argv(self):
+        return [self.name, str(self.batch), str(self.pretrained)]
+
+    @classmethod
+    def from_argv(cls, name, batch, pretrained):
+        return cls(name, int(batch), pretrained == "True")
+
+
+def write_expected(case, path):
+    import torch
+
+    with torch.no_grad():
+        np.save(path, case.module(*case.tensors).numpy())
+
+
+def write_state(case, path):
+    import torch
+
+    torch.save(case.module.state_dict(), path)
+
+
+def write_pt2(case, path):
+    import torch
+
+    if case.name == models.DECODER:
+        from examples.export_smollm2 import export
+
+        export(path)
+    else:
+        torch.export.save(torch.export.export(case.module, case.tensors), path)
+
+
+def write_pte(case, path):
+    import torch
+    from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
+    from executorch.exir import to_edge_transform_and_lower
+
+    exported = torch.export.export(case.module, case.tensors)
+    path.write_bytes(to_edge_transform_and_lower(exported, partitioner=[XnnpackPartitioner()]).to_executorch().buffer)
+
+
+def write_onnx(case, path):
+    import torch
+
+    torch.onnx.export(case.module, case.tensors, path, dynamo=True, external_data=False, verbose=False)
+
+
+def write_int8_exjax(case, path):
+    import exjax
+
+    scheme = INT8_SCHEMES[case.name]
+    exjax.save(
+        exjax.quantize(exjax.load(case.path(".pt2")), case.calibration if scheme == "int8" else None, scheme), path
+    )
+
+
+def write_int8_onnx(case, path):
+    """As ONNX Runtime's documentation advises: static for a CNN, dynamic for a transformer."""
+    import onnx
+    from onnxruntime import quantization
+
+    model = onnx.load(case.path(".onnx"))
+    del model.graph.value_info[:]
+    if case.name not in models.CNNS:
+        quantization.quantize_dynamic(model, path)
+        return
+    calls = iter(case.calibration)
+
+    class Reader(quantization.CalibrationDataReader):
+        def get_next(self):
+            return next((dict(zip((input.name for input in model.graph.input), call)) for call in calls), None)
+
+    quantization.quantize_static(model, path, Reader(), per_channel=True, activation_type=quantization.QuantType.QUInt8)
+
+
+WRITERS = {
+    ".state": write_state,
+    ".npy": write_expected,
+    ".pt2": write_pt2,
+    ".pte": write_pte,
+    ".onnx": write_onnx,
+    ".int8.exjax": write_int8_exjax,
+    ".int8.onnx": write_int8_onnx,
+}
+
+
+def prepare(case, suffixes):
+    models.CACHE.mkdir(parents=True, exist_ok=True)
+    for suffix in suffixes:
+        partial = case.path(f".partial{suffix}")
+        WRITERS[suffix](case, partial)
+        partial.replace(case.path(suffix))
+
+
+if __name__ == "__main__":
+    prepare(Case.from_argv(*sys.argv[1:4]), sys.argv[4:])

@@ -1,0 +1,53 @@
+"""The arguments and the output that several commands share."""
+
+import argparse
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+import jax
+
+import exjax
+from exjax.progress import waiting
+from exjax.runtime.cache import cache_directory
+from exjax_ir.errors import printable
+
+
+def add_model_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", type=Path, help="a .pt2, .pte or .exjax file")
+    parser.add_argument("--method", help="which method of a .pte to take")
+    parser.add_argument("--data", type=Path, help="the .ptd file that holds the weights of a .pte")
+
+
+def add_compile_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--device", help="such as cpu or cuda:1; by default JAX's own choice")
+    parser.add_argument("--precision", default="highest", help="highest (the default), tf32 or bfloat16")
+    parser.add_argument("--tune", action="store_true", help="time the candidate kernels, and keep the fastest")
+    parser.add_argument("--no-cache", action="store_true", help="do not keep compiled code between runs")
+
+
+def load(args: argparse.Namespace) -> exjax.Program:
+    with waiting("Reading"):
+        return exjax.load(args.model, method=args.method, data=args.data)
+
+
+def compile(program: exjax.Program, args: argparse.Namespace) -> exjax.CompiledProgram:
+    if not args.no_cache:
+        if not jax.config.jax_compilation_cache_dir:  # type: ignore[attr-defined]
+            jax.config.update("jax_compilation_cache_dir", str(cache_directory() / "xla"))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    return exjax.compile(program, device=args.device, precision=args.precision, tune=args.tune)
+
+
+def positive(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text} is not a positive number")
+    return int(text)
+
+
+def print_table(title: str, rows: Iterable[Sequence[object]]) -> None:
+    cells = [[printable(str(cell)).replace("\n", "\\n") for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells)]
+    print(title)
+    for row in cells or [["none"]]:
+        print("  " + "  ".join(cell.ljust(width) for cell, width in zip(row, widths or [0])).rstrip())
+    print()

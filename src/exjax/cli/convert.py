@@ -1,0 +1,49 @@
+"""Write a model as an .exjax file, perhaps quantized, or as StableHLO."""
+
+import argparse
+from pathlib import Path
+
+import exjax
+from exjax.atomic import replacing
+from exjax.cli import arrays, common
+from exjax.progress import waiting
+from exjax_ir.errors import InputError
+
+_FORMATS = {".exjax": "exjax", ".stablehlo": "stablehlo", ".mlir": "mlir"}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    common.add_model_arguments(parser)
+    parser.add_argument("destination", type=Path, nargs="?", help="the same as --output")
+    parser.add_argument(
+        "-o", "--output", type=Path, help="an .exjax file; .stablehlo for jax.export; .mlir for its text"
+    )
+    parser.add_argument("--quantize", metavar="SCHEME", help="int8, int8-dynamic, int8-weights or int4-weights")
+    parser.add_argument(
+        "--calibration",
+        type=Path,
+        nargs="+",
+        metavar="NPZ",
+        help="inputs for int8: each file holds one call, or many, stacked",
+    )
+    parser.add_argument("--skip", nargs="+", default=[], metavar="MODULE", help="modules to leave in float")
+
+
+def main(args: argparse.Namespace) -> None:
+    output = args.output or args.destination
+    if output is None or output.suffix not in _FORMATS:
+        raise InputError(f"name the file to write with -o; it must end in {', '.join(_FORMATS)}")
+    if (args.calibration or args.skip) and not args.quantize:
+        raise InputError("--calibration and --skip go with --quantize")
+    program = common.load(args)
+    if args.quantize:
+        calls = args.calibration and [call for path in args.calibration for call in arrays.read_calls(program, path)]
+        program = exjax.quantize(program, calls, scheme=args.quantize, skip=args.skip)
+    with waiting("Writing"):
+        if output.suffix == ".exjax":
+            exjax.save(program, output)
+        else:
+            exported = exjax.to_stablehlo(program)
+            with replacing(output) as file:
+                file.write(exported.mlir_module().encode() if output.suffix == ".mlir" else exported.serialize())
+    print(f"Wrote {output}, {output.stat().st_size / 1e6:,.2f} MB")
