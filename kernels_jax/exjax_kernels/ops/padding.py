@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.core import max_dim
+from jax.core import max_dim, min_dim
 
 from exjax_kernels.dtypes import FLOATS, Scalar, cast
 from exjax_kernels.registry import kernel, keys
@@ -36,12 +36,20 @@ def constant_pad_channels_last(self: Array, pad: Sequence[int], value: Scalar = 
 def _extend(x: Array, pad: Sequence[int], mode: str) -> Array:
     """Grow first and crop then: a reflection can reach elements that the other side crops."""
     widths = _widths(pad, x.ndim)
-    grown = jnp.pad(x, [(max(before, 0), max(after, 0)) for before, after in widths], mode)
-    return _crop(grown, pad)
+    widths = [(max_dim(before, 0), max_dim(after, 0)) for before, after in widths]
+    if all(isinstance(size, int) for sizes in (x.shape, *widths) for size in sizes):
+        return _crop(jnp.pad(x, widths, mode), pad)
+    # `jnp.pad` must prove that a symbolic size exceeds its padding, which the export took for granted.
+    for dim, (size, (before, after)) in enumerate(zip(x.shape, widths)):
+        if before != 0 or after != 0:
+            at = jnp.arange(before + size + after) - before
+            at = {"reflect": size - 1 - abs(size - 1 - abs(at)), "wrap": at % size, "edge": at}[mode]
+            x = jnp.take(x, at, dim, mode="clip")
+    return _crop(x, pad)
 
 
 def _crop(x: Array, pad: Sequence[int]) -> Array:
-    return constant_pad(x, [min(width, 0) for width in pad])
+    return constant_pad(x, [min_dim(width, 0) for width in pad])
 
 
 @kernel(*(f"aten.reflection_pad{rank}d.default" for rank in (1, 2, 3)))
@@ -56,7 +64,7 @@ def replication_pad(self: Array, padding: Sequence[int]) -> Array:
 
 @kernel("aten._pad_circular.default")
 def circular_pad(self: Array, pad: Sequence[int]) -> Array:
-    return _extend(_crop(self, pad), [max(width, 0) for width in pad], "wrap")
+    return _extend(_crop(self, pad), [max_dim(width, 0) for width in pad], "wrap")
 
 
 # In the order of PyTorch's enum, whose last member is "constant".

@@ -3,9 +3,11 @@
 import math
 import operator
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -13,9 +15,16 @@ from exjax_ir.symbolic import FUNCTIONS
 from exjax_kernels.context import Context
 from exjax_kernels.registry import kernel
 
+
+def _compare(relation: Callable[[Any, Any], Any], a: Any, b: Any) -> Any:
+    """Symbolic sizes are compared when the program runs: JAX's own `==` is false for any two that merely might differ."""
+    return relation(jnp.asarray(a), jnp.asarray(b)) if _is_symbolic(a, b) else relation(a, b)
+
+
 _BINARY: dict[str, Callable[[Any, Any], Any]] = {
     **{name: getattr(operator, name) for name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "and_", "or_")},
-    **{name: getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge", "xor", "rshift")},
+    **{name: getattr(operator, name) for name in ("xor", "rshift")},
+    **{name: partial(_compare, getattr(operator, name)) for name in ("eq", "ne", "lt", "le", "gt", "ge")},
     "pow": FUNCTIONS["**"],
     "lshift": lambda a, b: a * FUNCTIONS["**"](2, b),
     "max": lambda a, b: jax.core.max_dim(a, b) if _is_symbolic(a, b) else max(a, b),
@@ -23,7 +32,7 @@ _BINARY: dict[str, Callable[[Any, Any], Any]] = {
 }
 _UNARY: dict[str, Callable[[Any], Any]] = {
     **{name: getattr(math, name) for name in ("trunc", "floor", "ceil", "sqrt", "log2")},
-    **{"neg": operator.neg, "pos": operator.pos, "abs": abs, "not": operator.not_, "round": round, "int": int},
+    **{"neg": operator.neg, "pos": operator.pos, "abs": abs, "not": lambda a: a == 0, "round": round, "int": int},
     "float": lambda a: a * 1.0,
 }
 
@@ -51,6 +60,18 @@ def numel(self: Array) -> int:
     return math.prod(self.shape)
 
 
+@kernel("aten.sym_stride.int")
+def stride(self: Array, dim: int) -> int:
+    """A JAX array has no strides, so it answers as a contiguous tensor. The importer refuses any other."""
+    return math.prod(jax.core.max_dim(size, 1) for size in self.shape[dim % self.ndim + 1 :])
+
+
+@kernel("aten.sym_is_contiguous.default")
+def is_contiguous(self: Array, ctx: Context) -> bool | None:
+    """Where the export knew the answer, it left a node without a result."""
+    return True if ctx.node is None or ctx.node.types else None
+
+
 @kernel("aten.item.default", "aten._local_scalar_dense.default", host=True)
 def item(self: np.ndarray) -> Any:
     return self.item()
@@ -58,7 +79,7 @@ def item(self: np.ndarray) -> Any:
 
 @kernel("aten._assert_scalar.default")
 def assert_scalar(self: Any, assert_msg: str, ctx: Context) -> None:
-    ctx.check(bool(self), assert_msg)
+    ctx.check(self if isinstance(self, Array) else bool(self), assert_msg)
 
 
 @kernel("aten._assert_async.msg", "aten._assert_async.default")
@@ -68,5 +89,5 @@ def assert_async(self: Array, ctx: Context, assert_msg: str = "an assertion fail
 
 @kernel("aten.sym_constrain_range.default", "aten.sym_constrain_range_for_size.default")
 def constrain_range(size: Any, min: int | None, max: int | None, ctx: Context) -> None:
-    inside = (min is None or size >= min) and (max is None or size <= max)
-    ctx.check(bool(inside), f"{size} is outside the range from {min} to {max}")
+    inside = (min is None or _compare(operator.ge, size, min)) & (max is None or _compare(operator.le, size, max))
+    assert_scalar(inside, f"{size} is outside the range from {min} to {max}", ctx)

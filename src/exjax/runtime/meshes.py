@@ -16,7 +16,7 @@ from exjax.passes.pipeline import run_passes
 from exjax.weights import place
 from exjax_ir.errors import InputError
 from exjax_ir.graph import DELEGATE, Value
-from exjax_ir.program import InputKind, InputSpec, OutputKind, Program
+from exjax_ir.program import CallSpec, InputKind, InputSpec, OutputKind, Program
 from exjax_ir.types import TensorType
 
 DATA_AXIS = "data"
@@ -108,11 +108,9 @@ def lower_for_mesh(program: Program, target: Target, mesh: Mesh, rules: Rules) -
     mutated = set(program.mutated(OutputKind.BUFFER_MUTATION))
     # Passes fold and rearrange only what they take for a weight.
     hidden = {value: weights[value] for value in sharded if weights[value].name not in mutated}
-    disguises = {value: replace(spec, kind=InputKind.USER_INPUT) for value, spec in hidden.items()}
-    lowered = _with_specs(run_passes(_with_specs(program, disguises), target), hidden)
-    lowered = replace(
-        lowered, weights={**lowered.weights, **{s.name: program.weights[s.name] for s in hidden.values()}}
-    )
+    disguised = _with_specs(program, {value: InputSpec(InputKind.USER_INPUT, value.name) for value in hidden}, program)
+    call = replace(CallSpec.flat(list(disguised.user_inputs), 0), result=program.call.result)
+    lowered = _with_specs(run_passes(replace(disguised, call=call), target), hidden, program)
 
     held = lowered.inputs(InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
     specs = {value.name: sharded.get(value, PartitionSpec()) for value in held.values()}
@@ -129,9 +127,13 @@ def _input_specs(program: Program) -> dict[Value, InputSpec]:
     return dict(zip(program.graph.inputs, program.graph_signature.input_specs))
 
 
-def _with_specs(program: Program, specs: Mapping[Value, InputSpec]) -> Program:
+def _with_specs(program: Program, specs: Mapping[Value, InputSpec], original: Program) -> Program:
+    """`program` with other specs for some inputs, and with the call and any weights that it lacks from `original`."""
     input_specs = tuple(specs.get(value, spec) for value, spec in _input_specs(program).items())
-    return replace(program, graph_signature=replace(program.graph_signature, input_specs=input_specs))
+    known = {**original.weights, **program.weights}
+    weights = {spec.name: known[spec.name] for spec in input_specs if spec.kind is not InputKind.USER_INPUT}
+    signature = replace(program.graph_signature, input_specs=input_specs)
+    return replace(program, graph_signature=signature, weights=weights, call=original.call)
 
 
 def _match(program: Program, mesh: Mesh, rules: Rules) -> dict[Value, PartitionSpec]:

@@ -1,0 +1,145 @@
+"""A dynamic program's sizes as JAX's symbolic dims, whose constraints JAX checks at each call of an export."""
+
+import functools
+import operator
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+
+from exjax.lowering.evaluator import Evaluator
+from exjax.lowering.infer import to_jax_size
+from exjax_ir.errors import UnsupportedError
+from exjax_ir.graph import Argument, Node, Value
+from exjax_ir.program import Program
+from exjax_ir.symbolic import Expr, symbol, symbols_of
+from exjax_ir.types import ScalarType, TensorType, Type
+
+_RELATIONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">=", "and_": "and", "or_": "or"}
+_FUNCTIONS: dict[str, Callable[[Any, Any], Any]] = {
+    **{"+": operator.add, "-": operator.sub, "*": operator.mul},
+    **{"//": operator.floordiv, "%": operator.mod, "max": jax.core.max_dim, "min": jax.core.min_dim},
+}
+
+
+class _Inexpressible(UnsupportedError):
+    """JAX's dims are integer polynomials, with floor division, remainder, max and min."""
+
+
+@dataclass
+class PolymorphicEvaluator(Evaluator):
+    """Gives each result the size expressions that PyTorch found, since the guards speak of those and not of JAX's."""
+
+    symbols: Mapping[str, Any] = field(default_factory=dict)
+
+    def run_node(self, node: Node, env: Mapping[Value, Any]) -> list[Any]:
+        return [self._relabel(result, type) for result, type in zip(super().run_node(node, env), node.types)]
+
+    def _relabel(self, result: Any, type: Type) -> Any:
+        if not isinstance(type, TensorType) or type.is_static:
+            return result
+        try:
+            return jax.lax.reshape(result, shape_of(type, self.symbols))
+        except _Inexpressible:
+            return result
+
+
+def shape_of(type: TensorType, symbols: Mapping[str, Any]) -> tuple[Any, ...]:
+    return tuple(_dim(type.shape[dim], symbols) for dim in type.dim_order)
+
+
+def symbolic_dims(program: Program) -> dict[str, Any]:
+    """One of JAX's dims for each symbol in the shapes of the inputs, all in one scope that holds the constraints."""
+    types = [value.type for value in program.user_inputs.values()]
+    known = {name for type in types if isinstance(type, TensorType) for size in type.shape for name in symbols_of(size)}
+    constraints: dict[str, None] = {}
+    rewritten: set[str] = set()
+    for condition in _conditions(program):
+        if symbols_of(condition) and symbols_of(condition) <= known:
+            try:
+                constraints.update(dict.fromkeys(_constraints(condition, rewritten)))
+            except _Inexpressible:
+                warnings.warn(f"the export will not check that {condition}: JAX cannot express it", stacklevel=3)
+    scope = jax.export.SymbolicScope(list(constraints))
+    return {name: to_jax_size(symbol(name), scope) for name in known}
+
+
+def _conditions(program: Program) -> Iterator[Any]:
+    for name, (lower, upper) in program.constraints.ranges.items():
+        # As in `check_sizes`: PyTorch's tracing assumes sizes of 2 or more, although a size of 1 runs.
+        if lower is not None and lower > 2:
+            yield Expr(">=", (symbol(name), lower))
+        if upper is not None:
+            yield Expr("<=", (symbol(name), upper))
+    yield from program.constraints.guards
+    yield from (_meaning(node.args["self"]) for node in program.graph.nodes if node.op == "aten._assert_scalar.default")
+
+
+def _meaning(argument: Argument) -> Any:
+    if not isinstance(argument, Value):
+        return argument
+    if argument.node and (relation := _RELATIONS.get(argument.node.op.removeprefix("operator."))):
+        return Expr(relation, tuple(map(_meaning, argument.node.args.values())))
+    return argument.type.expr if isinstance(argument.type, ScalarType) else None
+
+
+def _constraints(condition: Expr, rewritten: set[str]) -> list[str]:
+    """JAX takes an equality as a rule that rewrites its left side, once for each term: `rewritten` has these terms."""
+    match condition.op, condition.args:
+        case "and", facts:
+            return [text for fact in facts if isinstance(fact, Expr) for text in _constraints(fact, rewritten)]
+        case (
+            ("==", (Expr("%", (_, int())) as term, 0 as rhs) as sides)
+            | ("==", (Expr("*", (int(), Expr("//", (_, int())) as term)), rhs) as sides)
+            | ("==", (rhs, Expr("*", (int(), Expr("//", (_, int())) as term))) as sides)
+        ) if (
+            (text := _text(term)).startswith(("mod(", "floordiv(")) and text not in rewritten and text not in _text(rhs)
+        ):
+            rewritten.add(text)
+            return [f"{_text(sides[sides[0] is rhs])} == {_text(rhs)}"]
+        case "==", (a, b):
+            return [f"{_text(a)} >= {_text(b)}", f"{_text(a)} <= {_text(b)}"]
+    return [f"{_text(_slack(condition))} >= 0"]
+
+
+def _slack(condition: Any) -> Any:
+    """An integer that is negative just when the condition is false."""
+    if isinstance(condition, bool):
+        return condition - 1
+    if not isinstance(condition, Expr):
+        raise _Inexpressible
+    match condition.op, condition.args:
+        case (">=", (a, b)) | ("<=", (b, a)):
+            return Expr("-", (a, b))
+        case (">", (a, b)) | ("<", (b, a)):
+            return Expr("-", (a, b)) - 1
+        case "==", (a, b):
+            return Expr("min", (Expr("-", (a, b)), Expr("-", (b, a))))
+        case "!=", (a, b):
+            return Expr("max", (Expr("-", (a, b)), Expr("-", (b, a)))) - 1
+        case "not", (fact,):
+            return Expr("-", (-1, _slack(fact)))
+        case "and" | "or" as op, facts:
+            return Expr("min" if op == "and" else "max", tuple(map(_slack, facts)))
+    raise _Inexpressible
+
+
+def _text(size: Any) -> str:
+    """In JAX's syntax, which has no parentheses and only sums of products: its own dims multiply them out."""
+    scope = jax.export.SymbolicScope()
+    return str(_dim(size, {name: to_jax_size(symbol(name), scope) for name in symbols_of(size)}))
+
+
+def _dim(size: Any, symbols: Mapping[str, Any]) -> Any:
+    match size:
+        case int() if not isinstance(size, bool):
+            return size
+        case Expr("symbol", (name,)) if name in symbols:
+            return symbols[name]
+        case Expr("**", (base, int() as exponent)) if exponent >= 0:
+            return _dim(base, symbols) ** exponent
+        case Expr(op, operands) if op in _FUNCTIONS:
+            return functools.reduce(_FUNCTIONS[op], (_dim(operand, symbols) for operand in operands))
+    raise _Inexpressible(f"JAX cannot express the size {size}; export the model with that dim fixed")
