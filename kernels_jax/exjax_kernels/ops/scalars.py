@@ -17,7 +17,7 @@ from exjax_kernels.registry import kernel
 
 
 def _compare(relation: Callable[[Any, Any], Any], a: Any, b: Any) -> Any:
-    """Symbolic sizes are compared when the program runs: JAX's own `==` is false for any two that merely might differ."""
+    """Symbolic sizes are compared when the program runs: JAX's own `==` is false for two that might differ."""
     return relation(jnp.asarray(a), jnp.asarray(b)) if _is_symbolic(a, b) else relation(a, b)
 
 
