@@ -1,10 +1,12 @@
 """The rules that every program must keep."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+
+import numpy as np
 
 from exjax_ir.errors import SpecViolationError
-from exjax_ir.graph import DELEGATE, Graph, Node, Value, values_in
+from exjax_ir.graph import DELEGATE, Graph, Node, values_in
 from exjax_ir.limits import MAX_GRAPH_NESTING, MAX_RANK, MAX_TENSOR_BYTES, MAX_TREE_NESTING
 from exjax_ir.printer import format_node
 from exjax_ir.program import InputKind, OutputKind, Program, Tree
@@ -76,14 +78,21 @@ def _verify_call(program: Program) -> None:
     verify_tree(call.result, 0)
 
 
-def _verify_size(value: Value) -> None:
-    if isinstance(type := value.type, TensorType):
-        sizes = [size for size in type.shape if isinstance(size, int)]
-        if type.rank > MAX_RANK or min(sizes, default=0) < 0:
-            raise SpecViolationError(f"{value!r} is {type}, with a negative size or more than {MAX_RANK} dims")
-        # An empty tensor's other sizes count too: strides are computed from them.
-        if math.prod(filter(None, sizes)) * type.dtype.itemsize > MAX_TENSOR_BYTES:
-            raise SpecViolationError(f"{value!r} is {type}, past the limit of {MAX_TENSOR_BYTES >> 40} TiB")
+def verify_size(what: object, shape: Sequence[object], dtype: np.dtype) -> None:
+    sizes = [size for size in shape if isinstance(size, int)]
+    if len(shape) > MAX_RANK or min(sizes, default=0) < 0:
+        raise SpecViolationError(f"{what} has the shape {shape}, with a negative size or more than {MAX_RANK} dims")
+    # An empty tensor's other sizes count too: strides are computed from them.
+    if math.prod(filter(None, sizes)) * dtype.itemsize > MAX_TENSOR_BYTES:
+        raise SpecViolationError(f"{what} has the shape {shape}, past the limit of {MAX_TENSOR_BYTES >> 40} TiB")
+
+
+def _has_sane_counts(node: Node) -> bool:
+    """Kernels loop over some numbers, and XLA aborts where sizes, strides or paddings overflow."""
+    items = (item for argument in node.args.values() if isinstance(argument, tuple) for item in argument)
+    return all(abs(item) <= MAX_TENSOR_BYTES for item in items if isinstance(item, int)) and (
+        not isinstance(sections := node.args.get("sections"), int) or sections == len(node.outputs)
+    )
 
 
 def _fits_its_graph(delegate: Node) -> bool:
@@ -99,7 +108,8 @@ def _verify_graph(graph: Graph, depth: int = 0) -> None:
     if depth > MAX_GRAPH_NESTING:
         raise SpecViolationError(f"the graphs nest more than {MAX_GRAPH_NESTING} deep")
     for value in (*graph.inputs, *(value for node in graph.nodes for value in node.outputs)):
-        _verify_size(value)
+        if isinstance(value.type, TensorType):
+            verify_size(value, value.type.shape, value.type.dtype)
     defined = set(graph.inputs)
     for index, node in enumerate(graph.nodes):
         schema = find_schema(node.op)
@@ -107,6 +117,8 @@ def _verify_graph(graph: Graph, depth: int = 0) -> None:
             raise _fault(f"{undefined[0]!r} is used where it is not defined", graph.nodes, index)
         if schema and list(node.args) != list(schema.parameters):
             raise _fault(f"{node.op} must have the arguments {', '.join(schema.parameters)}", graph.nodes, index)
+        if schema and not _has_sane_counts(node):
+            raise _fault(f"{node.op} has a size past the limit, or the wrong number of results", graph.nodes, index)
         if node.op == DELEGATE and not _fits_its_graph(node):
             raise _fault("a delegate must have the inputs and outputs of its graph", graph.nodes, index)
         for subgraph in node.subgraphs:

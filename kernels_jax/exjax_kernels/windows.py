@@ -12,11 +12,13 @@ from exjax_kernels.dtypes import index_dtype
 Sizes = tuple[int, ...]
 # Positions or weights that depend on sizes alone: a NumPy constant, or a JAX array when a size is symbolic.
 Table = Any
+# A longer table is left to XLA, whose memory is checked before it runs.
+_LONGEST_CONSTANT = 2**22
 
 
 def namespace(*sizes: int) -> Any:
     """The library in which to compute a `Table` from `sizes`."""
-    return np if all(isinstance(size, int) for size in sizes) else jnp
+    return np if all(isinstance(size, int) and size <= _LONGEST_CONSTANT for size in sizes) else jnp
 
 
 def per_axis(values: Sequence[int], rank: int) -> Sizes:

@@ -12,6 +12,7 @@ import json
 import pkgutil
 import shutil
 import sys
+import types
 import warnings
 import zlib
 from pathlib import Path
@@ -34,7 +35,7 @@ REQUIRED = 0.97
 class Runner:
     """Stands in for the suite's `test_runner` fixture. Lowering is the slow part, so its files are kept."""
 
-    _flow = None
+    _flow = types.SimpleNamespace(quantize=False)
 
     def __init__(self, case):
         self.case, self.paths = case, []
@@ -83,7 +84,10 @@ def cases():
 def run_case(case, test, options):
     """Why the case fails, or an empty string."""
     torch.manual_seed(zlib.crc32(case.encode()))
-    test(runner := Runner(case), **options)
+    try:
+        test(runner := Runner(case), **options)
+    except Exception as error:
+        return f"the case itself fails: {error!r}"
     return "; ".join(runner.failures) if runner.paths else "it ran no model"
 
 

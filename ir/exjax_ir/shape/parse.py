@@ -5,10 +5,10 @@ from collections.abc import Callable
 from typing import Any
 
 from exjax_ir.errors import FormatError
+from exjax_ir.limits import MAX_EXPRESSION_NESTING
 from exjax_ir.symbolic import FUNCTIONS, Expr, substitute, symbol
 
 MAX_LENGTH = 100_000
-MAX_DEPTH = 100
 
 _SPELLINGS = {
     "+": "Add",
@@ -50,8 +50,8 @@ def parse_size(text: str, lookup: Callable[[str], Any] = lambda text: None) -> A
     """A number or an `Expr`. `lookup` gives the meaning of a subscript such as `L['x'].size()[0]`, or `None`."""
 
     def read(node: ast.AST, depth: int) -> Any:
-        if depth > MAX_DEPTH:
-            raise FormatError(f"a size expression nests more than {MAX_DEPTH} deep")
+        if depth > MAX_EXPRESSION_NESTING:
+            raise FormatError(f"a size expression nests more than {MAX_EXPRESSION_NESTING} deep")
 
         def apply(name: str, *operands: ast.AST) -> Expr:
             if name not in _OPS:

@@ -71,7 +71,7 @@ def _cubic_taps(resize: Resize) -> Taps:
 def _antialiased_taps(radius: int, weigh: Callable[[Table], Table], resize: Resize) -> Taps:
     """When it shrinks, the filter widens to cover all of the input."""
     if namespace(resize.length, resize.count) is not np:
-        raise UnsupportedError("antialiased resizing needs static sizes, since they set the width of its filter")
+        raise UnsupportedError("antialiased resizing needs static sizes up to 2**22, which set the width of its filter")
     scale = resize.scale()
     stretch, centres = scale.clip(min=1), scale * (resize.steps()[:, None] + 0.5)
     support = radius * stretch

@@ -29,6 +29,7 @@ def _bounds(size: int, start: int | None, end: int | None) -> tuple[int, int]:
 
 @kernel("aten.slice.Tensor", "aten.slice_copy.Tensor")
 def slice_(self: Array, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1) -> Array:
+    step = min(step, _UNBOUNDED) if isinstance(step, int) else step  # XLA adds it to the size, and aborts on overflow
     return lax.slice_in_dim(self, *_bounds(self.shape[dim], start, end), step, dim % self.ndim)
 
 
@@ -38,7 +39,7 @@ def slice_scatter(
 ) -> Array:
     dim %= self.ndim
     start, end = _bounds(self.shape[dim], start, end)
-    src = jnp.broadcast_to(cast(src, self.dtype), lax.slice_in_dim(self, start, end, step, dim).shape)
+    src = jnp.broadcast_to(cast(src, self.dtype), slice_(self, dim, start, end, step).shape)
     if step == 1:
         return lax.dynamic_update_slice_in_dim(self, src, start, dim)
     return jnp.asarray(self).at[(slice(None),) * dim + (slice(start, end, step),)].set(src)

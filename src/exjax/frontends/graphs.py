@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -14,10 +15,9 @@ from exjax.frontends.serde import Json
 from exjax_ir.errors import ExjaxError, FormatError, UnsupportedError
 from exjax_ir.graph import Graph
 from exjax_ir.graph_builder import GraphBuilder
+from exjax_ir.limits import MAX_GRAPH_NESTING
 from exjax_ir.schema import find_schema
 from exjax_ir.types import TensorType
-
-MAX_NESTING = 32
 
 # The export leaves the arguments of higher-order ops unnamed.
 _ARGUMENT_NAMES = {
@@ -32,8 +32,8 @@ class GraphImporter:
     """Imports one JSON graph into `builder`. `autocast` is the dtype of the autocast region around it, if any."""
 
     def __init__(self, graph: Json, builder: GraphBuilder, depth: int = 0, autocast: np.dtype | None = None) -> None:
-        if depth > MAX_NESTING:
-            raise FormatError(f"its graphs nest more than {MAX_NESTING} deep")
+        if depth > MAX_GRAPH_NESTING:
+            raise FormatError(f"its graphs nest more than {MAX_GRAPH_NESTING} deep")
         self.graph, self.builder, self.depth, self.autocast = graph, builder, depth, autocast
         self.tensors = Functionalizer(builder)
         self.variables: dict[str, Any] = {}
@@ -44,9 +44,10 @@ class GraphImporter:
             self.variables[serde.declared(self.graph, argument)[0]] = variable
         for node in self.graph["nodes"]:
             metadata = node["metadata"]
-            self.builder.source = source = serde.source(
+            source = serde.source(
                 metadata.get("stack_trace", ""), metadata.get("nn_module_stack", "")
             )
+            self.builder.source = replace(source, origin=str(node.get("name")))
             try:
                 self._import(node)
             except ExjaxError as error:

@@ -6,9 +6,8 @@ from typing import Any
 
 from exjax.frontends.serde import Json
 from exjax_ir.errors import FormatError
+from exjax_ir.limits import MAX_TREE_NESTING
 from exjax_ir.program import CallSpec, Tree
-
-MAX_NESTING = 64
 
 _KINDS = {
     "builtins.tuple": "tuple",
@@ -40,8 +39,8 @@ def call_of(
 
 
 def _tree(spec: Json, fields: Mapping[str, list[str]], depth: int = 0) -> Tree:
-    if depth > MAX_NESTING:
-        raise FormatError(f"its inputs or outputs nest more than {MAX_NESTING} deep")
+    if depth > MAX_TREE_NESTING:
+        raise FormatError(f"its inputs or outputs nest more than {MAX_TREE_NESTING} deep")
     name, context = spec["type"], spec["context"]
     if name is None:
         return Tree()

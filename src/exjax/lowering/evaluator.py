@@ -11,17 +11,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from exjax.lowering.orders import Order, is_pointwise, renumbered, reorder, works_along_dim
 from exjax.lowering.target import Target
 from exjax_ir.errors import ExecutionError, ExjaxError
 from exjax_ir.graph import DELEGATE, Graph, Node, Value, map_args, map_values
-from exjax_ir.schema import has_tag
 from exjax_ir.types import TensorType, Type
+from exjax_ir.verifier import verify_size
 from exjax_kernels.call import call_kernel
 from exjax_kernels.context import Context
 from exjax_kernels.dtypes import canonical, cast
 from exjax_kernels.registry import Kernel
-
-Order = tuple[int, ...]
 
 
 @dataclass
@@ -58,7 +57,7 @@ class Evaluator:
     def call(self, node: Node, env: Mapping[Value, Any]) -> tuple[list[Any], Order]:
         """The results of the node's kernel as it gave them, and their dim order: `()` for the logical one."""
         kernel = self.target.kernel(node)
-        order = kernel_order(node, kernel)
+        order = self._order(node, kernel)
 
         def fetch(value: Value) -> Any:
             if not isinstance(value.type, TensorType):
@@ -72,58 +71,35 @@ class Evaluator:
                 args[name] = partial(self.run, argument)
             elif isinstance(argument, np.dtype):
                 args[name] = canonical(argument)
+        if order and not kernel.key and works_along_dim(node):
+            args["dim"] = renumbered(args["dim"], order)
         self.ctx.node = node
         result = call_kernel(kernel, args, self.ctx)
         return [] if result is None and not node.types else jax.tree.leaves(result, lambda leaf: leaf is None), order
 
-
-def kernel_order(node: Node, kernel: Kernel) -> Order:
-    """The dim order that the kernel works in: its key's first, or the one that a pointwise op's operands share."""
-    if kernel.key:
-        return kernel.key[0].dim_order
-    orders = {value.tensor.dim_order for value in node.tensors if value.tensor.rank}
-    return orders.pop() if len(orders) == 1 and is_pointwise(node) else ()
-
-
-def is_pointwise(node: Node) -> bool:
-    return has_tag(node.op, "pointwise") or node.op in _UNTAGGED_POINTWISE
-
-
-_UNTAGGED_POINTWISE = {
-    "exjax.reorder",
-    "exjax.cat",
-    "aten.detach.default",
-    "aten._to_copy.default",
-    "aten.to.dtype",
-    "aten.hardswish.default",
-    "aten.hardsigmoid.default",
-    "aten.hardtanh.default",
-    "aten.relu6.default",
-    "aten.leaky_relu.default",
-    "aten.gelu.default",
-    "aten.silu.default",
-    "aten.mish.default",
-    "aten.elu.default",
-    "quantized_decomposed.quantize_per_tensor.default",
-    "quantized_decomposed.dequantize_per_tensor.default",
-}
-
-
-def reorder(array: Any, current: Order, wanted: Order) -> Any:
-    """Permute an array's axes from one dim order to another. An order of another rank stands for the logical one."""
-    logical = tuple(range(array.ndim))
-    current, wanted = (order if len(order) == array.ndim else logical for order in (current, wanted))
-    return array if current == wanted else array.transpose([current.index(dim) for dim in wanted])
+    def _order(self, node: Node, kernel: Kernel) -> Order:
+        """The dim order that the kernel works in: its key's first, or the one that its operands share, if it can."""
+        if kernel.key:
+            return kernel.key[0].dim_order
+        types = [value.tensor for value in node.tensors if value.tensor.rank]
+        if len({type.dim_order for type in types}) != 1 or not types[0].is_permuted:
+            return ()
+        can = is_pointwise(node) or (works_along_dim(node) and not self.target.is_overridden(node))
+        return types[0].dim_order if can else ()
 
 
 def _conform(result: Any, order: Order, type: Type) -> Any:
     """The node's type rules: an in-place op, for one, keeps the dtype of the tensor that it writes."""
     if not isinstance(type, TensorType):
+        if isinstance(result, jax.core.Tracer):
+            raise ExecutionError(f"its kernel gave a tensor, where the program has {type}")
         return result
     array = result if isinstance(result, jax.Array | np.ndarray) else cast(result, type.dtype)
     shape = _logical_shape(array, order)
     if len(shape) != type.rank or any(isinstance(want, int) and want != got for want, got in zip(type.shape, shape)):
         raise ExecutionError(f"its kernel gave the shape {shape}, where the program has {type}")
+    if not type.is_static:  # XLA aborts on a size that overflows
+        verify_size("its result", shape, type.dtype)
     if array.dtype != canonical(type.dtype) or getattr(array, "weak_type", False):
         array = cast(array, type.dtype)
     return reorder(array, order, type.dim_order)

@@ -6,7 +6,6 @@ import itertools
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from exjax.frontends.graphs import MAX_NESTING
 from exjax.frontends.pte.builder import Body, close
 from exjax.frontends.pte.calls import import_call
 from exjax.frontends.pte.delegates import import_delegate
@@ -14,6 +13,7 @@ from exjax.frontends.pte.memory import Memory
 from exjax.frontends.pte.tables import Table
 from exjax_ir.errors import FormatError, UnsupportedError
 from exjax_ir.graph import Source
+from exjax_ir.limits import MAX_GRAPH_NESTING
 
 _DELEGATE, _MOVE, _JUMP_IF_FALSE, _FREE = "delegate", "move", "jump", "free"
 _COPY, _SELECT, _STORE_ROW = "aten.copy_.default", "aten.select_copy.int_out", "executorch_prim.et_copy_index.tensor"
@@ -68,8 +68,8 @@ class Interpreter:
         self._loops = {first - copies[first] - 1: position for position, first in back.items()}
 
     def run(self, start: int, end: int, depth: int = 0) -> None:
-        if depth > MAX_NESTING:
-            raise FormatError(f"its branches and loops nest more than {MAX_NESTING} deep")
+        if depth > MAX_GRAPH_NESTING:
+            raise FormatError(f"its branches and loops nest more than {MAX_GRAPH_NESTING} deep")
         memory, position = self.memory, start
         while position < end:
             op, args, target, self.builder.source = self.code[position]

@@ -11,8 +11,8 @@ import numpy as np
 
 from exjax.frontends.pte.container import Container
 from exjax.frontends.pte.tables import Table, cut
-from exjax.frontends.serde import MAX_TENSOR_BYTES
 from exjax_ir.errors import FormatError, UnsupportedError
+from exjax_ir.limits import MAX_TENSOR_BYTES
 
 MAX_RANK = 16
 

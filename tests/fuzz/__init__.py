@@ -1,0 +1,1 @@
+"""Fuzzers for the readers: `python -m tests.fuzz --help`."""
