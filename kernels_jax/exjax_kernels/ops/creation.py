@@ -85,11 +85,6 @@ def eye(n: int, m: int | None = None, dtype: DType = None) -> Array:
     return jnp.eye(n, m, dtype=_or(dtype, FLOAT32))
 
 
-@kernel("aten._shape_as_tensor.default")
-def shape_as_tensor(self: Array) -> Array:
-    return jnp.array(self.shape, index_dtype())
-
-
 def _progression(start: Any, step: Any, length: int, dtype: np.dtype) -> Array:
     wide = canonical(np.float64 if is_inexact(dtype) else np.int64)
     return cast(cast(_number(start), wide) + cast(_number(step), wide) * lax.iota(wide, length), dtype)

@@ -67,21 +67,10 @@ def embedding_dense_backward(
 
 @kernel("aten.embedding_renorm.default")
 def embedding_renorm(self: Array, indices: Array, max_norm: float, norm_type: float, ctx: Context) -> Array:
-    """PyTorch rescales the rows behind autograd's back, so the gradient passes unchanged."""
     rows = checked(indices.ravel(), self.shape[0], ctx, wrap=True, what="an embedding table of size")
     old = widen(take_rows(self, rows))
     norms = jnp.linalg.norm(old, norm_type, axis=1, keepdims=True)
-    return _with_value(
-        self, combine(self, (rows,), jnp.where(norms > max_norm, old * (max_norm / (norms + 1e-7)), old))
-    )
-
-
-@jax.custom_jvp
-def _with_value(x: Array, value: Array) -> Array:
-    return value
-
-
-_with_value.defjvp(lambda primals, tangents: (primals[1], tangents[0]))
+    return combine(self, (rows,), jnp.where(norms > max_norm, old * (max_norm / (norms + 1e-7)), old))
 
 
 def _segments(starts: Array, length: int) -> Array:

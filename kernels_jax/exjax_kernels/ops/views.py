@@ -4,6 +4,8 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -27,14 +29,31 @@ def detach(self: Array) -> Array:
     return lax.stop_gradient(self)
 
 
+@kernel("exjax.write_detached")
+def write_detached(self: Array, value: Array) -> Array:
+    """`self` after a write through `detach()`, which autograd does not see: it has `value`, and its old derivative."""
+    return _with_value(self, value)
+
+
+@jax.custom_jvp
+def _with_value(x: Array, value: Array) -> Array:
+    return value
+
+
+_with_value.defjvp(lambda primals, tangents: (_with_value(*primals), tangents[0]))
+
+
 @kernel("aten.view.default", "aten.view_copy.default", "aten._unsafe_view.default", "aten._reshape_copy.default")
 def view(self: Array, size: Shape) -> Array:
+    # JAX works out a -1 only where it can prove that symbolic sizes divide, which the export has established.
+    if -1 in size and jax.export.is_symbolic_dim(self.size):
+        size = [self.size // -math.prod(size) if n == -1 else n for n in size]
     return jnp.reshape(self, size)
 
 
 @kernel("aten.reshape.default")
 def reshape(self: Array, shape: Shape) -> Array:
-    return jnp.reshape(self, shape)
+    return view(self, shape)
 
 
 @kernel("aten._reshape_alias.default", "aten._reshape_alias_copy.default")

@@ -7,12 +7,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from exjax.frontends.strides import Strides
-from exjax.frontends.views import View, is_view
+from exjax.frontends.views import View, is_view, write_by_position
 from exjax_ir.errors import UnsupportedError
 from exjax_ir.graph import Argument, Value
 from exjax_ir.graph_builder import GraphBuilder
 from exjax_ir.schema import Schema, find_schema, functional_schema
-from exjax_ir.types import Type
+from exjax_ir.types import ScalarType, Type
 
 Result = tuple[Type, Strides | None]
 
@@ -23,6 +23,7 @@ _WRITES_STATISTICS = {
     "aten._batch_norm_impl_index.default": "training",
     "aten.instance_norm.default": "use_input_stats",
 }
+_READS_STRIDES = ("aten.sym_stride.int", "aten.sym_is_contiguous.default")
 _READS_STORAGE = ("aten.as_strided.default", "aten.as_strided_copy.default", "aten.as_strided_scatter.default")
 
 
@@ -65,10 +66,17 @@ class Functionalizer:
     def write(self, variable: Variable, value: Value) -> None:
         self.read(variable)
         variable.root.version += 1
-        while variable.base and variable.view:
-            value = variable.view.write_back(self.builder, variable.base.value, value)
-            variable = variable.base
-        variable.value = value
+        chain, root = [], variable
+        while root.base and root.view:
+            chain.append((root.view, root.base.value))
+            root = root.base
+        # Written back step by step, one copy of a repeated element would compete with its stale twins.
+        if depth := max((place for place, (view, _) in enumerate(chain) if view.may_repeat), default=0):
+            value = write_by_position(self.builder, [view for view, _ in chain[depth::-1]], chain[depth][1], value)
+            chain = chain[depth + 1 :]
+        for view, base in chain:
+            value = view.write_back(self.builder, base, value)
+        root.value = value
 
     def call(self, op: str, args: Mapping[str, Any], results: Sequence[Result], name: str = "") -> list[Variable]:
         """Add what the op does to the graph. Returns a variable for each of its results."""
@@ -78,6 +86,8 @@ class Functionalizer:
         args = schema.bind((), args)
         if schema.written:
             return self._call_writing(schema, args, results, name)
+        if op in _READS_STRIDES and any(isinstance(type, ScalarType) for type, _ in results):
+            _require_contiguous(op, args)
         if op in _READS_STORAGE:
             return self._call_on_storage(schema, args, results, name)
         variables = self._add_with_views(schema, args, results, name)
@@ -94,18 +104,19 @@ class Functionalizer:
         self, schema: Schema, args: Mapping[str, Any], results: Sequence[Result], name: str = ""
     ) -> list[Variable]:
         variables = self._add(schema.op, args, results, name)
-        base_name, base = next(iter(args.items()), ("", None))
-        if not (isinstance(base, Variable) and base.strides and variables and variables[0].strides):
-            return variables
-        same_dtype = base.value.tensor.dtype == variables[0].value.tensor.dtype
-        if not is_view(schema, args, same_dtype, base.strides, variables[0].strides):
-            return variables
-        others = {key: self.read(argument) for key, argument in args.items() if key != base_name}
-        types = tuple(type for type, _ in results)
-        return [
-            Variable(variable.value, variable.strides, base, View(schema.op, base_name, others, types, index))
-            for index, variable in enumerate(variables)
-        ]
+        base_name, first = next(iter(args.items()), ("", None))
+        is_list, types = isinstance(first, tuple), tuple(type for type, _ in results)
+        bases = first if isinstance(first, tuple) else (first,) * len(variables)
+        for index, (result, base) in enumerate(zip(variables, bases)):
+            if not (isinstance(base, Variable) and base.strides and result.strides):
+                continue
+            if is_view(
+                schema, args, base.value.tensor.dtype == result.value.tensor.dtype, base.strides, result.strides
+            ):
+                others = {key: self.read(argument) for key, argument in args.items() if is_list or key != base_name}
+                view = View(schema.op, base_name, others, types, index)
+                variables[index] = Variable(result.value, result.strides, base, view)
+        return variables
 
     def _call_writing(
         self, schema: Schema, args: Mapping[str, Any], results: Sequence[Result], name: str
@@ -163,6 +174,12 @@ class Functionalizer:
         (updated,) = self._add(schema.op, args, [(permuted, None)], "")
         back = tuple(order.index(dim) for dim in range(type.rank))
         return self._add("aten.permute.default", {"self": updated, "dims": back}, results, name)
+
+
+def _require_contiguous(op: str, args: Mapping[str, Any]) -> None:
+    runs = args["self"].strides and args["self"].strides.runs()
+    if runs is None or [stride for _, stride in runs] not in ([], [1]) or "channels" in str(args.get("memory_format")):
+        raise UnsupportedError(f"{op} asks about memory that is not known to be contiguous; call .contiguous() first")
 
 
 def _as_tuple(argument: Any) -> tuple[Any, ...]:
