@@ -149,12 +149,13 @@ def test_rrelu_draws_slopes_in_training():
 
 def test_special_functions_over_a_wide_range():
     special = torch.special
-    functions = [special.erfcx, special.log_ndtr, special.airy_ai]
+    functions = [special.erfcx, special.log_ndtr]
     functions += [special.scaled_modified_bessel_k0, special.modified_bessel_k1, special.digamma]
     x = torch.tensor([-20.5, -2.2, -1.9, 0, 1e-9, 0.3, 1.99, 2.01, 2.2, 4.9, 5.1, 30, 900], dtype=torch.float64)
     assert_matches_torch(lambda x: [function(x) for function in functions], x)
-    # PyTorch's own J and Y are off by up to 1e-6 just above 5.
-    for name in ("j0", "j1", "y0", "y1"):
+    # PyTorch's own values of these are off by about 1e-6 near 5 and near -2.2.
+    references = {f"bessel_{name}": getattr(scipy.special, name) for name in ("j0", "j1", "y0", "y1")}
+    for name, reference in (references | {"airy_ai": lambda x: scipy.special.airy(x)[0]}).items():
         with jax.enable_x64(True):
-            actual = jax.jit(default_registry.get_op_function(f"aten.special_bessel_{name}.default"))(x.numpy())
-        np.testing.assert_allclose(actual, getattr(scipy.special, name)(x.numpy()), rtol=1e-11)
+            actual = jax.jit(default_registry.get_op_function(f"aten.special_{name}.default"))(x.numpy())
+        np.testing.assert_allclose(actual, reference(x.numpy()), rtol=1e-11)

@@ -39,6 +39,8 @@ def _doubled_areas(y: Array, x: Array | None, dx: Operand, dim: int) -> Array:
 def trapezoid(y: Array, x: Array | None = None, dx: Operand = 1, dim: int = -1) -> Array:
     if y.shape[dim] == 0:
         return total(y, dim, dtype=y.dtype)
+    if x is None:
+        return mul(sub(total(y, dim), mul(add(jnp.take(y, 0, dim), jnp.take(y, -1, dim)), 0.5)), dx)
     return div(total(_doubled_areas(y, x, dx, dim), dim % y.ndim), 2)
 
 

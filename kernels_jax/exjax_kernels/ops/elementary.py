@@ -81,7 +81,7 @@ register_unary(
         "asin arcsin": jnp.arcsin,
         "asinh arcsinh": jnp.arcsinh,
         "atan arctan": jnp.arctan,
-        "atanh arctanh": with_derivative(jnp.arctanh, lambda x, _: 1 / (1 - x * x)),
+        "atanh arctanh": jnp.arctanh,
         "cos": jnp.cos,
         "cosh": precisely(jnp.cosh),
         "deg2rad": jnp.deg2rad,

@@ -4,6 +4,7 @@ import functools
 import math
 from collections.abc import Callable
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -100,9 +101,24 @@ _register_spread("std_mean", safe_root, with_mean=True)
 
 def _extreme(reduce: Callable[..., Array], x: Array, dim: Dims, keepdim: bool) -> Array:
     axes = reduced_axes(x, dim)
-    result = reduce(x, axes, keepdims=keepdim)
-    # XLA's vectorised reductions on a CPU can drop a NaN. As a factor it reaches the gradient too, as in PyTorch.
-    return result * jnp.where(jnp.isnan(x).any(axes, keepdims=keepdim), math.nan, 1) if is_inexact(x.dtype) else result
+    result = _float_extreme(reduce, axes, x) if is_inexact(x.dtype) else reduce(x, axes, keepdims=True)
+    return result if keepdim else result.squeeze(axes)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def _float_extreme(reduce: Callable[..., Array], axes: tuple[int, ...], x: Array) -> Array:
+    # XLA's vectorised reductions on a CPU can drop a NaN.
+    return jnp.where(jnp.isnan(x).any(axes, keepdims=True), math.nan, reduce(x, axes, keepdims=True))
+
+
+@_float_extreme.defjvp
+def _shared_among_ties(
+    reduce: Callable[..., Array], axes: tuple[int, ...], primals: tuple[Array], tangents: tuple[Array]
+) -> tuple[Array, Array]:
+    result = _float_extreme(reduce, axes, *primals)
+    ties = cast(primals[0] == result, compute_type(result.dtype))
+    shares = jnp.where(jnp.isnan(result), math.nan, cast(ties / ties.sum(axes, keepdims=True), result.dtype))
+    return result, jnp.sum(tangents[0] * shares, axes, keepdims=True)
 
 
 @kernel("aten.amax.default", "aten.max.default")
