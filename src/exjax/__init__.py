@@ -1,11 +1,13 @@
 """Run programs exported from PyTorch on JAX."""
 
 from exjax import ir, kernels
+from exjax.comparison import compare
 from exjax.flax import from_flax, to_flax
 from exjax.frontends.files import load
 from exjax.frontends.torch import from_torch
 from exjax.runtime.compiled import CompiledProgram, compile
 from exjax.runtime.pure import to_jax
+from exjax.runtime.quantizing import quantize
 from exjax.saving.file import save
 from exjax.stablehlo import to_stablehlo
 from exjax.state_dict import to_state_dict
@@ -30,12 +32,14 @@ __all__ = [
     "RegistryError",
     "SpecViolationError",
     "UnsupportedError",
+    "compare",
     "compile",
     "from_flax",
     "from_torch",
     "ir",
     "kernels",
     "load",
+    "quantize",
     "save",
     "to_flax",
     "to_jax",

@@ -23,5 +23,6 @@ def _fold(b: Rewriter, node: Node) -> Value | None:
     args = {"filter": conv.args["weight"], "filter_bias": conv.args["bias"], **norm}
     if not b.is_constant(*args.values()):
         return None
+    b.source = conv.source
     weight, bias = b.add_node("exjax.fold_batch_norm", args, [filter, filter.with_shape(filter.shape[:1])]).outputs
     return b.add(conv.op, node.output.type, **{**conv.args, "weight": weight, "bias": bias})

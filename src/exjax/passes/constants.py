@@ -20,7 +20,7 @@ from exjax_ir.schema import has_tag
 from exjax_ir.types import TensorType
 from exjax_kernels.context import Context, Effects, no_failure
 
-# A result may outgrow its operands only up to this size: a broadcast or a dequantized weight is cheaper computed.
+# A result may outgrow its operands only up to this size: a broadcast is cheaper computed.
 _SMALL_BYTES = 2**20
 EXACT_OPTIONS = {"xla_allow_excess_precision": False}
 
@@ -57,7 +57,9 @@ def _worth_folding(node: Node, target: Target) -> bool:
     # A user's kernel may do anything, such as draw random numbers.
     if node.subgraphs or has_tag(node.op, "random") or target.needs_host(node) or target.is_overridden(node):
         return False
-    return _bytes(node.outputs) <= max(_bytes(node.inputs), _SMALL_BYTES)
+    # However small each quantized weight is, it stays so.
+    allowance = 0 if "dequantize" in node.op or node.op == "exjax.unpack_int4" else _SMALL_BYTES
+    return _bytes(node.outputs) <= max(_bytes(node.inputs), allowance)
 
 
 def _bytes(values: Iterable[Value]) -> int:

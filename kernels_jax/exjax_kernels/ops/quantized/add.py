@@ -5,11 +5,13 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
+from exjax_kernels.channels_last import NHWC
 from exjax_kernels.dtypes import Scalar
 from exjax_kernels.ops.quantized.affine import dequantize_per_tensor, quantize_per_tensor, quantized, settled
-from exjax_kernels.registry import kernel
+from exjax_kernels.ops.quantized.layers import BYTES
+from exjax_kernels.registry import FALLBACK, kernel, keys
 
 
 def _requantize(total: Array, dtype: Any, args: dict[str, Any]) -> Array:
@@ -23,10 +25,12 @@ def add(
     """Bytes go in and come out; between them, floats in registers are faster than fixed point, and exact."""
     terms = dequantize_per_tensor(a, a_scale, a_zero_point), dequantize_per_tensor(b, b_scale, b_zero_point)
     total = jnp.add(*map(settled, terms))
-    return _requantize(jnp.maximum(total, 0) if relu else total, a.dtype, args)
+    # Without the barrier, XLA computes a chain of residual sums again for each of their readers.
+    return lax.optimization_barrier(_requantize(jnp.maximum(total, 0) if relu else total, a.dtype, args))
 
 
-kernel(*quantized("add"))(partial(add, relu=False))
+_SAME_ORDER = [[order, order] for order in (NHWC, *(tuple(range(rank)) for rank in range(1, 6)))]
+kernel(*quantized("add"), keys=[FALLBACK, *keys(BYTES, *_SAME_ORDER)])(partial(add, relu=False))
 kernel(*quantized("add_relu"))(partial(add, relu=True))
 
 

@@ -16,7 +16,9 @@ from exjax_kernels.tables import only_tangent
 def quantized(names: str) -> list[str]:
     """Full names: "add add.default,scalar" is read as by `tables.aten`."""
     stems = (name.partition(".") for name in names.split())
-    return [f"quantized_decomposed.{stem}.{o or 'default'}" for stem, _, overloads in stems for o in overloads.split(",")]
+    return [
+        f"quantized_decomposed.{stem}.{o or 'default'}" for stem, _, overloads in stems for o in overloads.split(",")
+    ]
 
 
 def settled(x: Array) -> Array:

@@ -26,6 +26,11 @@ def unpack(packed: Array, bits: int) -> Array:
     return cast(items, np.int8).reshape(*packed.shape[:-1], packed.shape[-1] * 8 // bits) - 2 ** (bits - 1)
 
 
+@kernel("exjax.unpack_int4")
+def unpack_int4(packed: Array) -> Array:
+    return unpack(packed, 4)
+
+
 def dequantize_rows(rows: Array, scales: Array, zero_points: Array | None, groups: int, dtype: Any) -> Array:
     return dequantize_per_group(rows, scales, zero_points, rows.shape[-1] // groups, dtype)
 
@@ -53,7 +58,9 @@ for _name, _bits in {"byte": 8, "4bit": 4, "2bit": 2}.items():
 
 
 @kernel(*quantized("mixed_mm"))
-def mixed_mm(input: Array, weight: Array, weight_scales: Array, weight_zero_points: Array | None, ctx: Context) -> Array:
+def mixed_mm(
+    input: Array, weight: Array, weight_scales: Array, weight_zero_points: Array | None, ctx: Context
+) -> Array:
     return matmul(input, dequantize_rows(weight, weight_scales, weight_zero_points, 1, input.dtype), ctx)
 
 

@@ -1,0 +1,57 @@
+"""The product of bytes with int32 sums, in the form that is fastest on the platform."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.extend.core import Primitive
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import stablehlo
+from jax.interpreters import mlir
+
+# XLA uses a CPU's VNNI instructions, which are 2.5 times faster, only for uint8 × int8. `lax.dot_general` widens
+# operands of different dtypes first, so that product needs a primitive of its own.
+_mixed_dot = Primitive("uint8_int8_dot")
+_mixed_dot.def_impl(jax.jit(_mixed_dot.bind, static_argnames="axis"))
+
+
+@_mixed_dot.def_abstract_eval
+def _result(rows: Any, weight: Any, axis: int) -> Any:
+    return jax.core.ShapedArray((rows.shape[0], weight.shape[1 - axis]), np.int32)
+
+
+def _lower(ctx: Any, rows: Any, weight: Any, axis: int) -> list[Any]:
+    result = ir.RankedTensorType.get(ctx.avals_out[0].shape, ir.IntegerType.get_signless(32))
+    return [stablehlo.dot_general(result, rows, weight, stablehlo.DotDimensionNumbers.get([], [], [1], [axis]))]
+
+
+mlir.register_lowering(_mixed_dot, _lower)
+
+
+@functools.cache
+def has_vnni() -> bool:
+    """Without these instructions, XLA has no vector kernel for uint8 × int8."""
+    found = np.show_config("dicts")["SIMD Extensions"].get("found", [])
+    return not {"AVX512_CLX", "AVX512_ICL"}.isdisjoint(found)
+
+
+def operand(x: Array, zero_point: Any, platform: str) -> tuple[Array, Any]:
+    """The same values and their zero point, as the kind of byte that `byte_product` is fastest with."""
+    dtype = np.uint8 if platform == "cpu" and has_vnni() else np.int8
+    if x.dtype == dtype:
+        return x, zero_point
+    flipped = lax.bitcast_convert_type(lax.bitcast_convert_type(x, np.uint8) ^ 128, dtype)
+    return flipped, zero_point + (128 if dtype == np.uint8 else -128)
+
+
+def byte_product(rows: Array, weight: Array, axis: int) -> Array:
+    """Rows from `operand` times an int8 matrix, summed over its `axis`."""
+    if rows.shape[0] == 1:
+        # XLA turns a single row into a loop of its own, many times slower than its library is with two.
+        return byte_product(jnp.tile(rows, (2, 1)), weight, axis)[:1]
+    if rows.dtype == np.uint8:
+        return _mixed_dot.bind(rows, weight, axis=axis)
+    return lax.dot_general(rows, weight, (((1,), (axis,)), ((), ())), preferred_element_type=np.int32)

@@ -1,0 +1,1 @@
+"""Quantizing a float program: finding its layers, calibrating them, and rewriting them."""
