@@ -1,5 +1,6 @@
 """Arrays of other libraries as NumPy arrays, without importing those libraries."""
 
+import operator
 import sys
 from typing import Any
 
@@ -13,7 +14,7 @@ _NARROWED = {"float64": "float32", "complex128": "complex64", "int64": "int32", 
 
 def is_torch(value: Any, type_name: str = "Tensor") -> bool:
     torch = sys.modules.get("torch")
-    return torch is not None and isinstance(value, getattr(torch, type_name))
+    return torch is not None and isinstance(value, operator.attrgetter(type_name)(torch))
 
 
 def to_dtype(dtype: Any) -> np.dtype:

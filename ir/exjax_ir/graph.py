@@ -18,12 +18,13 @@ Argument = Any
 
 @dataclass(frozen=True, slots=True)
 class Source:
-    """Where in the user's model a node comes from."""
+    """Where in the user's model a node comes from. `origin` is the name that it had in torch's graph."""
 
     file: str = ""
     line: int = 0
     code: str = ""
     module: str = ""
+    origin: str = field(default="", compare=False)
 
     def __str__(self) -> str:
         place = f"{self.file}:{self.line}" if self.file else ""

@@ -15,6 +15,7 @@ from exjax_ir.errors import InputError
 from exjax_ir.graph import Argument, Graph, Value
 from exjax_ir.printer import format_graph
 from exjax_ir.symbolic import Expr
+from exjax_ir.view.page import render
 
 # The name of the random key in a program's state.
 RANDOM_KEY = "_rng_key"
@@ -149,6 +150,9 @@ class Program:
     def __str__(self) -> str:
         notes = [spec.kind.value for spec in self.graph_signature.input_specs]
         return format_graph(self.graph, notes)
+
+    def _repr_html_(self) -> str:
+        return render(self)
 
     def __repr__(self) -> str:
         inputs = ", ".join(f"{name!r}: {value.type}" for name, value in self.user_inputs.items())

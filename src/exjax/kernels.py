@@ -1,6 +1,17 @@
 """The kernel registry."""
 
 from exjax_kernels.context import Context
+from exjax_kernels.out_variant import Dynamism, Out, call_out_variant
 from exjax_kernels.registry import Kernel, KernelKey, Registry, TensorMeta, default_registry
 
-__all__ = ["Context", "Kernel", "KernelKey", "Registry", "TensorMeta", "default_registry"]
+__all__ = [
+    "Context",
+    "Dynamism",
+    "Kernel",
+    "KernelKey",
+    "Out",
+    "Registry",
+    "TensorMeta",
+    "call_out_variant",
+    "default_registry",
+]

@@ -71,7 +71,7 @@ def test_a_failed_call_leaves_the_state_as_it_was(fn):
 @pytest.mark.parametrize("bad", [{"cash": 0}, {"cache": np.ones(5)}])
 def test_a_bad_update_changes_nothing(bad):
     run = decoder()
-    with pytest.raises(exjax.InputError, match="cas?h"):
+    with pytest.raises(exjax.InputError, match=r"cash|cache"):
         run.state = {"calls": 0, **bad}
     assert run.state["calls"].item() == 10
 

@@ -12,7 +12,7 @@ import numpy as np
 from exjax.atomic import replacing
 from exjax.runtime.structure import leaf_names, unflatten
 from exjax_ir.errors import FormatError, InputError
-from exjax_ir.program import Program, Tree
+from exjax_ir.program import Program
 from exjax_ir.types import FixedType, TensorType, Type
 
 
@@ -45,7 +45,7 @@ def read_leaves(program: Program, paths: Sequence[Path]) -> list[Any]:
     return leaves
 
 
-def read_calls(program: Program, path: Path) -> list[tuple[Any, ...]]:
+def read_calls(program: Program, path: Path) -> list[dict[str, Any]]:
     """The arguments of one call, or of several: stacked on a new first dim, or as a batch larger than the program's."""
     leaves, types = read_leaves(program, [path]), [value.type for value in program.user_inputs.values()]
 
@@ -62,7 +62,7 @@ def read_calls(program: Program, path: Path) -> list[tuple[Any, ...]]:
     if len(counts) > 1:
         raise InputError(f"the arrays of {path} hold different numbers of calls: {sorted(counts)}")
     calls = zip(*(column * max(counts, default=1) if len(column) == 1 else column for column in columns))
-    return [tuple(as_keywords(program, call).values()) for call in calls]
+    return [as_keywords(program, call) for call in calls]
 
 
 def input_names(program: Program) -> list[str]:
@@ -76,13 +76,6 @@ def output_names(program: Program) -> list[str]:
 
 def as_keywords(program: Program, leaves: Sequence[Any]) -> dict[str, Any]:
     return unflatten(program.call.arguments, iter(leaves))
-
-
-def flatten(tree: Tree, value: Any) -> list[Any]:
-    if tree.kind == "leaf":
-        return [value]
-    items = value.values() if isinstance(value, dict) else value
-    return [leaf for child, item in zip(tree.children, items) for leaf in flatten(child, item)]
 
 
 def _read(path: Path) -> dict[str, np.ndarray]:

@@ -40,7 +40,7 @@ def main(args: argparse.Namespace) -> None:
         print(program)
     if args.html:
         with replacing(args.html) as file:
-            file.write(program._repr_html_().encode())
+            file.write(f'<!doctype html><meta charset="utf-8"><title>exjax</title>{program._repr_html_()}'.encode())
 
 
 def _print_interface(program: Program) -> None:

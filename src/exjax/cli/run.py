@@ -7,6 +7,7 @@ import numpy as np
 
 from exjax.cli import arrays, common
 from exjax.progress import waiting
+from exjax.runtime.structure import flatten
 from exjax_ir.errors import InputError
 
 
@@ -30,7 +31,7 @@ def main(args: argparse.Namespace) -> None:
     keywords = arrays.as_keywords(program, arrays.read_leaves(program, args.inputs))
     run = common.compile(program, args)
     with waiting("Compiling and running"):
-        leaves = arrays.flatten(program.call.result, run(**keywords))
+        leaves = flatten(program.call.result, run(**keywords))
     outputs = {name: np.asarray(leaf) for name, leaf in zip(arrays.output_names(program), leaves) if leaf is not None}
     if args.output:
         arrays.write_npz(args.output, outputs)

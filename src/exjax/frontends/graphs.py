@@ -44,9 +44,7 @@ class GraphImporter:
             self.variables[serde.declared(self.graph, argument)[0]] = variable
         for node in self.graph["nodes"]:
             metadata = node["metadata"]
-            source = serde.source(
-                metadata.get("stack_trace", ""), metadata.get("nn_module_stack", "")
-            )
+            source = serde.source(metadata.get("stack_trace", ""), metadata.get("nn_module_stack", ""))
             self.builder.source = replace(source, origin=str(node.get("name")))
             try:
                 self._import(node)

@@ -1,6 +1,7 @@
 """Live modules and `ExportedProgram`s. torch serializes the graph, so that it takes the same way in as a file."""
 
 import json
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -15,25 +16,30 @@ from exjax_ir.errors import InputError, UnsupportedError
 from exjax_ir.program import Program
 
 
+def export(model: Any, args: Sequence[Any], kwargs: Mapping[str, Any] | None = None, dynamic_shapes: Any = None) -> Any:
+    """A module's `ExportedProgram`."""
+    if not is_torch(model, "nn.Module"):
+        raise InputError(
+            f"exjax takes a torch.nn.Module or an ExportedProgram here, not {type(model).__name__}; "
+            "for a file, use exjax.load"
+        )
+    try:
+        args = (args,) if is_torch(args) else tuple(args)
+        return sys.modules["torch"].export.export(model, args, dict(kwargs or {}), dynamic_shapes=dynamic_shapes)
+    except Exception as error:
+        raise UnsupportedError(f"torch cannot export {type(model).__name__}: {error}") from error
+
+
 def from_torch(
     model: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None, dynamic_shapes: Any = None
 ) -> Program:
     """Import a module, exported on the example `args` and `kwargs`, or an `ExportedProgram`. Weights are copied."""
-    try:
-        import torch
-    except ImportError as error:
-        raise UnsupportedError("from_torch needs torch; without it, use exjax.load on an exported file") from error
-
-    if isinstance(model, torch.nn.Module):
-        try:
-            args = (args,) if is_torch(args) else tuple(args)
-            model = torch.export.export(model, args, dict(kwargs or {}), dynamic_shapes=dynamic_shapes)
-        except Exception as error:
-            raise UnsupportedError(f"torch cannot export {type(model).__name__}: {error}") from error
-    elif not isinstance(model, torch.export.ExportedProgram):
-        raise InputError(f"from_torch takes a torch.nn.Module or an ExportedProgram, not {type(model).__name__}")
-    elif args or kwargs or dynamic_shapes:
+    if not is_torch(model, "export.ExportedProgram"):
+        model = export(model, args, kwargs, dynamic_shapes)
+    elif len(args) or kwargs or dynamic_shapes:
         raise InputError("an ExportedProgram already has its example inputs and shapes; pass it alone")
+    import torch
+
     tensors = {name: tensor for name, tensor in (model.state_dict | model.constants).items() if is_torch(tensor)}
     for name, tensor in tensors.items():
         if torch.utils._python_dispatch.is_traceable_wrapper_subclass(tensor):

@@ -14,9 +14,10 @@ from exjax.lowering.infer import to_jax_size
 from exjax_ir.errors import UnsupportedError
 from exjax_ir.graph import Argument, Node, Value
 from exjax_ir.program import Program
-from exjax_ir.symbolic import Expr, symbol, symbols_of
+from exjax_ir.symbolic import Expr, substitute, symbol, symbols_of
 from exjax_ir.types import ScalarType, TensorType, Type
 
+_LARGEST_BOUND = 4096
 _RELATIONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">=", "and_": "and", "or_": "or"}
 _FUNCTIONS: dict[str, Callable[[Any, Any], Any]] = {
     **{"+": operator.add, "-": operator.sub, "*": operator.mul},
@@ -56,12 +57,12 @@ def symbolic_dims(program: Program) -> dict[str, Any]:
     known = {name for type in types if isinstance(type, TensorType) for size in type.shape for name in symbols_of(size)}
     constraints: dict[str, None] = {}
     rewritten: set[str] = set()
-    for condition in _conditions(program):
-        if symbols_of(condition) and symbols_of(condition) <= known:
-            try:
-                constraints.update(dict.fromkeys(_constraints(condition, rewritten)))
-            except _Inexpressible:
-                warnings.warn(f"the export will not check that {condition}: JAX cannot express it", stacklevel=3)
+    conditions = [c for c in dict.fromkeys(_conditions(program)) if symbols_of(c) and symbols_of(c) <= known]
+    for condition in [*(_lower_bound(name, conditions) for name in sorted(known)), *conditions]:
+        try:
+            constraints.update(dict.fromkeys(_constraints(condition, rewritten)))
+        except _Inexpressible:
+            warnings.warn(f"the export will not check that {condition}: JAX cannot express it", stacklevel=3)
     scope = jax.export.SymbolicScope(list(constraints))
     return {name: to_jax_size(symbol(name), scope) for name in known}
 
@@ -74,7 +75,24 @@ def _conditions(program: Program) -> Iterator[Any]:
         if upper is not None:
             yield Expr("<=", (symbol(name), upper))
     yield from program.constraints.guards
-    yield from (_meaning(node.args["self"]) for node in program.graph.nodes if node.op == "aten._assert_scalar.default")
+    for node in program.graph.nodes:
+        if node.op == "aten._assert_scalar.default":
+            yield _meaning(node.args["self"])
+        elif "convolution" in node.op or "pool" in node.op:  # PyTorch refuses an input that holds no whole window
+            yield from (Expr(">=", (size, 1)) for size in node.output.tensor.shape[2:])
+
+
+def _lower_bound(name: str, conditions: list[Expr]) -> Expr:
+    """JAX reasons better from a plain bound than from the conditions that imply it."""
+    own = [condition for condition in conditions if symbols_of(condition) == {name}]
+
+    def allows(size: int) -> bool:
+        try:
+            return all(substitute(condition, {name: size}) for condition in own)
+        except (ArithmeticError, TypeError, ValueError):
+            return False
+
+    return Expr(">=", (symbol(name), next(filter(allows, range(1, _LARGEST_BOUND)), 1)))
 
 
 def _meaning(argument: Argument) -> Any:

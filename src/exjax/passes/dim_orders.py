@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from exjax.lowering.evaluator import Order, is_pointwise
+from exjax.lowering.orders import Order, is_pointwise, works_along_dim
 from exjax.lowering.target import Target
 from exjax.passes.rewrite import Rewriter, rewrite
 from exjax_ir.graph import Node, Value, map_args
@@ -23,14 +23,13 @@ def _assign(b: Rewriter, node: Node) -> Sequence[Value] | None:
         return None
     meta = [TensorMeta(value.tensor.dtype, order) for value, order in zip(node.tensors, orders)]
     kernels = b.target.registry.candidates(node.op, meta, node, b.target.platform)
-    if not kernels or not (kernels[0].key or is_pointwise(node) or node.op == "aten.cat.default"):
+    if not kernels or not (kernels[0].key or is_pointwise(node) or works_along_dim(node)):
         return None
     remaining = iter(orders)
     args = map_args(lambda v: b.reorder(v, next(remaining)) if isinstance(v.type, TensorType) else v, node.args)
     order = orders[0] if kernels[0].key else max(orders, key=len)
     types = [t.with_order(order) if isinstance(t, TensorType) and t.rank == len(order) else t for t in node.types]
-    op = "exjax.cat" if node.op == "aten.cat.default" else node.op
-    return b.append(replace(node, op=op, args=args, types=types)).outputs
+    return b.append(replace(node, args=args, types=types)).outputs
 
 
 def _wanted(b: Rewriter, node: Node) -> list[Order] | None:
@@ -48,7 +47,7 @@ def _wanted(b: Rewriter, node: Node) -> list[Order] | None:
     permuted = next((type.dim_order for type in types if type.is_permuted), None)
     if permuted is None:
         return None
-    if is_pointwise(node) or node.op == "aten.cat.default":
-        ranks = {len(permuted), 0} if is_pointwise(node) else {len(permuted)}
+    if is_pointwise(node) or works_along_dim(node):
+        ranks = {len(permuted), 0}
         return [permuted if type.rank else () for type in types] if {type.rank for type in types} <= ranks else None
     return [types[0].dim_order, *orders[1:]] if types[0].is_permuted else None

@@ -156,6 +156,9 @@ class CompiledProgram:
     def _place_input(self, array: jax.Array) -> jax.Array:
         return jax.device_put(array, self._sharding)
 
+    def _repr_html_(self) -> str:
+        return self.program._repr_html_()
+
     def __repr__(self) -> str:
         return f"<compiled {repr(self.program)[1:]}"
 

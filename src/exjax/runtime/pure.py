@@ -6,7 +6,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from exjax.lowering.evaluator import Evaluator, reorder
+from exjax.lowering.evaluator import Evaluator
+from exjax.lowering.orders import reorder
 from exjax.lowering.target import Target
 from exjax.passes.pipeline import TO_JAX, run_passes
 from exjax.runtime import randomness

@@ -51,6 +51,14 @@ def unflatten(tree: Tree, leaves: Iterator[Any]) -> Any:
     return items if tree.kind == "list" else tuple(items)
 
 
+def flatten(tree: Tree, value: Any) -> list[Any]:
+    """The leaves of what `unflatten` made, in the graph's order: JAX would sort a dict's keys."""
+    if tree.kind == "leaf":
+        return [value]
+    items = value.values() if isinstance(value, dict) else value
+    return [leaf for child, item in zip(tree.children, items) for leaf in flatten(child, item)]
+
+
 @functools.lru_cache(maxsize=256)
 def _namedtuple(name: str, fields: tuple[str, ...]) -> Any:
     cls = collections.namedtuple("Result", fields, rename=True)  # type: ignore[misc]

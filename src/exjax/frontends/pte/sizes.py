@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Sequence
 
-from exjax.lowering.evaluator import is_pointwise
+from exjax.lowering.orders import is_pointwise
 from exjax_ir.graph import Node, Value
 from exjax_ir.program import Program
 from exjax_ir.symbolic import Expr, Size

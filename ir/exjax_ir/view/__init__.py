@@ -1,0 +1,1 @@
+"""A program as a page of plain HTML and CSS, with no script and nothing to fetch."""

@@ -1,0 +1,64 @@
+"""The tuner's decisions. Its clock is replaced by costs that the kernels state, so nothing here is timed."""
+
+import jax
+import numpy as np
+import pytest
+
+import exjax
+from exjax.ir import ProgramBuilder, TensorType, symbol
+from exjax.kernels import Registry
+from exjax.runtime import tuning
+from exjax.runtime.cache import cache_directory
+
+X = np.array([1.0, 2.0], np.float32)
+COSTS = {"wrong": 1.0, "quick": 2.0, "plain": 3.0}
+
+
+@pytest.fixture
+def tuned(monkeypatch):
+    """Compiles with tuning and runs. Gives the kernel that was traced last, and the number of timings."""
+    registry, traced, timings = Registry(), [], []
+
+    for name in COSTS:
+
+        @registry.register("aten.neg.default", variant="" if name == "plain" else name)
+        def negate(self, name=name):
+            traced.append(name)
+            with jax.named_scope(f"kernel_{name}"):
+                return -self + (name == "wrong")
+
+    def cost(executable, args):
+        timings.append(1)
+        return [next(cost for name, cost in COSTS.items() if f"kernel_{name}" in executable.compiled.as_text())]
+
+    def run(size=2, tune=True):
+        b = ProgramBuilder()
+        b.output([b.call_operator("aten.neg", (b.placeholder("x", TensorType("float32", (size,))),))])
+        timings.clear()
+        assert exjax.compile(b.get_program(), registry=registry, tune=tune)(X).tolist() == [-1, -2]
+        return traced[-1], len(timings)
+
+    monkeypatch.setattr(tuning, "_time", cost)
+    return run
+
+
+@pytest.mark.parametrize("size", [2, symbol("n")])
+def test_the_fastest_kernel_that_is_right_wins_and_is_remembered(tuned, size):
+    kernel, timings = tuned(size)
+    assert (kernel, timings > 0) == ("quick", True)
+    assert tuned(size) == ("quick", 0)
+
+
+@pytest.mark.parametrize("damage", [b"", b"\xff{", b"[]", b'{"flags": "other", "variants": {}}'])
+def test_a_damaged_cache_is_ignored(tuned, damage):
+    tuned()
+    (path,) = (cache_directory() / "tuning").iterdir()
+    path.write_bytes(damage)
+    kernel, timings = tuned()
+    assert (kernel, timings > 0) == ("quick", True)
+
+
+def test_a_spent_budget_keeps_the_defaults(tuned):
+    assert tuned(tune=1e-9) == tuned(tune=False) == ("plain", 0)
+    with pytest.raises(exjax.InputError, match="budget in seconds"):
+        tuned(tune="yes")
