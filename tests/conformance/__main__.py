@@ -8,7 +8,7 @@ import zlib
 
 from tests.conformance.modes import MODES, case_for, has_checks, recorded
 from tests.conformance.results import code_digest, complaint, run_and_store, stored_result
-from tests.conformance.summary import left_out, summary
+from tests.conformance.summary import left_out, summary, update_docs
 
 CHECKS_BETWEEN_CLEARING_CACHES = 100
 
@@ -121,6 +121,7 @@ COMMANDS = {
     "failures": failures_command,
     "left-out": left_out_command,
     "slice": slice_command,
+    "docs": lambda _: update_docs(),
 }
 
 if __name__ == "__main__":

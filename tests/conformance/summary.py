@@ -1,9 +1,11 @@
 """The figures, as a Markdown table, from whatever results are stored."""
 
+import re
 from collections import Counter
 
-from tests.conformance.modes import counts, has_checks, recorded
+from tests.conformance.modes import MODES, counts, has_checks, recorded
 from tests.conformance.results import code_digest, stored_result
+from tests.conformance.store import REPOSITORY
 
 STATUSES = ("passed", "refused", "wrong", "crashed", "not run")
 
@@ -23,6 +25,12 @@ def summary(modes):
         stale += sum(bool(r := stored_result(case, mode)) and r.code != code_digest() for case in cases)
     table = "\n".join(f"| {' | '.join(map(str, row))} |" for row in rows)
     return f"{table}\n\n{stale} of these results are older than the code." if stale else table
+
+
+def update_docs():
+    page = REPOSITORY / "docs" / "conformance.md"
+    figures = re.compile(r"^\| Mode \| Samples .*?(?=\n\n#)", re.DOTALL | re.MULTILINE)
+    page.write_text(figures.sub(summary(MODES), page.read_text()))
 
 
 def _status(case, mode):

@@ -15,6 +15,14 @@ from tests.conformance.check import check
 from tests.conformance.modes import case_for
 from tests.conformance.slice import functions_in, functions_of, read_slice
 
+# Tests reach these without spelling their names.
+REACHED_INDIRECTLY = [
+    r"exjax\..*",  # no file holds them: importers and passes emit them, and their tests run the result
+    r"higher_order\.map_impl",  # tests/runtime/test_control_flow.py
+    r"quantized_decomposed\.embedding_.*",  # tests/quantize/test_reference_ops.py
+    r"transformers\.grouped_mm_fallback\.default",  # the zoo's mixtures of experts
+]
+
 
 def recording(mode, name):
     case = case_for(name, mode)
@@ -36,7 +44,8 @@ def test_every_registered_op_is_exercised():
     other_tests = "".join(path.read_text() for path in Path(__file__).parents[1].rglob("test_*.py"))
     words = set(re.findall(r"(?<=[.\"])\w+", other_tests))
     named = {fn for op in default_registry.names() if op.split(".")[1] in words for fn in functions_of(op)}
-    untested = sorted(op for op in default_registry.names() if not functions_of(op) & (in_slice | named))
+    ops = [op for op in sorted(default_registry.names()) if not re.fullmatch("|".join(REACHED_INDIRECTLY), op)]
+    untested = [op for op in ops if not functions_of(op) & (in_slice | named)]
     assert not untested, "add samples to extra_other.py, then run `python -m tests.conformance record` and `slice`"
 
 

@@ -24,11 +24,19 @@ DEFAULT = {
 
 # Operators (a regular expression), modes, tolerance, and why no correct kernel can be expected to do better.
 WIDER = [
+    ("nanmean", "float16", Tolerance(of_largest=1e-3), "PyTorch gives 0.018875 where the exact mean is 0.018595"),
+    ("atanh", "gradient", Tolerance(rtol=2e-5), "PyTorch's 1 - x * x cancels near 1; JAX's (1 - x) * (1 + x) does not"),
+    (
+        r"aten\..*_backward.default",
+        "float16",
+        Tolerance(of_largest=2e-3),
+        "PyTorch sums these in float16, we in float32",
+    ),
     ("float_power", "gradient", Tolerance(rtol=2e-5), "PyTorch computes it in float64, and gradients run without x64"),
     (
         "logcumsumexp",
         "gradient",
-        Tolerance(rtol=2e-3),
+        Tolerance(of_largest=2e-3),
         "a sample lies near 5000, where float32 steps by 5e-4, and the gradient is exp(input - result)",
     ),
     (

@@ -1,0 +1,111 @@
+"""Ops that no OpInfo sample can hold: those on sizes, assertions, packed sequences, and some of ExecuTorch's."""
+
+import operator
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import torch
+
+import exjax
+from exjax_kernels.context import Context
+from exjax_kernels.registry import default_registry
+from tests.support import Fn, assert_same
+
+aten = torch.ops.aten
+BINARY = ["add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and_", "or_", "xor", "lshift", "rshift"]
+COMPARISONS = ["eq", "ne", "lt", "le", "gt", "ge"]
+
+
+def kernel(name):
+    return default_registry.get_op_function(name)
+
+
+@pytest.mark.parametrize("name", BINARY + COMPARISONS)
+@pytest.mark.parametrize(("a", "b"), [(7, 3), (-7, 2), (3, 3)])
+def test_arithmetic_on_sizes_is_pythons(name, a, b):
+    actual, expected = kernel(f"operator.{name}")(a=a, b=b), getattr(operator, name)(a, b)
+    assert (type(actual), actual) == (type(expected), expected)
+
+
+def test_sign_and_choice_of_sizes():
+    assert kernel("operator.pos")(a=-3) == -3
+    assert [kernel("operator.ite")(b=b, t=4, f=5) for b in (True, False)] == [4, 5]
+
+
+def export_asking(op, *args, x):
+    """The exporter answers such questions from sizes alone, so the op is put in place of a `sym_size` afterwards."""
+    shapes = {"args": ({0: torch.export.Dim.DYNAMIC, 1: torch.export.Dim.DYNAMIC},)}
+    exported = torch.export.export(Fn(lambda x: x.shape[1]), (x,), dynamic_shapes=shapes)
+    (node,) = [n for n in exported.graph.find_nodes(op="call_function", target=aten.sym_size.int) if n.args[1] == 1]
+    node.target, node.args = op, (node.args[0], *args)
+    node.meta["val"] = op(node.args[0].meta["val"], *args)
+    return exported
+
+
+@pytest.mark.parametrize(("op", "args"), [(aten.sym_numel.default, ()), (aten.sym_stride.int, (0,))])
+def test_questions_about_a_dynamic_tensor(op, args):
+    run = exjax.compile(exjax.from_torch(export_asking(op, *args, x=torch.zeros(3, 4, 2))))
+    x = torch.zeros(5, 6, 2)
+    assert run(x) == op(x, *args)
+
+
+def test_the_stride_of_a_transposed_tensor_is_refused():
+    with pytest.raises(exjax.UnsupportedError, match="contiguous"):
+        exjax.from_torch(export_asking(aten.sym_stride.int, 1, x=torch.zeros(4, 3).T))
+
+
+@pytest.mark.parametrize("op", [aten.sym_constrain_range.default, aten.sym_constrain_range_for_size.default])
+def test_a_constrained_range_is_checked(op):
+    def constrained(x):
+        op(size := x.item(), min=3, max=9)
+        return torch.ones(size)
+
+    run = exjax.compile(exjax.from_torch(Fn(constrained), (torch.tensor(4),)))
+    assert_same(run(torch.tensor(9)), torch.ones(9))
+    with pytest.raises(exjax.ExecutionError):
+        run(torch.tensor(10))
+
+
+@pytest.mark.parametrize("batch_first", [False, True])
+def test_packing_and_padding_sequences(batch_first):
+    x, lengths = torch.randn(4, 4, 2), torch.tensor([3, 3, 2, 1])
+    packed = aten._pack_padded_sequence(x, lengths, batch_first)
+    ours = kernel("aten._pack_padded_sequence.default")(x.numpy(), lengths.numpy(), batch_first, Context())
+    padded = kernel("aten._pad_packed_sequence.default")(*ours, batch_first, 0.5, 5)
+    for actual, expected in zip([*ours, *padded], [*packed, *aten._pad_packed_sequence(*packed, batch_first, 0.5, 5)]):
+        np.testing.assert_array_equal(actual, expected)
+
+
+def test_a_failed_factorization_raises():
+    def checked(info):
+        aten._linalg_check_errors(info, "linalg.cholesky", is_matrix=True)
+        return info + 1
+
+    run = exjax.compile(exjax.from_torch(Fn(checked), (torch.tensor(0, dtype=torch.int32),)))
+    assert run(np.zeros((), np.int32)) == 1
+    with pytest.raises(exjax.ExecutionError, match="positive definite"):
+        run(np.full((), 2, np.int32))
+
+
+def test_quantized_add_relu():
+    a, b = jnp.array([10, 0, 127], "int8"), jnp.array([4, -9, 127], "int8")
+    operands = {"a": a, "a_scale": 0.5, "a_zero_point": 2, "b": b, "b_scale": 0.25, "b_zero_point": 0}
+    output = {"out_scale": 0.5, "out_zero_point": -3, "out_quant_min": -128, "out_quant_max": 127}
+    # The sums are 5, -3.25 and 94.25.
+    np.testing.assert_array_equal(kernel("quantized_decomposed.add_relu.default")(**operands, **output), [7, -3, 127])
+
+
+def test_products_with_int8_weights():
+    x, weight = jnp.array([[1.0, -2.0]]), jnp.array([[3, 4], [-5, 6]], "int8")
+    scales = jnp.array([0.5, 0.25])
+    floats = weight * scales[:, None]
+    product = kernel("quantized_decomposed.mixed_mm.default")(x, weight, scales, None, Context())
+    linear = kernel("quantized_decomposed.mixed_linear.default")(x, weight, scales, None, None, Context())
+    np.testing.assert_array_equal(product, x @ floats)
+    np.testing.assert_array_equal(linear, x @ floats.T)
+
+
+def test_quantized_cast():
+    result = kernel("quantized_decomposed.convert_element_type.no_fuse")(jnp.array([1.75, -1.75]), np.dtype("int32"))
+    np.testing.assert_array_equal(result, np.array([1, -1], np.int32), strict=True)
