@@ -20,6 +20,9 @@ lint: .venv/installed
 test-slow: .venv/installed
 	$(BIN)/pytest -m slow $(ARGS)
 
+conformance: .venv/installed
+	$(BIN)/python -m tests.conformance all
+
 executorch-suite: .venv/installed
 	$(BIN)/python -m tests.backend.suite $(ARGS)
 
