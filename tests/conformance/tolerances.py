@@ -24,6 +24,7 @@ DEFAULT = {
 
 # Operators (a regular expression), modes, tolerance, and why no correct kernel can be expected to do better.
 WIDER = [
+    ("stft", "gradient", Tolerance(of_largest=1e-6), "the window's gradient sums hundreds of frames, so order shows"),
     ("nanmean", "float16", Tolerance(of_largest=1e-3), "PyTorch gives 0.018875 where the exact mean is 0.018595"),
     ("atanh", "gradient", Tolerance(rtol=2e-5), "PyTorch's 1 - x * x cancels near 1; JAX's (1 - x) * (1 + x) does not"),
     (

@@ -92,6 +92,10 @@ def _progression(start: Any, step: Any, length: int, dtype: np.dtype) -> Array:
 
 @kernel("aten.arange.default", "aten.arange.start", "aten.arange.start_step")
 def arange(end: Any, start: Any = 0, step: Any = 1, dtype: DType = None) -> Array:
+    if (
+        dtype is not None and dtype == index_dtype()
+    ):  # for this dtype alone, PyTorch truncates the arguments before it counts
+        start, end, step = (int(number) if isinstance(number, float) else number for number in (start, end, step))
     if any(isinstance(number, float) for number in (start, end, step)):
         return _progression(start, step, math.ceil((end - start) / step), _or(dtype, FLOAT32))
     return _progression(start, step, -((start - end) // step), _or(dtype, index_dtype()))

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from exjax_ir.errors import ExecutionError
+from exjax_ir.errors import ExecutionError, UnsupportedError
 from exjax_ir.graph import Node, values_in
 from exjax_kernels.context import Context
 from exjax_kernels.dtypes import Scalar, index_dtype
@@ -87,8 +87,10 @@ def unique_without_counts(self: Host, sorted: bool = True, return_inverse: bool 
 
 @kernel("aten.unique_consecutive.default", "aten.unique_dim_consecutive.default", host=True)
 def unique_consecutive(
-    self: Host, return_inverse: bool = False, return_counts: bool = False, dim: int | None = None
+    self: Host, ctx: Context, return_inverse: bool = False, return_counts: bool = False, dim: int | None = None
 ) -> tuple[Host, ...]:
+    if dim == -1 and ctx.node and ctx.node.outputs[0].tensor.rank != self.ndim:
+        raise UnsupportedError("torch.export records a wrong shape for dim=-1; count the dim from the front")
     return _unique(self, dim, False, return_inverse, return_counts)
 
 

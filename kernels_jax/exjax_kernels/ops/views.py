@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax

@@ -155,7 +155,7 @@ class Functionalizer:
     def _call_on_storage(
         self, schema: Schema, args: Mapping[str, Any], results: Sequence[Result], name: str
     ) -> list[Variable]:
-        """`as_strided` addresses the memory behind its input, so its kernel gets that memory's owner, in memory order."""
+        """`as_strided` addresses the memory behind its input, so its kernel gets the owner, in memory order."""
         scatter = "scatter" in schema.op
         source: Variable = args["self"]
         owner = source if scatter else source.root
