@@ -1,6 +1,8 @@
 """Run programs exported from PyTorch on JAX."""
 
-from exjax import ir, kernels
+import importlib
+
+from exjax import ir, kernels, testing
 from exjax.comparison import compare
 from exjax.flax import from_flax, to_flax
 from exjax.frontends.files import load
@@ -41,8 +43,16 @@ __all__ = [
     "load",
     "quantize",
     "save",
+    "testing",
     "to_flax",
     "to_jax",
     "to_stablehlo",
     "to_state_dict",
 ]
+
+
+def __getattr__(name: str) -> object:
+    """`exjax.executorch` imports torch, so it is loaded only when it is asked for."""
+    if name != "executorch":
+        raise AttributeError(f"module 'exjax' has no attribute {name!r}")
+    return importlib.import_module("exjax.executorch")

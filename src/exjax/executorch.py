@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import io
 import operator
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -28,6 +28,13 @@ except ImportError as error:
 
 __all__ = ["JaxPartitioner"]
 
+# A dim order says only how ExecuTorch would store the result.
+_WITHOUT_DIM_ORDER = {
+    "dim_order_ops._clone_dim_order.default": torch.ops.aten.clone.default,
+    "dim_order_ops._empty_dim_order.default": torch.ops.aten.empty.memory_format,
+    "dim_order_ops._to_dim_order_copy.default": torch.ops.aten._to_copy.default,
+}
+
 
 class JaxBackend(BackendDetails):
     """ExecuTorch finds a backend by the name of its class, which is the delegate's id in the file."""
@@ -38,6 +45,8 @@ class JaxBackend(BackendDetails):
         exported._graph_module = copy.deepcopy(edge_program.graph_module)
         for node in _walk(exported.graph_module):
             node.target = _aten(node.target)
+            if node.target in _WITHOUT_DIM_ORDER.values():
+                node.kwargs = {name: value for name, value in node.kwargs.items() if name != "dim_order"}
             for source in node.all_input_nodes:
                 _inline_scalar(source)
         exported._guards_code = []  # it names the inputs of the whole model, not those of this part
@@ -54,11 +63,20 @@ class JaxPartitioner(Partitioner):
         super().__init__()
         self._ops = Target.of(registry, "cpu").registry.names()
 
-    def ops_to_not_decompose(self, ep: Any) -> tuple[list[Any], None]:
-        """A kernel for the whole op is faster than those of its parts. The edge dialect has no views."""
-        targets = {node.target for node in _walk(ep.graph_module) if isinstance(node.target, torch._ops.OpOverload)}
-        schemas = {target: find_schema(str(target)) for target in targets if str(target) in self._ops}
-        return [target for target, schema in schemas.items() if schema and not (schema.is_view or schema.written)], None
+    def ops_to_not_decompose(self, ep: Any) -> tuple[list[Any], Callable[[Any], bool] | None]:
+        """A kernel for the whole op is faster than those of its parts."""
+        table = torch.export.default_decompositions()
+        ours = {node.target for node in _walk(ep.graph_module) if self._has_functional_kernel(node.target)}
+        kept = [op for op in ours if op in table]
+        # An op that is neither core nor decomposable gets past ExecuTorch's verifier only with a filter, which is
+        # slower, and only if it has one result.
+        foreign = [op for op in ours if op not in table and op.namespace == "aten" and torch.Tag.core not in op.tags]
+        foreign = [op for op in foreign if len(op._schema.returns) == 1]
+        return kept + foreign, (lambda node: True) if foreign else None
+
+    def _has_functional_kernel(self, target: Any) -> bool:
+        schema = find_schema(str(target)) if isinstance(target, torch._ops.OpOverload) else None
+        return schema is not None and schema.op in self._ops and not (schema.is_view or schema.written)
 
     def partition(self, exported_program: Any) -> PartitionResult:
         tags: dict[str, DelegationSpec] = {}
@@ -138,7 +156,8 @@ def _inline_scalar(node: Any) -> None:
 
 
 def _aten(target: Any) -> Any:
-    return target._op if isinstance(target, EdgeOpOverload) else target
+    op = target._op if isinstance(target, EdgeOpOverload) else target
+    return _WITHOUT_DIM_ORDER.get(str(op), op)
 
 
 def _op_name(target: Any) -> str:

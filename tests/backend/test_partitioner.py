@@ -49,6 +49,14 @@ def test_a_model_is_one_delegate_that_keeps_whole_ops_and_names(tmp_path):
     assert delegate_count(run) == 1
 
 
+def test_ops_outside_core_aten_and_copies_are_delegated_too(tmp_path):
+    model = Fn(lambda x: (x.t().contiguous().logcumsumexp(1) % 2, torch.empty(2).fill_(1) + x.median()))
+    x = torch.tensor([[3.0, -1.0], [2.0, 5.5]])
+    lowered = lower(model, (x,))
+    assert calls(lowered) == ["executorch_call_delegate"]
+    assert_same(exjax.compile(loaded(lowered, tmp_path))(x), model(x))
+
+
 def test_dynamic_sizes_are_checked_as_the_export_stated_them(tmp_path):
     model = Fn(lambda x, y: (x + y).reshape(x.shape[0] * 3, 1))
     rows = {0: torch.export.Dim("rows", min=3, max=8)}

@@ -25,7 +25,7 @@ from exjax.runtime.structure import Binder, unflatten
 from exjax.runtime.tuning import Tuner
 from exjax.runtime.write_back import check_writable, write_back
 from exjax.weights import place
-from exjax_ir.errors import InputError
+from exjax_ir.errors import ExecutionError, InputError
 from exjax_ir.program import InputKind, OutputKind, Program
 from exjax_kernels.registry import Registry
 
@@ -99,13 +99,16 @@ class CompiledProgram:
             if self._written:
                 check_writable(list(self.program.user_inputs), leaves, self._written)
             *buffers, key = self._state.arrays
-            outputs = self._executor([*buffers, *inputs, key])
-            self._state.arrays = [outputs[index] for index in self._new_state]
-            if from_host:
-                # XLA may be reading the caller's own memory, which they are free to change once this returns.
-                for output in outputs:
-                    if isinstance(output, jax.Array):
-                        output.block_until_ready()
+            try:
+                outputs = self._executor([*buffers, *inputs, key])
+                self._state.arrays = [outputs[index] for index in self._new_state]
+                if from_host:
+                    # XLA may be reading the caller's own memory, which they are free to change once this returns.
+                    for output in outputs:
+                        if isinstance(output, jax.Array):
+                            output.block_until_ready()
+            except jax.errors.JaxRuntimeError as error:  # above all, a device that is out of memory
+                raise ExecutionError(f"XLA cannot run the program on these inputs: {error}") from error
             for position, index in self._written.items():
                 write_back(leaves[position], place(outputs[index], self._sharding).addressable_data(0))
         return unflatten(self.program.call.result, map(outputs.__getitem__, self._results))
@@ -122,7 +125,7 @@ class CompiledProgram:
 
     @property
     def state(self) -> StateSnapshot:
-        """Copies of the mutated buffers, and of the random key if there is one. Assign to it, or to one of its items."""
+        """Copies of the mutated buffers, and of the random key if there is one. Assign to it, or to an item."""
         with jax.enable_x64(True), self._lock:
             return StateSnapshot(self._state.read(), self._update_state)
 
