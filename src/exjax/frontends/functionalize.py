@@ -159,7 +159,7 @@ class Functionalizer:
         scatter = "scatter" in schema.op
         source: Variable = args["self"]
         owner = source if scatter else source.root
-        order = owner.strides and owner.strides.storage_order()
+        order = owner.strides.storage_order() if owner.strides else None
         offset = source.strides and source.strides.offset if args["storage_offset"] is None else args["storage_offset"]
         if order is None or offset is None or not owner.strides or owner.strides.offset != 0:
             raise UnsupportedError(f"{schema.op} reads memory that is not part of a dense tensor; call .clone() first")
