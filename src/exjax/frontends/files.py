@@ -56,7 +56,7 @@ def _open(path: AnyPath) -> MappedFile:
 def _external(data: AnyPath | Sequence[AnyPath] | None) -> dict[str, np.ndarray] | None:
     if data is None:
         return None
-    named = {}
+    named: dict[str, np.ndarray] = {}
     for path in data if isinstance(data, list | tuple) else [data]:
         if not isinstance(path, str | PathLike):
             raise InputError(f"data= takes the path of a .ptd file, or a list of them, not {type(path).__name__}")

@@ -25,13 +25,15 @@ def is_ptd(head: bytes) -> bool:
 
 def read_ptd(file: np.ndarray) -> dict[str, np.ndarray]:
     """The bytes of each weight, by name."""
-    head = file[:48].tobytes()
-    if not is_ptd(head):
-        raise FormatError(f"data= takes a .ptd file, but this one starts with {head[:24]!r}")
+    if not is_ptd(start := file[:24].tobytes()):
+        raise FormatError(f"data= takes a .ptd file, but this one starts with {start!r}")
+    head = cut(file, 0, 48, "the header").tobytes()
+    index_start, index_size, base = struct.unpack_from("<QQQ", head, 16)
+    cut(file, index_start, index_size, "the index")
     root = Table.root(file)
     if head[4:12] != b"FT01FH01" or root.number(0):
         raise FormatError(f"its format is {head[4:12]!r}, version {root.number(0)}, {_NEWER}")
-    segments = _segments(file, struct.unpack_from("<Q", head, 32)[0], root.tables(1))
+    segments = _segments(file, base, root.tables(1))
     return {entry.text(0): segments[entry.number(1)] for entry in root.tables(2)}
 
 
@@ -44,7 +46,7 @@ class Container:
     """A `.pte` file, with the named data of the `.ptd` files that go with it."""
 
     def __init__(self, file: np.ndarray, external: dict[str, np.ndarray] | None = None) -> None:
-        head = file[:32].tobytes()
+        head = cut(file, 0, 32, "the header").tobytes()
         # A file without segments has no extended header.
         size, base = struct.unpack_from("<QQ", head, 16) if head[8:12] == b"eh00" else (file.size, 0)
         root = Table.root(cut(file, 0, size, "the program"))

@@ -49,7 +49,8 @@ class Memory:
     def type(self, index: int) -> TensorType:
         """The type for a new value of this slot. The file does not say which dims of a dynamic tensor vary."""
         slot = self.tensor(index)
-        return TensorType(slot.dtype, [self.builder.unknown() if slot.is_dynamic and n > 1 else n for n in slot.shape])
+        sizes = (self.builder.unknown() if slot.is_dynamic and size > 1 else size for size in slot.shape)
+        return TensorType(slot.dtype, tuple(sizes))
 
     def read(self, index: int, kind: InputKind | None = None) -> Argument:
         """`kind` is what the value is declared as, if it is a weight."""

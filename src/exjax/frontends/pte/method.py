@@ -24,7 +24,7 @@ _NO_ARGUMENTS = """[1, {"type": "builtins.tuple", "context": "null", "children_s
     {"type": "builtins.tuple", "context": "null", "children_spec": []},
     {"type": "builtins.dict", "context": "[]", "children_spec": []}]}]"""
 _NAMES_SHOWN = 5
-_SCALAR_KINDS: dict[type, Any] = {int: "int", float: "float", bool: "bool"}
+_SCALAR_KINDS: dict[type, Any] = {float: "float", bool: "bool"}  # a dynamic int is written as None
 
 
 def import_method(container: Container, name: str | None) -> Program:
@@ -65,7 +65,7 @@ def _import(
         if isinstance(slot, TensorSlot):
             type: Type = TensorType(slot.dtype, tuple(map(bounded, slot.shape)) if slot.is_dynamic else slot.shape)
         else:  # a number that the export fixed was written into the instructions, so none of them reads its slot
-            type = ScalarType(_SCALAR_KINDS[slot.__class__]) if index in used else FixedType(slot)
+            type = ScalarType(_SCALAR_KINDS.get(slot.__class__, "int")) if index in used else FixedType(slot)
         memory.initial[index] = value = builder.declare(InputSpec(InputKind.USER_INPUT, input_name), type)
         if not isinstance(type, FixedType):
             memory.write(index, value)

@@ -155,14 +155,10 @@ def _mean(t: Tensors, table: Table) -> _Result:
 
 def _arg_max(t: Tensors, table: Table) -> None:
     """The exporter writes this for `max` over the whole height or width."""
-    height, _, source, values, indices = table.numbers(4, 5)
+    height, width, source, values, indices = table.numbers(4, 5)
     image = t.load(source, TO_NCHW)
     type = t.type(values, TO_NCHW, image)
-    args = {
-        "self": image,
-        "dim": 2 if height > 1 or table.number(5) == 1 == t.all[source].dims[1] else 3,
-        "keepdim": True,
-    }
+    args = {"self": image, "dim": 2 if (height, width) == (t.all[source].dims[1], 1) else 3, "keepdim": True}
     node = t.builder.add_node("aten.max.dim", args, [type, type.with_dtype(np.int64)])
     for id, value in zip((values, indices), node.outputs):
         t.store(id, value, TO_NCHW)

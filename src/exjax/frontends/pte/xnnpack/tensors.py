@@ -61,7 +61,7 @@ class Tensors:
         dims = [tensor.dims[axis] for axis in axes] if axes else tensor.dims
         is_static = all(operand.tensor.is_static for operand in operands)
         dtype = tensor.dtype if tensor.quantization.scheme is Scheme.NONE else FLOAT32
-        return TensorType(dtype, dims if is_static else [self.builder.unknown() for _ in dims])
+        return TensorType(dtype, tuple(size if is_static else self.builder.unknown() for size in dims))
 
     def store(self, id: int, value: Value, axes: Axes = ()) -> None:
         tensor = self.all[id]

@@ -1,0 +1,1 @@
+"""Tests of the .pte reader, on files that executorch writes."""
