@@ -1,5 +1,7 @@
 """Losses whose targets are class indices."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
@@ -7,7 +9,8 @@ from jax import Array, lax
 from exjax_kernels.channels_last import along
 from exjax_kernels.context import Context
 from exjax_kernels.dtypes import cast, index_dtype, is_inexact, widen
-from exjax_kernels.ops.losses import MEAN, NONE, reduced
+from exjax_kernels.ops.losses import MEAN, NONE, SUM, reduced
+from exjax_kernels.ops.matmul import linear
 from exjax_kernels.ops.softmax import log_softmax
 from exjax_kernels.registry import kernel
 
@@ -70,6 +73,39 @@ def cross_entropy(
         uniform = uniform.sum() / total_weight if reduction == MEAN else reduced(uniform, reduction)
         loss = (1 - label_smoothing) * loss + share * uniform
     return cast(loss, self.dtype)
+
+
+@kernel("torch_nn._linear_cross_entropy_batch_chunked_no_reduction.default")
+def linear_cross_entropy(
+    input: Array,
+    linear_weight: Array,
+    target: Array,
+    linear_bias: Array | None,
+    weight: Array | None,
+    ignore_index: int,
+    ctx: Context,
+    reduction: str = "none",
+    label_smoothing: float = 0.0,
+    **chunking: Any,
+) -> Array:
+    """The `chunking` options trade precision for memory, and this takes the precise way."""
+    logits = linear(widen(input), widen(linear_weight), None if linear_bias is None else widen(linear_bias), ctx)
+    code = {"none": NONE, "mean": MEAN, "sum": SUM}[reduction]
+    return cast(cross_entropy(logits, target, weight, code, ignore_index, label_smoothing, ctx), input.dtype)
+
+
+@kernel("torch_nn._linear_cross_entropy_batch_chunked.default")
+def linear_cross_entropy_with_gradients(ctx: Context, **args: Any) -> list[Array]:
+    """The loss, and then those of its gradients that were asked for."""
+
+    def gradient(name: str, rank: int) -> Array:
+        if not args[f"compute_{name}_grad"]:
+            return jnp.zeros((0,) * rank, args["input"].dtype)
+        unchecked = Context(ctx.platform, ctx.precision)
+        return jax.grad(lambda x: linear_cross_entropy(ctx=unchecked, **args | {name: x}))(args[name])
+
+    loss = linear_cross_entropy(ctx=ctx, **args)
+    return [loss, gradient("input", 2), gradient("linear_weight", 2), gradient("linear_bias", 1)]
 
 
 @kernel("aten.multi_margin_loss.default")

@@ -114,7 +114,10 @@ def _filtered(taps: Callable[[Resize], Taps], x: Array, resizes: list[Resize]) -
         ):
             continue
         if is_inexact(dtype):
-            x = _weighted_sum(x, *taps(resize), resize.axis)
+            positions, weights = taps(resize)
+            if taps is not _linear_taps or len(resizes) != 2:  # only PyTorch's bilinear kernel keeps wide weights
+                weights = weights.astype(dtype).astype(x.dtype)
+            x = _weighted_sum(x, positions, weights, resize.axis)
         else:
             x = _fixed_point_sum(x, *taps(resize._replace(dtype=np.dtype(np.float64))), resize.axis)
     return cast(x, dtype)

@@ -131,6 +131,8 @@ def native_batch_norm(
     else:
         mean, variance = (along(cast(vector, x.dtype), channel_axis, x.ndim) for vector in (running_mean, running_var))
     rstd = lax.rsqrt(variance + eps)
+    if training:  # PyTorch normalises with the statistics that it saves, which may be rounded to half precision
+        mean, rstd = (cast(saved, x.dtype) for saved in _saved((mean, rstd), weight, bias, running_mean, input))
     saved = (mean.ravel(), rstd.ravel()) if training else (jnp.zeros(0, x.dtype),) * 2
     output = _normalize_channels(input, mean, rstd, weight, bias, channel_axis)
     return output, *_saved(lax.stop_gradient(saved), weight, bias, running_mean, input)
@@ -168,7 +170,9 @@ def instance_norm(
     eps: float,
 ) -> Array:
     if use_input_stats:
-        return group_norm(input, input.shape[1], weight, bias, eps)
+        channels = input.reshape(1, input.shape[0] * input.shape[1], *input.shape[2:])
+        weight, bias = (None if v is None else jnp.tile(v, input.shape[0]) for v in (weight, bias))
+        return batch_norm(channels, weight, bias, None, None, True, momentum, eps).reshape(input.shape)
     return batch_norm(input, weight, bias, running_mean, running_var, False, momentum, eps)
 
 
