@@ -69,9 +69,8 @@ def memory_growth():
         with open("/proc/self/statm") as statm:
             return int(statm.read().split()[1]) * resource.getpagesize() / 1e6
 
-    print(
-        f"decoding: {resident_after(200):.0f} MB resident after 200 calls, {resident_after(1000):.0f} MB after 1,000 more"
-    )
+    before, after = resident_after(200), resident_after(1000)
+    print(f"decoding: {before:.0f} MB resident after 200 calls, {after:.0f} MB after 1,000 more")
 
 
 if __name__ == "__main__":

@@ -4,14 +4,13 @@ from collections import defaultdict
 from pathlib import Path
 
 from exjax.kernels import default_registry
-from exjax_ir.schema import has_tag, op_names
 
 HEAD = """# Ops
 
 `make ops-list` writes this page from the registry, and `exjax ops` prints the same names. There are kernels for
-{overloads:,} ATen overloads of {ops:,} ops, among them {core} of the {all_core} core overloads. In-place ops and out-variants run as
-their functional op. A † marks an op that runs on the host, between delegates, in some or all of its forms.
-[conformance.md](conformance.md) says how they are checked.
+{overloads:,} ATen overloads of {ops:,} ops. In-place ops and out-variants run as their functional op, and the importer
+answers questions about strides from the file. A † marks an op that runs on the host, between delegates, in some or
+all of its forms. [conformance.md](conformance.md) says how they are checked.
 """
 
 
@@ -22,9 +21,8 @@ def page():
         on_host = any(kernel.host for kernel in default_registry.kernels(name))
         families[namespace][op].append("".join(overload) + "†" * on_host)
     del families["exjax"]
-    core = {name for name in op_names() if has_tag(name, "core")}
     counts = {"overloads": sum(map(len, families["aten"].values())), "ops": len(families["aten"])}
-    parts = [HEAD.format(**counts, core=len(core & default_registry.names()), all_core=len(core))]
+    parts = [HEAD.format(**counts)]
     for namespace, ops in families.items():
         parts.append(f"## {namespace}\n\n" + ",\n".join(entry(op, overloads) for op, overloads in ops.items()) + "\n")
     return "\n".join(parts)

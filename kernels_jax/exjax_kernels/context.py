@@ -46,7 +46,7 @@ class Context:
         return key
 
     def check(self, ok: Any, message: str, values: Any = 0) -> None:
-        """Fail the call unless all of `ok` holds. `{}` in `message` stands for the first of the integer `values` at fault."""
+        """Fail the call unless all of `ok` holds. `{}` in `message` is the first of the integer `values` at fault."""
         if isinstance(ok, bool):
             if not ok:
                 raise ExecutionError(message.replace("{}", str(values)))

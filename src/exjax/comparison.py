@@ -100,7 +100,7 @@ def compare(
     tolerance: float | None = None,
     registry: Registry | None = None,
 ) -> Report:
-    """Neither the model's buffers nor `args` are changed. Random ops take PyTorch's draws, so that the rest compares."""
+    """Neither the model's buffers nor `args` are changed. Random ops take PyTorch's draws, so the rest compares."""
     args, kwargs = (args,) if is_torch(args) else tuple(args), dict(kwargs or {})
     exported = model if is_torch(model, "export.ExportedProgram") else export(model, args, kwargs)
     program, target = from_torch(exported), Target.of(registry, jax.default_backend())

@@ -12,7 +12,7 @@ from exjax.lowering.target import Target
 from exjax.passes.partition import partition
 from exjax.passes.pipeline import COMPILE, run_passes
 from exjax.runtime import randomness
-from exjax.runtime.pure import check_pure, target_for
+from exjax.runtime.pure import check_pure
 from exjax.weights import owned
 from exjax_ir.errors import ExecutionError, InputError, UnsupportedError
 from exjax_ir.program import InputKind, OutputKind, Program, Tree
@@ -24,6 +24,7 @@ from exjax_kernels.registry import Registry
 RESUME = "_resume"
 # JAX serializes to a FlatBuffer, whose offsets have 31 bits.
 MAX_WEIGHT_BYTES = 2**31 - 2**24
+_REFUSALS = (ExecutionError, ValueError, TypeError, NotImplementedError, jax.errors.InconclusiveDimensionOperation)
 
 
 def to_stablehlo(
@@ -44,55 +45,60 @@ def to_stablehlo(
         lowered = run_passes(program, target, [step for step in COMPILE if step is not partition])
         check_pure(lowered.graph, target)
         _check_exportable(lowered)
-        weights = {name: owned(weight) for name, weight in lowered.weights.items()}
-        saved = {name: weights[name] for name in lowered.mutated(OutputKind.BUFFER_MUTATION)}
-        if randomness.draws(lowered.graph):
-            saved[randomness.KEY] = randomness.initial_key()
-        symbols, signature = symbolic_dims(lowered), lowered.graph_signature
-        names = _arguments(lowered)
+        # A size of 1 is allowed if JAX can lower for it. Otherwise sizes are 2 or more, as PyTorch's tracing assumed.
+        for smallest in (1, 2) if lowered.constraints.ranges else (1,):
+            try:
+                return _export(lowered, target, platforms, symbolic_dims(lowered, smallest))
+            except _REFUSALS as error:
+                refusal = error
+    raise UnsupportedError(
+        f"JAX cannot export the program for {', '.join(platforms)}; try fewer platforms or static shapes, or run it "
+        f"with exjax.compile. {refusal}"
+    ) from refusal
 
-        def exported(*args: Any, **kwargs: Any) -> Any:
-            given, args = (args[0], args[1:]) if saved else ({}, args)
-            state = {name: jnp.where(given[RESUME], given[name], array) for name, array in saved.items()}
-            user_inputs = dict(zip(jax.tree.leaves(names), jax.tree.leaves((args, kwargs)), strict=True))
-            held = weights | state
-            inputs = [
-                value.type.value
-                if isinstance(value.type, FixedType)
-                else (user_inputs if spec.kind is InputKind.USER_INPUT else held)[spec.name]
-                for spec, value in zip(signature.input_specs, lowered.graph.inputs)
-            ]
-            ctx = target.context(Effects(state.get(randomness.KEY)))
-            outputs: dict[OutputKind, dict[Any, Any]] = {kind: {} for kind in OutputKind}
-            results = PolymorphicEvaluator(target, ctx, symbols=symbols).run(lowered.graph, *inputs)
-            for index, (spec, output) in enumerate(zip(signature.output_specs, results)):
-                outputs[spec.kind][spec.target or index] = None if output is None else jnp.asarray(output)
-            out = _nested(lowered.call.result, iter(outputs[OutputKind.USER_OUTPUT].values()))
-            state |= outputs[OutputKind.BUFFER_MUTATION] | {RESUME: np.True_} if saved else {}
-            if ctx.effects.key is not None:
-                state[randomness.KEY] = ctx.effects.key
-            extras = [extra for extra in (state, outputs[OutputKind.USER_INPUT_MUTATION]) if extra]
-            return (out, *extras) if extras else out
 
-        types = jax.tree.map(lambda name: lowered.user_inputs[name].tensor, names)
-        args, kwargs = jax.tree.map(lambda type: jax.ShapeDtypeStruct(shape_of(type, symbols), type.dtype), types)
-        if saved:
-            args = (saved | {RESUME: np.False_}, *args)
-        try:
-            return jax.export.export(jax.jit(exported), platforms=platforms)(*args, **kwargs)
-        except (ExecutionError, ValueError, TypeError, NotImplementedError) as error:
-            raise UnsupportedError(
-                f"JAX cannot export the program for {', '.join(platforms)}; try fewer platforms or static shapes, or "
-                f"run it with exjax.compile. {error}"
-            ) from error
+def _export(lowered: Program, target: Target, platforms: Sequence[str], symbols: dict[str, Any]) -> jax.export.Exported:
+    weights = {name: owned(weight) for name, weight in lowered.weights.items()}
+    saved = {name: weights[name] for name in lowered.mutated(OutputKind.BUFFER_MUTATION)}
+    if randomness.draws(lowered.graph):
+        saved[randomness.KEY] = randomness.initial_key()
+    signature, names = lowered.graph_signature, _arguments(lowered)
+
+    def exported(*args: Any, **kwargs: Any) -> Any:
+        given, args = (args[0], args[1:]) if saved else ({}, args)
+        state = {name: jnp.where(given[RESUME], given[name], array) for name, array in saved.items()}
+        user_inputs = dict(zip(jax.tree.leaves(names), jax.tree.leaves((args, kwargs)), strict=True))
+        held = weights | state
+        inputs = [
+            value.type.value
+            if isinstance(value.type, FixedType)
+            else (user_inputs if spec.kind is InputKind.USER_INPUT else held)[spec.name]
+            for spec, value in zip(signature.input_specs, lowered.graph.inputs)
+        ]
+        ctx = target.context(Effects(state.get(randomness.KEY)))
+        outputs: dict[OutputKind, dict[Any, Any]] = {kind: {} for kind in OutputKind}
+        results = PolymorphicEvaluator(target, ctx, symbols=symbols).run(lowered.graph, *inputs)
+        for index, (spec, output) in enumerate(zip(signature.output_specs, results)):
+            outputs[spec.kind][spec.target or index] = None if output is None else jnp.asarray(output)
+        out = _nested(lowered.call.result, iter(outputs[OutputKind.USER_OUTPUT].values()))
+        state |= outputs[OutputKind.BUFFER_MUTATION] | {RESUME: np.True_} if saved else {}
+        if ctx.effects.key is not None:
+            state[randomness.KEY] = ctx.effects.key
+        extras = [extra for extra in (state, outputs[OutputKind.USER_INPUT_MUTATION]) if extra]
+        return (out, *extras) if extras else out
+
+    types = jax.tree.map(lambda name: lowered.user_inputs[name].tensor, names)
+    args, kwargs = jax.tree.map(lambda type: jax.ShapeDtypeStruct(shape_of(type, symbols), type.dtype), types)
+    if saved:
+        args = (saved | {RESUME: np.False_}, *args)
+    return jax.export.export(jax.jit(exported), platforms=platforms)(*args, **kwargs)
 
 
 def _target(registry: Registry | None, platforms: Sequence[str], precision: str) -> Target:
-    """One graph serves all the platforms, so a kernel that is tuned for some of them is not chosen."""
+    """One graph serves all the platforms. Our kernels for "gpu" call libraries, which JAX refuses to serialize."""
     if not platforms or not all(platform in ("cpu", "cuda", "rocm", "tpu") for platform in platforms):
         raise InputError(f"platforms must be some of cpu, cuda, rocm and tpu, not {platforms}")
-    names = {target_for(None, platform).platform for platform in platforms}
-    return Target.of(registry, names.pop() if len(names) == 1 else "portable", precision)
+    return Target.of(registry, platforms[0] if len(platforms) == 1 else "portable", precision)
 
 
 def _check_exportable(program: Program) -> None:

@@ -83,7 +83,7 @@ class SymbolicDimManager:
         return lhs == rhs or (lhs, rhs) in ties or (rhs, lhs) in ties
 
     def resolve_reshape(self, shape: Sequence[Size], target: Sequence[Size]) -> tuple[Size, ...] | None:
-        """`target` with its -1 worked out; `None` where sizes are more than products, and so cannot be compared here."""
+        """`target` with its -1 worked out; `None` where sizes are more than products, and so cannot be compared."""
         have, want = self.factors(shape), self.factors([size for size in target if size != -1])
         if have is None or want is None:
             return None

@@ -81,7 +81,8 @@ class Drawing:
             weights = {inner for inner, outer in zip(graph.inputs, node.args["operands"]) if outer in self.weights}
             title = f"<b>{text(node.name)}</b> <small>one jax.jit of {len(graph.nodes)} nodes</small>"
             return _folding("delegate", title, Drawing(graph, weights, self.total).html(), is_open=True)
-        title = f"<b>{text(node.op.removeprefix('aten.').removesuffix('.default'))}</b> {text('.'.join(_path(node)[depth:]))}"
+        op, module = node.op.removeprefix("aten.").removesuffix(".default"), ".".join(_path(node)[depth:])
+        title = f"<b>{text(op)}</b> {text(module)}"
         title += " " + _listing([code(value.type) for value in node.inputs if value in self.weights])
         nested = "".join(
             f"<br>{text(name)}{Drawing(graph, (), self.total).html()}"
@@ -120,9 +121,8 @@ def _grid(boxes: list[_Box]) -> str:
         types = _listing([code(value.type) for value in box.gives])
         cells.append(box.html.replace(" class=", f' style="grid-row:{2 * index + 1}" class=', 1))
         if box is not boxes[-1]:
-            cells.append(
-                f'<div class="edge{" joined" * (index + 1 in takers[index])}" style="grid-row:{2 * index + 2}">{types}</div>'
-            )
+            kind = "edge joined" if index + 1 in takers[index] else "edge"
+            cells.append(f'<div class="{kind}" style="grid-row:{2 * index + 2}">{types}</div>')
         if far := sorted(takers[index] - {index + 1}):
             lane = next((n for n, end in enumerate(busy_until) if end <= index), _MAX_LANES - 1)
             busy_until[lane] = far[-1]

@@ -75,7 +75,7 @@ def _suits_cudnn(node: Node) -> bool:
 
 
 def compute_capability() -> float:
-    """0 without an NVIDIA GPU: JAX asks cuDNN for its version while tracing, so this path cannot be lowered elsewhere."""
+    """0 without an NVIDIA GPU: JAX asks cuDNN for its version while tracing, so it cannot be lowered elsewhere."""
     device = jax.devices()[0]
     return float(device.compute_capability) if "nvidia" in device.device_kind.lower() else 0
 

@@ -117,6 +117,8 @@ def _filtered(taps: Callable[[Resize], Taps], x: Array, resizes: list[Resize]) -
             positions, weights = taps(resize)
             if taps is not _linear_taps or len(resizes) != 2:  # only PyTorch's bilinear kernel keeps wide weights
                 weights = weights.astype(dtype).astype(x.dtype)
+                if taps is _linear_taps:  # the first weight is what the rounded second one leaves
+                    weights = abs(np.array([1, 0], x.dtype) - weights[:, 1:]).astype(dtype).astype(x.dtype)
             x = _weighted_sum(x, positions, weights, resize.axis)
         else:
             x = _fixed_point_sum(x, *taps(resize._replace(dtype=np.dtype(np.float64))), resize.axis)

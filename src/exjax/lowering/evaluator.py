@@ -45,7 +45,7 @@ class Evaluator:
                 results, order = self.call(node, env)
                 if len(results) != len(node.types):
                     raise ExecutionError(f"its kernel gave {len(results)} results, not {len(node.types)}")
-                results = [_conform(result, order, type) for result, type in zip(results, node.types)]
+                results = [_conform(node, result, order, type) for result, type in zip(results, node.types)]
         except ExjaxError as error:
             raise type(error)(f"{node!r}: {error.args[0]}") from error
         except Exception as error:
@@ -88,10 +88,11 @@ class Evaluator:
         return types[0].dim_order if can else ()
 
 
-def _conform(result: Any, order: Order, type: Type) -> Any:
+def _conform(node: Node, result: Any, order: Order, type: Type) -> Any:
     """The node's type rules: an in-place op, for one, keeps the dtype of the tensor that it writes."""
     if not isinstance(type, TensorType):
-        if isinstance(result, jax.core.Tracer):
+        # Under `jax.export`, a float or a bool that is computed from symbolic sizes is traced.
+        if isinstance(result, jax.core.Tracer) and (node.tensors or not node.op.startswith("operator.")):
             raise ExecutionError(f"its kernel gave a tensor, where the program has {type}")
         return result
     array = result if isinstance(result, jax.Array | np.ndarray) else cast(result, type.dtype)

@@ -51,20 +51,27 @@ def shape_of(type: TensorType, symbols: Mapping[str, Any]) -> tuple[Any, ...]:
     return tuple(_dim(type.shape[dim], symbols) for dim in type.dim_order)
 
 
-def symbolic_dims(program: Program) -> dict[str, Any]:
+def symbolic_dims(program: Program, smallest: int) -> dict[str, Any]:
     """One of JAX's dims for each symbol in the shapes of the inputs, all in one scope that holds the constraints."""
     types = [value.type for value in program.user_inputs.values()]
     known = {name for type in types if isinstance(type, TensorType) for size in type.shape for name in symbols_of(size)}
-    constraints: dict[str, None] = {}
-    rewritten: set[str] = set()
     conditions = [c for c in dict.fromkeys(_conditions(program)) if symbols_of(c) and symbols_of(c) <= known]
-    for condition in [*(_lower_bound(name, conditions) for name in sorted(known)), *conditions]:
+    implied = [*conditions, *(Expr("!=", (factor, 0)) for condition in conditions for factor in _divisors(condition))]
+    constraints = dict.fromkeys(f"{name} >= {_lower_bound(name, implied, smallest)}" for name in sorted(known))
+
+    def dims() -> dict[str, Any]:
+        scope = jax.export.SymbolicScope(list(constraints))
+        return {name: to_jax_size(symbol(name), scope) for name in known}
+
+    bounded = dims()
+    rewritten: set[str] = set()
+    for condition in conditions:
         try:
-            constraints.update(dict.fromkeys(_constraints(condition, rewritten)))
+            # JAX's syntax has only sums of products, so its own dims multiply an expression out.
+            constraints.update(dict.fromkeys(_constraints(condition, lambda size: str(_dim(size, bounded)), rewritten)))
         except _Inexpressible:
             warnings.warn(f"the export will not check that {condition}: JAX cannot express it", stacklevel=3)
-    scope = jax.export.SymbolicScope(list(constraints))
-    return {name: to_jax_size(symbol(name), scope) for name in known}
+    return dims()
 
 
 def _conditions(program: Program) -> Iterator[Any]:
@@ -82,7 +89,15 @@ def _conditions(program: Program) -> Iterator[Any]:
             yield from (Expr(">=", (size, 1)) for size in node.output.tensor.shape[2:])
 
 
-def _lower_bound(name: str, conditions: list[Expr]) -> Expr:
+def _divisors(size: Any, divides: bool = False) -> Iterator[Expr]:
+    """The factors of whatever `size` divides by."""
+    if isinstance(size, Expr) and not size.name:
+        yield from [size] * (divides and size.op != "*")
+        for index, operand in enumerate(size.args):
+            yield from _divisors(operand, divides if size.op == "*" else size.op in ("//", "%") and index == 1)
+
+
+def _lower_bound(name: str, conditions: list[Expr], smallest: int) -> int:
     """JAX reasons better from a plain bound than from the conditions that imply it."""
     own = [condition for condition in conditions if symbols_of(condition) == {name}]
 
@@ -92,7 +107,7 @@ def _lower_bound(name: str, conditions: list[Expr]) -> Expr:
         except (ArithmeticError, TypeError, ValueError):
             return False
 
-    return Expr(">=", (symbol(name), next(filter(allows, range(1, _LARGEST_BOUND)), 1)))
+    return next(filter(allows, range(smallest, _LARGEST_BOUND)), smallest)
 
 
 def _meaning(argument: Argument) -> Any:
@@ -103,23 +118,21 @@ def _meaning(argument: Argument) -> Any:
     return argument.type.expr if isinstance(argument.type, ScalarType) else None
 
 
-def _constraints(condition: Expr, rewritten: set[str]) -> list[str]:
+def _constraints(condition: Expr, text: Callable[[Any], str], rewritten: set[str]) -> list[str]:
     """JAX takes an equality as a rule that rewrites its left side, once for each term: `rewritten` has these terms."""
     match condition.op, condition.args:
         case "and", facts:
-            return [text for fact in facts if isinstance(fact, Expr) for text in _constraints(fact, rewritten)]
+            return [c for fact in facts if isinstance(fact, Expr) for c in _constraints(fact, text, rewritten)]
         case (
             ("==", (Expr("%", (_, int())) as term, 0 as rhs) as sides)
             | ("==", (Expr("*", (int(), Expr("//", (_, int())) as term)), rhs) as sides)
             | ("==", (rhs, Expr("*", (int(), Expr("//", (_, int())) as term))) as sides)
-        ) if (
-            (text := _text(term)).startswith(("mod(", "floordiv(")) and text not in rewritten and text not in _text(rhs)
-        ):
-            rewritten.add(text)
-            return [f"{_text(sides[sides[0] is rhs])} == {_text(rhs)}"]
+        ) if (left := text(term)).startswith(("mod(", "floordiv(")) and left not in rewritten and left not in text(rhs):
+            rewritten.add(left)
+            return [f"{text(sides[sides[0] is rhs])} == {text(rhs)}"]
         case "==", (a, b):
-            return [f"{_text(a)} >= {_text(b)}", f"{_text(a)} <= {_text(b)}"]
-    return [f"{_text(_slack(condition))} >= 0"]
+            return [f"{text(a)} >= {text(b)}", f"{text(a)} <= {text(b)}"]
+    return [f"{text(_slack(condition))} >= 0"]
 
 
 def _slack(condition: Any) -> Any:
@@ -142,12 +155,6 @@ def _slack(condition: Any) -> Any:
         case "and" | "or" as op, facts:
             return Expr("min" if op == "and" else "max", tuple(map(_slack, facts)))
     raise _Inexpressible
-
-
-def _text(size: Any) -> str:
-    """In JAX's syntax, which has no parentheses and only sums of products: its own dims multiply them out."""
-    scope = jax.export.SymbolicScope()
-    return str(_dim(size, {name: to_jax_size(symbol(name), scope) for name in symbols_of(size)}))
 
 
 def _dim(size: Any, symbols: Mapping[str, Any]) -> Any:

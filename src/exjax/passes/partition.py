@@ -11,7 +11,7 @@ from exjax_ir.types import TensorType
 
 
 def partition(program: Program, target: Target) -> Program:
-    """Every node goes to the earliest stage that it can, which gives the fewest delegates. Odd stages run on the host."""
+    """Each node goes to its earliest stage, which gives the fewest delegates. Odd stages run on the host."""
     graph = program.graph
     stage_of: dict[Node | None, int] = {None: 0}
     stages: dict[int, list[Node]] = defaultdict(list)

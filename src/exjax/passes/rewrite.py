@@ -15,7 +15,7 @@ from exjax_ir.program import InputKind, InputSpec, OutputKind, Program
 from exjax_ir.schema import has_tag
 from exjax_ir.types import TensorType
 
-# Gets a node whose arguments are already values of the new graph. Returns what stands for its results, or None to keep it.
+# Gets a node whose arguments are values of the new graph. Returns what stands for its results, or None to keep it.
 Rule = Callable[["Rewriter", Node], Value | Sequence[Argument] | None]
 
 

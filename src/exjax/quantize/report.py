@@ -8,7 +8,7 @@ from exjax_ir.errors import printable
 
 
 class LayerReport(NamedTuple):
-    """`error` is the mean relative error of the layer's result for a token or a pixel; `None` if nothing measured it."""
+    """`error` is the mean relative error of the layer's result for a token or a pixel; `None` without samples."""
 
     name: str
     op: str

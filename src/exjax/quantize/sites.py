@@ -125,7 +125,7 @@ def connected(program: Program, sites: Iterable[Site]) -> list[Site]:
 
 
 def _is_skipped(site: Site, origins: Mapping[Value, Value], skip: Collection[str]) -> bool:
-    """A weight's own name counts too: a file may keep no module paths, and a node may lie outside its weight's module."""
+    """A weight's name counts too: a file may keep no module paths, and a node may lie outside its module."""
     paths = [site.node.source.module, *(origins[weight].name for weight in site.weights)]
     return any(path == module or path.startswith(f"{module}.") for path in paths for module in skip)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import re
 import tempfile
@@ -73,7 +74,7 @@ def by_node(run: CompiledProgram, spans: list[Span], calls: int) -> list[NodePro
         [(s.start, 1, i) for i, s in enumerate(spans)] + [(s.start + s.seconds, 2, i) for i, s in enumerate(spans)]
     )
     active: set[int] = set()
-    for (time, _, index), (next_time, _, _) in zip(edges, edges[1:]):
+    for (time, _, index), (next_time, _, _) in itertools.pairwise(edges):
         active ^= {index}
         for running in active:
             seconds[spans[running].node] += (next_time - time) / len(active) / calls

@@ -34,7 +34,7 @@ def to_jax(
     `params` and `state` hold the parameters and the buffers as PyTorch does, by its names. The new value of an input
     that the program mutates is added to the returned state. Kernels are chosen for `platform`, by default JAX's own.
     """
-    target = target_for(registry, platform or jax.default_backend(), precision)
+    target = _target(registry, platform or jax.default_backend(), precision)
     lowered = run_passes(program, target, TO_JAX)
     check_pure(lowered.graph, target)
     params, state = (_arrays(program, kind) for kind in (InputKind.PARAMETER, InputKind.BUFFER))
@@ -75,7 +75,7 @@ def to_jax(
     return apply, params, state
 
 
-def target_for(registry: Registry | None, platform: str, precision: str = "highest") -> Target:
+def _target(registry: Registry | None, platform: str, precision: str) -> Target:
     """Kernels know a platform by the name that its devices give, which is "gpu" for every vendor's."""
     if platform not in ("cpu", "gpu", "cuda", "rocm", "tpu", jax.default_backend()):
         raise InputError(f"a platform is one of cpu, cuda, rocm and tpu, not {platform!r}")
