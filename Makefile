@@ -3,7 +3,7 @@ BIN = .venv/bin
 # Options for the target's own command, as in: make bench ARGS="--offline --batch 1"
 ARGS ?=
 
-.PHONY: demo test lint test-slow conformance executorch-suite fuzz bench bench-overheads bench-training notebook ops-list schemas
+.PHONY: demo test lint test-slow conformance executorch-suite fuzz bench bench-overheads bench-training bench-quantization notebook ops-list schemas
 
 demo: .venv-demo/installed
 	.venv-demo/bin/python examples/digits/demo.py
@@ -37,6 +37,9 @@ bench-overheads: .venv/installed
 
 bench-training: .venv/installed
 	$(BIN)/python -m benchmarks.training $(ARGS)
+
+bench-quantization: .venv/installed
+	$(BIN)/python -m benchmarks.quantization $(ARGS)
 
 notebook: .venv/installed
 	$(BIN)/pip install -q jupyterlab

@@ -8,7 +8,7 @@ CACHE = Path(__file__).parent.parent / ".cache/models"
 CNNS = ("resnet50", "mobilenetv2")
 TRANSFORMERS = ("vit", "minilm", "distilgpt2")
 MODELS = (*CNNS, *TRANSFORMERS)
-DECODER = "smollm2"
+DECODER, DECODER_SOURCE = "smollm2", "HuggingFaceTB/SmolLM2-135M-Instruct"
 TOKENS = 128
 NEW_TOKENS = 32
 
@@ -61,7 +61,7 @@ def build_decoder():
     import torch
     import transformers as hf
 
-    model = hf.AutoModelForCausalLM.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct", dtype=torch.float32).eval()
+    model = hf.AutoModelForCausalLM.from_pretrained(DECODER_SOURCE, dtype=torch.float32).eval()
 
     class Decoder(torch.nn.Module):
         def __init__(self):

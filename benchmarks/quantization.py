@@ -14,6 +14,7 @@ import numpy as np
 
 import exjax
 from benchmarks import models
+from benchmarks.prepare import Case, prepare
 
 SCHEMES = ("int8", "int8-dynamic", "int8-weights", "int4-weights")
 DIGITS = Path(__file__).parent.parent / "examples/digits"
@@ -67,9 +68,7 @@ def cosines(a, b):
 
 def exported(name):
     if not models.path(name, ".pt2").exists():
-        from benchmarks.prepare import prepare
-
-        prepare(name, 1, True, [".pt2"])
+        prepare(Case(name), [".pt2"])
     return exjax.load(models.path(name, ".pt2"))
 
 
@@ -125,12 +124,7 @@ def resnet50():
 def smollm2():
     from tokenizers import Tokenizer
 
-    path = models.CACHE / "smollm2.pt2"
-    if not path.exists():
-        from examples.export_smollm2 import export
-
-        export(path)
-    tokenizer, program = Tokenizer.from_file(str(path.with_suffix(".tokenizer.json"))), exjax.load(path)
+    tokenizer, program = Tokenizer.from_pretrained(models.DECODER_SOURCE), exported(models.DECODER)
     seen, test = (tokenizer.encode("\n\n".join(texts[:20])).ids for texts in paragraphs())
 
     def steps(ids):

@@ -22,7 +22,7 @@ _PARAMETER = re.compile(
     r"(?P<type>\w+)(?:\((?P<alias>[^)]*)\))?(?P<suffix>\S*)(?: (?P<name>\w+)(?:=(?P<default>.*))?)?"
 )
 # Enums print their defaults as the numbers of PyTorch's C++ core.
-_ENUM_DEFAULTS = {
+_ENUM_DEFAULTS: dict[str, dict[int, Any]] = {
     "ScalarType": {4: np.dtype("int64"), 6: np.dtype("float32")},
     "MemoryFormat": {0: "contiguous_format"},
     "Layout": {0: "strided"},

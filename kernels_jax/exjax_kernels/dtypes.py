@@ -79,7 +79,7 @@ def compute_type(dtype: Any) -> np.dtype:
     return np.dtype(np.float32 if is_inexact(dtype) and np.dtype(dtype).itemsize < 4 else dtype)
 
 
-def cast(operand: Operand, dtype: Any) -> Array:
+def cast(operand: Operand | np.ndarray, dtype: Any) -> Array:
     """A C-style cast of an array or a Python scalar; the result is never weakly typed."""
     dtype = canonical(dtype)
     if isinstance(operand, Scalar):

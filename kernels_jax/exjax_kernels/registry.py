@@ -161,4 +161,4 @@ kernel = default_registry.register
 
 def keys(dtypes: Iterable[Any], *signatures: Sequence[Sequence[int]]) -> list[KernelKey]:
     """A key for each dtype and each signature, which gives the dim order of every tensor argument."""
-    return [KernelKey(TensorMeta(dtype, order) for order in orders) for dtype in dtypes for orders in signatures]
+    return [KernelKey(TensorMeta(dtype, tuple(order)) for order in orders) for dtype in dtypes for orders in signatures]

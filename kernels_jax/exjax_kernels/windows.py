@@ -34,7 +34,7 @@ class Window(NamedTuple):
     stride: int
     padding: int
     dilation: int
-    count: int
+    count: int  # type: ignore[assignment]
 
     def starts(self) -> Table:
         return namespace(*self).arange(self.count, dtype=index_dtype()) * self.stride - self.padding

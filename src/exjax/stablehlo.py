@@ -81,7 +81,7 @@ def _export(lowered: Program, target: Target, platforms: Sequence[str], symbols:
         for index, (spec, output) in enumerate(zip(signature.output_specs, results)):
             outputs[spec.kind][spec.target or index] = None if output is None else jnp.asarray(output)
         out = _nested(lowered.call.result, iter(outputs[OutputKind.USER_OUTPUT].values()))
-        state |= outputs[OutputKind.BUFFER_MUTATION] | {RESUME: np.True_} if saved else {}
+        state |= outputs[OutputKind.BUFFER_MUTATION] | {RESUME: jnp.asarray(True)} if saved else {}
         if ctx.effects.key is not None:
             state[randomness.KEY] = ctx.effects.key
         extras = [extra for extra in (state, outputs[OutputKind.USER_INPUT_MUTATION]) if extra]

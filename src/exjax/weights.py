@@ -84,7 +84,7 @@ def place(weight: Any, where: Any = None) -> jax.Array:
     if isinstance(where, jax.sharding.NamedSharding) and not _can_reshard(weight, where):
         # Each device gets only its shard, and each process reads only the shards of its own devices.
         whole = np.asarray(weight)
-        return jax.make_array_from_callback(whole.shape, where, lambda index: owned(whole[(*index, ...)]))  # type: ignore[misc]
+        return jax.make_array_from_callback(whole.shape, where, lambda index: owned(whole[(*index, ...)]))  # type: ignore[arg-type, misc]
     return jax.device_put(weight if isinstance(weight, jax.Array) else owned(weight), where)
 
 

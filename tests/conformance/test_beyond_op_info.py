@@ -109,3 +109,16 @@ def test_products_with_int8_weights():
 def test_quantized_cast():
     result = kernel("quantized_decomposed.convert_element_type.no_fuse")(jnp.array([1.75, -1.75]), np.dtype("int32"))
     np.testing.assert_array_equal(result, np.array([1, -1], np.int32), strict=True)
+
+
+def test_a_storage_offset_is_pytorchs_or_refused():
+    def fixed(x):
+        return x + aten.sym_storage_offset.default(x[2])
+
+    def from_data(x, row):
+        torch._check((index := row.item()) >= 0)
+        torch._check(index < 3)
+        return x + aten.sym_storage_offset.default(x[index])
+
+    assert_matches_torch(fixed, torch.ones(3, 4))
+    assert_matches_torch(from_data, torch.ones(3, 4), torch.tensor(2))

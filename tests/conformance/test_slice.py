@@ -5,9 +5,10 @@ from functools import partial, wraps
 from pathlib import Path
 
 import pytest
+import torch
 
 from exjax import UnsupportedError
-from exjax_ir.schema import find_schema
+from exjax_ir.schema import find_schema, functional_schema
 from exjax_kernels.call import call_kernel
 from exjax_kernels.context import Context
 from exjax_kernels.registry import default_registry
@@ -47,6 +48,15 @@ def test_every_registered_op_is_exercised():
     ops = [op for op in sorted(default_registry.names()) if not re.fullmatch("|".join(REACHED_INDIRECTLY), op)]
     untested = [op for op in ops if not functions_of(op) & (in_slice | named)]
     assert not untested, "add samples to extra_other.py, then run `python -m tests.conformance record` and `slice`"
+
+
+def test_every_core_overload_has_a_kernel():
+    names = (name.removeprefix("aten::").partition(".") for name in torch._C._dispatch_get_all_op_names())
+    packets = {getattr(torch.ops.aten, stem, None) for stem in [*dir(torch.ops.aten), *(stem for stem, _, _ in names)]}
+    overloads = [getattr(p, name) for p in packets if hasattr(p, "overloads") for name in p.overloads()]
+    core = [find_schema(str(op)) for op in overloads if torch.Tag.core in op.tags]
+    assert len(core) == 193
+    assert {(functional_schema(schema) or schema).op for schema in core} - default_registry.names() == set()
 
 
 def test_every_kernel_can_be_called_with_the_arguments_of_its_schema():

@@ -90,7 +90,10 @@ def test_a_cnn_runs_in_bytes_from_end_to_end(decomposed):
 
 
 def test_int4_filters_and_recurrent_weights():
-    for model, x, tolerance in (Residual().eval(), torch.randn(1, 32, 4, 4), 0.15), (nn.GRU(64, 64), torch.randn(3, 64), 0.2):
+    for model, x, tolerance in (
+        (Residual().eval(), torch.randn(1, 32, 4, 4), 0.15),
+        (nn.GRU(64, 64), torch.randn(3, 64), 0.2),
+    ):
         program = exjax.from_torch(model, (x,))
         run = exjax.compile(exjax.quantize(program, None, "int4-weights"))
         assert error(run(x)[0], model(x)[0]) < tolerance
@@ -149,7 +152,10 @@ def test_calibration_carries_state_and_changes_nothing():
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64])
 def test_other_float_types(dtype):
-    model, x = nn.Sequential(nn.Conv1d(16, 4, 1), nn.ReLU(), nn.Linear(32, 8)).to(dtype), torch.randn(2, 16, 32, dtype=dtype)
+    model, x = (
+        nn.Sequential(nn.Conv1d(16, 4, 1), nn.ReLU(), nn.Linear(32, 8)).to(dtype),
+        torch.randn(2, 16, 32, dtype=dtype),
+    )
     out = exjax.compile(exjax.quantize(exjax.from_torch(model, (x,)), [(x,)]))(x)
     assert f"torch.{out.dtype}" == str(dtype) and error(out, model(x)) < 0.03
 

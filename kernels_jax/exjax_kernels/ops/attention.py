@@ -31,7 +31,7 @@ def attention(
         scale = max(query.shape[-1], 1) ** -0.5
     scores = _per_group(_scores, widen(query) * scale, widen(key), enable_gqa, ctx)
     if is_causal:
-        scores = jnp.where(jnp.tri(*scores.shape[-2:], dtype=bool), scores, -jnp.inf)
+        scores = jnp.where(jnp.tri(scores.shape[-2], scores.shape[-1], dtype=bool), scores, -jnp.inf)
     if attn_mask is not None:
         scores = jnp.where(attn_mask, scores, -jnp.inf) if attn_mask.dtype == bool else scores + widen(attn_mask)
     # A row that is wholly masked gives zeros, as in PyTorch, not NaN.

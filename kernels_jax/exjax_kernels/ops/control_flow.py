@@ -76,7 +76,7 @@ def while_loop_on_host(cond_fn: Body, body_fn: Body, carried_inputs: Values, add
 def scan(combine_fn: Body, init: Values, xs: Values, additional_inputs: Values, ctx: Context) -> Values:
     body = ctx.threaded(combine_fn)
 
-    def step(loop: tuple[Any, Values], items: Values) -> tuple[tuple[Any, Values], Values]:
+    def step(loop: Any, items: Any) -> tuple[Any, Values]:
         effects, results = body(loop[0], *loop[1], *items, *additional_inputs)
         return (effects, results[: len(init)]), results[len(init) :]
 

@@ -24,7 +24,7 @@ def diagonal(A: Array) -> Array:
 
 
 def identity(A: Array) -> Array:
-    return jnp.broadcast_to(jnp.eye(*A.shape[-2:], dtype=A.dtype), A.shape)
+    return jnp.broadcast_to(jnp.eye(A.shape[-2], A.shape[-1], dtype=A.dtype), A.shape)
 
 
 def nothing(dtype: np.dtype) -> Array:

@@ -24,7 +24,7 @@ class Resize(NamedTuple):
 
     axis: int
     length: int
-    count: int
+    count: int  # type: ignore[assignment]
     factor: float | None
     align_corners: bool
     dtype: np.dtype

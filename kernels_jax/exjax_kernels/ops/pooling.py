@@ -2,8 +2,9 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -215,7 +216,7 @@ def adaptive_avg_pool2d_backward(grad_output: Array, self: Array) -> Array:
     return jax.vjp(lambda x: adaptive_avg_pool(x, grad_output.shape[-2:]), self)[1](grad_output)[0]
 
 
-for _name, _fn, _ranks in [
+_POOLS: list[tuple[str, Callable[..., Any], tuple[int, ...]]] = [
     ("max_pool{}d", max_pool, (1, 2, 3)),
     ("max_pool{}d_with_indices", max_pool_with_indices, (1, 2, 3)),
     ("adaptive_max_pool{}d", adaptive_max_pool, (1, 2, 3)),
@@ -223,7 +224,8 @@ for _name, _fn, _ranks in [
     ("avg_pool{}d", avg_pool, (1, 2, 3)),
     ("adaptive_avg_pool{}d", adaptive_avg_pool, (1, 2, 3)),
     ("_adaptive_avg_pool{}d", adaptive_avg_pool, (2, 3)),
-]:
+]
+for _name, _fn, _ranks in _POOLS:
     for _rank in _ranks:
         kernel(f"aten.{_name.format(_rank)}.default")(partial(_fn, rank=_rank))
 

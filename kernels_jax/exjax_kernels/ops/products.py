@@ -72,7 +72,8 @@ def mv(self: Array, vec: Array, ctx: Context) -> Array:
 
 @kernel("aten.outer.default", "aten.ger.default")
 def outer(self: Array, vec2: Array) -> Array:
-    return jnp.outer(*promote(self, vec2))
+    self, vec2 = promote(self, vec2)
+    return jnp.outer(self, vec2)
 
 
 @kernel("aten.kron.default")

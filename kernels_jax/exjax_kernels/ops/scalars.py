@@ -46,7 +46,8 @@ def _by_position(fn: Callable[..., Any]) -> Callable[..., Any]:
     return lambda **args: fn(*args.values())
 
 
-for _name, _fn in {**_BINARY, **_UNARY, "ite": FUNCTIONS["where"]}.items():
+_OPERATORS: dict[str, Callable[..., Any]] = {**_BINARY, **_UNARY, "ite": FUNCTIONS["where"]}
+for _name, _fn in _OPERATORS.items():
     kernel(f"operator.{_name}")(_by_position(_fn))
 
 
@@ -64,6 +65,12 @@ def numel(self: Array) -> int:
 def stride(self: Array, dim: int) -> int:
     """A JAX array has no strides, so it answers as a contiguous tensor. The importer refuses any other."""
     return math.prod(jax.core.max_dim(size, 1) for size in self.shape[dim % self.ndim + 1 :])
+
+
+@kernel("aten.sym_storage_offset.default")
+def storage_offset(self: Array, ctx: Context) -> int | None:
+    """Where it is static, the export left a node without a result. Otherwise the importer refuses all but 0."""
+    return 0 if ctx.node is None or ctx.node.types else None
 
 
 @kernel("aten.sym_is_contiguous.default")

@@ -27,7 +27,8 @@ def read_leaves(program: Program, paths: Sequence[Path]) -> list[Any]:
         if twice := named.keys() & arrays.keys():
             raise InputError(f"{path} gives {', '.join(twice)} a second time")
         named |= arrays
-    leaves, wanted = [], input_names(program)
+    leaves: list[Any] = []
+    wanted = input_names(program)
     for name, (graph_name, value) in zip(wanted, program.user_inputs.items()):
         leaf = named.pop(name) if name in named else named.pop(graph_name, None)
         if leaf is None and isinstance(value.type, FixedType):

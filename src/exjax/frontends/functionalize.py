@@ -23,7 +23,7 @@ _WRITES_STATISTICS = {
     "aten._batch_norm_impl_index.default": "training",
     "aten.instance_norm.default": "use_input_stats",
 }
-_READS_STRIDES = ("aten.sym_stride.int", "aten.sym_is_contiguous.default")
+_READS_STRIDES = ("aten.sym_stride.int", "aten.sym_is_contiguous.default", "aten.sym_storage_offset.default")
 _READS_STORAGE = ("aten.as_strided.default", "aten.as_strided_copy.default", "aten.as_strided_scatter.default")
 
 
@@ -87,7 +87,7 @@ class Functionalizer:
         if schema.written:
             return self._call_writing(schema, args, results, name)
         if op in _READS_STRIDES and any(isinstance(type, ScalarType) for type, _ in results):
-            _require_contiguous(op, args)
+            _require_plain_memory(op, args)
         if op in _READS_STORAGE:
             return self._call_on_storage(schema, args, results, name)
         variables = self._add_with_views(schema, args, results, name)
@@ -176,8 +176,15 @@ class Functionalizer:
         return self._add("aten.permute.default", {"self": updated, "dims": back}, results, name)
 
 
-def _require_contiguous(op: str, args: Mapping[str, Any]) -> None:
-    runs = args["self"].strides and args["self"].strides.runs()
+def _require_plain_memory(op: str, args: Mapping[str, Any]) -> None:
+    strides = args["self"].strides
+    if "offset" in op:
+        if not strides or strides.offset != 0:
+            raise UnsupportedError(
+                f"{op} asks where a view starts in memory, which depends on data; call .clone() first"
+            )
+        return
+    runs = strides and strides.runs()
     if runs is None or [stride for _, stride in runs] not in ([], [1]) or "channels" in str(args.get("memory_format")):
         raise UnsupportedError(f"{op} asks about memory that is not known to be contiguous; call .contiguous() first")
 

@@ -14,7 +14,7 @@ from exjax.frontends.serde import Json
 from exjax.frontends.trees import read_call
 from exjax_ir.builder import ProgramBuilder
 from exjax_ir.errors import FormatError, UnsupportedError
-from exjax_ir.graph import Value
+from exjax_ir.graph import Argument, Value
 from exjax_ir.program import InputKind, InputSpec, OutputKind, Program
 
 _WEIGHT_KINDS = {
@@ -90,7 +90,8 @@ def _import(exported: Json, specs: list[InputSpec], weights: Mapping[str, np.nda
     kinds = {InputKind.BUFFER: OutputKind.BUFFER_MUTATION, InputKind.USER_INPUT: OutputKind.USER_INPUT_MUTATION}
     written = {spec: variable.value for spec, variable in inputs.items() if variable.version}
     outputs += [(value, kinds[spec.kind], spec.name) for spec, value in written.items() if spec.kind in kinds]  # type: ignore[misc]
-    builder.output(*([output[column] for output in outputs] for column in range(3)))
+    columns: list[list[Argument]] = [[output[column] for output in outputs] for column in range(3)]
+    builder.output(*columns)
     call = read_call(module)
     program = builder.get_program(call, read_constraints(exported, call, input_types))
     return program, {spec.name for spec in written if _is_weight(spec)}

@@ -45,6 +45,7 @@ def _tree(spec: Json, fields: Mapping[str, list[str]], depth: int = 0) -> Tree:
     if name is None:
         return Tree()
     children = tuple(_tree(child, fields, depth + 1) for child in spec["children_spec"])
+    keys: Sequence[str | int] | None
     if name == "collections.namedtuple":
         kind, keys, name = "namedtuple", fields.get(context), context
     else:

@@ -27,7 +27,8 @@ EXACT_OPTIONS = {"xla_allow_excess_precision": False}
 
 def fold_constants(program: Program, target: Target) -> Program:
     graph, weights = program.graph, constant_weights(program)
-    constant, foldable = set(weights), {}
+    constant = set(weights)
+    foldable: dict[Node, None] = {}
     for node in graph.nodes:
         if constant.issuperset(node.inputs) and _worth_folding(node, target):
             foldable[node] = None
@@ -35,7 +36,7 @@ def fold_constants(program: Program, target: Target) -> Program:
     needed = {*values_in(graph.outputs), *(v for node in graph.nodes if node not in foldable for v in node.inputs)}
 
     compiled: dict[Any, Callable[..., list[Any]]] = {}
-    folded = {}
+    folded: dict[Value, Any] = {}
     for nodes in progress(_components(foldable), "Preparing weights"):
         outputs = [value for node in nodes for value in node.outputs if value in needed]
         part, operands = extract(nodes, outputs)

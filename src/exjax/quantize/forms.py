@@ -15,7 +15,7 @@ from exjax.passes.rewrite import Rewriter, constant_weights, with_graph
 from exjax.quantize.sites import Kind, Site
 from exjax.quantize.weights import GROUP_SIZE, Weights
 from exjax.weights import owned
-from exjax_ir.graph import Node, Value, map_args
+from exjax_ir.graph import Argument, Node, Value, map_args
 from exjax_ir.program import InputKind, Program
 from exjax_ir.types import TensorType
 
@@ -143,7 +143,7 @@ class FormWriter(Rewriter):
         type = weight.tensor
         if axis and type.rank == 2:
             type, axis = type.with_shape(type.shape[::-1]), 0
-        args = {"scales": scales, "zero_points": zero_points, "dtype": _INT8}
+        args: dict[str, Argument] = {"scales": scales, "zero_points": zero_points, "dtype": _INT8}
         if zero_points is None:
             return self.add(
                 PER_CHANNEL,
@@ -165,7 +165,7 @@ class FormWriter(Rewriter):
     def _held(self, weight: Value, bits: int) -> Value:
         """Which axis has the output channels is not known, so past a matrix the longest one gets the scales."""
         shape = weight.tensor.shape
-        return self._dequantized(weight, 0 if len(shape) == 2 else int(np.argmax(shape)), bits)
+        return self._dequantized(weight, 0 if len(shape) == 2 else int(np.argmax(np.array(shape))), bits)
 
     def _embedding(self, node: Node, weight: Value, bits: int) -> Value:
         integers, scales, zero_points = self._stored(weight, 0, bits)

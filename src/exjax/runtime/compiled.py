@@ -48,10 +48,10 @@ def compile(
     """
     if mesh is not None or rules is not None:
         device = first_device(mesh, rules, device)
-    device = find_device(device)
-    options = Options(Target.of(registry, device.platform, precision), device)
+    chosen = find_device(device)
+    options = Options(Target.of(registry, chosen.platform, precision), chosen)
     tuner = Tuner.of(tune)
-    with jax.enable_x64(True), jax.default_device(device):
+    with jax.enable_x64(True), jax.default_device(chosen):
         if mesh is not None:
             with jax.set_mesh(None):
                 lowered, placement = lower_for_mesh(program, options.target, mesh, rules or {})

@@ -55,7 +55,8 @@ def trace(run: CompiledProgram, call: Callable[[], Any], calls: int) -> list[Spa
         data = jax.profiler.ProfileData.from_serialized_xspace(next(Path(folder).rglob("*.xplane.pb")).read_bytes())
     owners = {name: node for _, executable in _executables(run) for name, node in _owners(executable).items()}
     events = [event for plane in data.planes for line in plane.lines for event in line.events]
-    spans, started = [], {}
+    spans: list[Span] = []
+    started: dict[str, int] = {}
     for event in sorted(events, key=lambda event: event.start_ns):
         if (operation := dict(event.stats).get("hlo_op")) in owners:
             started[operation] = len(spans)
@@ -78,7 +79,9 @@ def by_node(run: CompiledProgram, spans: list[Span], calls: int) -> list[NodePro
         active ^= {index}
         for running in active:
             seconds[spans[running].node] += (next_time - time) / len(active) / calls
-    work = {node: cost for region, executable in _executables(run) for node, cost in _work(region, executable, seconds)}
+    work: dict[Node | None, tuple[float, int]] = {
+        node: cost for region, executable in _executables(run) for node, cost in _work(region, executable, seconds)
+    }
     profiles = [NodeProfile(node, time, *work.get(node, (0, 0))) for node, time in seconds.items()]
     return sorted(profiles, key=lambda profile: -profile.seconds)
 

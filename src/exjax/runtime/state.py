@@ -72,6 +72,6 @@ class StateSnapshot(dict[str, Any]):
 
 jax.tree_util.register_pytree_node(
     StateSnapshot,
-    lambda state: (list(state.values()), tuple(state)),
+    lambda state: (list(state.values()), tuple(state)),  # type: ignore[arg-type, return-value]
     lambda names, values: dict(zip(names, values)),  # type: ignore[arg-type, return-value]
 )

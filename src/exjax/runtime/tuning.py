@@ -71,7 +71,7 @@ class Tuner:
         platform = options.target.platform
         names = dict.fromkeys([xla_flags.default(graph, platform), *xla_flags.candidates(platform)])
         best, executable = self._fastest(graph, [replace(options, flags=name) for name in names], args, "Tuning XLA")
-        variants = {}
+        variants: dict[str, str] = {}
         for nodes in progress(_alike(executable, best), "Tuning kernels"):
             if time.monotonic() < self._deadline:
                 part, operands = extract(nodes[:1], nodes[0].outputs)
@@ -94,7 +94,7 @@ class Tuner:
                     executable = Executable(graph, trials[index], args)
                     if all(map(_agrees, executable.run(*args), expected)):
                         executables[index] = executable
-        times = defaultdict(list)
+        times: dict[int, list[float]] = defaultdict(list)
         for _ in range(_ROUNDS):
             if len(executables) > 1 and time.monotonic() < self._deadline:
                 for index, executable in executables.items():

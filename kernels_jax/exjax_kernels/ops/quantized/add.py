@@ -8,7 +8,6 @@ import numpy as np
 from jax import Array, lax
 
 from exjax_kernels.channels_last import NHWC
-from exjax_kernels.dtypes import Scalar
 from exjax_kernels.ops.quantized.affine import dequantize_per_tensor, quantize_per_tensor, quantized, settled
 from exjax_kernels.ops.quantized.layers import BYTES
 from exjax_kernels.registry import FALLBACK, kernel, keys
@@ -35,5 +34,5 @@ kernel(*quantized("add_relu"))(partial(add, relu=True))
 
 
 @kernel(*quantized("add.scalar"))
-def add_scalar(qa: Array, a_scale: float, a_zero_point: int, b: Scalar, out_dtype: Any, **args: Any) -> Array:
+def add_scalar(qa: Array, a_scale: float, a_zero_point: int, b: float, out_dtype: Any, **args: Any) -> Array:
     return _requantize(settled(dequantize_per_tensor(qa, a_scale, a_zero_point)) + np.float32(b), out_dtype, args)

@@ -29,7 +29,8 @@ def average(pool: Callable[..., Array], self: Array, scale: float, zero_point: i
     return quantize_per_tensor(pool(cast(self, np.float32) - zero_point, **args) * scale, *output)
 
 
-for _op, _pool in {"avg_pool2d": avg_pool, "adaptive_avg_pool2d": adaptive_avg_pool}.items():
+_POOLS: dict[str, Callable[..., Array]] = {"avg_pool2d": avg_pool, "adaptive_avg_pool2d": adaptive_avg_pool}
+for _op, _pool in _POOLS.items():
     kernel(f"exjax.quantized_{_op}")(partial(average, _pool))
     kernel(f"exjax.quantized_{_op}", keys=_CHANNELS_LAST)(partial(average, partial(_pool, channel_axis=-1)))
 
