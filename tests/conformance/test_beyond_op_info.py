@@ -10,7 +10,7 @@ import torch
 import exjax
 from exjax_kernels.context import Context
 from exjax_kernels.registry import default_registry
-from tests.support import Fn, assert_same
+from tests.support import Fn, assert_matches_torch, assert_same
 
 aten = torch.ops.aten
 BINARY = ["add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and_", "or_", "xor", "lshift", "rshift"]
