@@ -82,9 +82,10 @@ def test_ranges_and_guards_are_checked_at_each_call():
     exported = reloaded(dynamic(fn, torch.ones(8)))
     assert_same(call(exported, torch.arange(10.0)), fn(torch.arange(10.0)))
     # At an odd size JAX trips over the reshape before it reaches the constraint.
-    for size, message in [(2, "constraint"), (6, "constraint"), (7, "refining shapes|constraint")]:
-        with pytest.raises(ValueError, match=message):
+    for size, reason in [(2, "shape constraint"), (6, "shape constraint"), (7, "number of output elements")]:
+        with pytest.raises(ValueError, match="refining shapes") as caught:
             call(exported, torch.ones(size))
+        assert reason in str(caught.value.__cause__)
 
 
 def test_sizes_start_at_two_where_an_op_needs_that():

@@ -23,6 +23,8 @@ from exjax_kernels.context import Context, Effects, no_failure
 # A result may outgrow its operands only up to this size: a broadcast is cheaper computed.
 _SMALL_BYTES = 2**20
 EXACT_OPTIONS = {"xla_allow_excess_precision": False}
+# Each part runs a few times at most, and XLA's older emitters, which JAX 0.11 drops, compile three times as fast.
+_QUICK_OPTIONS = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
 
 
 def fold_constants(program: Program, target: Target) -> Program:
@@ -98,7 +100,7 @@ def _structure(graph: Graph) -> str:
 def _runner(graph: Graph, target: Target) -> Callable[..., list[Any]]:
     ctx = Context(target.platform)
 
-    @partial(jax.jit, compiler_options=EXACT_OPTIONS)
+    @partial(jax.jit, compiler_options=EXACT_OPTIONS | _QUICK_OPTIONS)
     def compute(*weights: jax.Array) -> tuple[Effects, list[Any]]:
         return ctx.threaded(Evaluator(target, ctx).run)(Effects(failure=no_failure()), graph, *weights)
 
