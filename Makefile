@@ -3,7 +3,7 @@ BIN = .venv/bin
 # Options for the target's own command, as in: make bench ARGS="--offline --batch 1"
 ARGS ?=
 
-.PHONY: demo test lint test-slow conformance executorch-suite fuzz bench bench-overheads bench-training bench-quantization notebook ops-list schemas
+.PHONY: demo test lint test-slow conformance executorch-suite fuzz bench bench-overheads bench-training bench-quantization bench-op-shapes notebook ops-list schemas
 
 demo: .venv-demo/installed
 	.venv-demo/bin/python examples/digits/demo.py
@@ -40,6 +40,9 @@ bench-training: .venv/installed
 
 bench-quantization: .venv/installed
 	$(BIN)/python -m benchmarks.quantization $(ARGS)
+
+bench-op-shapes: .venv/bench-installed
+	$(BIN)/python -m benchmarks.op_shapes $(ARGS)
 
 notebook: .venv/installed
 	$(BIN)/pip install -q jupyterlab

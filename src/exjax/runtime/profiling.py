@@ -8,8 +8,8 @@ import re
 import tempfile
 import timeit
 from collections import Counter
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +24,7 @@ from exjax_ir.graph import Node
 from exjax_kernels.context import Effects
 
 _INSTRUCTION = re.compile(r"^\s*(?:ROOT )?%([\w.\-]+) = (.*)$", re.MULTILINE)
+_NAME = re.compile(r"%([\w.\-]+)")
 
 
 @dataclass(frozen=True)
@@ -54,17 +55,27 @@ def trace(run: CompiledProgram, call: Callable[[], Any], calls: int) -> list[Spa
                 jax.block_until_ready(call())
         data = jax.profiler.ProfileData.from_serialized_xspace(next(Path(folder).rglob("*.xplane.pb")).read_bytes())
     owners = {name: node for _, executable in _executables(run) for name, node in _owners(executable).items()}
-    events = [event for plane in data.planes for line in plane.lines for event in line.events]
+    sources = {name: found for _, executable in _executables(run) for name, found in _sources(executable).items()}
+    return spans_of([event for plane in data.planes for line in plane.lines for event in line.events], owners, sources)
+
+
+def spans_of(events: list[Any], owners: Mapping[str, Node | None], sources: Mapping[str, list[str]]) -> list[Span]:
+    """On a CPU, an operation hands its work to a pool of threads, and a second event marks its end.
+
+    That mark comes late when the last thread goes straight on to the next operation, so the first use counts too.
+    """
     spans: list[Span] = []
     started: dict[str, int] = {}
+    first_use: dict[int, float] = {}
     for event in sorted(events, key=lambda event: event.start_ns):
+        now = event.start_ns / 1e9
         if (operation := dict(event.stats).get("hlo_op")) in owners:
+            for source in filter(started.__contains__, sources[operation]):
+                first_use.setdefault(started[source], now)
             started[operation] = len(spans)
-            spans.append(Span(owners[operation], operation, event.start_ns / 1e9, event.duration_ns / 1e9))
+            spans.append(Span(owners[operation], operation, now, event.duration_ns / 1e9))
         elif (index := started.pop(event.name.removeprefix("end: "), None)) is not None:
-            # On a CPU, an operation hands its work to a pool of threads, and a second event marks its end.
-            span = spans[index]
-            spans[index] = Span(span.node, span.operation, span.start, event.start_ns / 1e9 - span.start)
+            spans[index] = replace(spans[index], seconds=first_use.get(index, now) - spans[index].start)
     return spans
 
 
@@ -124,9 +135,20 @@ def _owners(executable: Executable) -> dict[str, Node | None]:
     for name, text in reversed(_INSTRUCTION.findall(executable.compiled.as_text() or "")):
         scopes = "".join(re.findall(r'op_name="([^"]*)"', text)).split("/")
         owners[name] = next((nodes[scope] for scope in scopes if scope in nodes), owners.get(name))
-        for operand in re.findall(r"%([\w.\-]+)", text):
+        for operand in _NAME.findall(text):
             owners.setdefault(operand, owners[name])
     return owners
+
+
+def _sources(executable: Executable) -> dict[str, list[str]]:
+    """The instructions whose results each one reads, seen through those that only relabel a result."""
+    sources: dict[str, list[str]] = {}
+    relabelled: dict[str, list[str]] = {}
+    for name, text in _INSTRUCTION.findall(executable.compiled.as_text() or ""):
+        sources[name] = [source for used in _NAME.findall(text) for source in relabelled.get(used, [used])]
+        if " bitcast(" in text or " get-tuple-element(" in text:
+            relabelled[name] = sources[name]
+    return sources
 
 
 def _work(region: Region, executable: Executable, wanted: Any) -> Iterator[tuple[Node, tuple[float, int]]]:
