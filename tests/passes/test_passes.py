@@ -38,6 +38,26 @@ def test_decompose_and_dead_code(layer):
     ]
 
 
+@pytest.mark.parametrize("batch", [(3,), (2, 3)])
+def test_a_decomposed_linear_layer_on_a_permuted_input_is_whole_again(batch):
+    class Head(nn.Linear):
+        def forward(self, x):
+            return super().forward(x.mT)
+
+    program = assert_matches_torch(Head(4, 6), torch.randn(*batch, 4, 5), decomposed=True).program
+    assert [op for op in ops_of(program) if "view" not in op] == ["aten.permute.default", "aten.linear.default"]
+
+
+def test_a_sum_that_is_no_bias_stays():
+    def fn(x, w, b):
+        return F.linear(x, w).view(6, 2) + b[:2], F.linear(x, w) + b[:1], (y := F.linear(x, w)) + b, y
+
+    assert (
+        ops_of(assert_matches_torch(fn, *map(torch.randn, [(3, 5), (4, 5), (4,)])).program).count("aten.add.Tensor")
+        == 3
+    )
+
+
 def test_constants_are_folded_and_their_sources_dropped(layer):
     folded = fold_constants(layer, Target())
     assert lines(folded)[:2] == ["%x: float32[1, 2] = user_input", "%t: float32[2, 1] = constant_tensor"]

@@ -89,6 +89,15 @@ def test_a_cnn_runs_in_bytes_from_end_to_end(decomposed):
     assert not [op for op in ops_of(run.program) if "dequantize" in op or "batch_norm" in op]
 
 
+def test_a_broadcast_weight_is_not_stored_once_for_each_copy():
+    class Shared(nn.Linear):
+        def forward(self, x):
+            return x @ self.weight.expand(8, 64, 64)
+
+    program = exjax.from_torch(Shared(64, 64), (torch.ones(8, 2, 64),))
+    assert size(exjax.quantize(program, None, "int8-weights")) <= size(program)
+
+
 def test_int4_filters_and_recurrent_weights():
     for model, x, tolerance in (
         (Residual().eval(), torch.randn(1, 32, 4, 4), 0.15),

@@ -1,12 +1,12 @@
 """Give attention its keys and values as they were before the model repeated them for each group of heads."""
 
 from exjax.lowering.target import Target
+from exjax.passes.layers import EXPANDS, RESHAPES
 from exjax.passes.rewrite import Rewriter, rewrite
 from exjax_ir.graph import Node, Value
 from exjax_ir.program import Program
 
 ATTENTION = "aten.scaled_dot_product_attention.default"
-_RESHAPES = ("aten.reshape.default", "aten.view.default", "aten._unsafe_view.default", "aten.view_copy.default")
 
 
 def group_queries(program: Program, target: Target) -> Program:
@@ -25,8 +25,8 @@ def _group(b: Rewriter, node: Node) -> Value | None:
 
 def _before_repeat(b: Rewriter, repeated: Value) -> Value | None:
     """`x`, where `repeated` is `x[:, :, None].expand(…).reshape(…)` with more heads."""
-    merge = b.producer(repeated, *_RESHAPES)
-    expand = merge and b.producer(merge.args["self"], "aten.expand.default", "aten.expand_copy.default")
+    merge = b.producer(repeated, *RESHAPES)
+    expand = merge and b.producer(merge.args["self"], *EXPANDS)
     unsqueeze = expand and b.producer(expand.args["self"], "aten.unsqueeze.default", "aten.unsqueeze_copy.default")
     if not expand or not unsqueeze or unsqueeze.args["dim"] not in (2, -3):
         return None

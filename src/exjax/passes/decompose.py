@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from exjax.lowering.target import Target
+from exjax.passes.layers import EXPANDS, RESHAPES, is_plain_sum
 from exjax.passes.rewrite import Rewriter, Rule, rewrite
 from exjax_ir.graph import Argument, Node, Value
 from exjax_ir.program import Program
@@ -88,9 +89,46 @@ def _max_pool(b: Rewriter, node: Node) -> Sequence[Argument] | None:
 def _linear(b: Rewriter, node: Node) -> Value | None:
     """A decomposed linear layer is a product with its transposed weight."""
     bias, input = (node.args["self"], node.args["mat1"]) if "mat1" in node.args else (None, node.args["self"])
-    transpose = b.producer(node.args["mat2"], "aten.permute.default", "aten.permute_copy.default", "aten.t.default")
-    if transpose is None or transpose.args.get("dims", (1, 0)) != (1, 0):
+    if (weight := _untransposed(b, node.args["mat2"])) is None:
         return None
     if bias and (node.args["alpha"], node.args["beta"], bias.tensor.shape) != (1, 1, node.output.tensor.shape[1:]):
         return None
-    return b.add("aten.linear.default", node.output.type, input=input, weight=transpose.args["self"], bias=bias)
+    return b.add("aten.linear.default", node.output.type, input=input, weight=weight, bias=bias)
+
+
+def _untransposed(b: Rewriter, matrix: Value) -> Value | None:
+    transpose = b.producer(matrix, "aten.permute.default", "aten.permute_copy.default", "aten.t.default")
+    return transpose.args["self"] if transpose and transpose.args.get("dims", (1, 0)) == (1, 0) else None
+
+
+@_rule("aten.bmm.default")
+def _repeated_matrix(b: Rewriter, node: Node) -> Value | None:
+    """On an input that is not contiguous, a decomposed linear layer repeats its weight for each item of the batch."""
+    input, repeated = node.args["self"], node.args["mat2"]
+    view = b.producer(repeated, *RESHAPES)
+    expand = b.producer(view.args["self"] if view else repeated, *EXPANDS)
+    if expand is None:
+        return None
+    matrix = expand.args["self"]
+    if not matrix.tensor.shape == expand.output.tensor.shape[-2:] == repeated.tensor.shape[1:]:
+        return None
+    if weight := _untransposed(b, matrix):
+        return b.add("aten.linear.default", node.output.type, input=input, weight=weight, bias=None)
+    return b.add("aten.matmul.default", node.output.type, self=input, other=matrix)
+
+
+@_rule("aten.add.Tensor")
+def _late_bias(b: Rewriter, node: Node) -> Value | None:
+    """Such a layer also adds its bias last. A half type is rounded in between, and that must stay."""
+    if not is_plain_sum(node) or node.output.tensor.dtype.itemsize < 4:
+        return None
+    total, bias = node.tensors
+    view = b.producer(total, *RESHAPES)
+    linear = b.producer(view.args["self"] if view else total, "aten.linear.default")
+    if linear is None or linear.args["bias"] or max(b.uses(total), b.uses(linear.output)) > 1:
+        return None
+    if not bias.tensor.shape == total.tensor.shape[-1:] == linear.args["weight"].tensor.shape[:-1] != ():
+        return None
+    b.source = linear.source
+    biased = b.add(linear.op, linear.output.type, **{**linear.args, "bias": bias})
+    return b.add(view.op, node.output.type, **{**view.args, "self": biased}) if view else biased

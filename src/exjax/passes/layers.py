@@ -13,6 +13,8 @@ VIEWS = frozenset(
         "squeeze_copy.dim,dims unsqueeze_copy permute permute_copy transpose.int t"
     )
 )
+RESHAPES = frozenset(aten("view reshape _unsafe_view view_copy"))
+EXPANDS = frozenset(aten("expand expand_copy"))
 MAX_POOLS = frozenset(aten("max_pool1d max_pool2d max_pool3d"))
 _SECOND_FACTOR = {"aten.addmm.default": "mat2", "aten.mm.default": "mat2", "aten.matmul.default": "other"}
 _TRANSPOSES = frozenset(aten("t t_copy numpy_T mT permute permute_copy transpose.int transpose_copy.int"))

@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 
 from exjax.lowering.target import Target
-from exjax.passes.layers import MAX_POOLS, VIEWS, as_layer, clamp_bounds, is_plain_sum, pad_fill
+from exjax.passes.layers import EXPANDS, MAX_POOLS, VIEWS, as_layer, clamp_bounds, is_plain_sum, pad_fill
 from exjax.passes.rewrite import constant_weights
 from exjax_ir.errors import InputError
 from exjax_ir.graph import Node, Value, values_in
@@ -55,7 +55,8 @@ def weight_origins(program: Program, target: Target) -> dict[Value, Value]:
     origins = {value: value for value in constant_weights(program)}
     for node in program.graph.nodes:
         is_pure = not node.subgraphs and not has_tag(node.op, "random") and "quantize" not in node.op
-        if is_pure and node.inputs and all(value in origins for value in node.inputs):
+        # Storing a broadcast weight would store every copy of it.
+        if is_pure and node.op not in EXPANDS and node.inputs and all(value in origins for value in node.inputs):
             kernel = target.registry.select(node, target.platform)
             if kernel and not kernel.host and all(isinstance(type, TensorType) for type in node.types):
                 origins.update(dict.fromkeys(node.outputs, origins[node.inputs[0]]))
