@@ -52,10 +52,8 @@ def test_a_sum_that_is_no_bias_stays():
     def fn(x, w, b):
         return F.linear(x, w).view(6, 2) + b[:2], F.linear(x, w) + b[:1], (y := F.linear(x, w)) + b, y
 
-    assert (
-        ops_of(assert_matches_torch(fn, *map(torch.randn, [(3, 5), (4, 5), (4,)])).program).count("aten.add.Tensor")
-        == 3
-    )
+    program = assert_matches_torch(fn, torch.randn(3, 5), torch.randn(4, 5), torch.randn(4)).program
+    assert ops_of(program).count("aten.add.Tensor") == 3
 
 
 def test_constants_are_folded_and_their_sources_dropped(layer):

@@ -52,7 +52,7 @@ def test_the_format_knows_every_field_of_a_program():
     fields = {
         Program: "graph graph_signature weights call constraints",
         Node: "name op args types source edge outputs",
-        Source: "file line code module",
+        Source: "file line code module origin",  # only `compare` reads the origin, from a live module
         InputSpec: "kind name aliases persistent",
         OutputSpec: "kind target",
         TensorType: "dtype shape dim_order",

@@ -100,5 +100,6 @@ def _tree(spec: Any, fields: Json) -> Json:
         name = "collections.namedtuple"
     elif name == "collections.defaultdict":
         context = context[1]
-    children = [_tree(child, fields) for child in spec.children()]
+    specs = spec.children() if hasattr(spec, "children") else spec.children_specs  # the latter in torch 2.9
+    children = [_tree(child, fields) for child in specs]
     return {"type": name, "context": json.loads(json.dumps(context, default=repr)), "children_spec": children}
