@@ -13,7 +13,7 @@ class Model(nn.Module):
         self.register_buffer("mean", torch.zeros(()))
 
     def forward(self, x, *, shift):
-        y = self.dropout(self.linear(x.add_(1)))
+        y = self.dropout(self.linear(x.add_(1).to(torch.float32)))
         with torch.no_grad():
             self.mean.add_(y.mean())
             squashed = torch.tanh(y)

@@ -14,14 +14,14 @@ from torch import nn
 import exjax
 
 NAME = "<script>window['ran']=1</script>"
-# Reports on the page before and after a click on the module's summary.
+# Reports on the page before and after a click on each module's summary.
 PROBE = """<script>
 const look = () => ({
   text: document.querySelector('.exjax').innerText,
   edges: [...document.querySelectorAll('.skip')].filter(e => e.checkVisibility()).map(e => e.offsetHeight),
 });
 const folded = look();
-document.querySelector('.module > summary').click();
+document.querySelectorAll('.module > summary').forEach(summary => summary.click());
 const report = {folded, opened: look(), ran: 'ran' in window, fetched: performance.getEntriesByType('resource').length};
 document.title = JSON.stringify(report);
 </script>"""

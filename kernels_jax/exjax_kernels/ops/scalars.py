@@ -89,6 +89,11 @@ def assert_scalar(self: Any, assert_msg: str, ctx: Context) -> None:
     ctx.check(self if isinstance(self, Array) else bool(self), assert_msg)
 
 
+@kernel("aten._assert_tensor_metadata.default")
+def assert_tensor_metadata(**_: Any) -> None:
+    """The operand's type has already settled this."""
+
+
 @kernel("aten._assert_async.msg", "aten._assert_async.default")
 def assert_async(self: Array, ctx: Context, assert_msg: str = "an assertion failed") -> None:
     ctx.check(self != 0, assert_msg)
