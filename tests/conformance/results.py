@@ -61,15 +61,17 @@ def known_failures():
     return [(name.strip(), modes.split(), reason.strip()) for name, modes, reason in rows]
 
 
-def is_known_failure(case, mode):
+def expected_status(case, mode):
     wanted = {"*", mode, "float32"} if mode == "gradient" else {"*", mode}
-    return any(name == case.operator and wanted.intersection(modes) for name, modes, _ in known_failures())
+    for name, modes, reason in known_failures():
+        if name == case.operator and wanted.intersection(modes):
+            return "wrong" if reason.startswith("PyTorch errs:") else "refused"
+    return "passed"
 
 
 def complaint(case, mode, result):
     """Why this result fails the suite, in one line, or `None`."""
-    is_known = is_known_failure(case, mode)
-    if result.status == ("refused" if is_known else "passed"):
+    if result.status == expected_status(case, mode):
         return None
     detail = "but it is listed in known_failures.txt" if result.status == "passed" else result.detail
     return f"{result.status:7} {case.name} [{mode}] {detail}"

@@ -139,7 +139,7 @@ def linspace(start: Operand, end: Operand, steps: int, dtype: DType = None) -> A
 def logspace(start: Operand, end: Operand, steps: int, base: float = 10.0, dtype: DType = None) -> Array:
     dtype = _spaced_type(start, end, dtype)
     wide = canonical(np.complex128 if dtype.kind == "c" else np.float64)
-    return cast(cast(base, wide) ** _spaced(start, end, steps, dtype, wide), dtype)
+    return cast(cast(base, wide) ** _spaced(start, end, steps, wide if steps == 1 else dtype, wide), dtype)
 
 
 def _window(shape: Callable[[Array], Array], length: int, periodic: bool, dtype: DType) -> Array:

@@ -31,7 +31,7 @@ def pairwise_distance(x1: Array, x2: Array, p: float, eps: float, keepdim: bool 
 def cosine_similarity(x1: Array, x2: Array, dim: int, eps: float) -> Array:
     def direction(x: Array) -> Array:
         norm = vector_norm(x, 2, dim, keepdim=True)
-        return x / jnp.where(norm < eps, eps + only_tangent(norm), norm)
+        return cast(widen(x) / widen(jnp.where(norm < eps, eps + only_tangent(norm), norm)), x.dtype)
 
     return total(jnp.multiply(*map(direction, jnp.broadcast_arrays(*promote(x1, x2)))), dim)
 

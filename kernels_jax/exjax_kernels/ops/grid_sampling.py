@@ -38,11 +38,10 @@ def _taps(grid: Array, length: int, mode: int, padding_mode: int, align_corners:
     """The positions to read along one axis, each with its weight."""
     x = (grid + 1) * ((length - 1) / 2) if align_corners else (grid + 1) * (length / 2) - 0.5
     if mode == _BICUBIC:
-        first = jnp.floor(x)
+        first, fraction = widen(jnp.floor(x)), x - jnp.floor(x)
         positions = [_into_bounds(first + offset, length, padding_mode, align_corners) for offset in (-1, 0, 1, 2)]
-        fraction = x - first
         return list(zip(positions, map(cubic_filter, (fraction + 1, fraction, 1 - fraction, 2 - fraction))))
-    x = _into_bounds(x, length, padding_mode, align_corners)
+    x = widen(_into_bounds(x, length, padding_mode, align_corners))
     if mode == _NEAREST:
         return [(jnp.round(x), jnp.ones_like(x))]
     first = jnp.floor(x)
@@ -61,10 +60,11 @@ def grid_sampler(input: Array, grid: Array, interpolation_mode: int, padding_mod
             positions, weights = zip(*corner)
             inside = math.prod((x >= 0) & (x < length) for x, length in zip(positions, lengths))
             values = image.at[:, *(cast(x, np.int32) for x in positions)].get(mode="clip")
-            total += jnp.where(inside, values, 0) * math.prod(weights)
+            total += jnp.where(inside, values, 0) * math.prod(map(widen, weights))
         return total
 
-    return cast(jax.vmap(sample)(widen(input), widen(grid)), input.dtype)
+    # In two dimensions, PyTorch finds the coordinates in the grid's own type, even a half one.
+    return cast(jax.vmap(sample)(widen(input), grid if len(lengths) == 2 else widen(grid)), input.dtype)
 
 
 @kernel("aten.affine_grid_generator.default")

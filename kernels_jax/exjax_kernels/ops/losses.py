@@ -50,8 +50,9 @@ def smooth_l1_loss(self: Array, target: Array, reduction: int, beta: float) -> A
 
 @kernel("aten.huber_loss.default")
 def huber_loss(self: Array, target: Array, reduction: int, delta: float) -> Array:
-    gap = absolute(_difference(self, target))
-    return reduced(jnp.where(gap < delta, 0.5 * gap * gap, delta * (gap - 0.5 * delta)), reduction)
+    gap = absolute(jnp.subtract(*map(widen, promote(self, target))))
+    loss = jnp.where(gap < delta, 0.5 * gap * gap, delta * (gap - 0.5 * delta))
+    return reduced(cast(loss, result_type(self, target)), reduction)
 
 
 @kernel("aten.soft_margin_loss.default")

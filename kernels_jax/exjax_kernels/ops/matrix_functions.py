@@ -7,8 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from exjax_ir.errors import UnsupportedError
 from exjax_kernels.context import Context
-from exjax_kernels.dtypes import cast, widen
+from exjax_kernels.dtypes import canonical, cast
 from exjax_kernels.ops.casts import to
 from exjax_kernels.ops.factorizations import identity
 from exjax_kernels.ops.reductions import amax, amin, total
@@ -78,7 +79,11 @@ def matrix_power(self: Array, n: int, ctx: Context) -> Array:
 @kernel("aten.linalg_matrix_exp.default", "aten.matrix_exp.default")
 def matrix_exp(self: Array, ctx: Context) -> Array:
     """Halve the matrix until its norm is 1, sum the Taylor series to rounding error, and square back."""
-    A, matmul = widen(self), partial(jnp.matmul, precision=ctx.precision)
+    if self.dtype.itemsize < 4:
+        raise UnsupportedError(f"PyTorch's matrix_exp overflows in {self.dtype}; compute it in float32")
+    # Each squaring doubles the error, so the work is done in the widest type at hand.
+    A = cast(self, canonical(np.result_type(self.dtype, np.float64)))
+    matmul = partial(jnp.matmul, precision=ctx.precision)
     norm = abs(lax.stop_gradient(A)).sum(-2, keepdims=True).max(-1, keepdims=True, initial=1)
     halvings = jnp.ceil(jnp.log2(norm))
     small, series = A * cast(0.5**halvings, A.dtype), identity(A)

@@ -76,6 +76,8 @@ class GraphImporter:
             args = {name: self._argument(argument) for name, argument in zip(names, inputs, strict=True)}
             if not results and not find_schema(op) and any(isinstance(arg, Variable) for arg in args.values()):
                 raise UnsupportedError("a custom op must return its results, not write them into its arguments")
+            if op.startswith(("aten.unique", "aten._unique")):
+                _check_unique(args, results)
             if self.autocast is not None and results:
                 args = self._autocast(op, args, results[0][0])
             variables = self.tensors.call(op, args, results, outputs[0][0] if len(outputs) == 1 else "")
@@ -131,3 +133,9 @@ class GraphImporter:
             return self.tensors.call("aten._to_copy.default", args, [(type.with_dtype(dtype), argument.strides)])[0]
 
         return args if dtype is None else {name: cast(argument) for name, argument in args.items()}
+
+
+def _check_unique(args: dict[str, Any], results: list[Result]) -> None:
+    for flag, (type, _) in zip(("return_inverse", "return_counts"), results[1:]):
+        if args.get(flag) and isinstance(type, TensorType) and type.dtype != np.int64:
+            raise UnsupportedError(f"torch 2.9 records a wrong dtype for {flag}; export with a newer torch")

@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from exjax.frontends import serde
+from exjax.frontends.effects import without_tokens
 from exjax.frontends.functionalize import Variable
 from exjax.frontends.graphs import GraphImporter
 from exjax.frontends.guards import read_constraints
@@ -26,7 +27,8 @@ _MUTATIONS = ("buffer_mutation", "parameter_mutation", "user_input_mutation")
 
 
 def import_program(exported: Json, weights: Mapping[str, np.ndarray]) -> Program:
-    module = exported["graph_module"]
+    module = without_tokens(exported["graph_module"])
+    exported = {**exported, "graph_module": module}
     specs = _input_specs(module["signature"]["input_specs"], module["graph"], weights)
     program, written = _import(exported, specs, weights)
     # A parameter or a constant that the program writes is state, like a buffer; that shows only once it is imported.

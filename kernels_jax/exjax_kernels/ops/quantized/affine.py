@@ -116,21 +116,36 @@ def dequantize_per_group(
     return dequantize_per_token(groups, scales, zero_points, output_dtype).reshape(input.shape)
 
 
-@kernel("aten.fake_quantize_per_tensor_affine.default", "aten.fake_quantize_per_tensor_affine.tensor_qparams")
-def fake_quantize(self: Array, scale: Operand, zero_point: Operand, quant_min: int, quant_max: int) -> Array:
-    """The gradient passes straight through, except where the value saturates."""
+@kernel("aten.fake_quantize_per_tensor_affine_cachemask.default")
+def fake_quantize_with_mask(
+    self: Array, scale: Operand, zero_point: Operand, quant_min: int, quant_max: int
+) -> tuple[Array, Array]:
+    """The gradient passes straight through where the mask is true, which is where the value does not saturate."""
     x, scale, zero_point = widen(self), cast(scale, np.float32), cast(zero_point, np.float32)
     steps = jnp.round(times(x, 1.0 / scale)) + zero_point
     clamped = jnp.clip(steps, quant_min, quant_max)
     result = lax.stop_gradient((clamped - zero_point) * scale) + jnp.where(steps == clamped, only_tangent(x), 0)
-    return cast(result, self.dtype).reshape(self.shape)
+    return cast(result, self.dtype).reshape(self.shape), (steps == clamped).reshape(self.shape)
+
+
+@kernel("aten.fake_quantize_per_tensor_affine.default", "aten.fake_quantize_per_tensor_affine.tensor_qparams")
+def fake_quantize(self: Array, scale: Operand, zero_point: Operand, quant_min: int, quant_max: int) -> Array:
+    return fake_quantize_with_mask(self, scale, zero_point, quant_min, quant_max)[0]
+
+
+@kernel("aten.fake_quantize_per_channel_affine_cachemask.default")
+def fake_quantize_per_channel_with_mask(
+    self: Array, scale: Array, zero_point: Array, axis: int, quant_min: int, quant_max: int
+) -> tuple[Array, Array]:
+    scale, zero_point = along(scale, axis, self.ndim), along(zero_point, axis, self.ndim)
+    return fake_quantize_with_mask(self, scale, zero_point, quant_min, quant_max)
 
 
 @kernel("aten.fake_quantize_per_channel_affine.default")
 def fake_quantize_per_channel(
     self: Array, scale: Array, zero_point: Array, axis: int, quant_min: int, quant_max: int
 ) -> Array:
-    return fake_quantize(self, along(scale, axis, self.ndim), along(zero_point, axis, self.ndim), quant_min, quant_max)
+    return fake_quantize_per_channel_with_mask(self, scale, zero_point, axis, quant_min, quant_max)[0]
 
 
 @kernel(*quantized("fake_quant_per_channel"))
