@@ -33,7 +33,7 @@ class Residual(nn.Module):
         self.add_module(NAME, nn.Sequential(nn.Conv2d(2, 2, 1), nn.Tanh()))
 
     def forward(self, x):
-        return getattr(self, NAME)(x := x.relu()) + x
+        return getattr(self, NAME)(x) + x.sum()
 
 
 @pytest.fixture(scope="module")

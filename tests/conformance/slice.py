@@ -6,7 +6,7 @@ from pathlib import Path
 from exjax_ir.schema import find_schema, functional_schema
 from exjax_kernels.registry import default_registry
 from tests.conformance.modes import MODES, has_checks, recorded
-from tests.conformance.results import is_known_failure
+from tests.conformance.results import expected_status
 
 LIST = Path(__file__).with_name("slice.txt")
 DRAWN_PER_MODE = 8
@@ -18,7 +18,7 @@ def read_slice():
 
 
 def write_slice():
-    usable = {m: [c for c in recorded(m) if has_checks(c, m) and not is_known_failure(c, m)] for m in MODES}
+    usable = {m: [c for c in recorded(m) if has_checks(c, m) and expected_status(c, m) == "passed"] for m in MODES}
     chosen = {(m, case.name) for m in MODES for case in random.Random(m).sample(usable[m], DRAWN_PER_MODE)}
     covered = set()
     for mode in ("float32", "int64", "decomposed"):  # the cheapest to record first

@@ -63,8 +63,8 @@ def grid_sampler(input: Array, grid: Array, interpolation_mode: int, padding_mod
             total += jnp.where(inside, values, 0) * math.prod(map(widen, weights))
         return total
 
-    # In two dimensions, PyTorch finds the coordinates in the grid's own type, even a half one.
-    return cast(jax.vmap(sample)(widen(input), grid if len(lengths) == 2 else widen(grid)), input.dtype)
+    # PyTorch finds the coordinates in the grid's own type, even a half one.
+    return cast(jax.vmap(sample)(widen(input), grid), input.dtype)
 
 
 @kernel("aten.affine_grid_generator.default")

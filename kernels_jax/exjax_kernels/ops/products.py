@@ -79,7 +79,7 @@ def outer(self: Array, vec2: Array) -> Array:
 @kernel("aten.kron.default")
 def kron(self: Array, other: Array) -> Array:
     dtype = result_type(self[None], other[None])  # both get the same rank first
-    return jnp.kron(*(cast(x, dtype) for x in (self, other)))
+    return cast(jnp.kron(*(cast(x, jnp.uint8 if dtype.kind == "b" else dtype) for x in (self, other))), dtype)
 
 
 def _add_scaled(self: Array, product: Array, beta: Scalar, alpha: Scalar) -> Array:
