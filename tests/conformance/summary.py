@@ -6,12 +6,14 @@ from collections import Counter
 from tests.conformance.modes import MODES, counts, has_checks, recorded
 from tests.conformance.results import code_digest, stored_result
 from tests.conformance.store import REPOSITORY
+from tests.conformance.tolerances import allowances
 
 STATUSES = ("passed", "refused", "wrong", "crashed", "not run")
 
 
 def summary(modes):
-    rows = [("Mode", "Samples", "Operators", *map(str.capitalize, STATUSES), "Share passed"), ("---",) * 9]
+    rows = [("Mode", "Samples", "Operators", *map(str.capitalize, STATUSES), "Share passed", "Without allowances")]
+    rows.append(("---",) * len(rows[0]))
     stale = 0
     for mode in modes:
         cases = [case for case in recorded(mode) if counts(case) and has_checks(case, mode)]
@@ -20,8 +22,9 @@ def summary(modes):
         tally = Counter(_status(case, mode) for case in cases)
         samples = [sample for case in cases for sample in case.info["samples"] if not sample["undefined"]]
         counted = sum(mode != "gradient" or sample["has_gradients"] for sample in samples)
-        share = f"{tally['passed'] / max(len(cases), 1):.1%}"
-        rows.append((mode, counted, len(cases), *(tally[status] for status in STATUSES), share))
+        strict = sum(_status(case, mode) == "passed" and not allowances(case, mode) for case in cases)
+        shares = [f"{passed / max(len(cases), 1):.1%}" for passed in (tally["passed"], strict)]
+        rows.append((mode, counted, len(cases), *(tally[status] for status in STATUSES), *shares))
         stale += sum(bool(r := stored_result(case, mode)) and r.code != code_digest() for case in cases)
     table = "\n".join(f"| {' | '.join(map(str, row))} |" for row in rows)
     return f"{table}\n\n{stale} of these results are older than the code." if stale else table

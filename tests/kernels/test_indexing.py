@@ -205,3 +205,11 @@ def test_a_cache_is_written_in_place(write):
     memory = jax.jit(write, donate_argnums=0).lower(cache, jnp.arange(2), new).compile().memory_analysis()
     assert memory.alias_size_in_bytes == cache.nbytes
     assert memory.temp_size_in_bytes < cache.nbytes / 10
+
+
+@pytest.mark.parametrize("mode", ["mean", "max"])
+def test_a_last_offset_short_of_the_indices_is_refused(mode):
+    bag = torch.nn.EmbeddingBag(5, 2, mode=mode, include_last_offset=True)
+    run = assert_matches_torch(bag, indices := torch.tensor([1, 2, 4]), torch.tensor([0, 3]))
+    with pytest.raises(exjax.ExecutionError, match=r"last offset must be 3, .* not 2"):
+        run(indices, torch.tensor([0, 2]))

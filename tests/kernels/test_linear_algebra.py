@@ -74,3 +74,9 @@ def test_products():
         )
 
     assert_matches_torch(results, torch.randn(2, 3, 3), torch.full((3, 3), math.nan))
+
+
+def test_a_decomposed_factorization_keeps_its_check():
+    run = assert_matches_torch(torch.linalg.cholesky, 4 * torch.eye(2), decomposed=True)
+    with pytest.raises(exjax.ExecutionError, match="positive definite"):
+        run(-torch.eye(2))

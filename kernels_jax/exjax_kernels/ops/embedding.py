@@ -103,6 +103,11 @@ def embedding_bag(
     in_order = (offsets >= 0) & (offsets <= jnp.append(offsets[1:], length))
     ctx.check(in_order, f"the offsets must rise and stay within the {length} indices, but one is {{}}", offsets)
     ctx.check(offsets[:1] == 0, "the first offset must be 0, not {}", offsets[:1])
+    # PyTorch's fast path for sums drops the indices past the last offset. Its other paths disagree with each other.
+    if include_last_offset and (mode != _SUM or weight.dtype.itemsize > 4):
+        ctx.check(
+            offsets[-1:] == length, f"the last offset must be {length}, the count of indices, not {{}}", offsets[-1:]
+        )
 
     bags = _segments(offsets, length)
     at = (jnp.where(indices == padding_idx, count, bags),)

@@ -125,10 +125,9 @@ def pinv(
 
     def tangent(dA: Array, _: Array, A: Array, P: Array) -> Array:
         """Golub and Pereyra's, which unlike that of the SVD holds for repeated and zero singular values."""
-        left, right = matmul(P, dA), matmul(dA, P)
-        beyond_range = matmul(P, adjoint(right - matmul(A, matmul(P, right))))
-        in_null_space = matmul(adjoint(left - matmul(matmul(left, P), A)), P)
-        return beyond_range + in_null_space - matmul(left, P)
+        left, right = matmul(P, adjoint(matmul(dA, P))), matmul(adjoint(matmul(P, dA)), P)
+        beyond_range, in_null_space = left - matmul(matmul(left, A), P), right - matmul(P, matmul(A, right))
+        return beyond_range + in_null_space - matmul(matmul(P, dA), P)
 
     inverse.defjvps(tangent, None)
     return inverse(self, matmul(adjoint(Vh) * cast(reciprocals[..., None, :], A.dtype), adjoint(U)))
