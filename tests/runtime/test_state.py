@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 import exjax
-from tests.support import Fn
+from tests.support import Fn, assert_matches_torch
 
 TABLE = torch.arange(8.0).view(4, 2)
 
@@ -98,3 +98,15 @@ def test_random_ops_differ_between_calls_and_a_seed_repeats_them():
         run.state["_rng_key"] = seed
         seeded.append(run()[0].tolist())
     assert seeded[0] == seeded[1] == seeded[2] != draws[0, 0].tolist()
+
+
+def test_a_step_does_not_copy_a_cache_that_attention_reads():
+    def attend(new, position, keys, values):
+        keys, values = (cache.index_copy_(2, position, new) for cache in (keys, values))
+        return F.scaled_dot_product_attention(new, keys, values)
+
+    caches = {name: torch.zeros(1, 2, 1024, 64) for name in ("keys", "values")}
+    args = torch.ones(1, 2, 1, 64), torch.tensor([3])
+    run = assert_matches_torch(Fn(attend, **caches), *args, calls=2)
+    (region,) = run._executor.regions
+    assert region.executables[()].compiled.memory_analysis().temp_size_in_bytes < caches["keys"].nbytes / 4

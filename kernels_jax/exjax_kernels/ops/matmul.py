@@ -15,7 +15,24 @@ _K_BY_N = [[tuple(range(rank)), (1, 0), *bias] for rank in range(1, 6) for bias 
 
 def accumulate(a: Array, b: Array, ctx: Context) -> Array:
     """`a @ b`, not yet rounded to a half type."""
+    if b.ndim == 2 and a.ndim > 1 and _is_one_row(a):
+        return _rows_times(a, b, 0, ctx)
     return jnp.matmul(a, b, precision=ctx.precision, preferred_element_type=compute_type(a.dtype))
+
+
+def _is_one_row(a: Array) -> bool:
+    return all(isinstance(size, int) and size == 1 for size in a.shape[:-1])
+
+
+def _rows_times(a: Array, b: Array, contracted: int, ctx: Context) -> Array:
+    dtype = compute_type(a.dtype)
+    if ctx.platform == "cpu" and _is_one_row(a):
+        # A CPU has only full precision, but asking for it makes JAX 0.12 run this four times slower, in a plain loop.
+        total = lax.dot_general(b, a.ravel(), (((contracted,), (0,)), ((), ())), lax.Precision.DEFAULT, dtype)[None]
+    else:
+        rows = a.reshape(math.prod(a.shape[:-1]), a.shape[-1])
+        total = lax.dot_general(rows, b, (((1,), (contracted,)), ((), ())), ctx.precision, dtype)
+    return total.reshape((*a.shape[:-1], *total.shape[1:]))
 
 
 @kernel("aten.matmul.default", "aten.linalg_matmul.default")
@@ -49,8 +66,5 @@ def linear_k_by_n(input: Array, weight: Array, bias: Array | None, ctx: Context)
 
 
 def _affine(input: Array, weight: Array, contracted: int, bias: Array | None, ctx: Context) -> Array:
-    rows = input.reshape(math.prod(input.shape[:-1]), input.shape[-1])
-    dims = (((1,), (contracted,)), ((), ()))
-    total = lax.dot_general(rows, weight, dims, ctx.precision, compute_type(input.dtype))
-    total = total.reshape((*input.shape[:-1], *total.shape[1:]))
+    total = _rows_times(input, weight, contracted, ctx)
     return cast(total if bias is None else total + widen(bias), input.dtype)

@@ -11,7 +11,7 @@ import jax
 from exjax.lowering.evaluator import Evaluator
 from exjax.memory import require_memory
 from exjax.runtime.options import Options
-from exjax_ir.graph import Graph, Node, Value
+from exjax_ir.graph import Graph, Node, Value, values_in
 from exjax_ir.types import TensorType
 from exjax_kernels.context import Effects, no_failure
 
@@ -34,6 +34,8 @@ class Executable:
     def __init__(self, graph: Graph, options: Options, args: Sequence[Any], donated: Collection[int] = ()) -> None:
         ctx, mesh = options.target.context(), options.placement
         scalars = {i: args[i] for i, value in enumerate(graph.inputs) if not isinstance(value.type, TensorType)}
+        donated_types = [graph.inputs[index].type for index in donated]
+        updates = {value for value in values_in(graph.outputs) if value.type in donated_types}
         self.graph = graph
         self.examples: dict[Value, Any] = dict(zip(graph.inputs, map(_example, args)))
 
@@ -42,6 +44,8 @@ class Executable:
 
         def note(node: Node, results: list[Any]) -> None:
             self.examples.update(zip(node.outputs, map(_example, results)))
+            # XLA would repeat a write to the state inside each op that reads it, and copy the state for each repeat.
+            results[:] = [jax.lax.optimization_barrier(r) if v in updates else r for v, r in zip(node.outputs, results)]
 
         @jax.jit
         def compute(*arrays: Any) -> tuple[list[Any], Any]:

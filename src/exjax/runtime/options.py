@@ -34,7 +34,8 @@ class Options:
         return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=self.sharding)
 
     def compiler_options(self, graph: Graph) -> dict[str, Any]:
-        return xla_flags.compiler_options(self.flags or xla_flags.default(graph, self.target.platform))
+        platform = self.target.platform
+        return xla_flags.compiler_options(self.flags or xla_flags.default(graph, platform), platform)
 
 
 def find_device(device: jax.Device | str | None) -> jax.Device:

@@ -23,8 +23,11 @@ def default(graph: Graph, platform: str) -> str:
     return "ynnpack products" if platform == "cpu" and convolves else "default"
 
 
-def compiler_options(name: str) -> dict[str, Any]:
-    if (kinds := _YNNPACK_KINDS[name]) is None:
-        return dict(EXACT_OPTIONS)
-    types = ",".join(f"LIBRARY_FUSION_TYPE_{kind}" for kind in kinds)
-    return {**EXACT_OPTIONS, "xla_cpu_experimental_ynn_fusion_type": types}
+def compiler_options(name: str, platform: str) -> dict[str, Any]:
+    options: dict[str, Any] = dict(EXACT_OPTIONS)
+    if platform == "cpu":
+        # This pass drops barriers before fusion, and keeping ops from fusing is what some of ours are for.
+        options["xla_disable_hlo_passes"] = "cse_barrier_expander"
+    if (kinds := _YNNPACK_KINDS[name]) is not None:
+        options["xla_cpu_experimental_ynn_fusion_type"] = ",".join(f"LIBRARY_FUSION_TYPE_{kind}" for kind in kinds)
+    return options
