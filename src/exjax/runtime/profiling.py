@@ -69,7 +69,7 @@ def spans_of(events: list[Any], owners: Mapping[str, Node | None], sources: Mapp
     first_use: dict[int, float] = {}
     for event in sorted(events, key=lambda event: event.start_ns):
         now = event.start_ns / 1e9
-        if (operation := dict(event.stats).get("hlo_op")) in owners:
+        if (operation := dict(event.stats).get("hlo_op", "")) in owners:
             for source in filter(started.__contains__, sources[operation]):
                 first_use.setdefault(started[source], now)
             started[operation] = len(spans)
