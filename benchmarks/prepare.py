@@ -8,8 +8,8 @@ import numpy as np
 
 from benchmarks import models
 
-# The schemes that are fastest on each kind of model; docs/quantization.md compares them.
-INT8_SCHEMES = {"resnet50": "int8", "minilm": "int8", models.DECODER: "int8-dynamic"}
+# The fastest scheme that keeps each model accurate; docs/quantization.md compares them.
+INT8_SCHEMES = {"resnet50": "int8", "minilm": "int8", models.DECODER: "int8-weights"}
 CALIBRATION_CALLS = 8
 
 
