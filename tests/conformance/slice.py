@@ -21,7 +21,7 @@ def write_slice():
     usable = {m: [c for c in recorded(m) if has_checks(c, m) and expected_status(c, m) == "passed"] for m in MODES}
     chosen = {(m, case.name) for m in MODES for case in random.Random(m).sample(usable[m], DRAWN_PER_MODE)}
     covered = set()
-    for mode in ("float32", "int64", "decomposed"):  # the cheapest to record first
+    for mode in ("float32", "int64", "float64", "decomposed"):  # the cheapest to record first
         holds = {case.name: functions_in(case) for case in usable[mode]}
         while holds[best := max(holds, key=lambda name: len(holds[name] - covered))] - covered:
             chosen.add((mode, best))

@@ -53,7 +53,7 @@ def test_every_registered_op_is_exercised():
 
 def test_every_core_overload_has_a_kernel():
     names = (name.removeprefix("aten::").partition(".") for name in torch._C._dispatch_get_all_op_names())
-    packets = {getattr(torch.ops.aten, stem, None) for stem in [*dir(torch.ops.aten), *(stem for stem, _, _ in names)]}
+    packets = [getattr(torch.ops.aten, stem, None) for stem in {*dir(torch.ops.aten), *(stem for stem, _, _ in names)}]
     overloads = [getattr(p, name) for p in packets if hasattr(p, "overloads") for name in p.overloads()]
     core = [find_schema(str(op)) for op in overloads if torch.Tag.core in op.tags]
     assert len(core) == 193
