@@ -21,8 +21,9 @@ def pretrained(name):
     import transformers as hf
 
     if name == "resnet50":
-        inputs = {"pixel_values": torch.from_numpy(benchmark.inputs(name)[0])}
-        return hf.ResNetForImageClassification.from_pretrained("microsoft/resnet-50").eval(), inputs
+        # In float32, rounding decides a few of the ten million ReLUs: PyTorch's own gradients are then off by 3e-3.
+        inputs = {"pixel_values": torch.from_numpy(benchmark.inputs(name)[0]).double()}
+        return hf.ResNetForImageClassification.from_pretrained("microsoft/resnet-50").double().eval(), inputs
     inputs = dict(zip(["input_ids", "attention_mask"], map(torch.from_numpy, benchmark.inputs(name))))
     return hf.BertModel.from_pretrained("sentence-transformers/all-MiniLM-L6-v2").eval(), inputs
 
@@ -34,22 +35,25 @@ SIZES = [small, pytest.param(pretrained, marks=pytest.mark.slow)]
 @pytest.mark.parametrize("build", SIZES)
 def test_every_parameter_has_pytorchs_gradient(name, build):
     module, inputs = build(name)
-    apply, params, state = exjax.to_jax(exjax.from_torch(module, (), inputs))
+    is_double = module.dtype == torch.float64
+    with jax.enable_x64(is_double):
+        apply, params, state = exjax.to_jax(exjax.from_torch(module, (), inputs))
     outputs = module(**inputs).to_tuple()
-    cotangents = [torch.randn(y.shape, generator=torch.Generator().manual_seed(0)) for y in outputs]
+    cotangents = [torch.randn(y.shape, generator=torch.Generator().manual_seed(0)).to(y.dtype) for y in outputs]
     torch.autograd.backward(outputs, cotangents)
 
     def loss(params, inputs):
         return sum(jnp.vdot(y, c.numpy()) for y, c in zip(apply(params, state, **inputs)[0].to_tuple(), cotangents))
 
-    found = jax.jit(jax.grad(loss))(params, {key: value.numpy() for key, value in inputs.items()})
+    with jax.enable_x64(is_double):
+        found = jax.device_get(jax.jit(jax.grad(loss))(params, {key: value.numpy() for key, value in inputs.items()}))
     expected = {key: parameter.grad.numpy() for key, parameter in module.named_parameters()}
     assert found.keys() == expected.keys()
     # Softmax ignores a key's bias, so its true gradient is zero: its rounding noise is held to the query's scale.
     scales = {key: np.abs(expected[key.replace("key.bias", "query.bias")]).max() for key in expected}
     errors = {key: np.abs(found[key] - expected[key]).max() / scales[key] for key in expected}
     print(f"{len(errors)} parameters; the largest error is {max(errors.values()):.1e} of its gradient's peak")
-    assert {key: error for key, error in errors.items() if not error < 1e-3} == {}
+    assert {key: error for key, error in errors.items() if not error < (1e-9 if is_double else 1e-3)} == {}
 
 
 @pytest.mark.parametrize("build", SIZES)
