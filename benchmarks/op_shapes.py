@@ -15,7 +15,7 @@ import onnxruntime
 import exjax
 from benchmarks import models, report
 from benchmarks.prepare import Case, prepare
-from exjax.runtime import profiling
+from exjax.diagnostics import profiling
 
 CALLS, ROUNDS, SHOWN = 5, 5, 5
 BLOCK = 16  # ONNX Runtime pads channels to a multiple of this, so shapes are matched with theirs rounded up

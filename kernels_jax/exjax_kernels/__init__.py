@@ -3,7 +3,7 @@
 import importlib
 import pkgutil
 
-from exjax_kernels import ops
+from exjax_kernels import xla
 
-for _family in pkgutil.walk_packages(ops.__path__, f"{ops.__name__}."):
+for _family in pkgutil.walk_packages(xla.__path__, f"{xla.__name__}."):
     importlib.import_module(_family.name)

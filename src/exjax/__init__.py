@@ -3,16 +3,16 @@
 import importlib
 
 from exjax import ir, kernels, testing
-from exjax.comparison import compare
+from exjax.diagnostics.comparison import compare
 from exjax.flax import from_flax, to_flax
 from exjax.frontends.files import load
-from exjax.frontends.torch import from_torch
+from exjax.frontends.pt2.live import from_torch
+from exjax.interop.stablehlo import to_stablehlo
+from exjax.interop.state_dict import to_state_dict
 from exjax.runtime.compiled import CompiledProgram, compile
 from exjax.runtime.pure import to_jax
 from exjax.runtime.quantizing import quantize
 from exjax.saving.file import save
-from exjax.stablehlo import to_stablehlo
-from exjax.state_dict import to_state_dict
 from exjax_ir.errors import (
     ExecutionError,
     ExjaxError,

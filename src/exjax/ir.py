@@ -1,7 +1,6 @@
 """The IR, its builder and the shape dialect."""
 
-from exjax.lowering.infer import infer_types
-from exjax_ir import builder
+from exjax.lowering.builder import ProgramBuilder
 from exjax_ir.builder import IrMode
 from exjax_ir.dialects import IrContext
 from exjax_ir.errors import SpecViolationError
@@ -37,10 +36,3 @@ __all__ = [
     "symbol",
     "verify",
 ]
-
-
-class ProgramBuilder(builder.ProgramBuilder):
-    """Builds a program op by op. Result types come from tracing each op's kernel."""
-
-    def __init__(self, mode: IrMode = IrMode.EXIR) -> None:
-        super().__init__(mode, infer_types)

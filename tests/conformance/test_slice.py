@@ -21,7 +21,7 @@ REACHED_INDIRECTLY = [
     r"exjax\..*",  # no file holds them: importers and passes emit them, and their tests run the result
     r"aten\._assert_tensor_metadata\.default",  # tests/test_compare.py; a pass drops it everywhere else
     r"higher_order\.map_impl",  # tests/runtime/test_control_flow.py
-    r"quantized_decomposed\.embedding_.*",  # tests/quantize/test_reference_ops.py
+    r"quantized_decomposed\.embedding_.*",  # tests/quantization/test_reference_ops.py
     r"transformers\.grouped_mm_fallback\.default",  # the zoo's mixtures of experts
 ]
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import exjax
-from exjax import memory
+from exjax._support import memory
 from exjax.ir import InputKind, ProgramBuilder, ScalarType, TensorType, symbol
 from exjax_ir.program import InputSpec
 

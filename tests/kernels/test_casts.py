@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from exjax_ir.arrays import to_dtype, to_numpy
-from exjax_kernels.ops.casts import to
+from exjax_kernels.xla.pointwise.casts import to
 from tests.support import assert_matches_torch
 
 FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]

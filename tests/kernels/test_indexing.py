@@ -10,7 +10,8 @@ from torch import tensor as t
 
 import exjax
 from exjax_kernels.context import Context
-from exjax_kernels.ops import scatter, slicing
+from exjax_kernels.xla.indexing import scatter
+from exjax_kernels.xla.shape import slicing
 from tests.support import Fn, assert_matches_torch
 
 aten = torch.ops.aten

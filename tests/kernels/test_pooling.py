@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from exjax_kernels.channels_last import NHWC
+from exjax_kernels.xla.channels_last import NHWC
 from tests.support import Fn, assert_gradients_match_torch, assert_matches_torch
 
 

@@ -9,11 +9,11 @@ from torch import nn
 import exjax
 from exjax.ir import InputKind, ProgramBuilder
 from exjax.lowering.target import Target
+from exjax.passes.canonicalize.dead_code import remove_dead_code
+from exjax.passes.canonicalize.decompose import decompose
 from exjax.passes.constants import fold_constants
-from exjax.passes.dead_code import remove_dead_code
-from exjax.passes.decompose import decompose
 from exjax.passes.partition import inline_delegates, partition
-from exjax_kernels.ops import attention
+from exjax_kernels.xla.nn import attention
 from tests.support import Fn, assert_matches_torch, ops_of
 
 

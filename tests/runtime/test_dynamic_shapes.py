@@ -7,7 +7,7 @@ from torch import nn
 from torch.export import Dim
 
 import exjax
-from exjax.runtime import region
+from exjax.runtime.execution import region
 from tests.support import Fn, assert_same, delegate_count, save
 
 

@@ -2,7 +2,7 @@
 
 from types import SimpleNamespace
 
-from exjax.runtime.profiling import spans_of
+from exjax.diagnostics.profiling import spans_of
 
 
 def start(name, second):

@@ -7,8 +7,8 @@ import pytest
 import exjax
 from exjax.ir import ProgramBuilder, TensorType, symbol
 from exjax.kernels import Registry
-from exjax.runtime import tuning
 from exjax.runtime.cache import cache_directory
+from exjax.runtime.tuning import tuner as tuning
 
 X = np.array([1.0, 2.0], np.float32)
 COSTS = {"wrong": 1.0, "quick": 2.0, "plain": 3.0}

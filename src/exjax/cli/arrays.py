@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from exjax.atomic import replacing
-from exjax.runtime.structure import leaf_names, unflatten
+from exjax._support.atomic import replacing
+from exjax.runtime.calling.structure import leaf_names, unflatten
 from exjax_ir.errors import FormatError, InputError
 from exjax_ir.program import Program
 from exjax_ir.types import FixedType, TensorType, Type

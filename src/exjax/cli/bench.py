@@ -8,9 +8,9 @@ from pathlib import Path
 import jax
 import numpy as np
 
+from exjax._support.progress import progress, waiting
 from exjax.cli import arrays, common, profile
-from exjax.progress import progress, waiting
-from exjax.runtime.examples import made_up_inputs
+from exjax.runtime.tuning.examples import made_up_inputs
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

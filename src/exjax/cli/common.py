@@ -7,7 +7,7 @@ from pathlib import Path
 import jax
 
 import exjax
-from exjax.progress import waiting
+from exjax._support.progress import waiting
 from exjax.runtime.cache import cache_directory
 from exjax_ir.errors import printable
 

@@ -4,9 +4,9 @@ import argparse
 from pathlib import Path
 
 import exjax
-from exjax.atomic import replacing
+from exjax._support.atomic import replacing
+from exjax._support.progress import waiting
 from exjax.cli import arrays, common
-from exjax.progress import waiting
 from exjax_ir.errors import InputError
 
 _FORMATS = {".exjax": "exjax", ".stablehlo": "stablehlo", ".mlir": "mlir"}

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import jax
 
-from exjax.atomic import replacing
+from exjax._support.atomic import replacing
 from exjax.cli import arrays, common
 from exjax.frontends.files import methods
 from exjax.lowering.target import Target

@@ -6,10 +6,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from exjax.atomic import replacing
+from exjax._support.atomic import replacing
+from exjax._support.progress import waiting
 from exjax.cli.common import print_table
-from exjax.progress import waiting
-from exjax.runtime import profiling
+from exjax.diagnostics import profiling
 from exjax.runtime.compiled import CompiledProgram
 
 _CALLS = 5

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import numpy as np
 
+from exjax._support.progress import waiting
 from exjax.cli import arrays, common
-from exjax.progress import waiting
-from exjax.runtime.structure import flatten
+from exjax.runtime.calling.structure import flatten
 from exjax_ir.errors import InputError
 
 

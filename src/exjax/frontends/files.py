@@ -7,11 +7,11 @@ from pathlib import Path
 
 import numpy as np
 
-from exjax.frontends.pt2 import HOW_TO_EXPORT, read_pt2
+from exjax._support.weights import MappedFile
+from exjax.frontends.pt2.archive import HOW_TO_EXPORT, read_pt2
 from exjax.frontends.pte.container import DEFAULT_METHOD, Container, is_ptd, is_pte, read_ptd
 from exjax.frontends.pte.method import import_method
 from exjax.saving.file import read_exjax
-from exjax.weights import MappedFile
 from exjax_ir.errors import ExjaxError, FormatError, InputError
 from exjax_ir.program import Program
 

@@ -8,12 +8,12 @@ from typing import Any
 
 import jax
 
+from exjax._support.progress import progress
+from exjax._support.weights import place
 from exjax.lowering.evaluator import Evaluator
 from exjax.lowering.target import Target
-from exjax.passes.dead_code import remove_dead_code
+from exjax.passes.canonicalize.dead_code import remove_dead_code
 from exjax.passes.rewrite import constant_weights, extract, relink, with_graph
-from exjax.progress import progress
-from exjax.weights import place
 from exjax_ir.graph import Graph, Node, Value, map_args, values_in
 from exjax_ir.program import Program
 from exjax_ir.schema import has_tag

@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 from exjax_ir.graph import Node, Value
-from exjax_kernels.tables import aten
+from exjax_kernels.xla.tables import aten
 
 # These move elements without changing them.
 VIEWS = frozenset(

@@ -3,16 +3,16 @@
 from collections.abc import Callable, Sequence
 
 from exjax.lowering.target import Target
-from exjax.passes.attention import group_queries
-from exjax.passes.batch_norm import fold_batch_norm
+from exjax.passes.canonicalize.dead_code import remove_dead_code
+from exjax.passes.canonicalize.decompose import decompose
+from exjax.passes.canonicalize.items import keep_items_on_device
 from exjax.passes.constants import fold_constants
-from exjax.passes.dead_code import remove_dead_code
-from exjax.passes.decompose import decompose
-from exjax.passes.dim_orders import assign_dim_orders
-from exjax.passes.items import keep_items_on_device
+from exjax.passes.fuse.attention import group_queries
+from exjax.passes.fuse.batch_norm import fold_batch_norm
+from exjax.passes.fuse.precision import lower_precision
+from exjax.passes.fuse.quantized import fuse_quantized
+from exjax.passes.layout.dim_orders import assign_dim_orders
 from exjax.passes.partition import inline_delegates, partition
-from exjax.passes.precision import lower_precision
-from exjax.passes.quantized import fuse_quantized
 from exjax_ir.errors import InputError, SpecViolationError
 from exjax_ir.program import Program
 

@@ -11,20 +11,20 @@ from typing import Any
 import jax
 import numpy as np
 
+from exjax._support.progress import progress
+from exjax._support.weights import place
 from exjax.lowering.target import Target
 from exjax.passes.pipeline import run_passes
 from exjax.passes.rewrite import constant_weights
-from exjax.progress import progress
-from exjax.runtime.examples import made_up_inputs
-from exjax.runtime.executor import Executor
-from exjax.runtime.inputs import InputChecker, is_dynamic
-from exjax.runtime.meshes import Rules, first_device, lower_for_mesh
-from exjax.runtime.options import Options, find_device
-from exjax.runtime.state import State, StateSnapshot
-from exjax.runtime.structure import Binder, unflatten
-from exjax.runtime.tuning import Tuner
-from exjax.runtime.write_back import check_writable, write_back
-from exjax.weights import place
+from exjax.runtime.calling.inputs import InputChecker, is_dynamic
+from exjax.runtime.calling.state import State, StateSnapshot
+from exjax.runtime.calling.structure import Binder, unflatten
+from exjax.runtime.calling.write_back import check_writable, write_back
+from exjax.runtime.execution.executor import Executor
+from exjax.runtime.execution.options import Options, find_device
+from exjax.runtime.sharding.meshes import Rules, first_device, lower_for_mesh
+from exjax.runtime.tuning.examples import made_up_inputs
+from exjax.runtime.tuning.tuner import Tuner
 from exjax_ir.errors import ExecutionError, InputError
 from exjax_ir.program import InputKind, OutputKind, Program
 from exjax_kernels.registry import Registry

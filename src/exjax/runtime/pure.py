@@ -6,15 +6,15 @@ from typing import Any
 import jax
 import numpy as np
 
+from exjax._support.weights import owned
 from exjax.lowering.evaluator import Evaluator
 from exjax.lowering.orders import reorder
 from exjax.lowering.target import Target
 from exjax.passes.pipeline import TO_JAX, run_passes
-from exjax.runtime import randomness
-from exjax.runtime.explicit_axes import run_with_automatic_axes
-from exjax.runtime.inputs import InputChecker, checked
-from exjax.runtime.structure import Binder, unflatten
-from exjax.weights import owned
+from exjax.runtime.calling import randomness
+from exjax.runtime.calling.inputs import InputChecker, checked
+from exjax.runtime.calling.structure import Binder, unflatten
+from exjax.runtime.sharding.explicit_axes import run_with_automatic_axes
 from exjax_ir.errors import InputError, UnsupportedError
 from exjax_ir.graph import DELEGATE, Graph, Value
 from exjax_ir.program import InputKind, OutputKind, OutputSpec, Program

@@ -8,17 +8,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import enable_x64
 
+from exjax._support.progress import progress
 from exjax.lowering.target import Target
 from exjax.passes.pipeline import run_passes
-from exjax.progress import progress
-from exjax.quantize.calibration import Sample
-from exjax.quantize.forms import Form
-from exjax.quantize.report import Report, show
-from exjax.quantize.schemes import SCHEMES, apply_scheme
-from exjax.quantize.sites import check_module_names
+from exjax.quantization.calibration import Sample
+from exjax.quantization.forms import Form
+from exjax.quantization.report import Report, show
+from exjax.quantization.schemes import SCHEMES, apply_scheme
+from exjax.quantization.sites import check_module_names
+from exjax.runtime.calling.inputs import InputChecker
+from exjax.runtime.calling.structure import Binder
 from exjax.runtime.compiled import compile
-from exjax.runtime.inputs import InputChecker
-from exjax.runtime.structure import Binder
 from exjax_ir.errors import InputError
 from exjax_ir.program import Program
 from exjax_kernels.registry import Registry

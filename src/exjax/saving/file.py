@@ -6,7 +6,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from exjax.atomic import replacing
+from exjax._support.atomic import replacing
 from exjax.saving.decode import decode_program
 from exjax.saving.encode import encode_program
 from exjax.saving.tensors import METADATA, Tensors, write_tensors

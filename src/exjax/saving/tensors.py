@@ -8,8 +8,8 @@ from typing import IO, Any
 import jax.numpy as jnp
 import numpy as np
 
-from exjax.progress import progress
-from exjax.weights import owned
+from exjax._support.progress import progress
+from exjax._support.weights import owned
 from exjax_ir.errors import FormatError, UnsupportedError
 
 METADATA = "__metadata__"

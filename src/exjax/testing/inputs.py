@@ -4,7 +4,7 @@ import random
 from collections.abc import Sequence
 from typing import Any
 
-from exjax.runtime.structure import Binder
+from exjax.runtime.calling.structure import Binder
 from exjax_ir.errors import InputError
 from exjax_ir.program import Program
 from exjax_ir.shape.check import check_sizes

@@ -15,7 +15,7 @@ import numpy as np
 import exjax
 from exjax.lowering.target import Target
 from exjax.passes.pipeline import CANONICAL, run_passes
-from exjax.runtime.options import find_device
+from exjax.runtime.execution.options import find_device
 from exjax.testing import names, reference
 from exjax.testing.inputs import draw_inputs
 from exjax.testing.stages import Export, Partition, Quantize, RunPasses, ToEdgeTransformAndLower

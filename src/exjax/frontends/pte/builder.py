@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from exjax.frontends.pt2 import INFLATION_BYTES, INFLATION_RATIO
+from exjax.frontends.pt2.archive import INFLATION_BYTES, INFLATION_RATIO
 from exjax.passes.rewrite import relink
 from exjax_ir.builder import ProgramBuilder
 from exjax_ir.errors import FormatError

@@ -6,13 +6,13 @@ import itertools
 import warnings
 from typing import Any
 
+from exjax.frontends.common.trees import call_of
 from exjax.frontends.pte.container import Container
 from exjax.frontends.pte.instructions import Instruction, Interpreter, read_instructions
 from exjax.frontends.pte.memory import Memory
 from exjax.frontends.pte.sizes import fixed_sizes
 from exjax.frontends.pte.slots import References, TensorSlot, read_slots
 from exjax.frontends.pte.tables import Table
-from exjax.frontends.trees import call_of
 from exjax_ir.errors import UnsupportedError
 from exjax_ir.graph import values_in
 from exjax_ir.program import CallSpec, InputKind, InputSpec, OutputKind, Program, ShapeConstraints

@@ -1,0 +1,89 @@
+"""Scaled dot-product attention."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from exjax_ir.graph import Node
+from exjax_kernels.context import Context
+from exjax_kernels.dtypes import cast, widen
+from exjax_kernels.registry import kernel
+from exjax_kernels.xla.linalg.matmul import accumulate
+
+_FEW_QUERIES = 16
+
+
+@kernel("aten.scaled_dot_product_attention.default")
+def attention(
+    query: Array,
+    key: Array,
+    value: Array,
+    ctx: Context,
+    attn_mask: Array | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Array:
+    if scale is None:
+        scale = max(query.shape[-1], 1) ** -0.5
+    scores = _per_group(_scores, widen(query) * scale, widen(key), enable_gqa, ctx)
+    if is_causal:
+        scores = jnp.where(jnp.tri(scores.shape[-2], scores.shape[-1], dtype=bool), scores, -jnp.inf)
+    if attn_mask is not None:
+        scores = jnp.where(attn_mask, scores, -jnp.inf) if attn_mask.dtype == bool else scores + widen(attn_mask)
+    # A row that is wholly masked gives zeros, as in PyTorch, not NaN.
+    peak = lax.stop_gradient(scores.max(-1, keepdims=True, initial=jnp.finfo(scores.dtype).min))
+    weights = jnp.exp(scores - peak)
+    total = weights.sum(-1, keepdims=True)
+    if dropout_p:
+        kept = jax.random.bernoulli(ctx.next_key(), 1 - dropout_p, weights.shape)
+        weights = jnp.where(kept, weights / (1 - dropout_p or 1), 0)
+    return cast(
+        _per_group(accumulate, weights, widen(value), enable_gqa, ctx) / jnp.where(total == 0, 1, total), query.dtype
+    )
+
+
+def _scores(query: Array, key: Array, ctx: Context) -> Array:
+    # XLA copies the operand that is transposed. In a step of decoding, the keys are a whole cache and the queries few.
+    if isinstance(query.shape[-2], int) and query.shape[-2] <= _FEW_QUERIES:
+        return accumulate(key, query.mT, ctx).mT
+    return accumulate(query, key.mT, ctx)
+
+
+def _per_group(
+    product: Callable[[Array, Array, Context], Array], a: Array, b: Array, grouped: bool, ctx: Context
+) -> Array:
+    """Heads of `a` that share a head of `b` become more rows of one product, so `b` is never repeated."""
+    if not grouped or a.shape[-3] == b.shape[-3]:
+        return product(a, b, ctx)
+    *batch, heads, rows, width = a.shape
+    result = product(a.reshape(*batch, b.shape[-3], heads // b.shape[-3] * rows, width), b, ctx)
+    return result.reshape(*result.shape[:-3], heads, rows, result.shape[-1])
+
+
+def _suits_cudnn(node: Node) -> bool:
+    """cuDNN's fused attention takes half types, on Ampere or newer. It treats a wholly masked row differently."""
+    query, key, value = (node.args[name].tensor for name in ("query", "key", "value"))
+    if node.args["attn_mask"] is not None or node.args["dropout_p"] or query.dtype.itemsize != 2 or query.rank != 4:
+        return False
+    width = query.shape[-1]
+    fits = query.shape == key.shape == value.shape and isinstance(width, int) and width <= 128 and width % 8 == 0
+    return fits and compute_capability() >= 8
+
+
+def compute_capability() -> float:
+    """0 without an NVIDIA GPU: JAX asks cuDNN for its version while tracing, so it cannot be lowered elsewhere."""
+    device = jax.devices()[0]
+    return float(device.compute_capability) if "nvidia" in device.device_kind.lower() else 0
+
+
+@kernel("aten.scaled_dot_product_attention.default", variant="cudnn", condition=_suits_cudnn, platforms=["gpu"])
+def cudnn_attention(
+    query: Array, key: Array, value: Array, is_causal: bool, scale: float | None, enable_gqa: bool
+) -> Array:
+    by_position = (x.swapaxes(1, 2) for x in (query, key, value))
+    result = jax.nn.dot_product_attention(*by_position, scale=scale, is_causal=is_causal, implementation="cudnn")
+    return result.swapaxes(1, 2)

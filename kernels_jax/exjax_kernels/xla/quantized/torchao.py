@@ -1,0 +1,87 @@
+"""torchao's affine ops, which have a scale and a zero point for each block of a tensor."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from exjax_ir.errors import UnsupportedError
+from exjax_kernels.dtypes import cast, is_inexact
+from exjax_kernels.registry import kernel
+from exjax_kernels.xla.quantized.affine import plus, saturate, times
+from exjax_kernels.xla.quantized.parameters import extremes, over
+
+
+def _blocked(x: Array, block_size: Sequence[int], *parameters: Array | None) -> list[Any]:
+    """`x` with each axis split into (block, place in it), and the parameters shaped to match."""
+    counts = [size // block for size, block in zip(x.shape, block_size, strict=True)]
+    blocks = x.reshape([size for pair in zip(counts, block_size) for size in pair])
+    shape = [size for count in counts for size in (count, 1)]
+    return [blocks, *(None if p is None or p.size == 0 else p.reshape(shape) for p in parameters)]
+
+
+def _bounds(dtype: Any, quant_min: Any, quant_max: Any) -> tuple[Any, Any]:
+    info: Any = jnp.finfo(dtype) if is_inexact(dtype) else jnp.iinfo(dtype)
+    return int(info.min) if quant_min is None else quant_min, int(info.max) if quant_max is None else quant_max
+
+
+@kernel("torchao.quantize_affine.default")
+def quantize_affine(
+    input: Array,
+    block_size: Sequence[int],
+    scale: Array,
+    zero_point: Array | None,
+    output_dtype: Any,
+    quant_min: Any,
+    quant_max: Any,
+) -> Array:
+    blocks, scale, zero_point = _blocked(input, block_size, scale, zero_point)
+    steps = plus(jnp.round(times(blocks, 1.0 / scale)), zero_point)
+    return saturate(steps, *_bounds(output_dtype, quant_min, quant_max), output_dtype).reshape(input.shape)
+
+
+@kernel("torchao.dequantize_affine.default")
+def dequantize_affine(
+    input: Array, block_size: Sequence[int], scale: Array, zero_point: Array | None, output_dtype: Any, **_: Any
+) -> Array:
+    blocks, scale, zero_point = _blocked(cast(input, output_dtype), block_size, scale, zero_point)
+    steps = blocks if zero_point is None else blocks - cast(zero_point, output_dtype)
+    return cast(times(steps, scale), output_dtype).reshape(input.shape)
+
+
+@kernel("torchao.choose_qparams_affine.default")
+def choose_qparams_affine(
+    input: Array,
+    mapping_type: str,
+    block_size: Sequence[int],
+    target_dtype: Any,
+    quant_min: Any,
+    quant_max: Any,
+    eps: float | None,
+    scale_dtype: Any,
+    zero_point_dtype: Any,
+    keepdim: bool,
+) -> tuple[Array, Array]:
+    quant_min, quant_max = _bounds(target_dtype, quant_min, quant_max)
+    low, high = extremes(_blocked(input, block_size)[0], range(1, 2 * input.ndim, 2))
+    if mapping_type == "ASYMMETRIC":
+        scale = over(high - low, float(quant_max - quant_min))
+    elif mapping_type == "SYMMETRIC":
+        scale = over(jnp.maximum(-low, high), (quant_max - quant_min) / 2)
+    elif mapping_type == "SYMMETRIC_NO_CLIPPING_ERR":
+        below, above = over(low, float(quant_min)), over(high, float(quant_max))
+        scale = jnp.where(below > above, below, above)
+    else:
+        raise UnsupportedError(f"the mapping type {mapping_type!r} is not known")
+    scale = jnp.maximum(scale, cast(float(jnp.finfo(input.dtype).tiny) if eps is None else eps, scale.dtype))
+    if mapping_type == "ASYMMETRIC":
+        zero_point = jnp.clip(quant_min - jnp.round(over(low, scale)), quant_min, quant_max)
+        zero_point_dtype = zero_point_dtype or np.int32
+    else:
+        zero_point = jnp.full_like(scale, int((quant_max + quant_min + 1) / 2))
+    # An axis that is one whole block is dropped.
+    whole = [axis for axis, block in enumerate(block_size) if block != 1 and block == input.shape[axis]]
+    results = cast(scale, scale_dtype or input.dtype), cast(zero_point, zero_point_dtype or input.dtype)
+    return results if keepdim else (results[0].squeeze(whole), results[1].squeeze(whole))

@@ -1,0 +1,52 @@
+"""Running sums, products and extremes."""
+
+from collections.abc import Callable
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from exjax_kernels.dtypes import cast, index_dtype, widen
+from exjax_kernels.registry import kernel
+from exjax_kernels.xla.pointwise.casts import to_accumulator
+from exjax_kernels.xla.reduction.reductions import pick
+
+Scan = Callable[[Array, int], Array]
+
+
+def _scan(scan: Scan, x: Array, dim: int) -> Array:
+    return cast(scan(widen(x), dim % x.ndim), x.dtype) if x.ndim else x
+
+
+@kernel("aten.cumsum.default")
+def cumsum(self: Array, dim: int, dtype: np.dtype | None = None) -> Array:
+    return _scan(lax.cumsum, to_accumulator(self, dtype), dim)
+
+
+@kernel("aten.cumprod.default")
+def cumprod(self: Array, dim: int, dtype: np.dtype | None = None) -> Array:
+    return _scan(lax.cumprod, to_accumulator(self, dtype), dim)
+
+
+@kernel("aten.logcumsumexp.default", "aten._logcumsumexp.default")
+def logcumsumexp(self: Array, dim: int) -> Array:
+    return _scan(lax.cumlogsumexp, self, dim)
+
+
+def _running_extreme(scan: Scan, x: Array, dim: int) -> tuple[Array, Array]:
+    """The latest of equal elements wins, and a NaN beats every number."""
+    keys = jnp.atleast_1d(cast(x, np.int8) if x.dtype == np.bool_ else lax.stop_gradient(x))
+    axis = dim % keys.ndim
+    is_record = (keys == scan(keys, axis)) | jnp.isnan(keys)
+    positions = lax.broadcasted_iota(index_dtype(), keys.shape, axis)
+    return pick(x, lax.cummax(jnp.where(is_record, positions, 0), axis), dim, keepdim=True)
+
+
+@kernel("aten.cummax.default")
+def cummax(self: Array, dim: int) -> tuple[Array, Array]:
+    return _running_extreme(lax.cummax, self, dim)
+
+
+@kernel("aten.cummin.default")
+def cummin(self: Array, dim: int) -> tuple[Array, Array]:
+    return _running_extreme(lax.cummin, self, dim)

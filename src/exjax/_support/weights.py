@@ -1,0 +1,92 @@
+"""Weights that are mapped from a file, and handing them to a device while holding them only once."""
+
+from __future__ import annotations
+
+import mmap
+import os
+import weakref
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from exjax._support.memory import require_memory
+from exjax_ir.errors import FormatError
+
+_XLA_ALIGNMENT = 64
+
+
+class MappedFile(mmap.mmap):
+    """A file mapped for reading, which can tell whether it has been written since."""
+
+    path: Path
+    _descriptor: int
+    _stamp: tuple[int, int]
+
+    @classmethod
+    def open(cls, path: Path) -> MappedFile:
+        try:
+            with path.open("rb") as file:
+                mapped = cls(file.fileno(), 0, access=mmap.ACCESS_READ)
+                mapped.path, mapped._descriptor = path, os.dup(file.fileno())
+        except OSError as error:
+            raise FormatError(f"cannot read {path}: {error.strerror}") from error
+        except ValueError as error:
+            raise FormatError(f"{path} is empty; export or download it again") from error
+        weakref.finalize(mapped, os.close, mapped._descriptor)
+        mapped._stamp = mapped._current_stamp()
+        return mapped
+
+    def _current_stamp(self) -> tuple[int, int]:
+        status = os.fstat(self._descriptor)
+        return status.st_size, status.st_mtime_ns
+
+    def check_unchanged(self) -> None:
+        if self._current_stamp() != self._stamp:
+            raise FormatError(f"{self.path} has been overwritten since it was loaded; load it again")
+
+    def release(self) -> None:
+        """Drop the pages read so far from this process's memory; they come back if read again."""
+        if hasattr(mmap, "MADV_DONTNEED"):
+            self.madvise(mmap.MADV_DONTNEED)
+
+
+def _file_of(array: Any) -> MappedFile | None:
+    while isinstance(array, np.ndarray | memoryview):
+        array = array.base if isinstance(array, np.ndarray) else array.obj
+    return array if isinstance(array, MappedFile) else None
+
+
+def owned(weight: Any, dtype: Any = None) -> np.ndarray:
+    """A copy that outlives the weight's file, aligned so that XLA's CPU client adopts it without a second one."""
+    dtype = np.dtype(dtype or weight.dtype)
+    size = weight.size * dtype.itemsize
+    require_memory(size, f"a weight of the shape {weight.shape}")
+    memory = np.empty(size + _XLA_ALIGNMENT, np.uint8)
+    copy = memory[-memory.ctypes.data % _XLA_ALIGNMENT :][:size].view(dtype).reshape(weight.shape)
+    file = _file_of(weight)
+    if file is None:
+        copy[...] = weight
+        return copy
+    file.check_unchanged()
+    # Some rows at a time, or a large weight would be in memory twice: as mapped pages and as the copy.
+    source, target = np.atleast_1d(weight), np.atleast_1d(copy)
+    rows = max(len(source) * 2**24 // max(size, 1), 1)
+    for start in range(0, len(source), rows):
+        target[start : start + rows] = source[start : start + rows]
+        file.release()
+    return copy
+
+
+def place(weight: Any, where: Any = None) -> jax.Array:
+    """The weight on a device or a sharding, sharing no memory that someone else can write."""
+    if isinstance(where, jax.sharding.NamedSharding) and not _can_reshard(weight, where):
+        # Each device gets only its shard, and each process reads only the shards of its own devices.
+        whole = np.asarray(weight)
+        return jax.make_array_from_callback(whole.shape, where, lambda index: owned(whole[(*index, ...)]))  # type: ignore[arg-type, misc]
+    return jax.device_put(weight if isinstance(weight, jax.Array) else owned(weight), where)
+
+
+def _can_reshard(weight: Any, where: jax.sharding.Sharding) -> bool:
+    return isinstance(weight, jax.Array) and weight.is_fully_addressable == where.is_fully_addressable

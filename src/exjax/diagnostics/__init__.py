@@ -1,0 +1,1 @@
+"""Finding where a program differs from PyTorch, and where its time goes."""

@@ -1,0 +1,1 @@
+"""What the readers share: mutation, views and the structure of a call."""

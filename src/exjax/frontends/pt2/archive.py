@@ -1,0 +1,134 @@
+"""The `.pt2` archive: a zip that holds a graph as JSON and weights as raw storages."""
+
+import json
+import re
+import struct
+import zipfile
+import zlib
+from typing import Any
+
+import numpy as np
+
+from exjax._support.weights import MappedFile
+from exjax.frontends.pt2.importer import import_program
+from exjax.frontends.pt2.serde import DTYPES, Json
+from exjax_ir.errors import FormatError, UnsupportedError
+from exjax_ir.program import Program
+
+SCHEMA_MAJOR = 8
+MAX_JSON_BYTES = 512 * 2**20
+# Compressed entries may together grow to this much, plus this multiple of the file's size.
+INFLATION_BYTES, INFLATION_RATIO = 128 * 2**20, 50
+
+HOW_TO_EXPORT = "Export the PyTorch model with torch.export.save(torch.export.export(model, args), 'model.pt2')"
+_PICKLED = "which exjax never opens. Export again with torch 2.9 or newer"
+
+
+def read_pt2(file: MappedFile) -> Program:
+    archive = _Archive(file)
+    exported = archive.json(f"models/{archive.model}.json")
+    version = exported["schema_version"]
+    if version["major"] != SCHEMA_MAJOR:
+        remedy = "upgrade exjax" if version["major"] > SCHEMA_MAJOR else "export again with torch 2.9 or newer"
+        raise FormatError(
+            f"its schema version is {version['major']}.{version['minor']}, not {SCHEMA_MAJOR}.x; {remedy}"
+        )
+    weights = {}
+    for folder in ("weights", "constants"):
+        config = f"data/{folder}/{archive.model}_{folder}_config.json"
+        if archive.has(f"data/{folder}/{archive.model}.pt"):
+            raise FormatError(f"its weights are a pickle, as torch 2.8 and older wrote them, {_PICKLED}")
+        for name, entry in archive.json(config)["config"].items():
+            if entry["use_pickle"]:
+                raise FormatError(f"{name!r} is a pickled tensor subclass or object, {_PICKLED}, with plain tensors")
+            weights[name] = _tensor(name, entry["tensor_meta"], archive.bytes(f"data/{folder}/{entry['path_name']}"))
+    return import_program(exported, weights)
+
+
+class _Archive:
+    def __init__(self, file: MappedFile) -> None:
+        self._file = file
+        try:
+            self._zip = zipfile.ZipFile(file.path)
+        except zipfile.BadZipFile as error:
+            raise FormatError(f"the zip archive is truncated or damaged ({error}); copy or export it again") from error
+        # With its own end cut off, an archive passes for the zip of sample inputs that it holds.
+        if min((info.header_offset for info in self._zip.infolist()), default=0):
+            raise FormatError("the zip archive is truncated; copy or export it again")
+        self._entries = {info.filename.replace("\\", "/"): info for info in self._zip.infolist()}
+        self._root, self.model = self._find_model()
+        self._budget = INFLATION_BYTES + INFLATION_RATIO * len(file)
+        self._read: dict[str, np.ndarray] = {}
+        if self.has("byteorder") and self.bytes("byteorder").tobytes() != b"little":
+            raise UnsupportedError("it was written on a big-endian machine")
+
+    def _find_model(self) -> tuple[str, str]:
+        """The root folder has whatever name the file had when it was saved."""
+        found = [m.groups() for name in self._entries if (m := re.fullmatch(r"(.*/|)models/([^./][^/]*)\.json", name))]
+        models = [(root, name) for root, name in found if name == "model" or len(found) == 1]
+        if len(models) == 1:
+            return models[0]
+        if found:
+            raise UnsupportedError(f"it holds several models ({', '.join(name for _, name in found)}); save one alone")
+        names = {name.rpartition("/")[2] for name in self._entries}
+        if "serialized_exported_program.json" in names:
+            raise FormatError(f"its weights are a pickle, as torch 2.7 and older wrote them, {_PICKLED}")
+        if "constants.pkl" in names:
+            raise FormatError(f"this is a TorchScript file. {HOW_TO_EXPORT}")
+        if "data.pkl" in names:
+            raise FormatError(f"this is a torch.save checkpoint, which holds no graph. {HOW_TO_EXPORT}")
+        raise FormatError(f"this zip archive has no models/model.json. {HOW_TO_EXPORT}")
+
+    def has(self, name: str) -> bool:
+        return self._root + name in self._entries
+
+    def _info(self, name: str) -> zipfile.ZipInfo:
+        if not self.has(name):
+            raise FormatError(f"the archive lacks {name}")
+        return self._entries[self._root + name]
+
+    def json(self, name: str) -> Any:
+        if self._info(name).file_size > MAX_JSON_BYTES:
+            raise FormatError(f"{name} is larger than the limit of {MAX_JSON_BYTES >> 20} MiB")
+        return json.loads(self._unzip(self._info(name)))
+
+    def bytes(self, name: str) -> np.ndarray:
+        """An entry's bytes: mapped where they are stored plainly, and the same array each time."""
+        if name not in self._read:
+            info = self._info(name)
+            if info.compress_type == zipfile.ZIP_STORED:
+                signature, name_length, extra_length = struct.unpack_from("<4s22xHH", self._file, info.header_offset)
+                start = info.header_offset + 30 + name_length + extra_length
+                if signature != b"PK\x03\x04" or start + info.file_size > len(self._file):
+                    raise FormatError(f"{name} is truncated or damaged")
+                self._read[name] = np.frombuffer(self._file, np.uint8, info.file_size, start)
+            else:
+                self._read[name] = np.frombuffer(self._unzip(info), np.uint8)
+        return self._read[name]
+
+    def _unzip(self, info: zipfile.ZipInfo) -> Any:
+        self._budget -= info.file_size
+        if self._budget < 0:
+            raise FormatError(
+                f"{info.filename} inflates past the limit, to {info.file_size} bytes; zip it uncompressed"
+            )
+        try:
+            with self._zip.open(info) as entry:
+                return entry.read(info.file_size)
+        except (zipfile.BadZipFile, zlib.error, EOFError) as error:
+            raise FormatError(f"{info.filename} is damaged ({error})") from error
+
+
+def _tensor(name: str, meta: Json, storage: np.ndarray) -> np.ndarray:
+    dtype = DTYPES[meta["dtype"]]
+    shape, strides = ([size["as_int"] for size in meta[key]] for key in ("sizes", "strides"))
+    offset = meta["storage_offset"]["as_int"]
+    if 0 in shape:
+        return np.empty(shape, dtype)
+    last = offset + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+    if min(offset, *shape, *strides, 0) < 0 or (last + 1) * dtype.itemsize > storage.size:
+        raise FormatError(
+            f"{name!r} reaches outside its storage of {storage.size} bytes: "
+            f"sizes {shape}, strides {strides}, offset {offset}"
+        )
+    return np.ndarray(shape, dtype, storage, offset * dtype.itemsize, [stride * dtype.itemsize for stride in strides])

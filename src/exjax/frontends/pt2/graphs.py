@@ -1,0 +1,141 @@
+"""Importing the nodes of a graph in torch's export schema."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from exjax.frontends.common.functionalize import Functionalizer, Result, Variable
+from exjax.frontends.pt2 import serde
+from exjax.frontends.pt2.autocast import autocast_dtype
+from exjax.frontends.pt2.serde import Json
+from exjax_ir.errors import ExjaxError, FormatError, UnsupportedError
+from exjax_ir.graph import Graph
+from exjax_ir.graph_builder import GraphBuilder
+from exjax_ir.limits import MAX_GRAPH_NESTING
+from exjax_ir.schema import find_schema
+from exjax_ir.types import TensorType
+
+# The export leaves the arguments of higher-order ops unnamed.
+_ARGUMENT_NAMES = {
+    "higher_order.cond": ("pred", "true_fn", "false_fn", "operands"),
+    "higher_order.while_loop": ("cond_fn", "body_fn", "carried_inputs", "additional_inputs"),
+    "higher_order.map_impl": ("f", "xs", "pos_args"),
+    "higher_order.scan": ("combine_fn", "init", "xs", "additional_inputs"),
+}
+
+
+class GraphImporter:
+    """Imports one JSON graph into `builder`. `autocast` is the dtype of the autocast region around it, if any."""
+
+    def __init__(self, graph: Json, builder: GraphBuilder, depth: int = 0, autocast: np.dtype | None = None) -> None:
+        if depth > MAX_GRAPH_NESTING:
+            raise FormatError(f"its graphs nest more than {MAX_GRAPH_NESTING} deep")
+        self.graph, self.builder, self.depth, self.autocast = graph, builder, depth, autocast
+        self.tensors = Functionalizer(builder)
+        self.variables: dict[str, Any] = {}
+
+    def run(self, inputs: Sequence[Any]) -> list[Any]:
+        """Import every node, given a variable or a constant for each input. Returns the same for each output."""
+        for argument, variable in zip(self.graph["inputs"], inputs, strict=True):
+            self.variables[serde.declared(self.graph, argument)[0]] = variable
+        for node in self.graph["nodes"]:
+            metadata = node["metadata"]
+            source = serde.source(metadata.get("stack_trace", ""), metadata.get("nn_module_stack", ""))
+            self.builder.source = replace(source, origin=str(node.get("name")))
+            try:
+                self._import(node)
+            except ExjaxError as error:
+                raise type(error)(
+                    f"{error.args[0]} ({', at '.join(filter(None, [node['target'], str(source)]))})"
+                ) from error
+        return [self._decode(argument) for argument in serde.flatten(self.graph["outputs"])]
+
+    def _decode(self, argument: Json) -> Any:
+        return serde.decode(argument, lambda _, name: self.variables[name])
+
+    def _import(self, node: Json) -> None:
+        op = node["target"].removeprefix("torch.ops.")
+        if op == node["target"]:  # a Python function of symbolic numbers: `_operator.add`, `torch.sym_max`
+            op = f"operator.{op.rpartition('.')[2].removeprefix('_').removeprefix('sym_')}"
+        outputs = [serde.declared(self.graph, argument) for argument in serde.flatten(node["outputs"])]
+        if len(outputs) == 1 and not outputs[0][0]:
+            outputs = []
+        results: list[Result] = [(type, strides) for _, type, strides in outputs]
+        inputs = [named["arg"] for named in node["inputs"]]
+        if op == "higher_order.wrap_with_set_grad_enabled":
+            variables = self._inline_grad_mode(inputs)
+        elif op == "higher_order.wrap_with_autocast":
+            _, dtype, enabled, _ = map(self._decode, inputs[:4])
+            variables = self._inline(inputs[4], inputs[5:], (dtype or serde.DTYPES[13]) if enabled else None)
+        else:
+            names = _ARGUMENT_NAMES.get(op) or [named["name"] or f"arg{i}" for i, named in enumerate(node["inputs"])]
+            args = {name: self._argument(argument) for name, argument in zip(names, inputs, strict=True)}
+            if not results and not find_schema(op) and any(isinstance(arg, Variable) for arg in args.values()):
+                raise UnsupportedError("a custom op must return its results, not write them into its arguments")
+            if op.startswith(("aten.unique", "aten._unique")):
+                _check_unique(args, results)
+            if self.autocast is not None and results:
+                args = self._autocast(op, args, results[0][0])
+            variables = self.tensors.call(op, args, results, outputs[0][0] if len(outputs) == 1 else "")
+        self.variables.update((name, variable) for (name, _, _), variable in zip(outputs, variables))
+
+    def _argument(self, argument: Json) -> Any:
+        return self._subgraph(argument["as_graph"]["graph"]) if "as_graph" in argument else self._decode(argument)
+
+    def _subgraph(self, graph: Json) -> Graph:
+        inner = GraphImporter(graph, GraphBuilder(), self.depth + 1, self.autocast)
+        declared = [serde.declared(graph, argument) for argument in graph["inputs"]]
+        inputs = [Variable(inner.builder.add_input(name or "arg", type), strides) for name, type, strides in declared]
+        outputs = inner.tensors.read(tuple(inner.run(inputs)))
+        if any(variable.version for variable in inputs):
+            raise UnsupportedError("a branch or a loop body writes to its input; clone that input first")
+        return inner.builder.get_graph(outputs)
+
+    def _inline(self, graph: Json, operands: list[Json], autocast: np.dtype | None) -> list[Any]:
+        inner = GraphImporter(graph["as_graph"]["graph"], self.builder, self.depth + 1, autocast)
+        return inner.run([self._decode(operand) for operand in serde.flatten(operands)])
+
+    def _inline_grad_mode(self, inputs: list[Json]) -> list[Any]:
+        """Inlined, so that passes see through it: a no-grad region leaves a stop-gradient on all that it gives."""
+        enabled, graph, *operands = inputs
+        roots = {v.root: v.root.version for v in map(self._decode, serde.flatten(operands)) if isinstance(v, Variable)}
+        outputs = self._inline(graph, operands, self.autocast)
+        if self._decode(enabled):
+            return outputs
+        for root, version in roots.items():
+            if root.version != version:
+                self.tensors.write(root, self.tensors.read(self._detach(root)))
+        return [self._detach(output) for output in outputs]
+
+    def _detach(self, variable: Any) -> Any:
+        if not isinstance(variable, Variable) or not isinstance(variable.value.type, TensorType):
+            return variable
+        return self.tensors.call("aten.detach.default", {"self": variable}, [(variable.value.type, variable.strides)])[
+            0
+        ]
+
+    def _autocast(self, op: str, args: dict[str, Any], result: Any) -> dict[str, Any]:
+        """The export records no casts inside an autocast region, so they are put back."""
+        assert self.autocast is not None
+        dtype = autocast_dtype(op, result, self.autocast)
+
+        def cast(argument: Any) -> Any:
+            if isinstance(argument, tuple):
+                return tuple(map(cast, argument))
+            type = argument.value.type if isinstance(argument, Variable) else None
+            if not isinstance(type, TensorType) or not type.is_floating or type.dtype in (dtype, np.float64):
+                return argument
+            args = {"self": argument, "dtype": dtype}
+            return self.tensors.call("aten._to_copy.default", args, [(type.with_dtype(dtype), argument.strides)])[0]
+
+        return args if dtype is None else {name: cast(argument) for name, argument in args.items()}
+
+
+def _check_unique(args: dict[str, Any], results: list[Result]) -> None:
+    for flag, (type, _) in zip(("return_inverse", "return_counts"), results[1:]):
+        if args.get(flag) and isinstance(type, TensorType) and type.dtype != np.int64:
+            raise UnsupportedError(f"torch 2.9 records a wrong dtype for {flag}; export with a newer torch")

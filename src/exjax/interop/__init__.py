@@ -1,0 +1,1 @@
+"""Handing a program to other libraries: Flax, StableHLO, PyTorch and ExecuTorch."""

@@ -1,0 +1,1 @@
+"""Passes that lay arrays out as their kernels want them."""

@@ -1,0 +1,179 @@
+"""The forms that a site can take, written as PyTorch's quantize and dequantize ops around the float op."""
+
+import enum
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from exjax._support.weights import owned
+from exjax.lowering.target import Target
+from exjax.passes.canonicalize.dead_code import remove_dead_code
+from exjax.passes.fuse.quantized import DEQUANTIZE, PER_CHANNEL, QUANTIZE, Grid, as_float32
+from exjax.passes.layers import as_layer
+from exjax.passes.rewrite import Rewriter, constant_weights, with_graph
+from exjax.quantization.sites import Kind, Site
+from exjax.quantization.weights import GROUP_SIZE, Weights
+from exjax_ir.graph import Argument, Node, Value, map_args
+from exjax_ir.program import InputKind, Program
+from exjax_ir.types import TensorType
+
+_Q = "quantized_decomposed"
+_INT8 = np.dtype(np.int8)
+
+
+class Form(enum.StrEnum):
+    STATIC = "int8"
+    DYNAMIC = "int8-dynamic"
+    WEIGHTS = "int8-weights"
+    INT4 = "int4-weights"
+    FLOAT = "float"
+
+
+class FormWriter(Rewriter):
+    """Copies a program, with each site of `forms` in its form. `grids` has those of the static forms' activations."""
+
+    def __init__(
+        self,
+        program: Program,
+        target: Target,
+        weights: Weights,
+        forms: Mapping[Site, Form],
+        grids: Mapping[Value, Grid],
+    ) -> None:
+        # Nested graphs get rewriters of their own, and stay as they are.
+        super().__init__(lambda b, node: self.visit(node) if b is self else None, target, constant_weights(program))
+        self.program, self.floats, self.forms, self.grids = program, weights, forms, grids
+        self.sites = {site.node.name: site for site in forms}
+        self._results = {
+            site.result.name: site.result for site, form in forms.items() if site.result and form is Form.STATIC
+        }
+        self._made: dict[Any, Any] = {}
+
+    def write(self) -> Program:
+        """The integers are buffers, so that `to_jax` neither bakes them in nor offers them to be differentiated."""
+        program = with_graph(self.program, self.copy(self.program.graph), self.new_weights)
+        new = {value.name for value in self.new_weights}
+        specs = tuple(
+            replace(s, kind=InputKind.BUFFER) if s.name in new else s for s in program.graph_signature.input_specs
+        )
+        program = replace(program, graph_signature=replace(program.graph_signature, input_specs=specs))
+        program = remove_dead_code(program, self.target)
+        return program.with_weights({name: owned(array) for name, array in program.weights.items() if name not in new})
+
+    def visit(self, node: Node) -> tuple[Value, ...] | None:
+        site, result = self.sites.get(node.name), self._results.get(node.name)
+        if site is None and result is None:
+            return None
+        outputs = self.in_form(site, node, self.forms[site]) if site else self.append(node).outputs
+        return (self.static(outputs[0], self.grids[result]),) if result else outputs
+
+    def in_form(self, site: Site, node: Node, form: Form) -> tuple[Value, ...]:
+        """`node` is the site's, with arguments from the new graph."""
+        current = dict(zip(site.node.inputs, node.inputs))
+        bits = 4 if form is Form.INT4 else 8
+        if form is Form.FLOAT:
+            return self.append(node).outputs
+        if site.kind is Kind.EMBEDDING:
+            return (self._embedding(node, site.weights[0], bits),)
+        if site.kind is Kind.WEIGHTLESS:
+            current |= {value: self.static(current[value], self.grids[value]) for value in site.inputs}
+        elif site.kind is Kind.HOLDER:
+            current |= {value: self._held(value, bits) for value in site.weights}
+        else:
+            return (self._layer(site, node, form, bits),)
+        return self.add_node(node.op, map_args(current.__getitem__, site.node.args), node.types).outputs
+
+    def _layer(self, site: Site, node: Node, form: Form, bits: int) -> Value:
+        layer, current = as_layer(site.node), dict(zip(site.node.inputs, node.inputs))
+        assert layer
+        input, bias = current[layer.input], layer.bias and current[layer.bias]
+        if form is Form.STATIC:
+            input = self.static(input, self.grids[layer.input])
+        elif form is Form.DYNAMIC:
+            input = self._dynamic(input)
+        if layer.bias and layer.bias.node and layer.bias in self.floats.origins:
+            # It may come from the float weight, which would then stay in the program.
+            bias = self._buffer(layer.weight, "bias", self.floats.floats(layer.bias))
+        args = {"input": input, "weight": self._dequantized(layer.weight, layer.axis, bits), "bias": bias}
+        if site.kind is Kind.LINEAR:
+            return self.add("aten.linear.default", node.output.type, **args)
+        return self.add(node.op, node.output.type, **{**node.args, **args})
+
+    def static(self, value: Value, grid: Grid) -> Value:
+        if (value, grid) not in self._made:
+            integers = self.add(QUANTIZE, value.tensor.with_dtype(grid.dtype), input=value, **grid._asdict())
+            result = self.add(DEQUANTIZE, value.type, input=integers, **grid._asdict(), out_dtype=value.tensor.dtype)
+            self._made[value, grid] = self._made[result, grid] = result
+        return self._made[value, grid]
+
+    def _dynamic(self, value: Value) -> Value:
+        if value not in self._made:
+            floats, shape = as_float32(self, value), (*value.tensor.shape[:-1], 1)
+            types = [TensorType(np.dtype(dtype), shape) for dtype in (np.float64, np.int64)]
+            chosen = self.add_node(
+                f"{_Q}.choose_qparams_per_token_asymmetric.default", {"input": floats, "dtype": _INT8}, types
+            )
+            scales, zero_points = (as_float32(self, output) for output in chosen.outputs)
+            args = {"scales": scales, "zero_points": zero_points, "quant_min": -128, "quant_max": 127, "dtype": _INT8}
+            integers = self.add(
+                f"{_Q}.quantize_per_token.default", value.tensor.with_dtype(_INT8), input=floats, **args
+            )
+            args |= {"input": integers, "output_dtype": value.tensor.dtype}
+            self._made[value] = self.add(f"{_Q}.dequantize_per_token.default", value.type, **args)
+        return self._made[value]
+
+    def _buffer(self, weight: Value, suffix: str, array: np.ndarray) -> Value:
+        name = f"{self.floats.origins[weight].name}_{suffix}"
+        return self.add_weight(name, TensorType(array.dtype, array.shape), array)
+
+    def _stored(self, weight: Value, axis: int, bits: int) -> tuple[Value, Value, Value | None]:
+        """The integers, the scale and the zero point. Every use of a tied weight shares them."""
+        if (weight, axis, bits) not in self._made:
+            arrays = zip(("int", "scale", "zero_point"), self.floats.rounded(weight, axis, bits))
+            self._made[weight, axis, bits] = tuple(
+                a if a is None else self._buffer(weight, name, a) for name, a in arrays
+            )
+        return self._made[weight, axis, bits]
+
+    def _dequantized(self, weight: Value, axis: int, bits: int) -> Value:
+        """A matrix comes back with its channels first."""
+        integers, scales, zero_points = self._stored(weight, axis, bits)
+        type = weight.tensor
+        if axis and type.rank == 2:
+            type, axis = type.with_shape(type.shape[::-1]), 0
+        args: dict[str, Argument] = {"scales": scales, "zero_points": zero_points, "dtype": _INT8}
+        if zero_points is None:
+            return self.add(
+                PER_CHANNEL,
+                type,
+                input=integers,
+                axis=axis,
+                quant_min=-127,
+                quant_max=127,
+                out_dtype=type.dtype,
+                **args,
+            )
+        rows, width = integers.tensor.shape
+        matrix = type.with_shape((rows, 2 * width))
+        args |= {"input": self.add("exjax.unpack_int4", matrix.with_dtype(_INT8), packed=integers)}
+        args |= {"quant_min": -8, "quant_max": 7, "group_size": GROUP_SIZE, "output_dtype": type.dtype}
+        result = self.add(f"{_Q}.dequantize_per_channel_group.default", matrix, **args)
+        return result if matrix == type else self.add("aten.view.default", type, self=result, size=type.shape)
+
+    def _held(self, weight: Value, bits: int) -> Value:
+        """Which axis has the output channels is not known, so past a matrix the longest one gets the scales."""
+        shape = weight.tensor.shape
+        return self._dequantized(weight, 0 if len(shape) == 2 else int(np.argmax(np.array(shape))), bits)
+
+    def _embedding(self, node: Node, weight: Value, bits: int) -> Value:
+        integers, scales, zero_points = self._stored(weight, 0, bits)
+        name, low, high = ("byte", -127, 127) if zero_points is None else ("4bit", -8, 7)
+        return self.add(
+            f"{_Q}.embedding_{name}.dtype",
+            node.output.type,
+            **{"weight": integers, "weight_scales": scales, "indices": node.args["indices"]},
+            **{"weight_zero_points": zero_points and as_float32(self, zero_points), "dtype": weight.tensor.dtype},
+            **{"weight_quant_min": low, "weight_quant_max": high},
+        )

@@ -1,0 +1,141 @@
+"""The places in a program that can be quantized."""
+
+import difflib
+import enum
+import math
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass
+
+from exjax.lowering.target import Target
+from exjax.passes.layers import EXPANDS, MAX_POOLS, VIEWS, as_layer, clamp_bounds, is_plain_sum, pad_fill
+from exjax.passes.rewrite import constant_weights
+from exjax_ir.errors import InputError
+from exjax_ir.graph import Node, Value, values_in
+from exjax_ir.program import InputKind, Program
+from exjax_ir.schema import has_tag
+from exjax_ir.types import TensorType
+from exjax_kernels.xla.quantized.spatial import AVERAGES
+
+# Ops that have no integer form, but whose matrices can be stored as integers.
+_HOLDERS = {
+    *("lstm", "gru", "rnn_tanh", "rnn_relu", "lstm_cell", "gru_cell", "rnn_tanh_cell", "rnn_relu_cell"),
+    *("embedding_bag", "_embedding_bag", "_embedding_bag_forward_only", "bilinear", "convolution", "linear"),
+    *("conv1d", "conv2d", "conv3d", "einsum", "matmul", "mm", "addmm", "bmm", "baddbmm", "_grouped_mm"),
+}
+_SMALLEST_HELD = 1024
+_WRITE_BACK = Node("write_back", "exjax.write_back", {}, [])
+
+
+class Kind(enum.Enum):
+    LINEAR = enum.auto()
+    CONVOLUTION = enum.auto()
+    EMBEDDING = enum.auto()
+    HOLDER = enum.auto()
+    WEIGHTLESS = enum.auto()
+
+
+@dataclass(frozen=True, eq=False)
+class Site:
+    """`activations` are what a static form quantizes: the op's inputs, and `result` if there is one."""
+
+    node: Node
+    kind: Kind
+    weights: tuple[Value, ...] = ()
+    inputs: tuple[Value, ...] = ()
+    result: Value | None = None
+
+    @property
+    def activations(self) -> tuple[Value, ...]:
+        return (*self.inputs, self.result) if self.result else self.inputs
+
+
+def weight_origins(program: Program, target: Target) -> dict[Value, Value]:
+    """The float weights, and what is computed from them alone, each with the first weight that it comes from."""
+    origins = {value: value for value in constant_weights(program)}
+    for node in program.graph.nodes:
+        is_pure = not node.subgraphs and not has_tag(node.op, "random") and "quantize" not in node.op
+        # Storing a broadcast weight would store every copy of it.
+        if is_pure and node.op not in EXPANDS and node.inputs and all(value in origins for value in node.inputs):
+            kernel = target.registry.select(node, target.platform)
+            if kernel and not kernel.host and all(isinstance(type, TensorType) for type in node.types):
+                origins.update(dict.fromkeys(node.outputs, origins[node.inputs[0]]))
+    return origins
+
+
+def find_sites(program: Program, origins: Mapping[Value, Value], skip: Collection[str]) -> list[Site]:
+    users, parameters = _users(program), set(program.inputs(InputKind.PARAMETER).values())
+    sites = []
+    for node in program.graph.nodes:
+        site = _weighted(node, origins, parameters) or _weightless(node, origins, users)
+        if site and not _is_skipped(site, origins, skip):
+            sites.append(site)
+    return connected(program, sites)
+
+
+def _is_float(value: Value) -> bool:
+    return isinstance(value.type, TensorType) and value.type.is_floating and 0 not in value.type.shape
+
+
+def _weighted(node: Node, origins: Mapping[Value, Value], parameters: Collection[Value]) -> Site | None:
+    if (layer := as_layer(node)) and layer.weight in origins and _is_float(layer.weight):
+        kind = Kind.CONVOLUTION if node.op == "aten.convolution.default" else Kind.LINEAR
+        return Site(node, kind, (layer.weight,), (layer.input,))
+    if node.op == "aten.embedding.default" and node.args["weight"] in origins and _is_float(node.args["weight"]):
+        return Site(node, Kind.EMBEDDING, (node.args["weight"],))
+    if node.subgraphs or node.op.split(".")[1] in _HOLDERS:
+        held = [value for value in node.tensors if origins.get(value) in parameters and _is_float(value)]
+        large = [v for v in held if v.tensor.rank > 1 and math.prod(v.tensor.shape) >= _SMALLEST_HELD]  # type: ignore[operator]
+        return Site(node, Kind.HOLDER, tuple(large)) if large else None
+    return None
+
+
+def _weightless(node: Node, origins: Mapping[Value, Value], users: Mapping[Value, list[Node | None]]) -> Site | None:
+    has_integer_form = is_plain_sum(node) or node.op in MAX_POOLS or node.op in AVERAGES or pad_fill(node) is not None
+    if not has_integer_form or not _is_float(node.output) or node.output in origins:
+        return None
+    result = node.output
+    while len(users[result]) == 1 and (user := users[result][0]) and clamp_bounds(user):
+        result = user.output
+    return Site(node, Kind.WEIGHTLESS, (), tuple(node.tensors), result)
+
+
+def _users(program: Program) -> dict[Value, list[Node | None]]:
+    """`None` stands for the program's caller. Writing a buffer back counts as a float op, so state stays float."""
+    users: dict[Value, list[Node | None]] = defaultdict(list)
+    for node in program.graph.nodes:
+        if not node.op.startswith("aten.sym_"):
+            for value in node.inputs:
+                users[value].append(node)
+    for spec, output in zip(program.graph_signature.output_specs, program.graph.outputs):
+        for value in values_in(output):
+            users[value].append(_WRITE_BACK if spec.target else None)
+    return users
+
+
+def connected(program: Program, sites: Iterable[Site]) -> list[Site]:
+    """`sites`, less the weightless ones whose result a float op reads: there, rounding would only lose accuracy."""
+    by_node, users = {site.node: site for site in sites}, _users(program)
+    takes_integers: set[Node | None] = {None}
+    for node in reversed(program.graph.nodes):
+        site = by_node.get(node)
+        passes_on = site.kind is Kind.WEIGHTLESS if site else node.op in VIEWS or clamp_bounds(node)
+        if takes_integers.issuperset(users[node.output]) if passes_on else site and site.inputs:
+            takes_integers.add(node)
+    return [site for site in by_node.values() if site.weights or site.node in takes_integers]
+
+
+def _is_skipped(site: Site, origins: Mapping[Value, Value], skip: Collection[str]) -> bool:
+    """A weight's name counts too: a file may keep no module paths, and a node may lie outside its module."""
+    paths = [site.node.source.module, *(origins[weight].name for weight in site.weights)]
+    return any(path == module or path.startswith(f"{module}.") for path in paths for module in skip)
+
+
+def check_module_names(program: Program, names: Iterable[str]) -> None:
+    paths = {node.source.module for node in program.graph.walk()} | program.weights.keys()
+    known = {".".join(path.split(".")[: end + 1]) for path in paths if path for end in range(path.count(".") + 1)}
+    for name in names:
+        if not isinstance(name, str) or name not in known:
+            near = difflib.get_close_matches(str(name), known) or sorted(known, key=len)[:3]
+            hint = f"; near names are {', '.join(near)}" if near else ""
+            raise InputError(f"skip= names {name!r}, but the program has no such module{hint}")

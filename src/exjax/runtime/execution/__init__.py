@@ -1,0 +1,1 @@
+"""Running a lowered graph: its delegates, compiled by XLA for each shape."""

@@ -1,0 +1,50 @@
+"""Where and how a program is compiled."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import jax
+
+from exjax.lowering.target import Target
+from exjax.runtime.execution import xla_flags
+from exjax.runtime.sharding.meshes import Placement
+from exjax_ir.errors import InputError
+from exjax_ir.graph import Graph, Value
+
+
+@dataclass(frozen=True)
+class Options:
+    target: Target
+    device: jax.Device
+    placement: Placement | None = None
+    flags: str | None = None
+
+    @cached_property
+    def sharding(self) -> jax.sharding.Sharding:
+        """The device, or a copy on every device of the mesh."""
+        return self.placement.replicated if self.placement else jax.sharding.SingleDeviceSharding(self.device)
+
+    def weight_sharding(self, weight: Value) -> jax.sharding.Sharding:
+        return self.placement.sharding(weight, ()) if self.placement else self.sharding
+
+    def abstract(self, array: Any) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=self.sharding)
+
+    def compiler_options(self, graph: Graph) -> dict[str, Any]:
+        platform = self.target.platform
+        return xla_flags.compiler_options(self.flags or xla_flags.default(graph, platform), platform)
+
+
+def find_device(device: jax.Device | str | None) -> jax.Device:
+    """A device, a name such as "cpu" or "cuda:1", or `None` for JAX's default."""
+    device = device or jax.config.jax_default_device  # type: ignore[attr-defined]
+    if isinstance(device, jax.Device):
+        return device
+    platform, _, index = str(device or "").partition(":")
+    try:
+        return jax.local_devices(backend=platform or None)[int(index or 0)]
+    except (RuntimeError, IndexError, ValueError) as error:
+        raise InputError(f"there is no device {str(device)!r}; JAX has {', '.join(map(str, jax.devices()))}") from error

@@ -1,0 +1,174 @@
+"""Where a program's arrays lie on a mesh of devices. XLA's partitioner splits the computation to match."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
+from typing import Any
+
+import jax
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+
+from exjax._support.weights import place
+from exjax.lowering.target import Target
+from exjax.passes.pipeline import run_passes
+from exjax_ir.errors import InputError
+from exjax_ir.graph import DELEGATE, Value
+from exjax_ir.program import CallSpec, InputKind, InputSpec, OutputKind, Program
+from exjax_ir.types import TensorType
+
+DATA_AXIS = "data"
+Rules = Mapping[str, PartitionSpec]
+
+
+@dataclass(frozen=True, eq=False)
+class Placement:
+    """`specs` has the weights and the new state, by their values' names. Any other array is split by its first dim."""
+
+    user_mesh: Mesh
+    mesh: Mesh
+    specs: Mapping[str, PartitionSpec]
+
+    @property
+    def replicated(self) -> NamedSharding:
+        return NamedSharding(self.mesh, PartitionSpec())
+
+    def sharding(self, value: Value | None, shape: Sequence[int]) -> NamedSharding:
+        """`None` stands for the random key or the record of a failure, which every device has."""
+        if value is not None and value.name in self.specs:
+            return NamedSharding(self.mesh, self.specs[value.name])
+        return self.replicated if value is None else self.batched(shape)
+
+    def batched(self, shape: Sequence[int]) -> NamedSharding:
+        splits = DATA_AXIS in self.mesh.shape and shape and shape[0] % self.mesh.shape[DATA_AXIS] == 0
+        return NamedSharding(self.mesh, PartitionSpec(DATA_AXIS)) if splits else self.replicated
+
+    def abstract(self, values: Sequence[Value | None], arrays: Sequence[Any]) -> list[Any]:
+        return [
+            None if a is None else jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=self.sharding(value, a.shape))
+            for value, a in zip(values, arrays, strict=True)
+        ]
+
+    def constrain(self, values: Sequence[Value | None], results: Sequence[Any]) -> list[Any]:
+        return [
+            jax.lax.with_sharding_constraint(r, self.sharding(value, r.shape)) if hasattr(r, "shape") else r
+            for value, r in zip(values, results, strict=True)
+        ]
+
+    def placing(self, compiled: Callable[..., Any], examples: Sequence[Any]) -> Callable[..., Any]:
+        """`compiled`, which first moves each argument that is not where its example is."""
+
+        def moved(array: Any, example: Any) -> Any:
+            is_there = example is None or getattr(array, "sharding", None) == example.sharding
+            return array if is_there else place(array, example.sharding)
+
+        return lambda *arrays: compiled(*map(moved, arrays, examples))
+
+    def gathered(self, value: Any) -> Any:
+        """The whole of an array on every device, so that each process can read it."""
+        return place(value, self.replicated) if isinstance(value, jax.Array) else value
+
+    def for_user(self, result: Any) -> Any:
+        """The same shards, labelled with the caller's own axis types."""
+        # Not `jax.tree.map`, which would sort a dict's keys.
+        if isinstance(result, dict):
+            return type(result)(zip(result, map(self.for_user, result.values())))
+        if isinstance(result, tuple | list):
+            return getattr(result, "_make", type(result))(map(self.for_user, result))
+        if isinstance(result, jax.Array):
+            return jax.device_put(result, NamedSharding(self.user_mesh, self.batched(result.shape).spec))
+        return result
+
+
+def first_device(mesh: Mesh | None, rules: Rules | None, device: Any) -> jax.Device:
+    """Check `compile`'s options, and return the device that prepares the weights that no rule shards."""
+    if not isinstance(mesh, Mesh):
+        raise InputError(f"mesh= must be a jax.sharding.Mesh, as from jax.make_mesh, not {type(mesh).__name__}")
+    if device is not None:
+        raise InputError("give device= or mesh=, not both")
+    if not mesh.local_devices:
+        raise InputError("the mesh holds no device of this process")
+    if not isinstance(rules, Mapping | None):
+        raise InputError(f"rules= must be a dict from name patterns to PartitionSpecs, not {type(rules).__name__}")
+    if DATA_AXIS not in mesh.shape and not rules and mesh.size > 1:
+        raise InputError(
+            f"nothing would be split over the axes {mesh.axis_names}; name one {DATA_AXIS!r} to split the batch, "
+            "or pass rules= to shard the weights"
+        )
+    return mesh.local_devices[0]
+
+
+def lower_for_mesh(program: Program, target: Target, mesh: Mesh, rules: Rules) -> tuple[Program, Placement]:
+    """Run the passes so that a sharded weight keeps its name and shape, and is never whole on one device."""
+    program = run_passes(program, target, ())
+    sharded = _match(program, mesh, rules)
+    weights = {value: spec for value, spec in _input_specs(program).items() if spec.kind is not InputKind.USER_INPUT}
+    mutated = set(program.mutated(OutputKind.BUFFER_MUTATION))
+    # Passes fold and rearrange only what they take for a weight.
+    hidden = {value: weights[value] for value in sharded if weights[value].name not in mutated}
+    disguised = _with_specs(program, {value: InputSpec(InputKind.USER_INPUT, value.name) for value in hidden}, program)
+    call = replace(CallSpec.flat(list(disguised.user_inputs), 0), result=program.call.result)
+    lowered = _with_specs(run_passes(replace(disguised, call=call), target), hidden, program)
+
+    held = lowered.inputs(InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
+    specs = {value.name: sharded.get(value, PartitionSpec()) for value in held.values()}
+    for spec, value in zip(lowered.graph_signature.output_specs, lowered.graph.outputs):
+        if spec.kind is OutputKind.BUFFER_MUTATION and spec.target and value.node and value.node.op == DELEGATE:
+            inner = value.node.args["graph"].outputs[value.node.outputs.index(value)]
+            specs[inner.name] = specs[held[spec.target].name]
+    # Kernels state no shardings, which explicit axes would demand of them.
+    automatic = Mesh(mesh.devices, mesh.axis_names, (AxisType.Auto,) * len(mesh.axis_names))
+    return lowered, Placement(mesh, automatic, specs)
+
+
+def _input_specs(program: Program) -> dict[Value, InputSpec]:
+    return dict(zip(program.graph.inputs, program.graph_signature.input_specs))
+
+
+def _with_specs(program: Program, specs: Mapping[Value, InputSpec], original: Program) -> Program:
+    """`program` with other specs for some inputs, and with the call and any weights that it lacks from `original`."""
+    input_specs = tuple(specs.get(value, spec) for value, spec in _input_specs(program).items())
+    known = {**original.weights, **program.weights}
+    weights = {spec.name: known[spec.name] for spec in input_specs if spec.kind is not InputKind.USER_INPUT}
+    signature = replace(program.graph_signature, input_specs=input_specs)
+    return replace(program, graph_signature=signature, weights=weights, call=original.call)
+
+
+def _match(program: Program, mesh: Mesh, rules: Rules) -> dict[Value, PartitionSpec]:
+    """The spec of each weight that is split, from the first rule that matches one of its names."""
+    for pattern, spec in rules.items():
+        if not isinstance(pattern, str) or not isinstance(spec, PartitionSpec):
+            raise InputError(f"a rule maps a name pattern to a jax.sharding.PartitionSpec, not {pattern!r} to {spec!r}")
+    sharded, idle = {}, dict.fromkeys(rules)
+    for value, weight in _input_specs(program).items():
+        names = () if weight.kind is InputKind.USER_INPUT else (weight.name, *weight.aliases)
+        patterns = [pattern for pattern in rules if any(fnmatchcase(name, pattern) for name in names)]
+        for pattern in patterns:
+            idle.pop(pattern, None)
+        if patterns and any(axis is not None for axis in rules[patterns[0]]):
+            subject = f"the rule {patterns[0]!r}, {rules[patterns[0]]}, cannot shard `{weight.name}`, {value.type}"
+            sharded[value] = _fitted(rules[patterns[0]], value.tensor, mesh, subject)
+    if idle:
+        some = ", ".join(list(program.weights)[:3])
+        raise InputError(
+            f"the rule {next(iter(idle))!r} matches no weight; `*` stands for any text in names like {some}"
+        )
+    return sharded
+
+
+def _fitted(spec: PartitionSpec, type: TensorType, mesh: Mesh, subject: str) -> PartitionSpec:
+    """`spec`, which speaks of PyTorch's dims, for the axes of the array that holds the weight."""
+    if len(spec) > type.rank:
+        raise InputError(f"{subject}: it has only {type.rank} dims")
+    entries, free = [*spec, *[None] * (type.rank - len(spec))], dict(mesh.shape)
+    for size, entry in zip(type.shape, entries):
+        counts = []
+        for axis in () if entry is None else entry if isinstance(entry, tuple) else (entry,):
+            if axis not in free:
+                raise InputError(f"{subject}: the mesh has the axes {mesh.axis_names}, and each may be used once")
+            counts.append(free.pop(axis))
+        if size % math.prod(counts):  # type: ignore[operator]
+            raise InputError(f"{subject}: {size} does not divide into {math.prod(counts)} equal parts")
+    return PartitionSpec(*(entries[dim] for dim in type.dim_order))

@@ -1,0 +1,1 @@
+"""Timing the candidates for a program on the device at hand."""

@@ -1,0 +1,141 @@
+"""`tune=True`: time the candidates on the device at hand, and keep the fastest that give the same answer."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import json
+import os
+import platform
+import statistics
+import time
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import jax
+import numpy as np
+
+from exjax._support.atomic import replacing
+from exjax._support.progress import progress
+from exjax.passes.rewrite import extract
+from exjax.runtime.cache import cache_directory
+from exjax.runtime.execution import xla_flags
+from exjax.runtime.execution.executable import Executable
+from exjax.runtime.execution.options import Options
+from exjax.runtime.tuning.examples import made_up
+from exjax_ir.errors import ExjaxError, InputError
+from exjax_ir.graph import Graph, Node, map_args
+from exjax_kernels.dtypes import is_inexact
+
+DEFAULT_SECONDS = 60.0
+# A candidate must beat the default by this factor, or noise would decide.
+_MARGIN = 0.97
+_ROUNDS, _ROUND_SECONDS, _ROUND_CALLS = 5, 0.02, 200
+
+
+class Tuner:
+    """The budget is shared by all the delegates of a program. A step that has begun is finished."""
+
+    def __init__(self, seconds: float) -> None:
+        self._left, self._deadline = seconds, 0.0
+
+    @classmethod
+    def of(cls, tune: bool | float) -> Tuner | None:
+        if not isinstance(tune, int | float) or not tune >= 0:
+            raise InputError(f"tune= must be True, False or a budget in seconds, not {tune!r}")
+        return cls(DEFAULT_SECONDS if tune is True else tune) if tune else None
+
+    def tune(self, graph: Graph, options: Options, args: Sequence[Any]) -> Options:
+        path = cache_directory() / "tuning" / f"{_fingerprint(graph, options, args)}.json"
+        with contextlib.suppress(OSError, ValueError, TypeError, KeyError, RecursionError):
+            saved = json.loads(path.read_bytes())
+            if saved["flags"] in xla_flags.candidates(options.target.platform):
+                return _choosing(replace(options, flags=saved["flags"]), dict(saved["variants"]))
+        self._deadline = time.monotonic() + self._left
+        try:
+            best = self._search(graph, options, args)
+        except ExjaxError:  # the inputs break one of the program's checks, so there is nothing to time
+            return options
+        finally:
+            self._left = self._deadline - time.monotonic()
+        if self._left > 0:  # a search that was cut short can be bettered
+            with contextlib.suppress(OSError, ExjaxError):
+                path.parent.mkdir(parents=True, exist_ok=True)
+                with replacing(path) as file:
+                    file.write(json.dumps({"flags": best.flags, "variants": best.target.variants}).encode())
+        return best
+
+    def _search(self, graph: Graph, options: Options, args: Sequence[Any]) -> Options:
+        platform = options.target.platform
+        names = dict.fromkeys([xla_flags.default(graph, platform), *xla_flags.candidates(platform)])
+        best, executable = self._fastest(graph, [replace(options, flags=name) for name in names], args, "Tuning XLA")
+        variants: dict[str, str] = {}
+        for nodes in progress(_alike(executable, best), "Tuning kernels"):
+            if time.monotonic() < self._deadline:
+                part, operands = extract(nodes[:1], nodes[0].outputs)
+                inputs = [jax.device_put(made_up(executable.examples[v]), options.sharding) for v in operands]
+                trials = [_choosing(best, {nodes[0].name: k.variant}) for k in best.target.candidates(nodes[0])]
+                if (winner := self._fastest(part, trials, [*inputs, None])[0]) is not trials[0]:
+                    variants |= {node.name: winner.target.variants[nodes[0].name] for node in nodes}
+        # A kernel that wins alone may lose where it keeps XLA from fusing.
+        return self._fastest(graph, [best, _choosing(best, variants)], args, "Confirming")[0] if variants else best
+
+    def _fastest(
+        self, graph: Graph, trials: Sequence[Options], args: Sequence[Any], description: str = ""
+    ) -> tuple[Options, Executable]:
+        """The first trial is the reference, for both the answer and the time."""
+        executables = {0: Executable(graph, trials[0], args)}
+        expected = executables[0].run(*args)
+        for index in progress(range(1, len(trials)), description):
+            if time.monotonic() < self._deadline:
+                with contextlib.suppress(ExjaxError, jax.errors.JaxRuntimeError):
+                    executable = Executable(graph, trials[index], args)
+                    if all(map(_agrees, executable.run(*args), expected)):
+                        executables[index] = executable
+        times: dict[int, list[float]] = defaultdict(list)
+        for _ in range(_ROUNDS):
+            if len(executables) > 1 and time.monotonic() < self._deadline:
+                for index, executable in executables.items():
+                    times[index] += _time(executable, args)
+        best = min(times, key=lambda i: statistics.median(times[i]) * (1 if i else _MARGIN), default=0)
+        return trials[best], executables[best]
+
+
+def _choosing(options: Options, variants: Mapping[str, str]) -> Options:
+    return replace(options, target=replace(options.target, variants=variants))
+
+
+def _alike(executable: Executable, options: Options) -> list[list[Node]]:
+    """The nodes that have a choice of kernels, grouped by op, shapes and arguments."""
+    groups = defaultdict(list)
+    for node in executable.graph.nodes:
+        if not node.subgraphs and len(node.inputs) == len(node.tensors) and len(options.target.candidates(node)) > 1:
+            groups[node.op, repr(map_args(lambda v: (v.type, executable.examples[v]), node.args))].append(node)
+    return list(groups.values())
+
+
+def _time(executable: Executable, args: Sequence[Any]) -> list[float]:
+    times: list[float] = []
+    while len(times) < 2 or (sum(times) < _ROUND_SECONDS and len(times) < _ROUND_CALLS):
+        start = time.perf_counter()
+        jax.block_until_ready(executable.run(*args))
+        times.append(time.perf_counter() - start)
+    return times
+
+
+def _agrees(result: Any, expected: Any) -> bool:
+    if not isinstance(expected, jax.Array) or not is_inexact(expected.dtype):
+        return np.array_equal(result, expected)
+    ours, theirs = (np.asarray(array).astype(np.result_type(array.dtype, np.float32)) for array in (result, expected))
+    scale = np.abs(theirs[np.isfinite(theirs)]).max(initial=0)
+    return np.allclose(ours, theirs, 0, scale * min(200 * float(jax.numpy.finfo(expected.dtype).eps), 0.02), True)
+
+
+def _fingerprint(graph: Graph, options: Options, args: Sequence[Any]) -> str:
+    target = options.target
+    nodes = [(node.name, node.op, node.args, node.types, target.candidates(node)) for node in graph.walk()]
+    machine = options.device.device_kind, platform.node(), os.cpu_count()
+    described = nodes, [getattr(arg, "shape", arg) for arg in args], target.precision, machine, jax.__version__
+    return hashlib.sha256(repr(described).encode()).hexdigest()
