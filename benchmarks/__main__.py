@@ -14,23 +14,33 @@ from pathlib import Path
 from tqdm import tqdm
 
 from benchmarks import models, report
-from benchmarks.engines import ENGINES
+from benchmarks.engines import BASELINE, ENGINES
 from benchmarks.prepare import Case
 
 OUTPUT = models.CACHE.parent / "benchmark"
 SETTLE_SECONDS = 0.15  # thread pools spin for a while after their last call
+SOURCE_FOLDERS = ("src", "ir", "kernels_jax")
 
 
 def parse_arguments():
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
-    parser.add_argument("--models", nargs="+", choices=ENGINES["exjax"].models, default=ENGINES["exjax"].models)
+    chosen = parser.add_mutually_exclusive_group()
+    chosen.add_argument(
+        "--models", nargs="+", choices=ENGINES["exjax"].models, default=[*models.MODELS, models.DECODER]
+    )
+    chosen.add_argument("--others", action="store_const", dest="models", const=models.OTHERS, help="the other models")
     parser.add_argument("--engines", nargs="+", choices=ENGINES, default=list(ENGINES))
     parser.add_argument("--batch", type=int, nargs="+", default=[1, 8])
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--offline", action="store_true", default=os.environ.get("HF_HUB_OFFLINE") == "1")
     parser.add_argument("--torchax-python", help="the interpreter of an environment in which torchax imports")
+    parser.add_argument("--baseline", type=Path, help="another checkout of exjax, to compare this one with")
     parser.add_argument("--output", type=Path, default=OUTPUT, help="the folder for the results, the chart and the log")
-    return parser.parse_args()
+    args = parser.parse_args()
+    if args.baseline and not (args.baseline / "src/exjax").is_dir():
+        parser.error(f"{args.baseline} is not a checkout of exjax")
+    args.engines = [name for name in args.engines if name != BASELINE] + [BASELINE] * bool(args.baseline)
+    return args
 
 
 def prepare(case, suffixes, log):
@@ -40,27 +50,36 @@ def prepare(case, suffixes, log):
             subprocess.run([sys.executable, "-m", "benchmarks.prepare", *case.argv, suffix], stdout=log, stderr=log)
 
 
-def measure(case, interpreters, rounds, log):
+def environment(name, caches, baseline):
+    """An engine's process starts with empty caches, in the folder `caches`."""
+    cache = Path(caches, name.removesuffix(", second start"))
+    variables = os.environ | {
+        "JAX_COMPILATION_CACHE_DIR": f"{cache}/xla",
+        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+        "TORCHINDUCTOR_CACHE_DIR": f"{caches}/inductor",
+        "EXJAX_CACHE_DIR": str(cache),
+        "HF_HUB_OFFLINE": "1",  # so that no peer waits for the network
+    }
+    if flags := ENGINES[name].xla_flags:
+        variables["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} {flags}".strip()
+    if name == BASELINE:
+        variables["PYTHONPATH"] = os.pathsep.join(str(baseline.resolve() / folder) for folder in SOURCE_FOLDERS)
+    return variables
+
+
+def measure(case, interpreters, args, log):
     """Results by engine: its figures, or why it has none."""
     results, workers = {}, {}
     with tempfile.TemporaryDirectory() as caches:
         for name in tqdm(interpreters, f"{case.name}: starting", leave=False, disable=None):
-            cache = Path(caches, name.removesuffix(", second start"))
-            cold = {
-                "JAX_COMPILATION_CACHE_DIR": f"{cache}/xla",
-                "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
-                "TORCHINDUCTOR_CACHE_DIR": f"{caches}/inductor",
-                "EXJAX_CACHE_DIR": str(cache),
-                "HF_HUB_OFFLINE": "1",  # so that no peer waits for the network
-            }
             start, command = time.time(), [interpreters[name], "-m", "benchmarks.worker", name, *case.argv]
             pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": log, "text": True, "bufsize": 1}
-            worker = subprocess.Popen(command, env=os.environ | cold, **pipes)
+            worker = subprocess.Popen(command, env=environment(name, caches, args.baseline), **pipes)
             if reply := worker.stdout.readline():
                 workers[name], results[name] = worker, {"first": json.loads(reply)["ready"] - start, "times": []}
             else:
                 results[name] = {"skipped": f"it failed to start; see {log.name}"}
-        for _ in tqdm(range(rounds), f"{case.name}: timing", leave=False, disable=None):
+        for _ in tqdm(range(args.rounds), f"{case.name}: timing", leave=False, disable=None):
             for name, worker in workers.items():
                 time.sleep(SETTLE_SECONDS)
                 print(file=worker.stdin)
@@ -98,7 +117,7 @@ def main():
                     sys.exit(f"cannot build {model}; see {log.name}. Without a network, use --offline")
                 chosen = {name: python for name, python in interpreters.items() if model in ENGINES[name].models}
                 prepare(case, dict.fromkeys(suffix for name in chosen for suffix in ENGINES[name].files), log)
-                results[model] = measure(case, chosen, args.rounds, log)
+                results[model] = measure(case, chosen, args, log)
                 (args.output / f"batch{batch}.json").write_text(json.dumps(results, indent=1))
             if results:
                 print(f"\n## Batch {batch}{', random weights' * args.offline}\n\n{report.tables(results)}", flush=True)

@@ -1,5 +1,6 @@
 """The engines. Each starts from its file and gives a function from NumPy inputs to a NumPy result."""
 
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -41,6 +42,19 @@ def start_onnxruntime(case, suffix=".onnx"):
     return lambda *inputs: session.run(None, dict(zip(names, inputs)))[0]
 
 
+def start_openvino(case):
+    import openvino
+
+    settings = {
+        "PERFORMANCE_HINT": "LATENCY",
+        "INFERENCE_PRECISION_HINT": "f32",  # or it computes in bfloat16 where the CPU can
+        "INFERENCE_NUM_THREADS": len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count(),
+        "ENABLE_HYPER_THREADING": True,
+    }
+    request = openvino.Core().compile_model(case.path(".onnx"), "CPU", settings).create_infer_request()
+    return lambda *inputs: request.infer(inputs, share_inputs=True, share_outputs=True)[0]
+
+
 def start_executorch(case):
     import torch
     from executorch.runtime import Runtime
@@ -65,16 +79,23 @@ class Engine:
     start: Callable
     files: tuple[str, ...] = ()
     modules: tuple[str, ...] = ()
-    models: tuple[str, ...] = models.MODELS
+    models: tuple[str, ...] = (*models.MODELS, *models.OTHERS)
     exact: bool = True
+    xla_flags: str = ""
 
 
-WITH_DECODER = (*models.MODELS, models.DECODER)
+WITH_DECODER = (*Engine.models, models.DECODER)
+AVX2 = "--xla_cpu_max_isa=AVX2"  # the native kernels honour it too
+BASELINE = "exjax, baseline"  # the same call, in another checkout
 ONNX = ("onnxruntime", "onnxscript")
 ENGINES = {
     "exjax": Engine(start_exjax, (".pt2",), models=WITH_DECODER),
     # The same again: it starts second, and finds the compilation cache that the first one filled.
     "exjax, second start": Engine(start_exjax, (".pt2",)),
+    "exjax, no native": Engine(partial(start_exjax, native=False), (".pt2",), models=WITH_DECODER),
+    "exjax, AVX2": Engine(start_exjax, (".pt2",), xla_flags=AVX2),
+    "exjax, no native, AVX2": Engine(partial(start_exjax, native=False), (".pt2",), xla_flags=AVX2),
+    BASELINE: Engine(start_exjax, (".pt2",), models=WITH_DECODER),
     "exjax, tuned": Engine(partial(start_exjax, tune=True), (".pt2",)),
     "exjax, from .pte": Engine(partial(start_exjax, suffix=".pte"), (".pte",), ("executorch",)),
     "exjax, int8": Engine(
@@ -86,7 +107,8 @@ ENGINES = {
     "onnxruntime, int8": Engine(
         partial(start_onnxruntime, suffix=".int8.onnx"), (".onnx", ".int8.onnx"), ONNX, ("resnet50", "minilm"), False
     ),
+    "openvino": Engine(start_openvino, (".onnx",), ("openvino", "onnxscript")),
     "executorch": Engine(start_executorch, (".pte",), ("executorch",)),
     "torchax": Engine(start_torchax, modules=("torchax",)),
 }
-FAST_PEERS = ("torch.compile", "onnxruntime", "executorch")
+FAST_PEERS = ("torch.compile", "onnxruntime", "openvino", "executorch")

@@ -4,13 +4,16 @@ import importlib.util
 import statistics
 
 from benchmarks import models
-from benchmarks.engines import ENGINES, FAST_PEERS
+from benchmarks.engines import BASELINE, ENGINES, FAST_PEERS, WITH_DECODER, Engine
 
 # What is compared: title, figure, engine, the engines whose best it is divided by, models.
 RATIOS = [
     ("Time over eager, CNNs", "ms", "exjax", ["eager"], models.CNNS),
     ("Time over eager, transformers", "ms", "exjax", ["eager"], models.TRANSFORMERS),
     ("Time over the fastest peer", "ms", "exjax", FAST_PEERS, models.MODELS),
+    ("Other models, over the fastest peer", "ms", "exjax", FAST_PEERS, models.OTHERS),
+    ("Time over XLA's kernels", "ms", "exjax", ["exjax, no native"], Engine.models),
+    ("The same, both held to AVX2", "ms", "exjax, AVX2", ["exjax, no native, AVX2"], Engine.models),
     ("Time over torchax", "ms", "exjax", ["torchax"], models.MODELS),
     ("Tuned, over the fastest peer", "ms", "exjax, tuned", FAST_PEERS, models.MODELS),
     ("Tuned, over eager", "ms", "exjax, tuned", ["eager"], models.MODELS),
@@ -20,6 +23,9 @@ RATIOS = [
     ("First result, over torch.compile", "first", "exjax", ["torch.compile"], models.MODELS),
     ("Second start, over the first", "first", "exjax, second start", ["exjax"], models.MODELS),
     ("Peak memory, over eager", "peak", "exjax", ["eager"], models.MODELS),
+    ("Time over the baseline", "ms", "exjax", [BASELINE], WITH_DECODER),
+    ("First result, over the baseline", "first", "exjax", [BASELINE], WITH_DECODER),
+    ("Peak memory, over the baseline", "peak", "exjax", [BASELINE], WITH_DECODER),
 ]
 FIGURES = [
     ("Median ms", "ms", lambda value: f"{value:.1f}"),
@@ -46,12 +52,12 @@ def tables(results):
         parts.append(markdown([title, *results], [[engine, *row] for engine, row in cells.items() if any(row)]))
     rows = []
     for title, figure, engine, peers, names in RATIOS:
-        ratios = [ratio(result, figure, engine, peers) if name in names else None for name, result in results.items()]
-        if found := [value for value in ratios if value]:
-            rows.append(
-                [title, *(f"{value:.2f}" if value else "" for value in [*ratios, statistics.geometric_mean(found)])]
-            )
-    parts.append(markdown(["Ratio", *results, "geometric mean"], rows))
+        ratios = {name: ratio(result, figure, engine, peers) for name, result in results.items() if name in names}
+        if found := {name: value for name, value in ratios.items() if value}:
+            mean, worst = statistics.geometric_mean(found.values()), max(found, key=found.get)
+            each = [f"{found[name]:.2f}" if name in found else "" for name in results]
+            rows.append([title, *each, f"{mean:.2f}", f"{found[worst]:.2f}, {worst}"])
+    parts.append(markdown(["Ratio", *results, "geometric mean", "worst"], rows))
     for model, result in results.items():
         parts += [f"{name} on {model} is skipped: {r['skipped']}" for name, r in result.items() if "skipped" in r]
     return "\n".join(parts)
@@ -64,11 +70,12 @@ def draw(results, batch, path):
     from matplotlib.figure import Figure
 
     shown = ["exjax", "exjax, tuned", "eager", *FAST_PEERS, "torchax"]
-    figure = Figure(figsize=(11, 5), layout="constrained")
+    rows = -(-len(results) // 3)
+    figure = Figure(figsize=(11, 2.5 * rows), layout="constrained")
     figure.suptitle(f"Milliseconds per call, float32, batch {batch}; shorter is better")
     for number, (model, result) in enumerate(results.items(), 1):
         times = {name: result[name]["ms"] for name in shown if "ms" in result.get(name, ())}
-        axes = figure.add_subplot(2, 3, number, title=f"{model}{', per token' * (model == models.DECODER)}")
+        axes = figure.add_subplot(rows, 3, number, title=f"{model}{', per token' * (model == models.DECODER)}")
         bars = axes.barh(
             list(times), times.values(), color=["#d95f02" if "exjax" in name else "#9aa5b1" for name in times]
         )
