@@ -1,0 +1,124 @@
+"""From a kernel to object code, and from object code to functions in this process."""
+
+import ctypes
+import functools
+import hashlib
+import itertools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import llvmlite.binding as llvm
+
+from exjax_kernels.native.cpu import Cpu
+from exjax_kernels.native.emitter import Module
+from exjax_kernels.native.kernel import Kernel
+from exjax_kernels.native.language import Int, Pointer
+
+PLAN_WORDS = 8
+
+
+@dataclass(frozen=True)
+class ObjectCode:
+    """An object file that needs no other. It defines:
+
+    - `void <name>(float **buffers, int64_t item, float *scratch)`: the buffers are the operands, then the results.
+    - `<name>_handler`, for XLA. It passes its argument and `<name>_plan` to the function in the plan's first word.
+    """
+
+    name: str
+    data: bytes
+
+
+def source(kernel: Kernel) -> tuple[str, str]:
+    """The kernel's name, which is a hash, and its text for LLVM."""
+    code, count = Module(kernel.cpu), len(kernel.operands)
+    with code.function("NAME", "ptr", "i64", "ptr noalias") as (table, item, scratch):
+        slots = [code.assign(f"getelementptr ptr, ptr {table}, i64 {i}") for i in range(count + len(kernel.results))]
+        buffers = [Pointer.emit(f"load ptr, ptr {slot}") for slot in slots]
+        kernel.emit(Int(item), buffers[:count], buffers[count:], Pointer(scratch))
+    code.declarations["plan"] = f"@NAME_plan = dso_local global [{PLAN_WORDS} x i64] zeroinitializer"
+    with code.function("NAME_handler", "ptr", result="ptr") as (frame,):
+        dispatch = code.assign("load ptr, ptr @NAME_plan")
+        code.do("ret ptr " + code.assign(f"tail call ptr {dispatch}(ptr {frame}, ptr @NAME_plan)"))
+    text = str(code)
+    identity = repr((text, kernel.cpu, kernel.operands, kernel.results, kernel.items, kernel.threads, kernel.scratch))
+    name = f"exjax_{hashlib.sha256(identity.encode()).hexdigest()[:32]}"
+    return name, text.replace("@NAME", f"@{name}")
+
+
+def compile_kernel(kernel: Kernel) -> ObjectCode:
+    """For the kernel's processor, which need not be this one."""
+    name, text = source(kernel)
+    return ObjectCode(name, compile_text(text, kernel.cpu))
+
+
+def compile_text(text: str, cpu: Cpu) -> bytes:
+    """Kernels are written as they should run, so only LLVM's code generator sees them, and none of its optimizer."""
+    with _parse(text) as parsed:
+        return _machine(cpu.triple, cpu.name, cpu.features).emit_object(parsed)
+
+
+def assembly(kernel: Kernel) -> str:
+    with _parse(source(kernel)[1]) as parsed:
+        return _machine(kernel.cpu.triple, kernel.cpu.name, kernel.cpu.features).emit_assembly(parsed)
+
+
+def link(data: bytes, exports: Sequence[str], imports: Mapping[str, int] = {}) -> list[int]:
+    """Loads object code for good, since XLA keeps its handlers for good, and gives the exports' addresses."""
+    builder = llvm.JITLibraryBuilder().add_object_img(data).add_current_process()
+    for name in exports:
+        builder.export_symbol(name)
+    for name, address in imports.items():
+        builder.import_symbol(name, address)
+    library = builder.link(_engine(), f"library{next(_library_numbers)}")
+    library.detach()
+    return [library[name] for name in exports]
+
+
+@dataclass(frozen=True)
+class Loaded:
+    """The addresses of what an `ObjectCode` defines."""
+
+    name: str
+    work: int
+    handler: int
+    plan: int
+
+
+@functools.cache
+def load(kernel: Kernel) -> Loaded:
+    code = compile_kernel(kernel)
+    return Loaded(code.name, *link(code.data, [code.name, f"{code.name}_handler", f"{code.name}_plan"]))
+
+
+def run(kernel: Kernel, buffers: Sequence[int], scratch: int = 0) -> None:
+    """Runs every item on this thread, without XLA. `buffers` has the addresses of the operands, then the results."""
+    work = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p)(load(kernel).work)
+    table = (ctypes.c_void_p * (len(kernel.operands) + len(kernel.results)))(*buffers)
+    for item in range(kernel.items):
+        work(table, item, scratch)
+
+
+_library_numbers = itertools.count()
+
+
+def _parse(text: str) -> llvm.ModuleRef:
+    parsed = llvm.parse_assembly(text)
+    parsed.verify()
+    return parsed
+
+
+@functools.cache
+def _machine(triple: str, name: str, features: str) -> llvm.TargetMachine:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    return llvm.Target.from_triple(triple).create_target_machine(name, features, opt=2, reloc="pic", codemodel="small")
+
+
+@functools.cache
+def _engine() -> llvm.LLJIT:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    engine = llvm.create_lljit_compiler(use_jit_link=True)
+    engine._dispose = lambda: None  # a helper thread may still be running its code while Python exits
+    return engine

@@ -1,0 +1,70 @@
+"""Calls kernels on JAX arrays."""
+
+import contextlib
+import functools
+import math
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from exjax_kernels.native import cpu, ffi
+from exjax_kernels.native.kernel import Kernel
+
+Launcher = Callable[..., Sequence[Any]]
+
+_lock = threading.RLock()
+
+
+def launch(kernel: Kernel, *arrays: Any) -> list[jax.Array]:
+    """The kernel's results. It works eagerly, and under `jit`, `vmap` and `scan`."""
+    given = [(tuple(array.shape), array.dtype) for array in arrays]
+    if given != [(tuple(shape), np.float32) for shape in kernel.operands]:
+        raise TypeError(f"{type(kernel).__name__} takes float32 arrays of shapes {kernel.operands}, not {given}")
+    if not any(math.prod(shape) for shape in kernel.results):
+        return [jnp.zeros(shape, np.float32) for shape in kernel.results]
+    return list(_launcher.get()(kernel, *arrays))
+
+
+@contextlib.contextmanager
+def intercept(launcher: Launcher) -> Iterator[None]:
+    """Has `launcher(kernel, *arrays)` give the results of every launch, in place of `call_through_xla`."""
+    token = _launcher.set(launcher)
+    try:
+        yield
+    finally:
+        _launcher.reset(token)
+
+
+def call_through_xla(kernel: Kernel, *arrays: Any) -> Sequence[jax.Array]:
+    from exjax_kernels.native import runtime
+
+    with _lock:
+        name = runtime.register(kernel)
+    # Scratch is a result, so that XLA plans its memory along with the rest.
+    shapes = [*kernel.results, *([runtime.scratch_shape(kernel)] if kernel.scratch else [])]
+    types = [jax.ShapeDtypeStruct(shape, np.float32) for shape in shapes]
+    return jax.ffi.ffi_call(name, types, vmap_method="sequential")(*arrays)[: len(kernel.results)]
+
+
+_launcher: ContextVar[Launcher] = ContextVar("launcher", default=call_through_xla)
+
+
+@functools.cache
+def why_unavailable() -> str | None:
+    """The reason why native kernels cannot run in this process, or None if they can."""
+    try:
+        from exjax_kernels.native import runtime
+
+        if isinstance(host := cpu.host(), str):
+            return host
+        with _lock:
+            ffi.check()
+            runtime.dispatcher()
+    except (ImportError, OSError, RuntimeError, ffi.UnknownInterface) as error:
+        return str(error)
+    return None

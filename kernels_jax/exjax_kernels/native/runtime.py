@@ -1,0 +1,226 @@
+"""Runs a kernel's items on XLA's threads.
+
+The caller describes its job on its own stack, posts it on a board, and starts on it. Helpers are tasks in XLA's pool,
+each with a seat that no other has. They work on whatever is posted, wait a moment for more, and leave. A helper counts
+itself as a visitor of a place on the board before it reads the job there, and the caller returns only when its job is
+taken down and has no visitors. So a late helper costs nothing, and touches only the board, which is never freed.
+
+Seat s starts on the s-th share of the items, so a core tends to read what it wrote in the layer before. Then it takes
+from the far end of the other shares.
+"""
+
+import ctypes
+import functools
+
+from exjax_kernels.native import cpu, ffi, jit
+from exjax_kernels.native.control import branch, fold, loop, repeat, when
+from exjax_kernels.native.emitter import Module
+from exjax_kernels.native.functions import smaller, where
+from exjax_kernels.native.kernel import LINE, Kernel, round_up
+from exjax_kernels.native.language import Bool, Int
+from exjax_kernels.native.words import (
+    WORD,
+    atomic_add,
+    atomic_read,
+    atomic_write,
+    call,
+    claim,
+    libc,
+    nanoseconds,
+    pause,
+    read,
+    read_int32,
+    stack,
+    static,
+    symbol,
+    write,
+    write_int32,
+)
+
+# About what it costs to wake a thread. While a helper waits, XLA's own ops cannot have its thread.
+_LINGER_NANOSECONDS = 50_000
+_PLACES = 8  # a caller that finds them all taken works alone
+_APART = 128  # bytes between words that different threads write
+_CLOSED = 1  # in place of a job that has no items left; zero is a free place
+_FROM_END = 1 << 32  # a share counts the items taken from its start in the low half of a word, and the rest above
+
+# The words of a plan, and of a job, in bytes. The job's shares follow it.
+_WORK, _ITEMS, _THREADS, _SCRATCH_BYTES, _BUFFERS, _SCRATCH = range(WORD, 7 * WORD, WORD)
+
+
+def scratch_shape(kernel: Kernel) -> tuple[int, int]:
+    """Of the result that a call has after the kernel's own, if the kernel needs scratch."""
+    return kernel.threads, round_up(kernel.scratch, LINE)
+
+
+@functools.cache
+def register(kernel: Kernel) -> str:
+    """Compiles the kernel, and gives the name by which `jax.ffi` can call it."""
+    if not 0 < kernel.items < _FROM_END // 2:
+        raise ValueError(f"A kernel cannot have {kernel.items} items")
+    loaded = jit.load(kernel)
+    if loaded.name not in _registered:
+        plan = [dispatcher(), loaded.work, kernel.items, kernel.threads, 4 * scratch_shape(kernel)[1]]
+        (ctypes.c_int64 * len(plan)).from_address(loaded.plan)[:] = plan
+        ffi.register(loaded.name, loaded.handler)
+        _registered.add(loaded.name)
+    return loaded.name
+
+
+_registered: set[str] = set()
+
+
+@functools.cache
+def dispatcher() -> int:
+    """The address of the function that every kernel's handler calls."""
+    host = cpu.host()
+    assert isinstance(host, cpu.Cpu)
+    code = Module(host)
+    with code.function("work", "i64", "i64") as (job, seat):
+        _work(Int(job), Int(seat))
+    with code.function("help", "i64") as (seat,):
+        _help(Int(seat))
+    with code.function("dispatch", "i64", "i64", result="ptr") as (frame, plan):
+        branch(_is_question(Int(frame)), lambda: _answer(Int(frame)), lambda: _execute(Int(frame), Int(plan)))
+        code.do("ret ptr null")
+    return jit.link(jit.compile_text(str(code), host), ["dispatch"])[0]
+
+
+def _place(number: Int) -> Int:
+    """A job's address, and then the number of its visitors."""
+    return static("board", _PLACES * _APART) + number * _APART
+
+
+def _occupied(seat: Int) -> Int:
+    return static("seats", cpu.MAX_THREADS * WORD) + seat * WORD
+
+
+def _work(job: Int, seat: Int) -> None:
+    work, items, threads, buffers = (read(job + field) for field in (_WORK, _ITEMS, _THREADS, _BUFFERS))
+    scratch = read(job + _SCRATCH) + seat * read(job + _SCRATCH_BYTES)
+    for turn in loop(0, threads):
+        share, is_own = (seat + turn) % threads, turn.equals(0)
+        start, stop = share * items // threads, (share + 1) * items // threads
+
+        def take(share: Int = share, is_own: Bool = is_own, start: Int = start, stop: Int = stop) -> Bool:
+            taken = atomic_add(job + (share + 1) * _APART, where(is_own, 1, _FROM_END))
+            first, last = start + taken % _FROM_END, stop - 1 - taken // _FROM_END
+            with when(first <= last):
+                call(work, buffers, where(is_own, first, last), scratch)
+            return first < last
+
+        repeat(take)
+
+
+def _help(seat: Int) -> None:
+    clock, deadline = stack(2 * WORD), stack(WORD)
+    write(deadline, nanoseconds(clock) + _LINGER_NANOSECONDS)
+
+    def look() -> Bool:
+        for number in loop(0, _PLACES):
+            place = _place(number)
+            with when(atomic_read(place) > _CLOSED):
+                atomic_add(place + WORD, 1)
+                job = atomic_read(place)
+                with when(job > _CLOSED), when(seat < read(job + _THREADS)):
+                    call(symbol("work"), job, seat)
+                    atomic_write(place, _CLOSED)
+                    write(deadline, nanoseconds(clock) + _LINGER_NANOSECONDS)
+                atomic_add(place + WORD, -1)
+        pause()
+        return nanoseconds(clock) < read(deadline)
+
+    repeat(look)
+    atomic_write(_occupied(seat), 0)
+
+
+def _is_question(frame: Int) -> Bool:
+    """On registering a handler, XLA calls it to ask which version of the interface it was written for."""
+    extension = read(frame + ffi.offset("CallFrame", "extension_start"))
+    kind = extension + ffi.offset("Metadata_Extension", "extension_base", "type")
+    return branch(
+        extension.equals(0), lambda: False, lambda: read_int32(kind).equals(ffi.constant("Extension_Metadata"))
+    )
+
+
+def _answer(frame: Int) -> None:
+    extension = read(frame + ffi.offset("CallFrame", "extension_start"))
+    metadata = read(extension + ffi.offset("Metadata_Extension", "metadata"))
+    for field, number in zip(["major_version", "minor_version"], ffi.version()):
+        write_int32(metadata + ffi.offset("Metadata", "api_version", field), number)
+
+
+def _execute(frame: Int, plan: Int) -> None:
+    operands, results = (read(frame + ffi.offset("CallFrame", side, "size")) for side in ("args", "rets"))
+    buffers = stack((operands + results) * WORD)
+    for side, count, table in [("args", operands, buffers), ("rets", results, buffers + operands * WORD)]:
+        for i in loop(0, count):
+            buffer = read(read(frame + ffi.offset("CallFrame", side, side)) + i * WORD)
+            write(table + i * WORD, read(buffer + ffi.offset("Buffer", "data")))
+
+    threads = read(plan + _THREADS)
+    job = stack((threads + 1) * _APART)
+    for field in (_WORK, _ITEMS, _THREADS, _SCRATCH_BYTES):
+        write(job + field, read(plan + field))
+    write(job + _BUFFERS, buffers)
+    write(job + _SCRATCH, read(buffers + (operands + results - 1) * WORD))
+    for share in loop(0, threads):
+        write(job + (share + 1) * _APART, 0)
+
+    def post(number: Int, place: Int) -> Int:
+        return branch(place > 0, lambda: place, lambda: where(claim(_place(number), job), _place(number), 0))
+
+    place = fold(0, where(threads > 1, _PLACES, 0), post, 0)
+    with when(place > 0):
+        _wake(frame, threads)
+    call(symbol("work"), job, 0)
+    with when(place > 0):
+        atomic_write(place, _CLOSED)
+        _wait_for_zero(place + WORD)
+        atomic_write(place, 0)
+
+
+def _wake(frame: Int, threads: Int) -> None:
+    size = stack(WORD)
+    write(size, 0)  # stays so if XLA has no pool
+    _ask(frame, "ThreadPool_NumThreads", num_threads=size)
+    for seat in loop(1, smaller(threads, read(size))):
+        with when(atomic_read(_occupied(seat)).equals(0)), when(claim(_occupied(seat), 1)):
+            failed = _ask(frame, "ThreadPool_Schedule", task=symbol("help"), data=seat)
+            with when(failed):
+                atomic_write(_occupied(seat), 0)
+
+
+def _ask(frame: Int, function: str, **arguments: Int) -> Bool:
+    """Calls one of XLA's functions, and says whether it failed."""
+    context = read(frame + ffi.offset("CallFrame", "ctx"))
+    error = _call_api(frame, function, ctx=context, **arguments)
+    with when(error > 0):
+        _call_api(frame, "Error_Destroy", error=error)
+    return error > 0
+
+
+def _call_api(frame: Int, function: str, **arguments: Int) -> Int:
+    name = f"{function}_Args"
+    request = stack(ffi.size(name))
+    for at in range(0, ffi.size(name), WORD):
+        write(request + at, 0)
+    for field, value in {"struct_size": Int.of(ffi.size(name)), **arguments}.items():
+        write(request + ffi.offset(name, field), value)
+    api = read(frame + ffi.offset("CallFrame", "api"))
+    return call(read(api + ffi.offset("Api", function)), request)
+
+
+def _wait_for_zero(address: Int) -> None:
+    """A helper is finishing an item. If that takes long, it may be waiting for this very core."""
+    clock = stack(2 * WORD)
+    deadline = nanoseconds(clock) + _LINGER_NANOSECONDS
+
+    def wait() -> Bool:
+        pause()
+        with when(nanoseconds(clock) > deadline):
+            call(libc("sched_yield"))
+        return atomic_read(address) > 0
+
+    with when(atomic_read(address) > 0):
+        repeat(wait)
