@@ -1,11 +1,13 @@
 """What a kernel is."""
 
 import abc
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from exjax_kernels.native.cpu import Cpu, current
-from exjax_kernels.native.language import Int, Pointer
+from exjax_kernels.native.language import Index, Int, Pointer
 
 Shape = tuple[int, ...]
 
@@ -62,3 +64,15 @@ def ceil_div(size: int, part: int) -> int:
 
 def round_up(size: int, multiple: int) -> int:
     return ceil_div(size, multiple) * multiple
+
+
+def even_part(size: int, most: int) -> int:
+    """The size of the fewest equal parts that have at most `most` each."""
+    return ceil_div(size, ceil_div(size, most))
+
+
+def unravel(index: Index, sizes: Sequence[int]) -> list[Any]:
+    """Coordinates in row-major order. Along an axis of size one, that is a plain zero."""
+    strides = [math.prod(sizes[axis + 1 :]) for axis in range(len(sizes))]
+    quotients = [0 if size == 1 else index if stride == 1 else index // stride for size, stride in zip(sizes, strides)]
+    return [q if math.prod(sizes[:axis]) == 1 else q % sizes[axis] for axis, q in enumerate(quotients)]

@@ -1,0 +1,71 @@
+"""A result of a product: its bias, its epilogue and its store."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from exjax_kernels.native.control import branch
+from exjax_kernels.native.emitter import module
+from exjax_kernels.native.epilogue import Epilogue, read_extra
+from exjax_kernels.native.functions import first_lanes
+from exjax_kernels.native.kernel import LINE, Shape
+from exjax_kernels.native.language import Index, Int, Mask, Pointer, Vector
+
+# Each vector of a panel: where it starts in the panel, and its mask.
+Columns = list[tuple[int, Mask | None]]
+
+
+@dataclass(frozen=True)
+class Output:
+    """`biased` has an entry for each weight that meets in the epilogue. `extras` are its other operands' shapes."""
+
+    shape: Shape
+    biased: tuple[bool, ...]
+    epilogue: Epilogue
+    extras: tuple[Shape, ...]
+
+    @staticmethod
+    def of(shape: Shape, biases: Sequence[Any], epilogue: Epilogue, extras: Sequence[Any]) -> "Output":
+        biased = tuple(bias is not None for bias in biases)
+        return Output(tuple(shape), biased, epilogue, tuple(tuple(extra.shape) for extra in extras))
+
+    def operands(self, packed: Shape) -> list[Shape]:
+        """In the order of `arrays`."""
+        return [*[packed] * len(self.biased), *[self.shape[-1:]] * sum(self.biased), *self.extras]
+
+
+def arrays(weights: Sequence[Any], biases: Sequence[Any], extras: Sequence[Any]) -> list[Any]:
+    return [*weights, *(bias for bias in biases if bias is not None), *extras]
+
+
+class Writer:
+    """An `Output` while its kernel is being written. It takes its own pointers from `operands`."""
+
+    def __init__(self, output: Output, operands: Iterator[Pointer], result: Pointer) -> None:
+        self.output, self.result = output, result
+        self.weights = [next(operands) for _ in output.biased]
+        self.biases = [next(operands) if biased else None for biased in output.biased]
+        self.extras = [(next(operands), shape) for shape in output.extras]
+
+    def write(self, row: Index, column: Index, mask: Mask | None, sums: Sequence[Vector]) -> None:
+        """One vector of the result, from each weight's sums. `row` counts along all the axes but the last."""
+        shape = self.output.shape
+        sums = [total if bias is None else total + bias.load(column, mask) for total, bias in zip(sums, self.biases)]
+        extras = [read_extra(array, extra, shape, row, column, mask) for array, extra in self.extras]
+        self.result.store(row * shape[-1] + column, self.output.epilogue(*sums, *extras), mask)
+
+    def prefetch(self, row: Index, column: Index, width: int) -> None:
+        shape = self.output.shape
+        for array in [self.result, *(array for array, extra in self.extras if extra == shape)]:
+            for line in range(0, width, LINE):
+                (array + (row * shape[-1] + column)).prefetch(line)
+
+
+def for_panel(panel: Int, width: int, columns: int, body: Callable[[Columns], None]) -> None:
+    """Writes the body for whole panels, and again for the last if it is partial, since masks are slow before AVX-512."""
+    whole, left = divmod(columns, width)
+
+    def write(count: int) -> None:
+        body([(start, first_lanes(count - start)) for start in range(0, count, module().cpu.lanes)])
+
+    branch(panel < whole if whole and left else bool(whole), lambda: write(width), lambda: write(left))
