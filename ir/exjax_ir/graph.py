@@ -5,15 +5,19 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import MappingProxyType
-from typing import Any
+from typing import Any, TypeAlias
+
+import numpy as np
 
 from exjax_ir.errors import SpecViolationError
+from exjax_ir.op_def import OpDef, op_def
+from exjax_ir.traits import Trait
 from exjax_ir.types import TensorType, Type
 
 DELEGATE = "higher_order.executorch_call_delegate"
 
-# A Value, a Graph, a NumPy dtype, a Python constant, or a tuple of these.
-Argument = Any
+Constant: TypeAlias = bool | int | float | complex | str | np.dtype | None
+Argument: TypeAlias = "Value | Graph | Constant | tuple[Argument, ...]"
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,14 +55,18 @@ class Value:
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Node:
-    """One op, with its arguments by schema name. Its results are flat: a list of tensors gives one value each."""
+    """One op, with its arguments by schema name. Its results are flat: a list of tensors gives one value each.
+
+    The schema says which kind of `Argument` each one is. A `custom` op has no definition: the node alone declares it.
+    """
 
     name: str
     op: str
-    args: Mapping[str, Argument]
+    args: Mapping[str, Any]
     types: Sequence[Type]
     source: Source = field(default_factory=Source)
     edge: bool = False
+    custom: bool = False
     outputs: tuple[Value, ...] = field(init=False)
 
     def __post_init__(self) -> None:
@@ -66,6 +74,14 @@ class Node:
         object.__setattr__(self, "args", MappingProxyType(dict(self.args)))
         object.__setattr__(self, "types", tuple(self.types))
         object.__setattr__(self, "outputs", tuple(Value(name, type, self) for name, type in zip(names, self.types)))
+
+    @property
+    def definition(self) -> OpDef:
+        return op_def(self.op)
+
+    def has(self, *traits: Trait) -> bool:
+        """Whether the op has any of them."""
+        return self.definition.has(*traits)
 
     @property
     def output(self) -> Value:

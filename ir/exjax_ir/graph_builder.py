@@ -11,8 +11,9 @@ import numpy as np
 from exjax_ir.arrays import is_torch, to_dtype
 from exjax_ir.errors import SpecViolationError
 from exjax_ir.graph import Argument, Graph, Node, Source, Value, values_in
+from exjax_ir.op_def import find_schema, op_def
 from exjax_ir.ops import op_name
-from exjax_ir.schema import Schema, find_schema, functional_schema, op_names, parse_schema
+from exjax_ir.schema import Schema, functional_schema, op_names, parse_schema
 from exjax_ir.types import TensorType, Type
 
 Infer = Callable[[str, Mapping[str, Argument]], Sequence[Type]]
@@ -27,6 +28,8 @@ _PYTHON_TYPES: dict[str, tuple[type, ...]] = {
     "float": (int, float),
     "str": (str,),
     "ScalarType": (np.dtype,),
+    "Graph": (Graph,),
+    "Any": (object,),
 }
 
 
@@ -57,13 +60,18 @@ class GraphBuilder:
         self, op: str, args: Mapping[str, Argument], types: Sequence[Type], name: str = "", edge: bool = False
     ) -> Node:
         """For frontends and passes, which know the result types. The op need not have a schema."""
-        schema = find_schema(op)
+        definition = op_def(op)
+        bound = definition.schema.bind((), args) if definition.schema else args
         name = self._unique(name or op.split(".")[:2][-1])
-        return self.append(Node(name, op, schema.bind((), args) if schema else args, types, self.source, edge))
+        return self.append(Node(name, op, bound, types, self.source, edge, definition.is_custom))
 
     def add(self, op: str, type: Type, /, **args: Argument) -> Value:
         """`add_node` for an op with one result."""
         return self.add_node(op, args, [type]).output
+
+    def cast(self, value: Value, dtype: Any) -> Value:
+        type = value.tensor.with_dtype(dtype)
+        return value if type == value.type else self.add("aten._to_copy.default", type, self=value, dtype=type.dtype)
 
     def append(self, node: Node) -> Node:
         self._check_owned(tuple(node.args.values()))
@@ -135,7 +143,7 @@ def _checked(schema: Schema, name: str, value: Any) -> Argument:
             return tuple(check(base, element) for element in item)
         item = _plain(base, item)
         if isinstance(item, Value):
-            fits = isinstance(item.type, TensorType) <= (base == "Tensor")
+            fits = isinstance(item.type, TensorType) <= (base in ("Tensor", "Any"))
         else:
             fits = isinstance(item, _PYTHON_TYPES.get(base, (str,)))
         if bracket or not fits:

@@ -6,7 +6,7 @@ import numpy as np
 
 from exjax_ir.errors import printable
 from exjax_ir.graph import Argument, Graph, Node
-from exjax_ir.schema import find_schema
+from exjax_ir.op_def import find_schema
 
 
 def format_argument(argument: Argument) -> str:

@@ -134,15 +134,10 @@ def _parsed(line: str) -> Schema:
     return parse_schema(text, tags.split())
 
 
-def find_schema(op: str) -> Schema | None:
+def torch_schema(op: str) -> Schema | None:
     name, _, overload = op.rpartition(".")
     line = _table().get(name, {}).get(overload)
     return _parsed(line) if line else None
-
-
-def has_tag(op: str, tag: str) -> bool:
-    schema = find_schema(op)
-    return schema is not None and tag in schema.tags
 
 
 def functional_schema(schema: Schema) -> Schema | None:

@@ -8,9 +8,10 @@ import numpy as np
 from exjax_ir.errors import SpecViolationError
 from exjax_ir.graph import DELEGATE, Graph, Node, values_in
 from exjax_ir.limits import MAX_GRAPH_NESTING, MAX_RANK, MAX_TENSOR_BYTES, MAX_TREE_NESTING
+from exjax_ir.op_def import find_schema
 from exjax_ir.printer import format_node
 from exjax_ir.program import InputKind, OutputKind, Program, Tree
-from exjax_ir.schema import find_schema, functional_schema
+from exjax_ir.schema import functional_schema
 from exjax_ir.types import TensorType
 
 Verifier = Callable[[Program], None]

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from exjax_ir.errors import UnsupportedError
-from exjax_ir.schema import find_schema
+from exjax_ir.op_def import find_schema
 from exjax_kernels.context import Context
 from exjax_kernels.registry import Kernel
 

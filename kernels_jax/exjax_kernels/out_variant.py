@@ -12,8 +12,9 @@ from jax import Array
 
 from exjax_ir.arrays import is_torch, to_dtype, to_numpy
 from exjax_ir.errors import InputError, UnsupportedError
+from exjax_ir.op_def import find_schema
 from exjax_ir.ops import op_name
-from exjax_ir.schema import Schema, find_schema, functional_schema
+from exjax_ir.schema import Schema, functional_schema
 from exjax_kernels.call import call_kernel
 from exjax_kernels.context import Context, Effects, no_failure
 from exjax_kernels.dtypes import can_cast, cast

@@ -3,7 +3,8 @@
 import random
 from pathlib import Path
 
-from exjax_ir.schema import find_schema, functional_schema
+from exjax_ir.op_def import find_schema
+from exjax_ir.schema import functional_schema
 from exjax_kernels.registry import default_registry
 from tests.conformance.modes import MODES, has_checks, recorded
 from tests.conformance.results import expected_status

@@ -8,7 +8,8 @@ import pytest
 import torch
 
 from exjax import UnsupportedError
-from exjax_ir.schema import find_schema, functional_schema
+from exjax_ir.op_def import find_schema
+from exjax_ir.schema import functional_schema
 from exjax_kernels.call import call_kernel
 from exjax_kernels.context import Context
 from exjax_kernels.registry import default_registry

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from exjax.ir import InputKind, ProgramBuilder, SpecViolationError, ops, verify
-from exjax_ir.schema import find_schema, functional_schema, op_names
+from exjax_ir.op_def import find_schema
+from exjax_ir.schema import functional_schema, op_names
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import mutually_broadcastable_shapes
 
 from exjax_ir.arrays import to_dtype, to_numpy
-from exjax_ir.schema import find_schema
+from exjax_ir.op_def import find_schema
 from exjax_kernels.call import call_kernel
 from exjax_kernels.context import Context
 from exjax_kernels.dtypes import result_type

@@ -21,8 +21,10 @@ from exjax.runtime.compiled import compile
 from exjax_ir.arrays import is_torch, to_numpy
 from exjax_ir.errors import InputError, UnsupportedError, printable
 from exjax_ir.graph import Graph, Node
+from exjax_ir.op_def import find_schema
 from exjax_ir.program import InputKind
-from exjax_ir.schema import find_schema, functional_schema
+from exjax_ir.schema import functional_schema
+from exjax_ir.traits import Trait
 from exjax_kernels.context import Effects
 from exjax_kernels.dtypes import is_inexact
 from exjax_kernels.registry import Registry
@@ -113,7 +115,7 @@ def compare(
         op, theirs = expected.get(node.source.origin, ("", []))
         if op != node.op or len(theirs) != len(results) or node not in outermost:
             return
-        if "empty" in op or randomness.draws(Graph((), (node,), ())):
+        if node.has(Trait.UNINITIALIZED) or randomness.draws(Graph((), (node,), ())):
             results[:] = theirs
         elif results:
             found[node.source.origin] = _difference(

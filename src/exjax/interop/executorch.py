@@ -12,7 +12,7 @@ from typing import Any
 from exjax.frontends.pt2.live import from_torch
 from exjax.lowering.target import Target
 from exjax.saving.file import write_exjax
-from exjax_ir.schema import find_schema
+from exjax_ir.op_def import find_schema
 from exjax_ir.shape.parse import parse_size
 from exjax_ir.symbolic import Expr
 from exjax_kernels.registry import Registry

@@ -15,6 +15,7 @@ from exjax.lowering.orders import Order, is_pointwise, renumbered, reorder, work
 from exjax.lowering.target import Target
 from exjax_ir.errors import ExecutionError, ExjaxError
 from exjax_ir.graph import DELEGATE, Graph, Node, Value, map_args, map_values
+from exjax_ir.traits import Trait
 from exjax_ir.types import TensorType, Type
 from exjax_ir.verifier import verify_size
 from exjax_kernels.call import call_kernel
@@ -92,7 +93,7 @@ def _conform(node: Node, result: Any, order: Order, type: Type) -> Any:
     """The node's type rules: an in-place op, for one, keeps the dtype of the tensor that it writes."""
     if not isinstance(type, TensorType):
         # Under `jax.export`, a float or a bool that is computed from symbolic sizes is traced.
-        if isinstance(result, jax.core.Tracer) and (node.tensors or not node.op.startswith("operator.")):
+        if isinstance(result, jax.core.Tracer) and (node.tensors or not node.has(Trait.ARITHMETIC)):
             raise ExecutionError(f"its kernel gave a tensor, where the program has {type}")
         return result
     array = result if isinstance(result, jax.Array | np.ndarray) else cast(result, type.dtype)

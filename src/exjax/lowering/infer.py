@@ -5,17 +5,20 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 
 from exjax.lowering.evaluator import Evaluator
 from exjax.lowering.target import Target
 from exjax_ir.errors import ExjaxError, SpecViolationError
-from exjax_ir.graph import Argument, Node, Value, map_args
+from exjax_ir.graph import Argument, Graph, Node, Value, map_args
 from exjax_ir.shape.manager import SymbolicDimManager
 from exjax_ir.shape.parse import parse_size
 from exjax_ir.symbolic import Size, substitute, symbols_of
 from exjax_ir.types import NONE, ScalarType, TensorType, Type
 from exjax_kernels.context import Context, Effects
 
+_CACHED = 4096
+_dtypes: dict[tuple[str, str], list[np.dtype | None]] = {}
 _RESHAPES = {"aten.view.default": "size", "aten.reshape.default": "shape", "aten.view_copy.default": "size"}
 
 
@@ -25,7 +28,36 @@ def infer_types(op: str, args: Mapping[str, Argument]) -> Sequence[Type]:
     return _infer(op, tuple(described.items()), repr(described))
 
 
-@functools.lru_cache(maxsize=4096)
+def infer_dtypes(op: str, args: Mapping[str, Argument]) -> Sequence[np.dtype | None]:
+    """The dtype of each tensor result; nothing where no kernel can tell. Calls that differ in sizes share a trace."""
+    key = op, repr([_without_sizes(argument) for argument in args.values()])
+    if key not in _dtypes:
+        try:
+            types = infer_types(op, args)
+        except SpecViolationError:
+            return ()
+        if len(_dtypes) == _CACHED:
+            _dtypes.clear()
+        _dtypes[key] = [type.dtype if isinstance(type, TensorType) else None for type in types]
+    return _dtypes[key]
+
+
+def _without_sizes(argument: Argument) -> object:
+    match argument:
+        case Value(type=TensorType() as tensor):
+            return tensor.dtype, tensor.rank
+        case Value(type=ScalarType(kind)):
+            return kind
+        case Value(type=fixed):
+            return fixed
+        case tuple():
+            return [_without_sizes(item) for item in argument]
+        case Graph():
+            return [getattr(output, "type", output) for output in argument.outputs]
+    return type(argument) if type(argument) in (int, float, complex) else argument
+
+
+@functools.lru_cache(maxsize=_CACHED)
 def _infer(op: str, described: tuple[tuple[str, Any], ...], _text: str) -> Sequence[Type]:
     def stand_in(item: Any) -> Argument:
         return (

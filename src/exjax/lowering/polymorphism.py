@@ -15,10 +15,14 @@ from exjax_ir.errors import UnsupportedError
 from exjax_ir.graph import Argument, Node, Value
 from exjax_ir.program import Program
 from exjax_ir.symbolic import Expr, substitute, symbol, symbols_of
+from exjax_ir.traits import Trait
 from exjax_ir.types import ScalarType, TensorType, Type
 
 _LARGEST_BOUND = 4096
-_RELATIONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">=", "and_": "and", "or_": "or"}
+_RELATIONS = {
+    **{"operator.eq": "==", "operator.ne": "!=", "operator.and_": "and", "operator.or_": "or"},
+    **{"operator.lt": "<", "operator.le": "<=", "operator.gt": ">", "operator.ge": ">="},
+}
 _FUNCTIONS: dict[str, Callable[[Any, Any], Any]] = {
     **{"+": operator.add, "-": operator.sub, "*": operator.mul},
     **{"//": operator.floordiv, "%": operator.mod, "max": jax.core.max_dim, "min": jax.core.min_dim},
@@ -85,7 +89,7 @@ def _conditions(program: Program) -> Iterator[Any]:
     for node in program.graph.nodes:
         if node.op == "aten._assert_scalar.default":
             yield _meaning(node.args["self"])
-        elif "convolution" in node.op or "pool" in node.op:  # PyTorch refuses an input that holds no whole window
+        elif node.has(Trait.CONVOLUTION, Trait.POOL):  # PyTorch refuses an input that holds no whole window
             yield from (Expr(">=", (size, 1)) for size in node.output.tensor.shape[2:])
 
 
@@ -113,7 +117,7 @@ def _lower_bound(name: str, conditions: list[Expr], smallest: int) -> int:
 def _meaning(argument: Argument) -> Any:
     if not isinstance(argument, Value):
         return argument
-    if argument.node and (relation := _RELATIONS.get(argument.node.op.removeprefix("operator."))):
+    if argument.node and (relation := _RELATIONS.get(argument.node.op)):
         return Expr(relation, tuple(map(_meaning, argument.node.args.values())))
     return argument.type.expr if isinstance(argument.type, ScalarType) else None
 

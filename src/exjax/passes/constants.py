@@ -16,7 +16,7 @@ from exjax.passes.canonicalize.dead_code import remove_dead_code
 from exjax.passes.rewrite import constant_weights, extract, relink, with_graph
 from exjax_ir.graph import Graph, Node, Value, map_args, values_in
 from exjax_ir.program import Program
-from exjax_ir.schema import has_tag
+from exjax_ir.traits import Trait
 from exjax_ir.types import TensorType
 from exjax_kernels.context import Context, Effects, no_failure
 
@@ -58,10 +58,10 @@ def _worth_folding(node: Node, target: Target) -> bool:
     if not node.outputs or not all(isinstance(type, TensorType) and type.is_static for type in types):
         return False
     # A user's kernel may do anything, such as draw random numbers.
-    if node.subgraphs or has_tag(node.op, "random") or target.needs_host(node) or target.is_overridden(node):
+    if node.subgraphs or node.has(Trait.RANDOM) or target.needs_host(node) or target.is_overridden(node):
         return False
     # However small each quantized weight is, it stays so.
-    allowance = 0 if "dequantize" in node.op or node.op == "exjax.unpack_int4" else _SMALL_BYTES
+    allowance = 0 if node.has(Trait.DECOMPRESS) else _SMALL_BYTES
     return _bytes(node.outputs) <= max(_bytes(node.inputs), allowance)
 
 

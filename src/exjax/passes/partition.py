@@ -7,6 +7,7 @@ from exjax.lowering.target import Target
 from exjax.passes.rewrite import Rewriter, extract, relink, rewrite, with_graph
 from exjax_ir.graph import DELEGATE, Argument, Node, Value, map_args, map_values, values_in
 from exjax_ir.program import Program
+from exjax_ir.traits import Trait
 from exjax_ir.types import TensorType
 
 
@@ -42,7 +43,7 @@ def partition(program: Program, target: Target) -> Program:
 def _is_bookkeeping(node: Node) -> bool:
     """Arithmetic on sizes, which runs in Python wherever it stands."""
     makes_tensor = any(isinstance(type, TensorType) for type in node.types)
-    return not makes_tensor and (not node.tensors or node.op.startswith("aten.sym_"))
+    return not makes_tensor and (not node.tensors or node.has(Trait.SIZE))
 
 
 def inline_delegates(program: Program, target: Target) -> Program:

@@ -12,7 +12,7 @@ from exjax.lowering.target import Target
 from exjax_ir.graph import Argument, Graph, Node, Value, map_args, map_values, values_in
 from exjax_ir.graph_builder import GraphBuilder
 from exjax_ir.program import InputKind, InputSpec, OutputKind, Program
-from exjax_ir.schema import has_tag
+from exjax_ir.traits import Trait
 from exjax_ir.types import TensorType
 
 # Gets a node whose arguments are values of the new graph. Returns what stands for its results, or None to keep it.
@@ -59,7 +59,7 @@ class Rewriter(GraphBuilder):
         return self._reordered[value, order]
 
     def append(self, node: Node) -> Node:
-        if self._constants and self.is_constant(*node.args.values()) and not has_tag(node.op, "random"):
+        if self._constants and self.is_constant(*node.args.values()) and not node.has(Trait.RANDOM):
             self._constants.update(node.outputs)
         return super().append(node)
 

@@ -13,16 +13,10 @@ from exjax.passes.rewrite import constant_weights
 from exjax_ir.errors import InputError
 from exjax_ir.graph import Node, Value, values_in
 from exjax_ir.program import InputKind, Program
-from exjax_ir.schema import has_tag
+from exjax_ir.traits import Trait
 from exjax_ir.types import TensorType
 from exjax_kernels.xla.quantized.spatial import AVERAGES
 
-# Ops that have no integer form, but whose matrices can be stored as integers.
-_HOLDERS = {
-    *("lstm", "gru", "rnn_tanh", "rnn_relu", "lstm_cell", "gru_cell", "rnn_tanh_cell", "rnn_relu_cell"),
-    *("embedding_bag", "_embedding_bag", "_embedding_bag_forward_only", "bilinear", "convolution", "linear"),
-    *("conv1d", "conv2d", "conv3d", "einsum", "matmul", "mm", "addmm", "bmm", "baddbmm", "_grouped_mm"),
-}
 _SMALLEST_HELD = 1024
 _WRITE_BACK = Node("write_back", "exjax.write_back", {}, [])
 
@@ -54,7 +48,7 @@ def weight_origins(program: Program, target: Target) -> dict[Value, Value]:
     """The float weights, and what is computed from them alone, each with the first weight that it comes from."""
     origins = {value: value for value in constant_weights(program)}
     for node in program.graph.nodes:
-        is_pure = not node.subgraphs and not has_tag(node.op, "random") and "quantize" not in node.op
+        is_pure = not node.subgraphs and not node.has(Trait.RANDOM, Trait.QUANTIZED)
         # Storing a broadcast weight would store every copy of it.
         if is_pure and node.op not in EXPANDS and node.inputs and all(value in origins for value in node.inputs):
             kernel = target.registry.select(node, target.platform)
@@ -83,7 +77,7 @@ def _weighted(node: Node, origins: Mapping[Value, Value], parameters: Collection
         return Site(node, kind, (layer.weight,), (layer.input,))
     if node.op == "aten.embedding.default" and node.args["weight"] in origins and _is_float(node.args["weight"]):
         return Site(node, Kind.EMBEDDING, (node.args["weight"],))
-    if node.subgraphs or node.op.split(".")[1] in _HOLDERS:
+    if node.subgraphs or node.has(Trait.HOLDS_MATRICES):
         held = [value for value in node.tensors if origins.get(value) in parameters and _is_float(value)]
         large = [v for v in held if v.tensor.rank > 1 and math.prod(v.tensor.shape) >= _SMALLEST_HELD]  # type: ignore[operator]
         return Site(node, Kind.HOLDER, tuple(large)) if large else None
@@ -104,7 +98,7 @@ def _users(program: Program) -> dict[Value, list[Node | None]]:
     """`None` stands for the program's caller. Writing a buffer back counts as a float op, so state stays float."""
     users: dict[Value, list[Node | None]] = defaultdict(list)
     for node in program.graph.nodes:
-        if not node.op.startswith("aten.sym_"):
+        if not node.has(Trait.SIZE):
             for value in node.inputs:
                 users[value].append(node)
     for spec, output in zip(program.graph_signature.output_specs, program.graph.outputs):

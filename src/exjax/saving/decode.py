@@ -10,6 +10,7 @@ from exjax.saving.tensors import DTYPES, Tensors
 from exjax_ir.errors import FormatError
 from exjax_ir.graph import Argument, Graph, Node, Source, Value
 from exjax_ir.limits import MAX_EXPRESSION_NESTING
+from exjax_ir.op_def import op_def
 from exjax_ir.program import (
     CallSpec,
     GraphSignature,
@@ -97,7 +98,17 @@ def _graph(data: Json, sources: Sequence[Source]) -> Graph:
             for name, arg in item["args"].items()
         }
         types, source = [_type(type) for type in item["types"]], _at(sources, item["source"])
-        nodes.append(Node(_as(item["name"], str), _as(item["op"], str), args, types, source, "edge" in item))
+        nodes.append(
+            Node(
+                _as(item["name"], str),
+                _as(item["op"], str),
+                args,
+                types,
+                source,
+                "edge" in item,
+                op_def(item["op"]).is_custom,
+            )
+        )
         values += nodes[-1].outputs
     return Graph(inputs, tuple(nodes), argument(_as(data["outputs"], list)))
 

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 
 from exjax_ir.errors import InputError
 from exjax_ir.graph import DELEGATE, Graph, Node
+from exjax_ir.op_def import find_schema
 from exjax_ir.ops import OpName
-from exjax_ir.schema import find_schema
 
 _PREFIX = re.compile(r"^(torch\.ops\.|executorch_exir_dialects_edge__ops_|edge\.)")
 

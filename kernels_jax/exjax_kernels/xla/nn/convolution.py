@@ -12,6 +12,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from exjax_ir.graph import Node
+from exjax_ir.op_def import op_def
+from exjax_ir.traits import Trait
 from exjax_kernels.context import Context
 from exjax_kernels.dtypes import FLOATS, cast, widen
 from exjax_kernels.registry import kernel, keys
@@ -50,7 +52,7 @@ def convolution_arguments(op: str, filter_shape: Sequence[Any], args: Mapping[st
     return {
         **{name: args[name] for name in ("input", "weight", "bias", "groups")},
         **{name: per_dim(sizes[name], count) for name in ("stride", "padding", "dilation", "output_padding")},
-        "transposed": args.get("transposed", "transpose" in op),
+        "transposed": args.get("transposed", op_def(op).has(Trait.TRANSPOSED)),
     }
 
 

@@ -95,7 +95,7 @@ def embedding_bag(
     """The bags; then, for PyTorch's backward pass, the bag of each index, the bags' sizes and the rows of maxima."""
     if padding_idx is None:
         padding_idx = -1
-    elif padding_idx < 0 and ctx.node and ctx.node.op.endswith(".padding_idx"):
+    elif padding_idx < 0 and ctx.node and ctx.node.op == "aten.embedding_bag.padding_idx":
         padding_idx += weight.shape[0]
     dtype = jnp.promote_types(indices.dtype, offsets.dtype)
     indices, offsets = cast(indices.ravel(), dtype), cast(offsets, dtype)

@@ -8,10 +8,12 @@ from typing import Any
 
 from exjax.frontends.common.strides import Strides
 from exjax.frontends.common.views import View, is_view, write_by_position
+from exjax.lowering.casts import add_stored
 from exjax_ir.errors import UnsupportedError
 from exjax_ir.graph import Argument, Value
 from exjax_ir.graph_builder import GraphBuilder
-from exjax_ir.schema import Schema, find_schema, functional_schema
+from exjax_ir.op_def import find_schema
+from exjax_ir.schema import Schema, functional_schema
 from exjax_ir.types import ScalarType, Type
 
 Result = tuple[Type, Strides | None]
@@ -92,13 +94,16 @@ class Functionalizer:
             return self._call_on_storage(schema, args, results, name)
         variables = self._add_with_views(schema, args, results, name)
         if args.get(_WRITES_STATISTICS.get(op, "")) and args["running_mean"] is not None:
-            self._update_statistics(args, per_instance="instance" in op)
+            self._update_statistics(args, per_instance=op == "aten.instance_norm.default")
         return variables
 
-    def _add(self, op: str, args: Mapping[str, Any], results: Sequence[Result], name: str) -> list[Variable]:
-        values = {key: self.read(argument) for key, argument in args.items()}
-        node = self.builder.add_node(op, values, [type for type, _ in results], name)
-        return [Variable(value, strides) for value, (_, strides) in zip(node.outputs, results)]
+    def _add(
+        self, op: str, args: Mapping[str, Any], results: Sequence[Result], name: str, stored: bool = False
+    ) -> list[Variable]:
+        """`stored`: the results go into existing tensors, which keep their dtypes."""
+        call = op, {key: self.read(argument) for key, argument in args.items()}, [type for type, _ in results], name
+        values = add_stored(self.builder, *call) if stored else self.builder.add_node(*call).outputs
+        return [Variable(value, strides) for value, (_, strides) in zip(values, results)]
 
     def _add_with_views(
         self, schema: Schema, args: Mapping[str, Any], results: Sequence[Result], name: str = ""
@@ -131,7 +136,8 @@ class Functionalizer:
         if "dtype" in functional.parameters and inputs.get("dtype") is None:
             inputs["dtype"] = targets[0].value.tensor.dtype
         if schema.returns and schema.returns[0].is_written:
-            for target, new in zip(targets, variables := self._add(functional.op, inputs, results, name), strict=True):
+            variables = self._add(functional.op, inputs, results, name, stored=True)
+            for target, new in zip(targets, variables, strict=True):
                 if new.value.type != target.value.type:  # resized, so it has new memory
                     return variables
                 self.write(target, new.value)
@@ -139,7 +145,7 @@ class Functionalizer:
         # The functional form returns the new values after the op's own results.
         written = [(target.value.type, None) for target in targets]
         own = results if schema.returns else []
-        variables = self._add(functional.op, inputs, [*own, *written], name)
+        variables = self._add(functional.op, inputs, [*own, *written], name, stored=True)
         for target, new in zip(targets, variables[len(own) :]):
             self.write(target, new.value)
         return variables[: len(own)]
@@ -156,7 +162,7 @@ class Functionalizer:
         self, schema: Schema, args: Mapping[str, Any], results: Sequence[Result], name: str
     ) -> list[Variable]:
         """`as_strided` addresses the memory behind its input, so its kernel gets the owner, in memory order."""
-        scatter = "scatter" in schema.op
+        scatter = schema.op == "aten.as_strided_scatter.default"
         source: Variable = args["self"]
         owner = source if scatter else source.root
         order = owner.strides.storage_order() if owner.strides else None
@@ -178,7 +184,7 @@ class Functionalizer:
 
 def _require_plain_memory(op: str, args: Mapping[str, Any]) -> None:
     strides = args["self"].strides
-    if "offset" in op:
+    if op == "aten.sym_storage_offset.default":
         if not strides or strides.offset != 0:
             raise UnsupportedError(
                 f"{op} asks where a view starts in memory, which depends on data; call .clone() first"

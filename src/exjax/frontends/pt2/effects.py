@@ -1,7 +1,7 @@
 """A decomposed export orders its checks by passing a token along. Our nodes keep their order, so the token can go."""
 
 from exjax.frontends.pt2.serde import Json
-from exjax_ir.schema import find_schema
+from exjax_ir.op_def import find_schema
 
 
 def without_tokens(module: Json) -> Json:

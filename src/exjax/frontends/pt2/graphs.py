@@ -16,16 +16,9 @@ from exjax_ir.errors import ExjaxError, FormatError, UnsupportedError
 from exjax_ir.graph import Graph
 from exjax_ir.graph_builder import GraphBuilder
 from exjax_ir.limits import MAX_GRAPH_NESTING
-from exjax_ir.schema import find_schema
+from exjax_ir.op_def import find_schema, op_def
+from exjax_ir.traits import Trait
 from exjax_ir.types import TensorType
-
-# The export leaves the arguments of higher-order ops unnamed.
-_ARGUMENT_NAMES = {
-    "higher_order.cond": ("pred", "true_fn", "false_fn", "operands"),
-    "higher_order.while_loop": ("cond_fn", "body_fn", "carried_inputs", "additional_inputs"),
-    "higher_order.map_impl": ("f", "xs", "pos_args"),
-    "higher_order.scan": ("combine_fn", "init", "xs", "additional_inputs"),
-}
 
 
 class GraphImporter:
@@ -72,11 +65,10 @@ class GraphImporter:
             _, dtype, enabled, _ = map(self._decode, inputs[:4])
             variables = self._inline(inputs[4], inputs[5:], (dtype or serde.DTYPES[13]) if enabled else None)
         else:
-            names = _ARGUMENT_NAMES.get(op) or [named["name"] or f"arg{i}" for i, named in enumerate(node["inputs"])]
-            args = {name: self._argument(argument) for name, argument in zip(names, inputs, strict=True)}
-            if not results and not find_schema(op) and any(isinstance(arg, Variable) for arg in args.values()):
+            args = dict(zip(_argument_names(op, node["inputs"]), map(self._argument, inputs)))
+            if not results and op_def(op).is_custom and any(isinstance(arg, Variable) for arg in args.values()):
                 raise UnsupportedError("a custom op must return its results, not write them into its arguments")
-            if op.startswith(("aten.unique", "aten._unique")):
+            if op_def(op).has(Trait.UNIQUE):
                 _check_unique(args, results)
             if self.autocast is not None and results:
                 args = self._autocast(op, args, results[0][0])
@@ -133,6 +125,12 @@ class GraphImporter:
             return self.tensors.call("aten._to_copy.default", args, [(type.with_dtype(dtype), argument.strides)])[0]
 
         return args if dtype is None else {name: cast(argument) for name, argument in args.items()}
+
+
+def _argument_names(op: str, inputs: list[Json]) -> list[str]:
+    """The export leaves the arguments of higher-order ops and of Python's functions unnamed."""
+    known = dict(enumerate(schema.parameters)) if (schema := find_schema(op)) else {}
+    return [named["name"] or known.get(index, f"arg{index}") for index, named in enumerate(inputs)]
 
 
 def _check_unique(args: dict[str, Any], results: list[Result]) -> None:

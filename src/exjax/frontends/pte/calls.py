@@ -10,8 +10,9 @@ from exjax.frontends.pte.memory import Memory
 from exjax.frontends.pte.slots import References, dtype_of
 from exjax_ir.errors import FormatError, UnsupportedError
 from exjax_ir.graph import Argument, Value
+from exjax_ir.op_def import find_schema
 from exjax_ir.program import InputKind
-from exjax_ir.schema import Parameter, Schema, find_schema, functional_schema
+from exjax_ir.schema import Parameter, Schema, functional_schema
 from exjax_ir.types import ScalarType
 
 # Every value is in logical order here, so an op that chooses a dim order is the plain op that it replaced.

@@ -16,7 +16,6 @@ from exjax.frontends.pte.tables import Table
 from exjax_ir.errors import UnsupportedError
 from exjax_ir.graph import values_in
 from exjax_ir.program import CallSpec, InputKind, InputSpec, OutputKind, Program, ShapeConstraints
-from exjax_ir.schema import find_schema
 from exjax_ir.symbolic import Size, symbol, symbols_of
 from exjax_ir.types import FixedType, ScalarType, TensorType, Type
 
@@ -114,8 +113,7 @@ def _refuse_hidden_writes(program: Program) -> None:
     used = {value for graph in graphs for value in values_in(graph.outputs)}
     used.update(value for node in program.graph.walk() for value in node.inputs)
     for node in program.graph.walk():
-        is_custom = not find_schema(node.op) and not node.op.startswith(("operator.", "higher_order.", "exjax."))
-        if is_custom and used.isdisjoint(node.outputs):
+        if node.custom and used.isdisjoint(node.outputs):
             raise UnsupportedError(
                 f"the custom op {node.op} must return its results, not write them into its arguments"
             )

@@ -7,7 +7,7 @@ import numpy as np
 
 from exjax_ir.graph import Graph, Node
 from exjax_ir.program import RANDOM_KEY
-from exjax_ir.schema import has_tag
+from exjax_ir.traits import Trait
 from exjax_ir.types import TensorType
 
 KEY = RANDOM_KEY
@@ -37,4 +37,4 @@ def is_dropout(node: Node) -> bool:
 
 
 def _draws(node: Node) -> bool:
-    return has_tag(node.op, "random") and all(node.args.get(switch, True) not in (False, 0) for switch in _SWITCHES)
+    return node.has(Trait.RANDOM) and all(node.args.get(switch, True) not in (False, 0) for switch in _SWITCHES)

@@ -4,6 +4,7 @@ from typing import Any
 
 from exjax.passes.constants import EXACT_OPTIONS
 from exjax_ir.graph import Graph
+from exjax_ir.traits import Trait
 
 _YNNPACK_KINDS = {
     "default": None,
@@ -19,7 +20,7 @@ def candidates(platform: str) -> list[str]:
 
 def default(graph: Graph, platform: str) -> str:
     """Eigen spreads a convolution over threads better, and YNNPACK would fuse a CNN's last stage into its pooling."""
-    convolves = sum("convolution" in node.op for node in graph.walk()) > 2
+    convolves = sum(node.has(Trait.CONVOLUTION) for node in graph.walk()) > 2
     return "ynnpack products" if platform == "cpu" and convolves else "default"
 
 

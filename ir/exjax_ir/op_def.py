@@ -1,0 +1,83 @@
+"""The one definition of each op: its schema, its traits and the roles of its operands."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cache, lru_cache
+from typing import TypeVar
+
+from exjax_ir.schema import Schema, parse_schema, torch_schema
+from exjax_ir.traits import MEMBERS, NAMESPACES, OPERATORS, OWN_SCHEMAS, ROLES, Roles, Trait
+
+Label = TypeVar("Label")
+
+_TAGS = {"pointwise": Trait.POINTWISE, "random": Trait.RANDOM}
+
+
+@dataclass(frozen=True)
+class OpDef:
+    """`schema` is `None` for Python's arithmetic, and for a custom op, of which only the name is known."""
+
+    name: str
+    schema: Schema | None = None
+    traits: frozenset[Trait] = frozenset()
+    roles: Roles | None = None
+
+    @property
+    def is_custom(self) -> bool:
+        return self.schema is None and Trait.ARITHMETIC not in self.traits
+
+    def has(self, *traits: Trait) -> bool:
+        """Whether it has any of them."""
+        return not self.traits.isdisjoint(traits)
+
+
+@lru_cache(maxsize=8192)
+def op_def(op: str) -> OpDef:
+    own = _own_schemas()
+    schema = own[op] if op in own else torch_schema(op)
+    if schema is None and op not in own:
+        return OpDef(op)
+    namespace, name, *_ = op.split(".")
+    names = op, f"{namespace}.{name}"
+    traits = {trait for name in names for trait in _traits().get(name, ())}
+    if namespace in NAMESPACES:
+        traits.add(NAMESPACES[namespace])
+    if schema:
+        implied = {Trait.VIEW: schema.is_view, Trait.MUTATING: bool(schema.written)}
+        traits |= {_TAGS[tag] for tag in schema.tags if tag in _TAGS} | {t for t, holds in implied.items() if holds}
+    roles = next((roles for name in names for roles in _roles().get(name, ())), None)
+    return OpDef(op, schema, frozenset(traits), roles)
+
+
+def find_schema(op: str) -> Schema | None:
+    return op_def(op).schema
+
+
+def listed(names: str) -> list[str]:
+    """The ops of a list in `traits`, with their namespaces."""
+    return [name.replace("::", ".") if "::" in name else f"aten.{name}" for name in names.split()]
+
+
+@cache
+def _own_schemas() -> dict[str, Schema | None]:
+    schemas = [replace(schema, op=schema.op.removesuffix(".default")) for schema in map(parse_schema, OWN_SCHEMAS)]
+    return {schema.op: schema for schema in schemas} | {f"operator.{name}": None for name in OPERATORS.split()}
+
+
+@cache
+def _traits() -> Mapping[str, list[Trait]]:
+    return _by_op(MEMBERS)
+
+
+@cache
+def _roles() -> Mapping[str, list[Roles]]:
+    return _by_op(ROLES)
+
+
+def _by_op(lists: Mapping[Label, str]) -> Mapping[str, list[Label]]:
+    labels = defaultdict(list)
+    for label, names in lists.items():
+        for name in listed(names):
+            labels[name].append(label)
+    return labels

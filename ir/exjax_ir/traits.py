@@ -1,0 +1,177 @@
+"""What ops mean, beyond their schemas. Passes, frontends and kernels ask this, and never look at a name's spelling.
+
+A list names ops as `[namespace::]name[.overload]`. The namespace is `aten` by default, and a name with no overload
+stands for all of them.
+"""
+
+import enum
+from typing import NamedTuple
+
+
+class Trait(enum.Enum):
+    POINTWISE = "computes each element from the elements at its own place"
+    VIEW = "returns memory of its first operand, or may"
+    PRODUCT = "multiplies matrices"
+    CONVOLUTION = "slides a filter over its input"
+    RANDOM = "draws random numbers, unless an argument switches that off"
+    HOST = "needs its operands' values on the host, mostly since they decide its result's size"
+    MUTATING = "writes to an operand"
+
+    ALONG_DIM = "knows an axis only through its argument `dim`"
+    RESHAPE = "gives the elements of `self` another shape, in their order"
+    PERMUTE = "puts the dims of `self` in another order"
+    EXPAND = "broadcasts `self` to the sizes that it is given"
+    COPY = "does nothing if its result has the type of `self`"
+    CAST = "converts `self` to its argument `dtype`"
+    DROPOUT = "does nothing outside training"
+    POOL = "reduces windows of its input"
+    MAX_POOL = "gives the largest element of each window, and no index"
+    TRANSPOSED = "is a transposed convolution, with no argument to say so"
+    HOLDS_MATRICES = "has no integer form, but its weights can be stored as integers"
+
+    SIZE = "reads only the shape or the strides of its operand"
+    ARITHMETIC = "computes on Python numbers"
+    ITEM = "turns a tensor's one element into a Python number"
+    UNINITIALIZED = "gives a tensor whose values mean nothing"
+    UNIQUE = "gives the distinct elements, and perhaps their positions and counts"
+    QUANTIZED = "belongs to a quantization scheme"
+    DECOMPRESS = "gives more bytes than it takes, from a weight that was made small on purpose"
+    CHOOSES_GRID = "gives a scale and a whole zero point"
+    AUTOCAST = "runs in the lower precision of an autocast region"
+
+    MAY_COPY = "returns a view or a copy, as its operand's strides allow"
+    KEEPS_ORDER = "as a view, shows every element in its order"
+    REPEATS = "as a view, may show an element several times"
+    CHANGES_SIGN = "as a view, negates or conjugates"
+    OWN_INVERSE = "as a view, is undone by itself"
+    STOPS_GRADIENT = "as a view, is hidden from autograd"
+
+
+class Roles(NamedTuple):
+    """Which arguments of a layer are its activation, its weight and its bias, and the weight's axis of outputs."""
+
+    activation: str
+    weight: str
+    bias: str | None = None
+    output_axis: int = 0
+
+
+# The ops that PyTorch's table lacks, in its syntax. Their names have no overload.
+OWN_SCHEMAS = (
+    "higher_order::cond(Any pred, Graph true_fn, Graph false_fn, Any[] operands) -> Any[]",
+    "higher_order::while_loop(Graph cond_fn, Graph body_fn, Any[] carried_inputs, Any[] additional_inputs) -> Any[]",
+    "higher_order::map_impl(Graph f, Tensor[] xs, Any[] pos_args) -> Tensor[]",
+    "higher_order::scan(Graph combine_fn, Tensor[] init, Tensor[] xs, Any[] additional_inputs) -> Tensor[]",
+    "higher_order::executorch_call_delegate(Graph graph, Any[] operands) -> Any[]",
+    "shape::dim() -> SymInt",
+    "shape::tie_product_equal(SymInt[] lhs, SymInt[] rhs) -> ()",
+    "exjax::reorder(Tensor self) -> Tensor",
+    "exjax::positions(Tensor self) -> Tensor",
+    "exjax::write_detached(Tensor self, Tensor value) -> Tensor",
+    "exjax::running_statistics(Tensor input, Tensor running_mean, Tensor running_var, float momentum, "
+    "bool per_instance=False) -> (Tensor, Tensor)",
+    "exjax::fold_batch_norm(Tensor filter, Tensor? filter_bias, Tensor? weight, Tensor? bias, Tensor running_mean, "
+    "Tensor running_var, float eps) -> (Tensor, Tensor)",
+    "exjax::extent(Tensor self) -> Tensor",
+    "exjax::deviation(Tensor actual, Tensor expected, int? axis) -> Tensor",
+    "exjax::unpack_int4(Tensor packed) -> Tensor",
+    "exjax::channel_terms(Tensor weight, Tensor scale, Tensor? bias) -> (Tensor, Tensor, Tensor)",
+    "exjax::quantized_linear(Tensor input, Tensor weight, Tensor scales, Tensor sums, Tensor bias, Tensor scale, "
+    "Tensor zero_point, Any[]? output) -> Tensor",
+    "exjax::quantized_convolution(Tensor input, Tensor weight, Tensor scales, Tensor sums, Tensor bias, float scale, "
+    "int zero_point, Any[]? output, int[] stride, int[] padding, int[] dilation, int groups) -> Tensor",
+    "exjax::quantized_avg_pool2d(Tensor self, int[] kernel_size, int[] stride, int[] padding, bool ceil_mode, "
+    "bool count_include_pad, int? divisor_override, float scale, int zero_point, Any[] output) -> Tensor",
+    "exjax::quantized_adaptive_avg_pool2d(Tensor self, SymInt[] output_size, float scale, int zero_point, "
+    "Any[] output) -> Tensor",
+)
+# Python's functions of symbolic numbers, in the namespace `operator`. Their arguments go by position.
+OPERATORS = (
+    "abs add and_ ceil eq float floor floordiv ge gt int ite le log2 lshift lt max min mod mul ne neg not or_ pos pow "
+    "round rshift sqrt sub truediv trunc xor"
+)
+
+_DROPOUTS = "dropout feature_dropout alpha_dropout feature_alpha_dropout"
+_MAY_COPY = f"reshape reshape_as flatten ravel contiguous to type_as sum_to_size {_DROPOUTS}"
+_AT_LEAST = "atleast_1d atleast_2d atleast_3d"
+_TRANSPOSED = "conv_transpose1d conv_transpose2d conv_transpose3d"
+_CONVOLUTIONS = f"convolution _convolution conv1d conv2d conv3d {_TRANSPOSED}"
+_PRODUCTS = "linear matmul mm bmm addmm scaled_dot_product_attention"
+_RECURRENT = "lstm gru rnn_tanh rnn_relu lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell"
+_MAX_POOLS = "max_pool1d max_pool2d max_pool3d"
+_QUANTIZED = "quantized_decomposed::"
+
+# The schemas add POINTWISE and RANDOM from PyTorch's tags, and VIEW and MUTATING from its alias annotations.
+MEMBERS = {
+    Trait.POINTWISE: (
+        "detach _to_copy to.dtype hardswish hardsigmoid hardtanh relu6 leaky_relu gelu silu mish elu exjax::reorder "
+        f"{_QUANTIZED}add.default {_QUANTIZED}quantize_per_tensor.default {_QUANTIZED}dequantize_per_tensor.default"
+    ),
+    Trait.VIEW: f"{_AT_LEAST} unsafe_split unsafe_chunk unsafe_split_with_sizes broadcast_tensors meshgrid {_MAY_COPY}",
+    Trait.PRODUCT: f"{_PRODUCTS} exjax::quantized_linear",
+    Trait.CONVOLUTION: f"{_CONVOLUTIONS} exjax::quantized_convolution",
+    Trait.HOST: (
+        "item _local_scalar_dense allclose equal masked_select nonzero nonzero_numpy argwhere where.default bincount "
+        "_unique _unique2 unique_dim unique_consecutive unique_dim_consecutive tensor_split.tensor_indices_or_sections "
+        "_pack_padded_sequence _pad_packed_sequence linalg_ldl_factor linalg_ldl_factor_ex linalg_ldl_solve"
+    ),
+    Trait.ALONG_DIM: "cat.default slice.Tensor chunk split.Tensor split_with_sizes mean.dim sum.dim_IntList amax",
+    Trait.RESHAPE: (
+        "view.default view_copy.default _unsafe_view reshape flatten.using_ints unflatten.int "
+        "squeeze squeeze_copy unsqueeze unsqueeze_copy"
+    ),
+    Trait.PERMUTE: "permute permute_copy transpose.int transpose_copy.int t t_copy numpy_T mT",
+    Trait.EXPAND: "expand expand_copy",
+    Trait.COPY: (
+        "alias alias_copy clone contiguous lift_fresh_copy _to_copy type_as to view.default reshape expand _unsafe_view"
+    ),
+    Trait.CAST: "_to_copy to.dtype",
+    Trait.DROPOUT: _DROPOUTS,
+    Trait.POOL: (
+        f"{_MAX_POOLS} max_pool1d_with_indices max_pool2d_with_indices max_pool3d_with_indices "
+        "avg_pool1d avg_pool2d avg_pool3d exjax::quantized_avg_pool2d"
+    ),
+    Trait.MAX_POOL: _MAX_POOLS,
+    Trait.TRANSPOSED: _TRANSPOSED,
+    Trait.HOLDS_MATRICES: (
+        f"{_RECURRENT} embedding_bag _embedding_bag _embedding_bag_forward_only bilinear convolution conv1d conv2d "
+        "conv3d linear einsum matmul mm addmm bmm baddbmm _grouped_mm"
+    ),
+    Trait.SIZE: "sym_size sym_numel sym_stride sym_storage_offset sym_is_contiguous",
+    Trait.ITEM: "item _local_scalar_dense",
+    Trait.UNINITIALIZED: "empty empty_like empty_permuted empty_strided new_empty new_empty_strided",
+    Trait.UNIQUE: "_unique _unique2 unique_dim unique_consecutive unique_dim_consecutive",
+    Trait.DECOMPRESS: (
+        f"{_QUANTIZED}dequantize_per_tensor {_QUANTIZED}dequantize_per_channel {_QUANTIZED}dequantize_per_token "
+        f"{_QUANTIZED}dequantize_per_channel_group torchao::dequantize_affine "
+        "torchao::dequantize_affine_float8_non_decomposed exjax::unpack_int4"
+    ),
+    Trait.CHOOSES_GRID: (
+        f"{_QUANTIZED}choose_qparams {_QUANTIZED}choose_qparams_symmetric {_QUANTIZED}choose_qparams_per_token "
+        f"{_QUANTIZED}choose_qparams_per_token_asymmetric {_QUANTIZED}_choose_qparams_per_token_asymmetric_impl "
+        "torchao::choose_qparams_affine"
+    ),
+    Trait.AUTOCAST: (
+        f"{_CONVOLUTIONS} conv_tbc {_PRODUCTS} mv addmv addr addbmm baddbmm einsum tensordot linalg_vecdot "
+        f"linalg_multi_dot prelu _native_multi_head_attention {_RECURRENT}"
+    ),
+    Trait.MAY_COPY: _MAY_COPY,
+    Trait.KEEPS_ORDER: (
+        "view.default view_as squeeze unsqueeze unflatten alias detach lift_fresh positive resolve_conj resolve_neg "
+        f"{_AT_LEAST} {_MAY_COPY}"
+    ),
+    Trait.REPEATS: "expand expand_as broadcast_to broadcast_tensors meshgrid unfold as_strided",
+    Trait.CHANGES_SIGN: "_neg_view conj _conj mH matrix_H adjoint",
+    Trait.OWN_INVERSE: "t transpose swapaxes swapdims mT mH adjoint numpy_T conj _conj",
+    Trait.STOPS_GRADIENT: "detach data",
+}
+# What every op of a namespace is.
+NAMESPACES = {"operator": Trait.ARITHMETIC, "quantized_decomposed": Trait.QUANTIZED, "torchao": Trait.QUANTIZED}
+
+ROLES = {
+    Roles("input", "weight", "bias"): f"linear {_CONVOLUTIONS} exjax::quantized_linear exjax::quantized_convolution",
+    Roles("mat1", "mat2", "self", output_axis=1): "addmm",
+    Roles("self", "mat2", output_axis=1): "mm",
+    Roles("self", "other", output_axis=1): "matmul",
+    Roles("indices", "weight"): "embedding",
+}

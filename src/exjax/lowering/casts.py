@@ -1,0 +1,26 @@
+"""PyTorch casts what an op writes into an existing tensor. In a graph, that cast is a node of its own."""
+
+from collections.abc import Mapping, Sequence
+
+from exjax.lowering.infer import infer_dtypes
+from exjax_ir.errors import SpecViolationError
+from exjax_ir.graph import Argument, Value
+from exjax_ir.graph_builder import GraphBuilder
+from exjax_ir.op_def import find_schema
+from exjax_ir.types import TensorType, Type
+from exjax_kernels.dtypes import can_cast
+
+
+def add_stored(
+    b: GraphBuilder, op: str, args: Mapping[str, Argument], types: Sequence[Type], name: str = "", edge: bool = False
+) -> tuple[Value, ...]:
+    """Add an op whose results are stored in tensors of `types`, and a cast for each that has another dtype."""
+    schema = find_schema(op)
+    own = list(types)
+    for index, (type, dtype) in enumerate(zip(types, infer_dtypes(op, schema.bind((), args)) if schema else ())):
+        if isinstance(type, TensorType) and dtype is not None:
+            if not can_cast(dtype, type.dtype):
+                raise SpecViolationError(f"{op} gives {dtype.name}, which cannot be stored in {type}")
+            own[index] = type.with_dtype(dtype)
+    results = b.add_node(op, args, own, name, edge).outputs
+    return tuple(b.cast(v, t.dtype) if isinstance(t, TensorType) else v for v, t in zip(results, types))
