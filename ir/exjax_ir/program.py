@@ -14,7 +14,7 @@ from exjax_ir.arrays import checked_copy
 from exjax_ir.errors import InputError
 from exjax_ir.graph import Argument, Graph, Value
 from exjax_ir.printer import format_graph
-from exjax_ir.symbolic import Expr
+from exjax_ir.shape.sizes import Expr
 from exjax_ir.view.page import render
 
 # The name of the random key in a program's state.

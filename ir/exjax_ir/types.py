@@ -8,7 +8,7 @@ from typing import Any, Literal
 import numpy as np
 
 from exjax_ir.errors import SpecViolationError
-from exjax_ir.symbolic import Expr, Size
+from exjax_ir.shape.sizes import Expr, Size
 
 
 @dataclass(frozen=True, slots=True)

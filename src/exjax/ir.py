@@ -10,7 +10,7 @@ from exjax_ir.program import InputKind, OutputKind, Program
 from exjax_ir.shape import nodes as shape
 from exjax_ir.shape.dims import SymbolicDim, SymbolicDimProduct, SymbolTable
 from exjax_ir.shape.manager import SymbolicDimManager
-from exjax_ir.symbolic import symbol
+from exjax_ir.shape.sizes import symbol
 from exjax_ir.types import ScalarType, TensorType
 from exjax_ir.verifier import verify
 

@@ -16,7 +16,7 @@ import jax
 import numpy as np
 
 import exjax
-from exjax_ir.symbolic import substitute, symbols_of
+from exjax_ir.shape.sizes import substitute, symbols_of
 from exjax_ir.types import FixedType, ScalarType
 from tests.fuzz.damage import damage
 

@@ -15,7 +15,7 @@ from exjax.ir import (
     symbol,
 )
 from exjax_ir.shape.parse import parse_size
-from exjax_ir.symbolic import substitute
+from exjax_ir.shape.sizes import substitute
 
 FACTS = ["known_non_negative", "known_negative_one", "known_not_one", "known_not_zero"]
 

@@ -9,7 +9,7 @@ from exjax_ir.errors import InputError
 from exjax_ir.program import Program
 from exjax_ir.shape.dims import TIES, SymbolicDim
 from exjax_ir.shape.manager import SymbolicDimManager
-from exjax_ir.symbolic import Expr, substitute, symbol, symbols_of
+from exjax_ir.shape.sizes import Expr, substitute, symbol, symbols_of
 from exjax_ir.types import ScalarType, TensorType
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from exjax_ir.errors import SpecViolationError
-from exjax_ir.symbolic import Expr, Size, symbol
+from exjax_ir.shape.sizes import Expr, Size, symbol
 
 TIES = "tie_product_equal"
 

@@ -10,7 +10,7 @@ from exjax_ir.errors import SpecViolationError
 from exjax_ir.graph import Node, Value
 from exjax_ir.shape import nodes
 from exjax_ir.shape.dims import SymbolicDim, SymbolicDimProduct, SymbolTable
-from exjax_ir.symbolic import Expr, Size
+from exjax_ir.shape.sizes import Expr, Size
 
 
 class SymbolicDimManager:

@@ -6,7 +6,7 @@ from typing import Any
 
 from exjax_ir.errors import FormatError
 from exjax_ir.limits import MAX_EXPRESSION_NESTING
-from exjax_ir.symbolic import FUNCTIONS, Expr, substitute, symbol
+from exjax_ir.shape.sizes import FUNCTIONS, Expr, substitute, symbol
 
 MAX_LENGTH = 100_000
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from exjax_ir.graph import Node
-from exjax_ir.symbolic import symbols_of
+from exjax_ir.shape.sizes import symbols_of
 from exjax_ir.types import TensorType
 from exjax_kernels.context import Context
 from exjax_kernels.registry import kernel

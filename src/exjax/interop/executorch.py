@@ -14,7 +14,7 @@ from exjax.lowering.target import Target
 from exjax.saving.file import write_exjax
 from exjax_ir.op_def import find_schema
 from exjax_ir.shape.parse import parse_size
-from exjax_ir.symbolic import Expr
+from exjax_ir.shape.sizes import Expr
 from exjax_kernels.registry import Registry
 
 try:

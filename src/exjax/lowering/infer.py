@@ -13,7 +13,7 @@ from exjax_ir.errors import ExjaxError, SpecViolationError
 from exjax_ir.graph import Argument, Graph, Node, Value, map_args
 from exjax_ir.shape.manager import SymbolicDimManager
 from exjax_ir.shape.parse import parse_size
-from exjax_ir.symbolic import Size, substitute, symbols_of
+from exjax_ir.shape.sizes import Size, substitute, symbols_of
 from exjax_ir.types import NONE, ScalarType, TensorType, Type
 from exjax_kernels.context import Context, Effects
 

@@ -14,7 +14,7 @@ from exjax.lowering.infer import to_jax_size
 from exjax_ir.errors import UnsupportedError
 from exjax_ir.graph import Argument, Node, Value
 from exjax_ir.program import Program
-from exjax_ir.symbolic import Expr, substitute, symbol, symbols_of
+from exjax_ir.shape.sizes import Expr, substitute, symbol, symbols_of
 from exjax_ir.traits import Trait
 from exjax_ir.types import ScalarType, TensorType, Type
 

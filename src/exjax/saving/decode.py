@@ -22,7 +22,7 @@ from exjax_ir.program import (
     ShapeConstraints,
     Tree,
 )
-from exjax_ir.symbolic import FUNCTIONS, Expr, symbol
+from exjax_ir.shape.sizes import FUNCTIONS, Expr, symbol
 from exjax_ir.types import FixedType, ScalarType, TensorType, Type
 from exjax_ir.verifier import verify
 

@@ -10,7 +10,7 @@ from exjax.saving.tensors import DTYPES
 from exjax_ir.errors import UnsupportedError
 from exjax_ir.graph import Argument, Graph, Node, Source, Value
 from exjax_ir.program import Program, Tree
-from exjax_ir.symbolic import Expr
+from exjax_ir.shape.sizes import Expr
 from exjax_ir.types import ScalarType, TensorType, Type
 
 Json = dict[str, Any]

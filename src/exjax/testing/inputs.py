@@ -8,7 +8,7 @@ from exjax.runtime.calling.structure import Binder
 from exjax_ir.errors import InputError
 from exjax_ir.program import Program
 from exjax_ir.shape.check import check_sizes
-from exjax_ir.symbolic import substitute
+from exjax_ir.shape.sizes import substitute
 from exjax_ir.types import TensorType
 
 _SPREAD = 16

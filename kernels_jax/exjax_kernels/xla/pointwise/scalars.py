@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from exjax_ir.symbolic import FUNCTIONS
+from exjax_ir.shape.sizes import FUNCTIONS
 from exjax_kernels.context import Context
 from exjax_kernels.registry import kernel
 

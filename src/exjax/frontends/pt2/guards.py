@@ -8,7 +8,7 @@ from exjax.frontends.common.trees import leaf_paths
 from exjax.frontends.pt2.serde import Json
 from exjax_ir.program import CallSpec, ShapeConstraints
 from exjax_ir.shape.parse import parse_size
-from exjax_ir.symbolic import Expr
+from exjax_ir.shape.sizes import Expr
 from exjax_ir.types import FixedType, ScalarType, TensorType, Type
 
 # A JAX array has no strides, so there is nothing for these guards to check.

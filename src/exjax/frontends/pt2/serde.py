@@ -14,7 +14,7 @@ from exjax_ir.errors import FormatError, UnsupportedError
 from exjax_ir.graph import Source
 from exjax_ir.limits import MAX_TENSOR_BYTES
 from exjax_ir.shape.parse import UnknownFunctionError, parse_size
-from exjax_ir.symbolic import Size, symbol
+from exjax_ir.shape.sizes import Size, symbol
 from exjax_ir.types import FixedType, ScalarType, TensorType, Type
 
 Json = dict[str, Any]

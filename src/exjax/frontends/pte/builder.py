@@ -16,7 +16,7 @@ from exjax_ir.builder import ProgramBuilder
 from exjax_ir.errors import FormatError
 from exjax_ir.graph import Argument, Graph, Node, Value, values_in
 from exjax_ir.program import InputKind, InputSpec
-from exjax_ir.symbolic import Size, symbol
+from exjax_ir.shape.sizes import Size, symbol
 from exjax_ir.types import TensorType, Type
 
 MAX_NODES = 200_000

@@ -14,7 +14,7 @@ from exjax_ir.errors import FormatError
 from exjax_ir.graph import Argument, Graph, Value, map_args, map_values
 from exjax_ir.graph_builder import GraphBuilder
 from exjax_ir.program import InputKind, Program
-from exjax_ir.symbolic import Expr, substitute, symbols_of
+from exjax_ir.shape.sizes import Expr, substitute, symbols_of
 from exjax_ir.types import ScalarType, TensorType, Type
 
 

@@ -16,7 +16,7 @@ from exjax.frontends.pte.tables import Table
 from exjax_ir.errors import UnsupportedError
 from exjax_ir.graph import values_in
 from exjax_ir.program import CallSpec, InputKind, InputSpec, OutputKind, Program, ShapeConstraints
-from exjax_ir.symbolic import Size, symbol, symbols_of
+from exjax_ir.shape.sizes import Size, symbol, symbols_of
 from exjax_ir.types import FixedType, ScalarType, TensorType, Type
 
 _NO_ARGUMENTS = """[1, {"type": "builtins.tuple", "context": "null", "children_spec": [

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from exjax.lowering.orders import is_pointwise
 from exjax_ir.graph import Node, Value
 from exjax_ir.program import Program
-from exjax_ir.symbolic import Expr, Size
+from exjax_ir.shape.sizes import Expr, Size
 
 _KEEP_SHAPE = ("aten.native_layer_norm.default", "aten._softmax.default", "aten._log_softmax.default")
 

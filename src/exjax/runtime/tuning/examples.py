@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 from exjax_ir.program import Program
-from exjax_ir.symbolic import substitute
+from exjax_ir.shape.sizes import substitute
 from exjax_ir.types import FixedType, TensorType, Type
 from exjax_kernels.dtypes import is_inexact
 
