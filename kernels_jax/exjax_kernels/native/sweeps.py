@@ -1,28 +1,44 @@
-"""Loops over sizes that are not a multiple of the step, and how to share rows among items."""
+"""Loops over sizes that are not a multiple of their step."""
 
+from __future__ import annotations
+
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from exjax_kernels.native.control import fold, loop
 from exjax_kernels.native.cpu import Cpu
 from exjax_kernels.native.emitter import module
-from exjax_kernels.native.functions import first_lanes, smaller
+from exjax_kernels.native.functions import across_lanes, first_lanes, smaller, where
 from exjax_kernels.native.kernel import ceil_div
-from exjax_kernels.native.language import Index, Int, Mask
+from exjax_kernels.native.language import Index, Int, Mask, Vector
+
+# Independent sums that hide most of an addition's latency.
+CHAINS = 4
 
 
-def vectors(size: int) -> Iterator[tuple[Index, Mask | None]]:
+def vectors(size: int, start: Index = 0, stop: Index | None = None) -> Iterator[tuple[Index, Mask | None]]:
     """Where each vector of `size` floats starts, and its mask.
 
     The last one overlaps the one before it, since masks are slow without AVX-512. So the body must not mind seeing a
     float twice. Only less than one vector has a mask.
     """
+    for (at,), mask in bundles(size, 1, start, stop):
+        yield at, mask
+
+
+def bundles(
+    size: int, most: int, start: Index = 0, stop: Index | None = None
+) -> Iterator[tuple[list[Index], Mask | None]]:
+    """Like `vectors`, up to `most` of them at a time."""
     lanes = module().cpu.lanes
+    step = even_step(ceil_div(size, lanes), most) * lanes
     if size > lanes:
-        for at in loop(0, size, lanes):
-            yield smaller(at, size - lanes) if size % lanes else at, None
+        for first in loop(start, size if stop is None else stop, step):
+            starts = [first + offset if offset else first for offset in range(0, step, lanes)]
+            yield [smaller(at, size - lanes) if size % step else at for at in starts], None
     elif size:
-        yield 0, first_lanes(size)
+        yield [0], first_lanes(size)
 
 
 def fold_vectors(size: int, body: Callable[[Index, Mask | None, Any], Any], initial: Any) -> Any:
@@ -31,6 +47,26 @@ def fold_vectors(size: int, body: Callable[[Index, Mask | None, Any], Any], init
     whole = size - size % lanes
     carried = fold(0, whole, lambda at, carried: body(at, None, carried), initial, lanes) if whole else initial
     return body(whole, first_lanes(size % lanes), carried) if size % lanes else carried
+
+
+def reduce_row(
+    size: int,
+    body: Callable[[Index, Mask | None, Vector], Vector],
+    combine: Callable[[Vector, Vector], Vector],
+    initial: float,
+) -> Vector:
+    """Like `fold_vectors`, in several chains. It then combines the chains and the lanes."""
+    lanes = module().cpu.lanes
+    chains = [Vector.of(initial)] * min(CHAINS, ceil_div(size, lanes))
+    whole = size - size % (CHAINS * lanes)
+
+    def step(at: Int, chains: list[Vector]) -> list[Vector]:
+        return [body(at + i * lanes, None, chain) for i, chain in enumerate(chains)]
+
+    chains = fold(0, whole, step, chains, CHAINS * lanes) if whole else chains
+    for i, at in enumerate(range(whole, size, lanes)):
+        chains[i] = body(at, first_lanes(size - at), chains[i])
+    return across_lanes(combine, functools.reduce(combine, chains))
 
 
 def pieces(size: int, step: int) -> Iterator[tuple[Index, int]]:
@@ -51,6 +87,15 @@ def even_step(size: int, limit: int) -> int:
 def share(item: Int, step: int, size: int) -> Iterator[Int]:
     """Loops over an item's share of `size` things."""
     return loop(item * step, smaller(item * step + step, size))
+
+
+def stretch_count(size: int, step: int) -> int:
+    return max(1, size // step)
+
+
+def stretch(number: Int, size: int, step: int) -> tuple[Int, Int]:
+    """The bounds of one of `stretch_count` parts. The last takes what is left, so `vectors` overlap only within it."""
+    return number * step, where(number < stretch_count(size, step) - 1, number * step + step, size)
 
 
 def rows_per_item(cpu: Cpu, rows: int, width: int) -> int:
