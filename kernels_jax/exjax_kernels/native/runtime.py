@@ -75,7 +75,12 @@ def dispatcher() -> int:
     """The address of the function that every kernel's handler calls."""
     host = cpu.host()
     assert isinstance(host, cpu.Cpu)
-    code = Module(host)
+    return jit.link(jit.compile_text(source(host), host), ["dispatch"])[0]
+
+
+def source(processor: cpu.Cpu) -> str:
+    """The runtime's text for LLVM."""
+    code = Module(processor)
     with code.function("work", "i64", "i64") as (job, seat):
         _work(Int(job), Int(seat))
     with code.function("help", "i64") as (seat,):
@@ -83,7 +88,7 @@ def dispatcher() -> int:
     with code.function("dispatch", "i64", "i64", result="ptr") as (frame, plan):
         branch(_is_question(Int(frame)), lambda: _answer(Int(frame)), lambda: _execute(Int(frame), Int(plan)))
         code.do("ret ptr null")
-    return jit.link(jit.compile_text(str(code), host), ["dispatch"])[0]
+    return str(code)
 
 
 def _place(number: Int) -> Int:
