@@ -29,6 +29,15 @@ executorch-suite: .venv/installed
 fuzz: .venv/installed
 	$(BIN)/python -m tests.fuzz $(ARGS)
 
+# The native kernels' properties, on EFFORT times as many examples as `make test` has, and on new ones each time.
+.PHONY: test-native test-aarch64
+test-native: .venv/installed
+	NATIVE_EFFORT=$(or $(EFFORT),20) $(BIN)/pytest -q tests/native $(ARGS)
+
+# Needs Debian's qemu-user, gcc-aarch64-linux-gnu and libc6-dev-arm64-cross.
+test-aarch64: .venv/installed
+	NATIVE_TARGETS=qemu NATIVE_EFFORT=$(or $(EFFORT),5) $(BIN)/pytest -q tests/native -k qemu $(ARGS)
+
 bench: .venv/bench-installed
 	$(BIN)/python -m benchmarks $(ARGS)
 

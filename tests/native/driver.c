@@ -1,0 +1,86 @@
+// driver.py for a processor that is emulated. A request with threads goes through the kernel's handler and the thread
+// runtime, which the first argument names, and this file stands in for XLA and its pool.
+#include <assert.h>
+#include <dlfcn.h>
+#include <pthread.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include "xla/ffi/api/c_api.h"
+
+enum { GUARD = 1 << 22, SECONDS = 120, MOST_BUFFERS = 64 };
+
+static long threads;
+
+static XLA_FFI_Error *count_threads(XLA_FFI_ThreadPool_NumThreads_Args *args) {
+  *args->num_threads = threads;
+  return NULL;
+}
+
+static XLA_FFI_Error *schedule(XLA_FFI_ThreadPool_Schedule_Args *args) {
+  pthread_t thread;
+  assert(!pthread_create(&thread, NULL, (void *(*)(void *))args->task, args->data) && !pthread_detach(thread));
+  return NULL;
+}
+
+static void call_as_xla(XLA_FFI_Handler *handler, char **data, long operands, long count) {
+  XLA_FFI_Buffer buffers[MOST_BUFFERS];
+  void *table[MOST_BUFFERS];
+  for (long i = 0; i < count; i++) buffers[i].data = data[i], table[i] = &buffers[i];
+  XLA_FFI_Api api = {.XLA_FFI_ThreadPool_NumThreads = count_threads, .XLA_FFI_ThreadPool_Schedule = schedule};
+  XLA_FFI_CallFrame frame = {
+      .api = &api, .args = {.size = operands, .args = table}, .rets = {.size = count - operands, .rets = table + operands}};
+  assert(!handler(&frame));
+}
+
+static void protect(char *start, long size, int rights) { assert(!size || !mprotect(start, size, rights)); }
+
+static void *find(void *library, const char *name, const char *suffix) {
+  char whole[256];
+  snprintf(whole, sizeof whole, "%s%s", name, suffix);
+  void *address = dlsym(library, whole);
+  assert(library && address);
+  return address;
+}
+
+int main(int argc, char **argv) {
+  void *dispatch = find(dlopen(argv[1], RTLD_NOW), "dispatch", "");
+  char path[4096], name[128], *base[MOST_BUFFERS], *data[MOST_BUFFERS];
+  long items, at_end, operands, size[MOST_BUFFERS], room[MOST_BUFFERS], page = getpagesize();
+  while (scanf("%4095s %127s %ld %ld %ld %ld", path, name, &items, &threads, &at_end, &operands) == 6) {
+    alarm(SECONDS);
+    long count = 0;
+    while (getchar() == ' ') assert(count < MOST_BUFFERS && scanf("%ld", &size[count++]) == 1);
+    for (long i = 0; i < count; i++) {
+      room[i] = (size[i] + page - 1) / page * page;
+      base[i] = mmap(NULL, room[i] + 2 * GUARD, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+      data[i] = base[i] + GUARD + (at_end ? room[i] - size[i] : 0);
+      assert(base[i] != MAP_FAILED);
+      protect(base[i] + GUARD, room[i], PROT_READ | PROT_WRITE);
+      assert(fread(data[i], 1, size[i], stdin) == (size_t)size[i]);
+      if (i < operands) protect(base[i] + GUARD, room[i], PROT_READ);
+    }
+
+    void *library = dlopen(path, RTLD_NOW);
+    void (*work)(char **, long, char *) = find(library, name, "");
+    long last = count - 1;
+    char *scratch = memcpy(malloc(size[last] + 1), data[last], size[last]);
+    if (threads) {
+      long plan[] = {(long)dispatch, (long)work, items, threads, size[last] / threads};
+      memcpy(find(library, name, "_plan"), plan, sizeof plan);
+      call_as_xla(find(library, name, "_handler"), data, operands, count);
+    } else {
+      for (long i = 0; i < items; i++) work(data, at_end ? i : items - 1 - i, memcpy(data[last], scratch, size[last]));
+    }
+
+    for (long i = operands; i < last; i++) fwrite(data[i], 1, size[i], stdout);
+    fflush(stdout);
+    for (long i = 0; i < count; i++) munmap(base[i], room[i] + 2 * GUARD);
+    free(scratch);
+    dlclose(library);
+    alarm(0);
+  }
+}

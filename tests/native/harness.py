@@ -1,0 +1,129 @@
+"""Runs the kernels that a function launches in a driver, where a wrong access is a fault."""
+
+import contextlib
+import math
+import os
+import signal
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+from unittest import mock
+
+import jax
+import numpy as np
+
+from exjax_kernels.native import cpu, jit, launch, runtime
+
+FOLDER = Path(__file__).parent
+_UNWRITTEN = 0x7FC0DEAD  # a NaN that no arithmetic makes
+_LEFT_OVER = 0x7FC0BAD0, 0x7E000000  # in scratch: a NaN, which sums keep, and a huge number, which maxima keep
+
+
+def processor(shape):
+    """This machine with the vectors of `shape`, which LLVM makes of those that it has. AVX2's mask AVX-512 off."""
+    like = getattr(cpu, shape.upper())
+    with mock.patch.dict(os.environ, XLA_FLAGS="--xla_cpu_max_isa=AVX2" if like is cpu.AVX2 else ""):
+        return replace(cpu.host.__wrapped__(), lanes=like.lanes, registers=like.registers)
+
+
+class Machine:
+    """A processor, and a driver for it that starts again after a fault."""
+
+    # Whether the buffers end or start at a guard, which also reverses the items; and the threads, or 0 for no runtime.
+    runs = ((True, 0), (False, 0))
+
+    def __init__(self, processor, folder):
+        self.cpu, self.folder, self.process = processor, folder, None
+        self.command = [sys.executable, FOLDER / "driver.py"]
+
+    @contextlib.contextmanager
+    def running(self, **changes):
+        """Gives a list of the kernels that are launched. `changes` are to the `Cpu`."""
+        kernels = []
+
+        def launcher(kernel, *arrays):
+            kernels.append(kernel)
+            return self.launch(kernel, *arrays)
+
+        with cpu.using(replace(self.cpu, **changes)), launch.intercept(launcher):
+            yield kernels
+
+    def launch(self, kernel, *arrays):
+        code = jit.compile_kernel(kernel)
+        path = self.loadable(code.name, code.data)
+        first, *others = (self.run(kernel, code.name, path, arrays, *run) for run in self.runs)
+        path.unlink()
+        for number, bits in enumerate(first):
+            assert not (bits == _UNWRITTEN).any(), f"result {number} of {kernel} is not all written"
+            is_same = all(np.array_equal(bits, other[number]) for other in others)
+            assert is_same, f"result {number} of {kernel} depends on the scratch or on the order of the items"
+        return [bits.view(np.float32) for bits in first]
+
+    def loadable(self, name, data):
+        path = self.folder / f"{name}.o"
+        path.write_bytes(data)
+        return path
+
+    def run(self, kernel, name, path, arrays, at_end, threads):
+        results = [np.full(shape, _UNWRITTEN, np.uint32) for shape in kernel.results]
+        scratch = np.full(kernel.scratch * max(threads, 1), _LEFT_OVER[at_end], np.uint32)
+        buffers = [np.asarray(array).tobytes() for array in (*arrays, *results, scratch)]
+        words = path.name, name, kernel.items, threads, int(at_end), len(arrays), *map(len, buffers)
+        if not self.process:
+            self.process = subprocess.Popen(self.command, -1, None, subprocess.PIPE, subprocess.PIPE, cwd=self.folder)
+        self.process.stdin.writelines([f"./{' '.join(map(str, words))}\n".encode(), *buffers])
+        self.process.stdin.flush()
+        if any(self.process.stdout.readinto(result.reshape(-1)) < result.nbytes for result in results):
+            status = self.close()
+            ending = signal.Signals(-status).name if status < 0 else f"status {status}"
+            raise AssertionError(f"{ending} with guards at the buffers' {'ends' if at_end else 'starts'} in {kernel}")
+        return results
+
+    def close(self):
+        process, self.process = self.process, None
+        if process:
+            process.communicate()
+            return process.returncode
+
+
+class Emulated(Machine):
+    """AArch64 under qemu-user. Each kernel also runs through the thread runtime."""
+
+    runs = (*Machine.runs, (True, 3))
+    compiler = "aarch64-linux-gnu-gcc"
+
+    def __init__(self, folder):
+        super().__init__(cpu.NEON, folder)
+        include = f"-I{jax.ffi.include_dir()}"
+        subprocess.run([self.compiler, "-O1", include, FOLDER / "driver.c", "-o", folder / "driver"], check=True)
+        library = self.loadable("runtime", jit.compile_text(runtime.source(self.cpu), self.cpu))
+        self.command = ["qemu-aarch64", "-cpu", "cortex-a72", "-L", "/usr/aarch64-linux-gnu", "driver", library]
+
+    def loadable(self, name, data):
+        path, library = super().loadable(name, data), self.folder / f"{name}.so"
+        subprocess.run(["aarch64-linux-gnu-ld", "-shared", "-Bsymbolic", path, "-o", library], check=True)
+        path.unlink()
+        return library
+
+
+def assert_close(actual, expected, tolerance=3e-5):
+    """Within the tolerance times the largest finite value, or one. NaN and infinities must be in the same places."""
+    assert (actual.shape, actual.dtype) == (expected.shape, np.float32)
+    largest = np.abs(expected).max(initial=1, where=np.isfinite(expected))
+    np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance * largest)
+
+
+def assert_same_bits(actual, expected):
+    np.testing.assert_array_equal(np.asarray(actual).view(np.uint32), np.asarray(expected).view(np.uint32), strict=True)
+
+
+def normal(*shape, seed=0):
+    return np.random.default_rng([seed, math.prod(shape)]).standard_normal(shape, np.float32)
+
+
+def in_new_process(function, *arguments, **environment):
+    """Calls a module's function, which fails by raising, in a Python of its own."""
+    code = f"from {function.__module__} import {function.__name__} as function; function(*{arguments!r})"
+    command, root = [sys.executable, "-X", "faulthandler", "-c", code], FOLDER.parent.parent
+    return subprocess.run(command, cwd=root, env=os.environ | environment, capture_output=True, text=True, timeout=600)

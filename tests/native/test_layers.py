@@ -1,0 +1,128 @@
+"""Attention, norms, pooling, and the kernels that only move or map values."""
+
+import numpy as np
+
+from exjax_kernels.native import normalization, pooling, transposition
+from exjax_kernels.native.attention import attention
+from exjax_kernels.native.elementwise import elementwise
+from tests.native import references
+from tests.native.examples import examples
+from tests.native.harness import assert_close, assert_same_bits
+
+
+def draw_mask(draw, scores):
+    """Some keys at the end are hidden from every query, as in a cache, and some queries see nothing."""
+    shape = [draw.one_of(size, size, 1) for size in scores]
+    seen = draw.rng.random(shape) < draw.one_of(0.8, 1.0, 0.1)
+    seen[..., draw.integer(0, shape[-1]) if draw.flag() else shape[-1] :] = False
+    hidden = draw.one_of(None, None, -np.inf, np.finfo(np.float32).min)
+    mask = seen if hidden is None else np.where(seen, draw.array(*shape, specials=()), np.float32(hidden))
+    return mask[0, 0] if shape[:2] == [1, 1] and draw.flag() else mask
+
+
+@examples(12)
+def test_attention(draw):
+    batch, shared, group = draw.size(2), draw.integer(1, 2), draw.integer(1, 3)
+    queries, keys = draw.size(draw.one_of(70, 70, draw.lanes // 2, 300)), draw.size(draw.one_of(40, 150))
+    width, value_width = draw.size(40), draw.size(draw.one_of(40, 40, 20 * draw.lanes))
+    mask = draw_mask(draw, (batch, shared * group, queries, keys)) if draw.flag() else None
+    options = {"scale": draw.one_of(None, 0.5, -0.25), "is_causal": draw.flag()}
+    query = draw.array(batch, shared * group, queries, width)
+    key = draw.array(draw.one_of(batch, 1), shared, keys, width)
+    hides = mask is not None or options["is_causal"]  # a hidden value may be skipped, even if it is NaN
+    value = draw.array(
+        draw.one_of(batch, 1), draw.one_of(shared, 1), keys, value_width, **{"specials": ()} if hides else {}
+    )
+    expected, by_position = references.attention(query, key, value, mask, **options), [draw.flag() for _ in range(4)]
+    *arrays, expected = (x.swapaxes(1, 2) if flag else x for x, flag in zip((query, key, value, expected), by_position))
+    with draw.running():
+        result = attention(*arrays, mask, by_position=tuple(by_position), **options)
+    assert_close(result, expected)
+
+
+def draw_rows(draw, most=200):
+    return draw.array(*draw.sizes(draw.one_of(1, 2, 0), 9), draw.size(most))
+
+
+def affine(x, weight, bias):
+    return x * (1 if weight is None else weight) + (0 if bias is None else bias)
+
+
+@examples(8)
+def test_layer_and_rms_norm(draw):
+    x, eps, centred = draw_rows(draw) + np.float32(draw.one_of(0, 3)), draw.one_of(1e-2, 1.0), draw.flag()
+    axes = draw.integer(1, x.ndim)
+    weight, bias = draw.optional(*x.shape[-axes:]), draw.optional(*x.shape[-axes:]) if centred else None
+    with draw.running():
+        result = (
+            normalization.layer_norm(x, weight, bias, eps, axes)
+            if centred
+            else normalization.rms_norm(x, weight, eps, axes)
+        )
+    assert_close(result, affine(references.norm(x, tuple(range(-axes, 0)), eps, centred), weight, bias))
+
+
+@examples(3)
+def test_group_norm(draw):
+    groups, each, eps = draw.integer(1, 4), draw.size(3 * draw.lanes), draw.one_of(1e-2, 1.0)
+    x = draw.array(draw.size(3), *draw.sizes(draw.one_of(2, 1, 2, 0), 20), groups * each) + np.float32(
+        draw.one_of(0, 3)
+    )
+    weight, bias = draw.optional(x.shape[-1]), draw.optional(x.shape[-1])
+    epilogue, extras = draw.epilogue(x.shape)
+    with draw.running():
+        result = normalization.group_norm(x, groups, weight, bias, eps, epilogue, extras)
+    normal = references.norm(x.reshape(*x.shape[:-1], groups, each), (*range(1, x.ndim - 1), -1), eps)
+    assert_close(result, references.epilogue(epilogue, affine(normal.reshape(x.shape), weight, bias), *extras))
+
+
+@examples(6)
+def test_softmax(draw):
+    x, safe = draw_rows(draw) * np.float32(draw.one_of(1, 100)), draw.flag()
+    x[draw.rng.random(x.shape[:-1]) < 0.2] = -np.inf
+    with draw.running():
+        result = normalization.softmax(x, safe=safe)
+    assert_close(result, references.softmax(x, safe), 1e-6)
+
+
+@examples(10)
+def test_pooling(draw):
+    rank, is_average, ceil_mode = draw.one_of(1, 2, 2, 3), draw.flag(), draw.flag()
+    size, stride = (tuple(draw.integer(1, 4) for _ in range(rank)) for _ in range(2))
+    dilation = tuple(1 if is_average else draw.one_of(1, 1, 2, 3) for _ in size)
+    padding = tuple(draw.integer(0, taps // 2) for taps in size)
+    space = (max(0, (taps - 1) * gap - 2 * pad) + draw.size(7, 1) for taps, gap, pad in zip(size, dilation, padding))
+    x = draw.array(draw.size(2), *space, draw.size(10 * draw.lanes if rank < 3 else 20))
+    options = (ceil_mode, draw.flag(), draw.one_of(None, None, 3, -2)) if is_average else (dilation, ceil_mode)
+    name = "avg_pool" if is_average else "max_pool"
+    with draw.running():
+        result = getattr(pooling, name)(x, size, stride, padding, *options)
+    assert_close(result, getattr(references, name)(x, size, stride, padding, *options), 1e-6 * is_average)
+
+
+@examples(5)
+def test_spatial_mean(draw):
+    x = draw.array(draw.size(3), *draw.sizes(draw.one_of(2, 1), 24), draw.size(10 * draw.lanes))
+    with draw.running():
+        result = pooling.spatial_mean(x)
+    assert_close(result, references.mean(x, tuple(range(1, x.ndim - 1)), keepdims=False))
+
+
+@examples(5)
+def test_transposition(draw):
+    x, to_last = (
+        draw.array(draw.size(3), draw.size(200), *draw.sizes(draw.one_of(0, 1), 3), draw.size(200)),
+        draw.flag(),
+    )
+    with draw.running():
+        result = transposition.to_channels_last(x) if to_last else transposition.to_channels_first(x)
+    assert_same_bits(result, np.moveaxis(x, 1, -1) if to_last else np.moveaxis(x, -1, 1))
+
+
+@examples(10)
+def test_elementwise(draw):
+    x = draw_rows(draw) if draw.one_of(True, True, False) else draw.array(draw.size(3), 8190 + draw.size(40))
+    epilogue, extras = draw.epilogue(x.shape)
+    with draw.running():
+        result = elementwise(x, epilogue, extras)
+    assert_close(result, references.epilogue(epilogue, x, *extras), 1e-6)
