@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from exjax_ir.errors import InputError
+from exjax_ir.layout import convert
 from exjax_ir.types import TensorType
 
 _NARROWED = {"float64": "float32", "complex128": "complex64", "int64": "int32", "uint64": "uint32"}
@@ -37,7 +38,7 @@ def to_numpy(value: Any) -> np.ndarray:
 
 
 def checked_copy(name: str, value: Any, type: TensorType) -> np.ndarray:
-    """A copy of a weight, its axes in the type's dim order. It may come in 32 bits, as JAX holds it with x64 off."""
+    """A copy of a weight, in the type's layout. It may come in 32 bits, as JAX holds it with x64 off."""
     try:
         array = to_numpy(value)
     except (InputError, TypeError, ValueError, RuntimeError) as error:
@@ -46,4 +47,4 @@ def checked_copy(name: str, value: Any, type: TensorType) -> np.ndarray:
         raise InputError(
             f"`{name}` is {array.dtype.name}{list(array.shape)}, but must be {type.with_shape(type.shape)}"
         )
-    return np.array(array.transpose(type.dim_order), type.dtype, order="C")
+    return np.array(convert(array, (), type.layout), type.dtype, order="C")

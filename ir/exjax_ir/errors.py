@@ -33,5 +33,9 @@ class RegistryError(ExjaxError):
     """A kernel cannot be registered or found."""
 
 
+class PassError(ExjaxError):
+    """A pass failed on a valid program, which is a bug in exjax."""
+
+
 class ExecutionError(ExjaxError):
     """A program failed on the values that it was given, as it would in PyTorch."""

@@ -11,12 +11,13 @@ import numpy as np
 
 from exjax_ir.errors import SpecViolationError
 from exjax_ir.op_def import OpDef, op_def
+from exjax_ir.shape.sizes import Expr
 from exjax_ir.traits import Trait
 from exjax_ir.types import TensorType, Type
 
 DELEGATE = "higher_order.executorch_call_delegate"
 
-Constant: TypeAlias = bool | int | float | complex | str | np.dtype | None
+Constant: TypeAlias = bool | int | float | complex | str | np.dtype | Expr | None
 Argument: TypeAlias = "Value | Graph | Constant | tuple[Argument, ...]"
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -11,10 +10,11 @@ import numpy as np
 from exjax_ir.arrays import is_torch, to_dtype
 from exjax_ir.errors import SpecViolationError
 from exjax_ir.graph import Argument, Graph, Node, Source, Value, values_in
-from exjax_ir.op_def import find_schema, op_def
+from exjax_ir.op_def import find_schema, op_def, unknown_op
 from exjax_ir.ops import op_name
-from exjax_ir.schema import Schema, functional_schema, op_names, parse_schema
+from exjax_ir.schema import Schema, functional_schema, parse_schema
 from exjax_ir.types import TensorType, Type
+from exjax_ir.verifier import verify_node, verify_value
 
 Infer = Callable[[str, Mapping[str, Argument]], Sequence[Type]]
 
@@ -46,6 +46,7 @@ class GraphBuilder:
 
     def add_input(self, name: str, type: Type) -> Value:
         value = Value(self._unique(name), type)
+        verify_value(value)
         self._inputs.append(value)
         self._values.add(value)
         return value
@@ -75,6 +76,7 @@ class GraphBuilder:
 
     def append(self, node: Node) -> Node:
         self._check_owned(tuple(node.args.values()))
+        verify_node(node)
         self._names.setdefault(node.name, 0)
         self._nodes.append(node)
         self._values.update(node.outputs)
@@ -127,8 +129,7 @@ def _schema_of(op: object) -> Schema:
     name = op_name(op).removeprefix("edge.")
     schema = parse_schema(str(op._schema)) if type(op).__name__.endswith("OpOverload") else find_schema(name)  # type: ignore[attr-defined]
     if schema is None:
-        near = difflib.get_close_matches(name, op_names())
-        raise SpecViolationError(f"{name} is not a known op" + (f"; near names are {', '.join(near)}" if near else ""))
+        raise unknown_op(name)
     if schema.written and (functional := functional_schema(schema)):
         raise SpecViolationError(f"{schema.op} writes in place; call {functional.op}, and output a mutation")
     return schema

@@ -1,16 +1,19 @@
 """The one definition of each op: its schema, its traits and the roles of its operands."""
 
+import difflib
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cache, lru_cache
 from typing import TypeVar
 
-from exjax_ir.schema import Schema, parse_schema, torch_schema
+from exjax_ir.errors import SpecViolationError
+from exjax_ir.schema import Schema, op_names, parse_schema, torch_schema
 from exjax_ir.traits import MEMBERS, NAMESPACES, OPERATORS, OWN_SCHEMAS, ROLES, Roles, Trait
 
 Label = TypeVar("Label")
 
+_OUR_NAMESPACES = ("aten", "exjax", "operator", "shape")
 _TAGS = {"pointwise": Trait.POINTWISE, "random": Trait.RANDOM}
 
 
@@ -52,6 +55,17 @@ def op_def(op: str) -> OpDef:
 
 def find_schema(op: str) -> Schema | None:
     return op_def(op).schema
+
+
+def check_not_misspelled(op: str) -> None:
+    """A custom op has a namespace of its own."""
+    if op_def(op).is_custom and op.partition(".")[0] in _OUR_NAMESPACES:
+        raise unknown_op(op)
+
+
+def unknown_op(op: str) -> SpecViolationError:
+    near = difflib.get_close_matches(op, [*op_names(), *_own_schemas()])
+    return SpecViolationError(f"{op} is not a known op" + (f"; near names are {', '.join(near)}" if near else ""))
 
 
 def listed(names: str) -> list[str]:

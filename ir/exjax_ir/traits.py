@@ -29,7 +29,7 @@ class Trait(enum.Enum):
     TRANSPOSED = "is a transposed convolution, with no argument to say so"
     HOLDS_MATRICES = "has no integer form, but its weights can be stored as integers"
 
-    SIZE = "reads only the shape or the strides of its operand"
+    SIZE = "reads only its operand's type or strides"
     ARITHMETIC = "computes on Python numbers"
     ITEM = "turns a tensor's one element into a Python number"
     UNINITIALIZED = "gives a tensor whose values mean nothing"
@@ -137,10 +137,14 @@ MEMBERS = {
         f"{_RECURRENT} embedding_bag _embedding_bag _embedding_bag_forward_only bilinear convolution conv1d conv2d "
         "conv3d linear einsum matmul mm addmm bmm baddbmm _grouped_mm"
     ),
-    Trait.SIZE: "sym_size sym_numel sym_stride sym_storage_offset sym_is_contiguous",
+    Trait.SIZE: "sym_size sym_numel sym_stride sym_storage_offset sym_is_contiguous _assert_tensor_metadata",
     Trait.ITEM: "item _local_scalar_dense",
     Trait.UNINITIALIZED: "empty empty_like empty_permuted empty_strided new_empty new_empty_strided",
     Trait.UNIQUE: "_unique _unique2 unique_dim unique_consecutive unique_dim_consecutive",
+    Trait.QUANTIZED: (
+        "exjax::quantized_linear exjax::quantized_convolution exjax::quantized_avg_pool2d "
+        "exjax::quantized_adaptive_avg_pool2d"
+    ),
     Trait.DECOMPRESS: (
         f"{_QUANTIZED}dequantize_per_tensor {_QUANTIZED}dequantize_per_channel {_QUANTIZED}dequantize_per_token "
         f"{_QUANTIZED}dequantize_per_channel_group torchao::dequantize_affine "

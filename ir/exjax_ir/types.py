@@ -8,16 +8,21 @@ from typing import Any, Literal
 import numpy as np
 
 from exjax_ir.errors import SpecViolationError
+from exjax_ir.layout import Layout, Packing
 from exjax_ir.shape.sizes import Expr, Size
 
 
 @dataclass(frozen=True, slots=True)
 class TensorType:
-    """`shape` is always in PyTorch's order. The array that holds the value has its axes permuted to `dim_order`."""
+    """`shape` is always in PyTorch's order. The array that holds the value has its axes permuted to `dim_order`.
+
+    A weight's array may be in a kernel's own `packing` in place of that.
+    """
 
     dtype: np.dtype
     shape: tuple[Size, ...]
     dim_order: tuple[int, ...] = ()
+    packing: Packing | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "dtype", np.dtype(self.dtype))
@@ -42,6 +47,19 @@ class TensorType:
     def is_floating(self) -> bool:
         return "float" in self.dtype.name
 
+    @property
+    def layout(self) -> Layout:
+        return self.packing or self.dim_order
+
+    @property
+    def array_shape(self) -> tuple[Size, ...]:
+        return self.packing.array_shape(self.shape) if self.packing else tuple(self.shape[d] for d in self.dim_order)
+
+    def with_layout(self, layout: Layout) -> TensorType:
+        if isinstance(layout, tuple):
+            return TensorType(self.dtype, self.shape, layout if len(layout) == self.rank else ())
+        return TensorType(self.dtype, self.shape, (), layout)
+
     def with_shape(self, shape: Any) -> TensorType:
         return TensorType(self.dtype, shape)
 
@@ -53,7 +71,7 @@ class TensorType:
 
     def __str__(self) -> str:
         order = "@" + "".join(map(str, self.dim_order)) if self.is_permuted else ""
-        return f"{self.dtype.name}[{', '.join(map(str, self.shape))}]{order}"
+        return f"{self.dtype.name}[{', '.join(map(str, self.shape))}]{f'@{self.packing}' if self.packing else order}"
 
 
 @dataclass(frozen=True, slots=True)

@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from exjax_ir.errors import SpecViolationError
-from exjax_ir.graph import DELEGATE, Graph, Node, values_in
+from exjax_ir.graph import DELEGATE, Graph, Node, Value, values_in
 from exjax_ir.limits import MAX_GRAPH_NESTING, MAX_RANK, MAX_TENSOR_BYTES, MAX_TREE_NESTING
-from exjax_ir.op_def import find_schema
+from exjax_ir.op_def import find_schema, unknown_op
 from exjax_ir.printer import format_node
 from exjax_ir.program import InputKind, OutputKind, Program, Tree
 from exjax_ir.schema import functional_schema
@@ -35,8 +35,7 @@ def verify(program: Program) -> None:
     for spec, value in zip(signature.input_specs, graph.inputs):
         if spec.kind is not InputKind.USER_INPUT:
             weight, type = program.weights.get(spec.name), value.tensor
-            shape = tuple(type.shape[dim] for dim in type.dim_order)
-            if weight is None or (weight.dtype, weight.shape) != (type.dtype, shape):
+            if weight is None or (weight.dtype, weight.shape) != (type.dtype, type.array_shape):
                 raise SpecViolationError(f"the weight {spec.name!r} is missing, or is not {type}")
     targets = {kind: program.inputs(input_kind) for kind, input_kind in MUTATED_KIND.items()}
     for output_spec, output in zip(signature.output_specs, graph.outputs):
@@ -88,6 +87,27 @@ def verify_size(what: object, shape: Sequence[object], dtype: np.dtype) -> None:
         raise SpecViolationError(f"{what} has the shape {shape}, past the limit of {MAX_TENSOR_BYTES >> 40} TiB")
 
 
+def verify_value(value: Value) -> None:
+    if isinstance(value.type, TensorType):
+        verify_size(value, value.type.shape, value.type.dtype)
+
+
+def verify_node(node: Node) -> None:
+    """What can be told from the op's definition alone."""
+    definition = node.definition
+    if definition.is_custom and not node.custom:
+        raise unknown_op(node.op)
+    if schema := definition.schema:
+        if list(node.args) != list(schema.parameters):
+            raise SpecViolationError(f"{node.op} must have the arguments {', '.join(schema.parameters)}")
+        if not _has_sane_counts(node):
+            raise SpecViolationError(f"{node.op} has a size past the limit, or the wrong number of results")
+    if node.op == DELEGATE and not _fits_its_graph(node):
+        raise SpecViolationError("a delegate must have the inputs and outputs of its graph")
+    for value in node.outputs:
+        verify_value(value)
+
+
 def _has_sane_counts(node: Node) -> bool:
     """Kernels loop over some numbers, and XLA aborts where sizes, strides or paddings overflow."""
     items = (item for argument in node.args.values() if isinstance(argument, tuple) for item in argument)
@@ -108,20 +128,16 @@ def _fits_its_graph(delegate: Node) -> bool:
 def _verify_graph(graph: Graph, depth: int = 0) -> None:
     if depth > MAX_GRAPH_NESTING:
         raise SpecViolationError(f"the graphs nest more than {MAX_GRAPH_NESTING} deep")
-    for value in (*graph.inputs, *(value for node in graph.nodes for value in node.outputs)):
-        if isinstance(value.type, TensorType):
-            verify_size(value, value.type.shape, value.type.dtype)
+    for value in graph.inputs:
+        verify_value(value)
     defined = set(graph.inputs)
     for index, node in enumerate(graph.nodes):
-        schema = find_schema(node.op)
         if undefined := [value for value in node.inputs if value not in defined]:
             raise _fault(f"{undefined[0]!r} is used where it is not defined", graph.nodes, index)
-        if schema and list(node.args) != list(schema.parameters):
-            raise _fault(f"{node.op} must have the arguments {', '.join(schema.parameters)}", graph.nodes, index)
-        if schema and not _has_sane_counts(node):
-            raise _fault(f"{node.op} has a size past the limit, or the wrong number of results", graph.nodes, index)
-        if node.op == DELEGATE and not _fits_its_graph(node):
-            raise _fault("a delegate must have the inputs and outputs of its graph", graph.nodes, index)
+        try:
+            verify_node(node)
+        except SpecViolationError as error:
+            raise _fault(error.args[0], graph.nodes, index) from None
         for subgraph in node.subgraphs:
             _verify_graph(subgraph, depth + 1)
         defined.update(node.outputs)

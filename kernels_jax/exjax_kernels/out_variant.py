@@ -104,7 +104,7 @@ def _run(schema: Schema, given: dict[str, Any], registry: Registry, key: Array |
     arguments = {name: jax.tree.map(_imported, value) for name, value in schema.bind(kwargs=given).items()}
     tensors = [x for x in jax.tree.leaves(list(arguments.values())) if isinstance(x, Array)]
     meta = [TensorMeta(x.dtype, tuple(range(x.ndim))) for x in tensors]
-    kernels = registry.candidates(schema.op, meta)
+    kernels = [kernel for kernel in registry.candidates(schema.op, meta) if kernel.runs_here()]
     if not kernels:
         raise UnsupportedError(f"{schema.op} has no kernel for {KernelKey(meta)}; register one, and pass `registry`")
     ctx = Context(jax.default_backend(), effects=Effects(key, no_failure()))

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import difflib
+import enum
 import inspect
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypeVar
@@ -15,7 +16,11 @@ import numpy as np
 from exjax_ir.arrays import to_dtype
 from exjax_ir.errors import RegistryError
 from exjax_ir.graph import Node
+from exjax_ir.layout import Layout, Order
+from exjax_ir.op_def import op_def
 from exjax_ir.ops import OpName
+from exjax_ir.traits import Trait
+from exjax_kernels.features import FEATURES
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -47,12 +52,29 @@ class KernelKey(tuple[TensorMeta, ...]):
 FALLBACK = KernelKey()
 
 
+class Ability(enum.Flag):
+    """What JAX can do with a kernel besides run it: what a kernel has, and what a caller needs."""
+
+    NONE = 0
+    DIFFERENTIATE = enum.auto()
+    BATCH = enum.auto()
+    SHARD = enum.auto()
+    EXPORT = enum.auto()
+    ALL = DIFFERENTIATE | BATCH | SHARD | EXPORT
+
+
+# The layout of each argument by name, a list of them for a list of tensors; and the dim order of the results.
+Declared = tuple[Mapping[str, Layout | list[Layout]], Order]
+
+
 @dataclass(frozen=True)
 class Kernel:
     """`fn` takes the op's arguments by schema name, and a `Context` if it has a parameter `ctx` or `context`.
 
     A keyed kernel gets arrays whose axes are in the key's dim orders, and returns results in the order of its first
-    tensor. A `host` kernel gets NumPy arrays and runs between delegates, so its result's size may depend on them.
+    tensor. In place of a key, `layout` may declare orders and packed forms for each node. A `host` kernel gets NumPy
+    arrays and runs between delegates, so its result's size may depend on them. A kernel serves only where the machine
+    has all its `features`, and the caller needs no more than its `abilities`.
     """
 
     name: str
@@ -62,11 +84,17 @@ class Kernel:
     condition: Callable[[Node], bool] | None = None
     platforms: tuple[str, ...] = ()
     host: bool = False
+    layout: Callable[[Node], Declared] | None = None
+    features: tuple[str, ...] = ()
+    abilities: Ability = Ability.ALL
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "name", str(self.name))
         object.__setattr__(self, "key", KernelKey(self.key))
         object.__setattr__(self, "platforms", tuple(self.platforms))
+        object.__setattr__(self, "features", tuple(self.features))
+        if unknown := set(self.features) - FEATURES.keys():
+            raise RegistryError(f"{self.name} needs {unknown.pop()!r}, but the features are {', '.join(FEATURES)}")
 
     @cached_property
     def parameters(self) -> dict[str, inspect.Parameter]:
@@ -74,20 +102,26 @@ class Kernel:
 
     @property
     def specificity(self) -> tuple[bool, ...]:
-        # A variant with no condition and no platform is only a candidate for tuning.
-        return bool(self.key), self.condition is not None, bool(self.platforms), not self.variant
+        # A variant that asks for nothing is only a candidate for tuning.
+        asks = self.layout, self.key, self.condition, self.platforms, self.features
+        return *map(bool, asks), not self.variant
 
     def applies(self, node: Node | None, platform: str | None) -> bool:
         if self.platforms and platform not in self.platforms:
             return False
         return self.condition is None or (node is not None and self.condition(node))
 
+    def runs_here(self) -> bool:
+        return all(FEATURES[feature]() for feature in self.features)
+
     def __repr__(self) -> str:
-        return " ".join(filter(None, [self.name, repr(self.key), self.variant, "on the host" * self.host]))
+        return " ".join(
+            filter(None, [self.name, "" if self.layout else repr(self.key), self.variant, "on the host" * self.host])
+        )
 
 
 class Registry:
-    """Kernels by op name. A lookup that finds nothing here goes on to `parent`."""
+    """Kernels by op name. They come before those of `parent`, and hide none of them."""
 
     def __init__(self, parent: Registry | None = None) -> None:
         self.parent = parent
@@ -133,21 +167,21 @@ class Registry:
     def candidates(
         self, name: str, meta: Sequence[TensorMeta] = (), node: Node | None = None, platform: str | None = None
     ) -> list[Kernel]:
-        """The kernels that apply, the most specific first."""
+        """The kernels that apply: these, the most specific first, and then the parent's."""
         keyed = self._kernels.get(str(name), {})
         found = [k for key in {KernelKey(meta), FALLBACK} for k in keyed.get(key, ()) if k.applies(node, platform)]
-        if not found and self.parent:
-            return self.parent.candidates(name, meta, node, platform)
-        return sorted(found, key=lambda kernel: kernel.specificity, reverse=True)
+        found.sort(key=lambda kernel: kernel.specificity, reverse=True)
+        return found + (self.parent.candidates(name, meta, node, platform) if self.parent else [])
 
     def select(self, node: Node, platform: str) -> Kernel | None:
-        return next(iter(self.candidates(node.op, KernelKey.of(node), node, platform)), None)
+        kernels = self.candidates(node.op, KernelKey.of(node), node, platform)
+        return next((kernel for kernel in kernels if kernel.runs_here()), None)
 
     def has_op_function(self, name: str, meta: Sequence[TensorMeta] = ()) -> bool:
-        return bool(self.candidates(name, meta))
+        return any(kernel.runs_here() for kernel in self.candidates(name, meta))
 
     def get_op_function(self, name: str, meta: Sequence[TensorMeta] = ()) -> Callable[..., Any]:
-        if found := self.candidates(name, meta):
+        if found := [kernel for kernel in self.candidates(name, meta) if kernel.runs_here()]:
             return found[0].fn
         if keys := dict.fromkeys(repr(kernel.key) for kernel in self.kernels(str(name))):
             raise RegistryError(f"{name} has no kernel for {KernelKey(meta)}; its keys are {', '.join(keys)}")
@@ -156,7 +190,17 @@ class Registry:
 
 
 default_registry = Registry()
-kernel = default_registry.register
+
+
+def kernel(*names: str, **options: Any) -> Callable[[Function], Function]:
+    """Decorate one of our kernels. It runs on the host if its op does."""
+
+    def decorate(fn: Function) -> Function:
+        for name in names:
+            default_registry.register(name, **{"host": op_def(name).has(Trait.HOST), **options})(fn)
+        return fn
+
+    return decorate
 
 
 def keys(dtypes: Iterable[Any], *signatures: Sequence[Sequence[int]]) -> list[KernelKey]:

@@ -1,6 +1,7 @@
 """The IR, its builder and the shape dialect."""
 
 from exjax.lowering.builder import ProgramBuilder
+from exjax.lowering.verifier import verify
 from exjax_ir.builder import IrMode
 from exjax_ir.dialects import IrContext
 from exjax_ir.errors import SpecViolationError
@@ -12,7 +13,6 @@ from exjax_ir.shape.dims import SymbolicDim, SymbolicDimProduct, SymbolTable
 from exjax_ir.shape.manager import SymbolicDimManager
 from exjax_ir.shape.sizes import symbol
 from exjax_ir.types import ScalarType, TensorType
-from exjax_ir.verifier import verify
 
 __all__ = [
     "Graph",

@@ -2,9 +2,10 @@
 
 from exjax_kernels.context import Context
 from exjax_kernels.out_variant import Dynamism, Out, call_out_variant
-from exjax_kernels.registry import Kernel, KernelKey, Registry, TensorMeta, default_registry
+from exjax_kernels.registry import Ability, Kernel, KernelKey, Registry, TensorMeta, default_registry
 
 __all__ = [
+    "Ability",
     "Context",
     "Dynamism",
     "Kernel",

@@ -5,8 +5,6 @@ from dataclasses import dataclass, field
 from unittest import mock
 
 from exjax.lowering.evaluator import Evaluator
-from exjax_ir.types import TensorType
-from exjax_kernels.dtypes import canonical
 
 
 @dataclass
@@ -20,14 +18,9 @@ class Seen:
 def watch_kernels():
     seen, call = Seen(), Evaluator.call
 
-    def watched_call(evaluator, node, env):
-        results, order = call(evaluator, node, env)
-        seen.kernels.add(evaluator.target.kernel(node))
-        for result, declared in zip(results, node.types):
-            is_array = isinstance(declared, TensorType) and hasattr(result, "dtype")
-            if is_array and result.dtype != canonical(declared.dtype):
-                seen.wrong_dtypes[node.op] = f"the kernel of {node.op} gives {result.dtype}, not {declared.dtype}"
-        return results, order
+    def watched_call(evaluator, node, kernel, env):
+        seen.kernels.add(kernel)
+        return call(evaluator, node, kernel, env)
 
     with mock.patch.object(Evaluator, "call", watched_call):
         yield seen

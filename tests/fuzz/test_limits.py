@@ -5,7 +5,8 @@ import pytest
 
 import exjax
 from exjax._support import memory
-from exjax.ir import InputKind, ProgramBuilder, ScalarType, TensorType, symbol
+from exjax.ir import InputKind, ScalarType, TensorType, symbol
+from exjax_ir.builder import ProgramBuilder
 from exjax_ir.program import InputSpec
 
 X = np.arange(4, dtype="float32").reshape(1, 1, 2, 2)
@@ -13,6 +14,7 @@ OPEN = TensorType(X.dtype, [symbol(name) for name in "abcd"])
 
 
 def one_op(op, type, **args):
+    """Through the builder of the readers, which take a file's word for the types."""
     b = ProgramBuilder()
     b.output(b.add(op, type, **{"input" if "vec" in op or "conv" in op else "self": b.placeholder("x", X)}, **args))
     return b.get_program()
@@ -69,5 +71,5 @@ def test_a_tensor_declared_as_a_number():
 
 
 def test_an_argument_that_a_pass_trips_over():
-    with pytest.raises(exjax.SpecViolationError, match="does not fit its arguments"):
+    with pytest.raises(exjax.SpecViolationError, match=r"(?s)cannot be applied.*export or copy it again"):
         exjax.compile(one_op("aten.conv2d.default", OPEN, weight="text"))

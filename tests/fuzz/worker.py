@@ -80,6 +80,8 @@ def causes(error):
 def outcome(path, tried):
     try:
         return attempt(path, tried), ""
+    except exjax.PassError as error:
+        return "fault", described(causes(error)[-1])
     except exjax.ExjaxError as error:
         # The cap stopped an allocation that nothing else would have.
         if not any(isinstance(cause, MemoryError) or "RESOURCE_EXHAUSTED" in str(cause) for cause in causes(error)):

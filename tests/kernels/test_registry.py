@@ -4,7 +4,9 @@ import pytest
 import torch
 
 import exjax
-from exjax.kernels import Kernel, KernelKey, Registry, TensorMeta, default_registry
+from exjax.ir import ProgramBuilder
+from exjax.kernels import Ability, Kernel, KernelKey, Registry, TensorMeta, default_registry
+from exjax_kernels.features import FEATURES
 from tests.support import Fn, assert_same, delegate_count, save
 
 NCHW, NHWC = (0, 1, 2, 3), (0, 2, 3, 1)
@@ -132,3 +134,51 @@ def test_a_faulty_kernel_is_named(kernel, message):
     registry.register("exjax_test.scaled.default")(kernel)
     with pytest.raises(exjax.ExjaxError, match=f"exjax_test.scaled.*{message}"):
         exjax.compile(exjax.from_torch(Fn(lambda x: scaled(x, 2.0)), (x,)), registry=registry)(x)
+
+
+def test_a_registry_adds_to_its_parents_candidates():
+    parent = Registry()
+    parent.register_kernels([Kernel("foo", first), Kernel("foo", first, variant="other")])
+    child = Registry(parent)
+    child.register_kernels([Kernel("foo", first, variant="mine")])
+    assert [kernel.variant for kernel in child.candidates("foo")] == ["mine", "", "other"]
+
+
+def negation():
+    b = ProgramBuilder()
+    b.output(b.call_operator("aten.neg", (b.placeholder("x", np.ones((2, 3), "float32")),)))
+    return b.get_program()
+
+
+def test_a_kernel_serves_only_callers_whose_needs_it_meets():
+    registry, x = Registry(), np.ones((2, 3), "float32")
+    registry.register("aten.neg.default", abilities=Ability.BATCH)(lambda self: self * 7)
+
+    def pure(**options):
+        apply, params, state = exjax.to_jax(negation(), registry=registry, **options)
+        return apply(params, state, x)[0]
+
+    exported = exjax.to_stablehlo(negation(), ["cpu"], registry=registry)
+    results = [exjax.compile(negation(), registry=registry)(x), pure(trainable=False), pure(), exported.call(x)]
+    assert [result[0, 0] for result in results] == [7, 7, -1, -1]
+
+
+@pytest.mark.parametrize(("present", "expected"), [(True, 7), (False, -1)])
+def test_a_kernel_serves_only_where_its_features_are(monkeypatch, present, expected):
+    monkeypatch.setitem(FEATURES, "vnni", lambda: present)
+    registry = Registry()
+    registry.register("aten.neg.default", features=["vnni"])(lambda self: self * 7)
+    assert exjax.compile(negation(), registry=registry)(np.ones((2, 3)))[0, 0] == expected
+    with pytest.raises(exjax.RegistryError, match="the features are"):
+        Kernel("foo", first, features=["warp drive"])
+
+
+def test_a_kernel_gets_the_layouts_that_it_declares():
+    registry, x = Registry(), np.arange(6, dtype="float32").reshape(2, 3)
+
+    @registry.register("aten.neg.default", layout=lambda node: ({"self": (1, 0)}, (1, 0)))
+    def transposed(self):
+        assert self.shape == (3, 2)
+        return -self
+
+    np.testing.assert_array_equal(exjax.compile(negation(), registry=registry)(x), -x)

@@ -11,9 +11,10 @@ from exjax.ir import InputKind, ProgramBuilder
 from exjax.lowering.target import Target
 from exjax.passes.canonicalize.dead_code import remove_dead_code
 from exjax.passes.canonicalize.decompose import decompose
+from exjax.passes.canonicalize.delegates import inline_delegates
 from exjax.passes.constants import fold_constants
-from exjax.passes.partition import inline_delegates, partition
-from exjax_kernels.xla.nn import attention
+from exjax.passes.partition import partition
+from exjax_kernels import features
 from tests.support import Fn, assert_matches_torch, ops_of
 
 
@@ -137,7 +138,7 @@ def test_repeated_keys_and_values_become_grouped_attention(dim, grouped, queries
 
 @pytest.mark.parametrize(("dtype", "variant"), [(torch.bfloat16, "cudnn"), (torch.float32, "")])
 def test_half_attention_goes_to_cudnn_on_a_recent_gpu(monkeypatch, dtype, variant):
-    monkeypatch.setattr(attention, "compute_capability", lambda: 9.0)
+    monkeypatch.setattr(features, "compute_capability", lambda: 9.0)
     program = exjax.from_torch(
         Fn(lambda x: F.scaled_dot_product_attention(x, x, x)), (torch.ones(1, 2, 4, 8, dtype=dtype),)
     )
@@ -150,3 +151,24 @@ def test_bfloat16_precision_halves_the_weights_and_keeps_float32_results():
     assert {weight.dtype.name for weight in run.program.weights.values()} == {"bfloat16"}
     assert run(x).dtype == np.float32
     assert 1e-4 < abs(run(x) - expected).max() / abs(expected).max() < 2e-2
+
+
+def test_a_pass_that_fails_on_a_valid_program_is_our_bug(layer, monkeypatch):
+    monkeypatch.setattr("exjax.passes.layers.permutation", lambda node: {}["slip"])
+    with pytest.raises(
+        exjax.PassError, match=r"pass decompose failed on aten.mm.default \(node mm\) with KeyError.*a bug"
+    ):
+        exjax.compile(layer)
+
+
+@pytest.mark.parametrize("transpose", [torch.t, lambda w: w.mT, lambda w: w.T, lambda w: w.transpose(-1, 0)])
+def test_every_transpose_makes_a_linear_layer(transpose):
+    exported = exjax.from_torch(Fn(lambda x, w: x.mm(transpose(w))), (torch.ones(2, 3), torch.ones(4, 3)))
+    assert ops_of(decompose(exported, Target()))[-1] == "aten.linear.default"
+
+
+def test_the_cast_of_an_in_place_op_is_a_node():
+    fn, args = lambda x, y: x.clone().mul_(y).lt_(1), (torch.randn(4).half(), torch.randn(4))
+    exjax.ir.verify(program := exjax.from_torch(Fn(fn), args))
+    assert ops_of(program).count("aten._to_copy.default") == 2
+    assert_matches_torch(fn, *args)

@@ -8,8 +8,8 @@ from torch import nn
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
 import exjax
+from exjax_kernels.features import FEATURES, has_vnni
 from exjax_kernels.registry import KernelKey, default_registry
-from exjax_kernels.xla.quantized import product
 from tests.support import Fn, assert_matches_torch, ops_of
 
 Q = torch.ops.quantized_decomposed
@@ -94,7 +94,7 @@ def test_a_layer_becomes_one_integer_op(name):
 
 @pytest.mark.parametrize("name", ["one row", "uint8", "padded"])
 def test_on_the_other_kind_of_cpu(name, monkeypatch):
-    monkeypatch.setattr(product, "has_vnni", lambda vnni=product.has_vnni(): not vnni)  # noqa: B008
+    monkeypatch.setitem(FEATURES, "vnni", lambda: not has_vnni())
     check_layer(name)
 
 

@@ -2,7 +2,7 @@
 
 from types import SimpleNamespace
 
-from exjax.diagnostics.profiling import spans_of
+from exjax.diagnostics.profiling import Instruction, spans_of
 
 
 def start(name, second):
@@ -16,7 +16,8 @@ def end(name, second):
 def test_an_operation_is_over_once_its_result_is_used():
     sources = {"gelu": [], "beside": [], "dot": ["gelu"], "unmarked": ["dot"], "last": ["unmarked"]}
     events = [start("gelu", 0), start("beside", 1), start("dot", 2), end("beside", 5), end("dot", 9), end("gelu", 10)]
-    spans = spans_of([*events, start("unmarked", 11), start("last", 20)], dict.fromkeys(sources), sources)
+    instructions = {name: Instruction(None, read) for name, read in sources.items()}
+    spans = spans_of([*events, start("unmarked", 11), start("last", 20)], instructions)
     assert {span.operation: span.seconds for span in spans} == {
         "gelu": 2,
         "beside": 4,

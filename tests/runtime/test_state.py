@@ -53,7 +53,7 @@ def test_a_step_updates_the_cache_in_place():
     addresses = set()
     for position in range(3):
         run([1], [position])
-        addresses.add(run._state.arrays[0].unsafe_buffer_pointer())
+        addresses.add(next(iter(run._state.arrays.values())).unsafe_buffer_pointer())
     assert len(addresses) == 1
 
 

@@ -51,11 +51,11 @@ def test_the_format_knows_every_field_of_a_program():
     """A new field must be added to the file, and its version raised."""
     fields = {
         Program: "graph graph_signature weights call constraints",
-        Node: "name op args types source edge outputs",
+        Node: "name op args types source edge custom outputs",  # `custom` follows from the op
         Source: "file line code module origin",  # only `compare` reads the origin, from a live module
         InputSpec: "kind name aliases persistent",
         OutputSpec: "kind target",
-        TensorType: "dtype shape dim_order",
+        TensorType: "dtype shape dim_order packing",  # a packed weight is saved unpacked
         Tree: "kind children keys type_name",
         CallSpec: "arguments positional result",
         ShapeConstraints: "ranges guards",

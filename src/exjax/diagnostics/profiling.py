@@ -28,6 +28,14 @@ _NAME = re.compile(r"%([\w.\-]+)")
 
 
 @dataclass(frozen=True)
+class Instruction:
+    """One of HLO's: the node behind it, and the instructions that it reads, seen through those that only relabel."""
+
+    node: Node | None
+    sources: list[str]
+
+
+@dataclass(frozen=True)
 class Span:
     """One fused XLA operation, put down to the node that gives its result."""
 
@@ -54,12 +62,11 @@ def trace(run: CompiledProgram, call: Callable[[], Any], calls: int) -> list[Spa
             for _ in range(calls):
                 jax.block_until_ready(call())
         data = jax.profiler.ProfileData.from_serialized_xspace(next(Path(folder).rglob("*.xplane.pb")).read_bytes())
-    owners = {name: node for _, executable in _executables(run) for name, node in _owners(executable).items()}
-    sources = {name: found for _, executable in _executables(run) for name, found in _sources(executable).items()}
-    return spans_of([event for plane in data.planes for line in plane.lines for event in line.events], owners, sources)
+    instructions = {name: i for _, executable in _executables(run) for name, i in _instructions(executable).items()}
+    return spans_of([event for plane in data.planes for line in plane.lines for event in line.events], instructions)
 
 
-def spans_of(events: list[Any], owners: Mapping[str, Node | None], sources: Mapping[str, list[str]]) -> list[Span]:
+def spans_of(events: list[Any], instructions: Mapping[str, Instruction]) -> list[Span]:
     """On a CPU, an operation hands its work to a pool of threads, and a second event marks its end.
 
     That mark comes late when the last thread goes straight on to the next operation, so the first use counts too.
@@ -69,11 +76,11 @@ def spans_of(events: list[Any], owners: Mapping[str, Node | None], sources: Mapp
     first_use: dict[int, float] = {}
     for event in sorted(events, key=lambda event: event.start_ns):
         now = event.start_ns / 1e9
-        if (operation := dict(event.stats).get("hlo_op", "")) in owners:
-            for source in filter(started.__contains__, sources[operation]):
+        if (operation := dict(event.stats).get("hlo_op", "")) in instructions:
+            for source in filter(started.__contains__, instructions[operation].sources):
                 first_use.setdefault(started[source], now)
             started[operation] = len(spans)
-            spans.append(Span(owners[operation], operation, now, event.duration_ns / 1e9))
+            spans.append(Span(instructions[operation].node, operation, now, event.duration_ns / 1e9))
         elif (index := started.pop(event.name.removeprefix("end: "), None)) is not None:
             spans[index] = replace(spans[index], seconds=first_use.get(index, now) - spans[index].start)
     return spans
@@ -128,27 +135,24 @@ def _executables(run: CompiledProgram) -> Iterator[tuple[Region, Executable]]:
     return ((region, executable) for region in run._executor.regions for executable in region.executables.values())
 
 
-def _owners(executable: Executable) -> dict[str, Node | None]:
-    """The node behind each HLO instruction. The evaluator names its scopes; one that lost its name takes its user's."""
+def _instructions(executable: Executable) -> dict[str, Instruction]:
+    """The evaluator names its scopes after the nodes. An instruction that lost its name takes that of its user."""
     nodes = {node.name: node for node in executable.graph.nodes}
+    parsed = [
+        (name, text, _NAME.findall(text)) for name, text in _INSTRUCTION.findall(executable.compiled.as_text() or "")
+    ]
     owners: dict[str, Node | None] = {}
-    for name, text in reversed(_INSTRUCTION.findall(executable.compiled.as_text() or "")):
+    for name, text, operands in reversed(parsed):
         scopes = "".join(re.findall(r'op_name="([^"]*)"', text)).split("/")
         owners[name] = next((nodes[scope] for scope in scopes if scope in nodes), owners.get(name))
-        for operand in _NAME.findall(text):
+        for operand in operands:
             owners.setdefault(operand, owners[name])
-    return owners
-
-
-def _sources(executable: Executable) -> dict[str, list[str]]:
-    """The instructions whose results each one reads, seen through those that only relabel a result."""
-    sources: dict[str, list[str]] = {}
-    relabelled: dict[str, list[str]] = {}
-    for name, text in _INSTRUCTION.findall(executable.compiled.as_text() or ""):
-        sources[name] = [source for used in _NAME.findall(text) for source in relabelled.get(used, [used])]
+    instructions, relabelled = {}, dict[str, list[str]]()
+    for name, text, operands in parsed:
+        instructions[name] = Instruction(owners[name], [s for used in operands for s in relabelled.get(used, [used])])
         if " bitcast(" in text or " get-tuple-element(" in text:
-            relabelled[name] = sources[name]
-    return sources
+            relabelled[name] = instructions[name].sources
+    return instructions
 
 
 def _work(region: Region, executable: Executable, wanted: Any) -> Iterator[tuple[Node, tuple[float, int]]]:

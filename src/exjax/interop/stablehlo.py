@@ -10,15 +10,14 @@ import numpy as np
 from exjax._support.weights import owned
 from exjax.lowering.polymorphism import PolymorphicEvaluator, shape_of, symbolic_dims
 from exjax.lowering.target import Target
-from exjax.passes.partition import partition
-from exjax.passes.pipeline import COMPILE, run_passes
+from exjax.passes.pipeline import run_passes
 from exjax.runtime.calling import randomness
 from exjax.runtime.pure import check_pure
 from exjax_ir.errors import ExecutionError, InputError, UnsupportedError
 from exjax_ir.program import InputKind, OutputKind, Program, Tree
 from exjax_ir.types import FixedType, TensorType
 from exjax_kernels.context import Effects
-from exjax_kernels.registry import Registry
+from exjax_kernels.registry import Ability, Registry
 
 # The entry of a state that is false in a state of zeros, which therefore starts from the program's saved values.
 RESUME = "_resume"
@@ -42,7 +41,7 @@ def to_stablehlo(
     platforms = [platforms] if isinstance(platforms, str) else list(dict.fromkeys(platforms))
     target = _target(registry, platforms, precision)
     with jax.enable_x64(True):
-        lowered = run_passes(program, target, [step for step in COMPILE if step is not partition])
+        lowered = run_passes(program, target)
         check_pure(lowered.graph, target)
         _check_exportable(lowered)
         # A size of 1 is allowed if JAX can lower for it. Otherwise sizes are 2 or more, as PyTorch's tracing assumed.
@@ -95,10 +94,11 @@ def _export(lowered: Program, target: Target, platforms: Sequence[str], symbols:
 
 
 def _target(registry: Registry | None, platforms: Sequence[str], precision: str) -> Target:
-    """One graph serves all the platforms. Our kernels for "gpu" call libraries, which JAX refuses to serialize."""
+    """One graph serves all the platforms."""
     if not platforms or not all(platform in ("cpu", "cuda", "rocm", "tpu") for platform in platforms):
         raise InputError(f"platforms must be some of cpu, cuda, rocm and tpu, not {platforms}")
-    return Target.of(registry, platforms[0] if len(platforms) == 1 else "portable", precision)
+    platform = platforms[0] if len(platforms) == 1 else "portable"
+    return Target.of(registry, platform, precision, needs=Ability.EXPORT, delegates=False)
 
 
 def _check_exportable(program: Program) -> None:

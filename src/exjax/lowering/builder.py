@@ -1,8 +1,12 @@
-"""The builder that users get, which asks the kernels for result types."""
+"""The builder that users get, which asks the kernels for result types and checks those that are stated."""
 
 from exjax.lowering.infer import infer_types
+from exjax.lowering.verifier import verify_types
 from exjax_ir import builder
 from exjax_ir.builder import IrMode
+from exjax_ir.graph import Node
+from exjax_ir.op_def import check_not_misspelled
+from exjax_ir.verifier import verify_node
 
 
 class ProgramBuilder(builder.ProgramBuilder):
@@ -10,3 +14,9 @@ class ProgramBuilder(builder.ProgramBuilder):
 
     def __init__(self, mode: IrMode = IrMode.EXIR) -> None:
         super().__init__(mode, infer_types)
+
+    def append(self, node: Node) -> Node:
+        check_not_misspelled(node.op)
+        verify_node(node)
+        verify_types(node)
+        return super().append(node)

@@ -4,10 +4,11 @@ from collections.abc import Mapping, Sequence
 
 from exjax.lowering.infer import infer_dtypes
 from exjax_ir.errors import SpecViolationError
-from exjax_ir.graph import Argument, Value
+from exjax_ir.graph import Argument, Node, Value
 from exjax_ir.graph_builder import GraphBuilder
 from exjax_ir.op_def import find_schema
 from exjax_ir.types import TensorType, Type
+from exjax_ir.verifier import verify_node
 from exjax_kernels.dtypes import can_cast
 
 
@@ -15,9 +16,11 @@ def add_stored(
     b: GraphBuilder, op: str, args: Mapping[str, Argument], types: Sequence[Type], name: str = "", edge: bool = False
 ) -> tuple[Value, ...]:
     """Add an op whose results are stored in tensors of `types`, and a cast for each that has another dtype."""
-    schema = find_schema(op)
-    own = list(types)
-    for index, (type, dtype) in enumerate(zip(types, infer_dtypes(op, schema.bind((), args)) if schema else ())):
+    schema, own = find_schema(op), list(types)
+    stated = Node(name, op, schema.bind((), args) if schema else args, types, custom=True)
+    verify_node(stated)  # before a kernel sees its sizes
+    dtypes = infer_dtypes(op, stated.args) if schema and not stated.subgraphs else ()
+    for index, (type, dtype) in enumerate(zip(types, dtypes)):
         if isinstance(type, TensorType) and dtype is not None:
             if not can_cast(dtype, type.dtype):
                 raise SpecViolationError(f"{op} gives {dtype.name}, which cannot be stored in {type}")

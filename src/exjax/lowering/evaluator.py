@@ -11,10 +11,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from exjax.lowering.orders import Order, is_pointwise, renumbered, reorder, works_along_dim
-from exjax.lowering.target import Target
+from exjax.lowering.layouts import Layouts, in_one_order, layouts_of, renumbered, works_along_dim
+from exjax.lowering.target import Target, is_ours
 from exjax_ir.errors import ExecutionError, ExjaxError
 from exjax_ir.graph import DELEGATE, Graph, Node, Value, map_args, map_values
+from exjax_ir.layout import Order, convert
 from exjax_ir.traits import Trait
 from exjax_ir.types import TensorType, Type
 from exjax_ir.verifier import verify_size
@@ -26,7 +27,7 @@ from exjax_kernels.registry import Kernel
 
 @dataclass
 class Evaluator:
-    """Arrays go in and come out with their axes in their value's dim order. `observe` sees each node's results."""
+    """Arrays go in and come out in their value's layout. `observe` sees each node's results."""
 
     target: Target
     ctx: Context
@@ -43,10 +44,11 @@ class Evaluator:
             return self.run(node.args["graph"], *map_values(env.__getitem__, node.args["operands"]))
         try:
             with jax.named_scope(node.name):
-                results, order = self.call(node, env)
+                kernel = self.target.kernel(node)
+                results, order = self.call(node, kernel, env)
                 if len(results) != len(node.types):
                     raise ExecutionError(f"its kernel gave {len(results)} results, not {len(node.types)}")
-                results = [_conform(node, result, order, type) for result, type in zip(results, node.types)]
+                results = [_conform(node, kernel, result, order, type) for result, type in zip(results, node.types)]
         except ExjaxError as error:
             raise type(error)(f"{node!r}: {error.args[0]}") from error
         except Exception as error:
@@ -55,15 +57,16 @@ class Evaluator:
             self.observe(node, results)
         return results
 
-    def call(self, node: Node, env: Mapping[Value, Any]) -> tuple[list[Any], Order]:
-        """The results of the node's kernel as it gave them, and their dim order: `()` for the logical one."""
-        kernel = self.target.kernel(node)
-        order = self._order(node, kernel)
+    def call(self, node: Node, kernel: Kernel, env: Mapping[Value, Any]) -> tuple[list[Any], Order]:
+        """The kernel's results as it gave them, and their dim order: `()` for the logical one."""
+        declared = layouts_of(node, kernel)
+        operands, order = declared or self._shared(node)
+        layouts = iter(operands)
 
         def fetch(value: Value) -> Any:
             if not isinstance(value.type, TensorType):
                 return env[value]
-            array = env[value] if kernel.key or order else reorder(env[value], value.type.dim_order, ())
+            array = convert(env[value], value.type.layout, next(layouts), value.type.shape)
             return np.asarray(array) if kernel.host else array if isinstance(array, jax.Array) else jnp.asarray(array)
 
         args = map_args(fetch, node.args)
@@ -72,25 +75,23 @@ class Evaluator:
                 args[name] = partial(self.run, argument)
             elif isinstance(argument, np.dtype):
                 args[name] = canonical(argument)
-        if order and not kernel.key and works_along_dim(node):
+        if order and not declared and works_along_dim(node):
             args["dim"] = renumbered(args["dim"], order)
         self.ctx.node = node
         result = call_kernel(kernel, args, self.ctx)
         return [] if result is None and not node.types else jax.tree.leaves(result, lambda leaf: leaf is None), order
 
-    def _order(self, node: Node, kernel: Kernel) -> Order:
-        """The dim order that the kernel works in: its key's first, or the one that its operands share, if it can."""
-        if kernel.key:
-            return kernel.key[0].dim_order
+    def _shared(self, node: Node) -> Layouts:
+        """A fallback works in the order that its operands share, if its op can; otherwise in the logical one."""
         types = [value.tensor for value in node.tensors if value.tensor.rank]
         if len({type.dim_order for type in types}) != 1 or not types[0].is_permuted:
-            return ()
-        can = is_pointwise(node) or (works_along_dim(node) and not self.target.is_overridden(node))
-        return types[0].dim_order if can else ()
+            return in_one_order(node, ())
+        can = node.has(Trait.POINTWISE) or (works_along_dim(node) and not self.target.is_overridden(node))
+        return in_one_order(node, types[0].dim_order if can else ())
 
 
-def _conform(node: Node, result: Any, order: Order, type: Type) -> Any:
-    """The node's type rules: an in-place op, for one, keeps the dtype of the tensor that it writes."""
+def _conform(node: Node, kernel: Kernel, result: Any, order: Order, type: Type) -> Any:
+    """The result, checked against the node's type and in its layout."""
     if not isinstance(type, TensorType):
         # Under `jax.export`, a float or a bool that is computed from symbolic sizes is traced.
         if isinstance(result, jax.core.Tracer) and (node.tensors or not node.has(Trait.ARITHMETIC)):
@@ -102,9 +103,12 @@ def _conform(node: Node, result: Any, order: Order, type: Type) -> Any:
         raise ExecutionError(f"its kernel gave the shape {shape}, where the program has {type}")
     if not type.is_static:  # XLA aborts on a size that overflows
         verify_size("its result", shape, type.dtype)
+    # A user's function, in NumPy above all, need not follow PyTorch's rules of promotion.
+    if canonical(array.dtype) != canonical(type.dtype) and is_ours(kernel):
+        raise ExecutionError(f"its kernel gave {array.dtype.name}, where the program has {type}")
     if array.dtype != canonical(type.dtype) or getattr(array, "weak_type", False):
         array = cast(array, type.dtype)
-    return reorder(array, order, type.dim_order)
+    return convert(array, order, type.layout)
 
 
 def _logical_shape(array: Any, order: Order) -> tuple[Any, ...]:

@@ -9,21 +9,26 @@ import numpy as np
 
 from exjax.lowering.evaluator import Evaluator
 from exjax.lowering.target import Target
-from exjax_ir.errors import ExjaxError, SpecViolationError
+from exjax_ir.errors import ExecutionError, SpecViolationError, UnsupportedError
 from exjax_ir.graph import Argument, Graph, Node, Value, map_args
 from exjax_ir.shape.manager import SymbolicDimManager
 from exjax_ir.shape.parse import parse_size
 from exjax_ir.shape.sizes import Size, substitute, symbols_of
 from exjax_ir.types import NONE, ScalarType, TensorType, Type
 from exjax_kernels.context import Context, Effects
+from exjax_kernels.registry import Ability
 
 _CACHED = 4096
 _dtypes: dict[tuple[str, str], list[np.dtype | None]] = {}
 _RESHAPES = {"aten.view.default": "size", "aten.reshape.default": "shape", "aten.view_copy.default": "size"}
 
 
+class NotInferableError(SpecViolationError):
+    """No kernel of ours can be traced for the op, whether its arguments are right or not."""
+
+
 def infer_types(op: str, args: Mapping[str, Argument]) -> Sequence[Type]:
-    described = map_args(lambda value: value.type, args)
+    described = map_args(lambda v: v.type.with_layout(()) if isinstance(v.type, TensorType) else v.type, args)
     # 1, 1.0 and True are equal as keys, yet give different dtypes: their text tells them apart.
     return _infer(op, tuple(described.items()), repr(described))
 
@@ -68,28 +73,29 @@ def _infer(op: str, described: tuple[tuple[str, Any], ...], _text: str) -> Seque
             else item
         )
 
-    node, target = Node("new", op, {name: stand_in(item) for name, item in described}, []), Target()
+    node, target = Node("new", op, {name: stand_in(item) for name, item in described}, []), Target(needs=Ability.ALL)
     if op in _RESHAPES and not (input := node.args["self"].tensor).is_static:
         sizes = map_args(lambda value: getattr(value.type, "expr", None), node.args)[_RESHAPES[op]]
         if shape := SymbolicDimManager().resolve_reshape(input.shape, sizes):
             return [input.with_shape(shape)]
-    kernel = target.registry.select(node, target.platform)
+    kernel = target.select(node)
     if kernel is None or kernel.host:
-        raise SpecViolationError(f"the result of {op} cannot be inferred from a kernel; state it with types=")
+        raise NotInferableError(f"the result of {op} cannot be inferred from a kernel; state it with types=")
     scope = jax.export.SymbolicScope()
     types: list[Type] = []
 
     def trace(key: jax.Array) -> None:
         env = {value: _example(value.type, scope) for value in node.inputs}
-        results, _ = Evaluator(target, Context(effects=Effects(key))).call(node, env)
+        results, _ = Evaluator(target, Context(effects=Effects(key))).call(node, kernel, env)
         types.extend(map(_type_of, results))
 
     try:
         with jax.enable_x64(True):
             jax.eval_shape(trace, jax.ShapeDtypeStruct((2,), "uint32"))
-    except (ExjaxError, TypeError, ValueError, IndexError, AttributeError, AssertionError, ArithmeticError) as error:
+    except Exception as error:
         operands = ", ".join(str(value.type) for value in node.inputs)
-        raise SpecViolationError(f"{op} cannot be applied to ({operands}): {error}") from error
+        kind = NotInferableError if isinstance(error, UnsupportedError | ExecutionError) else SpecViolationError
+        raise kind(f"{op} cannot be applied to ({operands}): {error}") from error
     return types
 
 
@@ -100,7 +106,7 @@ def to_jax_size(size: Size, scope: jax.export.SymbolicScope) -> Any:
 
 def _example(type: Type, scope: jax.export.SymbolicScope) -> Any:
     if isinstance(type, TensorType):
-        return jax.numpy.zeros([to_jax_size(type.shape[dim], scope) for dim in type.dim_order], type.dtype)
+        return jax.numpy.zeros([to_jax_size(size, scope) for size in type.shape], type.dtype)
     if isinstance(type, ScalarType):
         return (
             to_jax_size(type.expr, scope) if type.expr is not None else {"float": 1.0, "bool": True}.get(type.kind, 1)

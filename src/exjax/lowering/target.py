@@ -1,18 +1,19 @@
-"""What a program is lowered for: a registry, a platform and a precision."""
+"""What a program is lowered for: the kernels, the device, and what the caller needs of the result."""
 
 from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 from jax import lax
 
 from exjax_ir.errors import InputError, UnsupportedError
 from exjax_ir.graph import DELEGATE, Graph, Node
 from exjax_kernels.context import Context, Effects
-from exjax_kernels.registry import Kernel, KernelKey, Registry, default_registry
+from exjax_kernels.registry import Ability, Kernel, KernelKey, Registry, default_registry
 
 _PLACES_SHOWN = 5
 _PRECISIONS = {"highest": lax.Precision.HIGHEST, "tf32": lax.Precision.HIGH, "bfloat16": lax.Precision.DEFAULT}
@@ -20,41 +21,74 @@ _PRECISIONS = {"highest": lax.Precision.HIGHEST, "tf32": lax.Precision.HIGH, "bf
 
 @dataclass(frozen=True)
 class Target:
-    """`variants` holds the choices of tuning: the variant of kernel for a node, by the node's name."""
+    """`needs` is what the caller will do with the result, and `without` names features that kernels may not use.
+
+    The weights in `kept` stay as they are, neither folded nor rearranged; for training, all do. With `delegates`, exjax
+    owns the `jit`. `variants` holds the choices of tuning: the variant of kernel for a node, by the node's name.
+    """
 
     registry: Registry = default_registry
     platform: str = "cpu"
     precision: str = "highest"
+    needs: Ability = Ability.NONE
+    without: frozenset[str] = frozenset()
+    kept: frozenset[str] = frozenset()
+    delegates: bool = True
     variants: Mapping[str, str] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, registry: Registry | None, platform: str, precision: str = "highest") -> Target:
+    def of(cls, registry: Registry | None, platform: str, precision: str = "highest", **options: Any) -> Target:
         """A user's kernels come first, and ours serve the rest."""
         if not isinstance(registry, Registry | None):
             raise InputError(f"registry= must be an exjax.kernels.Registry, not {type(registry).__name__}")
         name = "highest" if precision in (None, "float32") else precision
         if not isinstance(name, str) or name not in _PRECISIONS:
             raise InputError(f"precision must be one of {', '.join(_PRECISIONS)}, not {precision!r}")
-        return cls(registry.over(default_registry) if registry else default_registry, platform, name)
+        layered = registry.over(default_registry) if registry and registry is not default_registry else default_registry
+        return cls(layered, platform, name, **options)
+
+    @property
+    def is_trainable(self) -> bool:
+        return Ability.DIFFERENTIATE in self.needs
 
     def context(self, effects: Effects | None = None) -> Context:
         return Context(self.platform, _PRECISIONS[self.precision], effects or Effects())
 
+    def _suitable(self, node: Node, key: KernelKey) -> Iterator[Kernel]:
+        for kernel in self.registry.candidates(node.op, key, node, self.platform):
+            if self.needs in kernel.abilities and self.without.isdisjoint(kernel.features) and kernel.runs_here():
+                yield kernel
+
+    def select(self, node: Node) -> Kernel | None:
+        return next(self._suitable(node, KernelKey.of(node)), None)
+
+    def in_any_layout(self, node: Node) -> list[Kernel]:
+        """The best kernel for each way to lay out the node's operands, the best of them first."""
+        own = KernelKey.of(node)
+        keys = (kernel.key for kernel in self.registry.kernels(node.op) if _kinds(kernel.key) == _kinds(own))
+        best = filter(None, (next(self._suitable(node, key), None) for key in dict.fromkeys([own, *keys])))
+        return sorted(best, key=lambda kernel: (not is_ours(kernel), kernel.specificity), reverse=True)
+
     def candidates(self, node: Node) -> list[Kernel]:
-        """The kernels that can stand for each other on the node, the default first."""
-        kernels = self.registry.candidates(node.op, KernelKey.of(node), node, self.platform)
-        return [kernel for kernel in kernels if (kernel.key, kernel.host) == (kernels[0].key, kernels[0].host)]
+        """The kernels that can stand for each other on the node, the default first. A user's replaces its namesake."""
+        first, *others = self._suitable(node, KernelKey.of(node))
+        alike = {first.variant: first}
+        for kernel in others:
+            if (kernel.key, kernel.layout, kernel.host) == (first.key, first.layout, first.host):
+                alike.setdefault(kernel.variant, kernel)
+        return list(alike.values())
 
     def kernel(self, node: Node) -> Kernel:
-        if kernels := self.candidates(node):
-            return next((kernel for kernel in kernels if kernel.variant == self.variants.get(node.name)), kernels[0])
-        raise _missing([node])
+        if (default := self.select(node)) is None:
+            raise _missing([node])
+        if node.name not in self.variants:
+            return default
+        return next((kernel for kernel in self.candidates(node) if kernel.variant == self.variants[node.name]), default)
 
     def is_overridden(self, node: Node) -> bool:
         """Whether a user's kernel serves the node. Passes leave it as it is, or that kernel would not be called."""
-        if self.registry is default_registry:
-            return False
-        return self.registry.select(node, self.platform) is not default_registry.select(node, self.platform)
+        kernel = self.select(node) if self.registry is not default_registry else None
+        return kernel is not None and not is_ours(kernel)
 
     def needs_host(self, node: Node) -> bool:
         nested = any(self.needs_host(inner) for graph in node.subgraphs for inner in graph.nodes)
@@ -62,8 +96,16 @@ class Target:
 
     def check_supported(self, graph: Graph) -> None:
         nodes = (node for node in graph.walk() if node.op != DELEGATE)
-        if missing := [node for node in nodes if self.registry.select(node, self.platform) is None]:
+        if missing := [node for node in nodes if self.select(node) is None]:
             raise _missing(missing)
+
+
+def is_ours(kernel: Kernel) -> bool:
+    return any(kernel is other for other in default_registry.kernels(kernel.name))
+
+
+def _kinds(key: KernelKey) -> list[tuple[Any, int]]:
+    return [(meta.dtype, len(meta.dim_order)) for meta in key]
 
 
 def _missing(nodes: list[Node]) -> UnsupportedError:

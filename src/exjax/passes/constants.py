@@ -13,8 +13,8 @@ from exjax._support.weights import place
 from exjax.lowering.evaluator import Evaluator
 from exjax.lowering.target import Target
 from exjax.passes.canonicalize.dead_code import remove_dead_code
-from exjax.passes.rewrite import constant_weights, extract, relink, with_graph
-from exjax_ir.graph import Graph, Node, Value, map_args, values_in
+from exjax.passes.rewrite import extract, foldable_weights, relink, with_graph
+from exjax_ir.graph import Graph, Node, Value, map_args, map_values, values_in
 from exjax_ir.program import Program
 from exjax_ir.traits import Trait
 from exjax_ir.types import TensorType
@@ -28,7 +28,9 @@ _QUICK_OPTIONS = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ 
 
 
 def fold_constants(program: Program, target: Target) -> Program:
-    graph, weights = program.graph, constant_weights(program)
+    if target.is_trainable:  # the caller's jit folds what it can, with or without 64-bit types
+        return program
+    graph, weights = program.graph, foldable_weights(program, target)
     constant = set(weights)
     foldable: dict[Node, None] = {}
     for node in graph.nodes:
@@ -94,7 +96,7 @@ def _structure(graph: Graph) -> str:
     values = (*graph.inputs, *(value for node in graph.nodes for value in node.outputs))
     labels = {value: [number, value.type] for number, value in enumerate(values)}
     nodes = [(node.op, map_args(labels.get, node.args), node.types) for node in graph.nodes]
-    return repr((nodes, [labels[value] for value in graph.outputs]))
+    return repr((nodes, map_values(labels.get, graph.outputs)))
 
 
 def _runner(graph: Graph, target: Target) -> Callable[..., list[Any]]:

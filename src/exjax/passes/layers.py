@@ -1,23 +1,48 @@
-"""Recognising layers, and the ops between them that integers pass through unchanged."""
+"""Patterns that several passes and the quantizer share: layers, and the light ops between them."""
 
 import math
 from typing import NamedTuple
 
+from exjax.passes.patterns import Pattern, Var, op
 from exjax_ir.graph import Node, Value
-from exjax_kernels.xla.tables import aten
+from exjax_ir.layout import Order
+from exjax_ir.traits import Trait
 
+
+def permutation(node: Node) -> Order:
+    """Where each dim of a permuting op's result comes from."""
+    rank, args = node.output.tensor.rank, node.args
+    dims = list(range(rank))
+    if "dims" in args:
+        return tuple(dim % rank for dim in args["dims"])
+    if node.op == "aten.numpy_T.default" or rank < 2:
+        return tuple(reversed(dims))
+    first, second = args.get("dim0", -2), args.get("dim1", -1)
+    dims[first], dims[second] = dims[second], dims[first]
+    return tuple(dims)
+
+
+def _adds_like_tensors(node: Node) -> bool:
+    return [value.tensor.dtype for value in node.tensors] == [node.output.tensor.dtype] * 2
+
+
+TRANSPOSE = op(Trait.PERMUTE, self=Var("matrix")).where(lambda node: permutation(node) == (1, 0))
 # These move elements without changing them.
-VIEWS = frozenset(
-    aten(
-        "view reshape _unsafe_view view_copy flatten.using_ints unflatten.int squeeze.default,dim,dims unsqueeze "
-        "squeeze_copy.dim,dims unsqueeze_copy permute permute_copy transpose.int t"
-    )
+MOVE = op(Trait.RESHAPE, Trait.PERMUTE, self=Var("input"))
+PLAIN_SUM = op("aten.add.Tensor", alpha=1).where(_adds_like_tensors)
+
+_FLOAT_LAYERS = (
+    op("aten.convolution.default", transposed=False),
+    op("aten.addmm.default", alpha=1, beta=1),
+    op("aten.linear.default", "aten.mm.default", "aten.matmul.default"),
 )
-RESHAPES = frozenset(aten("view reshape _unsafe_view view_copy"))
-EXPANDS = frozenset(aten("expand expand_copy"))
-MAX_POOLS = frozenset(aten("max_pool1d max_pool2d max_pool3d"))
-_SECOND_FACTOR = {"aten.addmm.default": "mat2", "aten.mm.default": "mat2", "aten.matmul.default": "other"}
-_TRANSPOSES = frozenset(aten("t t_copy numpy_T mT permute permute_copy transpose.int transpose_copy.int"))
+_CLAMPS: tuple[tuple[Pattern, dict[str, float]], ...] = (
+    (op("aten.relu.default"), {"low": 0}),
+    (op("aten.relu6.default"), {"low": 0, "high": 6}),
+    (op("aten.hardtanh.default", min_val=Var("low"), max_val=Var("high")), {}),
+    (op("aten.clamp.default", min=Var("low"), max=Var("high")), {}),
+)
+_CONSTANT_PADS = (op("aten.constant_pad_nd.default"), op("aten.pad.default", mode="constant"))
 
 
 class Layer(NamedTuple):
@@ -30,59 +55,35 @@ class Layer(NamedTuple):
 
 
 def as_layer(node: Node) -> Layer | None:
-    args = node.args
-    if node.op == "aten.convolution.default":
-        layer = None if args["transposed"] else Layer(args["input"], args["weight"], args["bias"])
-    elif node.op == "aten.linear.default" and args["weight"].tensor.rank == 2:
-        layer = Layer(args["input"], args["weight"], args["bias"])
-    elif node.op in _SECOND_FACTOR and args.get("alpha", 1) == args.get("beta", 1) == 1:
-        input, bias = (args["mat1"], args["self"]) if "mat1" in args else (args["self"], None)
-        weight = args[_SECOND_FACTOR[node.op]]
-        layer = Layer(input, weight, bias, 1) if weight.tensor.rank == 2 else None
-    else:
+    roles = node.definition.roles
+    if roles is None or not any(pattern.matches(node) for pattern in _FLOAT_LAYERS):
         return None
-    if layer is None or not layer.weight.tensor.is_static or not layer.input.tensor.is_floating:
+    layer = Layer(
+        node.args[roles.activation], node.args[roles.weight], node.args.get(roles.bias or ""), roles.output_axis
+    )
+    weight, is_product = layer.weight.tensor, node.has(Trait.PRODUCT)
+    if not weight.is_static or not layer.input.tensor.is_floating or (is_product and weight.rank != 2):
         return None
-    if layer.bias and layer.bias.tensor.shape != (layer.weight.tensor.shape[layer.axis],):
+    if layer.bias and layer.bias.tensor.shape != (weight.shape[layer.axis],):
         return None
-    while (source := layer.weight.node) and _transposes(source) and node.op != "aten.convolution.default":
-        layer = layer._replace(weight=source.args["self"], axis=1 - layer.axis)
+    while is_product and (found := TRANSPOSE.match(layer.weight)):
+        layer = layer._replace(weight=found["matrix"], axis=1 - layer.axis)
     return layer
-
-
-def _transposes(node: Node) -> bool:
-    if node.op not in _TRANSPOSES:
-        return False
-    first, second = node.args.get("dims") or (node.args.get("dim0", 1), node.args.get("dim1", 0))
-    return first % 2 != second % 2 and (first % 2 == 1 or "dims" not in node.args)
 
 
 def clamp_bounds(node: Node) -> tuple[float, float] | None:
     """The range of an activation that only clamps."""
-    match node.op, node.args:
-        case "aten.relu.default", _:
-            return 0, math.inf
-        case "aten.relu6.default", _:
-            return 0, 6
-        case ("aten.hardtanh.default", {"min_val": low, "max_val": high}) | (
-            "aten.clamp.default",
-            {"min": low, "max": high},
-        ):
-            low, high = -math.inf if low is None else low, math.inf if high is None else high
-            return (low, high) if len(node.inputs) == 1 and low <= high else None
+    for pattern, fixed in _CLAMPS:
+        if len(node.inputs) == 1 and (found := pattern.match(node)) is not None:
+            low, high = ((fixed | found).get(name) for name in ("low", "high"))
+            bounds = -math.inf if low is None else low, math.inf if high is None else high
+            return bounds if bounds[0] <= bounds[1] else None
     return None
 
 
 def pad_fill(node: Node) -> float | None:
     """The number that a constant pad fills with."""
-    if node.op == "aten.constant_pad_nd.default" or (node.op == "aten.pad.default" and node.args["mode"] == "constant"):
+    if any(pattern.matches(node) for pattern in _CONSTANT_PADS):
         fill = node.args["value"] or 0
         return fill if isinstance(fill, int | float) and not math.isnan(fill) else None
     return None
-
-
-def is_plain_sum(node: Node) -> bool:
-    """Of two tensors that have the dtype of the result."""
-    if node.op != "aten.add.Tensor" or node.args["alpha"] != 1 or len(node.tensors) != 2:
-        return False
-    return all(value.tensor.dtype == node.output.tensor.dtype for value in node.tensors)

@@ -1,11 +1,10 @@
 """Gather nodes into delegates, each of which becomes one `jax.jit`."""
 
 from collections import defaultdict
-from collections.abc import Sequence
 
 from exjax.lowering.target import Target
-from exjax.passes.rewrite import Rewriter, extract, relink, rewrite, with_graph
-from exjax_ir.graph import DELEGATE, Argument, Node, Value, map_args, map_values, values_in
+from exjax.passes.rewrite import extract, relink, with_graph
+from exjax_ir.graph import DELEGATE, Node, Value, values_in
 from exjax_ir.program import Program
 from exjax_ir.traits import Trait
 from exjax_ir.types import TensorType
@@ -13,6 +12,8 @@ from exjax_ir.types import TensorType
 
 def partition(program: Program, target: Target) -> Program:
     """Each node goes to its earliest stage, which gives the fewest delegates. Odd stages run on the host."""
+    if not target.delegates:
+        return program
     graph = program.graph
     stage_of: dict[Node | None, int] = {None: 0}
     stages: dict[int, list[Node]] = defaultdict(list)
@@ -44,20 +45,3 @@ def _is_bookkeeping(node: Node) -> bool:
     """Arithmetic on sizes, which runs in Python wherever it stands."""
     makes_tensor = any(isinstance(type, TensorType) for type in node.types)
     return not makes_tensor and (not node.tensors or node.has(Trait.SIZE))
-
-
-def inline_delegates(program: Program, target: Target) -> Program:
-    """Open the delegates of a program that was lowered before, so that it fuses with what is around them."""
-    has_delegates = any(node.op == DELEGATE for node in program.graph.walk())
-    return rewrite(program, target, _inline) if has_delegates else program
-
-
-def _inline(b: Rewriter, node: Node) -> Sequence[Argument] | None:
-    if node.op != DELEGATE:
-        return None
-    graph = node.args["graph"]
-    new = dict(zip(graph.inputs, node.args["operands"], strict=True))
-    for inner in graph.nodes:
-        b.source = inner.source
-        new.update(zip(inner.outputs, b.add_node(inner.op, map_args(new.__getitem__, inner.args), inner.types).outputs))
-    return map_values(new.__getitem__, graph.outputs)

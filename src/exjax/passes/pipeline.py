@@ -1,19 +1,21 @@
-"""The order of the passes."""
+"""The order of the passes. It is the same for every use of a program: only the target differs."""
 
 from collections.abc import Callable, Sequence
 
 from exjax.lowering.target import Target
+from exjax.lowering.verifier import verify
 from exjax.passes.canonicalize.dead_code import remove_dead_code
 from exjax.passes.canonicalize.decompose import decompose
+from exjax.passes.canonicalize.delegates import inline_delegates
 from exjax.passes.canonicalize.items import keep_items_on_device
 from exjax.passes.constants import fold_constants
 from exjax.passes.fuse.attention import group_queries
 from exjax.passes.fuse.batch_norm import fold_batch_norm
 from exjax.passes.fuse.precision import lower_precision
 from exjax.passes.fuse.quantized import fuse_quantized
-from exjax.passes.layout.dim_orders import assign_dim_orders
-from exjax.passes.partition import inline_delegates, partition
-from exjax_ir.errors import InputError, SpecViolationError
+from exjax.passes.layout.assign import assign_layouts
+from exjax.passes.partition import partition
+from exjax_ir.errors import ExjaxError, InputError, PassError, SpecViolationError
 from exjax_ir.program import Program
 
 Pass = Callable[[Program, Target], Program]
@@ -25,16 +27,22 @@ def check_supported(program: Program, target: Target) -> Program:
 
 
 # These leave every weight as PyTorch holds it.
-CANONICAL: tuple[Pass, ...] = (inline_delegates, decompose, keep_items_on_device, remove_dead_code, check_supported)
-TO_JAX: tuple[Pass, ...] = (*CANONICAL, group_queries, lower_precision, assign_dim_orders)
-COMPILE: tuple[Pass, ...] = (
+CANONICAL: tuple[Pass, ...] = (
+    inline_delegates,
+    remove_dead_code,
+    decompose,
+    keep_items_on_device,
+    remove_dead_code,
+    check_supported,
+)
+PIPELINE: tuple[Pass, ...] = (
     *CANONICAL,
     fuse_quantized,
     fold_batch_norm,
     group_queries,
     lower_precision,
     remove_dead_code,
-    assign_dim_orders,
+    assign_layouts,
     fold_constants,
     partition,
 )
@@ -44,17 +52,33 @@ def after_each_pass(program: Program) -> None:
     """Tests put the verifier here."""
 
 
-def run_passes(program: Program, target: Target, passes: Sequence[Pass] = COMPILE) -> Program:
+def check_is_program(program: object) -> None:
     if not isinstance(program, Program):
         raise InputError(f"expected a Program, from exjax.load or exjax.from_torch, not {type(program).__name__}")
+
+
+def run_passes(program: Program, target: Target, passes: Sequence[Pass] = PIPELINE) -> Program:
+    check_is_program(program)
+    lowered = program
     for apply in passes:
         try:
-            program = apply(program, target)
-        except (AttributeError, LookupError, TypeError, ValueError, ArithmeticError) as error:
-            # Passes trust that a node's arguments and results fit its op, which a damaged file need not respect.
-            raise SpecViolationError(
-                f"an op does not fit its arguments or results ({type(error).__name__} in {apply.__name__}: {error}); "
-                "if the program comes from a file, export or copy it again"
-            ) from error
-        after_each_pass(program)
-    return program
+            lowered = apply(lowered, target)
+        except Exception as error:
+            if isinstance(error, ExjaxError | Warning | MemoryError) and not isinstance(error, SpecViolationError):
+                raise
+            raise _blame(program, apply, error) from error
+        after_each_pass(lowered)
+    return lowered
+
+
+def _blame(program: Program, apply: Pass, error: Exception) -> ExjaxError:
+    """Passes trust that each node fits its op. That is slow to check, so it is done only once one has failed."""
+    try:
+        verify(program)
+    except SpecViolationError as fault:
+        return SpecViolationError(f"{fault.args[0]}\nIf the program comes from a file, export or copy it again")
+    place = "".join(f" {note}" for note in getattr(error, "__notes__", ())[:1])
+    return PassError(
+        f"the pass {apply.__name__} failed{place} with {type(error).__name__}: {error}. The program passes the "
+        "verifier, so this is a bug in exjax: please report it, with the model if you can"
+    )

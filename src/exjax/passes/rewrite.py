@@ -9,14 +9,42 @@ from typing import Any
 
 from exjax.lowering.infer import infer_types
 from exjax.lowering.target import Target
+from exjax.passes.patterns import Pattern, Var, op
 from exjax_ir.graph import Argument, Graph, Node, Value, map_args, map_values, values_in
 from exjax_ir.graph_builder import GraphBuilder
+from exjax_ir.layout import Layout
 from exjax_ir.program import InputKind, InputSpec, OutputKind, Program
 from exjax_ir.traits import Trait
 from exjax_ir.types import TensorType
 
-# Gets a node whose arguments are values of the new graph. Returns what stands for its results, or None to keep it.
-Rule = Callable[["Rewriter", Node], Value | Sequence[Argument] | None]
+# What stands for a node's results, or None to keep the node.
+Replacement = Value | Sequence[Argument] | None
+# Gets the rewriter and a node whose arguments are values of the new graph; in `Rules`, also the pattern's named parts.
+Rule = Callable[..., Replacement]
+_REORDER = op("exjax.reorder", self=Var("source"))
+
+
+class Rules:
+    """Rules beside their patterns. The first that matches a node and gives something replaces it."""
+
+    def __init__(self) -> None:
+        self._rules: list[tuple[Pattern, Rule]] = []
+
+    def on(self, *patterns: Pattern) -> Callable[[Rule], Rule]:
+        def register(rule: Rule) -> Rule:
+            self._rules += [(pattern, rule) for pattern in patterns]
+            return rule
+
+        return register
+
+    def touch(self, graph: Graph) -> bool:
+        return any(pattern.takes(op) for op in {node.op for node in graph.walk()} for pattern, _ in self._rules)
+
+    def __call__(self, b: Rewriter, node: Node) -> Replacement:
+        for pattern, rule in self._rules:
+            if (found := pattern.match(node, b)) is not None and (results := rule(b, node, **found)) is not None:
+                return results
+        return None
 
 
 class Rewriter(GraphBuilder):
@@ -27,7 +55,7 @@ class Rewriter(GraphBuilder):
         self.new_weights: dict[Value, Any] = {}
         self._constants = set(constants)
         self._uses: Counter[Value] = Counter()
-        self._reordered: dict[tuple[Value, tuple[int, ...]], Value] = {}
+        self._reordered: dict[tuple[Value, TensorType], Value] = {}
 
     def uses(self, value: Value) -> int:
         """How often the old graph used what `value` stands for."""
@@ -37,10 +65,8 @@ class Rewriter(GraphBuilder):
         """Whether they depend only on weights that the program never writes."""
         return self._constants.issuperset(values_in(arguments))
 
-    def producer(self, argument: Argument, *ops: str) -> Node | None:
-        """The node that gives `argument`, if it is one of `ops` and a pass may look through it."""
-        node = argument.node if isinstance(argument, Value) else None
-        return node if node and node.op in ops and not self.target.is_overridden(node) else None
+    def may_look_through(self, node: Node) -> bool:
+        return not self.target.is_overridden(node)
 
     def add_weight(self, name: str, type: TensorType, array: Any) -> Value:
         """A new constant. Only the outermost graph, where `is_constant` finds weights, can take one."""
@@ -49,14 +75,25 @@ class Rewriter(GraphBuilder):
         self._constants.add(value)
         return value
 
-    def reorder(self, value: Value, order: tuple[int, ...]) -> Value:
-        if value.tensor.dim_order == order:
+    def reorder(self, value: Value, layout: Layout) -> Value:
+        type = value.tensor.with_layout(layout)
+        if type == value.type:
             return value
-        if earlier := self.producer(value, "exjax.reorder"):
-            return self.reorder(earlier.args["self"], order)
-        if (value, order) not in self._reordered:
-            self._reordered[value, order] = self.add("exjax.reorder", value.tensor.with_order(order), self=value)
-        return self._reordered[value, order]
+        if earlier := _REORDER.match(value, self):
+            return self.reorder(earlier["source"], layout)
+        if (value, type) not in self._reordered:
+            self._reordered[value, type] = self.add("exjax.reorder", type, self=value)
+        return self._reordered[value, type]
+
+    def inline(self, graph: Graph, operands: Sequence[Argument]) -> Sequence[Argument]:
+        """Add the nodes of `graph`, on `operands`. Returns its outputs."""
+        new = dict(zip(graph.inputs, operands, strict=True))
+        for node in graph.nodes:
+            self.source = node.source
+            new.update(
+                zip(node.outputs, self.add_node(node.op, map_args(new.__getitem__, node.args), node.types).outputs)
+            )
+        return map_values(new.__getitem__, graph.outputs)
 
     def append(self, node: Node) -> Node:
         if self._constants and self.is_constant(*node.args.values()) and not node.has(Trait.RANDOM):
@@ -75,7 +112,11 @@ class Rewriter(GraphBuilder):
                     args[name] = Rewriter(self.rule, self.target, {}).copy(argument)
             node, self.source = replace(old, args=args), old.source
             self._uses.update({value: uses[before] for before, value in zip(old.outputs, node.outputs)})
-            results = None if self.target.is_overridden(node) else self.rule(self, node)
+            try:
+                results = None if self.target.is_overridden(node) else self.rule(self, node)
+            except Exception as error:
+                error.add_note(f"on {node!r}")
+                raise
             if results is None:
                 new.update(zip(old.outputs, self.append(node).outputs))
                 continue
@@ -85,7 +126,9 @@ class Rewriter(GraphBuilder):
                     self._uses[value] += uses[before] - (value in node.inputs)
 
         def restored(old: Value) -> Argument:
-            return self.reorder(new[old], old.type.dim_order) if isinstance(old.type, TensorType) else new[old]
+            value = new[old]
+            is_tensor = isinstance(value, Value) and isinstance(old.type, TensorType)
+            return self.reorder(value, old.tensor.layout) if is_tensor else value  # type: ignore[arg-type]
 
         return self.get_graph(map_values(restored, graph.outputs))
 
@@ -96,8 +139,20 @@ def constant_weights(program: Program) -> dict[Value, Any]:
     return {value: program.weights[name] for name, value in weights.items() if name not in mutated}
 
 
-def rewrite(program: Program, target: Target, rule: Rule) -> Program:
-    rewriter = Rewriter(rule, target, constant_weights(program))
+def foldable_weights(program: Program, target: Target) -> dict[Value, Any]:
+    """The constant weights that the target lets passes compute with and rearrange."""
+    kept = {
+        value
+        for spec, value in zip(program.graph_signature.input_specs, program.graph.inputs)
+        if spec.name in target.kept
+    }
+    return {} if target.is_trainable else {v: array for v, array in constant_weights(program).items() if v not in kept}
+
+
+def rewrite(program: Program, target: Target, rules: Rules) -> Program:
+    if not rules.touch(program.graph):
+        return program
+    rewriter = Rewriter(rules, target, foldable_weights(program, target))
     return with_graph(program, rewriter.copy(program.graph), rewriter.new_weights)
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from exjax._support.weights import owned
 from exjax.lowering.target import Target
 from exjax.passes.canonicalize.dead_code import remove_dead_code
-from exjax.passes.fuse.quantized import DEQUANTIZE, PER_CHANNEL, QUANTIZE, Grid, as_float32
+from exjax.passes.fuse.quantized import DEQUANTIZE, PER_CHANNEL, QUANTIZE, Grid
 from exjax.passes.layers import as_layer
 from exjax.passes.rewrite import Rewriter, constant_weights, with_graph
 from exjax.quantization.sites import Kind, Site
@@ -110,13 +110,14 @@ class FormWriter(Rewriter):
 
     def _dynamic(self, value: Value) -> Value:
         if value not in self._made:
-            floats, shape = as_float32(self, value), (*value.tensor.shape[:-1], 1)
+            floats, shape = self.cast(value, np.float32), (*value.tensor.shape[:-1], 1)
             types = [TensorType(np.dtype(dtype), shape) for dtype in (np.float64, np.int64)]
             chosen = self.add_node(
                 f"{_Q}.choose_qparams_per_token_asymmetric.default", {"input": floats, "dtype": _INT8}, types
             )
-            scales, zero_points = (as_float32(self, output) for output in chosen.outputs)
-            args = {"scales": scales, "zero_points": zero_points, "quant_min": -128, "quant_max": 127, "dtype": _INT8}
+            scales, zero_points = (self.cast(output, np.float32) for output in chosen.outputs)
+            args: dict[str, Argument] = {"scales": scales, "zero_points": zero_points, "dtype": _INT8}
+            args |= {"quant_min": -128, "quant_max": 127}
             integers = self.add(
                 f"{_Q}.quantize_per_token.default", value.tensor.with_dtype(_INT8), input=floats, **args
             )
@@ -174,6 +175,6 @@ class FormWriter(Rewriter):
             f"{_Q}.embedding_{name}.dtype",
             node.output.type,
             **{"weight": integers, "weight_scales": scales, "indices": node.args["indices"]},
-            **{"weight_zero_points": zero_points and as_float32(self, zero_points), "dtype": weight.tensor.dtype},
+            **{"weight_zero_points": zero_points and self.cast(zero_points, np.float32), "dtype": weight.tensor.dtype},
             **{"weight_quant_min": low, "weight_quant_max": high},
         )

@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 
 from exjax.lowering.target import Target
-from exjax.passes.layers import EXPANDS, MAX_POOLS, VIEWS, as_layer, clamp_bounds, is_plain_sum, pad_fill
+from exjax.passes.layers import MOVE, PLAIN_SUM, as_layer, clamp_bounds, pad_fill
 from exjax.passes.rewrite import constant_weights
 from exjax_ir.errors import InputError
 from exjax_ir.graph import Node, Value, values_in
@@ -50,8 +50,8 @@ def weight_origins(program: Program, target: Target) -> dict[Value, Value]:
     for node in program.graph.nodes:
         is_pure = not node.subgraphs and not node.has(Trait.RANDOM, Trait.QUANTIZED)
         # Storing a broadcast weight would store every copy of it.
-        if is_pure and node.op not in EXPANDS and node.inputs and all(value in origins for value in node.inputs):
-            kernel = target.registry.select(node, target.platform)
+        if is_pure and not node.has(Trait.EXPAND) and node.inputs and all(value in origins for value in node.inputs):
+            kernel = target.select(node)
             if kernel and not kernel.host and all(isinstance(type, TensorType) for type in node.types):
                 origins.update(dict.fromkeys(node.outputs, origins[node.inputs[0]]))
     return origins
@@ -73,7 +73,7 @@ def _is_float(value: Value) -> bool:
 
 def _weighted(node: Node, origins: Mapping[Value, Value], parameters: Collection[Value]) -> Site | None:
     if (layer := as_layer(node)) and layer.weight in origins and _is_float(layer.weight):
-        kind = Kind.CONVOLUTION if node.op == "aten.convolution.default" else Kind.LINEAR
+        kind = Kind.CONVOLUTION if node.has(Trait.CONVOLUTION) else Kind.LINEAR
         return Site(node, kind, (layer.weight,), (layer.input,))
     if node.op == "aten.embedding.default" and node.args["weight"] in origins and _is_float(node.args["weight"]):
         return Site(node, Kind.EMBEDDING, (node.args["weight"],))
@@ -85,7 +85,9 @@ def _weighted(node: Node, origins: Mapping[Value, Value], parameters: Collection
 
 
 def _weightless(node: Node, origins: Mapping[Value, Value], users: Mapping[Value, list[Node | None]]) -> Site | None:
-    has_integer_form = is_plain_sum(node) or node.op in MAX_POOLS or node.op in AVERAGES or pad_fill(node) is not None
+    has_integer_form = (
+        PLAIN_SUM.matches(node) or node.has(Trait.MAX_POOL) or node.op in AVERAGES or pad_fill(node) is not None
+    )
     if not has_integer_form or not _is_float(node.output) or node.output in origins:
         return None
     result = node.output
@@ -113,7 +115,7 @@ def connected(program: Program, sites: Iterable[Site]) -> list[Site]:
     takes_integers: set[Node | None] = {None}
     for node in reversed(program.graph.nodes):
         site = by_node.get(node)
-        passes_on = site.kind is Kind.WEIGHTLESS if site else node.op in VIEWS or clamp_bounds(node)
+        passes_on = site.kind is Kind.WEIGHTLESS if site else MOVE.matches(node) or clamp_bounds(node)
         if takes_integers.issuperset(users[node.output]) if passes_on else site and site.inputs:
             takes_integers.add(node)
     return [site for site in by_node.values() if site.weights or site.node in takes_integers]

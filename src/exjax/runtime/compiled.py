@@ -27,7 +27,7 @@ from exjax.runtime.tuning.examples import made_up_inputs
 from exjax.runtime.tuning.tuner import Tuner
 from exjax_ir.errors import ExecutionError, InputError
 from exjax_ir.program import InputKind, OutputKind, Program
-from exjax_kernels.registry import Registry
+from exjax_kernels.registry import Ability, Registry
 
 
 def compile(
@@ -49,7 +49,8 @@ def compile(
     if mesh is not None or rules is not None:
         device = first_device(mesh, rules, device)
     chosen = find_device(device)
-    options = Options(Target.of(registry, chosen.platform, precision), chosen)
+    needs = Ability.NONE if mesh is None else Ability.SHARD
+    options = Options(Target.of(registry, chosen.platform, precision, needs=needs), chosen)
     tuner = Tuner.of(tune)
     with jax.enable_x64(True), jax.default_device(chosen):
         if mesh is not None:
@@ -80,12 +81,12 @@ class CompiledProgram:
         )
         self._sharding = options.sharding
         self._bind, self._check = Binder(self.program), InputChecker(self.program)
-        self._lock = threading.RLock() if self._state.names else contextlib.nullcontext()
+        self._lock = threading.RLock() if self._state.arrays else contextlib.nullcontext()
 
         positions = {name: index for index, name in enumerate(lowered.user_inputs)}
         specs = list(enumerate(lowered.graph_signature.output_specs))
         self._results = [index for index, spec in specs if spec.kind is OutputKind.USER_OUTPUT]
-        self._new_state = [*(index for index, spec in specs if spec.kind is OutputKind.BUFFER_MUTATION), -1]
+        self._new_state = [index for index, spec in specs if spec.kind is OutputKind.BUFFER_MUTATION]
         self._written = {
             positions[spec.target]: index
             for index, spec in specs
@@ -98,10 +99,10 @@ class CompiledProgram:
             inputs, from_host = self._on_device(self._check(leaves), leaves)
             if self._written:
                 check_writable(list(self.program.user_inputs), leaves, self._written)
-            *buffers, key = self._state.arrays
+            state = self._state
             try:
-                outputs = self._executor([*buffers, *inputs, key])
-                self._state.arrays = [outputs[index] for index in self._new_state]
+                outputs, key = self._executor(state.with_inputs(inputs), state.key)
+                state.advance(map(outputs.__getitem__, self._new_state), key)
                 if from_host:
                     # XLA may be reading the caller's own memory, which they are free to change once this returns.
                     for output in outputs:
@@ -120,8 +121,7 @@ class CompiledProgram:
             for leaf in self._bind(args, kwargs)
         ]
         with jax.enable_x64(True), self._lock:
-            *buffers, key = self._state.arrays
-            self._executor.prepare([*buffers, *self._check(leaves), key])
+            self._executor.prepare(self._state.with_inputs(self._check(leaves)), self._state.key)
 
     @property
     def state(self) -> StateSnapshot:

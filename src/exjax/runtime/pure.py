@@ -8,40 +8,50 @@ import numpy as np
 
 from exjax._support.weights import owned
 from exjax.lowering.evaluator import Evaluator
-from exjax.lowering.orders import reorder
 from exjax.lowering.target import Target
-from exjax.passes.pipeline import TO_JAX, run_passes
+from exjax.passes.pipeline import run_passes
+from exjax.passes.rewrite import constant_weights
 from exjax.runtime.calling import randomness
 from exjax.runtime.calling.inputs import InputChecker, checked
 from exjax.runtime.calling.structure import Binder, unflatten
 from exjax.runtime.sharding.explicit_axes import run_with_automatic_axes
 from exjax_ir.errors import InputError, UnsupportedError
 from exjax_ir.graph import DELEGATE, Graph, Value
+from exjax_ir.layout import convert
 from exjax_ir.program import InputKind, OutputKind, OutputSpec, Program
 from exjax_ir.types import TensorType
 from exjax_kernels.context import Effects
 from exjax_kernels.dtypes import canonical
-from exjax_kernels.registry import Registry
+from exjax_kernels.registry import Ability, Registry
 
 Arrays = dict[str, Any]
 
 
 def to_jax(
-    program: Program, *, precision: str = "highest", registry: Registry | None = None, platform: str | None = None
+    program: Program,
+    *,
+    precision: str = "highest",
+    registry: Registry | None = None,
+    platform: str | None = None,
+    trainable: bool = True,
 ) -> tuple[Callable[..., tuple[Any, Arrays]], Arrays, Arrays]:
     """Returns `apply, params, state`, for `out, state = apply(params, state, *args, **kwargs)`.
 
     `params` and `state` hold the parameters and the buffers as PyTorch does, by its names. The new value of an input
     that the program mutates is added to the returned state. Kernels are chosen for `platform`, by default JAX's own.
+
+    With `trainable=False` the program is folded, fused and packed as `compile` runs it, and has no gradient. `params`
+    then holds every weight that is never written, in its kernel's own form, and `state` the others.
     """
-    target = _target(registry, platform or jax.default_backend(), precision)
-    lowered = run_passes(program, target, TO_JAX)
+    target = _target(registry, platform or jax.default_backend(), precision, trainable)
+    lowered = run_passes(program, target)
     check_pure(lowered.graph, target)
-    params, state = (_arrays(program, kind) for kind in (InputKind.PARAMETER, InputKind.BUFFER))
-    constants = {
-        name: in_torch_order(owned(lowered.weights[name]), value)
-        for name, value in lowered.inputs(InputKind.CONSTANT_TENSOR).items()
-    }
+    if trainable:
+        params, state = (_arrays(program, program.inputs(kind)) for kind in (InputKind.PARAMETER, InputKind.BUFFER))
+    else:
+        params, state = _prepared(lowered)
+    constants = {name: owned(lowered.weights[name]) for name in lowered.weights.keys() - params.keys() - state.keys()}
+    sources = dict.fromkeys(params, "params") | dict.fromkeys(state, "state")
     if draws := randomness.draws(lowered.graph):
         state[randomness.KEY] = jax.device_put(randomness.initial_key())
     graph, signature, call = lowered.graph, lowered.graph_signature, lowered.call
@@ -51,18 +61,25 @@ def to_jax(
 
     def run(inputs: Sequence[Any], key: Any) -> tuple[list[Any], Any]:
         ctx = target.context(Effects(key))
-        outputs = Evaluator(target, ctx).run(graph, *map(_in_own_order, inputs, graph.inputs))
+        outputs = Evaluator(target, ctx).run(graph, *inputs)
         return [_as_jax(in_torch_order(*pair)) for pair in zip(outputs, graph.outputs)], ctx.effects.key
 
     def apply(params: Mapping[str, Any], state: Mapping[str, Any], /, *args: Any, **kwargs: Any) -> tuple[Any, Arrays]:
         if too_large and canonical(np.float64) != np.float64:
             raise UnsupportedError(f"{too_large} does not fit in float32; turn on jax_enable_x64, or use exjax.compile")
         user_inputs = iter(check(bind(args, kwargs)))
-        sources = {InputKind.PARAMETER: params, InputKind.BUFFER: state, InputKind.CONSTANT_TENSOR: constants}
+        given = {"params": params, "state": state}
+
+        def weight(name: str, type: TensorType) -> Any:
+            array = _entry(given[sources[name]], name, sources[name]) if name in sources else constants[name]
+            if name in constants or (sources[name] == "params" and not trainable):
+                return checked(name, type.with_shape(type.array_shape), array)
+            return convert(checked(name, type, array), (), type.layout)
+
         inputs = [
-            checked(spec.name, value.type, _entry(sources[spec.kind], spec.name, spec.kind))
-            if spec.kind in sources
-            else next(user_inputs)
+            _in_own_layout(next(user_inputs), value)
+            if spec.kind is InputKind.USER_INPUT
+            else weight(spec.name, value.tensor)
             for spec, value in zip(signature.input_specs, graph.inputs)
         ]
         key = _key(state) if draws else None
@@ -75,11 +92,14 @@ def to_jax(
     return apply, params, state
 
 
-def _target(registry: Registry | None, platform: str, precision: str) -> Target:
+def _target(registry: Registry | None, platform: str, precision: str, trainable: bool) -> Target:
     """Kernels know a platform by the name that its devices give, which is "gpu" for every vendor's."""
     if platform not in ("cpu", "gpu", "cuda", "rocm", "tpu", jax.default_backend()):
         raise InputError(f"a platform is one of cpu, cuda, rocm and tpu, not {platform!r}")
-    return Target.of(registry, "gpu" if platform in ("cuda", "rocm") else platform, precision)
+    if not isinstance(trainable, bool):
+        raise InputError(f"trainable= must be True or False, not {trainable!r}")
+    platform, needs = "gpu" if platform in ("cuda", "rocm") else platform, Ability.ALL if trainable else Ability.BATCH
+    return Target.of(registry, platform, precision, needs=needs, delegates=False)
 
 
 def check_pure(graph: Graph, target: Target) -> None:
@@ -92,19 +112,35 @@ def check_pure(graph: Graph, target: Target) -> None:
 
 def in_torch_order(array: Any, value: Any) -> Any:
     type = getattr(value, "type", None)
-    return reorder(array, type.dim_order, ()) if isinstance(type, TensorType) else array
+    return convert(array, type.layout, (), type.shape) if isinstance(type, TensorType) else array
 
 
-def _in_own_order(array: Any, value: Value) -> Any:
-    return reorder(array, (), value.type.dim_order) if isinstance(value.type, TensorType) else array
+def _in_own_layout(array: Any, value: Value) -> Any:
+    return convert(array, (), value.type.layout) if isinstance(value.type, TensorType) else array
 
 
-def _arrays(program: Program, kind: InputKind) -> Arrays:
+def _arrays(program: Program, values: Mapping[str, Value]) -> Arrays:
     """With x64 off, a 64-bit weight is narrowed, provided that its values fit."""
     return {
         name: jax.device_put(checked(name, value.type, in_torch_order(owned(program.weights[name]), value)))
-        for name, value in program.inputs(kind).items()
+        for name, value in values.items()
     }
+
+
+def _prepared(lowered: Program) -> tuple[Arrays, Arrays]:
+    """The weights that are never written, as their kernels take them; and the others, as PyTorch holds them."""
+    weights, constant = (
+        lowered.inputs(InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR),
+        constant_weights(lowered),
+    )
+    params = {}
+    for name, value in weights.items():
+        if value in constant:
+            array = constant[value] if isinstance(constant[value], jax.Array) else owned(constant[value])
+            is_wide = canonical(array.dtype) != array.dtype
+            type = value.tensor.with_shape(array.shape)
+            params[name] = jax.device_put(checked(name, type, np.asarray(array) if is_wide else array))
+    return params, _arrays(lowered, {name: value for name, value in weights.items() if value not in constant})
 
 
 def _name_in_state(spec: OutputSpec, state: Arrays) -> str | None:
@@ -124,15 +160,14 @@ def _beyond_float32(graph: Graph) -> str:
     return ""
 
 
-def _entry(source: Any, name: str, kind: InputKind) -> Any:
+def _entry(source: Any, name: str, which: str) -> Any:
     if not isinstance(source, Mapping) or name not in source:
-        which = "params" if kind is InputKind.PARAMETER else "state"
         raise InputError(f"{which} has no entry {name!r}; the call is apply(params, state, *args), with to_jax's dicts")
     return source[name]
 
 
 def _key(state: Any) -> Any:
-    key = randomness.key_data(_entry(state, randomness.KEY, InputKind.BUFFER))
+    key = randomness.key_data(_entry(state, randomness.KEY, "state"))
     return checked(randomness.KEY, randomness.KEY_TYPE, key)
 
 

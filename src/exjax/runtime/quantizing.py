@@ -10,7 +10,7 @@ from jax import enable_x64
 
 from exjax._support.progress import progress
 from exjax.lowering.target import Target
-from exjax.passes.pipeline import run_passes
+from exjax.passes.pipeline import check_is_program
 from exjax.quantization.calibration import Sample
 from exjax.quantization.forms import Form
 from exjax.quantization.report import Report, show
@@ -39,7 +39,7 @@ def quantize(
     The modules in `skip` stay in float. `report` gets each layer's form and error, and by default prints them.
     """
     target = Target.of(registry, "cpu")
-    program = run_passes(program, target, ())
+    check_is_program(program)
     if not isinstance(scheme, str) or scheme not in SCHEMES:
         raise InputError(f"scheme must be one of {', '.join(SCHEMES)}, not {scheme!r}")
     if report is not None and not callable(report):

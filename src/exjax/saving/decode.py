@@ -1,16 +1,20 @@
 """A program from its JSON. Every field's type is checked here; the verifier checks how the fields fit together."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
 
+from exjax.lowering.casts import add_stored
+from exjax.lowering.verifier import verify
 from exjax.saving.encode import Json
 from exjax.saving.tensors import DTYPES, Tensors
 from exjax_ir.errors import FormatError
-from exjax_ir.graph import Argument, Graph, Node, Source, Value
+from exjax_ir.graph import Argument, Graph, Source
+from exjax_ir.graph_builder import GraphBuilder
 from exjax_ir.limits import MAX_EXPRESSION_NESTING
-from exjax_ir.op_def import op_def
+from exjax_ir.op_def import find_schema
 from exjax_ir.program import (
     CallSpec,
     GraphSignature,
@@ -22,9 +26,8 @@ from exjax_ir.program import (
     ShapeConstraints,
     Tree,
 )
-from exjax_ir.shape.sizes import FUNCTIONS, Expr, symbol
+from exjax_ir.shape.sizes import FUNCTIONS, Expr, symbol, symbols_of
 from exjax_ir.types import FixedType, ScalarType, TensorType, Type
-from exjax_ir.verifier import verify
 
 Item = TypeVar("Item")
 _NONE = type(None)
@@ -35,7 +38,7 @@ def decode_program(data: Json, tensors: Tensors) -> Program:
         Source(_as(file, str), _as(line, int), _as(code, str), _as(module, str))
         for file, line, code, module in data["sources"]
     ]
-    graph = _graph(data["graph"], sources)
+    graph = _graph(data["graph"], sources, (symbol(f"unknown_{number}") for number in itertools.count()))
     inputs = tuple(
         InputSpec(InputKind(s["kind"]), _as(s["name"], str), _all(s["aliases"], str), _as(s["persistent"], bool))
         for s in data["inputs"]
@@ -77,12 +80,12 @@ def _at(items: Sequence[Item], index: Any) -> Item:
 
 
 def _weight(tensors: Tensors, key: str, type: TensorType) -> np.ndarray:
-    return tensors.get(key, type.dtype, _all([type.shape[dim] for dim in type.dim_order], int))
+    return tensors.get(key, type.dtype, _all(type.array_shape, int))
 
 
-def _graph(data: Json, sources: Sequence[Source]) -> Graph:
-    inputs = tuple(Value(_as(item["name"], str), _type(item["type"])) for item in data["inputs"])
-    values, nodes = list(inputs), []
+def _graph(data: Json, sources: Sequence[Source], fresh: Iterator[Expr]) -> Graph:
+    b = GraphBuilder()
+    values = [b.add_input(_as(item["name"], str), _type(item["type"], fresh)) for item in data["inputs"]]
 
     def argument(item: Any) -> Argument:
         match item:
@@ -94,23 +97,15 @@ def _graph(data: Json, sources: Sequence[Source]) -> Graph:
 
     for item in data["nodes"]:
         args = {
-            name: _graph(arg["graph"], sources) if isinstance(arg, dict) and "graph" in arg else argument(arg)
+            name: _graph(arg["graph"], sources, fresh) if isinstance(arg, dict) and "graph" in arg else argument(arg)
             for name, arg in item["args"].items()
         }
-        types, source = [_type(type) for type in item["types"]], _at(sources, item["source"])
-        nodes.append(
-            Node(
-                _as(item["name"], str),
-                _as(item["op"], str),
-                args,
-                types,
-                source,
-                "edge" in item,
-                op_def(item["op"]).is_custom,
-            )
-        )
-        values += nodes[-1].outputs
-    return Graph(inputs, tuple(nodes), argument(_as(data["outputs"], list)))
+        types, b.source = [_type(type, fresh) for type in item["types"]], _at(sources, item["source"])
+        if (schema := find_schema(_as(item["op"], str))) and args.keys() != schema.parameters.keys():
+            raise _damaged(list(args), f"those of {schema.op}, which must have the arguments {list(schema.parameters)}")
+        # The format lets a node state the dtype of the tensor that its result is stored in.
+        values += add_stored(b, item["op"], args, types, _as(item["name"], str), "edge" in item)
+    return b.get_graph([argument(item) for item in _as(data["outputs"], list)])
 
 
 def _constant(item: Any, depth: int = 0) -> Any:
@@ -134,10 +129,12 @@ def _constant(item: Any, depth: int = 0) -> Any:
     raise _damaged(item, "a constant")
 
 
-def _type(item: Any) -> Type:
+def _type(item: Any, fresh: Iterator[Expr]) -> Type:
+    """A file may call every size that its writer could not parse `unknown`. They need not be equal."""
     match item:
         case {"dtype": str() as name, "shape": shape} if name in DTYPES:
-            return TensorType(DTYPES[name], _all(_constant(shape), int, Expr), _all(item.get("dim_order", ()), int))
+            sizes = tuple(next(fresh) if "unknown" in symbols_of(s) else s for s in _all(_constant(shape), int, Expr))
+            return TensorType(DTYPES[name], sizes, _all(item.get("dim_order", ()), int))
         case {"scalar": "int" | "float" | "bool" | "index" as kind, "expr": expr}:
             return ScalarType(kind, _as(_constant(expr), Expr, int, _NONE))
         case {"fixed": value}:

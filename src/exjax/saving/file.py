@@ -34,8 +34,10 @@ def write_exjax(program: Program, file: IO[bytes]) -> None:
     tensors: dict[str, Any] = {}
     stored: dict[int, str] = {}
     keys = {}
-    for name in program.inputs(InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR):
-        weight = program.weights[name]
+    for name, value in program.inputs(InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR).items():
+        weight, type = program.weights[name], value.tensor
+        if type.packing:  # it suits one processor, and a file is for any
+            weight = type.packing.unpack(np.asarray(weight), type.shape)
         if id(weight) not in stored:
             key = name.encode(errors="replace").decode()  # safetensors takes only valid Unicode
             while key in tensors or key == METADATA:

@@ -30,23 +30,23 @@ def index_with_mask(self: Host, indices: Sequence[Host | None]) -> Host:
         raise ExecutionError(str(error)) from None
 
 
-@kernel("aten.masked_select.default", host=True)
+@kernel("aten.masked_select.default")
 def masked_select(self: Host, mask: Host) -> Host:
     values, chosen = np.broadcast_arrays(self, mask != 0)
     return values[chosen]
 
 
-@kernel("aten.nonzero.default", "aten.argwhere.default", host=True)
+@kernel("aten.nonzero.default", "aten.argwhere.default")
 def nonzero(self: Host) -> Host:
     return np.argwhere(self != 0).astype(index_dtype())
 
 
-@kernel("aten.nonzero_numpy.default", host=True)
+@kernel("aten.nonzero_numpy.default")
 def nonzero_by_dim(self: Host) -> list[Host]:
     return list(nonzero(np.atleast_1d(self)).T)
 
 
-@kernel("aten.where.default", host=True)
+@kernel("aten.where.default")
 def where(condition: Host) -> list[Host]:
     return nonzero_by_dim(condition)
 
@@ -73,19 +73,19 @@ def _unique(self: Host, dim: int | None, sort: bool, return_inverse: bool, retur
     return values, inverse.astype(index_dtype()), (counts if return_counts else counts[:0]).astype(index_dtype())
 
 
-@kernel("aten._unique2.default", "aten.unique_dim.default", host=True)
+@kernel("aten._unique2.default", "aten.unique_dim.default")
 def unique(
     self: Host, dim: int | None = None, sorted: bool = True, return_inverse: bool = False, return_counts: bool = False
 ) -> tuple[Host, ...]:
     return _unique(self, dim, True, return_inverse, return_counts)
 
 
-@kernel("aten._unique.default", host=True)
+@kernel("aten._unique.default")
 def unique_without_counts(self: Host, sorted: bool = True, return_inverse: bool = False) -> tuple[Host, ...]:
     return unique(self, return_inverse=return_inverse)[:2]
 
 
-@kernel("aten.unique_consecutive.default", "aten.unique_dim_consecutive.default", host=True)
+@kernel("aten.unique_consecutive.default", "aten.unique_dim_consecutive.default")
 def unique_consecutive(
     self: Host, ctx: Context, return_inverse: bool = False, return_counts: bool = False, dim: int | None = None
 ) -> tuple[Host, ...]:
@@ -98,7 +98,7 @@ def _check_not_negative(x: Any, what: str, ctx: Context) -> None:
     ctx.check(bool(np.all(x >= 0)), f"{what} must not be negative, but one is {{}}", x.min(initial=0))
 
 
-@kernel("aten.bincount.default", host=True)
+@kernel("aten.bincount.default")
 def bincount(self: Host, ctx: Context, weights: Host | None = None, minlength: int = 0) -> Host:
     _check_not_negative(self, "the numbers to count", ctx)
     if weights is None or self.size == 0:
@@ -145,7 +145,7 @@ def one_hot(self: Host, ctx: Context) -> Host:
     return (self[..., None] == np.arange(self.max(initial=0) + 1)).astype(index_dtype())
 
 
-@kernel("aten.tensor_split.tensor_indices_or_sections", host=True)
+@kernel("aten.tensor_split.tensor_indices_or_sections")
 def tensor_split(self: Host, tensor_indices_or_sections: Host, dim: int = 0) -> list[Host]:
     return np.array_split(self, tensor_indices_or_sections.tolist(), dim)
 
@@ -160,7 +160,7 @@ def combinations(self: Array, r: int = 2, with_replacement: bool = False) -> Arr
     return take_rows(self, jnp.asarray(positions))
 
 
-@kernel("aten._pack_padded_sequence.default", host=True)
+@kernel("aten._pack_padded_sequence.default")
 def pack_padded_sequence(input: Host, lengths: Host, batch_first: bool, ctx: Context) -> tuple[Host, Host]:
     x = input.swapaxes(0, 1) if batch_first else input
     ok = np.all((lengths > 0) & (lengths <= len(x))) and np.all(lengths[:-1] >= lengths[1:])
@@ -169,7 +169,7 @@ def pack_padded_sequence(input: Host, lengths: Host, batch_first: bool, ctx: Con
     return x[: lengths[0]][present], present.sum(1, dtype=index_dtype())
 
 
-@kernel("aten._pad_packed_sequence.default", host=True)
+@kernel("aten._pad_packed_sequence.default")
 def pad_packed_sequence(
     data: Host, batch_sizes: Host, batch_first: bool, padding_value: Scalar, total_length: int
 ) -> tuple[Host, Host]:

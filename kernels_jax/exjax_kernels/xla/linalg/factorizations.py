@@ -172,7 +172,7 @@ def _lapack(routine: str, A: np.ndarray, hermitian: bool) -> partial:
     return partial(get_lapack_funcs(family + routine, [A]), lower=True)
 
 
-@kernel("aten.linalg_ldl_factor_ex.default", host=True)
+@kernel("aten.linalg_ldl_factor_ex.default")
 def ldl_factor_ex(self: np.ndarray, hermitian: bool, check_errors: bool, ctx: Context) -> tuple[np.ndarray, ...]:
     LD, pivots, info = np.tril(self), np.zeros(self.shape[:-1], np.int32), np.zeros(self.shape[:-2], np.int32)
     for i in np.ndindex(info.shape) if self.size else ():
@@ -181,12 +181,12 @@ def ldl_factor_ex(self: np.ndarray, hermitian: bool, check_errors: bool, ctx: Co
     return LD, pivots, info
 
 
-@kernel("aten.linalg_ldl_factor.default", host=True)
+@kernel("aten.linalg_ldl_factor.default")
 def ldl_factor(self: np.ndarray, hermitian: bool, ctx: Context) -> tuple[np.ndarray, ...]:
     return ldl_factor_ex(self, hermitian, True, ctx)[:2]
 
 
-@kernel("aten.linalg_ldl_solve.default", host=True)
+@kernel("aten.linalg_ldl_solve.default")
 def ldl_solve(LD: np.ndarray, pivots: np.ndarray, B: np.ndarray, hermitian: bool, ctx: Context) -> np.ndarray:
     batch = np.broadcast_shapes(LD.shape[:-2], B.shape[:-2])
     LD, X = (np.broadcast_to(x, batch + x.shape[-2:]).copy() for x in (LD, B))

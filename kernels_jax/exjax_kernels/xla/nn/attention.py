@@ -9,7 +9,7 @@ from jax import Array, lax
 from exjax_ir.graph import Node
 from exjax_kernels.context import Context
 from exjax_kernels.dtypes import cast, widen
-from exjax_kernels.registry import kernel
+from exjax_kernels.registry import Ability, kernel
 from exjax_kernels.xla.linalg.matmul import accumulate
 
 _FEW_QUERIES = 16
@@ -65,22 +65,22 @@ def _per_group(
 
 
 def _suits_cudnn(node: Node) -> bool:
-    """cuDNN's fused attention takes half types, on Ampere or newer. It treats a wholly masked row differently."""
+    """cuDNN's fused attention takes half types. It treats a wholly masked row differently."""
     query, key, value = (node.args[name].tensor for name in ("query", "key", "value"))
     if node.args["attn_mask"] is not None or node.args["dropout_p"] or query.dtype.itemsize != 2 or query.rank != 4:
         return False
     width = query.shape[-1]
-    fits = query.shape == key.shape == value.shape and isinstance(width, int) and width <= 128 and width % 8 == 0
-    return fits and compute_capability() >= 8
+    return query.shape == key.shape == value.shape and isinstance(width, int) and width <= 128 and width % 8 == 0
 
 
-def compute_capability() -> float:
-    """0 without an NVIDIA GPU: JAX asks cuDNN for its version while tracing, so it cannot be lowered elsewhere."""
-    device = jax.devices()[0]
-    return float(device.compute_capability) if "nvidia" in device.device_kind.lower() else 0
-
-
-@kernel("aten.scaled_dot_product_attention.default", variant="cudnn", condition=_suits_cudnn, platforms=["gpu"])
+@kernel(
+    "aten.scaled_dot_product_attention.default",
+    variant="cudnn",
+    condition=_suits_cudnn,
+    platforms=["gpu"],
+    features=["ampere"],
+    abilities=Ability.SHARD,
+)
 def cudnn_attention(
     query: Array, key: Array, value: Array, is_causal: bool, scale: float | None, enable_gqa: bool
 ) -> Array:

@@ -79,12 +79,12 @@ def isclose(self: Array, other: Array, rtol: float = 1e-5, atol: float = 1e-8, e
     return same | (jnp.isfinite(error) & (error <= atol + jnp.abs(rtol * cast(other, dtype))))
 
 
-@kernel("aten.allclose.default", host=True)
+@kernel("aten.allclose.default")
 def allclose(self: Array, other: Array, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False) -> bool:
     return bool(isclose(self, other, rtol, atol, equal_nan).all())
 
 
-@kernel("aten.equal.default", host=True)
+@kernel("aten.equal.default")
 def equal(self: Array, other: Array) -> bool:
     return self.shape == other.shape and bool(jnp.equal(*promote(self, other)).all())
 

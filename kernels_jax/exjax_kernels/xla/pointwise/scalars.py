@@ -79,7 +79,7 @@ def is_contiguous(self: Array, ctx: Context) -> bool | None:
     return True if ctx.node is None or ctx.node.types else None
 
 
-@kernel("aten.item.default", "aten._local_scalar_dense.default", host=True)
+@kernel("aten.item.default", "aten._local_scalar_dense.default")
 def item(self: np.ndarray) -> Any:
     return self.item()
 

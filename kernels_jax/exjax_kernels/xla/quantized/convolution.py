@@ -14,7 +14,7 @@ from exjax_kernels.registry import KernelKey, kernel
 from exjax_kernels.xla.nn import convolution as floats
 from exjax_kernels.xla.nn.convolution import Ints, per_dim, shifted_windows
 from exjax_kernels.xla.quantized.layers import BYTES, Output, finish, layer_key
-from exjax_kernels.xla.quantized.product import byte_product, operand
+from exjax_kernels.xla.quantized.product import byte_kernel, byte_product, operand
 
 CONVOLUTION = "exjax.quantized_convolution"
 # With fewer channels, as in an image's three, gathering the patches costs more than integers save.
@@ -64,7 +64,7 @@ def _suits_a_product(node: Node) -> bool:
     return node.args["groups"] == 1 and (count == 1 or (channels >= _FEWEST_CHANNELS and count <= _MOST_TAPS))
 
 
-@kernel(CONVOLUTION, keys=_keys(*BYTES), variant="matmul", condition=_suits_a_product, platforms=["cpu"])
+@byte_kernel(CONVOLUTION, keys=_keys(*BYTES), variant="matmul", condition=_suits_a_product, platforms=["cpu"])
 def in_integers(
     input: Array,
     weight: Array,
@@ -78,11 +78,11 @@ def in_integers(
     padding: Ints,
     dilation: Ints,
     groups: int,
-    ctx: Context,
+    byte: Any,
 ) -> Array:
     """One product of the patches and the filters. The padding is the zero point, which stands for 0."""
     taps = weight.shape[:-2]
-    input, zero_point = operand(input, zero_point, ctx.platform)
+    input, zero_point = operand(input, zero_point, byte)
     pads = [(0, 0, 0), *((pad, pad, 0) for pad in per_dim(padding, len(taps))), (0, 0, 0)]
     # Without the barrier, XLA computes the layer before this one again for every tap.
     padded = lax.optimization_barrier(lax.pad(input, cast(zero_point, input.dtype), pads))

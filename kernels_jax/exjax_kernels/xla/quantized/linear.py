@@ -12,7 +12,7 @@ from exjax_kernels.dtypes import FLOATS, Operand, cast
 from exjax_kernels.registry import TensorMeta, kernel
 from exjax_kernels.xla.linalg.matmul import linear
 from exjax_kernels.xla.quantized.layers import BYTES, Output, finish, layer_key
-from exjax_kernels.xla.quantized.product import byte_product, operand
+from exjax_kernels.xla.quantized.product import byte_kernel, byte_product, operand
 
 LINEAR = "exjax.quantized_linear"
 _ORDERS = [tuple(range(rank)) for rank in range(1, 6)]
@@ -48,7 +48,7 @@ def in_float(
     return finish(total, scales * scale, bias, output)
 
 
-@kernel(LINEAR, keys=_BYTE_KEYS)
+@byte_kernel(LINEAR, keys=_BYTE_KEYS)
 def in_integers(
     input: Array,
     weight: Array,
@@ -58,21 +58,29 @@ def in_integers(
     scale: Operand,
     zero_point: Operand,
     output: Output,
-    ctx: Context,
+    byte: Any,
 ) -> Array:
-    rows, zero_point = operand(_rows(input), zero_point, ctx.platform)
+    rows, zero_point = operand(_rows(input), zero_point, byte)
     total = byte_product(rows, weight, 1).reshape(*input.shape[:-1], len(sums))
     return finish(total - cast(zero_point, np.int32) * sums, scales * scale, bias, output)
 
 
-@kernel(
+@byte_kernel(
     LINEAR,
     keys=[layer_key(dtype, order, (0, 1)) for dtype in FLOATS if dtype.itemsize <= 4 for order in _ORDERS],
     variant="digits",
     platforms=["cpu"],
 )
 def in_digits(
-    input: Array, weight: Array, scales: Array, sums: Array, bias: Array, output: Output, ctx: Context, **_: Any
+    input: Array,
+    weight: Array,
+    scales: Array,
+    sums: Array,
+    bias: Array,
+    output: Output,
+    ctx: Context,
+    byte: Any,
+    **_: Any,
 ) -> Array:
     """Each float row as 24-bit fixed point, whose three bytes are rows of one integer product: float32's precision."""
     rows = _rows(cast(input, np.float32))
@@ -83,7 +91,7 @@ def in_digits(
     # With 128 added at every place, each byte is a digit from -128 to 127 whose zero point is 128.
     fixed = lax.convert_element_type(jnp.round(rows / step), np.int32) + 0x808080
     shifts = 8 * np.arange(_DIGITS, dtype=np.int32)[:, None, None]
-    digits, zero_point = operand(_rows(lax.convert_element_type(fixed >> shifts, np.uint8)), 128, ctx.platform)
+    digits, zero_point = operand(_rows(lax.convert_element_type(fixed >> shifts, np.uint8)), 128, byte)
     totals = byte_product(digits, weight, 1).reshape(_DIGITS, len(rows), len(sums)) - zero_point * sums
     total = sum(cast(totals[place], np.float32) * 256**place for place in range(_DIGITS))
     return finish(total * step, scales, bias, output).reshape(*input.shape[:-1], len(sums))

@@ -1,6 +1,7 @@
 """The product of bytes with int32 sums, in the form that is fastest on the platform."""
 
-import functools
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -10,7 +11,9 @@ from jax import Array, lax
 from jax.extend.core import Primitive
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
-from jax.interpreters import mlir
+from jax.interpreters import batching, mlir
+
+from exjax_kernels.registry import Ability, Function, kernel
 
 # XLA uses a CPU's VNNI instructions, which are 2.5 times faster, only for uint8 × int8. `lax.dot_general` widens
 # operands of different dtypes first, so that product needs a primitive of its own.
@@ -31,16 +34,32 @@ def _lower(ctx: Any, rows: Any, weight: Any, axis: int) -> list[Any]:
 mlir.register_lowering(_mixed_dot, _lower)
 
 
-@functools.cache
-def has_vnni() -> bool:
-    """Without these instructions, XLA has no vector kernel for uint8 × int8."""
-    found = np.show_config("dicts")["SIMD Extensions"].get("found", [])
-    return not {"AVX512_CLX", "AVX512_ICL"}.isdisjoint(found)
+def _batch(operands: Sequence[Array], batched: Sequence[int | None], axis: int) -> tuple[Array, int]:
+    rows, weight = operands
+    if batched[1] is not None:
+        return jax.vmap(partial(_widened, axis=axis), tuple(batched))(rows, weight), 0
+    rows = jnp.moveaxis(rows, batched[0] or 0, 0)
+    total = _mixed_dot.bind(rows.reshape(rows.shape[0] * rows.shape[1], rows.shape[2]), weight, axis=axis)
+    return total.reshape(*rows.shape[:2], total.shape[1]), 0
 
 
-def operand(x: Array, zero_point: Any, platform: str) -> tuple[Array, Any]:
-    """The same values and their zero point, as the kind of byte that `byte_product` is fastest with."""
-    dtype = np.uint8 if platform == "cpu" and has_vnni() else np.int8
+batching.primitive_batchers[_mixed_dot] = _batch
+
+
+def byte_kernel(op: str, variant: str = "", **options: Any) -> Callable[[Function], Function]:
+    """Decorate a kernel whose parameter `byte` is the dtype that it multiplies int8 by: uint8 with VNNI, or int8."""
+
+    def decorate(fn: Function) -> Function:
+        kernel(op, variant=variant, **options)(partial(fn, byte=np.int8))
+        with_vnni = {"platforms": ["cpu"], "features": ["vnni"], "abilities": Ability.BATCH | Ability.SHARD}
+        kernel(op, variant=f"{variant} vnni".strip(), **options | with_vnni)(partial(fn, byte=np.uint8))
+        return fn
+
+    return decorate
+
+
+def operand(x: Array, zero_point: Any, dtype: Any) -> tuple[Array, Any]:
+    """The same values and their zero point, as the other kind of byte if need be."""
     if x.dtype == dtype:
         return x, zero_point
     flipped = lax.bitcast_convert_type(lax.bitcast_convert_type(x, np.uint8) ^ 128, dtype)
@@ -54,4 +73,8 @@ def byte_product(rows: Array, weight: Array, axis: int) -> Array:
         return byte_product(jnp.tile(rows, (2, 1)), weight, axis)[:1]
     if rows.dtype == np.uint8:
         return _mixed_dot.bind(rows, weight, axis=axis)
+    return _widened(rows, weight, axis)
+
+
+def _widened(rows: Array, weight: Array, axis: int) -> Array:
     return lax.dot_general(rows, weight, (((1,), (axis,)), ((), ())), preferred_element_type=np.int32)

@@ -29,10 +29,13 @@ def average(pool: Callable[..., Array], self: Array, scale: float, zero_point: i
     return quantize_per_tensor(pool(cast(self, np.float32) - zero_point, **args) * scale, *output)
 
 
-_POOLS: dict[str, Callable[..., Array]] = {"avg_pool2d": avg_pool, "adaptive_avg_pool2d": adaptive_avg_pool}
+_POOLS: dict[str, Callable[..., Array]] = {
+    "exjax.quantized_avg_pool2d": avg_pool,
+    "exjax.quantized_adaptive_avg_pool2d": adaptive_avg_pool,
+}
 for _op, _pool in _POOLS.items():
-    kernel(f"exjax.quantized_{_op}")(partial(average, _pool))
-    kernel(f"exjax.quantized_{_op}", keys=_CHANNELS_LAST)(partial(average, partial(_pool, channel_axis=-1)))
+    kernel(_op)(partial(average, _pool))
+    kernel(_op, keys=_CHANNELS_LAST)(partial(average, partial(_pool, channel_axis=-1)))
 
 kernel("aten.max_pool2d.default", keys=_CHANNELS_LAST)(partial(max_pool, channel_axis=-1))
 kernel("aten.constant_pad_nd.default", keys=_CHANNELS_LAST)(constant_pad_channels_last)

@@ -9,7 +9,7 @@ from exjax_kernels.registry import kernel
 
 @kernel("exjax.reorder")
 def reorder(self: Array) -> Array:
-    """The evaluator gives every result the dim order of its type, and that is all there is to do."""
+    """The evaluator gives every result the layout of its type, and that is all there is to do."""
     return self
 
 

@@ -3,10 +3,10 @@
 import itertools
 from collections.abc import Sequence
 
-from exjax.lowering.orders import is_pointwise
 from exjax_ir.graph import Node, Value
 from exjax_ir.program import Program
 from exjax_ir.shape.sizes import Expr, Size
+from exjax_ir.traits import Trait
 
 _KEEP_SHAPE = ("aten.native_layer_norm.default", "aten._softmax.default", "aten._log_softmax.default")
 
@@ -45,7 +45,7 @@ def fixed_sizes(program: Program) -> set[str]:
                 return [shape(input)[dim] for dim in dims]
             case op, _ if op in _KEEP_SHAPE:
                 return shape(node.tensors[0])
-            case _ if is_pointwise(node):
+            case _ if node.has(Trait.POINTWISE):
                 columns = itertools.zip_longest(*(shape(value)[::-1] for value in node.tensors), fillvalue=1)
                 return [meet(*column) for column in columns][::-1]
         return None

@@ -6,6 +6,7 @@ from exjax.lowering.target import Target
 from exjax.passes.rewrite import Rewriter, constant_weights, with_graph
 from exjax_ir.graph import Graph, Node, Value, values_in
 from exjax_ir.program import Program
+from exjax_ir.traits import Trait
 
 
 def remove_dead_code(program: Program, target: Target) -> Program:
@@ -26,7 +27,8 @@ def _prune(graph: Graph) -> tuple[Graph, set[Value]]:
 
 
 def _asserts(node: Node) -> bool:
-    return not node.outputs or any(_asserts(inner) for graph in node.subgraphs for inner in graph.nodes)
+    checks = not node.outputs and not node.has(Trait.SIZE)
+    return checks or any(_asserts(inner) for graph in node.subgraphs for inner in graph.nodes)
 
 
 def _prune_nested(b: Rewriter, node: Node) -> tuple[Value, ...]:

@@ -1,133 +1,100 @@
 """Bring the many spellings of an op to the one that later passes know, and drop the ops that do nothing."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from exjax.lowering.target import Target
-from exjax.passes.layers import EXPANDS, RESHAPES, is_plain_sum
-from exjax.passes.rewrite import Rewriter, Rule, rewrite
+from exjax.passes.layers import PLAIN_SUM, TRANSPOSE
+from exjax.passes.patterns import Var, op
+from exjax.passes.rewrite import Rewriter, Rules, rewrite
 from exjax_ir.graph import Argument, Node, Value
 from exjax_ir.program import Program
+from exjax_ir.traits import Trait
 from exjax_kernels.xla.nn.convolution import SPELLINGS, convolution_arguments
 
-_RULES: dict[str, Rule] = {}
+rules = Rules()
 
 
 def decompose(program: Program, target: Target) -> Program:
-    return rewrite(program, target, lambda b, node: _RULES[node.op](b, node) if node.op in _RULES else None)
+    return rewrite(program, target, rules)
 
 
-def _rule(*ops: str) -> Callable[[Rule], Rule]:
-    def register(rule: Rule) -> Rule:
-        _RULES.update(dict.fromkeys(ops, rule))
-        return rule
-
-    return register
-
-
-def _only_first(b: Rewriter, node: Node) -> bool:
-    return not any(b.uses(value) for value in node.outputs[1:])
-
-
-def _first(node: Node, value: Value) -> Sequence[Argument]:
-    return [value] + [None] * (len(node.outputs) - 1)
-
-
-@_rule("aten._assert_tensor_metadata.default")
-def _checked_by_types(b: Rewriter, node: Node) -> Sequence[Argument]:
-    return []
-
-
-@_rule(
-    *("aten.alias.default", "aten.alias_copy.default", "aten.clone.default", "aten.contiguous.default"),
-    *("aten.lift_fresh_copy.default", "aten._to_copy.default", "aten.type_as.default"),
-    *("aten.to.dtype", "aten.to.dtype_layout", "aten.to.device", "aten.to.other"),
-    *("aten.view.default", "aten.reshape.default", "aten.expand.default", "aten._unsafe_view.default"),
-)
-def _same_type(b: Rewriter, node: Node) -> Value | None:
-    source = node.args["self"]
-    return source if source.type == node.output.type and "unknown" not in str(source.type) else None
-
-
-@_rule("aten.dropout.default", "aten.dropout_.default", "aten.feature_dropout.default", "aten.feature_dropout_.default")
-def _idle_dropout(b: Rewriter, node: Node) -> Value | None:
-    return None if node.args["train"] and node.args["p"] else node.tensors[0]
-
-
-@_rule("aten.pad.default")
-def _constant_pad(b: Rewriter, node: Node) -> Value | None:
-    if node.args["mode"] != "constant":
+def _first_alone(b: Rewriter, node: Node, op: str, **args: Argument) -> Sequence[Argument] | None:
+    """`op` in the place of a node whose other results are unused."""
+    if any(b.uses(value) for value in node.outputs[1:]):
         return None
+    return [b.add(op, node.output.type, **{**node.args, **args}), *[None] * (len(node.outputs) - 1)]
+
+
+@rules.on(op(Trait.COPY, self=Var("source")))
+def _same_type(b: Rewriter, node: Node, source: Value) -> Value | None:
+    return source if source.type == node.output.type else None
+
+
+@rules.on(op(Trait.DROPOUT, train=False), op(Trait.DROPOUT, p=0))
+def _idle_dropout(b: Rewriter, node: Node) -> Value:
+    return node.tensors[0]
+
+
+@rules.on(op("aten.pad.default", mode="constant"))
+def _constant_pad(b: Rewriter, node: Node) -> Value:
     args = {"self": node.args["self"], "pad": node.args["pad"], "value": node.args["value"] or 0}
     return b.add("aten.constant_pad_nd.default", node.output.type, **args)
 
 
-@_rule(*SPELLINGS)
-def _convolution(b: Rewriter, node: Node) -> Value | None:
-    input, weight = node.args["input"].tensor, node.args["weight"].tensor
-    args = convolution_arguments(node.op, weight.shape, node.args) if weight.is_static else None
-    if args is None or input.rank != weight.rank:
+@rules.on(op(*SPELLINGS, input=Var("input"), weight=Var("weight")))
+def _convolution(b: Rewriter, node: Node, input: Value, weight: Value) -> Value | None:
+    args = convolution_arguments(node.op, weight.tensor.shape, node.args) if weight.tensor.is_static else None
+    if args is None or input.tensor.rank != weight.tensor.rank:
         return None
     return b.add("aten.convolution.default", node.output.type, **args)
 
 
-@_rule("aten._native_batch_norm_legit_no_training.default", "aten.native_batch_norm.default")
+@rules.on(op("aten._native_batch_norm_legit_no_training.default"), op("aten.native_batch_norm.default", training=False))
 def _batch_norm(b: Rewriter, node: Node) -> Sequence[Argument] | None:
-    if node.args.get("training") or not _only_first(b, node):
-        return None
-    args = {**node.args, "training": False, "cudnn_enabled": False}
-    return _first(node, b.add("aten.batch_norm.default", node.output.type, **args))
+    return _first_alone(b, node, "aten.batch_norm.default", training=False, cudnn_enabled=False)
 
 
-@_rule("aten.max_pool2d_with_indices.default")
+@rules.on(op("aten.max_pool2d_with_indices.default"))
 def _max_pool(b: Rewriter, node: Node) -> Sequence[Argument] | None:
-    if not _only_first(b, node):
-        return None
-    return _first(node, b.add("aten.max_pool2d.default", node.output.type, **node.args))
+    return _first_alone(b, node, "aten.max_pool2d.default")
 
 
-@_rule("aten.addmm.default", "aten.mm.default")
-def _linear(b: Rewriter, node: Node) -> Value | None:
+@rules.on(
+    op("aten.mm.default", self=Var("input"), mat2=TRANSPOSE),
+    op("aten.addmm.default", self=Var("bias"), mat1=Var("input"), mat2=TRANSPOSE, alpha=1, beta=1),
+)
+def _linear(b: Rewriter, node: Node, input: Value, matrix: Value, bias: Value | None = None) -> Value | None:
     """A decomposed linear layer is a product with its transposed weight."""
-    bias, input = (node.args["self"], node.args["mat1"]) if "mat1" in node.args else (None, node.args["self"])
-    if (weight := _untransposed(b, node.args["mat2"])) is None:
+    if bias and bias.tensor.shape != node.output.tensor.shape[1:]:
         return None
-    if bias and (node.args["alpha"], node.args["beta"], bias.tensor.shape) != (1, 1, node.output.tensor.shape[1:]):
-        return None
-    return b.add("aten.linear.default", node.output.type, input=input, weight=weight, bias=bias)
+    return b.add("aten.linear.default", node.output.type, input=input, weight=matrix, bias=bias)
 
 
-def _untransposed(b: Rewriter, matrix: Value) -> Value | None:
-    transpose = b.producer(matrix, "aten.permute.default", "aten.permute_copy.default", "aten.t.default")
-    return transpose.args["self"] if transpose and transpose.args.get("dims", (1, 0)) == (1, 0) else None
+_REPEATED = op(Trait.RESHAPE, self=op(Trait.EXPAND, self=Var("factor")).named("expand")).if_any()
 
 
-@_rule("aten.bmm.default")
-def _repeated_matrix(b: Rewriter, node: Node) -> Value | None:
+@rules.on(op("aten.bmm.default", self=Var("input"), mat2=_REPEATED))
+def _repeated_matrix(b: Rewriter, node: Node, input: Value, factor: Value, expand: Node) -> Value | None:
     """On an input that is not contiguous, a decomposed linear layer repeats its weight for each item of the batch."""
-    input, repeated = node.args["self"], node.args["mat2"]
-    view = b.producer(repeated, *RESHAPES)
-    expand = b.producer(view.args["self"] if view else repeated, *EXPANDS)
-    if expand is None:
+    if not factor.tensor.shape == expand.output.tensor.shape[-2:] == node.args["mat2"].tensor.shape[1:]:
         return None
-    matrix = expand.args["self"]
-    if not matrix.tensor.shape == expand.output.tensor.shape[-2:] == repeated.tensor.shape[1:]:
-        return None
-    if weight := _untransposed(b, matrix):
-        return b.add("aten.linear.default", node.output.type, input=input, weight=weight, bias=None)
-    return b.add("aten.matmul.default", node.output.type, self=input, other=matrix)
+    if found := TRANSPOSE.match(factor, b):
+        return b.add("aten.linear.default", node.output.type, input=input, weight=found["matrix"], bias=None)
+    return b.add("aten.matmul.default", node.output.type, self=input, other=factor)
 
 
-@_rule("aten.add.Tensor")
-def _late_bias(b: Rewriter, node: Node) -> Value | None:
+_UNBIASED = op("aten.linear.default", bias=None).used_once().named("linear")
+_VIEWED = op(Trait.RESHAPE, self=_UNBIASED).used_once().if_any().named("view")
+
+
+@rules.on(op("aten.add.Tensor", self=_VIEWED, other=Var("bias")).where(PLAIN_SUM.matches))
+def _late_bias(b: Rewriter, node: Node, linear: Node, view: Node | None, bias: Value) -> Value | None:
     """Such a layer also adds its bias last. A half type is rounded in between, and that must stay."""
-    if not is_plain_sum(node) or node.output.tensor.dtype.itemsize < 4:
-        return None
-    total, bias = node.tensors
-    view = b.producer(total, *RESHAPES)
-    linear = b.producer(view.args["self"] if view else total, "aten.linear.default")
-    if linear is None or linear.args["bias"] or max(b.uses(total), b.uses(linear.output)) > 1:
-        return None
-    if not bias.tensor.shape == total.tensor.shape[-1:] == linear.args["weight"].tensor.shape[:-1] != ():
+    columns = node.args["self"].tensor.shape[-1:]
+    if (
+        bias.tensor.dtype.itemsize < 4
+        or not bias.tensor.shape == columns == linear.args["weight"].tensor.shape[:-1] != ()
+    ):
         return None
     b.source = linear.source
     biased = b.add(linear.op, linear.output.type, **{**linear.args, "bias": bias})

@@ -10,10 +10,12 @@ import numpy as np
 
 from exjax._support.weights import owned
 from exjax.lowering.target import Target
-from exjax.passes.layers import MAX_POOLS, VIEWS, Layer, as_layer, clamp_bounds, is_plain_sum, pad_fill
-from exjax.passes.rewrite import Rewriter, rewrite
+from exjax.passes.layers import MOVE, PLAIN_SUM, as_layer, clamp_bounds, pad_fill
+from exjax.passes.patterns import Var, op
+from exjax.passes.rewrite import Rewriter, Rules, rewrite
 from exjax_ir.graph import Argument, Node, Value
 from exjax_ir.program import Program
+from exjax_ir.traits import Trait
 from exjax_ir.types import TensorType
 from exjax_kernels.xla.quantized.affine import quantized
 from exjax_kernels.xla.quantized.convolution import CONVOLUTION
@@ -23,6 +25,12 @@ from exjax_kernels.xla.quantized.spatial import AVERAGES
 
 QUANTIZE, DEQUANTIZE, PER_CHANNEL = quantized("quantize_per_tensor dequantize_per_tensor dequantize_per_channel")
 _DYNAMIC, _PER_TOKEN = quantized("dequantize_per_tensor.tensor dequantize_per_token")
+_WEIGHT = op(PER_CHANNEL, DEQUANTIZE).named("source")
+_STATIC = op(DEQUANTIZE, input=Var("input")).named("source")
+_ANY_GRID = op(DEQUANTIZE, _DYNAMIC, _PER_TOKEN).named("source")
+_CAST = op(Trait.CAST, self=Var("input"))
+_PRODUCER = op().named("node")
+rules = Rules()
 # int32 holds this many products of a centred byte and an int8.
 _MOST_TERMS = 2**31 // (255 * 128)
 
@@ -47,20 +55,21 @@ class Grid(NamedTuple):
 
 
 def fuse_quantized(program: Program, target: Target) -> Program:
-    is_quantized = any(node.op.startswith("quantized_decomposed.") for node in program.graph.walk())
-    return rewrite(program, target, _fuse) if is_quantized else program
+    """Rounding has no gradient to speak of, so a program that is trained keeps its float ops."""
+    is_quantized = any(node.has(Trait.QUANTIZED) for node in program.graph.walk())
+    return rewrite(program, target, rules) if is_quantized and not target.is_trainable else program
 
 
-def _fuse(b: Rewriter, node: Node) -> Value | None:
-    if node.op == QUANTIZE and len(node.inputs) == 1 and node.args["dtype"] in BYTES and node.args["scale"] > 0:
-        return _quantize(b, node.args["input"], Grid.of(node))
+@rules.on(op(QUANTIZE, input=Var("input"), dtype=BYTES.__contains__).where(lambda node: len(node.inputs) == 1))
+def _move_up(b: Rewriter, node: Node, input: Value) -> Value | None:
+    return _quantize(b, input, Grid.of(node)) if node.args["scale"] > 0 else None
+
+
+@rules.on(op(Trait.PRODUCT, Trait.CONVOLUTION))
+def _layer(b: Rewriter, node: Node) -> Value | None:
     layer = as_layer(node)
-    return _layer(b, node, layer) if layer and node.output.tensor.dtype.itemsize <= 4 else None
-
-
-def _layer(b: Rewriter, node: Node, layer: Layer) -> Value | None:
-    source = b.producer(layer.weight, PER_CHANNEL, DEQUANTIZE)
-    if source is None or not _is_symmetric_int8(b, source, layer.axis):
+    found = layer and node.output.tensor.dtype.itemsize <= 4 and _WEIGHT.match(layer.weight, b)
+    if not layer or not found or not _is_symmetric_int8(b, source := found["source"], layer.axis):
         return None
     weight = source.args["input"]
     if layer.axis:
@@ -71,15 +80,16 @@ def _layer(b: Rewriter, node: Node, layer: Layer) -> Value | None:
     scale = source.args["scale" if source.op == DEQUANTIZE else "scales"]
     types = [TensorType(np.dtype(dtype), (channels,)) for dtype in (np.float32, np.int32, np.float32)]
     vectors = b.add_node("exjax.channel_terms", {"weight": weight, "scale": scale, "bias": layer.bias}, types).outputs
-    is_linear = node.op != "aten.convolution.default"
+    is_linear = node.has(Trait.PRODUCT)
     input, scale, zero_point = _integers(b, layer.input, dynamic=is_linear) or (layer.input, 1.0, 0)
-    return b.add(
+    result = b.add(
         LINEAR if is_linear else CONVOLUTION,
-        node.output.type,
+        node.output.tensor.with_dtype(np.float32),
         **{"input": input, "weight": weight, **dict(zip(("scales", "sums", "bias"), vectors))},
         **{"scale": scale, "zero_point": zero_point, "output": None},
         **({} if is_linear else {name: node.args[name] for name in ("stride", "padding", "dilation", "groups")}),
     )
+    return b.cast(result, node.output.tensor.dtype)
 
 
 def _is_symmetric_int8(b: Rewriter, dequantize: Node, axis: int) -> bool:
@@ -96,13 +106,13 @@ def _is_symmetric_int8(b: Rewriter, dequantize: Node, axis: int) -> bool:
 
 def _integers(b: Rewriter, value: Value, dynamic: bool = False) -> tuple[Value, Argument, Argument] | None:
     """The bytes that `value` was dequantized from, with their scale and zero point."""
-    if (view := b.producer(value, *VIEWS)) and (found := _integers(b, view.args["self"], dynamic)):
-        input, scale, zero_point = found
+    if (view := MOVE.named("node").match(value, b)) and (bytes := _integers(b, view["input"], dynamic)):
+        input, scale, zero_point = bytes
         if isinstance(scale, Value) and scale.tensor.shape != (1,):
             return None
-        return _again(b, view, input), scale, zero_point
-    source = b.producer(value, DEQUANTIZE, *[_DYNAMIC, _PER_TOKEN] * dynamic)
-    if source is None or source.args["input"].tensor.dtype not in BYTES:
+        return _again(b, view["node"], input), scale, zero_point
+    found = (_ANY_GRID if dynamic else _STATIC).match(value, b)
+    if found is None or (source := found["source"]).args["input"].tensor.dtype not in BYTES:
         return None
     input, scale, zero_point = list(source.args.values())[:3]
     if source.op == DEQUANTIZE:
@@ -110,19 +120,13 @@ def _integers(b: Rewriter, value: Value, dynamic: bool = False) -> tuple[Value, 
     shapes = {scale.tensor.shape, zero_point.tensor.shape}
     if shapes not in ({(1,)}, {(*input.tensor.shape[:-1], 1)}) or not _is_whole(zero_point):
         return None
-    return input, as_float32(b, scale), as_float32(b, zero_point)
+    return input, b.cast(scale, np.float32), b.cast(zero_point, np.float32)
 
 
 def _is_whole(zero_point: Value) -> bool:
-    source = zero_point.node
-    if source and source.op in ("aten._to_copy.default", "aten.to.dtype"):
-        return _is_whole(source.args["self"])
-    return not zero_point.tensor.is_floating or bool(source and "choose_qparams" in source.op)
-
-
-def as_float32(b: Rewriter, value: Value) -> Value:
-    type = value.tensor.with_dtype(np.float32)
-    return value if value.type == type else b.add("aten._to_copy.default", type, self=value, dtype=type.dtype)
+    if found := _CAST.match(zero_point):
+        return _is_whole(found["input"])
+    return not zero_point.tensor.is_floating or op(Trait.CHOOSES_GRID).matches(zero_point)
 
 
 def _again(b: Rewriter, node: Node, integers: Value, **changes: Any) -> Value:
@@ -132,8 +136,8 @@ def _again(b: Rewriter, node: Node, integers: Value, **changes: Any) -> Value:
 
 def _quantize(b: Rewriter, value: Value, grid: Grid) -> Value:
     # A half type rounds between the ops, and that must stay.
-    node = value.node if value.tensor.dtype == np.float32 else None
-    if node and not b.target.is_overridden(node):
+    if value.tensor.dtype == np.float32 and (found := _PRODUCER.match(value, b)):
+        node = found["node"]
         if node.op == DEQUANTIZE and _fits(Grid.of(node), grid):
             return node.args["input"]
         if b.uses(value) <= 1 and (fused := _absorb(b, node, grid)):
@@ -155,7 +159,7 @@ def _absorb(b: Rewriter, node: Node, grid: Grid) -> Value | None:
         if node.args["self"].tensor.is_floating:
             narrowed = grid._replace(quant_min=grid.nearest(bounds[0]), quant_max=grid.nearest(bounds[1]))
             return _quantize(b, node.args["self"], narrowed)
-    elif node.op in VIEWS or node.op in MAX_POOLS:
+    elif MOVE.matches(node) or node.has(Trait.MAX_POOL):
         return _again(b, node, _quantize(b, node.args["self"], grid))
     elif (fill := pad_fill(node)) is not None:
         input = _quantize(b, node.args["self"], grid)
@@ -164,7 +168,7 @@ def _absorb(b: Rewriter, node: Node, grid: Grid) -> Value | None:
         input, scale, zero_point = found
         args = {**node.args, "self": input, "scale": scale, "zero_point": zero_point, "output": tuple(grid)}
         return b.add(AVERAGES[node.op], type, **args)
-    elif is_plain_sum(node):
+    elif PLAIN_SUM.matches(node):
         return _sum(b, node, grid)
     return None
 
@@ -172,8 +176,8 @@ def _absorb(b: Rewriter, node: Node, grid: Grid) -> Value | None:
 def _sum(b: Rewriter, node: Node, grid: Grid) -> Value | None:
     args = {f"out_{name}": getattr(grid, name) for name in Grid._fields[:4]}
     for prefix, term in zip("ab", node.tensors):
-        source = b.producer(term, DEQUANTIZE)
-        if source is None or source.args["dtype"] != grid.dtype:
+        found = _STATIC.match(term, b)
+        if found is None or (source := found["source"]).args["dtype"] != grid.dtype:
             return None
         args |= {prefix: source.args["input"], **{f"{prefix}_{name}": source.args[name] for name in Grid._fields[:4]}}
     return b.add("quantized_decomposed.add.default", node.output.tensor.with_dtype(grid.dtype), **args)

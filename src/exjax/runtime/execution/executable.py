@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,17 +25,20 @@ class _Static:
 
 
 class Executable:
-    """`run` takes arguments like `args`: the graph's inputs, and then the random key or `None`.
+    """`run` takes the graph's inputs, like `args`, and the random key or `None`. It gives the outputs and the next key.
 
-    It returns the graph's outputs and then the next key. The inputs at `donated` are overwritten, but never by a
-    call that fails. `examples` has the shape and dtype of every tensor in the graph, and the value of every scalar.
+    The inputs at `donated` are overwritten, but never by a call that fails. `examples` has the shape and dtype of every
+    tensor in the graph, and the value of every scalar.
     """
 
-    def __init__(self, graph: Graph, options: Options, args: Sequence[Any], donated: Collection[int] = ()) -> None:
+    def __init__(
+        self, graph: Graph, options: Options, args: Sequence[Any], key: Any = None, donated: Collection[int] = ()
+    ) -> None:
         ctx, mesh = options.target.context(), options.placement
         scalars = {i: args[i] for i, value in enumerate(graph.inputs) if not isinstance(value.type, TensorType)}
         donated_types = [graph.inputs[index].type for index in donated]
         updates = {value for value in values_in(graph.outputs) if value.type in donated_types}
+        is_tensor = [isinstance(value, Value) and isinstance(value.type, TensorType) for value in graph.outputs]
         self.graph = graph
         self.examples: dict[Value, Any] = dict(zip(graph.inputs, map(_example, args)))
 
@@ -48,46 +51,51 @@ class Executable:
             results[:] = [jax.lax.optimization_barrier(r) if v in updates else r for v, r in zip(node.outputs, results)]
 
         @jax.jit
-        def compute(*arrays: Any) -> tuple[list[Any], Any]:
-            *inputs, key = (scalars.get(index, array) for index, array in enumerate(arrays))
+        def compute(key: Any, *arrays: Any) -> tuple[list[Any], Any, Any]:
+            inputs = (scalars.get(index, array) for index, array in enumerate(arrays))
             run = ctx.threaded(Evaluator(options.target, ctx, note).run)
             effects, results = run(Effects(key, no_failure()), graph, *inputs)
-            wrapped = [r if isinstance(v.type, TensorType) else _Static(r) for v, r in zip(graph.outputs, results)]
-            outputs = [*wrapped, effects.key, effects.failure if ctx.checks else None]
-            *outputs, failure = mesh.constrain([*graph.outputs, None, None], outputs) if mesh else outputs
-            return outputs, failure
+            outputs = [result if tensor else _Static(result) for tensor, result in zip(is_tensor, results)]
+            key, failure = effects.key, effects.failure if ctx.checks else None
+            if mesh:
+                outputs, (key, failure) = (
+                    mesh.constrain(graph.outputs, outputs),
+                    mesh.constrain([None, None], [key, failure]),
+                )
+            return outputs, key, failure
 
-        abstract = [None if array is None else options.abstract(array) for array in arrays_of(args)]
-        abstract = mesh.abstract([*graph.inputs, None], abstract) if mesh else abstract
+        abstract = [None if array is None else options.abstract(array) for array in (key, *arrays_of(args))]
+        abstract = mesh.abstract([None, *graph.inputs], abstract) if mesh else abstract
         flags, precheck = options.compiler_options(graph), None
-        if donated and compute.eval_shape(*abstract)[1] is not None:
+        if donated and compute.eval_shape(*abstract)[2] is not None:
             # Checks go first, on their own, so that a failing call donates nothing. Where they would repeat the
             # heavy work, copying the state is the lesser cost.
-            lowered = jax.jit(lambda *arrays: compute(*arrays)[1]).lower(*abstract)
+            lowered = jax.jit(lambda *arrays: compute(*arrays)[2]).lower(*abstract)
             if any(op in lowered.as_text() for op in ("stablehlo.dot_general", "stablehlo.convolution")):
                 donated = ()
             else:
                 precheck = lowered.compile(flags)
         with jax.default_device(options.device):
-            lowered = jax.jit(compute, donate_argnums=tuple(donated)).lower(*abstract)
+            lowered = jax.jit(compute, donate_argnums=[1 + index for index in donated]).lower(*abstract)
         self.compiled = compiled = lowered.compile(flags)
         if options.target.platform == "cpu" and (memory := compiled.memory_analysis()):
             # An accelerator refuses what does not fit. A host hands it out, and kills the process when it is used.
             require_memory(
                 memory.temp_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes, "a call"
             )
-        has_scalars = not all(isinstance(value.type, TensorType) for value in graph.outputs)
+        has_scalars = not all(is_tensor)
 
-        def run(*args: Any) -> list[Any]:
-            arrays = arrays_of(args)
+        def run(args: Sequence[Any], key: Any = None) -> tuple[list[Any], Any]:
+            arrays = (key, *arrays_of(args))
+            arrays = mesh.moved(arrays, abstract) if mesh else arrays
             if precheck:
                 ctx.raise_failure(precheck(*arrays))
-            results, failure = compiled(*arrays)
+            results, key, failure = compiled(*arrays)
             if failure is not None and not precheck:
                 ctx.raise_failure(failure)
-            return [r.value if isinstance(r, _Static) else r for r in results] if has_scalars else results
+            return [r.value if isinstance(r, _Static) else r for r in results] if has_scalars else results, key
 
-        self.run: Callable[..., list[Any]] = mesh.placing(run, abstract) if mesh else run
+        self.run = run
 
 
 def _example(value: Any) -> Any:

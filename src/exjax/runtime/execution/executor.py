@@ -18,15 +18,18 @@ from exjax_ir.graph import DELEGATE, Graph, Node, Value
 from exjax_ir.types import TensorType
 from exjax_kernels.context import Effects, no_failure
 
+# From operands and the random key, or `None`, to results and the next key.
+Run = Callable[[Sequence[Any], Any], tuple[list[Any], Any]]
+
 
 class _Step(NamedTuple):
-    run: Callable[..., Sequence[Any]]
+    run: Run
     reads: list[int]
     writes: list[int]
 
 
 class Executor:
-    """Values live in numbered slots, so that a call does little but index lists. The last slot is the random key."""
+    """Values live in numbered slots, so that a call does little but index lists."""
 
     def __init__(
         self, graph: Graph, weights: Mapping[Value, Any], state: Sequence[Value], options: Options, tuner: Tuner | None
@@ -37,7 +40,7 @@ class Executor:
         slots = {value: slot for slot, value in enumerate(values)}
         self._start = [weights.get(value) for value in values]
         others = [value for value in graph.inputs if value not in weights and value not in state]
-        self._inputs = [*(slots[value] for value in (*state, *others)), -1]
+        self._inputs = [slots[value] for value in (*state, *others)]
 
         def slot(argument: Any) -> int:
             if isinstance(argument, Value):
@@ -48,17 +51,16 @@ class Executor:
         self._steps = []
         for node in graph.nodes:
             operands = node.args["operands"] if node.op == DELEGATE else node.inputs
-            step: Callable[..., Sequence[Any]] = self._host_step(node)
+            step: Run = self._host_step(node)
             if node.op == DELEGATE:
                 # Only the last step can donate: a later one might still fail.
                 donors = set(state) - set(graph.outputs) if node is graph.nodes[-1] else set()
                 step = Region(
                     node.args["graph"], options, [i for i, value in enumerate(operands) if value in donors], tuner
                 )
-            self._steps.append(_Step(step, [*map(slot, operands), -1], [*map(slot, node.outputs), -1]))
+            self._steps.append(_Step(step, [*map(slot, operands)], [*map(slot, node.outputs)]))
         self.regions = [step.run for step in self._steps if isinstance(step.run, Region)]
-        self._outputs = [*map(slot, graph.outputs), -1]
-        self._start.append(None)
+        self._outputs = [*map(slot, graph.outputs)]
         counts = Counter(self._outputs)
         # Each output must have memory of its own: the caller may keep one while another is donated or is their input.
         self._copied = [
@@ -68,23 +70,23 @@ class Executor:
             if value.node is None or counts[slots[value]] > 1
         ]
 
-    def __call__(self, inputs: Sequence[Any]) -> list[Any]:
-        """Takes the inputs and then the key or `None`. Returns the outputs and then the next key."""
+    def __call__(self, inputs: Sequence[Any], key: Any) -> tuple[list[Any], Any]:
         env = self._environment(inputs)
         for run, reads, writes in self._steps:
-            for slot, result in zip(writes, run(*[env[slot] for slot in reads])):
+            results, key = run([env[slot] for slot in reads], key)
+            for slot, result in zip(writes, results):
                 env[slot] = result
         outputs = [env[slot] for slot in self._outputs]
         for index in self._copied:
             outputs[index] = self.copy(outputs[index])
-        return outputs
+        return outputs, key
 
-    def prepare(self, inputs: Sequence[Any]) -> None:
+    def prepare(self, inputs: Sequence[Any], key: Any) -> None:
         """Compile the first delegate for these inputs; the shapes of later ones depend on data."""
         env = self._environment(inputs)
         for run, reads, _ in self._steps[:1]:
             if isinstance(run, Region):
-                run.executable([env[slot] for slot in reads])
+                run.executable([env[slot] for slot in reads], key)
 
     def copy(self, array: Any) -> jax.Array:
         return array.copy() if isinstance(array, jax.Array) else place(array, self.options.sharding)
@@ -95,17 +97,18 @@ class Executor:
             env[slot] = value
         return env
 
-    def _host_step(self, node: Node) -> Callable[..., list[Any]]:
+    def _host_step(self, node: Node) -> Run:
         options = self.options
 
-        def run(*args: Any) -> list[Any]:
-            *inputs, key = map(options.placement.gathered, args) if options.placement else args
+        def run(inputs: Sequence[Any], key: Any) -> tuple[list[Any], Any]:
+            if mesh := options.placement:
+                inputs, key = [*map(mesh.gathered, inputs)], mesh.gathered(key)
             ctx = options.target.context(Effects(key, no_failure()))
             # Control flow around a host op becomes Python's own.
             with jax.disable_jit(bool(node.subgraphs)), jax.default_device(options.device):
                 results = Evaluator(options.target, ctx).run_node(node, dict(zip(node.inputs, inputs)))
             ctx.raise_failure(ctx.effects.failure)
             # A host function may return its input, or an array that it goes on to change.
-            return [*(self.copy(r) if isinstance(r, np.ndarray | jax.Array) else r for r in results), ctx.effects.key]
+            return [self.copy(r) if isinstance(r, np.ndarray | jax.Array) else r for r in results], ctx.effects.key
 
         return run

@@ -20,7 +20,7 @@ CACHED_SHAPES = 64
 
 
 class Region:
-    """Called like an `Executable`. With a `tuner`, the choices made for the first shape serve the later ones too."""
+    """Called like an `Executable`'s `run`. What a `tuner` chooses for the first shape serves the later ones too."""
 
     def __init__(self, graph: Graph, options: Options, donated: Collection[int], tuner: Tuner | None) -> None:
         self.graph, self.options, self.donated, self._tuner = graph, options, donated, tuner
@@ -28,25 +28,25 @@ class Region:
         self._varying = [index for index, value in enumerate(graph.inputs) if is_dynamic(value.type)]
         self._lock = threading.Lock()
 
-    def __call__(self, *args: Any) -> list[Any]:
-        return self.executable(args).run(*args)
+    def __call__(self, args: Sequence[Any], key: Any) -> tuple[list[Any], Any]:
+        return self.executable(args, key).run(args, key)
 
-    def executable(self, args: Sequence[Any]) -> Executable:
+    def executable(self, args: Sequence[Any], key: Any) -> Executable:
         if not self._varying and self.executables:
             return self.executables[()]
         sizes = tuple([args[i].shape if hasattr(args[i], "shape") else repr(args[i]) for i in self._varying])
         with self._lock:
             if sizes not in self.executables:
-                self.executables[sizes] = self._compile(args)
+                self.executables[sizes] = self._compile(args, key)
                 if len(self.executables) > CACHED_SHAPES:
                     self.executables.popitem(last=False)
             self.executables.move_to_end(sizes)
             return self.executables[sizes]
 
-    def _compile(self, args: Sequence[Any]) -> Executable:
+    def _compile(self, args: Sequence[Any], key: Any) -> Executable:
         try:
             if self._tuner:
-                self.options, self._tuner = self._tuner.tune(self.graph, self.options, args), None
-            return Executable(self.graph, self.options, args, self.donated)
+                self.options, self._tuner = self._tuner.tune(self.graph, self.options, args, key), None
+            return Executable(self.graph, self.options, args, key, self.donated)
         except (jax.errors.JaxRuntimeError, TypeError, ValueError, OverflowError) as error:
             raise ExecutionError(f"XLA cannot compile the program for these inputs: {error}") from error

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from typing import Any
@@ -13,12 +13,14 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from exjax._support.weights import place
 from exjax.lowering.target import Target
-from exjax.passes.pipeline import run_passes
+from exjax.passes.patterns import Var, op
+from exjax.passes.pipeline import check_is_program, run_passes
 from exjax_ir.errors import InputError
-from exjax_ir.graph import DELEGATE, Value
-from exjax_ir.program import CallSpec, InputKind, InputSpec, OutputKind, Program
+from exjax_ir.graph import DELEGATE, Argument, Value
+from exjax_ir.program import InputKind, InputSpec, OutputKind, Program
 from exjax_ir.types import TensorType
 
+_DELEGATE = op(DELEGATE, graph=Var("graph")).named("node")
 DATA_AXIS = "data"
 Rules = Mapping[str, PartitionSpec]
 
@@ -35,9 +37,9 @@ class Placement:
     def replicated(self) -> NamedSharding:
         return NamedSharding(self.mesh, PartitionSpec())
 
-    def sharding(self, value: Value | None, shape: Sequence[int]) -> NamedSharding:
+    def sharding(self, value: Argument, shape: Sequence[int]) -> NamedSharding:
         """`None` stands for the random key or the record of a failure, which every device has."""
-        if value is not None and value.name in self.specs:
+        if isinstance(value, Value) and value.name in self.specs:
             return NamedSharding(self.mesh, self.specs[value.name])
         return self.replicated if value is None else self.batched(shape)
 
@@ -45,26 +47,26 @@ class Placement:
         splits = DATA_AXIS in self.mesh.shape and shape and shape[0] % self.mesh.shape[DATA_AXIS] == 0
         return NamedSharding(self.mesh, PartitionSpec(DATA_AXIS)) if splits else self.replicated
 
-    def abstract(self, values: Sequence[Value | None], arrays: Sequence[Any]) -> list[Any]:
+    def abstract(self, values: Sequence[Argument], arrays: Sequence[Any]) -> list[Any]:
         return [
             None if a is None else jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=self.sharding(value, a.shape))
             for value, a in zip(values, arrays, strict=True)
         ]
 
-    def constrain(self, values: Sequence[Value | None], results: Sequence[Any]) -> list[Any]:
+    def constrain(self, values: Sequence[Argument], results: Sequence[Any]) -> list[Any]:
         return [
             jax.lax.with_sharding_constraint(r, self.sharding(value, r.shape)) if hasattr(r, "shape") else r
             for value, r in zip(values, results, strict=True)
         ]
 
-    def placing(self, compiled: Callable[..., Any], examples: Sequence[Any]) -> Callable[..., Any]:
-        """`compiled`, which first moves each argument that is not where its example is."""
+    def moved(self, arrays: Sequence[Any], examples: Sequence[Any]) -> tuple[Any, ...]:
+        """Each array where its example is."""
 
-        def moved(array: Any, example: Any) -> Any:
+        def move(array: Any, example: Any) -> Any:
             is_there = example is None or getattr(array, "sharding", None) == example.sharding
             return array if is_there else place(array, example.sharding)
 
-        return lambda *arrays: compiled(*map(moved, arrays, examples))
+        return tuple(map(move, arrays, examples))
 
     def gathered(self, value: Any) -> Any:
         """The whole of an array on every device, so that each process can read it."""
@@ -102,21 +104,14 @@ def first_device(mesh: Mesh | None, rules: Rules | None, device: Any) -> jax.Dev
 
 def lower_for_mesh(program: Program, target: Target, mesh: Mesh, rules: Rules) -> tuple[Program, Placement]:
     """Run the passes so that a sharded weight keeps its name and shape, and is never whole on one device."""
-    program = run_passes(program, target, ())
-    sharded = _match(program, mesh, rules)
-    weights = {value: spec for value, spec in _input_specs(program).items() if spec.kind is not InputKind.USER_INPUT}
-    mutated = set(program.mutated(OutputKind.BUFFER_MUTATION))
-    # Passes fold and rearrange only what they take for a weight.
-    hidden = {value: weights[value] for value in sharded if weights[value].name not in mutated}
-    disguised = _with_specs(program, {value: InputSpec(InputKind.USER_INPUT, value.name) for value in hidden}, program)
-    call = replace(CallSpec.flat(list(disguised.user_inputs), 0), result=program.call.result)
-    lowered = _with_specs(run_passes(replace(disguised, call=call), target), hidden, program)
-
+    check_is_program(program)
+    sharded, weights = _match(program, mesh, rules), _input_specs(program)
+    lowered = run_passes(program, replace(target, kept=frozenset(weights[value].name for value in sharded)))
     held = lowered.inputs(InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
     specs = {value.name: sharded.get(value, PartitionSpec()) for value in held.values()}
     for spec, value in zip(lowered.graph_signature.output_specs, lowered.graph.outputs):
-        if spec.kind is OutputKind.BUFFER_MUTATION and spec.target and value.node and value.node.op == DELEGATE:
-            inner = value.node.args["graph"].outputs[value.node.outputs.index(value)]
+        if spec.kind is OutputKind.BUFFER_MUTATION and spec.target and (found := _DELEGATE.match(value)):
+            inner = found["graph"].outputs[found["node"].outputs.index(value)]
             specs[inner.name] = specs[held[spec.target].name]
     # Kernels state no shardings, which explicit axes would demand of them.
     automatic = Mesh(mesh.devices, mesh.axis_names, (AxisType.Auto,) * len(mesh.axis_names))
@@ -125,15 +120,6 @@ def lower_for_mesh(program: Program, target: Target, mesh: Mesh, rules: Rules) -
 
 def _input_specs(program: Program) -> dict[Value, InputSpec]:
     return dict(zip(program.graph.inputs, program.graph_signature.input_specs))
-
-
-def _with_specs(program: Program, specs: Mapping[Value, InputSpec], original: Program) -> Program:
-    """`program` with other specs for some inputs, and with the call and any weights that it lacks from `original`."""
-    input_specs = tuple(specs.get(value, spec) for value, spec in _input_specs(program).items())
-    known = {**original.weights, **program.weights}
-    weights = {spec.name: known[spec.name] for spec in input_specs if spec.kind is not InputKind.USER_INPUT}
-    signature = replace(program.graph_signature, input_specs=input_specs)
-    return replace(program, graph_signature=signature, weights=weights, call=original.call)
 
 
 def _match(program: Program, mesh: Mesh, rules: Rules) -> dict[Value, PartitionSpec]:

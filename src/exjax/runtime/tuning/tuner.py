@@ -29,6 +29,9 @@ from exjax_ir.errors import ExjaxError, InputError
 from exjax_ir.graph import Graph, Node, map_args
 from exjax_kernels.dtypes import is_inexact
 
+# A graph's inputs, and the random key.
+Call = tuple[Sequence[Any], Any]
+
 DEFAULT_SECONDS = 60.0
 # A candidate must beat the default by this factor, or noise would decide.
 _MARGIN = 0.97
@@ -47,7 +50,7 @@ class Tuner:
             raise InputError(f"tune= must be True, False or a budget in seconds, not {tune!r}")
         return cls(DEFAULT_SECONDS if tune is True else tune) if tune else None
 
-    def tune(self, graph: Graph, options: Options, args: Sequence[Any]) -> Options:
+    def tune(self, graph: Graph, options: Options, args: Sequence[Any], key: Any) -> Options:
         path = cache_directory() / "tuning" / f"{_fingerprint(graph, options, args)}.json"
         with contextlib.suppress(OSError, ValueError, TypeError, KeyError, RecursionError):
             saved = json.loads(path.read_bytes())
@@ -55,7 +58,7 @@ class Tuner:
                 return _choosing(replace(options, flags=saved["flags"]), dict(saved["variants"]))
         self._deadline = time.monotonic() + self._left
         try:
-            best = self._search(graph, options, args)
+            best = self._search(graph, options, (args, key))
         except ExjaxError:  # the inputs break one of the program's checks, so there is nothing to time
             return options
         finally:
@@ -67,38 +70,38 @@ class Tuner:
                     file.write(json.dumps({"flags": best.flags, "variants": best.target.variants}).encode())
         return best
 
-    def _search(self, graph: Graph, options: Options, args: Sequence[Any]) -> Options:
+    def _search(self, graph: Graph, options: Options, call: Call) -> Options:
         platform = options.target.platform
         names = dict.fromkeys([xla_flags.default(graph, platform), *xla_flags.candidates(platform)])
-        best, executable = self._fastest(graph, [replace(options, flags=name) for name in names], args, "Tuning XLA")
+        best, executable = self._fastest(graph, [replace(options, flags=name) for name in names], call, "Tuning XLA")
         variants: dict[str, str] = {}
         for nodes in progress(_alike(executable, best), "Tuning kernels"):
             if time.monotonic() < self._deadline:
                 part, operands = extract(nodes[:1], nodes[0].outputs)
                 inputs = [jax.device_put(made_up(executable.examples[v]), options.sharding) for v in operands]
                 trials = [_choosing(best, {nodes[0].name: k.variant}) for k in best.target.candidates(nodes[0])]
-                if (winner := self._fastest(part, trials, [*inputs, None])[0]) is not trials[0]:
+                if (winner := self._fastest(part, trials, (inputs, None))[0]) is not trials[0]:
                     variants |= {node.name: winner.target.variants[nodes[0].name] for node in nodes}
         # A kernel that wins alone may lose where it keeps XLA from fusing.
-        return self._fastest(graph, [best, _choosing(best, variants)], args, "Confirming")[0] if variants else best
+        return self._fastest(graph, [best, _choosing(best, variants)], call, "Confirming")[0] if variants else best
 
     def _fastest(
-        self, graph: Graph, trials: Sequence[Options], args: Sequence[Any], description: str = ""
+        self, graph: Graph, trials: Sequence[Options], call: Call, description: str = ""
     ) -> tuple[Options, Executable]:
         """The first trial is the reference, for both the answer and the time."""
-        executables = {0: Executable(graph, trials[0], args)}
-        expected = executables[0].run(*args)
+        executables = {0: Executable(graph, trials[0], *call)}
+        expected = executables[0].run(*call)[0]
         for index in progress(range(1, len(trials)), description):
             if time.monotonic() < self._deadline:
                 with contextlib.suppress(ExjaxError, jax.errors.JaxRuntimeError):
-                    executable = Executable(graph, trials[index], args)
-                    if all(map(_agrees, executable.run(*args), expected)):
+                    executable = Executable(graph, trials[index], *call)
+                    if all(map(_agrees, executable.run(*call)[0], expected)):
                         executables[index] = executable
         times: dict[int, list[float]] = defaultdict(list)
         for _ in range(_ROUNDS):
             if len(executables) > 1 and time.monotonic() < self._deadline:
                 for index, executable in executables.items():
-                    times[index] += _time(executable, args)
+                    times[index] += _time(executable, call)
         best = min(times, key=lambda i: statistics.median(times[i]) * (1 if i else _MARGIN), default=0)
         return trials[best], executables[best]
 
@@ -116,11 +119,11 @@ def _alike(executable: Executable, options: Options) -> list[list[Node]]:
     return list(groups.values())
 
 
-def _time(executable: Executable, args: Sequence[Any]) -> list[float]:
+def _time(executable: Executable, call: Call) -> list[float]:
     times: list[float] = []
     while len(times) < 2 or (sum(times) < _ROUND_SECONDS and len(times) < _ROUND_CALLS):
         start = time.perf_counter()
-        jax.block_until_ready(executable.run(*args))
+        jax.block_until_ready(executable.run(*call))
         times.append(time.perf_counter() - start)
     return times
 

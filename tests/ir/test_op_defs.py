@@ -1,0 +1,47 @@
+import pytest
+
+from exjax.kernels import default_registry
+from exjax_ir.op_def import listed, op_def
+from exjax_ir.schema import op_names
+from exjax_ir.traits import MEMBERS, ROLES, Trait
+
+
+@pytest.mark.parametrize("names", [*MEMBERS.values(), *ROLES.values()], ids=map(str, [*MEMBERS, *ROLES]))
+def test_every_listed_op_exists(names):
+    stems = {name.rpartition(".")[0] for name in op_names()}
+    assert [name for name in listed(names) if name not in stems and op_def(name).is_custom] == []
+
+
+def test_every_kernel_of_ours_is_for_a_defined_op():
+    custom = {name for name in default_registry.names() if op_def(name).is_custom}
+    # These are PyTorch's and transformers' own custom ops, which a file declares.
+    assert {name.partition(".")[0] for name in custom - {"exjax.running_statistics.default"}} == {
+        "torch_nn",
+        "transformers",
+    }
+
+
+def test_roles_name_arguments_of_their_op():
+    for definition in map(op_def, default_registry.names()):
+        if roles := definition.roles:
+            assert {roles.activation, roles.weight, roles.bias} - {None} <= definition.schema.parameters.keys()
+
+
+@pytest.mark.parametrize(
+    ("op", "trait", "holds"),
+    [
+        ("aten.conv_transpose2d.input", Trait.CONVOLUTION, True),
+        ("aten.convolution_backward.default", Trait.CONVOLUTION, False),
+        ("mine.convolution.default", Trait.CONVOLUTION, False),
+        ("exjax.quantized_linear", Trait.PRODUCT, True),
+        ("aten.upsample_linear1d.vec", Trait.PRODUCT, False),
+        ("aten.add.Tensor", Trait.POINTWISE, True),
+        ("aten.add_.Tensor", Trait.MUTATING, True),
+        ("aten.slice.Tensor", Trait.VIEW, True),
+        ("aten.rand.default", Trait.RANDOM, True),
+        ("aten.where.default", Trait.HOST, True),
+        ("aten.where.self", Trait.HOST, False),
+    ],
+)
+def test_traits_do_not_follow_from_spelling(op, trait, holds):
+    assert op_def(op).has(trait) == holds
