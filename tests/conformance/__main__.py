@@ -6,8 +6,9 @@ import subprocess
 import sys
 import zlib
 
-from tests.conformance.modes import MODES, case_for, has_checks, recorded
+from tests.conformance.modes import DRAWN_SAMPLES, EVERY_SAMPLE, MODES, case_for, has_checks, recorded
 from tests.conformance.results import code_digest, complaint, run_and_store, stored_result
+from tests.conformance.store import CACHE
 from tests.conformance.summary import left_out, summary, update_docs
 
 CHECKS_BETWEEN_CLEARING_CACHES = 100
@@ -18,13 +19,16 @@ def parse_arguments():
     parser.add_argument("command", choices=COMMANDS)
     parser.add_argument("names", nargs="*", help="OpInfo names, or regular expressions that match them whole")
     parser.add_argument("--mode", "--dtype", dest="modes", type=_modes, default=MODES, help=",".join(MODES))
+    parser.add_argument("--every-sample", action="store_true", help="not only the few that are drawn for each case")
     parser.add_argument("--uses", action="append", help="only cases that hold this op: aten.add, or aten.add.Tensor")
     parser.add_argument("--failed", action="store_true", help="only what failed last time")
     parser.add_argument("--again", action="store_true", help="also what is up to date")
     parser.add_argument("--shard", default="0/1", help="K/N: only the K-th of N parts, from 0")
     parser.add_argument("--jobs", type=int, default=2, help="how many shards `all` runs at once")
     parser.add_argument("--verbose", "-v", action="store_true", help="print tracebacks")
-    return parser.parse_intermixed_args()
+    options = parser.parse_intermixed_args()
+    options.root = EVERY_SAMPLE if options.every_sample else DRAWN_SAMPLES
+    return options
 
 
 def _modes(text):
@@ -43,25 +47,30 @@ def selected_cases(mode, options):
     def uses(case):
         return any(re.fullmatch(rf"({wanted})(\.\w+)?", op) for wanted in options.uses for op in case.info["ops"])
 
-    return [case for case in recorded(mode) if is_selected(case.name, options) and (not options.uses or uses(case))]
+    cases = recorded(mode, options.root)
+    return [case for case in cases if is_selected(case.name, options) and (not options.uses or uses(case))]
 
 
 def record_command(options):
     from tests.conformance.exporting import prepare_process
-    from tests.conformance.record import OPERATORS, is_supported, record
+    from tests.conformance.record import OPERATORS, is_supported, needs_recording, record
 
     prepare_process()
-    cases = [case_for(name, mode) for mode in options.modes for name in OPERATORS if is_selected(name, options)]
+    names = [name for name in OPERATORS if is_selected(name, options)]
+    cases = [case_for(name, mode, options.root) for mode in options.modes for name in names]
     for case in dict.fromkeys(cases):
-        if is_supported(case) and (options.again or not case.is_recorded):
+        if is_supported(case) and (options.again or needs_recording(case)):
             record(case)
 
 
 def check_command(options):
     import jax
 
-    from tests.conformance.check import check
+    from tests.conformance.check import check_bundle
 
+    # XLA's compiler takes two thirds of the time, and many programs recur, between modes and between runs.
+    jax.config.update("jax_compilation_cache_dir", str(CACHE / "conformance" / "xla"))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     jobs = [(case, mode) for mode in options.modes for case in selected_cases(mode, options) if has_checks(case, mode)]
     if options.failed:
         jobs = [job for job in jobs if stored_result(*job) and complaint(*job, stored_result(*job))]
@@ -69,7 +78,7 @@ def check_command(options):
     for number, (case, mode) in enumerate(jobs, 1):
         result = stored_result(case, mode)
         if options.again or options.verbose or not result or result.code != code_digest():
-            result = run_and_store(check, case, mode, options.verbose)
+            result = run_and_store(check_bundle, case, mode, options.verbose)
         if line := complaint(case, mode, result):
             failures += 1
             print(line, flush=True)
@@ -80,7 +89,7 @@ def check_command(options):
 
 
 def summary_command(options):
-    print(summary(options.modes))
+    print(summary(options.modes, options.root))
 
 
 def failures_command(options):
@@ -104,7 +113,7 @@ def slice_command(options):
 def all_command(options):
     def fails_in_shards(stage):
         command = [sys.executable, "-m", "tests.conformance", stage, *options.names, "--mode", ",".join(options.modes)]
-        command += ["--again"] * options.again
+        command += ["--again"] * options.again + ["--every-sample"] * options.every_sample
         shards = [subprocess.Popen([*command, "--shard", f"{k}/{options.jobs}"]) for k in range(options.jobs)]
         return sum(shard.wait() != 0 for shard in shards) > 0
 
@@ -121,7 +130,7 @@ COMMANDS = {
     "failures": failures_command,
     "left-out": left_out_command,
     "slice": slice_command,
-    "docs": lambda _: update_docs(),
+    "docs": lambda options: update_docs(options.root),
 }
 
 if __name__ == "__main__":

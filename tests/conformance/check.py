@@ -10,8 +10,10 @@ import numpy as np
 import exjax
 from tests.conformance.ambiguity import RESOLVERS
 from tests.conformance.compare import MismatchError, compare_types, compare_values, require
+from tests.conformance.kernels_run import kernels_run
+from tests.conformance.results import bundles_of, status_of
 from tests.conformance.tolerances import Tolerance, tolerance
-from tests.conformance.watch import watch_kernels
+from tests.conformance.weights import input_choices, with_weights
 
 
 class Sample:
@@ -42,19 +44,31 @@ class Sample:
 
 
 def check(case, mode):
-    """Return if every sample agrees with PyTorch. Raise `MismatchError`, or whatever exjax raises, if not."""
+    """Return the kernels that ran, if every sample agrees. Raise `MismatchError`, or whatever exjax raises, if not."""
+    return {kernel for bundle in bundles_of(case, mode) for kernel in check_bundle(case, mode, bundle)}
+
+
+def check_bundle(case, mode, bundle):
     arrays = case.arrays()
-    samples = [Sample(case, description, arrays) for description in case.info["samples"]]
-    program = exjax.load(case.program)
+    samples = [Sample(case, sample, arrays) for sample in case.info["samples"] if sample["index"] in bundle]
+    try:
+        with kernels_run() as kernels:
+            _check_program(case.bundle(bundle), samples, mode)
+    except exjax.ExjaxError as error:
+        # Where the export's own assertions stop a program, its values must still be right.
+        if status_of(error) == "refused" and (path := case.bundle(bundle, assertions=False)).exists():
+            _check_program(path, samples, mode)
+        raise
+    return kernels
+
+
+def _check_program(path, samples, mode):
+    program = exjax.load(path)
     if mode == "gradient":
         _check_gradients(program, samples)
         return
-    with watch_kernels() as seen:
-        _check_forward(program, samples, mode)
-    # An in-place op keeps the dtype of the tensor that it writes, whatever its functional kernel gives.
-    in_place = tuple(op.partition("_.")[0] + "." for op in case.info["ops"] if "_." in op)
-    for op, message in seen.wrong_dtypes.items():
-        require(op.startswith(in_place), message)
+    for input_positions in input_choices(samples[0].case, mode):
+        _check_forward(program, samples, mode, input_positions)
 
 
 def _split(values, groups):
@@ -64,9 +78,13 @@ def _split(values, groups):
     return [list(itertools.islice(values, len(group))) for group in groups]
 
 
-def _check_forward(program, samples, mode):
+def _check_forward(program, samples, mode, input_positions):
     inputs = [[x.copy() for x in sample.inputs] for sample in samples]
-    outputs = exjax.compile(program)(*itertools.chain(*inputs))
+    arguments = list(itertools.chain(*inputs))
+    if input_positions is not None:
+        is_weight = [i not in input_positions for sample in samples for i in range(len(sample.inputs))]
+        program, arguments = with_weights(program, arguments, is_weight)
+    outputs = exjax.compile(program)(*arguments)
     for sample, given, results in zip(samples, inputs, _split(outputs, [s.outputs for s in samples]), strict=True):
         with sample.named_in_errors():
             _compare_sample(sample, given, results, mode)

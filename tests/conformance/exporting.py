@@ -21,17 +21,26 @@ def prepare_process():
     gc.set_threshold(100_000)
 
 
-def export(module, args, kwargs, case):
-    """Save `module` as the case's `.pt2` file, and return the ops that the file holds."""
+def export(module, args, kwargs, case, path):
+    """Save `module` as a `.pt2` file in the case's form, and return the ops that the file holds."""
     with contextlib.redirect_stderr(io.StringIO()):  # a failed export prints its partial graph
         program = torch.export.export(module, tuple(copy(x) for x in args), kwargs)
         if case.form == "decomposed":
             program = program.run_decompositions()
     case.folder.mkdir(parents=True, exist_ok=True)
-    torch.export.save(program, case.program)
+    torch.export.save(program, path)
     graphs = [m.graph for m in program.graph_module.modules() if isinstance(m, torch.fx.GraphModule)]
     targets = {node.target for graph in graphs for node in graph.nodes if node.op == "call_function"}
     return sorted({_op_name(target) for target in targets} - {"_operator.getitem"})
+
+
+def save_without_assertions(source, destination):
+    """Copy a `.pt2` file, less what the export asserts about sizes that depend on data."""
+    program = torch.export.load(source)
+    for node in program.graph.find_nodes(op="call_function", target=torch.ops.aten._assert_scalar.default):
+        program.graph.erase_node(node)
+    program.graph.eliminate_dead_code()
+    torch.export.save(program, destination)
 
 
 def _op_name(target):

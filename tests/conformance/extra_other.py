@@ -1,6 +1,7 @@
 """Samples for the other overloads that have a kernel, and that no sample of PyTorch's database reaches."""
 
 import torch
+import torch.nn.functional as F
 
 from tests.conformance.own_samples import IDS, aten
 from tests.conformance.own_samples import operator_with as extra
@@ -32,6 +33,23 @@ def _grouped(t):
 
 def _complex(op):
     return lambda x, *args: op(torch.view_as_complex(x), *args)
+
+
+def _after_a_convolution(x, weight, vector):
+    """Only there is a tensor channels-last, and each of these ops has a kernel of its own for that."""
+    y = F.conv2d(x, weight)
+    filters = [("nearest", False), ("nearest-exact", False), ("lanczos", True)]
+    filters += [(mode, antialias) for mode in ("bilinear", "bicubic") for antialias in (False, True)]
+    return [
+        *(F.interpolate(y, (4, 9), mode=mode, antialias=antialias) for mode, antialias in filters),
+        F.adaptive_avg_pool2d(y, (2, 3)),
+        F.avg_pool2d(y, 3, 2, 1),
+        F.max_pool2d(y, 3, 2, 1),
+        F.pad(y, (1, 0, 2, 1), value=0.5),
+        F.batch_norm(y, vector, vector.exp(), vector, vector),
+        F.group_norm(y, 2, vector, vector),
+        *aten.native_group_norm(y.contiguous(), vector, vector, 2, 4, 35, 2, 1e-5),
+    ]
 
 
 CALLS = {
@@ -94,6 +112,7 @@ CALLS = {
     "sigmoid_backward.default": lambda t: [(t(5), t(5))],
     "silu_backward.default": lambda t: [(t(5), t(5))],
     "tanh_backward.default": lambda t: [(t(5), t(5))],
+    "tensor_split.indices": lambda t: [(t(5, 4), [1, 3]), (t(5, 4), [3, 1, -1], 1)],
     "threshold_backward.default": lambda t: [(t(5), t(5), 0.5)],
     "vander.default": lambda t: [(t(4),), (t(4), 3, True)],
     "view.dtype": lambda t: [(t(2, 3), torch.int32), (t(2, 3), torch.uint8), (t(3, 2), torch.int64)],
@@ -108,6 +127,7 @@ OTHER_OVERLOADS = [
         lambda t: [(t(2, 3, 4), t(3), t(3), t(3), t(3).exp(), 0.1, 1e-5)],
         _first_result(aten._batch_norm_no_update.default),
     ),
+    extra("aten.conv2d.channels_last", lambda t: [(t(2, 3, 7, 5), t(4, 3, 1, 1), t(4))], _after_a_convolution),
     extra("aten.log_sigmoid_forward.default", lambda t: [(t(5),)], _first_result(aten.log_sigmoid_forward.default)),
     extra("aten.imag.default", lambda t: [(t(3, 2),)], _complex(aten.imag.default)),
     extra("aten.istft.default", lambda t: [(t(5, 6, 2), 8, 2, 8, t(8).exp())], _complex(aten.istft.default)),

@@ -13,12 +13,14 @@ from torch.testing._internal.common_device_type import precisionOverride, tolera
 from torch.testing._internal.opinfo.core import DecorateInfo
 from torch.utils import _pytree as pytree
 
-from tests.conformance.exporting import copy, describe, export, to_numpy
+from tests.conformance.exporting import copy, describe, export, save_without_assertions, to_numpy
 from tests.conformance.extra_core import CORE_OVERLOADS
 from tests.conformance.extra_other import OTHER_OVERLOADS
+from tests.conformance.modes import EVERY_SAMPLE, SAMPLES_DRAWN
 from tests.conformance.own_samples import aliases_of
+from tests.conformance.results import has_known_failure
 
-SAMPLES_PER_CASE = 5
+SAMPLES_PER_BUNDLE = 20
 OPERATORS = {op.full_name: op for op in [*database.op_db, *CORE_OVERLOADS, *OTHER_OVERLOADS]}
 OPERATORS |= {name: alias for op in database.op_db for name, alias in aliases_of(op)}
 UNINITIALISED = {"empty", "empty_like", "empty_permuted", "empty_strided", "new_empty", "new_empty_strided"}
@@ -71,53 +73,80 @@ def is_supported(case):
     return getattr(torch, case.dtype) in OPERATORS[case.name].supported_dtypes("cpu")
 
 
-def choose_samples(name, dtype):
-    op = OPERATORS[name]
-    seed = zlib.crc32(f"{name} {dtype}".encode())
+def needs_recording(case):
+    return not case.is_recorded or any(len(bundle) > _bundle_size(case) for bundle in case.info["bundles"])
+
+
+def _bundle_size(case):
+    """A refusal stops a whole program, so where one is expected, no other sample may share that program."""
+    return 1 if has_known_failure(case) else SAMPLES_PER_BUNDLE
+
+
+def choose_samples(case):
+    """Return the samples to record, and how many the operator has."""
+    op = OPERATORS[case.name]
+    seed = zlib.crc32(f"{case.name} {case.dtype}".encode())
     torch.manual_seed(seed)
     np.random.seed(seed)
     random.seed(seed)
-    every = list(op.sample_inputs_func(op, "cpu", getattr(torch, dtype), False))
-    chosen = sorted(random.Random(seed).sample(range(len(every)), min(SAMPLES_PER_CASE, len(every))))
-    return [Sample(op, i, *pytree.tree_flatten(((every[i].input, *every[i].args), every[i].kwargs))) for i in chosen]
+    every = list(op.sample_inputs_func(op, "cpu", getattr(torch, case.dtype), False))
+    chosen = range(len(every))
+    if case.root != EVERY_SAMPLE:
+        chosen = sorted(random.Random(seed).sample(chosen, min(SAMPLES_DRAWN, len(every))))
+    calls = {i: ((every[i].input, *every[i].args), every[i].kwargs) for i in chosen}
+    return [Sample(op, i, *pytree.tree_flatten(call)) for i, call in calls.items()], len(every)
 
 
 # OpInfos hide randomness by reseeding around the call, and we need to see it.
 @mock.patch.object(database, "wrapper_set_seed", lambda op, *args, **kwargs: op(*args, **kwargs))
 def record(case):
-    samples = choose_samples(case.name, case.dtype)
+    op = OPERATORS[case.name]
+    samples, available = choose_samples(case)
+    is_differentiable = case.dtype == "float32" and op.supports_autograd
     left_out, eager = {}, {}
     for sample in samples:
         try:
-            eager[sample.index] = _run_eagerly(sample, with_gradients=case.dtype == "float32")
+            eager[sample.index] = _run_eagerly(sample, with_gradients=is_differentiable)
         except Exception as error:
             left_out[sample.index] = f"eager PyTorch fails: {describe(error)}"
-    samples, ops = _export_what_torch_can([s for s in samples if s.index in eager], case, left_out)
+    samples, size = [sample for sample in samples if sample.index in eager], _bundle_size(case)
+    exports = [_export_what_torch_can(samples[i : i + size], case, left_out) for i in range(0, len(samples), size)]
+    for indices, ops in exports:
+        if has_known_failure(case) and "aten._assert_scalar.default" in ops:
+            save_without_assertions(case.bundle(indices), case.bundle(indices, assertions=False))
+    bundles = [indices for indices, _ in exports if indices]
+    recorded = [index for bundle in bundles for index in bundle]
     info = {
-        "ops": ops,
-        "samples": [eager[sample.index][0] for sample in samples],
-        "left_out": left_out,
-        "tolerances": _stated_tolerances(OPERATORS[case.name]),
+        "ops": sorted({name for _, ops in exports for name in ops}),
+        "base": op.name,
+        "available": available,
+        "is_differentiable": is_differentiable,
+        "bundles": bundles,
+        "samples": [eager[index][0] for index in recorded],
+        "left_out": {str(index): reason for index, reason in left_out.items()},
+        "tolerances": _stated_tolerances(op),
     }
     case.folder.mkdir(parents=True, exist_ok=True)
-    case.save(info, {f"{s.index}.{key}": array for s in samples for key, array in eager[s.index][1].items()})
+    case.save(info, {f"{index}.{key}": array for index in recorded for key, array in eager[index][1].items()})
 
 
 def _export_what_torch_can(samples, case, left_out):
+    """Return the indices of the samples that the program holds, and its ops."""
+
     def attempt(samples):
-        return export(Bundle(samples), [x for sample in samples for x in sample.inputs], {}, case)
+        indices, inputs = [sample.index for sample in samples], [x for sample in samples for x in sample.inputs]
+        return indices, export(Bundle(samples), inputs, {}, case, case.bundle(indices)) if samples else []
 
     try:
-        return samples, attempt(samples) if samples else []
+        return attempt(samples)
     except Exception:
         for sample in samples:
             try:
                 attempt([sample])
             except Exception as error:
                 left_out[sample.index] = f"torch cannot export it: {describe(error)}"
-    samples = [sample for sample in samples if sample.index not in left_out]
-    case.program.unlink(missing_ok=True)
-    return samples, attempt(samples) if samples else []
+            case.bundle([sample.index]).unlink(missing_ok=True)
+    return attempt([sample for sample in samples if sample.index not in left_out])
 
 
 def _run_eagerly(sample, with_gradients):
@@ -137,8 +166,9 @@ def _run_eagerly(sample, with_gradients):
     for i, (before, after) in enumerate(zip(sample.inputs, inputs, strict=True)):
         if after._version != versions[i] or to_numpy(before).tobytes() != to_numpy(after).tobytes():
             tensors[f"written.{i}"] = after
-    if with_gradients and sample.op.supports_autograd and not undefined:
-        tensors |= _gradients(sample, outputs)
+    missing_gradients = {}
+    if with_gradients and not undefined:
+        tensors |= _gradients(sample, outputs, missing_gradients)
     description = {
         "index": sample.index,
         "arguments": sample.arguments(),
@@ -147,22 +177,28 @@ def _run_eagerly(sample, with_gradients):
         "scalars": [i for i, y in enumerate(outputs) if not isinstance(y, torch.Tensor)],
         "undefined": undefined,
         "has_gradients": any(key.startswith("gradient") for key in tensors),
+        "missing_gradients": missing_gradients,
     }
     return description, {key: to_numpy(value) for key, value in tensors.items()}
 
 
-def _gradients(sample, outputs):
-    """Seeded cotangents, and the gradient for each input in which PyTorch can differentiate."""
+def _gradients(sample, outputs, missing):
+    """Seeded cotangents, and the gradient of each float input. `missing` gets the reason where PyTorch gives none."""
     cotangents = {j: torch.randn(y.shape, dtype=y.dtype) for j, y in enumerate(outputs) if _is_inexact(y)}
     found = {}
     for i in [i for i, x in enumerate(sample.inputs) if _is_inexact(x)]:
         inputs = [copy(x) for x in sample.inputs]
         variable = inputs[i].requires_grad_()
+        inputs[i] = variable.clone()  # a leaf may not be written in place
         try:
             results = sample(inputs)
             used = [j for j in cotangents if results[j].requires_grad]
+            if not used:
+                missing[i] = "no result has a derivative in it"
+                continue
             (gradient,) = torch.autograd.grad([results[j] for j in used], variable, [cotangents[j] for j in used])
-        except Exception:  # running statistics, class weights and the like have no derivative
+        except Exception as error:
+            missing[i] = describe(error)
             continue
         found |= {f"gradient.{i}": gradient} | {f"cotangent.{j}": cotangents[j] for j in used}
     return found

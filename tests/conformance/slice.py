@@ -1,16 +1,20 @@
-"""The part of the suite that CI runs: few cases that together hold every kernel, and a seeded draw from each mode."""
+"""The part of the suite that CI runs: a cover of the kernel functions, layers with weights, and a seeded draw."""
 
 import random
+import re
+from functools import cache
 from pathlib import Path
 
-from exjax_ir.op_def import find_schema
-from exjax_ir.schema import functional_schema
 from exjax_kernels.registry import default_registry
 from tests.conformance.modes import MODES, has_checks, recorded
-from tests.conformance.results import expected_status
+from tests.conformance.results import expected_status, stored_result
 
 LIST = Path(__file__).with_name("slice.txt")
 DRAWN_PER_MODE = 8
+LAYERS = re.compile(
+    r"matmul|addmm|aten._convolution.default|nn.functional.conv2d.as.conv2d"
+    r"|nn.functional.(linear|conv(_transpose)?.d|(batch|layer|group|rms)_norm|scaled_dot_product_attention)"
+)
 
 
 def read_slice():
@@ -21,27 +25,30 @@ def read_slice():
 def write_slice():
     usable = {m: [c for c in recorded(m) if has_checks(c, m) and expected_status(c, m) == "passed"] for m in MODES}
     chosen = {(m, case.name) for m in MODES for case in random.Random(m).sample(usable[m], DRAWN_PER_MODE)}
-    covered = set()
-    for mode in ("float32", "int64", "float64", "decomposed"):  # the cheapest to record first
-        holds = {case.name: functions_in(case) for case in usable[mode]}
-        while holds[best := max(holds, key=lambda name: len(holds[name] - covered))] - covered:
+    chosen |= {("weights", name) for name in _functions_run(usable["weights"], "weights") if LAYERS.fullmatch(name)}
+    runs = {mode: _functions_run(usable[mode], mode) for mode in MODES}
+    covered = {function for mode, name in chosen if mode == "weights" for function in runs[mode].get(name, ())}
+    for mode in ("float32", "weights", "int64", "float64", "decomposed"):  # the cheapest to record first
+        gives = runs[mode]
+        while gives and gives[best := max(gives, key=lambda name: len(gives[name] - covered))] - covered:
             chosen.add((mode, best))
-            covered |= holds[best]
+            covered |= gives[best]
     lines = ["# Written by `python -m tests.conformance slice`.", *map(" ".join, sorted(chosen))]
     LIST.write_text("\n".join(lines) + "\n")
 
 
-def functions_of(op):
+def _functions_run(cases, mode):
+    """For each case that passed its last check, the functions that the check called."""
+    results = {case.name: stored_result(case, mode) for case in cases}
+    return {name: functions_of(r.kernels) for name, r in results.items() if r and r.status == "passed"}
+
+
+@cache
+def registered_kernels():
+    """By their `repr`, which is how a check reports them."""
+    return {repr(kernel): kernel for op in sorted(default_registry.names()) for kernel in default_registry.kernels(op)}
+
+
+def functions_of(kernels):
     """Overloads and aliases often share one function, and then one case serves them all."""
-    return {kernel.fn for kernel in default_registry.kernels(op)}
-
-
-def functions_in(case):
-    ops = [op.removeprefix("_") for op in case.info["ops"]]  # the file says `_operator.ge`
-    return {fn for op in ops for fn in functions_of(op) or functions_of(_functional(op))}
-
-
-def _functional(op):
-    schema = find_schema(op)
-    functional = schema and functional_schema(schema)
-    return functional.op if functional else op
+    return {registered_kernels()[name].fn for name in kernels if name in registered_kernels()}

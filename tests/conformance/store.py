@@ -34,7 +34,12 @@ class Case:
 
     @property
     def program(self):
+        """A model's program."""
         return self.folder / "program.pt2"
+
+    def bundle(self, indices, assertions=True):
+        """The program that runs these samples of an operator side by side."""
+        return self.folder / f"from_sample_{indices[0]}{'' if assertions else '_without_assertions'}.pt2"
 
     @property
     def is_recorded(self):
@@ -51,6 +56,7 @@ class Case:
         # NumPy's format has no bfloat16: it comes back as two raw bytes, which `arrays` reinterprets.
         np.savez(self.folder / "arrays.npz", **arrays)
         write_json(self.folder / "case.json", info)
+        vars(self).pop("info", None)
 
     def arrays(self):
         with np.load(self.folder / "arrays.npz") as file:

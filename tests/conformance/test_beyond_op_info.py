@@ -8,6 +8,8 @@ import pytest
 import torch
 
 import exjax
+from exjax_ir.op_def import find_schema
+from exjax_kernels.call import call_kernel
 from exjax_kernels.context import Context
 from exjax_kernels.registry import default_registry
 from tests.support import Fn, assert_matches_torch, assert_same
@@ -19,6 +21,11 @@ COMPARISONS = ["eq", "ne", "lt", "le", "gt", "ge"]
 
 def kernel(name):
     return default_registry.get_op_function(name)
+
+
+def call_plain_kernel(op, args):
+    arrays = [jnp.array(x.numpy()) if torch.is_tensor(x) else x for x in args]
+    return call_kernel(default_registry.candidates(op)[0], find_schema(op).bind(arrays, {}), Context())
 
 
 @pytest.mark.parametrize("name", BINARY + COMPARISONS)
@@ -86,6 +93,39 @@ def test_a_failed_factorization_raises():
     assert run(np.zeros((), np.int32)) == 1
     with pytest.raises(exjax.ExecutionError, match="positive definite"):
         run(np.full((), 2, np.int32))
+
+
+def test_quantized_add_of_a_scalar():
+    operands = {"qa": jnp.array([10, 0, 127], "int8"), "a_scale": 0.5, "a_zero_point": 2, "b": 1.5}
+    output = {"out_scale": 0.5, "out_zero_point": -3, "out_quant_min": -128, "out_quant_max": 120}
+    # The sums are 5.5, 0.5 and 64.
+    result = kernel("quantized_decomposed.add.scalar")(**operands, **output, out_dtype=np.dtype("int8"))
+    np.testing.assert_array_equal(result, [8, -2, 120])
+
+
+def test_narrow_from_a_tensor():
+    for start in map(torch.tensor, (1, -3)):
+        args = [torch.randn(3, 4), 1, start, 2]
+        assert_same(call_plain_kernel("aten.narrow.Tensor", args), aten.narrow.Tensor(*args))
+
+
+def test_one_hot_counts_its_own_classes():
+    """torch cannot export this form."""
+    (on_host,) = (kernel for kernel in default_registry.kernels("aten.one_hot.default") if kernel.host)
+    classes = torch.tensor([[3, 0], [1, 1]])
+    np.testing.assert_array_equal(on_host.fn(classes.numpy(), Context()), aten.one_hot(classes))
+
+
+@pytest.mark.parametrize(("name", "flags"), [("convolution", []), ("_convolution", [False] * 4)])
+def test_a_convolution_that_no_pass_has_laid_out(name, flags):
+    args = [torch.randn(2, 4, 6), torch.randn(6, 2, 3), torch.randn(6), [2], [1], [1], False, [0], 2, *flags]
+    assert_same(call_plain_kernel(f"aten.{name}.default", args), getattr(aten, name)(*args))
+
+
+def test_batch_norm_with_update_before_it_is_made_functional():
+    args = [torch.randn(4, 3, 2), torch.randn(3), torch.randn(3), torch.zeros(3), torch.ones(3), 0.1, 1e-5]
+    actual = call_plain_kernel("aten._batch_norm_with_update.default", args)
+    assert_same(actual[:3], aten._batch_norm_with_update(*args)[:3])
 
 
 def test_quantized_add_relu():

@@ -1,27 +1,36 @@
 import inspect
 import re
+from collections import defaultdict
 from dataclasses import replace
-from functools import partial, wraps
+from functools import cache, partial, wraps
 from pathlib import Path
 
 import pytest
-import torch
 
-from exjax import UnsupportedError
+from exjax import ExjaxError, UnsupportedError
 from exjax_ir.op_def import find_schema
 from exjax_ir.schema import functional_schema
 from exjax_kernels.call import call_kernel
 from exjax_kernels.context import Context
 from exjax_kernels.registry import default_registry
-from tests.conformance.check import check
+from tests.conformance.check import check, check_bundle
+from tests.conformance.compare import MismatchError
 from tests.conformance.modes import case_for
-from tests.conformance.slice import functions_in, functions_of, read_slice
+from tests.conformance.results import status_of
+from tests.conformance.slice import functions_of, read_slice, registered_kernels
+from tests.conformance.store import Case
 
-# Tests reach these without spelling their names.
-REACHED_INDIRECTLY = [
+# Kernels that the slice does not run, by the start of their `repr`.
+TESTED_ELSEWHERE = [
     r"exjax\..*",  # no file holds them: importers and passes emit them, and their tests run the result
     r"aten\._assert_tensor_metadata\.default",  # tests/test_compare.py; a pass drops it everywhere else
-    r"higher_order\.map_impl",  # tests/runtime/test_control_flow.py
+    r"aten\.(_?convolution|_batch_norm_with_update)\.default fallback$",  # test_beyond_op_info.py
+    r"aten\.narrow\.Tensor|aten\.one_hot\.default fallback any size",  # test_beyond_op_info.py
+    r"quantized_decomposed\.add\.scalar",  # test_beyond_op_info.py
+    r"aten\.tensor_split\.tensor_indices_or_sections",  # below, without the export's assertions
+    r"aten\.max_pool2d\.default \(u?int8|quantized_decomposed\.add\.default",  # tests/quantization/test_fusion.py
+    r"aten\.scaled_dot_product_attention\.default fallback cudnn",  # tests/passes/test_passes.py, which only lowers it
+    r"higher_order\.(map_impl|cond|while_loop) ",  # tests/runtime/test_control_flow.py
     r"quantized_decomposed\.embedding_.*",  # tests/quantization/test_reference_ops.py
     r"transformers\.grouped_mm_fallback\.default",  # the zoo's mixtures of experts
 ]
@@ -36,23 +45,60 @@ def recording(mode, name):
     return case
 
 
+@cache
+def checked(mode, name):
+    """The kernels that the case ran."""
+    return check(recording(mode, name), mode)
+
+
+@pytest.mark.replay
 @pytest.mark.parametrize(("mode", "name"), read_slice())
 def test_operator_matches_pytorch(mode, name):
-    check(recording(mode, name), mode)
+    checked(mode, name)
 
 
-def test_every_registered_op_is_exercised():
-    """By the slice or, where an OpInfo cannot express it (control flow, sizes), by a test that names it."""
-    in_slice = {fn for job in read_slice() for fn in functions_in(recording(*job))}
+@pytest.mark.parametrize("name", ["masked_select", "tensor_split"])
+def test_values_are_compared_where_the_exports_assertions_refuse(name, monkeypatch):
+    pytest.importorskip("torch")
+    case, outcomes = recording("float32", name), set()
+    arrays = case.arrays()
+    for bundle in case.info["bundles"]:
+        try:
+            check_bundle(case, "float32", bundle)
+            outcomes.add("passed")
+        except ExjaxError as error:
+            outcomes.add(status_of(error))
+    assert outcomes == {"passed", "refused"}
+    monkeypatch.setattr(Case, "arrays", lambda _: {key: x + 1 if "output" in key else x for key, x in arrays.items()})
+    for bundle in case.info["bundles"]:
+        if any(x.size for key, x in arrays.items() if key.startswith(f"{bundle[0]}.output")):
+            with pytest.raises(MismatchError):
+                check_bundle(case, "float32", bundle)
+
+
+def untested_kernels(kernels_run):
+    """Another test that names an op vouches for it only if all its overloads and variants share one function."""
     other_tests = "".join(path.read_text() for path in Path(__file__).parents[1].rglob("test_*.py"))
     words = set(re.findall(r"(?<=[.\"])\w+", other_tests))
-    named = {fn for op in default_registry.names() if op.split(".")[1] in words for fn in functions_of(op)}
-    ops = [op for op in sorted(default_registry.names()) if not re.fullmatch("|".join(REACHED_INDIRECTLY), op)]
-    untested = [op for op in ops if not functions_of(op) & (in_slice | named)]
-    assert not untested, "add samples to extra_other.py, then run `python -m tests.conformance record` and `slice`"
+    functions_by_op = defaultdict(set)
+    for kernel in registered_kernels().values():
+        functions_by_op[tuple(kernel.name.split(".")[:2])].add(kernel.fn)
+    tested = functions_of(kernels_run)
+    tested.update(*(fns for (_, op), fns in functions_by_op.items() if op in words and len(fns) == 1))
+    tested |= functions_of(name for name in registered_kernels() if re.match("|".join(TESTED_ELSEWHERE), name))
+    return [name for name, kernel in registered_kernels().items() if kernel.fn not in tested]
+
+
+def test_every_registered_kernel_is_exercised():
+    """By the slice or, where an OpInfo cannot express it (control flow, sizes), by another test."""
+    pytest.importorskip("torch", reason="only part of the slice is replayed")
+    untested = untested_kernels({kernel for job in read_slice() for kernel in checked(*job)})
+    assert not untested, "add samples to extra_other.py, then run `python -m tests.conformance all` and `slice`"
 
 
 def test_every_core_overload_has_a_kernel():
+    import torch
+
     names = (name.removeprefix("aten::").partition(".") for name in torch._C._dispatch_get_all_op_names())
     packets = [getattr(torch.ops.aten, stem, None) for stem in {*dir(torch.ops.aten), *(stem for stem, _, _ in names)}]
     overloads = [getattr(p, name) for p in packets if hasattr(p, "overloads") for name in p.overloads()]

@@ -22,7 +22,7 @@ DEFAULT = {
     "complex128": Tolerance(1e-7, 1e-7),
 }
 
-_FLOAT32 = "float32 decomposed gradient"
+_FLOAT32 = "float32 decomposed weights constants gradient"
 _CANCELS = "sums of large terms that cancel, so their order shows"
 _CONDITION = "the matrix's condition number magnifies rounding; PyTorch's result is about as far from float64's"
 _HALF_SUMS = "PyTorch rounds partial sums to the half type, and we sum in float32"

@@ -14,7 +14,7 @@ def record(case):
     with torch.no_grad():
         outputs = [y for y in pytree.tree_leaves(module(*args, **kwargs)) if y is not None]
     inputs = [*args, *kwargs.values()]
-    ops = export(module, args, kwargs, case)
+    ops = export(module, args, kwargs, case, case.program)
     arrays = {f"input.{i}": to_numpy(x) for i, x in enumerate(inputs)}
     arrays |= {f"output.{i}": to_numpy(y) for i, y in enumerate(outputs)}
     case.save({"ops": ops, "positional": len(args), "keywords": list(kwargs)}, arrays)
