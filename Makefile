@@ -1,15 +1,21 @@
 PYTHON ?= python3
+NEWEST_PYTHON ?= python3.13
+# test-newest replays one in so many of the recordings that `make test` made; 1 replays them all.
+REPLAY_EVERY ?= 5
 BIN = .venv/bin
 # Options for the target's own command, as in: make bench ARGS="--offline --batch 1"
 ARGS ?=
 
-.PHONY: demo test lint test-slow conformance executorch-suite fuzz bench bench-overheads bench-training bench-quantization bench-op-shapes notebook ops-list schemas
+.PHONY: demo test test-newest lint test-slow conformance executorch-suite fuzz bench bench-overheads bench-training bench-quantization bench-op-shapes notebook ops-list schemas
 
 demo: .venv-demo/installed
 	.venv-demo/bin/python examples/digits/demo.py
 
 test: .venv/installed
 	$(BIN)/pytest -n 2 --dist loadfile -q $(ARGS)
+
+test-newest: .venv-newest/installed
+	.venv-newest/bin/pytest -p tests.without_torch --replay-every $(REPLAY_EVERY) -n 2 -q $(ARGS)
 
 lint: .venv/installed
 	$(BIN)/ruff check .
@@ -21,7 +27,7 @@ test-slow: .venv/installed
 	$(BIN)/pytest -m slow $(ARGS)
 
 conformance: .venv/installed
-	$(BIN)/python -m tests.conformance all
+	$(BIN)/python -m tests.conformance all $(ARGS)
 
 executorch-suite: .venv/installed
 	$(BIN)/python -m tests.backend.suite $(ARGS)
@@ -66,6 +72,13 @@ schemas: .venv/installed
 .venv-demo/installed: pyproject.toml
 	$(PYTHON) -m venv .venv-demo
 	.venv-demo/bin/pip install -q -e .
+	touch $@
+
+# The newest JAX that pyproject.toml admits. Leaving torch out saves gigabytes, and proves that exjax runs without it.
+.venv-newest/installed: pyproject.toml
+	$(NEWEST_PYTHON) -m venv .venv-newest
+	.venv-newest/bin/pip install -q --no-compile "pip>=25.1"
+	.venv-newest/bin/pip install -q --no-compile --upgrade --upgrade-strategy eager -e . --group without-torch
 	touch $@
 
 # torch goes in first and alone, or another package's requirement would pick the newest CUDA build.

@@ -2,23 +2,37 @@
 
 import hashlib
 from importlib.metadata import version
+from importlib.util import find_spec
 from pathlib import Path
 
-from tests.conformance.modes import case_for
+from tests.conformance.modes import case_for, recorded
 from tests.conformance.store import CACHE
 
 MODES = ("float32", "decomposed", "bfloat16", "float16")
 IN_HALF_PRECISION = ("resnet", "vit", "bert", "gpt2", "llama", "whisper")
+_CAN_RECORD = find_spec("torch") is not None
 
-# Named after all that a recording depends on, so that none is ever out of date.
-_SOURCES = "".join(Path(__file__).with_name(name).read_text() for name in ("models.py", "record.py"))
-ROOT = CACHE / "zoo" / hashlib.sha256(f"{_SOURCES}{version('torch')}{version('transformers')}".encode()).hexdigest()[:8]
+
+def _root():
+    """Named after all that a recording depends on, so that none is ever out of date. Without torch, the latest."""
+    sources = b"".join(Path(__file__).with_name(name).read_bytes() for name in ("models.py", "record.py"))
+    folder = CACHE / "zoo" / hashlib.sha256(sources).hexdigest()[:8]
+    if _CAN_RECORD:
+        return folder / f"torch-{version('torch')}-transformers-{version('transformers')}"
+    return max(folder.glob("torch-*"), key=lambda path: path.stat().st_mtime, default=folder)
+
+
+ROOT = _root()
 
 
 def names(mode):
+    if mode.endswith("16"):
+        return IN_HALF_PRECISION
+    if not _CAN_RECORD:
+        return tuple(case.name for case in recorded(mode, ROOT))
     from tests.zoo.models import MODELS
 
-    return IN_HALF_PRECISION if mode.endswith("16") else tuple(MODELS)
+    return tuple(MODELS)
 
 
 def recording(name, mode="float32"):

@@ -165,7 +165,7 @@ def orgqr(self: Array, input2: Array, ctx: Context) -> Array:
 
 
 def _lapack(routine: str, A: np.ndarray, hermitian: bool) -> partial:
-    """XLA has no Bunch-Kaufman factorization, so it comes from SciPy, which JAX depends on."""
+    """XLA has no Bunch-Kaufman factorization, so it comes from SciPy."""
     from scipy.linalg import get_lapack_funcs
 
     family = "he" if hermitian and np.iscomplexobj(A) else "sy"
