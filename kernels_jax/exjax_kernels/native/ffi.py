@@ -1,5 +1,6 @@
 """The layout of XLA's foreign function interface, read from the header that jaxlib ships."""
 
+import contextlib
 import ctypes
 import functools
 import re
@@ -74,24 +75,30 @@ def check() -> None:
     """Compares the header with the XLA that is running, which shows a handler its structs on registering it."""
     if version()[0] != 0:
         raise UnknownInterface(f"XLA's interface has version {version()}")
-    offset("Metadata_Extension", "metadata")
-    seen = {}
+    expected = {name: size(name) for name in ("CallFrame", "Metadata_Extension", "Metadata", "Api")}
+    seen: dict[str, Any] = {}
+
+    def fits(name: str, address: int) -> bool:
+        """Every struct starts with its size. In one of another size, the header's pointers could be anything."""
+        seen[name] = ctypes.c_size_t.from_address(address).value
+        return seen[name] == expected[name]
 
     def probe(address: int) -> None:
         frame = struct("CallFrame").from_address(address)
-        extension = struct("Metadata_Extension").from_address(frame.extension_start)
-        metadata = struct("Metadata").from_address(extension.metadata)
-        metadata.api_version.major_version, metadata.api_version.minor_version = version()
-        api = struct("Api").from_address(frame.api)
-        seen.update(CallFrame=frame.struct_size, Metadata=metadata.struct_size, Api=api.struct_size)
-        seen.update(version=(api.api_version.major_version, api.api_version.minor_version))
+        if not (fits("CallFrame", address) and fits("Metadata_Extension", frame.extension_start)):
+            return
+        metadata = struct("Metadata_Extension").from_address(frame.extension_start).metadata
+        if fits("Metadata", metadata) and fits("Api", frame.api):
+            ours = struct("Metadata").from_address(metadata).api_version
+            theirs = struct("Api").from_address(frame.api).api_version
+            ours.major_version, ours.minor_version = seen["version"] = theirs.major_version, theirs.minor_version
 
     jax.devices("cpu")  # until there is a backend, JAX puts registrations off
     _probes.append(_Handler(probe))
-    register(f"exjax_probe{len(_probes)}", ctypes.cast(_probes[-1], ctypes.c_void_p).value or 0)
-    expected = {name: size(name) for name in ("CallFrame", "Metadata", "Api")} | {"version": version()}
-    if seen != expected:
-        raise UnknownInterface(f"XLA's interface is {seen}, but its header says {expected}")
+    with contextlib.suppress(RuntimeError):  # XLA refuses a probe that gave up, and `seen` says why
+        register(f"exjax_probe{len(_probes)}", ctypes.cast(_probes[-1], ctypes.c_void_p).value or 0)
+    if seen != (header := expected | {"version": version()}):
+        raise UnknownInterface(f"XLA's interface is {seen}, but its header says {header}")
 
 
 def register(name: str, handler: int) -> None:

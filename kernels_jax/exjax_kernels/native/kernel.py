@@ -4,6 +4,7 @@ import abc
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from numbers import Integral
 from typing import Any
 
 from exjax_kernels.native.cpu import Cpu, current
@@ -12,6 +13,7 @@ from exjax_kernels.native.language import Index, Int, Pointer
 Shape = tuple[int, ...]
 
 LINE = 16  # floats in a line of the cache
+_LARGEST_SIZE = 2**31 - 1  # a kernel multiplies two sizes, such as a window and its dilation, in 64 bits
 
 # A thread is worth having for this many vector instructions: a few microseconds.
 _COST_PER_THREAD = 16_000
@@ -56,6 +58,13 @@ class Kernel(abc.ABC):
     @property
     def threads(self) -> int:
         return max(1, min(self.cpu.threads, self.items, self.cost // _COST_PER_THREAD))
+
+
+def check_sizes(what: str, *sizes: Any, least: int = 0, most: int = _LARGEST_SIZE) -> None:
+    """For numbers that come from a model, before any arithmetic on them. A bool or a whole float is not a size."""
+    for size in sizes:
+        if isinstance(size, bool) or not isinstance(size, Integral) or not least <= int(size) <= most:
+            raise ValueError(f"{what} must be integers from {least} to {most}, not {size!r}")
 
 
 def ceil_div(size: int, part: int) -> int:

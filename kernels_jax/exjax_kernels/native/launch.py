@@ -13,15 +13,18 @@ import jax.numpy as jnp
 import numpy as np
 
 from exjax_kernels.native import cpu, ffi
-from exjax_kernels.native.kernel import Kernel
+from exjax_kernels.native.kernel import Kernel, check_sizes
 
 Launcher = Callable[..., Sequence[Any]]
 
+_MOST_FLOATS = 2**46  # more than an address space holds, and far from overflowing an offset
 _lock = threading.RLock()
 
 
 def launch(kernel: Kernel, *arrays: Any) -> list[jax.Array]:
     """The kernel's results. It works eagerly, and under `jit`, `vmap` and `scan`."""
+    for shape in (*kernel.operands, *kernel.results):
+        check_sizes("An array's sizes", *shape, math.prod(shape), most=_MOST_FLOATS)
     given = [(tuple(array.shape), array.dtype) for array in arrays]
     if given != [(tuple(shape), np.float32) for shape in kernel.operands]:
         raise TypeError(f"{type(kernel).__name__} takes float32 arrays of shapes {kernel.operands}, not {given}")
