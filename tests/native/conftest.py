@@ -1,13 +1,8 @@
-import os
-
 import numpy as np
 import pytest
 
 from exjax_kernels.native import launch
-from tests.native.harness import Emulated, Machine, processor
-
-# One of the first three is this machine as it is. The others have the same instructions, in vectors of other shapes.
-TARGETS = os.environ.get("NATIVE_TARGETS", "avx2 avx512 neon").split()
+from tests.native.harness import TARGETS, Emulated, Machine, new_process, processor
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -21,6 +16,12 @@ def machine(request, tmp_path_factory):
     machine = Emulated(folder) if request.param == "qemu" else Machine(processor(request.param), folder)
     yield machine
     machine.close()
+
+
+@pytest.fixture(scope="session")
+def call():
+    with new_process() as call:
+        yield call
 
 
 @pytest.fixture(autouse=True)

@@ -1,11 +1,14 @@
 """Runs the kernels that a function launches in a driver, where a wrong access is a fault."""
 
 import contextlib
+import faulthandler
 import math
+import multiprocessing
 import os
 import signal
 import subprocess
 import sys
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 from unittest import mock
@@ -15,6 +18,8 @@ import numpy as np
 
 from exjax_kernels.native import cpu, jit, launch, runtime
 
+# Shapes of vectors, one of which is this machine's own. `make test-aarch64` has "qemu" in their place.
+TARGETS = os.environ.get("NATIVE_TARGETS", "avx2 avx512 neon").split()
 FOLDER = Path(__file__).parent
 _UNWRITTEN = 0x7FC0DEAD  # a NaN that no arithmetic makes
 _LEFT_OVER = 0x7FC0BAD0, 0x7E000000  # in scratch: a NaN, which sums keep, and a huge number, which maxima keep
@@ -122,8 +127,18 @@ def normal(*shape, seed=0):
     return np.random.default_rng([seed, math.prod(shape)]).standard_normal(shape, np.float32)
 
 
-def in_new_process(function, *arguments, **environment):
-    """Calls a module's function, which fails by raising, in a Python of its own."""
-    code = f"from {function.__module__} import {function.__name__} as function; function(*{arguments!r})"
-    command, root = [sys.executable, "-X", "faulthandler", "-c", code], FOLDER.parent.parent
-    return subprocess.run(command, cwd=root, env=os.environ | environment, capture_output=True, text=True, timeout=600)
+@contextlib.contextmanager
+def new_process():
+    """Gives `call(function, *arguments)`, which runs in another Python. It raises if that one crashes or hangs."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        with mock.patch.dict(os.environ, JAX_PLATFORMS="cpu", PJRT_NPROC="8"):  # XLA's threads, whatever the cores
+            pool.submit(faulthandler.enable).result()
+        yield lambda function, *arguments: pool.submit(_watched, function, *arguments).result()
+
+
+def _watched(function, *arguments):
+    faulthandler.dump_traceback_later(600, exit=True)
+    try:
+        return function(*arguments)
+    finally:
+        faulthandler.cancel_dump_traceback_later()

@@ -1,0 +1,57 @@
+"""One use of each kernel, with enough work for several threads. Each maps a batch to a batch."""
+
+import math
+
+from exjax_kernels.native import normalization, pooling, transposition
+from exjax_kernels.native.attention import attention
+from exjax_kernels.native.convolution import convolution, convolution_packing
+from exjax_kernels.native.depthwise import depthwise, depthwise_packing
+from exjax_kernels.native.elementwise import elementwise
+from exjax_kernels.native.epilogue import Epilogue, Step
+from exjax_kernels.native.geometry import Geometry
+from exjax_kernels.native.linear import Layer, linear, linear_packing
+from exjax_kernels.native.transposed import transposed, transposed_packing
+from tests.native.harness import normal
+
+CHANNELS = 64
+SAMPLE = 24, 28, CHANNELS
+SILU = Epilogue(1, (Step("aten.silu.default", (("self", 0),)),), 1)
+
+
+def weight(*shape):
+    return normal(*shape) / math.sqrt(math.prod(shape[1:]))
+
+
+def dense(x, matrix):
+    packing = linear_packing([matrix.shape])
+    return linear(x, [Layer(len(matrix), [packing.pack(matrix)], [None], SILU)], packing)[0]
+
+
+def sliding(function, choose, shape, stride=1, groups=1):
+    def layer(x):
+        geometry = Geometry((stride, stride), ((1, 1), (1, 1)), (1, 1), groups)
+        packing = choose(shape, geometry)
+        return function(x, packing.pack(weight(*shape)), normal(CHANNELS), shape, geometry, packing, SILU)
+
+    return layer
+
+
+def self_attention(x):
+    heads = x.reshape(len(x), 2, -1, CHANNELS)
+    return attention(heads, heads, heads, is_causal=True)
+
+
+LAYERS = {
+    "linear": lambda x: dense(x, weight(70, CHANNELS)),
+    "convolution": sliding(convolution, convolution_packing, (CHANNELS, CHANNELS, 3, 2), stride=2),
+    "winograd": sliding(convolution, convolution_packing, (CHANNELS, CHANNELS, 3, 3)),
+    "transposed": sliding(transposed, transposed_packing, (CHANNELS, CHANNELS, 3, 3), stride=2),
+    "depthwise": sliding(depthwise, lambda shape, _: depthwise_packing(shape), (CHANNELS, 1, 3, 3), groups=CHANNELS),
+    "attention": self_attention,
+    "layer_norm": lambda x: normalization.layer_norm(x, normal(CHANNELS), None, 1e-5),
+    "group_norm": lambda x: normalization.group_norm(x, 4, None, None, 1e-5),
+    "softmax": normalization.softmax,
+    "max_pool": lambda x: pooling.max_pool(x, (3,), (1,), (1,), (1,), False),
+    "transposition": transposition.to_channels_first,
+    "elementwise": lambda x: elementwise(x, SILU),
+}

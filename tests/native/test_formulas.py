@@ -1,0 +1,56 @@
+"""The epilogue's formulas, over the whole range of float32."""
+
+import math
+
+import numpy as np
+import pytest
+
+from exjax_kernels.native.elementwise import elementwise
+from exjax_kernels.native.epilogue import Epilogue, Step
+from tests.native import references
+from tests.native.examples import BINARY_STEPS, EFFORT, UNARY_STEPS
+
+TINY, HUGE = np.finfo(np.float32).tiny, np.finfo(np.float32).max
+EDGES = np.float32([0.0, -0.0, np.nan, np.inf, -np.inf, 1e30, -1e30, 1e-30, 3, -3, 6, 0.5, -0.5, 88, -88, 100, -100])
+
+
+def apply(machine, step, *inputs):
+    epilogue = Epilogue(len(inputs), (step,), len(inputs))
+    with machine.running():
+        return elementwise(inputs[0], epilogue, inputs[1:]), epilogue
+
+
+def test_each_formula_agrees_with_its_jax_kernel(machine):
+    x = np.concatenate([EDGES, np.linspace(-12, 12, 2001, dtype=np.float32)])
+    pairs = [array.ravel() for array in np.meshgrid(EDGES, EDGES)]
+    for steps, inputs in [(UNARY_STEPS, [x]), (BINARY_STEPS, pairs)]:
+        for step in steps:
+            result, epilogue = apply(machine, step, *inputs)
+            np.testing.assert_allclose(result, references.epilogue(epilogue, *inputs), 2e-6, 2e-6, err_msg=str(step))
+
+
+# Each function in float64, and the most that it may be off, in units in the last place.
+EXACT = {
+    "exp": (np.exp, 2),
+    "sigmoid": (lambda x: 1 / (1 + np.exp(-x)), 3),
+    "tanh": (np.tanh, 6),
+    "erf": (np.vectorize(math.erf), 6),
+}
+
+
+@pytest.mark.parametrize("name", EXACT)
+def test_accuracy(machine, name):
+    """On floats of every exponent, and densely where the functions bend, underflow and overflow."""
+    function, most = EXACT[name]
+    every = np.arange(0, 2**32, 2**32 // (50_021 * EFFORT)).astype(np.uint32).view(np.float32)
+    dense = [np.linspace(-end, end, 25_000 * EFFORT, dtype=np.float32) for end in (9, 105)]
+    x = np.concatenate([every, *dense, EDGES, np.float32([TINY, HUGE, -HUGE, 88.72283, 88.72284])])
+    result, _ = apply(machine, Step(f"aten.{name}.default", (("self", 0),)), x)
+    exact = function(x.astype(np.float64))
+    rounded = exact.astype(np.float32)
+    finite = np.isfinite(rounded)
+    np.testing.assert_array_equal(result[~finite], rounded[~finite])
+    # Results may be flushed to zero near the smallest normal float, as they are in XLA.
+    units = (np.maximum(abs(result - exact) - 2 * TINY, 0) / np.spacing(abs(rounded)))[finite]
+    assert units.max() <= most, f"at {x[finite][units.argmax()]}"
+    assert name == "exp" or np.nanmax(abs(result)) == 1

@@ -1,0 +1,91 @@
+"""A processor or a JAX that the kernels do not know gives a reason, not a crash."""
+
+import contextlib
+import functools
+import re
+import tempfile
+from pathlib import Path
+from unittest import mock
+
+import jax
+import llvmlite.binding as llvm
+import pytest
+
+from exjax_kernels.native import cpu, ffi, launch, runtime
+
+HEADER = "xla/ffi/api/c_api.h"
+
+
+@contextlib.contextmanager
+def uncached():
+    with contextlib.ExitStack() as stack:
+        for module, name in [(ffi, "_header"), (ffi, "struct"), (runtime, "dispatcher"), (launch, "why_unavailable")]:
+            stack.enter_context(mock.patch.object(module, name, functools.cache(getattr(module, name).__wrapped__)))
+        yield
+
+
+def reason_with_header(pattern, replacement):
+    """As if jaxlib shipped another header, or none, than the one that its XLA was built with."""
+    text, count = re.subn(pattern, replacement or "", Path(jax.ffi.include_dir(), HEADER).read_text(), count=1)
+    assert count
+    with tempfile.TemporaryDirectory() as folder, mock.patch.object(jax.ffi, "include_dir", lambda: folder), uncached():
+        if replacement is not None:
+            Path(folder, HEADER).parent.mkdir(parents=True)
+            Path(folder, HEADER).write_text(text)
+        return launch.why_unavailable()
+
+
+@pytest.mark.parametrize(
+    ("pattern", "replacement", "reason"),
+    [
+        ("^", None, "No such file"),
+        (r"(define XLA_FFI_API_MAJOR) \d+", r"\1 1", "has version"),
+        (r"(define XLA_FFI_API_MINOR) \d+", r"\1 999", "version"),
+        (r"(define XLA_FFI_API_MINOR) \d+", r"\1 0", "version"),
+        (r"(struct XLA_FFI_Api \{[^}]*XLA_FFI_Api_Version api_version;)", r"\1 int64_t more;", "header says"),
+        (r"(struct XLA_FFI_CallFrame \{[^}]*XLA_FFI_Args args;)", r"\1 int64_t more;", "header says"),
+        (r"(struct XLA_FFI_CallFrame \{\s*size_t struct_size;)", r"\1 int64_t more;", "header says"),
+        (r"(struct XLA_FFI_Metadata \{\s*size_t struct_size;)", r"\1 int64_t more;", "header says"),
+        (r"struct XLA_FFI_CallFrame \{", "struct XLA_FFI_Frame {", "lacks"),
+        (r"(struct XLA_FFI_Buffer \{[^}]*void\*) data;", r"\1 address;", "lacks data"),
+    ],
+    ids=["none", "major", "newer", "older", "api", "frame", "frame's start", "metadata", "type", "field"],
+)
+def test_an_unknown_interface_gives_a_reason(call, pattern, replacement, reason):
+    assert reason in call(reason_with_header, pattern, replacement)
+
+
+def describe(monkeypatch, triple, features, flags=""):
+    monkeypatch.setenv("XLA_FLAGS", flags)
+    monkeypatch.setattr(llvm, "get_process_triple", lambda: f"{triple}-unknown-linux-gnu")
+    monkeypatch.setattr(llvm, "get_host_cpu_features", lambda: llvm.FeatureMap(dict.fromkeys(features.split(), True)))
+    return cpu.host.__wrapped__()
+
+
+AVX512 = "avx2 fma avx512f avx512vl avx512dq avx512bw"
+
+
+@pytest.mark.parametrize(
+    ("triple", "features", "flags", "lanes"),
+    [
+        ("x86_64", AVX512, "", 16),
+        ("x86_64", AVX512, "--xla_cpu_max_isa=AVX2", 8),
+        ("x86_64", "avx2 fma avx512f", "", 8),
+        ("aarch64", "", "", 4),
+    ],
+)
+def test_the_processor_sets_the_vectors(monkeypatch, triple, features, flags, lanes):
+    host = describe(monkeypatch, triple, features, flags)
+    assert (host.lanes, "+avx512" in host.features) == (lanes, lanes == 16)
+
+
+@pytest.mark.parametrize(
+    ("triple", "features", "flags", "reason"),
+    [
+        ("riscv64", "", "", "architecture"),
+        ("x86_64", "avx2", "", "lacks AVX2 and FMA"),
+        ("x86_64", AVX512, "--xla_cpu_max_isa=AVX", "rules them out"),
+    ],
+)
+def test_an_unknown_processor_gives_a_reason(monkeypatch, triple, features, flags, reason):
+    assert reason in describe(monkeypatch, triple, features, flags)
