@@ -8,7 +8,7 @@ from functools import cache, lru_cache
 from typing import TypeVar
 
 from exjax_ir.errors import SpecViolationError
-from exjax_ir.schema import Schema, op_names, parse_schema, torch_schema
+from exjax_ir.schema import Schema, op_names, overloads, parse_schema, torch_schema
 from exjax_ir.traits import MEMBERS, NAMESPACES, OPERATORS, OWN_SCHEMAS, ROLES, Roles, Trait
 
 Label = TypeVar("Label")
@@ -66,6 +66,12 @@ def check_not_misspelled(op: str) -> None:
 def unknown_op(op: str) -> SpecViolationError:
     near = difflib.get_close_matches(op, [*op_names(), *_own_schemas()])
     return SpecViolationError(f"{op} is not a known op" + (f"; near names are {', '.join(near)}" if near else ""))
+
+
+def ops_with(trait: Trait) -> list[str]:
+    """The functional ops that `traits` lists for it."""
+    names = (op for name in listed(MEMBERS[trait]) for op in (name, *overloads(name)))
+    return [op for op in names if op_def(op).has(trait) and not op_def(op).has(Trait.MUTATING)]
 
 
 def listed(names: str) -> list[str]:

@@ -128,6 +128,10 @@ def op_names() -> list[str]:
     return [f"{name}.{overload}" for name, overloads in _table().items() for overload in overloads]
 
 
+def overloads(name: str) -> list[str]:
+    return [f"{name}.{overload}" for overload in _table().get(name, {})]
+
+
 @cache
 def _parsed(line: str) -> Schema:
     text, _, tags = line.partition("  # ")

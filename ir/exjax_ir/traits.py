@@ -17,6 +17,7 @@ class Trait(enum.Enum):
     HOST = "needs its operands' values on the host, mostly since they decide its result's size"
     MUTATING = "writes to an operand"
 
+    FUSED = "gives what its `graph` does on its `operands`"
     ALONG_DIM = "knows an axis only through its argument `dim`"
     RESHAPE = "gives the elements of `self` another shape, in their order"
     PERMUTE = "puts the dims of `self` in another order"
@@ -65,6 +66,9 @@ OWN_SCHEMAS = (
     "higher_order::executorch_call_delegate(Graph graph, Any[] operands) -> Any[]",
     "shape::dim() -> SymInt",
     "shape::tie_product_equal(SymInt[] lhs, SymInt[] rhs) -> ()",
+    "exjax::linear(Graph graph, Tensor[] operands) -> Tensor[]",
+    "exjax::convolution(Graph graph, Tensor[] operands) -> Tensor",
+    "exjax::group_norm(Graph graph, Tensor[] operands) -> Tensor",
     "exjax::reorder(Tensor self) -> Tensor",
     "exjax::positions(Tensor self) -> Tensor",
     "exjax::write_detached(Tensor self, Tensor value) -> Tensor",
@@ -115,6 +119,7 @@ MEMBERS = {
         "_unique _unique2 unique_dim unique_consecutive unique_dim_consecutive tensor_split.tensor_indices_or_sections "
         "_pack_padded_sequence _pad_packed_sequence linalg_ldl_factor linalg_ldl_factor_ex linalg_ldl_solve"
     ),
+    Trait.FUSED: "exjax::linear exjax::convolution exjax::group_norm",
     Trait.ALONG_DIM: "cat.default slice.Tensor chunk split.Tensor split_with_sizes mean.dim sum.dim_IntList amax",
     Trait.RESHAPE: (
         "view.default view_copy.default _unsafe_view reshape flatten.using_ints unflatten.int "

@@ -12,6 +12,7 @@ from exjax_ir.op_def import find_schema, unknown_op
 from exjax_ir.printer import format_node
 from exjax_ir.program import InputKind, OutputKind, Program, Tree
 from exjax_ir.schema import functional_schema
+from exjax_ir.traits import Trait
 from exjax_ir.types import TensorType
 
 Verifier = Callable[[Program], None]
@@ -102,8 +103,8 @@ def verify_node(node: Node) -> None:
             raise SpecViolationError(f"{node.op} must have the arguments {', '.join(schema.parameters)}")
         if not _has_sane_counts(node):
             raise SpecViolationError(f"{node.op} has a size past the limit, or the wrong number of results")
-    if node.op == DELEGATE and not _fits_its_graph(node):
-        raise SpecViolationError("a delegate must have the inputs and outputs of its graph")
+    if (node.op == DELEGATE or node.has(Trait.FUSED)) and not _fits_its_graph(node):
+        raise SpecViolationError("a delegate or a fused node must have the inputs and outputs of its graph")
     for value in node.outputs:
         verify_value(value)
 

@@ -1,10 +1,13 @@
 """What a kernel may need of the machine, beyond its platform. Each is looked for only when a kernel asks."""
 
 import functools
+import warnings
 from collections.abc import Callable
 
 import jax
 import numpy as np
+
+from exjax_kernels.native.launch import why_unavailable
 
 
 @functools.cache
@@ -19,7 +22,15 @@ def compute_capability() -> float:
     return float(device.compute_capability) if "nvidia" in device.device_kind.lower() else 0
 
 
+@functools.cache
+def runs_native_code() -> bool:
+    if reason := why_unavailable():
+        warnings.warn(f"exjax's native kernels are off, and XLA's serve in their place: {reason}", stacklevel=1)
+    return not reason
+
+
 FEATURES: dict[str, Callable[[], bool]] = {
+    "native": runs_native_code,
     "vnni": has_vnni,
     "ampere": lambda: compute_capability() >= 8,
 }

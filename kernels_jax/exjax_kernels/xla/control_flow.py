@@ -1,4 +1,4 @@
-"""Branches and loops. A nested graph arrives as a function from its inputs to the list of its outputs."""
+"""Branches, loops and fused nodes. A nested graph arrives as a function from its inputs to the list of its outputs."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -7,7 +7,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from exjax_ir.graph import Node
+from exjax_ir.op_def import ops_with
 from exjax_ir.shape.sizes import symbols_of
+from exjax_ir.traits import Trait
 from exjax_ir.types import TensorType
 from exjax_kernels.context import Context
 from exjax_kernels.registry import kernel
@@ -18,6 +20,11 @@ Values = Sequence[Any]
 
 def _truth(predicate: Any) -> Array:
     return jnp.asarray(predicate).reshape(()) != 0
+
+
+@kernel(*ops_with(Trait.FUSED))
+def fused(graph: Body, operands: Values) -> Values:
+    return graph(*operands)
 
 
 @kernel("higher_order.cond")

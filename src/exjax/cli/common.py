@@ -22,7 +22,12 @@ def add_compile_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", help="such as cpu or cuda:1; by default JAX's own choice")
     parser.add_argument("--precision", default="highest", help="highest (the default), tf32 or bfloat16")
     parser.add_argument("--tune", action="store_true", help="time the candidate kernels, and keep the fastest")
+    add_native_argument(parser)
     parser.add_argument("--no-cache", action="store_true", help="do not keep compiled code between runs")
+
+
+def add_native_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--no-native", action="store_true", help="leave every op to XLA, without exjax's CPU kernels")
 
 
 def load(args: argparse.Namespace) -> exjax.Program:
@@ -35,7 +40,9 @@ def compile(program: exjax.Program, args: argparse.Namespace) -> exjax.CompiledP
         if not jax.config.jax_compilation_cache_dir:  # type: ignore[attr-defined]
             jax.config.update("jax_compilation_cache_dir", str(cache_directory() / "xla"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-    return exjax.compile(program, device=args.device, precision=args.precision, tune=args.tune)
+    return exjax.compile(
+        program, device=args.device, precision=args.precision, tune=args.tune, native=not args.no_native
+    )
 
 
 def positive(text: str) -> int:

@@ -2,6 +2,7 @@
 
 import argparse
 from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
 
 import jax
@@ -12,14 +13,16 @@ from exjax.frontends.files import methods
 from exjax.lowering.target import Target
 from exjax.passes.pipeline import run_passes
 from exjax_ir.errors import UnsupportedError
-from exjax_ir.graph import DELEGATE
+from exjax_ir.graph import DELEGATE, Graph
 from exjax_ir.program import InputKind, OutputKind, Program
+from exjax_ir.traits import Trait
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     common.add_model_arguments(parser)
     parser.add_argument("--graph", action="store_true", help="also print the lowered graph")
     parser.add_argument("--html", type=Path, metavar="PAGE", help="write the graph as a page")
+    common.add_native_argument(parser)
 
 
 def main(args: argparse.Namespace) -> None:
@@ -29,7 +32,7 @@ def main(args: argparse.Namespace) -> None:
     _print_interface(program)
     counts = Counter(node.op for node in program.graph.walk() if node.op != DELEGATE)
     common.print_table(f"Ops ({counts.total()})", [(count, op) for op, count in counts.most_common()])
-    target = Target(platform=jax.default_backend())
+    target = Target.of(None, jax.default_backend(), native=not args.no_native)
     try:
         program = run_passes(program, target)
     except UnsupportedError as error:
@@ -67,9 +70,19 @@ def _print_interface(program: Program) -> None:
 
 
 def _print_lowering(program: Program, target: Target) -> None:
-    nodes = [node for node in program.graph.walk() if node.op != DELEGATE]
-    common.print_table(f"Kernels for {target.platform}", [(node.name, target.kernel(node)) for node in nodes])
+    common.print_table(f"Kernels for {target.platform}", _kernels(program.graph, target))
     delegates = [node for node in program.graph.nodes if node.op == DELEGATE]
     rows = [(node.name, f"{len(node.args['graph'].nodes)} nodes") for node in delegates]
     outside = [("between them", f"{count} nodes") for count in [len(program.graph.nodes) - len(delegates)] if count]
     common.print_table(f"Delegates: {len(delegates)}", rows + outside)
+
+
+def _kernels(graph: Graph, target: Target) -> Iterator[tuple[str, str]]:
+    for node in graph.nodes:
+        if node.has(Trait.FUSED):
+            yield node.name, f"{target.kernel(node)}: {', '.join(inner.op for inner in node.args['graph'].nodes)}"
+            continue
+        if node.op != DELEGATE:
+            yield node.name, str(target.kernel(node))
+        for inner in node.subgraphs:
+            yield from _kernels(inner, target)

@@ -37,15 +37,19 @@ class Target:
     variants: Mapping[str, str] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, registry: Registry | None, platform: str, precision: str = "highest", **options: Any) -> Target:
+    def of(
+        cls, registry: Registry | None, platform: str, precision: str = "highest", native: bool = True, **options: Any
+    ) -> Target:
         """A user's kernels come first, and ours serve the rest."""
         if not isinstance(registry, Registry | None):
             raise InputError(f"registry= must be an exjax.kernels.Registry, not {type(registry).__name__}")
         name = "highest" if precision in (None, "float32") else precision
         if not isinstance(name, str) or name not in _PRECISIONS:
             raise InputError(f"precision must be one of {', '.join(_PRECISIONS)}, not {precision!r}")
+        if not isinstance(native, bool):
+            raise InputError(f"native= must be True or False, not {native!r}")
         layered = registry.over(default_registry) if registry and registry is not default_registry else default_registry
-        return cls(layered, platform, name, **options)
+        return cls(layered, platform, name, without=frozenset(() if native else ["native"]), **options)
 
     @property
     def is_trainable(self) -> bool:
@@ -55,9 +59,14 @@ class Target:
         return Context(self.platform, _PRECISIONS[self.precision], effects or Effects())
 
     def _suitable(self, node: Node, key: KernelKey) -> Iterator[Kernel]:
-        for kernel in self.registry.candidates(node.op, key, node, self.platform):
-            if self.needs in kernel.abilities and self.without.isdisjoint(kernel.features) and kernel.runs_here():
-                yield kernel
+        return filter(self._can_use, self.registry.candidates(node.op, key, node, self.platform))
+
+    def _can_use(self, kernel: Kernel) -> bool:
+        return self.needs in kernel.abilities and self.without.isdisjoint(kernel.features) and kernel.runs_here()
+
+    def specializes(self, op: str) -> bool:
+        """Whether the op has a kernel made for this platform, so that it pays to fuse nodes into it."""
+        return any(self.platform in kernel.platforms and self._can_use(kernel) for kernel in self.registry.kernels(op))
 
     def select(self, node: Node) -> Kernel | None:
         return next(self._suitable(node, KernelKey.of(node)), None)
@@ -89,6 +98,10 @@ class Target:
         """Whether a user's kernel serves the node. Passes leave it as it is, or that kernel would not be called."""
         kernel = self.select(node) if self.registry is not default_registry else None
         return kernel is not None and not is_ours(kernel)
+
+    def may_be_overridden(self, node: Node) -> bool:
+        """Whether a user's kernel might serve the node once its operands are laid out."""
+        return self.registry is not default_registry and not all(map(is_ours, self.in_any_layout(node)))
 
     def needs_host(self, node: Node) -> bool:
         nested = any(self.needs_host(inner) for graph in node.subgraphs for inner in graph.nodes)

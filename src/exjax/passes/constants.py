@@ -28,15 +28,7 @@ _QUICK_OPTIONS = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ 
 
 
 def fold_constants(program: Program, target: Target) -> Program:
-    if target.is_trainable:  # the caller's jit folds what it can, with or without 64-bit types
-        return program
-    graph, weights = program.graph, foldable_weights(program, target)
-    constant = set(weights)
-    foldable: dict[Node, None] = {}
-    for node in graph.nodes:
-        if constant.issuperset(node.inputs) and _worth_folding(node, target):
-            foldable[node] = None
-            constant.update(node.outputs)
+    graph, weights, foldable = program.graph, foldable_weights(program, target), foldable_nodes(program, target)
     needed = {*values_in(graph.outputs), *(v for node in graph.nodes if node not in foldable for v in node.inputs)}
 
     compiled: dict[Any, Callable[..., list[Any]]] = {}
@@ -53,6 +45,16 @@ def fold_constants(program: Program, target: Target) -> Program:
     kept = [node for node in graph.nodes if node not in foldable]
     rebuilt = relink([*graph.inputs, *inputs.values()], kept, graph.outputs, inputs)
     return remove_dead_code(with_graph(program, rebuilt, {inputs[v]: array for v, array in folded.items()}), target)
+
+
+def foldable_nodes(program: Program, target: Target) -> dict[Node, None]:
+    """In their order. For training there are none: the caller's `jit` folds what it can, with or without x64."""
+    constant, foldable = set(foldable_weights(program, target)), dict[Node, None]()
+    for node in () if target.is_trainable else program.graph.nodes:
+        if constant.issuperset(node.inputs) and _worth_folding(node, target):
+            foldable[node] = None
+            constant.update(node.outputs)
+    return foldable
 
 
 def _worth_folding(node: Node, target: Target) -> bool:

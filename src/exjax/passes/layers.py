@@ -5,21 +5,8 @@ from typing import NamedTuple
 
 from exjax.passes.patterns import Pattern, Var, op
 from exjax_ir.graph import Node, Value
-from exjax_ir.layout import Order
 from exjax_ir.traits import Trait
-
-
-def permutation(node: Node) -> Order:
-    """Where each dim of a permuting op's result comes from."""
-    rank, args = node.output.tensor.rank, node.args
-    dims = list(range(rank))
-    if "dims" in args:
-        return tuple(dim % rank for dim in args["dims"])
-    if node.op == "aten.numpy_T.default" or rank < 2:
-        return tuple(reversed(dims))
-    first, second = args.get("dim0", -2), args.get("dim1", -1)
-    dims[first], dims[second] = dims[second], dims[first]
-    return tuple(dims)
+from exjax_kernels.xla.shape.views import permutation
 
 
 def _adds_like_tensors(node: Node) -> bool:

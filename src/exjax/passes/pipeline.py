@@ -11,9 +11,13 @@ from exjax.passes.canonicalize.items import keep_items_on_device
 from exjax.passes.constants import fold_constants
 from exjax.passes.fuse.attention import group_queries
 from exjax.passes.fuse.batch_norm import fold_batch_norm
+from exjax.passes.fuse.epilogues import fuse_epilogues
+from exjax.passes.fuse.linear import gather_linear_layers
 from exjax.passes.fuse.precision import lower_precision
 from exjax.passes.fuse.quantized import fuse_quantized
+from exjax.passes.fuse.rms_norm import gather_rms_norms
 from exjax.passes.layout.assign import assign_layouts
+from exjax.passes.layout.tied import share_packed_tables
 from exjax.passes.partition import partition
 from exjax_ir.errors import ExjaxError, InputError, PassError, SpecViolationError
 from exjax_ir.program import Program
@@ -41,8 +45,12 @@ PIPELINE: tuple[Pass, ...] = (
     fold_batch_norm,
     group_queries,
     lower_precision,
+    gather_linear_layers,
+    gather_rms_norms,
     remove_dead_code,
+    fuse_epilogues,
     assign_layouts,
+    share_packed_tables,
     fold_constants,
     partition,
 )

@@ -21,7 +21,7 @@ from exjax_ir.types import TensorType
 Replacement = Value | Sequence[Argument] | None
 # Gets the rewriter and a node whose arguments are values of the new graph; in `Rules`, also the pattern's named parts.
 Rule = Callable[..., Replacement]
-_REORDER = op("exjax.reorder", self=Var("source"))
+REORDER = op("exjax.reorder", self=Var("source"))
 
 
 class Rules:
@@ -79,7 +79,7 @@ class Rewriter(GraphBuilder):
         type = value.tensor.with_layout(layout)
         if type == value.type:
             return value
-        if earlier := _REORDER.match(value, self):
+        if earlier := REORDER.match(value, self):
             return self.reorder(earlier["source"], layout)
         if (value, type) not in self._reordered:
             self._reordered[value, type] = self.add("exjax.reorder", type, self=value)
@@ -108,7 +108,7 @@ class Rewriter(GraphBuilder):
         for old in graph.nodes:
             args = map_args(new.__getitem__, old.args)
             for name, argument in args.items():
-                if isinstance(argument, Graph):
+                if isinstance(argument, Graph) and not old.has(Trait.FUSED):
                     args[name] = Rewriter(self.rule, self.target, {}).copy(argument)
             node, self.source = replace(old, args=args), old.source
             self._uses.update({value: uses[before] for before, value in zip(old.outputs, node.outputs)})

@@ -39,18 +39,20 @@ def compile(
     registry: Registry | None = None,
     mesh: jax.sharding.Mesh | None = None,
     rules: Rules | None = None,
+    native: bool = True,
 ) -> CompiledProgram:
     """Run the passes and place the weights. XLA compiles for each input shape at its first call, or in `warm_up`.
 
     `tune` times the candidate kernels and XLA's options, for a minute or for that many seconds at most.
     `registry` holds kernels for custom ops, and ones that take the place of ours. On a `mesh` the batch is split
     over the axis "data", and `rules` maps patterns of weights' names, such as "*.query.weight", to `PartitionSpec`s.
+    `native=False` leaves every op to XLA, without exjax's own CPU kernels.
     """
     if mesh is not None or rules is not None:
         device = first_device(mesh, rules, device)
     chosen = find_device(device)
     needs = Ability.NONE if mesh is None else Ability.SHARD
-    options = Options(Target.of(registry, chosen.platform, precision, needs=needs), chosen)
+    options = Options(Target.of(registry, chosen.platform, precision, native, needs=needs), chosen)
     tuner = Tuner.of(tune)
     with jax.enable_x64(True), jax.default_device(chosen):
         if mesh is not None:

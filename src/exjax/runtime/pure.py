@@ -34,6 +34,7 @@ def to_jax(
     registry: Registry | None = None,
     platform: str | None = None,
     trainable: bool = True,
+    native: bool = True,
 ) -> tuple[Callable[..., tuple[Any, Arrays]], Arrays, Arrays]:
     """Returns `apply, params, state`, for `out, state = apply(params, state, *args, **kwargs)`.
 
@@ -42,8 +43,9 @@ def to_jax(
 
     With `trainable=False` the program is folded, fused and packed as `compile` runs it, and has no gradient. `params`
     then holds every weight that is never written, in its kernel's own form, and `state` the others.
+    `native` is `compile`'s.
     """
-    target = _target(registry, platform or jax.default_backend(), precision, trainable)
+    target = _target(registry, platform or jax.default_backend(), precision, trainable, native)
     lowered = run_passes(program, target)
     check_pure(lowered.graph, target)
     if trainable:
@@ -82,6 +84,8 @@ def to_jax(
             else weight(spec.name, value.tensor)
             for spec, value in zip(signature.input_specs, graph.inputs)
         ]
+        if not trainable:
+            inputs = [_no_gradient(x) if isinstance(x, jax.core.Tracer) else x for x in inputs]
         key = _key(state) if draws else None
         outputs, key = run_with_automatic_axes(run, lowered, inputs, key)
         new_state = {**state, **{name: output for name, output in zip(targets, outputs) if name}}
@@ -92,14 +96,24 @@ def to_jax(
     return apply, params, state
 
 
-def _target(registry: Registry | None, platform: str, precision: str, trainable: bool) -> Target:
+@jax.custom_jvp
+def _no_gradient(array: jax.Array) -> jax.Array:
+    return array
+
+
+@_no_gradient.defjvp
+def _refuse_gradient(primals: Any, tangents: Any) -> Any:
+    raise UnsupportedError("a function from to_jax(trainable=False) has no gradient; leave trainable=True")
+
+
+def _target(registry: Registry | None, platform: str, precision: str, trainable: bool, native: bool) -> Target:
     """Kernels know a platform by the name that its devices give, which is "gpu" for every vendor's."""
     if platform not in ("cpu", "gpu", "cuda", "rocm", "tpu", jax.default_backend()):
         raise InputError(f"a platform is one of cpu, cuda, rocm and tpu, not {platform!r}")
     if not isinstance(trainable, bool):
         raise InputError(f"trainable= must be True or False, not {trainable!r}")
     platform, needs = "gpu" if platform in ("cuda", "rocm") else platform, Ability.ALL if trainable else Ability.BATCH
-    return Target.of(registry, platform, precision, needs=needs, delegates=False)
+    return Target.of(registry, platform, precision, native, needs=needs, delegates=False)
 
 
 def check_pure(graph: Graph, target: Target) -> None:

@@ -28,7 +28,7 @@ def _scale_gradient_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Arr
     return x, jnp.where(scale == 0, 0, tangents[0] * cast(scale, x.dtype))
 
 
-def _rows(indices: Array, size: int, ctx: Context) -> Array:
+def table_rows(indices: Array, size: int, ctx: Context) -> Array:
     return checked(indices, size, ctx, what="an embedding table of size")
 
 
@@ -48,7 +48,7 @@ def embedding(
     scale_grad_by_freq: bool = False,
     sparse: bool = False,
 ) -> Array:
-    rows = _rows(indices, weight.shape[0], ctx)
+    rows = table_rows(indices, weight.shape[0], ctx)
     result = take_rows(weight, rows)
     if is_inexact(weight.dtype) and (padding_idx >= 0 or scale_grad_by_freq):
         return _scale_gradient(result, _gradient_scale(rows, weight.shape[0], padding_idx, scale_grad_by_freq))
@@ -59,7 +59,7 @@ def embedding(
 def embedding_dense_backward(
     grad_output: Array, indices: Array, num_weights: int, padding_idx: int, scale_grad_by_freq: bool, ctx: Context
 ) -> Array:
-    rows, grad = _rows(indices, num_weights, ctx), widen(grad_output)
+    rows, grad = table_rows(indices, num_weights, ctx), widen(grad_output)
     scale = _gradient_scale(rows, num_weights, padding_idx, scale_grad_by_freq)
     table = jnp.zeros((num_weights, grad.shape[-1]), grad.dtype)
     return cast(combine(table, (rows,), jnp.where(scale == 0, 0, grad * scale), "sum"), grad_output.dtype)

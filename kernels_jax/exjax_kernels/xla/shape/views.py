@@ -10,6 +10,8 @@ import numpy as np
 from jax import Array, lax
 
 from exjax_ir.errors import UnsupportedError
+from exjax_ir.graph import Node
+from exjax_ir.layout import Order
 from exjax_kernels.context import Context
 from exjax_kernels.registry import kernel
 
@@ -221,3 +223,16 @@ for _name, _fn in (_OF_ONE_TENSOR | _AT_LEAST).items():
     kernel(f"aten.{_name}.default")(_of_one(_fn))
 for _name, _fn in _AT_LEAST.items():
     kernel(f"aten.{_name}.Sequence")(_of_each(_fn))
+
+
+def permutation(node: Node) -> Order:
+    """Where each dim of a permuting op's result comes from."""
+    rank, args = node.output.tensor.rank, node.args
+    dims = list(range(rank))
+    if "dims" in args:
+        return tuple(dim % rank for dim in args["dims"])
+    if node.op == "aten.numpy_T.default" or rank < 2:
+        return tuple(reversed(dims))
+    first, second = args.get("dim0", -2), args.get("dim1", -1)
+    dims[first], dims[second] = dims[second], dims[first]
+    return tuple(dims)

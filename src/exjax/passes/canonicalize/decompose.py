@@ -18,11 +18,11 @@ def decompose(program: Program, target: Target) -> Program:
     return rewrite(program, target, rules)
 
 
-def _first_alone(b: Rewriter, node: Node, op: str, **args: Argument) -> Sequence[Argument] | None:
+def _first_alone(b: Rewriter, node: Node, op: str, /, **args: Argument) -> Sequence[Argument] | None:
     """`op` in the place of a node whose other results are unused."""
     if any(b.uses(value) for value in node.outputs[1:]):
         return None
-    return [b.add(op, node.output.type, **{**node.args, **args}), *[None] * (len(node.outputs) - 1)]
+    return [b.add(op, node.output.type, **args), *[None] * (len(node.outputs) - 1)]
 
 
 @rules.on(op(Trait.COPY, self=Var("source")))
@@ -51,12 +51,23 @@ def _convolution(b: Rewriter, node: Node, input: Value, weight: Value) -> Value 
 
 @rules.on(op("aten._native_batch_norm_legit_no_training.default"), op("aten.native_batch_norm.default", training=False))
 def _batch_norm(b: Rewriter, node: Node) -> Sequence[Argument] | None:
-    return _first_alone(b, node, "aten.batch_norm.default", training=False, cudnn_enabled=False)
+    return _first_alone(b, node, "aten.batch_norm.default", **{**node.args, "training": False}, cudnn_enabled=False)
+
+
+@rules.on(op("aten.native_layer_norm.default"))
+def _layer_norm(b: Rewriter, node: Node) -> Sequence[Argument] | None:
+    return _first_alone(b, node, "aten.layer_norm.default", **node.args)
+
+
+@rules.on(op("aten.native_group_norm.default"))
+def _group_norm(b: Rewriter, node: Node) -> Sequence[Argument] | None:
+    args = {name: node.args[name] for name in ("input", "weight", "bias", "eps")}
+    return _first_alone(b, node, "aten.group_norm.default", num_groups=node.args["group"], **args)
 
 
 @rules.on(op("aten.max_pool2d_with_indices.default"))
 def _max_pool(b: Rewriter, node: Node) -> Sequence[Argument] | None:
-    return _first_alone(b, node, "aten.max_pool2d.default")
+    return _first_alone(b, node, "aten.max_pool2d.default", **node.args)
 
 
 @rules.on(

@@ -1,0 +1,19 @@
+"""The native kernels as the registry knows them: which nodes each serves, and in which layouts."""
+
+from collections.abc import Callable
+
+from exjax_ir.graph import Node
+from exjax_ir.layout import Order
+from exjax_kernels.registry import Ability, Declared, Function, kernel
+
+
+def native(
+    *ops: str, layout: Callable[[Node], Declared], condition: Callable[[Node], bool] | None = None
+) -> Callable[[Function], Function]:
+    """XLA cannot see into a call of native code, so it can only repeat it for `vmap`."""
+    needs = {"platforms": ["cpu"], "features": ["native"], "abilities": Ability.BATCH}
+    return kernel(*ops, variant="native", layout=layout, condition=condition, **needs)
+
+
+def channels_last(rank: int) -> Order:
+    return 0, *range(2, rank), 1

@@ -1,0 +1,151 @@
+"""Kernels for fused nodes. The graph of one has layers, and after them pointwise ops, which become the epilogue."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from exjax_ir.graph import Graph, Node, Value, values_in
+from exjax_ir.layout import Layout, Order, convert
+from exjax_ir.traits import Trait
+from exjax_kernels.context import Context
+from exjax_kernels.native.bindings import channels_last, native
+from exjax_kernels.native.convolution import convolution, convolution_packing
+from exjax_kernels.native.depthwise import depthwise, depthwise_packing
+from exjax_kernels.native.epilogue import Epilogue
+from exjax_kernels.native.geometry import Geometry
+from exjax_kernels.native.linear import Layer, linear, linear_packing
+from exjax_kernels.native.normalization import group_norm
+from exjax_kernels.native.packing import Panels
+from exjax_kernels.native.transposed import transposed, transposed_packing
+from exjax_kernels.registry import Declared
+from exjax_kernels.xla.nn.convolution import per_dim
+
+# An image has too few channels to fill a vector, so a first layer reads it as it comes.
+_IMAGE_CHANNELS = 4
+
+
+class Result(NamedTuple):
+    """One result of a fused node: an epilogue of its layers' results, and then of `extras`."""
+
+    layers: list[Node]
+    epilogue: Epilogue
+    extras: list[Value]
+
+
+def _results(node: Node) -> list[Result]:
+    graph = node.args["graph"]
+    return [_result(graph, output) for output in values_in(graph.outputs)]
+
+
+def _result(graph: Graph, output: Value) -> Result:
+    needed, steps = {output}, list[Node]()
+    for node in reversed(graph.nodes):
+        if node.output in needed and node.has(Trait.POINTWISE):
+            needed.update(node.inputs)
+            steps.insert(0, node)
+    layers = [node for node in graph.nodes if node.output in needed and node not in steps]
+    extras = [value for value in graph.inputs if value in needed]
+    inputs = (*(layer.output for layer in layers), *extras)
+    return Result(layers, Epilogue.of(Graph(inputs, tuple(steps), (output,))), extras)
+
+
+def _declare(node: Node, layouts: Mapping[Value, Layout], order: Order) -> Declared:
+    """`layouts` is by the inputs of the node's graph. Its extras are in the results' order."""
+    extras = {extra: order for result in _results(node) for extra in result.extras}
+    return {"operands": [{**extras, **layouts}.get(value, ()) for value in node.args["graph"].inputs]}, order
+
+
+def _arrays(ctx: Context, operands: Sequence[Array]) -> tuple[Node, dict[Value | None, Any]]:
+    assert ctx.node
+    return ctx.node, {None: None, **dict(zip(ctx.node.args["graph"].inputs, operands))}
+
+
+def _in_order(extra: Array, order: Order) -> Array:
+    """One of a lower rank has no such order yet."""
+    return (
+        extra
+        if extra.ndim == len(order)
+        else convert(jnp.expand_dims(extra, range(len(order) - extra.ndim)), (), order)
+    )
+
+
+def _linear_packing(results: Sequence[Result]) -> Panels:
+    shapes = [layer.args["weight"].tensor.shape for result in results for layer in result.layers]
+    return linear_packing(shapes, gated=len(results[0].layers) > 1)
+
+
+def _linear_layout(node: Node) -> Declared:
+    packing = _linear_packing(results := _results(node))
+    return _declare(node, {layer.args["weight"]: packing for result in results for layer in result.layers}, ())
+
+
+@native("exjax.linear", layout=_linear_layout)
+def fused_linear(graph: Any, operands: Sequence[Array], ctx: Context) -> list[Array]:
+    node, arrays = _arrays(ctx, operands)
+    results = _results(node)
+
+    def as_layer(result: Result) -> Layer:
+        weights, biases = ([arrays[layer.args[role]] for layer in result.layers] for role in ("weight", "bias"))
+        columns = result.layers[0].args["weight"].tensor.shape[0]
+        return Layer(columns, weights, biases, result.epilogue, [arrays[extra] for extra in result.extras])
+
+    return linear(arrays[results[0].layers[0].args["input"]], [*map(as_layer, results)], _linear_packing(results))
+
+
+class _Convolution:
+    """That of a fused node, whose graph may start by padding the input with zeros."""
+
+    def __init__(self, node: Node) -> None:
+        (self.result,), graph = _results(node), node.args["graph"]
+        self.args = args = self.result.layers[0].args
+        self.shape, pad = args["weight"].tensor.shape, args["input"].node
+        self.input = pad.args["self"] if pad else args["input"]
+        count, groups = len(self.shape) - 2, args["groups"]
+        widths = [*(pad.args["pad"] if pad else ()), *[0] * 2 * count]
+        more = reversed([widths[2 * axis : 2 * axis + 2] for axis in range(count)])
+        padding = tuple((own + low, own + high) for own, (low, high) in zip(per_dim(args["padding"], count), more))
+        self.geometry = Geometry(per_dim(args["stride"], count), padding, per_dim(args["dilation"], count), groups)
+        self.order = self.input_order = channels_last(len(self.shape))
+        given = node.args["operands"][graph.inputs.index(self.input)].tensor
+        if args["transposed"]:
+            self.run: Any = transposed
+            self.packing = transposed_packing(self.shape, self.geometry)
+        elif groups > 1 and self.shape[1] == 1:
+            self.run, self.packing = depthwise, depthwise_packing(self.shape)
+        else:
+            as_it_comes = not given.is_permuted and self.shape[1] * groups <= _IMAGE_CHANNELS
+            self.run, self.input_order = convolution, () if as_it_comes else self.order
+            self.packing = convolution_packing(self.shape, self.geometry, channels_first=as_it_comes)
+
+
+def _convolution_layout(node: Node) -> Declared:
+    conv = _Convolution(node)
+    return _declare(node, {conv.input: conv.input_order, conv.args["weight"]: conv.packing}, conv.order)
+
+
+@native("exjax.convolution", layout=_convolution_layout)
+def fused_convolution(graph: Any, operands: Sequence[Array], ctx: Context) -> Array:
+    node, arrays = _arrays(ctx, operands)
+    conv = _Convolution(node)
+    tensors = arrays[conv.input], arrays[conv.args["weight"]], arrays[conv.args["bias"]]
+    extras = [_in_order(arrays[extra], conv.order) for extra in conv.result.extras]
+    more = (
+        {"output_padding": per_dim(conv.args["output_padding"], len(conv.shape) - 2)} if conv.args["transposed"] else {}
+    )
+    return conv.run(*tensors, conv.shape, conv.geometry, conv.packing, conv.result.epilogue, extras, **more)
+
+
+def _group_norm_layout(node: Node) -> Declared:
+    order = channels_last(node.output.tensor.rank)
+    return _declare(node, {_results(node)[0].layers[0].args["input"]: order}, order)
+
+
+@native("exjax.group_norm", layout=_group_norm_layout)
+def fused_group_norm(graph: Any, operands: Sequence[Array], ctx: Context) -> Array:
+    node, arrays = _arrays(ctx, operands)
+    (((norm,), epilogue, extras),), order = _results(node), channels_last(node.output.tensor.rank)
+    input, weight, bias = (arrays[norm.args[name]] for name in ("input", "weight", "bias"))
+    others = [_in_order(arrays[extra], order) for extra in extras]
+    return group_norm(input, norm.args["num_groups"], weight, bias, norm.args["eps"], epilogue, others)

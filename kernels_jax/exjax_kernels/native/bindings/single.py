@@ -1,0 +1,166 @@
+"""Kernels for single ops, and for the moves and look-ups that keep their layouts free."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from exjax_ir.graph import Node
+from exjax_ir.op_def import ops_with
+from exjax_ir.traits import Trait
+from exjax_kernels.context import Context
+from exjax_kernels.native import normalization, pooling
+from exjax_kernels.native.attention import attention
+from exjax_kernels.native.bindings import channels_last, native
+from exjax_kernels.native.packing import Panels
+from exjax_kernels.registry import Declared
+from exjax_kernels.xla.nn.embedding import table_rows
+from exjax_kernels.xla.shape.views import permutation
+from exjax_kernels.xla.windows import per_axis
+
+Sizes = tuple[int, ...]
+
+_BY_POSITION = (0, 2, 1, 3)
+
+
+def _logical(node: Node) -> Declared:
+    return {}, ()
+
+
+def _on_float32(test: Callable[[Node], Any] = lambda node: True) -> Callable[[Node], bool]:
+    """A condition, for nodes whose numbers are all known and whose tensors are float32, and not empty."""
+
+    def condition(node: Node) -> bool:
+        types = [value.tensor for value in (*node.tensors, *node.outputs) if value is not node.args.get("attn_mask")]
+        fits = all(type.dtype == np.float32 and type.rank and 0 not in type.shape for type in types)
+        return fits and len(node.inputs) == len(node.tensors) and bool(test(node))
+
+    return condition
+
+
+def _is_plain_attention(node: Node) -> bool:
+    query, key, value = (node.args[name].tensor.shape for name in ("query", "key", "value"))
+    mask = node.args["attn_mask"]
+    if node.args["dropout_p"] or {len(query), len(key), len(value)} != {4} or query[0] != node.output.tensor.shape[0]:
+        return False
+    return query[1] == node.output.tensor.shape[1] and (mask is None or mask.tensor.dtype in (np.float32, np.bool_))
+
+
+def _by_position(node: Node) -> dict[str, bool]:
+    return {name: node.args[name].tensor.dim_order == _BY_POSITION for name in ("query", "key", "value")}
+
+
+def _attention_layout(node: Node) -> Declared:
+    """Heads stay where the projections put them, and go where the next one reads them."""
+    return {name: _BY_POSITION for name, flag in _by_position(node).items() if flag}, _BY_POSITION
+
+
+@native(
+    "aten.scaled_dot_product_attention.default", layout=_attention_layout, condition=_on_float32(_is_plain_attention)
+)
+def scaled_dot_product_attention(
+    query: Array,
+    key: Array,
+    value: Array,
+    attn_mask: Array | None,
+    is_causal: bool,
+    scale: float | None,
+    ctx: Context,
+    **_: Any,
+) -> Array:
+    assert ctx.node
+    flags: Any = (*_by_position(ctx.node).values(), True)
+    return attention(query, key, value, attn_mask, scale=scale, is_causal=is_causal, by_position=flags)
+
+
+@native("aten.layer_norm.default", layout=_logical, condition=_on_float32())
+def layer_norm(
+    input: Array, normalized_shape: Sizes, weight: Array | None, bias: Array | None, eps: float, **_: Any
+) -> Array:
+    return normalization.layer_norm(input, weight, bias, eps, len(normalized_shape))
+
+
+@native("aten.rms_norm.default", layout=_logical, condition=_on_float32())
+def rms_norm(input: Array, normalized_shape: Sizes, weight: Array | None, eps: float | None) -> Array:
+    eps = float(np.finfo(np.float32).eps) if eps is None else eps
+    return normalization.rms_norm(input, weight, eps, len(normalized_shape))
+
+
+def _along_rows(node: Node) -> bool:
+    type = node.args["self"].tensor
+    return not type.is_permuted and node.args["dim"] % type.rank == type.rank - 1
+
+
+@native("aten.softmax.int", "aten._softmax.default", layout=_logical, condition=_on_float32(_along_rows))
+def softmax(self: Array, **_: Any) -> Array:
+    return normalization.softmax(self)
+
+
+@native("aten._safe_softmax.default", layout=_logical, condition=_on_float32(_along_rows))
+def safe_softmax(self: Array, **_: Any) -> Array:
+    return normalization.softmax(self, safe=True)
+
+
+def _is_image(node: Node) -> bool:
+    """Pooling alone would not pay for a move to channels-last."""
+    return node.args["self"].tensor.dim_order == channels_last(4)
+
+
+def _image_layout(node: Node) -> Declared:
+    return {"self": channels_last(4)}, channels_last(4)
+
+
+@native("aten.max_pool2d.default", layout=_image_layout, condition=_on_float32(_is_image))
+def max_pool(self: Array, kernel_size: Sizes, stride: Sizes, padding: Sizes, dilation: Sizes, ceil_mode: bool) -> Array:
+    sizes = (per_axis(sizes, 2) for sizes in (kernel_size, stride or kernel_size, padding, dilation))
+    return pooling.max_pool(self, *sizes, ceil_mode=ceil_mode)  # type: ignore[misc]
+
+
+@native("aten.avg_pool2d.default", layout=_image_layout, condition=_on_float32(_is_image))
+def avg_pool(self: Array, kernel_size: Sizes, stride: Sizes, padding: Sizes, **options: Any) -> Array:
+    return pooling.avg_pool(self, *(per_axis(s, 2) for s in (kernel_size, stride or kernel_size, padding)), **options)
+
+
+def _pools_all(node: Node) -> bool:
+    dims = node.args.get("dim", (2, 3)) or ()
+    return _is_image(node) and {dim % 4 for dim in dims} == {2, 3} and node.output.tensor.shape[2:] in ((), (1, 1))
+
+
+@native(
+    *("aten.mean.dim", "aten.adaptive_avg_pool2d.default", "aten._adaptive_avg_pool2d.default"),
+    layout=_image_layout,
+    condition=_on_float32(_pools_all),
+)
+def global_average(self: Array, keepdim: bool = True, **_: Any) -> Array:
+    means = pooling.spatial_mean(self)
+    return means[:, None, None] if keepdim else means
+
+
+def _relabelled(node: Node) -> Declared:
+    order, dims = node.args["self"].tensor.dim_order, permutation(node)
+    return {"self": order}, tuple(dims.index(dim) for dim in order)
+
+
+@native(*ops_with(Trait.PERMUTE), layout=_relabelled, condition=_on_float32(lambda node: node.output.tensor.rank > 2))
+def permute(self: Array, **_: Any) -> Array:
+    """The same array in another dim order. XLA could not fuse a real move into the native kernel that follows."""
+    return self
+
+
+def _packed_table(node: Node) -> Declared:
+    return {"weight": node.args["weight"].tensor.layout}, ()
+
+
+def _is_packed(node: Node) -> bool:
+    return isinstance(node.args["weight"].tensor.packing, Panels)
+
+
+@native("aten.embedding.default", layout=_packed_table, condition=_is_packed)
+def packed_embedding(weight: Array, indices: Array, ctx: Context, **_: Any) -> Array:
+    """A table that is tied to a linear layer is held once, in that layer's panels."""
+    assert ctx.node
+    size, width = ctx.node.args["weight"].tensor.shape[0], weight.shape[-1]
+    rows = table_rows(indices, size, ctx)
+    return jnp.where((rows < size)[..., None], weight[0, rows // width, :, rows % width], np.float32(np.nan))

@@ -1,0 +1,46 @@
+"""Make a linear layer of each product with a constant matrix, on its input's own shape, so that it can be packed."""
+
+from exjax.lowering.target import Target
+from exjax.passes.layers import as_layer
+from exjax.passes.patterns import Var, op
+from exjax.passes.rewrite import Rewriter, Rules, rewrite
+from exjax_ir.graph import Node, Value
+from exjax_ir.program import Program
+from exjax_ir.traits import Trait
+
+rules = Rules()
+
+
+def gather_linear_layers(program: Program, target: Target) -> Program:
+    return (
+        rewrite(program, target, rules)
+        if rules.touch(program.graph) and target.specializes("exjax.linear")
+        else program
+    )
+
+
+@rules.on(op("aten.addmm.default", "aten.mm.default", "aten.matmul.default"))
+def _by_constant(b: Rewriter, node: Node) -> Value | None:
+    layer = as_layer(node)
+    if layer is None or not b.is_constant(layer.weight) or layer.weight.tensor.dtype.name != "float32":
+        return None
+    weight, type = layer.weight, layer.weight.tensor
+    if layer.axis:
+        weight = b.add("aten.t.default", type.with_shape(type.shape[::-1]), self=weight)
+    return b.add("aten.linear.default", node.output.type, input=layer.input, weight=weight, bias=layer.bias)
+
+
+_ON_ROWS = op("aten.linear.default", input=op(Trait.RESHAPE, self=Var("input"))).used_once().named("linear")
+
+
+@rules.on(op(Trait.RESHAPE, self=_ON_ROWS))
+def _unflattened(b: Rewriter, node: Node, linear: Node, input: Value) -> Value | None:
+    """A layer that flattens its input to rows and restores the result would hide it from the ops that follow."""
+    weight = linear.args["weight"].tensor.shape
+    if len(weight) != 2 or (input.tensor.shape[-1:], node.output.tensor.shape) != (
+        weight[1:],
+        (*input.tensor.shape[:-1], weight[0]),
+    ):
+        return None
+    b.source = linear.source
+    return b.add(linear.op, node.output.type, **{**linear.args, "input": input})
