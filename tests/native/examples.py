@@ -116,7 +116,8 @@ class Draw:
     def running(self):
         """Small caches cut small arrays into blocks."""
         l1, l2 = self.one_of((32 << 10, 512 << 10), (1 << 10, 8 << 10), (4 << 10, 32 << 10), (256, 2 << 10))
-        with self.machine.running(l1=l1, l2=l2, threads=self.one_of(1, 2, 3, 8)) as kernels:
+        threads, other = self.one_of(1, 2, 3, 8), self.one_of(None, None, None, 5)
+        with self.machine.running(same_for_threads=other, l1=l1, l2=l2, threads=threads) as kernels:
             yield kernels
         note(f"Launched {kernels}")
         event(" and ".join(sorted({type(kernel).__name__ for kernel in kernels})) or "nothing launched")

@@ -43,13 +43,18 @@ class Machine:
         self.command = [sys.executable, FOLDER / "driver.py"]
 
     @contextlib.contextmanager
-    def running(self, **changes):
+    def running(self, same_for_threads=None, **changes):
         """Gives a list of the kernels that are launched. `changes` are to the `Cpu`."""
         kernels = []
 
         def launcher(kernel, *arrays):
             kernels.append(kernel)
-            return self.launch(kernel, *arrays)
+            results = self.launch(kernel, *arrays)
+            if same_for_threads:
+                others = self.launch(replace(kernel, cpu=replace(kernel.cpu, threads=same_for_threads)), *arrays)
+                for result, other in zip(results, others):  # a NaN's sign is up to the order of LLVM's operands
+                    np.testing.assert_array_equal(result, other, f"{same_for_threads} threads differ in {kernel}")
+            return results
 
         with cpu.using(replace(self.cpu, **changes)), launch.intercept(launcher):
             yield kernels

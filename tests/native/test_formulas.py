@@ -5,6 +5,8 @@ import math
 import numpy as np
 import pytest
 
+from exjax_ir.graph_builder import GraphBuilder
+from exjax_ir.types import TensorType
 from exjax_kernels.native.elementwise import elementwise
 from exjax_kernels.native.epilogue import Epilogue, Step
 from tests.native import references
@@ -54,3 +56,33 @@ def test_accuracy(machine, name):
     units = (np.maximum(abs(result - exact) - 2 * TINY, 0) / np.spacing(abs(rounded)))[finite]
     assert units.max() <= most, f"at {x[finite][units.argmax()]}"
     assert name == "exp" or np.nanmax(abs(result)) == 1
+
+
+def graph_of(op, dtype=np.float32, **constants):
+    builder, type = GraphBuilder(), TensorType(dtype, (3,))
+    x, residual = builder.add_input("x", type), builder.add_input("residual", type)
+    y = builder.add("aten.sub.Tensor", type, self=residual, other=x, alpha=2)
+    return builder.get_graph([builder.add(op, type, self=y, **constants)])
+
+
+def test_an_epilogue_of_a_graph_keeps_the_sign_of_a_zero(machine):
+    plus, minus = (Epilogue.of(graph_of("aten.div.Tensor", other=zero)) for zero in (0.0, -0.0))
+    assert plus != minus  # or they would share their code
+    with machine.running():
+        result = elementwise(np.float32([1, 2, 3]), minus, [np.float32([4, 4, 4])])
+    np.testing.assert_array_equal(result, [-np.inf, np.nan, np.inf])
+
+
+@pytest.mark.parametrize(
+    ("op", "options"),
+    [
+        ("aten.sin.default", {}),
+        ("aten.relu.default", {"dtype": np.float16}),
+        ("aten.pow.Tensor_Scalar", {"exponent": 4}),
+        ("aten.clamp.default", {"min": math.nan}),
+        ("aten.gelu.default", {"approximate": "ret void"}),
+    ],
+)
+def test_an_op_without_a_formula_makes_no_epilogue(op, options):
+    with pytest.raises(ValueError, match="cannot be part of an epilogue"):
+        Epilogue.of(graph_of(op, **options))

@@ -7,7 +7,7 @@ from exjax_kernels.native.attention import attention
 from exjax_kernels.native.elementwise import elementwise
 from tests.native import references
 from tests.native.examples import examples
-from tests.native.harness import assert_close, assert_same_bits
+from tests.native.harness import assert_close, assert_same_bits, normal
 
 
 def draw_mask(draw, scores):
@@ -72,8 +72,8 @@ def test_group_norm(draw):
     epilogue, extras = draw.epilogue(x.shape)
     with draw.running():
         result = normalization.group_norm(x, groups, weight, bias, eps, epilogue, extras)
-    normal = references.norm(x.reshape(*x.shape[:-1], groups, each), (*range(1, x.ndim - 1), -1), eps)
-    assert_close(result, references.epilogue(epilogue, affine(normal.reshape(x.shape), weight, bias), *extras))
+    normed = references.norm(x.reshape(*x.shape[:-1], groups, each), (*range(1, x.ndim - 1), -1), eps)
+    assert_close(result, references.epilogue(epilogue, affine(normed.reshape(x.shape), weight, bias), *extras))
 
 
 @examples(6)
@@ -102,7 +102,7 @@ def test_pooling(draw):
 
 @examples(5)
 def test_spatial_mean(draw):
-    x = draw.array(draw.size(3), *draw.sizes(draw.one_of(2, 1), 24), draw.size(10 * draw.lanes))
+    x = draw.array(draw.size(3), draw.size(40), *draw.sizes(draw.one_of(1, 0), 40), draw.size(10 * draw.lanes))
     with draw.running():
         result = pooling.spatial_mean(x)
     assert_close(result, references.mean(x, tuple(range(1, x.ndim - 1)), keepdims=False))
@@ -126,3 +126,21 @@ def test_elementwise(draw):
     with draw.running():
         result = elementwise(x, epilogue, extras)
     assert_close(result, references.epilogue(epilogue, x, *extras), 1e-6)
+
+
+def test_a_large_mean_does_not_cancel_the_variance(machine):
+    x = normal(2, 700, 50) + np.float32(1000)
+    with machine.running():
+        by_row, by_group = normalization.layer_norm(x, None, None, 0.0), normalization.group_norm(x, 1, None, None, 0.0)
+    assert_close(by_row, references.norm(x, (2,), 0.0))
+    assert_close(by_group, references.norm(x, (1, 2), 0.0))
+
+
+def test_attention_to_scores_far_apart(machine):
+    """Whole numbers keep the scores exact. They rise along the keys, so every block rescales those before it."""
+    query, value = np.rint(normal(1, 1, 20, 4) * 30), normal(1, 1, 700, 4)
+    key = np.rint(normal(1, 1, 700, 4, seed=1) * np.arange(700, dtype=np.float32)[:, None])
+    for queries in (query, query[:, :, :1]):
+        with machine.running():
+            result = attention(queries, key, value, scale=1.0)
+        assert_close(result, references.attention(queries, key, value, None, 1.0, False))

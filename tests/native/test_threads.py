@@ -1,5 +1,6 @@
 """Kernels as XLA calls them, on its threads. All in other processes, so that a crash or a hang only fails a test."""
 
+import itertools
 import os
 import threading
 import time
@@ -12,9 +13,11 @@ import numpy as np
 import pytest
 
 from exjax_kernels.native import cpu, words
+from exjax_kernels.native.convolution import convolution, convolution_packing
+from exjax_kernels.native.geometry import Geometry
 from exjax_kernels.native.kernel import Kernel
 from exjax_kernels.native.language import Vector
-from exjax_kernels.native.launch import launch
+from exjax_kernels.native.launch import intercept, launch
 from tests.native.examples import EFFORT
 from tests.native.harness import Machine, assert_close, assert_same_bits, new_process, normal
 from tests.native.layers import CHANNELS, LAYERS, SAMPLE, dense, weight
@@ -40,6 +43,22 @@ def test_any_number_of_threads_gives_the_same_bits(call, name, tmp_path):
     with machine.running():
         assert_close(alone, LAYERS[name](x), 1e-6)
     machine.close()
+
+
+def test_the_threads_do_not_choose_the_algorithm():
+    """Winograd's rounds differently from a direct convolution."""
+    geometry = Geometry((1, 1), ((1, 1), (1, 1)), (1, 1))
+
+    def algorithm(host, side, channels):
+        shape, x = (channels, channels, 3, 3), jax.ShapeDtypeStruct((1, side, side, channels), np.float32)
+        with cpu.using(host), intercept(lambda kernel, *_: [type(kernel)]):
+            packing = convolution_packing(shape, geometry)
+            packed = jax.ShapeDtypeStruct(packing.array_shape(shape), np.float32)
+            return convolution(x, packed, None, shape, geometry, packing)
+
+    cases = itertools.product([cpu.AVX2, cpu.AVX512, cpu.NEON], range(6, 120), [16, 32, 48, 64, 128, 256, 512])
+    for host, *sizes in cases:
+        assert len({algorithm(replace(host, threads=threads), *sizes) for threads in (1, 2, 3, 8)}) == 1, (host, sizes)
 
 
 def count_wrong_results(names, callers):
