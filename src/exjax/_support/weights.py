@@ -5,6 +5,7 @@ from __future__ import annotations
 import mmap
 import os
 import weakref
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -77,6 +78,24 @@ def owned(weight: Any, dtype: Any = None) -> np.ndarray:
         target[start : start + rows] = source[start : start + rows]
         file.release()
     return copy
+
+
+def place_computed(compute: Callable[..., Sequence[np.ndarray]], weights: Sequence[Any]) -> list[jax.Array]:
+    """What `compute` makes of the weights where they lie, on the device. A result of its own is not copied."""
+    arrays = [np.asarray(weight) for weight in weights]
+    files = set(filter(None, map(_file_of, arrays)))
+    for file in files:
+        file.check_unchanged()
+    require_memory(sum(array.nbytes for array in arrays), "preparing a weight")
+    results = compute(*arrays)
+    for file in files:
+        file.release()
+
+    def is_ready(result: np.ndarray) -> bool:
+        is_aligned = result.flags.c_contiguous and result.ctypes.data % _XLA_ALIGNMENT == 0
+        return is_aligned and not any(np.may_share_memory(result, array) for array in arrays)
+
+    return [jax.device_put(result if is_ready(result) else owned(result)) for result in results]
 
 
 def place(weight: Any, where: Any = None) -> jax.Array:

@@ -7,9 +7,10 @@ from functools import partial
 from typing import Any
 
 import jax
+import numpy as np
 
 from exjax._support.progress import progress
-from exjax._support.weights import place
+from exjax._support.weights import place, place_computed
 from exjax.lowering.evaluator import Evaluator
 from exjax.lowering.target import Target
 from exjax.passes.canonicalize.dead_code import remove_dead_code
@@ -19,11 +20,13 @@ from exjax_ir.program import Program
 from exjax_ir.traits import Trait
 from exjax_ir.types import TensorType
 from exjax_kernels.context import Context, Effects, no_failure
+from exjax_kernels.on_host import host_registry
 
 # A result may outgrow its operands only up to this size: a broadcast is cheaper computed.
 _SMALL_BYTES = 2**20
+_NUMPY_BYTES = 2**22
 EXACT_OPTIONS = {"xla_allow_excess_precision": False}
-# Each part runs a few times at most, and XLA's older emitters, which JAX 0.11 drops, compile three times as fast.
+# Each part runs a few times at most, and XLA's older emitters, which later versions drop, compile three times as fast.
 _QUICK_OPTIONS = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
 
 
@@ -33,11 +36,13 @@ def fold_constants(program: Program, target: Target) -> Program:
 
     compiled: dict[Any, Callable[..., list[Any]]] = {}
     folded: dict[Value, Any] = {}
-    for nodes in progress(_components(foldable), "Preparing weights"):
+    # The largest go first: a part's operands and results are in memory together, and least else is at the start.
+    parts = sorted(_components(foldable), key=lambda nodes: -_bytes(nodes[-1].outputs))
+    for nodes in progress(parts, "Preparing weights"):
         outputs = [value for node in nodes for value in node.outputs if value in needed]
         part, operands = extract(nodes, outputs)
         # A model repeats its layers, so most parts have been compiled before.
-        run = compiled.setdefault(_structure(part), _runner(part, target))
+        run = _in_numpy(part) or compiled.setdefault(_structure(part), _runner(part, target))
         folded.update(zip(outputs, run(*(weights[value] for value in operands))))
 
     # A folded value becomes an input of the same name and type.
@@ -99,6 +104,20 @@ def _structure(graph: Graph) -> str:
     labels = {value: [number, value.type] for number, value in enumerate(values)}
     nodes = [(node.op, map_args(labels.get, node.args), node.types) for node in graph.nodes]
     return repr((nodes, map_values(labels.get, graph.outputs)))
+
+
+def _in_numpy(graph: Graph) -> Callable[..., list[Any]] | None:
+    """Packing is quick in NumPy, but XLA transposes a large matrix several times as fast."""
+    outputs, target = values_in(graph.outputs), Target(host_registry)
+    is_quick = any(value.tensor.packing for value in outputs) or _bytes(outputs) <= _NUMPY_BYTES
+    if not is_quick or not all(map(target.select, graph.nodes)):
+        return None
+
+    def run(*weights: Any) -> list[Any]:
+        with jax.enable_x64(True), np.errstate(all="ignore"):
+            return place_computed(partial(Evaluator(target, Context()).run, graph), weights)
+
+    return run
 
 
 def _runner(graph: Graph, target: Target) -> Callable[..., list[Any]]:

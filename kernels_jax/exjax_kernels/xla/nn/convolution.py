@@ -17,6 +17,7 @@ from exjax_ir.traits import Trait
 from exjax_kernels.context import Context
 from exjax_kernels.dtypes import FLOATS, cast, widen
 from exjax_kernels.registry import kernel, keys
+from exjax_kernels.xla.channels_last import along
 from exjax_kernels.xla.linalg.matmul import accumulate
 
 Ints = Sequence[int]
@@ -206,7 +207,8 @@ def fold_batch_norm(
     running_var: Array,
     eps: float,
 ) -> tuple[Array, Array]:
-    """The filter and the bias of a convolution that also does the batch norm after it."""
-    scale = (1 if weight is None else weight) / jnp.sqrt(running_var + eps)
+    """The filter and the bias of a convolution that also does the batch norm after it, in JAX or in NumPy."""
+    xp = running_var.__array_namespace__()
+    scale = (1 if weight is None else weight) / xp.sqrt(running_var + eps)
     shift = ((0 if filter_bias is None else filter_bias) - running_mean) * scale + (0 if bias is None else bias)
-    return filter * jnp.expand_dims(scale, range(1, filter.ndim)), shift
+    return filter * along(scale, 0, filter.ndim), shift
