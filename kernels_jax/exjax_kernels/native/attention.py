@@ -1,9 +1,10 @@
 """Scaled dot-product attention in one kernel, so that the scores never leave the cache."""
 
 import functools
-import operator
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -27,6 +28,7 @@ from exjax_kernels.native.kernel import LINE, Kernel, Shape, ceil_div, round_up
 from exjax_kernels.native.language import Index, Int, Mask, Pointer, Vector
 from exjax_kernels.native.launch import launch
 from exjax_kernels.native.sweeps import even_step, fold_vectors, pieces, vectors
+from exjax_kernels.native.tiles import multiply, store_sums, tile_height, zero_sums
 
 _HIDDEN = -np.inf
 _LOWEST_PEAK = float(np.finfo(np.float32).min)  # finite, so that a row that is wholly hidden has weights of zero
@@ -169,12 +171,21 @@ class _Attention(Kernel):
         return where(mask.equals(0.0), score, mask) if self.mask_is_bool else score + mask
 
 
+class _Panel(NamedTuple):
+    """A panel's place in the scratch. Each row has a float for every query."""
+
+    peaks: Pointer  # the highest score so far
+    totals: Pointer  # of the weights so far
+    factors: Pointer  # by which the earlier blocks' weights shrink, since this block raised the peak
+    queries: Pointer
+    sums: Pointer  # of the weighted values
+
+
 @dataclass(frozen=True)
 class PanelAttention(_Attention):
     """Each lane has a query, so the softmax never crosses lanes, and keys and values need no transposing.
 
-    An item is a few panels of queries of one head. They take the keys a block at a time, and each keeps its highest
-    score so far, the total of its weights and its sum of values, and rescales those when the highest score rises.
+    An item is a few panels of queries of one head. They take the keys a block at a time, with a running softmax.
     """
 
     @functools.cached_property
@@ -189,15 +200,13 @@ class PanelAttention(_Attention):
     def panel(self) -> int:
         return self.columns.stop
 
-    @property
-    def tile_rows(self) -> int:
-        """The registers hold a tile of sums, a row of the panel and one broadcast float."""
-        return min(8, (self.cpu.registers - 1) // len(self.columns) - 1)
+    def height(self, rows: int) -> int:
+        return tile_height(self.cpu, rows, len(self.columns))
 
     @property
     def block(self) -> int:
         """A panel's scores take up to a third of L1, in whole tiles and vectors."""
-        unit = int(np.lcm(self.tile_rows, self.cpu.lanes))
+        unit = math.lcm(self.height(self.key.length), self.cpu.lanes)
         return min(max(1, self.cpu.l1 // 12 // self.panel // unit) * unit, round_up(self.key.length, unit))
 
     @property
@@ -218,8 +227,8 @@ class PanelAttention(_Attention):
 
     @property
     def state(self) -> int:
-        """The floats of a query: itself, its sum of values, its highest score and its total."""
-        return self.query.width + self.value.width + 2
+        """The rows of a `_Panel`."""
+        return 3 + self.query.width + self.value.width
 
     @property
     def scratch(self) -> int:
@@ -233,13 +242,12 @@ class PanelAttention(_Attention):
         keys, values = scratch, scratch + self.block * self.pitch
         scores = values + self.block * self.pitch
 
-        def state_of(position: Int) -> list[Pointer]:
-            queries = scores + (self.block * self.panel + (position - first) * self.state)
-            rows = [0, self.query.width, self.state - 2, self.state - 1]
-            return [queries + row * self.panel for row in rows]
+        def panel_at(position: Int) -> _Panel:
+            start = scores + (self.block * self.panel + (position - first) * self.state)
+            return _Panel(*(start + row * self.panel for row in (0, 1, 2, 3, 3 + self.query.width)))
 
         for position in loop(first, stop, self.panel):
-            self._begin(query, position, *state_of(position))
+            self._begin(panel_at(position), query, position)
         for start in loop(0, self.keys_before(stop), self.block):
             # In place, the rows of one head can be so far apart that they evict each other.
             for row in loop(0, smaller(self.keys_before(stop) - start, self.block)):
@@ -247,62 +255,42 @@ class PanelAttention(_Attention):
                     for at, lanes in vectors(layout.width):
                         copy[row * self.pitch + at] = source.load((start + row) * layout.stride + at, lanes)
             for position in loop(first, stop, self.panel):
-                queries, sums, peaks, totals = state_of(position)
-                end = smaller(position + self.panel, stop)
+                panel, end = panel_at(position), smaller(position + self.panel, stop)
                 count = smaller(self.keys_before(end) - start, self.block)
                 if self.mask:
                     count = self.visible(mask[0] + (position * self.mask.stride + start), end - position, count)
                 with when(count > 0):
-                    self._score(queries, keys, count, scores)
+                    self._score(panel, keys, count, scores)
                     if self.is_causal:
                         self._hide_future(position - start, count, scores)
                     if self.mask:
                         self._apply(mask[0] + start, self.mask.stride, position, count, scores)
-                    self._mix(scores, values, count, self._weigh(scores, count, peaks, totals), sums)
+                    self._weigh(panel, count, scores)
+                    self._mix(panel, values, count, scores)
         for position in loop(first, stop, self.panel):
-            _, sums, _, totals = state_of(position)
-            self._finish(sums, totals, position, result)
+            self._finish(panel_at(position), result, position)
 
     def _rows(self, position: Int) -> list[Int]:
         """A vector's queries. Past the end, the last one repeats."""
         return [smaller(position + lane, self.query.length - 1) for lane in range(self.cpu.lanes)]
 
-    def _begin(
-        self, query: Pointer, position: Int, queries: Pointer, sums: Pointer, peaks: Pointer, totals: Pointer
-    ) -> None:
+    def _begin(self, panel: _Panel, query: Pointer, position: Int) -> None:
         for column in loop(0, self.panel, self.cpu.lanes):
             rows = [query + row * self.query.stride for row in self._rows(position + column)]
             for at, lanes in vectors(self.query.width):
                 for i, vector in enumerate(transpose([row.load(at, lanes) for row in rows])[: self.query.width]):
-                    queries[(at + i) * self.panel + column] = vector * self.scale
+                    panel.queries[(at + i) * self.panel + column] = vector * self.scale
             for row in loop(0, self.value.width):
-                sums[row * self.panel + column] = 0.0
-            peaks[column], totals[column] = _LOWEST_PEAK, 0.0
+                panel.sums[row * self.panel + column] = 0.0
+            panel.peaks[column], panel.totals[column] = _LOWEST_PEAK, 0.0
 
-    def _product(
-        self, left: Pointer, strides: tuple[int, int], right: Pointer, depth: Index, tile: list[list[Vector]]
-    ) -> list[list[Vector]]:
-        """tile + left · right, where `right` is as wide as a panel."""
-
-        def step(k: Int, tile: list[list[Vector]]) -> list[list[Vector]]:
-            floats, panel_row = left + k * strides[1], right + k * self.panel
-            row = [panel_row[column] for column in self.columns]
-            factors = (floats.splat(i * strides[0]) for i in range(len(tile)))
-            return [[fma(a, b, total) for b, total in zip(row, totals)] for a, totals in zip(factors, tile)]
-
-        return fold(0, depth, step, tile)
-
-    def _store(self, tile: list[list[Vector]], target: Pointer) -> None:
-        for i, row in enumerate(tile):
-            for column, vector in zip(self.columns, row):
-                target[i * self.panel + column] = vector
-
-    def _score(self, queries: Pointer, keys: Pointer, count: Int, scores: Pointer) -> None:
+    def _score(self, panel: _Panel, keys: Pointer, count: Int, scores: Pointer) -> None:
         """The last tile may run past `count`, into rows of the block that nothing reads."""
-        zeros = [[Vector.of(0.0) for _ in self.columns] for _ in range(self.tile_rows)]
-        for row in loop(0, count, self.tile_rows):
-            tile = self._product(keys + row * self.pitch, (self.pitch, 1), queries, self.query.width, zeros)
-            self._store(tile, scores + row * self.panel)
+        height, depth = self.height(self.key.length), self.query.width
+        for top in loop(0, count, height):
+            rows = [keys + top * self.pitch + i * self.pitch for i in range(height)]
+            tile = multiply(zero_sums(height, len(self.columns)), rows, [panel.queries], depth, math.gcd(depth, 4))
+            store_sums(scores + top * self.panel, tile)
 
     def _hide_future(self, diagonal: Int, count: Int, scores: Pointer) -> None:
         """`diagonal` is the block's key at the position of the panel's first query."""
@@ -320,48 +308,43 @@ class PanelAttention(_Attention):
                 for column in self.columns:
                     update(row * self.panel + column, mask.splat(row))
             return
-        for column in loop(0, self.panel, self.cpu.lanes):
-            rows = [mask + row * stride for row in self._rows(position + column)]
+        for left in loop(0, self.panel, self.cpu.lanes):
+            rows = [mask + row * stride for row in self._rows(position + left)]
             for at in loop(0, count, self.cpu.lanes):
-                lanes, corner = self.inside(at, count), at * self.panel + column
+                lanes, corner = self.inside(at, count), at * self.panel + left
                 for i, vector in enumerate(transpose([row.load(at, lanes) for row in rows])):
                     update(corner + i * self.panel, vector)
 
-    def _weigh(self, scores: Pointer, count: Int, peaks: Pointer, totals: Pointer) -> list[Vector]:
-        """Turns scores into weights, and gives the factors by which the earlier blocks' weights shrink."""
+    def _weigh(self, panel: _Panel, count: Int, scores: Pointer) -> None:
+        """Turns scores into weights."""
 
-        def raise_peaks(row: Int, highest: list[Vector]) -> list[Vector]:
+        def raise_peaks(row: Int, peaks: list[Vector]) -> list[Vector]:
             # This passes over a NaN, which reaches the result through its own weight.
-            return [larger(scores[row * self.panel + column], peak) for column, peak in zip(self.columns, highest)]
+            return [larger(scores[row * self.panel + column], peak) for column, peak in zip(self.columns, peaks)]
 
-        earlier = [peaks[column] for column in self.columns]
-        highest = fold(0, count, raise_peaks, earlier)
-        factors = [exp(old - new) for old, new in zip(earlier, highest)]
+        earlier = [panel.peaks[column] for column in self.columns]
+        for column, old, new in zip(self.columns, earlier, fold(0, count, raise_peaks, earlier)):
+            panel.peaks[column], panel.factors[column] = new, old - new
+        # One vector at a time leaves registers for the constants of `exp`.
+        for left in loop(0, self.panel, self.cpu.lanes):
+            panel.factors[left] = factor = exp(panel.factors[left])
+            total = _exponentiate(scores + left, count * self.panel, self.panel, panel.peaks[left])
+            panel.totals[left] = fma(panel.totals[left], factor, total)
 
-        def step(row: Int, sums: list[Vector]) -> list[Vector]:
-            at = scores + row * self.panel
-            weights = [exp(at[column] - peak) for column, peak in zip(self.columns, highest)]
-            self._store([weights], at)
-            return list(map(operator.add, sums, weights))
+    def _mix(self, panel: _Panel, values: Pointer, count: Int, weights: Pointer) -> None:
+        for top, height in pieces(self.value.width, self.height(self.value.width)):
+            sums, factors = panel.sums + top * self.panel, {at: panel.factors[at] for at in self.columns}
+            tile = [[sums[i * self.panel + at] * factor for at, factor in factors.items()] for i in range(height)]
+            rows = [values + top + i for i in range(height)]
+            store_sums(sums, multiply(tile, rows, [weights], count, 1, spacing=self.pitch))
 
-        sums = fold(0, count, step, [0.0] * len(self.columns))
-        for column, peak, factor, total in zip(self.columns, highest, factors, sums):
-            peaks[column], totals[column] = peak, fma(totals[column], factor, total)
-        return factors
-
-    def _mix(self, weights: Pointer, values: Pointer, count: Int, factors: list[Vector], sums: Pointer) -> None:
-        for row, rows in pieces(self.value.width, self.tile_rows):
-            at = sums + row * self.panel
-            tile = [[at[i * self.panel + c] * factor for c, factor in zip(self.columns, factors)] for i in range(rows)]
-            self._store(self._product(values + row, (1, self.pitch), weights, count, tile), at)
-
-    def _finish(self, sums: Pointer, totals: Pointer, position: Int, result: Pointer) -> None:
+    def _finish(self, panel: _Panel, result: Pointer, position: Int) -> None:
         width, lanes = self.value.width, self.cpu.lanes
         for column in loop(0, smaller(self.query.length - position, self.panel), lanes):
-            factor = _reciprocal(totals[column])
+            factor = _reciprocal(panel.totals[column])
             rows = [result + row * self.result.stride for row in self._rows(position + column)]
             for at, mask in vectors(width):
-                block = [sums[(at + min(i, width - 1)) * self.panel + column] * factor for i in range(lanes)]
+                block = [panel.sums[(at + min(i, width - 1)) * self.panel + column] * factor for i in range(lanes)]
                 # Backwards, so that the last query overwrites what the lanes past the end stored in its place.
                 for row, vector in reversed(list(zip(rows, transpose(block)))):
                     row.store(at, vector, mask)
@@ -394,12 +377,8 @@ class RowAttention(_Attention):
             scores[at] = vector = where(Mask.of(first_lanes(count - at)), vector, _HIDDEN)
             return larger(vector, peak)
 
-        def weigh(at: Int, total: Vector) -> Vector:
-            scores[at] = weights = exp(scores[at] - peak)
-            return total + weights
-
         peak = across_lanes(larger, fold(0, count, score, _LOWEST_PEAK, lanes))
-        factor = _reciprocal(lane_sum(fold(0, count, weigh, 0.0, lanes)))
+        factor = _reciprocal(lane_sum(_exponentiate(scores, count, lanes, peak)))
         for start, width in pieces(self.value.width, self.cpu.registers // 2 * lanes):
             self._mix(scores, value + start, count, width, factor, result + position * self.result.stride + start)
 
@@ -425,6 +404,16 @@ class RowAttention(_Attention):
 
         for (at, mask), total in zip(masks.items(), fold(0, count, step, [0.0] * len(masks))):
             result.store(at, total * factor, mask)
+
+
+def _exponentiate(scores: Pointer, stop: Int, step: int, peak: Vector) -> Vector:
+    """Turns scores into weights in place, and gives their total."""
+
+    def weigh(at: Int, total: Vector) -> Vector:
+        scores[at] = weights = exp(scores[at] - peak)
+        return total + weights
+
+    return fold(0, stop, weigh, 0.0, step)
 
 
 def _reciprocal(total: Vector) -> Vector:
