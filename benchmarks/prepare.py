@@ -33,7 +33,8 @@ class Case:
     @cached_property
     def module(self):
         weights = self.path(".state")
-        return models.build(self.name, self.pretrained, weights if weights.exists() else None)
+        module = models.build(self.name, self.pretrained, weights if weights.exists() else None)
+        return module.requires_grad_(False)  # or the ONNX exporter fails on attention with a learned mask
 
     @property
     def tensors(self):
