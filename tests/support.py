@@ -57,11 +57,11 @@ def assert_same(actual, expected, **tolerances):
             assert (type(ours), ours) == (type(theirs), theirs), f"output {index}"
 
 
-def assert_matches_torch(fn, *args, decomposed=False, calls=1, **tolerances):
+def assert_matches_torch(fn, *args, decomposed=False, calls=1, native=True, **tolerances):
     """Export, compile and run `calls` times, comparing results and mutated inputs with eager PyTorch's."""
     module = as_module(fn)
     exported = torch.export.export(copy.deepcopy(module), copy.deepcopy(args))
-    run = exjax.compile(exjax.from_torch(exported.run_decompositions() if decomposed else exported))
+    run = exjax.compile(exjax.from_torch(exported.run_decompositions() if decomposed else exported), native=native)
     ours, theirs, module = copy.deepcopy(args), copy.deepcopy(args), copy.deepcopy(module)
     for _ in range(calls):
         with torch.no_grad():

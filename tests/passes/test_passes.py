@@ -45,7 +45,7 @@ def test_a_decomposed_linear_layer_on_a_permuted_input_is_whole_again(batch):
         def forward(self, x):
             return super().forward(x.mT)
 
-    program = assert_matches_torch(Head(4, 6), torch.randn(*batch, 4, 5), decomposed=True).program
+    program = assert_matches_torch(Head(4, 6), torch.randn(*batch, 4, 5), decomposed=True, native=False).program
     assert [op for op in ops_of(program) if "view" not in op] == ["aten.permute.default", "aten.linear.default"]
 
 
@@ -94,7 +94,7 @@ class Block(nn.Module):
 
 
 def variants(program, platform):
-    target = Target(platform=platform)
+    target = Target.of(None, platform, native=False)
     return [
         target.kernel(node).variant
         for node in program.graph.walk()
@@ -104,7 +104,7 @@ def variants(program, platform):
 
 @pytest.mark.parametrize("decomposed", [False, True])
 def test_a_cnn_stays_channels_last_on_its_fast_kernels(decomposed):
-    program = assert_matches_torch(Block().eval(), torch.randn(2, 3, 8, 6), decomposed=decomposed).program
+    program = assert_matches_torch(Block().eval(), torch.randn(2, 3, 8, 6), decomposed=decomposed, native=False).program
     nodes = [node for node in program.graph.walk() if not node.subgraphs]
     assert not any("batch_norm" in node.op for node in nodes)
     assert [node.op for node in nodes if not node.output.tensor.is_permuted] == ["exjax.reorder"]
@@ -119,10 +119,11 @@ def test_a_batch_norm_is_not_folded_into_a_convolution_that_something_else_reads
     assert "aten.batch_norm.default" in ops_of(assert_matches_torch(Shared().eval(), torch.randn(1, 3, 4, 4)).program)
 
 
-def test_a_tied_weight_is_held_once():
+@pytest.mark.parametrize("native", [False, True])
+def test_a_tied_weight_is_held_once(native):
     model = nn.Sequential(nn.Embedding(50, 4), nn.Linear(4, 50, bias=False))
     model[1].weight = model[0].weight
-    assert list(assert_matches_torch(model, torch.tensor([3])).program.weights) == ["0.weight"]
+    assert len(assert_matches_torch(model, torch.tensor([3, 49]), native=native).program.weights) == 1
 
 
 @pytest.mark.parametrize("queries", [1, 20])

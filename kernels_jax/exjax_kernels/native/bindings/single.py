@@ -34,7 +34,9 @@ def _on_float32(test: Callable[[Node], Any] = lambda node: True) -> Callable[[No
 
     def condition(node: Node) -> bool:
         types = [value.tensor for value in (*node.tensors, *node.outputs) if value is not node.args.get("attn_mask")]
-        fits = all(type.dtype == np.float32 and type.rank and 0 not in type.shape for type in types)
+        fits = bool(node.outputs) and all(
+            type.dtype == np.float32 and type.rank and 0 not in type.shape for type in types
+        )
         return fits and len(node.inputs) == len(node.tensors) and bool(test(node))
 
     return condition
