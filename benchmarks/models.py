@@ -102,6 +102,8 @@ def from_transformers(name, pretrained):
     entry = CATALOGUE[name]
     cls = getattr(hf, entry.architecture)
     model = cls(cls.config_class(**entry.config)) if is_random(name, pretrained) else cls.from_pretrained(entry.source)
+    if name == "efficientnet":  # its own takes the same mean with a window wider than the input, which OpenVINO refuses
+        model.efficientnet.pooler = torch.nn.AdaptiveAvgPool2d(1)
     return FirstOutput(model.encoder if name == "whisper" else model)
 
 
