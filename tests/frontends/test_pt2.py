@@ -148,3 +148,15 @@ def test_damage_is_named(saved, tmp_path, edit, message):
 def test_sample_inputs_are_never_unpickled(model, saved, tmp_path):
     path = rezip(saved, tmp_path / "m.pt2", lambda name, data: b"not a pickle" if "sample_inputs" in name else data)
     np.testing.assert_allclose(exjax.compile(exjax.load(path))(X), model(X).detach(), rtol=1e-6)
+
+
+def test_two_sizes_that_cannot_be_parsed_are_not_confused(tmp_path):
+    module, shapes = Fn(lambda a, b: (a + 1, b * 2)), (({0: torch.export.Dim("n")}, {0: torch.export.Dim("m")}),)
+    path = save(module, (torch.ones(3), torch.ones(4)), tmp_path / "m.pt2", dynamic_shapes=shapes)
+
+    def edit(name, data):
+        return re.sub(rb"(Symbol\([^)]*\))", rb"Mystery(\1)", data) if name.endswith("model.json") else data
+
+    program = exjax.load(rezip(path, tmp_path / "odd.pt2", edit))
+    assert "opaque" in repr(program)
+    assert_same(exjax.compile(program)(torch.ones(2), torch.ones(5)), module(torch.ones(2), torch.ones(5)))

@@ -1,4 +1,6 @@
+import contextlib
 import dataclasses
+import random
 
 import pytest
 
@@ -14,7 +16,7 @@ from exjax.ir import (
     shape,
     symbol,
 )
-from exjax_ir.shape.parse import parse_size
+from exjax_ir.shape.parse import parse_or_name, parse_size
 from exjax_ir.shape.sizes import substitute
 
 FACTS = ["known_non_negative", "known_negative_one", "known_not_one", "known_not_zero"]
@@ -109,6 +111,62 @@ def test_a_reshape_is_resolved_or_refused():
     assert SymbolicDimManager().resolve_reshape((n, m, 6), (m, -1, 2)) == (m, 3 * n, 2)
     with pytest.raises(SpecViolationError, match="cannot be reshaped"):
         SymbolicDimManager().resolve_reshape((n, 4), (m, 4))
+
+
+def test_a_reshape_is_resolved_through_sums():
+    n = symbol("n")
+    assert SymbolicDimManager().resolve_reshape((2 * n + 2, 3), (n + 1, -1)) == (n + 1, 6)
+    assert SymbolicDimManager().resolve_reshape((n, 3), (2, -1)) is None
+
+
+@pytest.mark.parametrize(
+    ("text", "simplest"),
+    [
+        ("1 + n + 1 + n", "(2 * n) + 2"),
+        ("2 * (n + 1) - n - 3", "n - 1"),
+        ("n * m * 3 * n", "3 * m * (n ** 2)"),
+        ("(6 * n + 6) * m // (2 * m)", "(3 * n) + 3"),
+        ("(n + 1) // 2 - (1 + n) // 2", "0"),
+        ("n + 1 > n", "True"),
+        ("0.1 * n * 3", "(0.1 * n) * 3"),
+    ],
+)
+def test_sizes_have_one_form(text, simplest):
+    assert str(parse_size(text)) == simplest
+
+
+def test_simplifying_keeps_the_value():
+    rng = random.Random(0)
+
+    def text(depth):
+        if not depth or rng.random() < 0.2:
+            return rng.choice(["n", "k", "n", "0", "1", "2", "6", "(-2)"])
+        form = rng.choice(
+            ["({} + {})", "({} - {})", "({} * {})", "({} // {})", "({} % {})", "max({}, {})", "({} ** 2)"]
+        )
+        return form.format(text(depth - 1), text(depth - 1))
+
+    for source in (text(4) for _ in range(500)):
+        with contextlib.suppress(FormatError):  # a division by zero
+            expected = parse_size(source.replace("n", "7").replace("k", "5"))
+            assert substitute(parse_size(source), {"n": 7, "k": 5}) == expected, source
+
+
+def test_ranges_and_guards_become_conditions():
+    n, m, manager = symbol("n"), symbol("m"), SymbolicDimManager()
+    manager.bound(manager.named("n"), 2, 8)
+    manager.bound(manager.named("m"), 3, None)
+    for text in ["n <= 9", "n % 2 == 0", "m == 2 * n", "other > n"]:
+        manager.require(parse_size(text))
+    assert list(map(str, manager.bounds())) == ["n <= 8", "m >= 3"]
+    assert list(map(str, manager.constraints().guards)) == ["m == (2 * n)", "(n % 2) == 0"]
+    assert manager.resolve_reshape((m,), (n, 2)) == (n, 2)
+
+
+def test_a_size_with_no_meaning_equals_only_itself():
+    first, again, second = (parse_or_name(f"Mystery(Symbol('{name}'))") for name in "aab")
+    assert first == again != second
+    assert first == symbol("opaque_ad80b43ed2c5873c")
 
 
 @pytest.mark.parametrize(

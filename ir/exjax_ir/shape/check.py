@@ -7,9 +7,9 @@ from typing import Any
 
 from exjax_ir.errors import InputError
 from exjax_ir.program import Program
-from exjax_ir.shape.dims import TIES, SymbolicDim
+from exjax_ir.shape.dims import SymbolicDim
 from exjax_ir.shape.manager import SymbolicDimManager
-from exjax_ir.shape.sizes import Expr, substitute, symbol, symbols_of
+from exjax_ir.shape.sizes import Expr, may_hold, substitute, symbols_of
 from exjax_ir.types import ScalarType, TensorType
 
 
@@ -33,23 +33,10 @@ def check_sizes(program: Program, given: Mapping[str, Any]) -> dict[str, int]:
 
 class _Solver:
     def __init__(self, program: Program) -> None:
-        self.manager = manager = SymbolicDimManager(program)
+        self.manager = SymbolicDimManager.of(program)
+        self.guards = self.manager.guards()
         self.values: dict[str, int] = {}
         self.places: dict[str, str] = {}
-        self.guards = []
-        for name, (lower, upper) in program.constraints.ranges.items():
-            dim = manager.named(name)
-            # As in PyTorch, whose tracing assumes sizes of 2 or more although a batch of 1 runs.
-            if lower is not None and lower > 2:
-                dim.lower = lower
-            if upper is not None:
-                dim.upper = upper
-        for guard in program.constraints.guards:
-            lhs, rhs = (manager.factors([side]) for side in guard.args) if guard.op == "==" else (None, None)
-            if lhs and rhs:
-                manager.tie(lhs, rhs)
-            else:
-                self.guards.append(guard)
 
     def bind(self, place: str, expected: Any, actual: int) -> None:
         problem = f"{place} is {actual}, but must"
@@ -76,24 +63,9 @@ class _Solver:
             self.places[name] = place if expected.name else f"found from {place}"
 
     def check_guards(self) -> None:
-        for tie in self.manager.table.lookup(TIES) or ():
-            lhs, rhs = self.manager.sides(tie)
-            if not lhs.symbols and not rhs.symbols and lhs != rhs:
-                sides = (Expr("*", tuple(self._size(dim.name) for dim in side)) for side in tie.args.values())
-                raise self._broken(Expr("==", tuple(side if len(side.args) > 1 else side.args[0] for side in sides)))
         for guard in self.guards:
-            try:
-                holds = substitute(guard, self.values)
-            except (ArithmeticError, TypeError, ValueError):
-                holds = False
-            if not holds:
-                raise self._broken(guard)
-
-    def _size(self, name: str) -> Any:
-        return symbol(name) if name in self.values else self.manager.named(name).value
-
-    def _broken(self, guard: Expr) -> InputError:
-        return InputError(f"the export requires {guard}{self._where(guard)}")
+            if not may_hold(guard, self.values):
+                raise InputError(f"the export requires {guard}{self._where(guard)}")
 
     def _where(self, size: Any) -> str:
         known = [

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from exjax_ir.errors import SpecViolationError
-from exjax_ir.shape.sizes import Expr, Size, symbol
+from exjax_ir.shape.sizes import Size, symbol
 
 TIES = "tie_product_equal"
 
@@ -38,6 +38,10 @@ class SymbolicDim:
     def is_dynamic(self) -> bool:
         return self.value is None
 
+    @property
+    def size(self) -> Size:
+        return symbol(self.name) if self.value is None else self.value
+
     def merge(self, other: SymbolicDim) -> bool:
         """Learn all that is known of `other`. If that is a contradiction, return False and change nothing."""
         values = {dim.value for dim in (self, other) if dim.value is not None}
@@ -62,11 +66,6 @@ class SymbolicDimProduct:
     @property
     def is_empty(self) -> bool:
         return not self.symbols and self.factor == 1
-
-    @property
-    def size(self) -> Size:
-        factors = [self.factor] * (self.factor != 1 or not self.symbols) + [symbol(dim.name) for dim in self.symbols]
-        return factors[0] if len(factors) == 1 else Expr("*", tuple(factors))
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, SymbolicDimProduct):

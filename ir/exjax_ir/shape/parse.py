@@ -1,12 +1,13 @@
 """Reading size expressions, in sympy's `srepr` or in Python's syntax. Nothing is ever executed."""
 
 import ast
+import hashlib
 from collections.abc import Callable
 from typing import Any
 
 from exjax_ir.errors import FormatError
 from exjax_ir.limits import MAX_EXPRESSION_NESTING
-from exjax_ir.shape.sizes import FUNCTIONS, Expr, substitute, symbol
+from exjax_ir.shape.sizes import FUNCTIONS, Size, call, symbol
 
 MAX_LENGTH = 100_000
 
@@ -46,6 +47,14 @@ class UnknownFunctionError(FormatError):
     """The expression is well formed, but uses something that has no meaning here."""
 
 
+def parse_or_name(text: str) -> Size:
+    """A size with no meaning here gets a symbol of its own, named after its text so that it equals only itself."""
+    try:
+        return parse_size(text)
+    except UnknownFunctionError:
+        return symbol(f"opaque_{hashlib.sha256(text.encode()).hexdigest()[:16]}")
+
+
 def parse_size(text: str, lookup: Callable[[str], Any] = lambda text: None) -> Any:
     """A number or an `Expr`. `lookup` gives the meaning of a subscript such as `L['x'].size()[0]`, or `None`."""
 
@@ -53,10 +62,10 @@ def parse_size(text: str, lookup: Callable[[str], Any] = lambda text: None) -> A
         if depth > MAX_EXPRESSION_NESTING:
             raise FormatError(f"a size expression nests more than {MAX_EXPRESSION_NESTING} deep")
 
-        def apply(name: str, *operands: ast.AST) -> Expr:
+        def apply(name: str, *operands: ast.AST) -> Any:
             if name not in _OPS:
                 raise UnknownFunctionError(f"the size expression {text[:200]!r} uses {name}, which is not supported")
-            return Expr(_OPS[name], tuple(read(operand, depth + 1) for operand in operands))
+            return call(_OPS[name], *(read(operand, depth + 1) for operand in operands))
 
         match node:
             case ast.Constant(int() | float() as number):
@@ -92,6 +101,6 @@ def parse_size(text: str, lookup: Callable[[str], Any] = lambda text: None) -> A
     if len(text) > MAX_LENGTH:
         raise FormatError(f"a size expression is longer than {MAX_LENGTH} characters")
     try:
-        return substitute(read(ast.parse(text.strip(), mode="eval").body, 0), {})
+        return read(ast.parse(text.strip(), mode="eval").body, 0)
     except (SyntaxError, ValueError, TypeError, ArithmeticError, RecursionError, MemoryError) as error:
         raise FormatError(f"the size expression {text[:80]!r} is malformed or nests too deep: {error}") from error

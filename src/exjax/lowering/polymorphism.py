@@ -14,7 +14,8 @@ from exjax.lowering.infer import to_jax_size
 from exjax_ir.errors import UnsupportedError
 from exjax_ir.graph import Argument, Node, Value
 from exjax_ir.program import Program
-from exjax_ir.shape.sizes import Expr, substitute, symbol, symbols_of
+from exjax_ir.shape.manager import SymbolicDimManager
+from exjax_ir.shape.sizes import Expr, may_hold, symbol, symbols_of
 from exjax_ir.traits import Trait
 from exjax_ir.types import ScalarType, TensorType, Type
 
@@ -79,13 +80,8 @@ def symbolic_dims(program: Program, smallest: int) -> dict[str, Any]:
 
 
 def _conditions(program: Program) -> Iterator[Any]:
-    for name, (lower, upper) in program.constraints.ranges.items():
-        # As in `check_sizes`: PyTorch's tracing assumes sizes of 2 or more, although a size of 1 runs.
-        if lower is not None and lower > 2:
-            yield Expr(">=", (symbol(name), lower))
-        if upper is not None:
-            yield Expr("<=", (symbol(name), upper))
-    yield from program.constraints.guards
+    sizes = SymbolicDimManager.of(program)
+    yield from (*sizes.bounds(), *sizes.guards())
     for node in program.graph.nodes:
         if node.op == "aten._assert_scalar.default":
             yield _meaning(node.args["self"])
@@ -104,14 +100,8 @@ def _divisors(size: Any, divides: bool = False) -> Iterator[Expr]:
 def _lower_bound(name: str, conditions: list[Expr], smallest: int) -> int:
     """JAX reasons better from a plain bound than from the conditions that imply it."""
     own = [condition for condition in conditions if symbols_of(condition) == {name}]
-
-    def allows(size: int) -> bool:
-        try:
-            return all(substitute(condition, {name: size}) for condition in own)
-        except (ArithmeticError, TypeError, ValueError):
-            return False
-
-    return next(filter(allows, range(smallest, _LARGEST_BOUND)), smallest)
+    allowed = (size for size in range(smallest, _LARGEST_BOUND) if all(may_hold(c, {name: size}) for c in own))
+    return next(allowed, smallest)
 
 
 def _meaning(argument: Argument) -> Any:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeAlias, overload
 
 from exjax.frontends.common.strides import Strides
 from exjax.frontends.common.views import View, is_view, write_by_position
@@ -45,11 +46,28 @@ class Variable:
         self.version = self.root.version
 
 
+Operand: TypeAlias = "Variable | Argument | tuple[Operand, ...]"
+
+
 class Functionalizer:
     def __init__(self, builder: GraphBuilder) -> None:
         self.builder = builder
+        self._refreshed: list[tuple[Variable, Value, int]] = []
 
-    def read(self, argument: Any) -> Argument:
+    @contextmanager
+    def nested(self) -> Iterator[None]:
+        """While the builder makes a nested graph. A view that is taken again in there is still stale afterwards."""
+        outer, self._refreshed = self._refreshed, []
+        yield
+        for variable, value, version in reversed(self._refreshed):
+            variable.value, variable.version = value, version
+        self._refreshed = outer
+
+    @overload
+    def read(self, argument: Variable) -> Value: ...
+    @overload
+    def read(self, argument: Operand) -> Argument: ...
+    def read(self, argument: Operand) -> Argument:
         """The current value of every variable in `argument`; stale views are taken from their base again."""
         if isinstance(argument, tuple):
             return tuple(map(self.read, argument))
@@ -61,6 +79,7 @@ class Functionalizer:
             current = current.base
         for variable in reversed(stale):
             assert variable.view and variable.base
+            self._refreshed.append((variable, variable.value, variable.version))
             variable.value = variable.view.apply(self.builder, variable.base.value)
             variable.version = variable.root.version
         return argument.value
@@ -80,8 +99,18 @@ class Functionalizer:
             value = view.write_back(self.builder, base, value)
         root.value = value
 
-    def call(self, op: str, args: Mapping[str, Any], results: Sequence[Result], name: str = "") -> list[Variable]:
-        """Add what the op does to the graph. Returns a variable for each of its results."""
+    def view(self, base: Variable, op: str, type: Type, **args: Argument) -> Variable:
+        """For a file that says outright what is a view; `call` tells that from the strides."""
+        view = View(op, "self", args, (type,))
+        return Variable(view.apply(self.builder, self.read(base)), None, base, view)
+
+    def call(
+        self, op: str, args: Mapping[str, Any], results: Sequence[Result], name: str = "", cast: bool = False
+    ) -> list[Variable]:
+        """Add what the op does to the graph. Returns a variable for each of its results.
+
+        `cast`: the op itself may give other dtypes than those of `results`.
+        """
         schema = find_schema(op)
         if schema is None:
             return self._add(op, args, results, name)
@@ -92,23 +121,22 @@ class Functionalizer:
             _require_plain_memory(op, args)
         if op in _READS_STORAGE:
             return self._call_on_storage(schema, args, results, name)
-        variables = self._add_with_views(schema, args, results, name)
+        variables = self._add_with_views(schema, args, results, name, cast)
         if args.get(_WRITES_STATISTICS.get(op, "")) and args["running_mean"] is not None:
             self._update_statistics(args, per_instance=op == "aten.instance_norm.default")
         return variables
 
     def _add(
-        self, op: str, args: Mapping[str, Any], results: Sequence[Result], name: str, stored: bool = False
+        self, op: str, args: Mapping[str, Any], results: Sequence[Result], name: str, cast: bool = False
     ) -> list[Variable]:
-        """`stored`: the results go into existing tensors, which keep their dtypes."""
         call = op, {key: self.read(argument) for key, argument in args.items()}, [type for type, _ in results], name
-        values = add_stored(self.builder, *call) if stored else self.builder.add_node(*call).outputs
+        values = add_stored(self.builder, *call) if cast else self.builder.add_node(*call).outputs
         return [Variable(value, strides) for value, (_, strides) in zip(values, results)]
 
     def _add_with_views(
-        self, schema: Schema, args: Mapping[str, Any], results: Sequence[Result], name: str = ""
+        self, schema: Schema, args: Mapping[str, Any], results: Sequence[Result], name: str, cast: bool = False
     ) -> list[Variable]:
-        variables = self._add(schema.op, args, results, name)
+        variables = self._add(schema.op, args, results, name, cast)
         base_name, first = next(iter(args.items()), ("", None))
         is_list, types = isinstance(first, tuple), tuple(type for type, _ in results)
         bases = first if isinstance(first, tuple) else (first,) * len(variables)
@@ -136,7 +164,8 @@ class Functionalizer:
         if "dtype" in functional.parameters and inputs.get("dtype") is None:
             inputs["dtype"] = targets[0].value.tensor.dtype
         if schema.returns and schema.returns[0].is_written:
-            variables = self._add(functional.op, inputs, results, name, stored=True)
+            # A copy converts by itself, which spares its kernel a trace.
+            variables = self._add(functional.op, inputs, results, name, cast=functional.op != "aten.copy.default")
             for target, new in zip(targets, variables, strict=True):
                 if new.value.type != target.value.type:  # resized, so it has new memory
                     return variables
@@ -145,7 +174,7 @@ class Functionalizer:
         # The functional form returns the new values after the op's own results.
         written = [(target.value.type, None) for target in targets]
         own = results if schema.returns else []
-        variables = self._add(functional.op, inputs, [*own, *written], name, stored=True)
+        variables = self._add(functional.op, inputs, [*own, *written], name, cast=True)
         for target, new in zip(targets, variables[len(own) :]):
             self.write(target, new.value)
         return variables[: len(own)]

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -47,7 +48,7 @@ class View:
 
     op: str
     base_name: str
-    args: Mapping[str, Argument]
+    args: Mapping[str, Any]
     types: tuple[Type, ...]
     index: int = 0
 
@@ -58,7 +59,7 @@ class View:
 
     def apply(self, builder: GraphBuilder, base: Value) -> Value:
         items = self.args.get(self.base_name)
-        argument = base if items is None else (*items[: self.index], base, *items[self.index + 1 :])
+        argument = (*items[: self.index], base, *items[self.index + 1 :]) if isinstance(items, tuple) else base
         args = {**self.args, self.base_name: argument}
         return builder.add_node(self.op, args, self.types).outputs[self.index]
 

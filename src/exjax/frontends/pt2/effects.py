@@ -3,6 +3,8 @@
 from exjax.frontends.pt2.serde import Json
 from exjax_ir.op_def import find_schema
 
+_WITH_EFFECTS = "torch.ops.higher_order.with_effects"
+
 
 def without_tokens(module: Json) -> Json:
     graph, signature = dict(module["graph"]), dict(module["signature"])
@@ -11,7 +13,7 @@ def without_tokens(module: Json) -> Json:
     for arguments, specs in (("inputs", "input_specs"), ("outputs", "output_specs")):
         kept = [pair for pair in zip(graph[arguments], signature[specs], strict=True) if "token" not in pair[1]]
         graph[arguments], signature[specs] = [argument for argument, _ in kept], [spec for _, spec in kept]
-    graph["nodes"] = [_unwrapped(node) if node["target"].endswith(".with_effects") else node for node in graph["nodes"]]
+    graph["nodes"] = [_unwrapped(node) if node["target"] == _WITH_EFFECTS else node for node in graph["nodes"]]
     return {**module, "graph": graph, "signature": signature}
 
 

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from exjax.frontends.common.functionalize import Functionalizer, Result, Variable
+from exjax.frontends.common.operators import operator_named
 from exjax.frontends.pt2 import serde
 from exjax.frontends.pt2.autocast import autocast_dtype
 from exjax.frontends.pt2.serde import Json
@@ -22,13 +23,13 @@ from exjax_ir.types import TensorType
 
 
 class GraphImporter:
-    """Imports one JSON graph into `builder`. `autocast` is the dtype of the autocast region around it, if any."""
+    """Imports one JSON graph through `tensors`. `autocast` is the dtype of the autocast region around it, if any."""
 
-    def __init__(self, graph: Json, builder: GraphBuilder, depth: int = 0, autocast: np.dtype | None = None) -> None:
+    def __init__(self, graph: Json, tensors: Functionalizer, depth: int = 0, autocast: np.dtype | None = None) -> None:
         if depth > MAX_GRAPH_NESTING:
             raise FormatError(f"its graphs nest more than {MAX_GRAPH_NESTING} deep")
-        self.graph, self.builder, self.depth, self.autocast = graph, builder, depth, autocast
-        self.tensors = Functionalizer(builder)
+        self.graph, self.depth, self.autocast = graph, depth, autocast
+        self.tensors, self.builder = tensors, tensors.builder
         self.variables: dict[str, Any] = {}
 
     def run(self, inputs: Sequence[Any]) -> list[Any]:
@@ -53,7 +54,7 @@ class GraphImporter:
     def _import(self, node: Json) -> None:
         op = node["target"].removeprefix("torch.ops.")
         if op == node["target"]:  # a Python function of symbolic numbers: `_operator.add`, `torch.sym_max`
-            op = f"operator.{op.rpartition('.')[2].removeprefix('_').removeprefix('sym_')}"
+            op = operator_named(op.rpartition(".")[2])
         outputs = [serde.declared(self.graph, argument) for argument in serde.flatten(node["outputs"])]
         if len(outputs) == 1 and not outputs[0][0]:
             outputs = []
@@ -72,23 +73,24 @@ class GraphImporter:
                 _check_unique(args, results)
             if self.autocast is not None and results:
                 args = self._autocast(op, args, results[0][0])
-            variables = self.tensors.call(op, args, results, outputs[0][0] if len(outputs) == 1 else "")
+            cast = self.autocast is not None and not op_def(op).has(Trait.CAST) and _mixes_floats(args, results)
+            variables = self.tensors.call(op, args, results, outputs[0][0] if len(outputs) == 1 else "", cast)
         self.variables.update((name, variable) for (name, _, _), variable in zip(outputs, variables))
 
     def _argument(self, argument: Json) -> Any:
         return self._subgraph(argument["as_graph"]["graph"]) if "as_graph" in argument else self._decode(argument)
 
     def _subgraph(self, graph: Json) -> Graph:
-        inner = GraphImporter(graph, GraphBuilder(), self.depth + 1, self.autocast)
+        inner = GraphImporter(graph, Functionalizer(GraphBuilder()), self.depth + 1, self.autocast)
         declared = [serde.declared(graph, argument) for argument in graph["inputs"]]
         inputs = [Variable(inner.builder.add_input(name or "arg", type), strides) for name, type, strides in declared]
-        outputs = inner.tensors.read(tuple(inner.run(inputs)))
+        outputs = list(map(inner.tensors.read, inner.run(inputs)))
         if any(variable.version for variable in inputs):
             raise UnsupportedError("a branch or a loop body writes to its input; clone that input first")
         return inner.builder.get_graph(outputs)
 
     def _inline(self, graph: Json, operands: list[Json], autocast: np.dtype | None) -> list[Any]:
-        inner = GraphImporter(graph["as_graph"]["graph"], self.builder, self.depth + 1, autocast)
+        inner = GraphImporter(graph["as_graph"]["graph"], self.tensors, self.depth + 1, autocast)
         return inner.run([self._decode(operand) for operand in serde.flatten(operands)])
 
     def _inline_grad_mode(self, inputs: list[Json]) -> list[Any]:
@@ -131,6 +133,13 @@ def _argument_names(op: str, inputs: list[Json]) -> list[str]:
     """The export leaves the arguments of higher-order ops and of Python's functions unnamed."""
     known = dict(enumerate(schema.parameters)) if (schema := find_schema(op)) else {}
     return [named["name"] or known.get(index, f"arg{index}") for index, named in enumerate(inputs)]
+
+
+def _mixes_floats(args: dict[str, Any], results: list[Result]) -> bool:
+    """Whether the op has floats of several dtypes, so that autocast may have chosen that of a result."""
+    operands = [item for arg in args.values() for item in (arg if isinstance(arg, tuple) else [arg])]
+    types = [*(item.value.type for item in operands if isinstance(item, Variable)), *(type for type, _ in results)]
+    return len({type.dtype for type in types if isinstance(type, TensorType) and type.is_floating}) > 1
 
 
 def _check_unique(args: dict[str, Any], results: list[Result]) -> None:

@@ -17,12 +17,12 @@ _ABOUT_MEMORY = re.compile(r"\.(stride|storage_offset|is_contiguous)\(|\._base\b
 
 def read_constraints(exported: Json, call: CallSpec, input_types: Sequence[Type]) -> ShapeConstraints:
     ranges = {
-        name: tuple(None if bounds[end] is None else int(bounds[end]) for end in ("min_val", "max_val"))
+        name: (_end(bounds["min_val"]), _end(bounds["max_val"]))
         for name, bounds in exported["range_constraints"].items()
         if name.isidentifier()  # the range of a derived size follows from its symbol's
     }
     if all(isinstance(type, FixedType) or (isinstance(type, TensorType) and type.is_static) for type in input_types):
-        return ShapeConstraints(ranges)  # type: ignore[arg-type]
+        return ShapeConstraints(ranges)
     meanings: dict[str, Any] = {}
     for index, (paths, type) in enumerate(zip(leaf_paths(call.arguments, "L"), input_types)):
         # Variadic arguments are named `args_0` in the signature, but `L['args'][0]` or `L['kwargs']['key']` in guards.
@@ -36,4 +36,8 @@ def read_constraints(exported: Json, call: CallSpec, input_types: Sequence[Type]
                 meanings[path] = type.expr if isinstance(type, ScalarType) else type.value
     texts = [text for text in exported.get("guards_code", ()) if not _ABOUT_MEMORY.search(text)]
     guards = (parse_size(text, meanings.get) for text in texts)
-    return ShapeConstraints(ranges, tuple(dict.fromkeys(guard for guard in guards if isinstance(guard, Expr))))  # type: ignore[arg-type]
+    return ShapeConstraints(ranges, tuple(dict.fromkeys(guard for guard in guards if isinstance(guard, Expr))))
+
+
+def _end(bound: int | None) -> int | None:
+    return None if bound is None else int(bound)

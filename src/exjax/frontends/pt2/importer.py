@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from exjax.frontends.common.builder import ImportBuilder
 from exjax.frontends.common.functionalize import Variable
 from exjax.frontends.common.trees import read_call
 from exjax.frontends.pt2 import serde
@@ -13,10 +14,9 @@ from exjax.frontends.pt2.effects import without_tokens
 from exjax.frontends.pt2.graphs import GraphImporter
 from exjax.frontends.pt2.guards import read_constraints
 from exjax.frontends.pt2.serde import Json
-from exjax_ir.builder import ProgramBuilder
 from exjax_ir.errors import FormatError, UnsupportedError
 from exjax_ir.graph import Argument, Value
-from exjax_ir.program import InputKind, InputSpec, OutputKind, Program
+from exjax_ir.program import InputKind, InputSpec, Program
 
 _WEIGHT_KINDS = {
     "parameter": InputKind.PARAMETER,
@@ -28,18 +28,21 @@ _MUTATIONS = ("buffer_mutation", "parameter_mutation", "user_input_mutation")
 
 def import_program(exported: Json, weights: Mapping[str, np.ndarray]) -> Program:
     module = without_tokens(exported["graph_module"])
-    exported = {**exported, "graph_module": module}
-    specs = _input_specs(module["signature"]["input_specs"], module["graph"], weights)
-    program, written = _import(exported, specs, weights)
-    # A parameter or a constant that the program writes is state, like a buffer; that shows only once it is imported.
-    if written - {spec.name for spec in specs if spec.kind is InputKind.BUFFER}:
-        specs = [
-            replace(spec, kind=InputKind.BUFFER) if _is_weight(spec) and spec.name in written else spec
-            for spec in specs
-        ]
-        program, _ = _import(exported, specs, weights)
+    graph, signature, builder = module["graph"], module["signature"], ImportBuilder()
+    specs = _input_specs(signature["input_specs"], graph, weights)
+    inputs: dict[InputSpec, Variable] = {}
+    for spec, argument in zip(specs, graph["inputs"]):
+        if spec not in inputs:
+            _, type, strides = serde.declared(graph, argument)
+            weight = weights[spec.name] if _is_weight(spec) else None
+            inputs[spec] = builder.track(builder.declare(spec, type, weight), strides)
+    input_types = [variable.value.type for spec, variable in inputs.items() if not _is_weight(spec)]
+    results = GraphImporter(graph, builder.tensors).run([inputs[spec] for spec in specs])
+    builder.finish(_user_outputs(builder, signature["output_specs"], list(map(builder.tensors.read, results)), inputs))
+    written = {spec.name for spec in builder.written().values() if _is_weight(spec)}
     _refuse_overlap(written, {spec.name: weights[spec.name] for spec in specs if _is_weight(spec)})
-    return program
+    call = read_call(module)
+    return builder.get_program(call, read_constraints(exported, call, input_types))
 
 
 def _is_weight(spec: InputSpec) -> bool:
@@ -67,40 +70,27 @@ def _input_specs(specs: list[Json], graph: Json, weights: Mapping[str, np.ndarra
     return [replace(names[key][0], aliases=tuple(alias.name for alias in names[key][1:])) for key, _ in found]
 
 
-def _import(exported: Json, specs: list[InputSpec], weights: Mapping[str, np.ndarray]) -> tuple[Program, set[str]]:
-    module, builder = exported["graph_module"], ProgramBuilder()
-    inputs: dict[InputSpec, Variable] = {}
-    for spec, argument in zip(specs, module["graph"]["inputs"]):
-        if spec not in inputs:
-            _, type, strides = serde.declared(module["graph"], argument)
-            weight = weights[spec.name] if _is_weight(spec) else None
-            inputs[spec] = Variable(builder.declare(spec, type, weight), strides)
-    input_types = [variable.value.type for spec, variable in inputs.items() if not _is_weight(spec)]
-    importer = GraphImporter(module["graph"], builder)
-    results = importer.tensors.read(tuple(importer.run([inputs[spec] for spec in specs])))
-
+def _user_outputs(
+    builder: ImportBuilder, specs: list[Json], results: list[Argument], inputs: Mapping[InputSpec, Variable]
+) -> list[Argument]:
+    """The other results are the new values of inputs, and are written to them."""
     outputs = []
     by_name = {(_is_weight(spec), name): v for spec, v in inputs.items() for name in (spec.name, *spec.aliases)}
-    for (tag, output_spec), value in zip(map(serde.union, module["signature"]["output_specs"]), results, strict=True):
+    for (tag, spec), value in zip(map(serde.union, specs), results, strict=True):
         if tag in _MUTATIONS:
-            target = by_name[tag != "user_input_mutation", output_spec[f"{tag.removesuffix('_mutation')}_name"]]
-            importer.tensors.write(target, _fitted(builder, value, target.value))
+            target = by_name[tag != "user_input_mutation", spec[f"{tag.removesuffix('_mutation')}_name"]]
+            builder.tensors.write(target, _fitted(builder, value, target.value))
         elif tag in ("user_output", "loss_output"):
-            outputs.append((value, OutputKind.USER_OUTPUT, None))
+            outputs.append(value)
         else:
             raise UnsupportedError(f"it has an output of the kind {tag}; export the forward pass alone")
-    kinds = {InputKind.BUFFER: OutputKind.BUFFER_MUTATION, InputKind.USER_INPUT: OutputKind.USER_INPUT_MUTATION}
-    written = {spec: variable.value for spec, variable in inputs.items() if variable.version}
-    outputs += [(value, kinds[spec.kind], spec.name) for spec, value in written.items() if spec.kind in kinds]  # type: ignore[misc]
-    columns: list[list[Argument]] = [[output[column] for output in outputs] for column in range(3)]
-    builder.output(*columns)
-    call = read_call(module)
-    program = builder.get_program(call, read_constraints(exported, call, input_types))
-    return program, {spec.name for spec in written if _is_weight(spec)}
+    return outputs
 
 
-def _fitted(builder: ProgramBuilder, value: Value, target: Value) -> Value:
+def _fitted(builder: ImportBuilder, value: Argument, target: Value) -> Value:
     """A decomposed export leaves the final `copy_`, with its cast and broadcast, to the runtime."""
+    if not isinstance(value, Value):
+        raise FormatError(f"the new value of {target!r} is not a tensor")
     return value if value.type == target.type else builder.add("aten.copy.default", target.type, self=target, src=value)
 
 

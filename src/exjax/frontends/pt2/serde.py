@@ -13,8 +13,8 @@ from exjax.frontends.common.strides import Strides
 from exjax_ir.errors import FormatError, UnsupportedError
 from exjax_ir.graph import Source
 from exjax_ir.limits import MAX_TENSOR_BYTES
-from exjax_ir.shape.parse import UnknownFunctionError, parse_size
-from exjax_ir.shape.sizes import Size, symbol
+from exjax_ir.shape.parse import parse_or_name
+from exjax_ir.shape.sizes import Size
 from exjax_ir.types import FixedType, ScalarType, TensorType, Type
 
 Json = dict[str, Any]
@@ -45,6 +45,8 @@ _STRIDED = 7
 _FRAME = re.compile(r'File "(.*)", line (\d+), in .*\n(?: {4}(.*))?')
 _SCALAR_KINDS: dict[str, Any] = {"as_sym_int": "int", "as_sym_float": "float", "as_sym_bool": "bool"}
 _ITEM_KINDS = {"as_nested_tensors": "as_tensors", "as_int_lists": "as_ints", "as_float_lists": "as_floats"}
+
+_parse = functools.lru_cache(maxsize=1024)(parse_or_name)
 
 
 class _Dtypes(dict[int, np.dtype]):
@@ -125,15 +127,6 @@ def declared(graph: Json, argument: Json) -> tuple[str, Type, Strides | None]:
 
 def _size(size: Json) -> Size:
     return int(size["as_int"]) if "as_int" in size else _parse(size["as_expr"]["expr_str"])
-
-
-@functools.lru_cache(maxsize=1024)
-def _parse(text: str) -> Size:
-    try:
-        return parse_size(text)
-    except UnknownFunctionError:
-        # Only the sizes of inputs are ever evaluated, and exports keep those simple.
-        return symbol("unknown")
 
 
 def _example(size: Json) -> int | None:

@@ -5,18 +5,18 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from exjax.frontends.common.builder import ImportBuilder
 from exjax.frontends.pt2.archive import INFLATION_BYTES, INFLATION_RATIO
 from exjax.passes.rewrite import relink
-from exjax_ir.builder import ProgramBuilder
 from exjax_ir.errors import FormatError
 from exjax_ir.graph import Argument, Graph, Node, Value, values_in
 from exjax_ir.program import InputKind, InputSpec
-from exjax_ir.shape.sizes import Size, symbol
+from exjax_ir.shape.manager import SymbolicDimManager
+from exjax_ir.shape.sizes import Size
 from exjax_ir.types import TensorType, Type
 
 MAX_NODES = 200_000
@@ -27,13 +27,13 @@ _STEMS = {InputKind.PARAMETER: "param", InputKind.BUFFER: "buffer", InputKind.CO
 Body = tuple[Sequence[Value], Sequence[Node], Sequence[Argument]]
 
 
-class MethodBuilder(ProgramBuilder):
+class MethodBuilder(ImportBuilder):
     def __init__(self, file_size: int) -> None:
         super().__init__()
         self._budget = INFLATION_BYTES + INFLATION_RATIO * file_size
-        self._counters = {stem: itertools.count() for stem in (*_STEMS.values(), "size", "node")}
+        self._counters = {stem: itertools.count() for stem in (*_STEMS.values(), "node")}
         self._matrices: dict[Any, Value] = {}
-        self.guards: list[Any] = []
+        self.sizes = SymbolicDimManager()
 
     def append(self, node: Node) -> Node:
         if next(self._counters["node"]) > MAX_NODES:
@@ -48,7 +48,7 @@ class MethodBuilder(ProgramBuilder):
 
     def unknown(self) -> Size:
         """A size that only running will tell."""
-        return symbol(f"size{next(self._counters['size'])}")
+        return self.sizes.new_dim().size
 
     def weight(self, array: np.ndarray, kind: InputKind | None = None, name: str = "") -> Value:
         """Without a `kind`, floats are parameters, except for lone numbers."""
@@ -67,9 +67,6 @@ class MethodBuilder(ProgramBuilder):
             self._matrices[identity] = value
         return value
 
-    def make_state(self, weight: Value) -> None:
-        self._specs[weight] = replace(self._specs[weight], kind=InputKind.BUFFER)
-
     def permute(self, value: Value, dims: Sequence[int]) -> Value:
         if list(dims) == list(range(value.tensor.rank)):
             return value
@@ -81,16 +78,12 @@ class MethodBuilder(ProgramBuilder):
             return value
         return self.add("aten.view.default", value.tensor.with_shape(shape), self=value, size=shape)
 
-    def cast(self, value: Value, dtype: np.dtype) -> Value:
-        if value.tensor.dtype == dtype:
-            return value
-        return self.add("aten._to_copy.default", value.tensor.with_dtype(dtype), self=value, dtype=dtype)
-
     @contextmanager
     def nested(self) -> Iterator[list[Node]]:
         """New nodes go to this list, and not to the graph."""
         outer, self._nodes = self._nodes, []
-        yield self._nodes
+        with self.tensors.nested():
+            yield self._nodes
         self._nodes = outer
 
     def formal(self, name: str, type: Type) -> Value:

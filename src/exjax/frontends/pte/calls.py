@@ -6,22 +6,41 @@ import functools
 from collections.abc import Sequence
 from typing import Any, Literal
 
-from exjax.frontends.pte.memory import Memory
+from exjax.frontends.common.operators import operator_named
+from exjax.frontends.pte.memory import VIEW, Memory
 from exjax.frontends.pte.slots import References, dtype_of
 from exjax_ir.errors import FormatError, UnsupportedError
-from exjax_ir.graph import Argument, Value
+from exjax_ir.graph import Argument
 from exjax_ir.op_def import find_schema
 from exjax_ir.program import InputKind
 from exjax_ir.schema import Parameter, Schema, functional_schema
 from exjax_ir.types import ScalarType
 
+_VIEWS = (
+    "_conj _fw_primal _make_dual _neg_view _reshape_alias alias as_strided detach diagonal expand lift_fresh "
+    "narrow permute select slice split split_with_sizes squeeze t transpose unbind unfold unsqueeze view "
+    "view_as_complex view_as_real"
+)
+# The exporter replaces each view by an op that copies. In a functional graph the two are the same.
+_COPIES = {f"aten.{name}_copy": f"aten.{name}" for name in _VIEWS.split()}
 # Every value is in logical order here, so an op that chooses a dim order is the plain op that it replaced.
 _PLAIN = {
     "dim_order_ops._to_dim_order_copy.default": "aten._to_copy.default",
     "dim_order_ops._clone_dim_order.default": "aten.clone.default",
     "dim_order_ops._empty_dim_order.default": "aten.empty.memory_format",
 }
-_PREDICATES = ("eq", "ne", "lt", "le", "gt", "ge", "not")
+# What an operator gives; the others give a float if they take one.
+_KINDS: dict[str, Literal["int", "float", "bool"]] = {
+    **{f"operator.{name}": "bool" for name in ("eq", "ne", "lt", "le", "gt", "ge", "not")},
+    **{f"operator.{name}": "int" for name in ("ceil", "round", "trunc", "int")},
+    **{f"operator.{name}": "float" for name in ("truediv", "float")},
+}
+
+
+def operator_of(op: str) -> str | None:
+    """Our name for one of the runtime's own ops on numbers, such as `executorch_prim.add.Scalar`."""
+    namespace, _, rest = op.partition(".")
+    return operator_named(rest.partition(".")[0]) if namespace == "executorch_prim" else None
 
 
 def import_call(memory: Memory, op: str, indices: Sequence[int]) -> None:
@@ -29,10 +48,9 @@ def import_call(memory: Memory, op: str, indices: Sequence[int]) -> None:
     schema = find_schema(op)
     if op == "executorch_prim.et_view.default":
         base, size, out = indices
-        args = {"self": memory.read(base), "size": memory.read(size)}
-        memory.write(out, memory.builder.add("aten.view.default", memory.type(out), **args))
-    elif op.startswith("executorch_prim."):
-        _arithmetic(memory, op.split(".")[1].removeprefix("sym_"), indices)
+        memory.bind(out, memory.tensors.view(memory.variable(base), VIEW, memory.type(out), size=memory.read(size)))
+    elif operator := operator_of(op):
+        _arithmetic(memory, operator, indices)
     elif schema is None:
         _custom(memory, op, indices)
     elif len(indices) <= len(schema.parameters):
@@ -41,13 +59,11 @@ def import_call(memory: Memory, op: str, indices: Sequence[int]) -> None:
         _known(memory, schema, dict(zip(schema.parameters, indices)), indices[len(schema.parameters) :])
 
 
-def _arithmetic(memory: Memory, name: str, indices: Sequence[int]) -> None:
+def _arithmetic(memory: Memory, op: str, indices: Sequence[int]) -> None:
     *operands, result = indices
     args = {f"arg{position}": memory.read(index) for position, index in enumerate(operands)}
     has_float = any(isinstance(a, float) or getattr(a, "type", None) == ScalarType("float") for a in args.values())
-    is_float = name in ("truediv", "float") or (has_float and name not in ("ceil", "round", "trunc", "int"))
-    kind: Literal["int", "float", "bool"] = "bool" if name in _PREDICATES else "float" if is_float else "int"
-    memory.write(result, memory.builder.add(f"operator.{name}", ScalarType(kind), **args))
+    memory.write(result, memory.builder.add(op, ScalarType(_KINDS.get(op, "float" if has_float else "int")), **args))
 
 
 def _custom(memory: Memory, op: str, indices: Sequence[int]) -> None:
@@ -61,18 +77,19 @@ def _custom(memory: Memory, op: str, indices: Sequence[int]) -> None:
 
 def _known(memory: Memory, schema: Schema, slots: dict[str, int], results: Sequence[int]) -> None:
     functional = _functional(schema.op)
-    args = {
-        name: _argument(memory, parameter, slots[name])
+    in_place = [name for name in schema.written if not schema.parameters[name].keyword_only]
+    args: dict[str, Any] = {
+        name: memory.target(slots[name]) if name in in_place else _argument(memory, parameter, slots[name])
         for name, parameter in schema.parameters.items()
-        if name in functional.parameters and not (parameter.is_written and parameter.keyword_only)
+        if name in in_place or (name in functional.parameters and not parameter.is_written)
     }
     outs = _flat(memory, [slots[name] for name in schema.written] or results)
-    if functional.returns and functional.returns[0].type.rstrip("[]") != "Tensor":
+    if in_place:
+        (result,) = memory.tensors.call(schema.op, args, [(args[in_place[0]].value.type, None)])
+        memory.bind(results[0], result)
+    elif functional.returns and functional.returns[0].type.rstrip("[]") != "Tensor":
         is_float = functional.returns[0].type == "Scalar" and args["self"].tensor.is_floating
         memory.write(outs[0], memory.builder.add(functional.op, ScalarType("float" if is_float else "int"), **args))
-    elif schema.written and not schema.parameters[schema.written[0]].keyword_only:
-        value = memory.builder.add(functional.op, args[schema.written[0]].type, **args)
-        memory.update(outs[0], value, results[0])
     else:
         if "dtype" in functional.parameters and "dtype" not in args:
             args["dtype"] = memory.tensor(outs[0]).dtype
@@ -88,7 +105,8 @@ def _functional(op: str) -> Schema:
     functional = functional_schema(schema) if schema.written else schema
     if functional is None or (in_place and len(schema.written) > 1):
         raise UnsupportedError(f"{op} writes to its arguments, and has no functional form")
-    plain = find_schema(_PLAIN.get(functional.op) or functional.op.replace("_copy.", "."))
+    name, _, overload = functional.op.rpartition(".")
+    plain = find_schema(_PLAIN.get(functional.op) or f"{_COPIES.get(name, name)}.{overload}")
     if plain and (functional.op in _PLAIN or (plain.is_view and [*plain.parameters] == [*functional.parameters])):
         return plain
     return functional
@@ -99,7 +117,7 @@ def _argument(memory: Memory, parameter: Parameter, index: int) -> Argument:
     is_fixed = "scale" in name or "zero_point" in name
     kind = InputKind.BUFFER if name.startswith("running_") else InputKind.CONSTANT_TENSOR if is_fixed else None
     value = memory.read(index, kind)
-    if value is None or isinstance(value, Value):
+    if not isinstance(value, int):
         return value
     match parameter.type.rstrip("?"):
         case "ScalarType":

@@ -7,16 +7,18 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from exjax.frontends.pte.builder import Body, close
-from exjax.frontends.pte.calls import import_call
+from exjax.frontends.pte.calls import import_call, operator_of
 from exjax.frontends.pte.delegates import import_delegate
 from exjax.frontends.pte.memory import Memory
 from exjax.frontends.pte.tables import Table
 from exjax_ir.errors import FormatError, UnsupportedError
-from exjax_ir.graph import Source
+from exjax_ir.graph import Argument, Source
 from exjax_ir.limits import MAX_GRAPH_NESTING
 
 _DELEGATE, _MOVE, _JUMP_IF_FALSE, _FREE = "delegate", "move", "jump", "free"
 _COPY, _SELECT, _STORE_ROW = "aten.copy_.default", "aten.select_copy.int_out", "executorch_prim.et_copy_index.tensor"
+# Around the jump back, a loop counts, tests its count, and resets it.
+_COUNTING = ["operator.add", "operator.eq", None, "operator.sub"]
 
 
 class Instruction(NamedTuple):
@@ -108,7 +110,12 @@ class Interpreter:
                 self.run(first, end, depth)
                 bodies.append(((), nodes, [memory.read(index) for index in outs]))
         (true_fn, false_fn), operands = close(*bodies)
-        args = {"pred": memory.read(predicate), "true_fn": true_fn, "false_fn": false_fn, "operands": operands}
+        args: dict[str, Argument] = {
+            "pred": memory.read(predicate),
+            "true_fn": true_fn,
+            "false_fn": false_fn,
+            "operands": operands,
+        }
         node = self.builder.add_node("higher_order.cond", args, [memory.type(index) for index in outs])
         for index, value in zip(outs, node.outputs):
             memory.write(index, value)
@@ -118,8 +125,8 @@ class Interpreter:
         """`scan`, or `map`, which carries nothing: select rows, compute, copy what is carried, store rows, count."""
         memory, back = self.memory, self._loops[start]
         first = self.code[back].target
-        counting = [step.op.split(".")[1:2] for step in self.code[back - 2 : back + 2]]
-        if not first < back - 2 or back + 2 > limit or counting != [["add"], ["eq"], [], ["sub"]]:
+        counting = [operator_of(step.op) for step in self.code[back - 2 : back + 2]]
+        if not first < back - 2 or back + 2 > limit or counting != _COUNTING:
             raise _tangled(back)
         counter = self.code[back - 2].args[0]
         inits = self.code[start + 1 : first]
@@ -133,19 +140,20 @@ class Interpreter:
             or [(c.op, c.args[0]) for c in copies] != [(_COPY, c.args[0]) for c in inits]
         ):
             raise _tangled(back)
-        init, xs = tuple(memory.read(step.args[1]) for step in inits), tuple(memory.read(step.args[0]) for step in rows)
+        init = tuple(memory.value(step.args[1]) for step in inits)
+        xs = tuple(memory.value(step.args[0]) for step in rows)
         with memory.nested() as nodes:
             slots = [*(step.args[0] for step in inits), *(step.args[-1] for step in rows)]
             inputs = [self.builder.formal("item", memory.type(index)) for index in slots]
             for index, value in zip(slots, inputs):
                 memory.write(index, value)
             self.run(first + len(rows), end, depth)
-            results = [memory.read(step.args[1]) for step in (*copies, *stores)]
+            results = [memory.value(step.args[1]) for step in (*copies, *stores)]
         (body,), operands = close((inputs, nodes, results))
         outs = [step.args[0] for step in (*inits, *stores)]
         # The stacked results are marked as dynamic only because the runtime fills them row by row.
         stacked = [y.tensor.with_shape((xs[0].tensor.shape[0], *y.tensor.shape)) for y in results[len(inits) :]]
-        args = {"combine_fn": body, "init": init, "xs": xs, "additional_inputs": operands}
+        args: dict[str, Argument] = {"combine_fn": body, "init": init, "xs": xs, "additional_inputs": operands}
         node = self.builder.add_node("higher_order.scan", args, [*(value.type for value in init), *stacked])
         for index, value in zip(outs, node.outputs):
             memory.write(index, value)

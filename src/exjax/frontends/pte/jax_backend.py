@@ -14,7 +14,8 @@ from exjax_ir.errors import FormatError
 from exjax_ir.graph import Argument, Graph, Value, map_args, map_values
 from exjax_ir.graph_builder import GraphBuilder
 from exjax_ir.program import InputKind, Program
-from exjax_ir.shape.sizes import Expr, substitute, symbols_of
+from exjax_ir.shape.manager import SymbolicDimManager
+from exjax_ir.shape.sizes import Expr, call, substitute, symbols_of
 from exjax_ir.types import ScalarType, TensorType, Type
 
 
@@ -46,11 +47,11 @@ def _bind_sizes(builder: MethodBuilder, program: Program, given: Mapping[Value, 
     pairs = [(ours, theirs) for ours, theirs in pairs if ours is not None and theirs is not None]
     sizes: dict[str, Any] = defaultdict(builder.unknown)
     sizes.update((ours.name, theirs) for ours, theirs in reversed(pairs) if isinstance(ours, Expr) and ours.name)
-    guards = [Expr("==", (theirs, _renamed(ours, sizes))) for ours, theirs in pairs if _renamed(ours, sizes) != theirs]
-    for name, (lower, _) in program.constraints.ranges.items():
-        if lower is not None and lower > 2:  # as for any export, so that a batch of 1 runs
-            guards.append(Expr(">=", (sizes[name], lower)))
-    builder.guards += [*guards, *(_renamed(guard, sizes) for guard in program.constraints.guards)]
+    blob = SymbolicDimManager.of(program)
+    for ours, theirs in pairs:
+        builder.sizes.require(call("==", theirs, _renamed(ours, sizes)))
+    for condition in (*blob.bounds(), *blob.guards()):
+        builder.sizes.require(_renamed(condition, sizes))
     return sizes
 
 

@@ -1,4 +1,4 @@
-"""What each of a method's slots holds as its instructions run, as values of the IR."""
+"""Which variable each of a method's slots stands for as its instructions run."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from exjax.frontends.common.functionalize import Variable
 from exjax.frontends.pte.builder import MethodBuilder
 from exjax.frontends.pte.container import Container
 from exjax.frontends.pte.slots import References, TensorSlot
@@ -17,17 +18,21 @@ from exjax_ir.graph import Argument, Node, Value
 from exjax_ir.program import InputKind
 from exjax_ir.types import TensorType
 
+VIEW = "aten.view.default"
+
 
 class Memory:
-    """A static view has no instruction, so a slot that was never written stands for the last one at its address."""
+    """A static view has no instruction, so a slot that was never written is a view of the last one at its address."""
 
     def __init__(self, container: Container, slots: list[Any], inputs: Sequence[int]) -> None:
         self.container, self.builder = container, MethodBuilder(container.size)
+        self.tensors = self.builder.tensors
         self._slots = slots
-        # By slot: what it held when the method started, and what it holds now.
-        self.initial: dict[int, Value] = {}
-        self._current: ChainMap[int, Argument] = ChainMap()
-        self._aliases: dict[int, int] = {}
+        self._numbers: ChainMap[int, Argument] = ChainMap()
+        self._variables: ChainMap[int, Variable] = ChainMap()
+        self._inputs: dict[int, Variable] = {}
+        # The variables that were made in the branch or loop body that is being read; `None` outside one.
+        self._local: set[Variable] | None = None
         # Weights and state come before the inputs; a later slot at one of their addresses is a view.
         self._weight_count = max(inputs, default=len(slots))
         self._owners: ChainMap[Any, int] = ChainMap()
@@ -59,71 +64,89 @@ class Memory:
             if any(item != -1 and isinstance(self.slot(item), References | tuple) for item in slot.indices):
                 raise FormatError("the file is damaged: a list holds a list")
             return tuple(None if item == -1 else self.read(item) for item in slot.indices)
-        if not isinstance(slot, TensorSlot):
-            return self._current.get(index, slot)
-        owner = self._owner(index)
-        value = self._current[owner] if owner in self._current else self._initial(owner, kind)
-        return value if owner == index or slot.is_dynamic else self.builder.view(value, slot.shape)
+        if isinstance(slot, TensorSlot):
+            return self.tensors.read(self.variable(index, kind))
+        return self._numbers.get(index, slot)
+
+    def value(self, index: int) -> Value:
+        """`read`, for a slot that must be a tensor."""
+        return self.tensors.read(self.variable(index))
+
+    def variable(self, index: int, kind: InputKind | None = None) -> Variable:
+        slot, owner = self.tensor(index), self._owner(index)
+        if owner not in self._variables and owner not in self._inputs:
+            self._inputs[owner] = self.builder.track(self._weight(owner, kind))
+        base = self._variables.get(owner) or self._inputs[owner]
+        if owner == index or slot.is_dynamic or base.value.tensor.shape == slot.shape:
+            return base
+        return self.tensors.view(base, VIEW, base.value.tensor.with_shape(slot.shape), size=slot.shape)
+
+    def target(self, index: int) -> Variable:
+        """The variable of a slot that is about to be written in place."""
+        variable = self.variable(index)
+        if self._local is not None and variable.root not in self._local:
+            raise UnsupportedError("a branch or a loop body writes to a tensor from outside it; clone that first")
+        return variable
+
+    def declare(self, index: int, input: Value) -> None:
+        if isinstance(input.type, TensorType):
+            self._inputs[index] = self.builder.track(input)
+            self.bind(index, self._inputs[index])
+        else:
+            self.write(index, input)
 
     def write(self, index: int, value: Argument) -> None:
-        self._current[index] = value
-        self._aliases.pop(index, None)
-        if address := getattr(self.slot(index), "address", None):
+        """Memory is used again and again, so this makes a new tensor, unless the slot is an input or a weight."""
+        if not isinstance(self.slot(index), TensorSlot):
+            self._numbers[index] = value
+        elif not isinstance(value, Value):
+            raise FormatError(f"the file is damaged: value {index} is a tensor, but is given {value!r}")
+        elif index in self._inputs and self.tensor(index).size:
+            self.tensors.write(self.target(index), value)
+        else:
+            self.bind(index, variable := Variable(value))
+            if self._local is not None:
+                self._local.add(variable)
+
+    def bind(self, index: int, variable: Variable) -> None:
+        self._variables[index] = variable
+        if address := self.tensor(index).address:
             self._owners[address] = index
 
-    def update(self, index: int, value: Value, result: int) -> None:
-        """Write in place. The slot `result` is from now on another name for `index`."""
-        owner = self._owner(index)
-        if owner not in self._current.maps[0] and len(self._current.maps) > 1:
-            raise UnsupportedError("a branch or a loop body writes to a tensor from outside it; clone that first")
-        if owner not in self._current:
-            self.builder.make_state(self._initial(owner, InputKind.BUFFER))
-        slot = self.tensor(owner)
-        self._current[owner] = value if slot.is_dynamic else self.builder.view(value, slot.shape)
-        if result != owner:
-            self._aliases[result] = owner
-            if address := self.tensor(result).address:
-                self._owners[address] = owner
-
-    def changed(self) -> dict[int, Value]:
-        """The new value of each input and weight that has been written."""
-        now = {index: self._current.get(index, before) for index, before in self.initial.items()}
-        return {index: value for index, value in now.items() if value is not self.initial[index]}
+    def written_inputs(self) -> set[int]:
+        return {index for index, variable in self._inputs.items() if variable.version}
 
     @contextmanager
     def nested(self) -> Iterator[list[Node]]:
         """For a branch or a loop body: gives its nodes, and forgets its writes afterwards."""
-        outer = self._current, self._owners
-        self._current, self._owners = self._current.new_child(), self._owners.new_child()
+        scopes: list[ChainMap[Any, Any]] = [self._numbers, self._variables, self._owners]
+        for scope in scopes:
+            scope.maps.insert(0, {})
+        outer, self._local = self._local, set()
         with self.builder.nested() as nodes:
             yield nodes
-        self._current, self._owners = outer
+        for scope in scopes:
+            del scope.maps[0]
+        self._local = outer
 
     def _owner(self, index: int) -> int:
         slot = self.tensor(index)
-        if index in self._aliases:
-            return self._aliases[index]
-        if index in self._current or (slot.data is not None and index < self._weight_count):
+        if index in self._variables or (slot.data is not None and index < self._weight_count):
             return index
         owner = self._owners.get(slot.address, index)
-        if (self.tensor(owner).dtype, self.tensor(owner).size) == (slot.dtype, slot.size):
-            return owner
-        return index
+        return owner if (self.tensor(owner).dtype, self.tensor(owner).size) == (slot.dtype, slot.size) else index
 
-    def _initial(self, index: int, kind: InputKind | None) -> Value:
-        if index not in self.initial:
-            slot = self.tensor(index)
-            if slot.data is not None:
-                self.initial[index] = self.builder.weight(slot.data, kind, slot.name)
-            elif not slot.size:
-                self.initial[index] = self.builder.weight(np.zeros(slot.shape, slot.dtype), InputKind.CONSTANT_TENSOR)
-            elif index < self._weight_count and slot.address:
-                zeros = np.broadcast_to(np.zeros((), slot.dtype), slot.shape)
-                self.initial[index] = self.builder.weight(zeros, InputKind.BUFFER, slot.name)
-                self.zeroed.append(self.initial[index].name)
-            else:
-                raise FormatError(
-                    f"value {index}, of sizes {slot.shape}, is read before it is written. The exporter does this when "
-                    "a loop body reshapes its input; export with ExecutorchBackendConfig(remove_view_copy=False)"
-                )
-        return self.initial[index]
+    def _weight(self, index: int, kind: InputKind | None) -> Value:
+        slot = self.tensor(index)
+        if slot.data is not None:
+            return self.builder.weight(slot.data, kind, slot.name)
+        if not slot.size:
+            return self.builder.weight(np.zeros(slot.shape, slot.dtype), InputKind.CONSTANT_TENSOR)
+        if index >= self._weight_count or not slot.address:
+            raise FormatError(
+                f"value {index}, of sizes {slot.shape}, is read before it is written. The exporter does this when "
+                "a loop body reshapes its input; export with ExecutorchBackendConfig(remove_view_copy=False)"
+            )
+        state = self.builder.weight(np.broadcast_to(np.zeros((), slot.dtype), slot.shape), InputKind.BUFFER, slot.name)
+        self.zeroed.append(state.name)
+        return state

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import warnings
 from typing import Any
 
@@ -15,8 +14,8 @@ from exjax.frontends.pte.slots import References, TensorSlot, read_slots
 from exjax.frontends.pte.tables import Table
 from exjax_ir.errors import UnsupportedError
 from exjax_ir.graph import values_in
-from exjax_ir.program import CallSpec, InputKind, InputSpec, OutputKind, Program, ShapeConstraints
-from exjax_ir.shape.sizes import Size, symbol, symbols_of
+from exjax_ir.program import CallSpec, InputKind, InputSpec, Program
+from exjax_ir.shape.sizes import Size
 from exjax_ir.types import FixedType, ScalarType, TensorType, Type
 
 _NO_ARGUMENTS = """[1, {"type": "builtins.tuple", "context": "null", "children_spec": [
@@ -30,7 +29,7 @@ def import_method(container: Container, name: str | None) -> Program:
     plan = container.method(name)
     slots, code = read_slots(container, plan), read_instructions(plan)
     program, zeroed = _import(container, plan, slots, code, set())
-    if program.constraints.ranges and (fixed := fixed_sizes(program)):
+    if fixed := fixed_sizes(program):
         program, _ = _import(container, plan, slots, code, fixed)
     _refuse_hidden_writes(program)
     if zeroed:
@@ -50,14 +49,12 @@ def _import(
     inputs, outputs = plan.items(3, "i"), plan.items(4, "i")
     memory = Memory(container, slots, inputs)
     builder, call, used = memory.builder, _call(plan, len(inputs)), _used(slots, code)
-    ranges: dict[str, tuple[int | None, int | None]] = {}
-    symbols = (f"s{number}" for number in itertools.count())
 
     def bounded(bound: int) -> Size:
-        if bound <= 1 or (name := next(symbols)) in fixed:
+        if bound <= 1 or (dim := builder.sizes.new_dim()).name in fixed:
             return bound
-        ranges[name] = None, bound
-        return symbol(name)
+        builder.sizes.bound(dim, None, bound)
+        return dim.size
 
     for index, input_name in zip(inputs, _input_names(call, len(inputs)), strict=True):
         slot = memory.slot(index)
@@ -65,24 +62,17 @@ def _import(
             type: Type = TensorType(slot.dtype, tuple(map(bounded, slot.shape)) if slot.is_dynamic else slot.shape)
         else:  # a number that the export fixed was written into the instructions, so none of them reads its slot
             type = ScalarType(_SCALAR_KINDS.get(slot.__class__, "int")) if index in used else FixedType(slot)
-        memory.initial[index] = value = builder.declare(InputSpec(InputKind.USER_INPUT, input_name), type)
+        value = builder.declare(InputSpec(InputKind.USER_INPUT, input_name), type)
         if not isinstance(type, FixedType):
-            memory.write(index, value)
+            memory.declare(index, value)
     Interpreter(memory, code, plan.tables(7)).run(0, len(code))
 
-    changed = memory.changed()
     # The inputs that the method writes come first among its outputs.
-    results = [memory.read(index) for index in outputs[len(changed.keys() & inputs) :]]
-    kinds = [OutputKind.USER_INPUT_MUTATION if index in inputs else OutputKind.BUFFER_MUTATION for index in changed]
-    builder.output(
-        [*results, *changed.values()],
-        [OutputKind.USER_OUTPUT] * len(results) + kinds,
-        [memory.initial[index] for index in changed],
-    )
+    results = [memory.read(index) for index in outputs[len(memory.written_inputs().intersection(inputs)) :]]
+    builder.finish(results)
     if call and call.result.leaf_count != len(results):  # a training method also gives gradients and parameters
         call = CallSpec(call.arguments, call.positional, CallSpec.flat([], len(results)).result)
-    guards = tuple(dict.fromkeys(g for g in builder.guards if symbols_of(g) and symbols_of(g) <= ranges.keys()))
-    return builder.get_program(call, ShapeConstraints(ranges, guards)), memory.zeroed
+    return builder.get_program(call, builder.sizes.constraints()), memory.zeroed
 
 
 def _call(plan: Table, input_count: int) -> CallSpec | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -103,7 +104,7 @@ class Tensors:
                 raise FormatError(f"an XNNPACK delegate is damaged: its tensor {id} is read before it is written")
             # XNNPACK sees memory, so a channels-last input is NHWC to it. It has no tensors of rank 0.
             index = self.slots[tensor.input]
-            slot, value = self.memory.tensor(index), self.memory.read(index)
+            slot, value = self.memory.tensor(index), self.memory.value(index)
             self._held[id] = value if slot.shape else self.builder.view(value, (1,)), TO_NCHW * slot.is_channels_last
         return self._held[id]
 
@@ -133,7 +134,7 @@ class Tensors:
             value, axes = b.permute(value, TO_NHWC), ()
         rows, shape = b.cast(value, FLOAT32), value.tensor.shape
         if start < len(shape) - 1:
-            flat = TensorType(FLOAT32, (*shape[:start], np.prod(np.array(shape[start:], object))))
+            flat = TensorType(FLOAT32, (*shape[:start], math.prod(shape[start:])))
             rows = b.add("aten.flatten.using_ints", flat, self=rows, start_dim=start)
         types = [TensorType(np.dtype(name), (*shape[:start], 1)) for name in ("float64", "int64")]
         choose = "quantized_decomposed.choose_qparams_per_token_asymmetric.default"
