@@ -72,15 +72,20 @@ def _counting(start: Index, stop: Index, step: Index, initial: list[Value]) -> I
     code.do(f"br label {inside}" if is_certain else f"br {Int.of(start) < stop}, label {inside}, label {after}")
     code.start(inside)
     top = len(code.lines)
-    code.lines.extend("" for _ in first)  # for the phi nodes, whose inputs the body has yet to make
+    code.lines.extend([""] * (len(first) + 1))  # for the phi nodes and the index, which depend on the body
     current = [type(value)(code.fresh()) for value in first]
-    index, carried, results = Int(current[0].name), current[1:], list[Value]()
+    index, carried, results = Int(code.fresh()), current[1:], list[Value]()
+    loops = code.loops = code.loops + 1
     yield index, carried, results
-    following = Int.emit(f"add nsw {index}, {Int.of(step).name}")
+    following = Int.emit(f"add nsw {current[0]}, {Int.of(step).name}")
     last = [following, *(value.of(update) for value, update in zip(initial, carried, strict=True))]
     code.do(f"br {following < stop}, label {inside}, label {after}")
     phis = [_phi((old, before), (new, code.block)) for old, new in zip(first, last)]
     code.lines[top : top + len(phis)] = [f"{value.name} = {phi}" for value, phi in zip(current, phis)]
+    # LLVM's strength reduction takes a third of the time to compile, and pays only in innermost loops. An empty
+    # piece of assembly hides the other loops' indices from it.
+    copy = f"add {current[0]}, 0" if code.loops == loops else f'call i64 asm "", "=r,0"({current[0]}) memory(none)'
+    code.lines[top + len(phis)] = f"{index.name} = {copy}"
     code.start(after)
     results.extend(last[1:] if is_certain else [value.emit(phi) for value, phi in zip(initial, phis[1:])])
 

@@ -19,6 +19,7 @@ class Module:
         self.lines: list[str] = []
         self.declarations: dict[str, str] = {}
         self.block = ""
+        self.loops = 0
         self._numbers = itertools.count()
 
     def fresh(self) -> str:
