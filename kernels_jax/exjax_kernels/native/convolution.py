@@ -20,7 +20,7 @@ from exjax_kernels.native.packing import Panels
 from exjax_kernels.native.product import Product
 from exjax_kernels.native.rows import Matrix, Reader, Rows
 from exjax_kernels.native.tiles import panel_width
-from exjax_kernels.native.winograd import T, Winograd
+from exjax_kernels.native.winograd import Winograd
 
 _FEW_CHANNELS = 8  # below this, a tap is too short to pay for checking its bounds
 
@@ -65,11 +65,7 @@ def _kernel(input: Shape, axes: tuple[Axis, ...], packing: Panels, output: Outpu
         return Product(Planes(input, axes, packing.groups), packing.width, (output,))
     if packing.groups == 1 and all(axis == Axis(axis.size, 1) for axis in axes):
         return Product(Matrix(input), packing.width, (output,))
-    if (
-        T["wino"]
-        and packing.groups == 1
-        and [(axis.window, axis.stride, axis.dilation) for axis in axes] == [(3, 1, 1)] * 2
-    ):
+    if packing.groups == 1 and [(axis.window, axis.stride, axis.dilation) for axis in axes] == [(3, 1, 1)] * 2:
         winograd = Winograd(input, axes, packing.width, output)
         if winograd.pays:
             return winograd

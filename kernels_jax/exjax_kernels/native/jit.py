@@ -95,6 +95,8 @@ def run(kernel: Kernel, buffers: Sequence[int], scratch: int = 0) -> None:
     """Runs every item on this thread, without XLA. `buffers` has the addresses of the operands, then the results."""
     work = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p)(load(kernel).work)
     table = (ctypes.c_void_p * (len(kernel.operands) + len(kernel.results)))(*buffers)
+    if kernel.scratch:
+        ctypes.c_float.from_address(scratch).value = float("nan")
     for item in range(kernel.items):
         work(table, item, scratch)
 

@@ -48,7 +48,10 @@ class Kernel(abc.ABC):
 
     @property
     def scratch(self) -> int:
-        """How many floats each thread needs for itself. They hold anything when an item starts."""
+        """How many floats each thread needs for itself.
+
+        A thread's items find what its earlier ones left. Its first finds NaN in the first float, and anything after.
+        """
         return 0
 
     @abc.abstractmethod

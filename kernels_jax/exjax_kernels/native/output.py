@@ -1,5 +1,7 @@
 """A result of a product: its bias, its epilogue and its store."""
 
+import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -54,15 +56,17 @@ class Writer:
         extras = [read_extra(array, extra, shape, row, column, mask) for array, extra in self.extras]
         self.result.store(row * shape[-1] + column, self.output.epilogue(*sums, *extras), mask)
 
-    def prefetch(self, row: Index, column: Index, width: int) -> None:
+    def prefetch(self, row: Index, height: int, column: Index, width: int) -> None:
+        """A tile of the result, and of each extra operand that is as large."""
         shape = self.output.shape
-        for array in [self.result, *(array for array, extra in self.extras if extra == shape)]:
-            for line in range(0, width, LINE):
-                (array + (row * shape[-1] + column)).prefetch(line)
+        for array in [self.result, *(array for array, extra in self.extras if math.prod(extra) == math.prod(shape))]:
+            corner = array + (row * shape[-1] + column)
+            for down, across in itertools.product(range(height), range(0, width, LINE)):
+                corner.prefetch(down * shape[-1] + across)
 
 
 def for_panel(panel: Int, width: int, columns: int, body: Callable[[Columns], None]) -> None:
-    """Writes the body for whole panels, and again for the last if it is partial, since masks are slow before AVX-512."""
+    """Writes the body for whole panels, and again for a partial one, since masks are slow before AVX-512."""
     whole, left = divmod(columns, width)
 
     def write(count: int) -> None:

@@ -2,18 +2,21 @@
 
 import functools
 import itertools
-from collections.abc import Sequence
+import math
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from exjax_kernels.native import tiles
 from exjax_kernels.native.blocks import Blocks, choose_blocks
 from exjax_kernels.native.control import branch, fold, loop, when
 from exjax_kernels.native.functions import smaller, where
 from exjax_kernels.native.kernel import Kernel, Shape, ceil_div, unravel
-from exjax_kernels.native.language import Index, Int, Pointer
+from exjax_kernels.native.language import Bool, Index, Int, Pointer
 from exjax_kernels.native.output import Columns, Output, Writer, for_panel
-from exjax_kernels.native.rows import Rows
+from exjax_kernels.native.rows import Matrix, Rows
+from exjax_kernels.native.tiles import Ahead, Sums, multiply, resume_sums, store_sums
+
+_PAGE = 1024  # floats
 
 
 @dataclass(frozen=True)
@@ -48,11 +51,11 @@ class Product(Kernel):
 
     @property
     def row_blocks(self) -> int:
-        return ceil_div(self.rows.count, self.blocks.height * self.blocks.item_tiles)
+        return ceil_div(self.rows.count, self.blocks.height * self.blocks.tiles)
 
     @property
     def column_blocks(self) -> list[int]:
-        return [ceil_div(count, self.blocks.item_panels) for count in self.panels]
+        return [ceil_div(count, self.blocks.panels) for count in self.panels]
 
     @property
     def operands(self) -> list[Shape]:
@@ -75,15 +78,10 @@ class Product(Kernel):
     @property
     def scratch(self) -> int:
         blocks = self.blocks
-        return blocks.height * self.tile_width * (blocks.sweep * blocks.item_panels if self.is_sliced else 1)
+        return blocks.height * self.tile_width * (blocks.tiles * blocks.panels if self.is_sliced else 1)
 
     def emit(self, item: Int, operands: Sequence[Pointer], results: Sequence[Pointer], scratch: Pointer) -> None:
         _Item(self, item, operands, results, scratch).emit()
-
-
-def steps(start: Index, count: Index, step: int, most: int) -> Any:
-    """A loop over `count` from `start`, where count is at most `most`. There is none if one step covers that."""
-    return [start] if most <= step else loop(start, start + count, step)
 
 
 class _Item:
@@ -96,15 +94,13 @@ class _Item:
         self.x, rest = operands[0], iter(operands[1:])
         self.writers = [Writer(output, rest, result) for output, result in zip(kernel.outputs, results)]
         groups, phases, across, down = self.rows.groups, self.rows.phases, sum(kernel.column_blocks), kernel.row_blocks
-        if self.blocks.splits_rows:
-            self.row_block, self.group, block, self.phase = unravel(item, [down, groups, across, phases])
-        else:
-            self.group, block, self.row_block, self.phase = unravel(item, [groups, across, down, phases])
+        row_block, self.group, block, self.phase = unravel(item, [down, groups, across, phases])
+        self.first_tile = row_block * self.blocks.tiles
         starts = list(itertools.accumulate(kernel.column_blocks, initial=0))
         self.is_output = [len(results) == 1 or (Int.of(block) - a).within(b - a) for a, b in itertools.pairwise(starts)]
-        self.first_panel = (block - self.pick(starts[:-1])) * self.blocks.item_panels
+        self.first_panel = (block - self.pick(starts[:-1])) * self.blocks.panels
         panels = self.pick(kernel.panels)
-        self.panel_count = smaller(panels - self.first_panel, self.blocks.item_panels)
+        self.panel_count = smaller(panels - self.first_panel, self.blocks.panels)
         start = self.group * panels * (kernel.depth * kernel.width)
         self.weights = [self.pick(weights) + start for weights in zip(*(writer.weights for writer in self.writers))]
 
@@ -114,65 +110,75 @@ class _Item:
 
     def emit(self) -> None:
         rows, blocks = self.rows, self.blocks
-        first = self.row_block * blocks.item_tiles
-        count = smaller(ceil_div(rows.count, blocks.height) - first, blocks.item_tiles)
-        for sweep in steps(first, count, blocks.sweep, blocks.item_tiles):
-            for tap in steps(0, rows.taps, blocks.taps, rows.taps):
-                for k in steps(0, rows.run, blocks.run, rows.run):
-                    for panel in steps(0, self.panel_count, 1, blocks.item_panels):
-                        for tile in steps(0, count, 1, blocks.sweep):
-                            self.tile(sweep, tile, panel, tap, k)
+        count = smaller(ceil_div(rows.count, blocks.height) - self.first_tile, blocks.tiles)
+        if not blocks.streams_weights:
+            for tile in _steps(count, blocks.tiles):
+                for panel in _steps(self.panel_count, blocks.panels):
+                    self.tile(tile, panel, 0, 0)
+            return
+        for tap in _steps(rows.taps, rows.taps, blocks.taps):
+            for k in _steps(rows.run, rows.run, blocks.run):
+                for panel in _steps(self.panel_count, blocks.panels):
+                    for tile in _steps(count, blocks.tiles):
+                        self.tile(tile, panel, tap, k)
 
-    def tile(self, sweep: Index, tile: Index, panel: Index, first_tap: Index, k: Index) -> None:
-        """`tile` counts within the sweep, and `panel` within the item."""
+    def tile(self, tile: Index, panel: Index, first_tap: Index, k: Index) -> None:
+        """One slice of the depth, from tap `first_tap` and float `k`. The tile and the panel count within the item."""
         kernel, rows, blocks = self.kernel, self.rows, self.blocks
-        height, width, vectors = blocks.height, kernel.width, kernel.tile_width // kernel.cpu.lanes
-        own = (sweep + tile) * height
-        top = smaller(own, rows.count - height)
+        height, width, size = blocks.height, kernel.width, kernel.depth * kernel.width
+        own = (self.first_tile + tile) * height
+        top = smaller(own, rows.count - height)  # the last tile moves up, so as to be whole
         last_tap, length = smaller(first_tap + blocks.taps, rows.taps), smaller(rows.run - k, blocks.run)
-        is_first, is_last = True, True
-        slot = self.scratch
-        if kernel.is_sliced:
-            is_first = Int.of(first_tap + k).equals(0)
-            is_last = Int.of((last_tap - 1) * rows.run + k + length).equals(kernel.depth)
-            slot += (panel * blocks.sweep + tile) * (height * kernel.tile_width)
-
-        # The next slice is in the next panel, unless the item starts over, deeper in its first.
-        size = kernel.depth * width
-        deeper = ((last_tap - first_tap - 1) * rows.run + length) * width - panel * size
-        onward = where(is_last, size - (first_tap * rows.run + k) * width, deeper)
-        distance = where(panel + 1 < self.panel_count, size, onward)
-        pace = ceil_div(width, blocks.sweep)
-        if blocks.sweep == 1:
-            distance = tiles.T.get("near", 512)
+        start, stop = first_tap * rows.run + k, (last_tap - 1) * rows.run + k + length
+        is_first, is_last = _equal(start, 0), _equal(stop, kernel.depth)
+        slot = self.scratch + ((panel * blocks.tiles + tile) * (height * kernel.tile_width) if kernel.is_sliced else 0)
+        # The next slice is in the next panel, unless the item starts over, deeper in its first panel.
+        onward = where(is_last, size - start * width, (stop - start) * width - panel * size)
+        next_slice = where(panel + 1 < self.panel_count, size, onward)
         read = rows.reader(self.x, top, height, self.group, self.phase)
 
-        def add_tap(tap: Index, sums: tiles.Sums) -> tiles.Sums:
+        def add_tap(tap: Index, sums: Sums) -> Sums:
             panels = [w + ((self.first_panel + panel) * size + (tap * rows.run + k) * width) for w in self.weights]
-            ahead = tiles.Ahead([p + (distance + tile * length * pace) for p in panels], pace)
-            starts, unroll = [start + k * rows.spacing for start in read(tap)], tiles.unrolling(rows.run)
-            return tiles.multiply(
-                sums,
-                starts,
-                panels,
-                length,
-                unroll,
-                spacing=rows.spacing,
-                ahead=ahead if blocks.streams_weights and tiles.T["pf"] else None,
-            )
+            starts = [start + k * rows.spacing for start in read(tap)]
+            if blocks.streams_weights:
+                ahead = self.weights_ahead(panels, next_slice, tile * length)
+            else:
+                ahead = self.input_ahead(top, panel)
+            return multiply(sums, starts, panels, length, math.gcd(rows.run, blocks.run), rows.spacing, ahead)
 
-        def add_if_used(tap: Index, sums: tiles.Sums) -> tiles.Sums:
+        def add_if_used(tap: Index, sums: Sums) -> Sums:
             return branch(rows.uses(tap, self.phase), lambda: add_tap(tap, sums), lambda: sums)
 
-        if tiles.T["pfo"] and blocks.sweep > 1 and len(self.writers) == 1 and rows.phases == 1:
-            for row in range(height):
-                self.writers[0].prefetch(top + row, (self.first_panel + panel) * width, width)
-        sums = tiles.resume_sums(slot, height, vectors, is_first)
+        self.prefetch_result(top, panel)
+        sums = resume_sums(slot, height, kernel.tile_width // kernel.cpu.lanes, is_first)
         sums = add_if_used(first_tap, sums) if blocks.taps == 1 else fold(first_tap, last_tap, add_if_used, sums)
-        tiles.store_sums(slot, sums)
+        store_sums(slot, sums)
         for writer, is_output in zip(self.writers, self.is_output):
             with when(is_last & is_output):
                 self.finish(writer, slot, top, own, self.first_panel + panel)
+
+    def weights_ahead(self, panels: Sequence[Pointer], next_slice: Index, steps_done: Index) -> list[Ahead]:
+        """The tiles share the fetching of the next slice, so memory is read at an even pace."""
+        pace = ceil_div(self.kernel.width, self.blocks.tiles)
+        if self.blocks.tiles > 1:
+            return [Ahead(panel + (next_slice + steps_done * pace), pace) for panel in panels]
+        # For a row or two, the processor's own prefetching is faster.
+        return [Ahead(panel + _PAGE, pace) for panel in panels if self.blocks.height > 2]
+
+    def input_ahead(self, top: Index, panel: Index) -> list[Ahead]:
+        """The panels share the fetching of the tile after the next."""
+        rows, height = self.rows, self.blocks.height
+        if not isinstance(rows, Matrix):
+            return []
+        pace = ceil_div(height, self.blocks.panels)
+        return [Ahead(self.x + (top + 2 * height + panel * pace) * rows.run, pace)]
+
+    def prefetch_result(self, top: Index, panel: Index) -> None:
+        """What `finish` will touch: this tile, or the one below where that is a whole row of panels away."""
+        height, width = self.blocks.height, self.kernel.width
+        if len(self.writers) == self.rows.phases == self.rows.groups == 1:
+            first = top if self.blocks.streams_weights else top + height
+            self.writers[0].prefetch(first, height, (self.first_panel + panel) * width, width)
 
     def finish(self, writer: Writer, sums: Pointer, top: Index, own: Index, panel: Index) -> None:
         """A loop over the tile's rows keeps the code small, and skips those that belong to the tile before."""
@@ -189,3 +195,12 @@ class _Item:
                         writer.write(destination, first + column, mask, totals)
 
         for_panel(Int.of(panel), width, group_columns, write)
+
+
+def _steps(stop: Index, most: int, step: int = 1) -> Iterable[Index]:
+    """A loop up to `stop`, which is at most `most`. There is none if one step covers that."""
+    return [0] if most <= step else loop(0, stop, step)
+
+
+def _equal(a: Index, b: int) -> Bool | bool:
+    return a == b if isinstance(a, int) else a.equals(b)

@@ -103,6 +103,8 @@ def _occupied(seat: Int) -> Int:
 def _work(job: Int, seat: Int) -> None:
     work, items, threads, buffers = (read(job + field) for field in (_WORK, _ITEMS, _THREADS, _BUFFERS))
     scratch = read(job + _SCRATCH) + seat * read(job + _SCRATCH_BYTES)
+    with when(read(job + _SCRATCH_BYTES) > 0):
+        write_int32(scratch, -1)  # a NaN
     for turn in loop(0, threads):
         share, is_own = (seat + turn) % threads, turn.equals(0)
         start, stop = share * items // threads, (share + 1) * items // threads

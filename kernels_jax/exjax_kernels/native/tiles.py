@@ -7,25 +7,21 @@ from exjax_kernels.native.control import branch, fold
 from exjax_kernels.native.cpu import Cpu
 from exjax_kernels.native.emitter import module
 from exjax_kernels.native.functions import fma
-from exjax_kernels.native.kernel import LINE, ceil_div, round_up
+from exjax_kernels.native.kernel import LINE, round_up
 from exjax_kernels.native.language import Bool, Index, Int, Pointer, Vector
 
 Sums = list[list[Vector]]
 
 _MOST_ROWS = 8  # each has a pointer, and x86-64 has few registers for those
 _BUSY_SUMS = 8  # two multipliers, of four stages each
-T: dict = {"unroll": 4}
 
 
 def panel_width(cpu: Cpu, columns: Sequence[int], meeting: int = 1) -> int:
     """In floats, for weights of these widths. When two weights meet in one tile, each has half of it."""
-
-    def time(vectors: int) -> float:
-        padded = sum(round_up(count, vectors * cpu.lanes) for count in columns)
-        return padded * _time_per_sum(_most_rows(cpu, vectors * meeting), vectors * meeting)
-
-    widest = 4 if cpu.registers >= 32 else 3
-    return cpu.lanes * min(range(1, widest // meeting + 1), key=time)
+    # How slow a tile of so many vectors is. A narrow one loads more inputs, and a wide one more weights.
+    slowness = {4: 1.0, 3: 1.02, 2: 1.06, 1: 1.5} if cpu.registers >= 32 else {2: 1.0, 3: 1.04, 1: 1.5}
+    widths = {vectors // meeting * cpu.lanes: time for vectors, time in slowness.items() if vectors % meeting == 0}
+    return min(widths, key=lambda width: widths[width] * sum(round_up(count, width) for count in columns))
 
 
 def tile_height(cpu: Cpu, rows: int, vectors: int) -> int:
@@ -65,16 +61,11 @@ def store_sums(at: Pointer, sums: Sums) -> None:
         at[number * module().cpu.lanes] = value
 
 
-def unrolling(length: int) -> int:
-    """How many steps of a run of this length to write out: all of a short one, or else a divisor."""
-    return max(1, length) if length < 8 else next(count for count in (T["unroll"], 3, 2, 1) if length % count == 0)
-
-
 @dataclass(frozen=True)
 class Ahead:
-    """Weights to prefetch, one address for each panel. Each step of the product covers `pace` floats more."""
+    """Memory to prefetch during a product: `pace` floats more at each step."""
 
-    starts: Sequence[Pointer]
+    start: Pointer
     pace: int
 
 
@@ -83,20 +74,21 @@ def multiply(
     rows: Sequence[Pointer],
     panels: Sequence[Pointer],
     length: Index,
-    unroll: int,
-    *,
+    divisor: int,
     spacing: int = 1,
-    ahead: Ahead | None = None,
+    ahead: Sequence[Ahead] = (),
 ) -> Sums:
-    """sums[r] += rows[r][k * spacing] * panels[k], for k up to `length`, which `unroll` divides."""
+    """sums[r] += rows[r][k * spacing] * panels[k], for k up to `length`, which is a multiple of `divisor`."""
     lanes = module().cpu.lanes
     width = len(sums[0]) // len(panels) * lanes
+    unroll = _unrolling(divisor, len(sums) * len(sums[0]))
 
     def steps(k: Index, sums: Sums) -> Sums:
         values, weights = [row + k * spacing for row in rows], [panel + k * width for panel in panels]
-        for start in ahead.starts if ahead else ():
-            for line in range(ceil_div(unroll * ahead.pace, LINE)):
-                (start + k * ahead.pace).prefetch(line * LINE)
+        for stream in ahead:
+            at = stream.start + k * stream.pace
+            for line in range(0, unroll * stream.pace, LINE):
+                at.prefetch(line)
         for step in range(unroll):
             columns = [panel[step * width + column] for panel in weights for column in range(0, width, lanes)]
             inputs = (row.splat(step * spacing) for row in values)
@@ -106,3 +98,9 @@ def multiply(
     if not isinstance(length, Int) and length == unroll:
         return steps(0, sums)
     return fold(0, length, steps, sums, step=unroll)
+
+
+def _unrolling(length: int, sums: int) -> int:
+    """Steps to write out: all of a short run, or else as many as hide the loop's own instructions."""
+    most = 7 if length <= 7 else min(4, max(2, 48 // sums))
+    return max(count for count in range(1, most + 1) if length % count == 0)

@@ -14,18 +14,18 @@ from exjax_kernels.native import tiles
 from exjax_kernels.native.control import fold, loop, when
 from exjax_kernels.native.functions import any_lane, fma, smaller, where, zeros
 from exjax_kernels.native.geometry import Axis, pixel
-from exjax_kernels.native.kernel import LINE, Kernel, Shape, ceil_div, even_part, unravel
+from exjax_kernels.native.kernel import LINE, Kernel, Shape, ceil_div, round_up, unravel
 from exjax_kernels.native.language import Index, Int, Pointer, Vector
 from exjax_kernels.native.output import Columns, Output, Writer, for_panel
-from exjax_kernels.native.winograd_transforms import from_points, input_to_points, window_at, window_to_points
+from exjax_kernels.native.winograd_transforms import from_points, input_to_points, window_to_points
 
-T = tiles.T
-T.update(wslice=1.0, wblock=1.0, witems=1, wino=1)
+# What the transforms cost, counted in multiplications: of a window, and of a channel of a patch, in or out.
+_WINDOW_COST, _PATCH_COST = 140, 500
 
 
 @dataclass(frozen=True)
 class Winograd(Kernel):
-    """An item transforms a block of patches, and multiplies them by some of the panels."""
+    """An item is a block of patches times a panel. A thread keeps the block that it transformed last."""
 
     input: Shape
     axes: tuple[Axis, ...]
@@ -58,23 +58,23 @@ class Winograd(Kernel):
         channels, columns = self.channels, self.panels * self.width
         if not (channels and columns and self.patches) or channels % self.cpu.lanes:
             return False
-        transforms = 120 * self.blocks * channels * columns + 300 * self.patches * (channels + columns)
+        transforms = _WINDOW_COST * self.blocks * channels * columns + _PATCH_COST * self.patches * (channels + columns)
         direct = 9 * math.prod(self.output.shape[:-1]) * channels * columns
         return 36 * self.patches * channels * columns + transforms < 0.8 * direct
 
     @functools.cached_property
     def slice(self) -> int:
-        """Channels at a time: the weights for one row of points should fit in L1."""
-        most = max(32, int(T["wslice"] * self.cpu.l1) // (4 * 6 * self.width))
+        """Channels at a time: a point's weights take a quarter of L1, within limits."""
+        most = min(max(32, self.cpu.l1 // 4 // (4 * self.width)), 64)
         return max(count for count in range(self.cpu.lanes, most + 1, self.cpu.lanes) if self.channels % count == 0)
 
     @functools.cached_property
     def block(self) -> int:
-        """Patches in an item: what fits in L2 once transformed, but enough to pay for transforming the weights."""
-        fitting = int(T["wblock"] * self.cpu.l2) // (4 * 36 * (self.channels + self.width))
-        blocks = ceil_div(self.patches, max(T.get("wmin", 32), fitting))
-        if blocks > self.cpu.threads:
-            blocks += -blocks % self.cpu.threads
+        """Patches in an item: their sums take a quarter of L2, or more to pay for transforming the weights."""
+        blocks = ceil_div(self.patches, max(32, self.cpu.l2 // 4 // (4 * 36 * self.width)))
+        # Threads that share a block each transform it, and those that don't each transform the weights.
+        if _PATCH_COST * self.patches > _WINDOW_COST * self.panels * self.width:
+            blocks = max(blocks, min(round_up(blocks, self.cpu.threads), self.patches // 16))
         return ceil_div(self.patches, blocks)
 
     @functools.cached_property
@@ -90,11 +90,6 @@ class Winograd(Kernel):
         return ceil_div(self.patches, self.block)
 
     @property
-    def item_panels(self) -> int:
-        """Items that share a block each transform it, so blocks are shared only to keep every thread busy."""
-        return even_part(self.panels, max(1, self.panels // ceil_div(self.cpu.threads * T["witems"], self.blocks)))
-
-    @property
     def operands(self) -> list[Shape]:
         return [self.input, *self.output.operands((1, self.panels, 9 * self.channels, self.width))]
 
@@ -104,7 +99,7 @@ class Winograd(Kernel):
 
     @property
     def items(self) -> int:
-        return self.blocks * ceil_div(self.panels, self.item_panels)
+        return self.blocks * self.panels
 
     @property
     def cost(self) -> int:
@@ -116,9 +111,14 @@ class Winograd(Kernel):
 
     @property
     def scratch_sizes(self) -> list[int]:
-        """Of the inputs at the points, the sums at the points, and room for whichever transform is under way."""
+        """Of the number of the block held, its inputs at the points, the sums there, and room for a transform."""
         inputs = self.channels // self.slice * 36 * self.point_size(self.slice)
-        return [inputs, 36 * self.point_size(self.width), max(36, 6 * self.width) * (self.slice + LINE)]
+        return [
+            LINE,
+            inputs,
+            36 * self.point_size(self.width),
+            max(16 * (self.slice * self.width + LINE), 40 * self.width),
+        ]
 
     @property
     def scratch(self) -> int:
@@ -126,20 +126,20 @@ class Winograd(Kernel):
 
     def emit(self, item: Int, operands: Sequence[Pointer], results: Sequence[Pointer], scratch: Pointer) -> None:
         x, writer = operands[0], Writer(self.output, iter(operands[1:]), results[0])
-        inputs, sums, spare = (scratch + sum(self.scratch_sizes[:part]) for part in range(3))
-        block, share = unravel(item, [self.blocks, self.items // self.blocks])
-        first = block * self.block
-        # Rows that only fill up the last tile repeat a patch, since whatever the scratch held could be slow denormals.
-        for row in loop(0, self.sweep * self.height):
-            self.transform_patch(x, smaller(first + row, self.patches - 1), inputs + row * self.slice, spare)
-        for panel in loop(share * self.item_panels, smaller((share + 1) * self.item_panels, self.panels)):
-            weights = writer.weights[0] + panel * (9 * self.channels * self.width)
-            self.multiply(inputs, weights, sums, spare)
-            for row in loop(0, smaller(self.block, self.patches - first)):
-                outputs = spare + 24 * self.width
-                with when(any_lane(self.transform_sums(sums + row * self.width, outputs, spare).is_nan())):
-                    self.convolve_directly(x, weights, first + row, outputs)
-                self.finish(writer, outputs, first + row, panel)
+        held, inputs, sums, spare = (scratch + sum(self.scratch_sizes[:part]) for part in range(4))
+        block, panel = item // self.panels, item % self.panels
+        first, weights = block * self.block, writer.weights[0] + panel * (9 * self.channels * self.width)
+        with when(~any_lane(held.splat().equals(block))):
+            held[0] = Vector.of(block)
+            # Rows that only fill the last tile get a patch too, since what the scratch held could be slow denormals.
+            for row in loop(0, self.sweep * self.height):
+                self.transform_patch(x, smaller(first + row, self.patches - 1), inputs + row * self.slice, spare)
+        self.multiply(inputs, weights, sums, spare)
+        for row in loop(0, smaller(self.block, self.patches - first)):
+            outputs = spare + 24 * self.width
+            with when(any_lane(self.transform_sums(sums + row * self.width, outputs, spare).is_nan())):
+                self.convolve_directly(x, weights, first + row, outputs)
+            self.finish(writer, outputs, first + row, panel)
 
     def source(self, x: Pointer, patch: Index, down: Index, across: Index) -> Pointer:
         """The channels of one of a patch's inputs."""
@@ -164,18 +164,19 @@ class Winograd(Kernel):
 
     def multiply(self, inputs: Pointer, weights: Pointer, sums: Pointer, spare: Pointer) -> None:
         size, width, height = self.slice, self.width, self.height
-        tap, pace, spacing = self.channels * width, ceil_div(width, 4 * self.sweep), size * width + LINE
+        tap, pace, room = self.channels * width, ceil_div(width, 4 * self.sweep), size * width + LINE
         for part in loop(0, self.channels // size):
             window = weights + part * (size * width)
             following = window + where(part < self.channels // size - 1, size * width, 8 * tap + size * width)
+            for j in loop(0, 3):
+                self.transform_weights([window + (3 * i + j) * tap for i in range(3)], spare + 4 * j * room)
             for i in loop(0, 6):
-                combine = window_at(i)
-                for at in loop(0, size * width, self.cpu.lanes):
-                    line = [combine([(window + at)[(3 * row + j) * tap] for row in range(3)]) for j in range(3)]
-                    for j, value in enumerate(window_to_points(line)):
-                        (spare + at)[j * spacing] = value
+                line = [
+                    self.weights_at(i, window + j * tap, window + (6 + j) * tap, spare + 4 * j * room) for j in range(3)
+                ]
+                self.transform_weights(line, spare + 12 * room)
                 for j in loop(0, 6):
-                    point = 6 * i + j
+                    point, panel = 6 * i + j, self.weights_at(j, line[0], line[2], spare + 12 * room)
                     for tile in loop(0, self.sweep):
                         top = inputs + ((part * 36 + point) * self.point_size(size) + tile * (height * size))
                         slot = sums + (point * self.point_size(width) + tile * (height * width))
@@ -183,15 +184,19 @@ class Winograd(Kernel):
                         ahead = following + (point // 4 * tap + (point % 4 * self.sweep + tile) * (pace * size))
                         totals = tiles.resume_sums(slot, height, self.vectors, part.equals(0))
                         rows = [top + row * size for row in range(height)]
-                        totals = tiles.multiply(
-                            totals,
-                            rows,
-                            [spare + j * spacing],
-                            size,
-                            tiles.unrolling(size),
-                            ahead=tiles.Ahead([ahead], pace),
-                        )
+                        totals = tiles.multiply(totals, rows, [panel], size, size, ahead=[tiles.Ahead(ahead, pace)])
                         tiles.store_sums(slot, totals)
+
+    def transform_weights(self, taps: Sequence[Pointer], inner: Pointer) -> None:
+        """Writes a slice at the four inner points. At the outer two, it is the first tap and the last."""
+        size = self.slice * self.width
+        for at in loop(0, size, self.cpu.lanes):
+            for point, value in enumerate(window_to_points([tap[at] for tap in taps])):
+                (inner + at)[point * (size + LINE)] = value
+
+    def weights_at(self, point: Int, first: Pointer, last: Pointer, inner: Pointer) -> Pointer:
+        between = inner + (point - 1) * (self.slice * self.width + LINE)
+        return where(point.equals(0), first, where(point.equals(5), last, between))
 
     def transform_sums(self, sums: Pointer, outputs: Pointer, spare: Pointer) -> Vector:
         """Writes 16 rows of outputs. The result is NaN in the lanes where any of them is not finite."""

@@ -1,9 +1,9 @@
 """The three transforms of Winograd's F(4, 3), along one axis, at the points 0, ±A, ±B and ∞."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
-from exjax_kernels.native.functions import fma, where
-from exjax_kernels.native.language import Int, Vector
+from exjax_kernels.native.functions import fma
+from exjax_kernels.native.language import Vector
 
 # These round several times less than the usual 1 and 2, and with fused multiplications cost no more.
 A, B = 0.625, 1.5
@@ -20,18 +20,8 @@ def input_to_points(x: Sequence[Vector]) -> list[Vector]:
 
 
 def window_to_points(w: Sequence[Vector]) -> list[Vector]:
-    """The values of the polynomial whose coefficients are the three weights."""
-    pairs = [value for point in (A, B) for value in _both_signs(fma(w[2], point * point, w[0]), point, w[1])]
-    return [w[0], *pairs, w[2]]
-
-
-def window_at(number: Int) -> Callable[[Sequence[Vector]], Vector]:
-    """`window_to_points` for one point, which is not known until the kernel runs."""
-    powers = [(1.0, point, point * point) for point in (0.0, A, -A, B, -B)]
-    factors = [Vector.of(0.0), Vector.of(0.0), Vector.of(1.0)]
-    for candidate, row in enumerate(powers):
-        factors = [where(number.equals(candidate), power, factor) for power, factor in zip(row, factors)]
-    return lambda w: fma(w[2], factors[2], fma(w[1], factors[1], w[0] * factors[0]))
+    """The polynomial whose coefficients are the three weights, at ±A and ±B. At 0 it is w[0], and at ∞ it is w[2]."""
+    return [value for point in (A, B) for value in _both_signs(fma(w[2], point * point, w[0]), point, w[1])]
 
 
 def from_points(m: Sequence[Vector]) -> list[Vector]:
