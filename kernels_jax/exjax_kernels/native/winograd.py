@@ -54,11 +54,12 @@ class Winograd(Kernel):
 
     @property
     def pays(self) -> bool:
-        """Whether it is clearly faster than the direct convolution. Both are counted in multiplications."""
+        """Whether it is clearly faster than the direct convolution. The threads have no say: the bits would differ."""
         channels, columns = self.channels, self.panels * self.width
         if not (channels and columns and self.patches) or channels % self.cpu.lanes:
             return False
-        transforms = _WINDOW_COST * self.blocks * channels * columns + _PATCH_COST * self.patches * (channels + columns)
+        transforms = _WINDOW_COST * self.fewest_blocks * channels * columns
+        transforms += _PATCH_COST * self.patches * (channels + columns)
         direct = 9 * math.prod(self.output.shape[:-1]) * channels * columns
         return 36 * self.patches * channels * columns + transforms < 0.8 * direct
 
@@ -68,10 +69,15 @@ class Winograd(Kernel):
         most = min(max(32, self.cpu.l1 // 4 // (4 * self.width)), 64)
         return max(count for count in range(self.cpu.lanes, most + 1, self.cpu.lanes) if self.channels % count == 0)
 
+    @property
+    def fewest_blocks(self) -> int:
+        """A block's sums take a quarter of L2, or more to pay for transforming the weights."""
+        return ceil_div(self.patches, max(32, self.cpu.l2 // 4 // (4 * 36 * self.width)))
+
     @functools.cached_property
     def block(self) -> int:
-        """Patches in an item: their sums take a quarter of L2, or more to pay for transforming the weights."""
-        blocks = ceil_div(self.patches, max(32, self.cpu.l2 // 4 // (4 * 36 * self.width)))
+        """Patches in an item."""
+        blocks = self.fewest_blocks
         # Threads that share a block each transform it, and those that don't each transform the weights.
         if _PATCH_COST * self.patches > _WINDOW_COST * self.panels * self.width:
             blocks = max(blocks, min(round_up(blocks, self.cpu.threads), self.patches // 16))
