@@ -18,7 +18,7 @@ def loop(start: Index, stop: Index, step: Index = 1) -> Iterator[Int]:
 
 def fold(start: Index, stop: Index, body: Callable[[Int, Any], Any], initial: Any, step: Index = 1) -> Any:
     """A loop that carries values, like `lax.fori_loop`: a value, or lists and tuples of them."""
-    leaves, tree = jax.tree.flatten(initial)
+    leaves, tree = _flatten(initial)
     with _counting(start, stop, step, [as_value(leaf) for leaf in leaves]) as (index, carried, results):
         carried[:] = tree.flatten_up_to(body(index, tree.unflatten(carried)))
     return tree.unflatten(results)
@@ -55,7 +55,7 @@ def branch(condition: Bool | bool, then: Callable[[], Any], otherwise: Callable[
     code.do(f"br {condition}, label {blocks[0]}, label {blocks[1]}")
     for block, function in zip(blocks, [then, otherwise]):
         code.start(block)
-        leaves, tree = jax.tree.flatten(function())
+        leaves, tree = _flatten(function())
         arms.append([(as_value(leaf), code.block) for leaf in leaves])
         code.do(f"br label {after}")
     code.start(after)
@@ -88,6 +88,10 @@ def _counting(start: Index, stop: Index, step: Index, initial: list[Value]) -> I
     code.lines[top + len(phis)] = f"{index.name} = {copy}"
     code.start(after)
     results.extend(last[1:] if is_certain else [value.emit(phi) for value, phi in zip(initial, phis[1:])])
+
+
+def _flatten(values: Any) -> tuple[list[Any], Any]:
+    return jax.tree.flatten(values)
 
 
 def _phi(*arrivals: tuple[Value, str]) -> str:

@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from exjax_ir.graph import Graph, Node, Value
+from exjax_ir.graph import Graph, Node, Value, values_in
 from exjax_ir.types import TensorType
 from exjax_kernels.native.functions import clamp, erf, exp, fma, sigmoid, tanh, where
 from exjax_kernels.native.kernel import Shape
-from exjax_kernels.native.language import Index, Mask, Pointer, Vector
+from exjax_kernels.native.language import Floats, Index, Mask, Pointer, Vector
 
 
 def _gelu(self: Vector, approximate: str = "none") -> Vector:
@@ -23,14 +23,22 @@ def _gelu(self: Vector, approximate: str = "none") -> Vector:
     return self * fma(erf(self * math.sqrt(0.5)), 0.5, 0.5)
 
 
-def _scaled(x: Any, alpha: float) -> Any:
-    return x if alpha == 1 else Vector.of(x) * alpha
+def _add(self: Vector, other: Floats, alpha: float = 1) -> Vector:
+    return self + (other if alpha == 1 else Vector.of(other) * alpha)
+
+
+def _sub(self: Vector, other: Floats, alpha: float = 1) -> Vector:
+    return self - (other if alpha == 1 else Vector.of(other) * alpha)
+
+
+def _rsub(self: Vector, other: Floats, alpha: float = 1) -> Vector:
+    return _sub(Vector.of(other), self, alpha)
 
 
 _BINARY: dict[str, Callable[..., Vector]] = {
-    "add": lambda self, other, alpha=1: self + _scaled(other, alpha),
-    "sub": lambda self, other, alpha=1: self - _scaled(other, alpha),
-    "rsub": lambda self, other, alpha=1: other - _scaled(self, alpha),
+    "add": _add,
+    "sub": _sub,
+    "rsub": _rsub,
     "mul": lambda self, other: self * other,
     "div": lambda self, other: self / other,
 }
@@ -111,7 +119,7 @@ class Epilogue:
             used = tuple((name, numbers[value]) for name, value in arguments if isinstance(value, Value))
             constants = tuple((name, _exact(value)) for name, value in arguments if not isinstance(value, Value))
             steps.append(Step(node.op, used, constants))
-        (output,) = graph.outputs
+        (output,) = values_in(graph.outputs)
         return Epilogue(len(graph.inputs), tuple(steps), numbers[output])
 
     def __call__(self, *inputs: Vector) -> Vector:

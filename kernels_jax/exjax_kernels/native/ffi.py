@@ -68,7 +68,7 @@ def version() -> tuple[int, int]:
 
 
 _Handler = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)
-_probes = []  # XLA keeps their addresses
+_probes: list[Any] = []  # XLA keeps their addresses
 
 
 def check() -> None:

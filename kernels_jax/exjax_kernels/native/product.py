@@ -106,7 +106,10 @@ class _Item:
 
     def pick(self, choices: Sequence[Any]) -> Any:
         """The one for this item's output."""
-        return functools.reduce(lambda rest, pair: where(*pair, rest), zip(self.is_output[1:], choices[1:]), choices[0])
+        chosen = choices[0]
+        for is_output, choice in zip(self.is_output[1:], choices[1:]):
+            chosen = where(is_output, choice, chosen)
+        return chosen
 
     def emit(self) -> None:
         rows, blocks = self.rows, self.blocks

@@ -61,7 +61,7 @@ def register(kernel: Kernel) -> str:
     loaded = jit.load(kernel)
     if loaded.name not in _registered:
         plan = [dispatcher(), loaded.work, kernel.items, kernel.threads, 4 * scratch_shape(kernel)[1]]
-        (ctypes.c_int64 * len(plan)).from_address(loaded.plan)[:] = plan
+        ctypes.memmove(loaded.plan, (ctypes.c_int64 * len(plan))(*plan), len(plan) * WORD)
         ffi.register(loaded.name, loaded.handler)
         _registered.add(loaded.name)
     return loaded.name

@@ -31,9 +31,9 @@ def tile_height(cpu: Cpu, rows: int, vectors: int) -> int:
 
 
 def _most_rows(cpu: Cpu, vectors: int) -> int:
-    """The registers hold the sums, a row of the panel, and a value of the input. NEON wants more of the last."""
-    inputs = 1 if cpu.is_x86 else 4
-    return min(_MOST_ROWS, (cpu.registers - vectors - inputs) // vectors)
+    """The registers hold the sums, a row of the panel, and a value of the input. On NEON, one for each row."""
+    room = cpu.registers - vectors
+    return min(_MOST_ROWS, (room - 1) // vectors if cpu.is_x86 else room // (vectors + 1))
 
 
 def _time_per_sum(rows: int, vectors: int) -> float:

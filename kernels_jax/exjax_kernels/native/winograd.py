@@ -160,13 +160,11 @@ class Winograd(Kernel):
             for i in loop(0, 6):
                 sources = [self.source(x, patch, i, j) + part * size for j in range(6)]
                 for c in loop(0, size, lanes):
-                    for j, value in enumerate(input_to_points([source[c] for source in sources])):
-                        (spare + i * size + c)[j * 6 * size] = value
+                    _scatter(spare + i * size + c, 6 * size, input_to_points([source[c] for source in sources]))
             for j in loop(0, 6):
                 for c in loop(0, size, lanes):
                     column, target = spare + (j * 6 * size + c), inputs + ((part * 36 + j) * point + c)
-                    for i, value in enumerate(input_to_points([column[i * size] for i in range(6)])):
-                        target[i * 6 * point] = value
+                    _scatter(target, 6 * point, input_to_points([column[i * size] for i in range(6)]))
 
     def multiply(self, inputs: Pointer, weights: Pointer, sums: Pointer, spare: Pointer) -> None:
         size, width, height = self.slice, self.width, self.height
@@ -197,8 +195,7 @@ class Winograd(Kernel):
         """Writes a slice at the four inner points. At the outer two, it is the first tap and the last."""
         size = self.slice * self.width
         for at in loop(0, size, self.cpu.lanes):
-            for point, value in enumerate(window_to_points([tap[at] for tap in taps])):
-                (inner + at)[point * (size + LINE)] = value
+            _scatter(inner + at, size + LINE, window_to_points([tap[at] for tap in taps]))
 
     def weights_at(self, point: Int, first: Pointer, last: Pointer, inner: Pointer) -> Pointer:
         between = inner + (point - 1) * (self.slice * self.width + LINE)
@@ -210,13 +207,11 @@ class Winograd(Kernel):
         for j in loop(0, 6):
             for c in loop(0, width, lanes):
                 column = sums + (j * point + c)
-                for i, value in enumerate(from_points([column[6 * i * point] for i in range(6)])):
-                    (spare + (j * 4 * width + c))[i * width] = value
+                _scatter(spare + (j * 4 * width + c), width, from_points([column[6 * i * point] for i in range(6)]))
 
         def transform_row(at: Int, check: Vector) -> Vector:
             values = from_points([(spare + at)[j * 4 * width] for j in range(6)])
-            for j, value in enumerate(values):
-                (outputs + at)[j * 4 * width] = value
+            _scatter(outputs + at, 4 * width, values)
             return fma((values[0] + values[1]) + (values[2] + values[3]), 0.0, check)
 
         return fold(0, 4 * width, transform_row, 0.0, step=lanes)
@@ -244,3 +239,8 @@ class Winograd(Kernel):
                         writer.write(row, panel * self.width + column, mask, [total])
 
         for_panel(panel, self.width, channels, write)
+
+
+def _scatter(start: Pointer, spacing: int, values: Sequence[Vector]) -> None:
+    for number, value in enumerate(values):
+        start[number * spacing] = value
