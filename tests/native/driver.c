@@ -73,7 +73,10 @@ int main(int argc, char **argv) {
       memcpy(find(library, name, "_plan"), plan, sizeof plan);
       call_as_xla(find(library, name, "_handler"), data, operands, count);
     } else {
-      for (long i = 0; i < items; i++) work(data, at_end ? i : items - 1 - i, memcpy(data[last], scratch, size[last]));
+      for (long i = 0; i < items; i++) {
+        if (!at_end) memcpy(data[last], scratch, size[last]);
+        work(data, at_end ? i : items - 1 - i, data[last]);
+      }
     }
 
     for (long i = operands; i < last; i++) fwrite(data[i], 1, size[i], stdout);

@@ -3,6 +3,8 @@
 A request is a line, `path name items threads at_end operands size...`, and then the bytes of every buffer: the
 operands, the results and the scratch. The reply is the results' bytes. `driver.c` does the same for AArch64, and only
 it uses `threads`.
+
+With `at_end` the items run in order and share the scratch. Otherwise they run backwards, each as a thread's first.
 """
 
 import ctypes
@@ -41,7 +43,8 @@ def serve(engine, number, path, name, *numbers):
     work = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p)(library[name])
     table = (ctypes.c_void_p * len(buffers))(*(buffer.address for buffer in buffers))
     for item in range(items) if at_end else reversed(range(items)):
-        scratch.fill()
+        if not at_end:
+            scratch.fill()
         work(table, item, scratch.address)
     for result in buffers[operands:]:
         sys.stdout.buffer.write(ctypes.string_at(result.address, len(result.content)))

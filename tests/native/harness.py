@@ -78,6 +78,7 @@ class Machine:
     def run(self, kernel, name, path, arrays, at_end, threads):
         results = [np.full(shape, _UNWRITTEN, np.uint32) for shape in kernel.results]
         scratch = np.full(kernel.scratch * max(threads, 1), _LEFT_OVER[at_end], np.uint32)
+        scratch[:1] = 0 if threads else _LEFT_OVER[0]  # a thread starts with NaN there, which the runtime must write
         buffers = [np.asarray(array).tobytes() for array in (*arrays, *results, scratch)]
         words = path.name, name, kernel.items, threads, int(at_end), len(arrays), *map(len, buffers)
         if not self.process:

@@ -17,7 +17,7 @@ class Pair(Kernel):
 
     body: Callable
     operands = results = ((2,),)
-    items, cost, scratch = 2, 1, 1
+    items, cost, scratch = 2, 1, 2
 
     def emit(self, item, operands, results, scratch):
         self.body(item, *operands, *results, scratch)
@@ -36,10 +36,10 @@ FAULTS = {
     "read before the start": ("SIG.* starts", lambda i, x, y, _: y.store_first(i, x.splat(i - 1))),
     "read pages away": ("SIG", lambda i, x, y, _: y.store_first(i, x.splat(i * 100_000))),
     "write past the end": ("SIG.* ends", after_copying(lambda i, x, y, _: y.store_first(2, x.splat()))),
-    "write past the scratch": ("SIG.* ends", after_copying(lambda i, x, _, s: s.store_first(1, x.splat()))),
+    "write past the scratch": ("SIG.* ends", after_copying(lambda i, x, _, s: s.store_first(2, x.splat()))),
     "write to an operand": ("SIG", after_copying(lambda i, x, y, _: x.store_first(0, y.splat(i)))),
     "leave a float out": ("not all written", lambda i, x, y, _: y.store_first(0, x.splat())),
-    "trust the scratch": ("depends on", lambda i, x, y, s: y.store_first(i, x.splat(i) + s.splat() * 0.0)),
+    "trust the scratch": ("depends on", lambda i, x, y, s: y.store_first(i, x.splat(i) + s.splat(1) * 0.0)),
     "race": ("depends on", after_copying(lambda i, x, y, _: y.store_first(0, x.splat(i)))),
 }
 

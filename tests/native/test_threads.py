@@ -56,9 +56,12 @@ def test_the_threads_do_not_choose_the_algorithm():
             packed = jax.ShapeDtypeStruct(packing.array_shape(shape), np.float32)
             return convolution(x, packed, None, shape, geometry, packing)
 
-    cases = itertools.product([cpu.AVX2, cpu.AVX512, cpu.NEON], range(6, 120), [16, 32, 48, 64, 128, 256, 512])
+    cases = itertools.product([cpu.AVX2, cpu.AVX512, cpu.NEON], range(6, 120, 3), [16, 32, 48, 64, 128, 256, 512])
     for host, *sizes in cases:
-        assert len({algorithm(replace(host, threads=threads), *sizes) for threads in (1, 2, 3, 8)}) == 1, (host, sizes)
+        assert len({algorithm(replace(host, threads=threads), *sizes) for threads in (1, 2, 3, 8, 64)}) == 1, (
+            host,
+            sizes,
+        )
 
 
 def count_wrong_results(names, callers):
@@ -102,6 +105,26 @@ def count_threads(threads):
 @pytest.mark.parametrize(("threads", "fewest"), [(1, 1), (3, 2), (8, 4)])
 def test_helpers_take_part_and_no_more_than_asked(call, threads, fewest):
     assert fewest <= call(count_threads, threads) <= threads
+
+
+@dataclass(frozen=True)
+class Marker(Kernel):
+    """Gives the first float of the scratch, and leaves its operand there."""
+
+    operands = results = ((1,),)
+    items, cost, scratch = 1, 1, 1
+
+    def emit(self, item, operands, results, scratch):
+        results[0].store_first(0, scratch.splat())
+        scratch.store_first(0, operands[0].splat())
+
+
+def marks():
+    return np.asarray(jax.lax.map(lambda x: launch(Marker(), x)[0], normal(4, 1)))
+
+
+def test_no_call_finds_the_mark_of_the_one_before(call):
+    assert np.isnan(call(marks)).all()
 
 
 def cpu_seconds_while_idle():
