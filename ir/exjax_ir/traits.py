@@ -25,6 +25,7 @@ class Trait(enum.Enum):
     COPY = "does nothing if its result has the type of `self`"
     CAST = "converts `self` to its argument `dtype`"
     DROPOUT = "does nothing outside training"
+    ROW_NORM = "normalizes over its last dims"
     POOL = "reduces windows of its input"
     MAX_POOL = "gives the largest element of each window, and no index"
     TRANSPOSED = "is a transposed convolution, with no argument to say so"
@@ -69,6 +70,7 @@ OWN_SCHEMAS = (
     "exjax::linear(Graph graph, Tensor[] operands) -> Tensor[]",
     "exjax::convolution(Graph graph, Tensor[] operands) -> Tensor",
     "exjax::group_norm(Graph graph, Tensor[] operands) -> Tensor",
+    "exjax::pointwise(Graph graph, Tensor[] operands) -> Tensor",
     "exjax::reorder(Tensor self) -> Tensor",
     "exjax::positions(Tensor self) -> Tensor",
     "exjax::write_detached(Tensor self, Tensor value) -> Tensor",
@@ -119,7 +121,7 @@ MEMBERS = {
         "_unique _unique2 unique_dim unique_consecutive unique_dim_consecutive tensor_split.tensor_indices_or_sections "
         "_pack_padded_sequence _pad_packed_sequence linalg_ldl_factor linalg_ldl_factor_ex linalg_ldl_solve"
     ),
-    Trait.FUSED: "exjax::linear exjax::convolution exjax::group_norm",
+    Trait.FUSED: "exjax::linear exjax::convolution exjax::group_norm exjax::pointwise",
     Trait.ALONG_DIM: "cat.default slice.Tensor chunk split.Tensor split_with_sizes mean.dim sum.dim_IntList amax",
     Trait.RESHAPE: (
         "view.default view_copy.default _unsafe_view reshape flatten.using_ints unflatten.int "
@@ -132,6 +134,7 @@ MEMBERS = {
     ),
     Trait.CAST: "_to_copy to.dtype",
     Trait.DROPOUT: _DROPOUTS,
+    Trait.ROW_NORM: "layer_norm rms_norm",
     Trait.POOL: (
         f"{_MAX_POOLS} max_pool1d_with_indices max_pool2d_with_indices max_pool3d_with_indices "
         "avg_pool1d avg_pool2d avg_pool3d exjax::quantized_avg_pool2d"

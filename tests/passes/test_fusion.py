@@ -64,7 +64,7 @@ def tanh_gelu(x):
         (lambda m, x: m.c(F.silu(m.a(x)) * m.b(x)), ["linear silu linear mul", "linear"]),
         (lambda m, x: m.a(x) * m.b(x) + m.c(x), ["linear", "linear linear mul add"]),
         # What something else reads is stored, and ends the epilogue.
-        (lambda m, x: ((y := m.a(x)), y.relu()), ["linear", "[relu]"]),
+        (lambda m, x: ((y := m.a(x)), y.relu()), ["linear", "relu"]),
         (lambda m, x: (y := m.a(x).relu()) + y.sum(), ["linear relu", "[sum]", "[add]"]),
         (lambda m, x: (y := m.a(x)) + m.b(y), ["linear", "linear add"]),
         (lambda m, x: (F.silu(m.a(x)) * (y := m.b(x)), y), ["linear", "linear silu mul"]),
@@ -105,6 +105,15 @@ def test_convolutions(fn, expected, decomposed):
     }
     run = check(Net(fn, **convs, **parts, scale=torch.randn(6, 1, 1)), (2, 4, 6, 7), decomposed=decomposed)
     assert [" ".join(w for w in ops.split() if w not in ("relu6", "hardtanh")) for ops in outline(run)] == expected
+
+
+def test_pointwise_ops_between_layers_are_native_and_others_are_left_to_xla():
+    def fn(m, x):
+        y = m.conv(x)
+        return m.conv(y * m.conv(y.mean((2, 3), keepdim=True)).sigmoid()), (y + 1).cumsum(1)
+
+    found = outline(check(Net(fn, conv=nn.Conv2d(4, 4, 1)), (2, 4, 3, 5)))
+    assert found == ["convolution", "[mean]", "convolution sigmoid", "mul", "convolution", "[add]", "[cumsum]"]
 
 
 def kernels(run):

@@ -49,7 +49,7 @@ def test_the_fastest_kernel_that_is_right_wins_and_is_remembered(tuned, size):
     assert tuned(size) == ("quick", 0)
 
 
-@pytest.mark.parametrize("damage", [b"", b"\xff{", b"[]", b'{"flags": "other", "variants": {}}'])
+@pytest.mark.parametrize("damage", [b"", b"\xff{", b"[]", b'{"flags": "other", "variants": {}}', b'{"kernels": 3}'])
 def test_a_damaged_cache_is_ignored(tuned, damage):
     tuned()
     (path,) = (cache_directory() / "tuning").iterdir()

@@ -43,7 +43,7 @@ def compile(
 ) -> CompiledProgram:
     """Run the passes and place the weights. XLA compiles for each input shape at its first call, or in `warm_up`.
 
-    `tune` times the candidate kernels and XLA's options, for a minute or for that many seconds at most.
+    `tune` times the candidate kernels of each op that has several, for a minute or for that many seconds at most.
     `registry` holds kernels for custom ops, and ones that take the place of ours. On a `mesh` the batch is split
     over the axis "data", and `rules` maps patterns of weights' names, such as "*.query.weight", to `PartitionSpec`s.
     `native=False` leaves every op to XLA, without exjax's own CPU kernels.

@@ -1,9 +1,11 @@
 """The native kernels as the registry knows them: which nodes each serves, and in which layouts."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from exjax_ir.graph import Node
 from exjax_ir.layout import Order
+from exjax_ir.shape.sizes import Size
+from exjax_kernels.native.epilogue import can_read
 from exjax_kernels.registry import Ability, Declared, Function, kernel
 
 
@@ -17,3 +19,9 @@ def native(
 
 def channels_last(rank: int) -> Order:
     return 0, *range(2, rank), 1
+
+
+def can_read_in(order: Order, operand: Sequence[Size], result: Sequence[Size]) -> bool:
+    """Whether an epilogue can broadcast the operand to the result, when arrays have their axes in this order."""
+    sizes = (*[1] * (len(result) - len(operand)), *operand)
+    return can_read([sizes[dim] for dim in order], [result[dim] for dim in order])

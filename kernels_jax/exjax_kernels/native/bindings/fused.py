@@ -10,9 +10,10 @@ from exjax_ir.graph import Graph, Node, Value, values_in
 from exjax_ir.layout import Layout, Order, convert
 from exjax_ir.traits import Trait
 from exjax_kernels.context import Context
-from exjax_kernels.native.bindings import channels_last, native
+from exjax_kernels.native.bindings import can_read_in, channels_last, native
 from exjax_kernels.native.convolution import convolution, convolution_packing
 from exjax_kernels.native.depthwise import depthwise, depthwise_packing
+from exjax_kernels.native.elementwise import elementwise
 from exjax_kernels.native.epilogue import Epilogue
 from exjax_kernels.native.geometry import Geometry
 from exjax_kernels.native.linear import Layer, linear, linear_packing
@@ -149,3 +150,25 @@ def fused_group_norm(graph: Any, operands: Sequence[Array], ctx: Context) -> Arr
     input, weight, bias = (arrays[norm.args[name]] for name in ("input", "weight", "bias"))
     others = [_in_order(arrays[extra], order) for extra in extras]
     return group_norm(input, norm.args["num_groups"], weight, bias, norm.args["eps"], epilogue, others)
+
+
+def _pointwise_order(node: Node) -> Order:
+    """That of an operand, if the others can be read in it."""
+    shape, types = node.output.tensor.shape, [value.tensor for value in node.tensors]
+    orders = (type.dim_order for type in types if type.shape == shape and type.is_permuted)
+    return next(
+        (order for order in orders if all(can_read_in(order, t.shape, shape) for t in types)), tuple(range(len(shape)))
+    )
+
+
+def _pointwise_layout(node: Node) -> Declared:
+    return _declare(node, {}, _pointwise_order(node))
+
+
+@native("exjax.pointwise", layout=_pointwise_layout)
+def fused_pointwise(graph: Any, operands: Sequence[Array], ctx: Context) -> Array:
+    """The first operand has the result's shape."""
+    node, arrays = _arrays(ctx, operands)
+    ((_, epilogue, extras),), order = _results(node), _pointwise_order(node)
+    first, *others = (_in_order(arrays[extra], order) for extra in extras)
+    return elementwise(first, epilogue, others)

@@ -11,6 +11,7 @@ import jax
 from exjax._support.memory import require_memory
 from exjax.lowering.evaluator import Evaluator
 from exjax.runtime.execution.options import Options
+from exjax.runtime.execution.xla_flags import compiler_options
 from exjax_ir.graph import Graph, Node, Value, values_in
 from exjax_ir.types import TensorType
 from exjax_kernels.context import Effects, no_failure
@@ -66,7 +67,7 @@ class Executable:
 
         abstract = [None if array is None else options.abstract(array) for array in (key, *arrays_of(args))]
         abstract = mesh.abstract([None, *graph.inputs], abstract) if mesh else abstract
-        flags, precheck = options.compiler_options(graph), None
+        flags, precheck = compiler_options(graph, options.target.platform), None
         if donated and compute.eval_shape(*abstract)[2] is not None:
             # Checks go first, on their own, so that a failing call donates nothing. Where they would repeat the
             # heavy work, copying the state is the lesser cost.

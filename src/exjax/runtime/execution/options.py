@@ -9,10 +9,9 @@ from typing import Any
 import jax
 
 from exjax.lowering.target import Target
-from exjax.runtime.execution import xla_flags
 from exjax.runtime.sharding.meshes import Placement
 from exjax_ir.errors import InputError
-from exjax_ir.graph import Graph, Value
+from exjax_ir.graph import Value
 
 
 @dataclass(frozen=True)
@@ -20,7 +19,6 @@ class Options:
     target: Target
     device: jax.Device
     placement: Placement | None = None
-    flags: str | None = None
 
     @cached_property
     def sharding(self) -> jax.sharding.Sharding:
@@ -32,10 +30,6 @@ class Options:
 
     def abstract(self, array: Any) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=self.sharding)
-
-    def compiler_options(self, graph: Graph) -> dict[str, Any]:
-        platform = self.target.platform
-        return xla_flags.compiler_options(self.flags or xla_flags.default(graph, platform), platform)
 
 
 def find_device(device: jax.Device | str | None) -> jax.Device:

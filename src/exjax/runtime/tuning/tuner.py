@@ -1,4 +1,4 @@
-"""`tune=True`: time the candidates on the device at hand, and keep the fastest that give the same answer."""
+"""`tune=True`: time the candidate kernels on the device at hand, and keep the fastest that give the same answer."""
 
 from __future__ import annotations
 
@@ -21,7 +21,6 @@ from exjax._support.atomic import replacing
 from exjax._support.progress import progress
 from exjax.passes.rewrite import extract
 from exjax.runtime.cache import cache_directory
-from exjax.runtime.execution import xla_flags
 from exjax.runtime.execution.executable import Executable
 from exjax.runtime.execution.options import Options
 from exjax.runtime.tuning.examples import made_up
@@ -51,11 +50,11 @@ class Tuner:
         return cls(DEFAULT_SECONDS if tune is True else tune) if tune else None
 
     def tune(self, graph: Graph, options: Options, args: Sequence[Any], key: Any) -> Options:
+        if not any(_has_choice(node, options) for node in graph.nodes):
+            return options
         path = cache_directory() / "tuning" / f"{_fingerprint(graph, options, args)}.json"
         with contextlib.suppress(OSError, ValueError, TypeError, KeyError, RecursionError):
-            saved = json.loads(path.read_bytes())
-            if saved["flags"] in xla_flags.candidates(options.target.platform):
-                return _choosing(replace(options, flags=saved["flags"]), dict(saved["variants"]))
+            return _choosing(options, dict(json.loads(path.read_bytes())["kernels"]))
         self._deadline = time.monotonic() + self._left
         try:
             best = self._search(graph, options, (args, key))
@@ -67,27 +66,25 @@ class Tuner:
             with contextlib.suppress(OSError, ExjaxError):
                 path.parent.mkdir(parents=True, exist_ok=True)
                 with replacing(path) as file:
-                    file.write(json.dumps({"flags": best.flags, "variants": best.target.variants}).encode())
+                    file.write(json.dumps({"kernels": best.target.variants}).encode())
         return best
 
     def _search(self, graph: Graph, options: Options, call: Call) -> Options:
-        platform = options.target.platform
-        names = dict.fromkeys([xla_flags.default(graph, platform), *xla_flags.candidates(platform)])
-        best, executable = self._fastest(graph, [replace(options, flags=name) for name in names], call, "Tuning XLA")
+        executable = Executable(graph, options, *call)
         variants: dict[str, str] = {}
-        for nodes in progress(_alike(executable, best), "Tuning kernels"):
+        for nodes in progress(_alike(executable, options), "Tuning kernels"):
             if time.monotonic() < self._deadline:
                 part, operands = extract(nodes[:1], nodes[0].outputs)
                 inputs = [jax.device_put(made_up(executable.examples[v]), options.sharding) for v in operands]
-                trials = [_choosing(best, {nodes[0].name: k.variant}) for k in best.target.candidates(nodes[0])]
-                if (winner := self._fastest(part, trials, (inputs, None))[0]) is not trials[0]:
+                trials = [_choosing(options, {nodes[0].name: k.variant}) for k in options.target.candidates(nodes[0])]
+                if (winner := self._fastest(part, trials, (inputs, None))) is not trials[0]:
                     variants |= {node.name: winner.target.variants[nodes[0].name] for node in nodes}
         # A kernel that wins alone may lose where it keeps XLA from fusing.
-        return self._fastest(graph, [best, _choosing(best, variants)], call, "Confirming")[0] if variants else best
+        return (
+            self._fastest(graph, [options, _choosing(options, variants)], call, "Confirming") if variants else options
+        )
 
-    def _fastest(
-        self, graph: Graph, trials: Sequence[Options], call: Call, description: str = ""
-    ) -> tuple[Options, Executable]:
+    def _fastest(self, graph: Graph, trials: Sequence[Options], call: Call, description: str = "") -> Options:
         """The first trial is the reference, for both the answer and the time."""
         executables = {0: Executable(graph, trials[0], *call)}
         expected = executables[0].run(*call)[0]
@@ -103,18 +100,22 @@ class Tuner:
                 for index, executable in executables.items():
                     times[index] += _time(executable, call)
         best = min(times, key=lambda i: statistics.median(times[i]) * (1 if i else _MARGIN), default=0)
-        return trials[best], executables[best]
+        return trials[best]
 
 
 def _choosing(options: Options, variants: Mapping[str, str]) -> Options:
     return replace(options, target=replace(options.target, variants=variants))
 
 
+def _has_choice(node: Node, options: Options) -> bool:
+    return not node.subgraphs and len(node.inputs) == len(node.tensors) and len(options.target.candidates(node)) > 1
+
+
 def _alike(executable: Executable, options: Options) -> list[list[Node]]:
     """The nodes that have a choice of kernels, grouped by op, shapes and arguments."""
     groups = defaultdict(list)
     for node in executable.graph.nodes:
-        if not node.subgraphs and len(node.inputs) == len(node.tensors) and len(options.target.candidates(node)) > 1:
+        if _has_choice(node, options):
             groups[node.op, repr(map_args(lambda v: (v.type, executable.examples[v]), node.args))].append(node)
     return list(groups.values())
 

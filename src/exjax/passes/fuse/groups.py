@@ -1,0 +1,173 @@
+"""Finding the nodes that one native kernel can run together."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from exjax.lowering.target import Target
+from exjax.passes.layers import MOVE
+from exjax.passes.patterns import op
+from exjax_ir.graph import Graph, Node, Value, values_in
+from exjax_ir.traits import Trait
+from exjax_kernels.native.bindings import can_read_in, channels_last
+from exjax_kernels.native.epilogue import supports
+
+LINEAR = "exjax.linear"
+FUSED_OPS = {
+    "aten.linear.default": LINEAR,
+    "aten.convolution.default": "exjax.convolution",
+    "aten.group_norm.default": "exjax.group_norm",
+}
+# Each step and each extra operand takes registers and code in every tile.
+_MOST_STEPS = 16
+_MOST_JOINED = 8
+_NATIVE_ALONE = op(Trait.ROW_NORM, Trait.POOL)
+_ZERO_PAD = op("aten.constant_pad_nd.default", value=0).named("pad")
+
+
+@dataclass(eq=False)
+class Group:
+    """Nodes that become one. `nodes` are in the graph's order, and only `outputs` are used outside them."""
+
+    layers: list[Node]
+    nodes: list[Node]
+    outputs: list[Value]
+
+    @property
+    def extras(self) -> list[Value]:
+        """What the pointwise ops read from outside."""
+        steps = [node for node in self.nodes if node.has(Trait.POINTWISE)]
+        return list(dict.fromkeys(value for node in steps for value in node.inputs if value.node not in self.nodes))
+
+
+class Search:
+    def __init__(self, graph: Graph, target: Target, constants: Collection[Value]) -> None:
+        self.graph, self.target, self.constants = graph, target, constants
+        self.position = {node: position for position, node in enumerate(graph.nodes)}
+        self.taken: set[Node] = set()
+        self.users: dict[Value, list[Node | None]] = defaultdict(list)
+        for node in graph.nodes:
+            for value in node.inputs:
+                self.users[value].append(node)
+        for value in values_in(graph.outputs):
+            self.users[value].append(None)
+
+    def groups(self) -> Iterator[Group]:
+        for layer in filter(self._is_layer, self.graph.nodes):
+            nodes = [*self._padding(layer), *self._with_epilogue(layer)]
+            self.taken.update(nodes)
+            yield Group([layer], nodes, [nodes[-1].output])
+
+    def between(self, groups: Sequence[Group]) -> Iterator[Group]:
+        """Runs of pointwise ops that touch only layers. Next to an op of its own, XLA fuses them for nothing."""
+        stored = {value for group in groups for value in group.outputs}
+
+        def is_stored(value: Value) -> bool:
+            while move := MOVE.match(value):
+                value = move["input"]
+            return value in stored or value in self.constants or _NATIVE_ALONE.matches(value)
+
+        def is_read_whole(value: Value) -> bool:
+            while len(users := self.users[value]) == 1 and users[0] and MOVE.matches(users[0]):
+                value = users[0].output
+            return any(user is None or user in self.taken or _NATIVE_ALONE.matches(user) for user in users)
+
+        for first in filter(self._starts_a_run, self.graph.nodes):
+            group = Group([first], nodes := self._with_epilogue(first), [nodes[-1].output])
+            if all(map(is_stored, group.extras)) and is_read_whole(nodes[-1].output):
+                self.taken.update(nodes)
+                stored.update(group.outputs)
+                yield group
+
+    def _starts_a_run(self, node: Node) -> bool:
+        if not supports(node) or not node.tensors or node.output in self.constants:
+            return False
+        return node.tensors[0].type == node.output.type and node.output.tensor.rank > 0 and self._is_step(node, node)
+
+    def _is_layer(self, node: Node) -> bool:
+        if node.op not in FUSED_OPS or node.output in self.constants or len(node.inputs) != len(node.tensors):
+            return False
+        types = [value.tensor for value in (*node.tensors, node.output)]
+        if any(type.dtype != np.float32 or 0 in type.shape for type in types) or self.target.may_be_overridden(node):
+            return False
+        if not node.has(Trait.PRODUCT, Trait.CONVOLUTION):
+            return types[0].rank > 2
+        weight, bias = node.args["weight"], node.args["bias"]
+        ranks = (2,) if node.has(Trait.PRODUCT) else (3, 4)
+        has_plain_bias = bias is None or (bias.tensor.rank == 1 and bias.tensor.shape[0] == _channels(node))
+        return weight in self.constants and weight.tensor.rank in ranks and has_plain_bias
+
+    def _padding(self, layer: Node) -> list[Node]:
+        """Zeros around a convolution's input, which it can leave unread."""
+        found = _ZERO_PAD.match(layer.args["input"]) if layer.has(Trait.CONVOLUTION) else None
+        if not found or layer.args["transposed"] or self.users[layer.args["input"]] != [layer]:
+            return []
+        pad, widths = found["pad"], found["pad"].args["pad"]
+        fits = (
+            len(pad.inputs) == 1 and min(widths, default=0) >= 0 and not any(widths[2 * (pad.output.tensor.rank - 2) :])
+        )
+        return [pad] if fits and not self.target.may_be_overridden(pad) else []
+
+    def _with_epilogue(self, layer: Node) -> list[Node]:
+        """The longest run of pointwise ops from the layer's result in which only the last is used by anything else."""
+        nodes, best = [layer], [layer]
+        while len(nodes) <= _MOST_STEPS:
+            users = {user for node in nodes for user in self.users[node.output] if user and user not in nodes}
+            step = min(users, key=self.position.__getitem__, default=None)
+            if step is None or not self._is_step(step, layer):
+                break
+            nodes.append(step)
+            if all(user in nodes for node in nodes[:-1] for user in self.users[node.output]):
+                best = list(nodes)
+        return best
+
+    def _is_step(self, node: Node, layer: Node) -> bool:
+        shape = layer.output.tensor.shape
+        if node in self.taken or not supports(node) or node.output.tensor.shape != shape:
+            return False
+        # A run of pointwise ops with no layer takes whichever order its operands come to have.
+        orders = [tuple(range(len(shape)))] * layer.has(Trait.PRODUCT, Trait.POINTWISE)
+        orders += [channels_last(len(shape))] * (len(shape) > 2 and not layer.has(Trait.PRODUCT))
+        readable = all(can_read_in(order, value.tensor.shape, shape) for order in orders for value in node.inputs)
+        return readable and not self.target.may_be_overridden(node)
+
+    def gate(self, groups: Sequence[Group]) -> list[Group]:
+        """A linear layer whose result only multiplies or adds to that of its twin shares the twin's epilogue."""
+        single = {group.outputs[0]: group for group in groups if group.layers[0].op == "aten.linear.default"}
+        absorbed = set()
+        for group in single.values():
+            for twin in filter(None, map(single.get, group.extras)):
+                if len(group.layers) == len(twin.layers) == 1 and self._are_twins(group, twin):
+                    group.layers += twin.layers
+                    group.nodes = sorted([*group.nodes, *twin.nodes], key=self.position.__getitem__)
+                    absorbed.add(twin)
+        return [group for group in groups if group not in absorbed]
+
+    def _are_twins(self, group: Group, twin: Group) -> bool:
+        (first,), (second,) = group.layers, twin.layers
+        alike = first.args["input"] is second.args["input"] and first.output.type == second.output.type
+        return alike and all(user in group.nodes for user in self.users[twin.outputs[0]])
+
+    def join(self, groups: Sequence[Group]) -> list[Group]:
+        """Linear layers that read one input, and otherwise only constants, become one product."""
+        joined, by_input = [], defaultdict(list)
+        for group in sorted(groups, key=lambda group: self.position[group.nodes[-1]]):
+            layer = group.layers[0]
+            others = (*group.extras, *layer.inputs[1:])
+            if layer.has(Trait.PRODUCT) and len(group.layers) == 1 and all(value in self.constants for value in others):
+                by_input[layer.args["input"]].append(group)
+            else:
+                joined.append(group)
+        for alike in by_input.values():
+            for part in (alike[start : start + _MOST_JOINED] for start in range(0, len(alike), _MOST_JOINED)):
+                layers, nodes, outputs = (
+                    [x for group in part for x in getattr(group, f)] for f in ("layers", "nodes", "outputs")
+                )
+                joined.append(Group(layers, nodes, outputs))
+        return joined
+
+
+def _channels(layer: Node) -> object:
+    return layer.output.tensor.shape[-1 if layer.has(Trait.PRODUCT) else 1]
