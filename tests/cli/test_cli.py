@@ -99,7 +99,7 @@ def test_bad_paths_are_named(exjax_command, model, args, message):
 
 
 def test_inspect_shows_the_interface_the_delegate_and_each_kernel(exjax_command, model, tmp_path):
-    text = " ".join(exjax_command("inspect", model, "--graph", "--html", "page.html").split())
+    text = " ".join(exjax_command("inspect", model, "--no-native", "--graph", "--html", "page.html").split())
     kernel = "aten.convolution.default (float32@0231, float32@2310, float32@0)"
     for part in [
         "x float32[1, 2, 4, 4]",

@@ -64,11 +64,21 @@ def check_bundle(case, mode, bundle):
 
 def _check_program(path, samples, mode):
     program = exjax.load(path)
+    _check_own_dtypes(program, samples[0].case)
     if mode == "gradient":
         _check_gradients(program, samples)
         return
     for input_positions in input_choices(samples[0].case, mode):
         _check_forward(program, samples, mode, input_positions)
+
+
+def _check_own_dtypes(program, case):
+    """The importer casts a result that its kernel gives in another dtype, so no output would show that."""
+    in_place = tuple(op.partition("_.")[0] + "." for op in case.info["ops"] if "_." in op)
+    for cast in program.graph.nodes:
+        source = cast.args["self"].node if cast.op == "aten._to_copy.default" else None
+        if source and source.source.origin == cast.source.origin:
+            require(source.op.startswith(in_place), f"the kernel of {source.op} gives {cast.args['self'].type}")
 
 
 def _split(values, groups):

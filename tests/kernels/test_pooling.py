@@ -65,6 +65,6 @@ def test_ops_between_convolutions_stay_channels_last():
         nn.AdaptiveAvgPool2d((3, 2)),
     ]
     model = nn.Sequential(nn.Conv2d(3, 4, 3), *layers, nn.Conv2d(4, 2, 2)).eval()
-    run = assert_matches_torch(model, torch.randn(2, 3, 8, 9))
+    run = assert_matches_torch(model, torch.randn(2, 3, 8, 9), native=False)
     between = [node for node in run.program.graph.walk() if any(s in node.op for s in ("pool", "norm", "upsample"))]
     assert [node.output.tensor.dim_order for node in between] == [NHWC] * len(layers)

@@ -146,12 +146,13 @@ def test_tied_weights_are_stored_once(tmp_path):
     assert (tmp_path / "model.exjax").stat().st_size < 1.1 * model[0].weight.nbytes
 
 
-def test_a_lowered_program(tmp_path):
+@pytest.mark.parametrize("native", [False, True])
+def test_a_lowered_program(tmp_path, native):
     torch.manual_seed(0)
     model = nn.Sequential(nn.Conv2d(2, 3, 3), nn.BatchNorm2d(3), nn.ReLU(), nn.Flatten(), nn.Linear(18, 2)).eval()
     x = torch.randn(1, 2, 4, 5)
-    run = exjax.compile(exjax.from_torch(model, (x,)))
-    assert any(value.type.is_permuted for value in run.program.graph.inputs)
+    run = exjax.compile(exjax.from_torch(model, (x,)), native=native)
+    assert any(value.type.is_permuted or value.type.packing for value in run.program.graph.inputs)
     loaded = round_trip(run.program, tmp_path)
     again = exjax.compile(loaded)
     assert delegate_count(again) == 1

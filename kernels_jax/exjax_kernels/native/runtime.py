@@ -11,6 +11,7 @@ from the far end of the other shares.
 
 import ctypes
 import functools
+import mmap
 
 from exjax_kernels.native import cpu, ffi, jit
 from exjax_kernels.native.control import branch, fold, loop, repeat, when
@@ -39,6 +40,7 @@ from exjax_kernels.native.words import (
 
 # About what it costs to wake a thread. While a helper waits, XLA's own ops cannot have its thread.
 _LINGER_NANOSECONDS = 50_000
+_HUGE_BYTES = 4 << 20  # from which NumPy asks for them too
 _PLACES = 8  # a caller that finds them all taken works alone
 _APART = 128  # bytes between words that different threads write
 _CLOSED = 1  # in place of a job that has no items left; zero is a free place
@@ -164,6 +166,8 @@ def _execute(frame: Int, plan: Int) -> None:
         for i in loop(0, count):
             buffer = read(read(frame + ffi.offset("CallFrame", side, side)) + i * WORD)
             write(table + i * WORD, read(buffer + ffi.offset("Buffer", "data")))
+            if side == "rets" and hasattr(mmap, "MADV_HUGEPAGE"):
+                _ask_for_huge_pages(buffer)
 
     threads = read(plan + _THREADS)
     job = stack((threads + 1) * _APART)
@@ -185,6 +189,15 @@ def _execute(frame: Int, plan: Int) -> None:
         atomic_write(place, _CLOSED)
         _wait_for_zero(place + WORD)
         atomic_write(place, 0)
+
+
+def _ask_for_huge_pages(buffer: Int) -> None:
+    """XLA takes large buffers fresh from the system in every call, and each small page would cost a fault."""
+    start, rank, dims = (read(buffer + ffi.offset("Buffer", field)) for field in ("data", "rank", "dims"))
+    size = fold(0, rank, lambda axis, size: size * read(dims + axis * WORD), 4)
+    with when(size >= _HUGE_BYTES):
+        first = (start + mmap.PAGESIZE - 1) // mmap.PAGESIZE * mmap.PAGESIZE
+        call(libc("madvise"), first, (start + size - first) // mmap.PAGESIZE * mmap.PAGESIZE, mmap.MADV_HUGEPAGE)
 
 
 def _wake(frame: Int, threads: Int) -> None:

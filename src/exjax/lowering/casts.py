@@ -22,7 +22,8 @@ def add_stored(
     dtypes = infer_dtypes(op, stated.args) if schema and not stated.subgraphs else ()
     for index, (type, dtype) in enumerate(zip(types, dtypes)):
         if isinstance(type, TensorType) and dtype is not None:
-            if not can_cast(dtype, type.dtype):
+            # For the side results of an op, PyTorch's tracing may record any dtype.
+            if len(types) == 1 and not can_cast(dtype, type.dtype):
                 raise SpecViolationError(f"{op} gives {dtype.name}, which cannot be stored in {type}")
             own[index] = type.with_dtype(dtype)
     results = b.add_node(op, args, own, name, edge).outputs

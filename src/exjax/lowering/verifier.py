@@ -6,6 +6,7 @@ from exjax_ir.errors import SpecViolationError
 from exjax_ir.graph import Node
 from exjax_ir.printer import format_node
 from exjax_ir.program import Program
+from exjax_ir.traits import Trait
 from exjax_ir.types import ScalarType, TensorType, Type
 
 
@@ -18,7 +19,8 @@ def verify(program: Program) -> None:
 
 def verify_types(node: Node) -> None:
     """What depends on data, or on a custom kernel, is checked when the node is traced for a call."""
-    if node.subgraphs or any(isinstance(value.type, ScalarType) and value.type.expr is None for value in node.inputs):
+    is_open = any(isinstance(value.type, ScalarType) and value.type.expr is None for value in node.inputs)
+    if is_open or node.subgraphs or node.has(Trait.ARITHMETIC):
         return
     try:
         given = infer_types(node.op, node.args)

@@ -73,7 +73,8 @@ class GraphImporter:
                 _check_unique(args, results)
             if self.autocast is not None and results:
                 args = self._autocast(op, args, results[0][0])
-            cast = self.autocast is not None and not op_def(op).has(Trait.CAST) and _mixes_floats(args, results)
+            # Autocast casts results too, and tracing does not record eager PyTorch's dtype for every mixed op.
+            cast = not op_def(op).has(Trait.COPY) and _mixes_floats(args, results)
             variables = self.tensors.call(op, args, results, outputs[0][0] if len(outputs) == 1 else "", cast)
         self.variables.update((name, variable) for (name, _, _), variable in zip(outputs, variables))
 
