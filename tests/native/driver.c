@@ -26,10 +26,15 @@ static XLA_FFI_Error *schedule(XLA_FFI_ThreadPool_Schedule_Args *args) {
   return NULL;
 }
 
-static void call_as_xla(XLA_FFI_Handler *handler, char **data, long operands, long count) {
+static void call_as_xla(XLA_FFI_Handler *handler, char **data, long *size, long operands, long count) {
   XLA_FFI_Buffer buffers[MOST_BUFFERS];
   void *table[MOST_BUFFERS];
-  for (long i = 0; i < count; i++) buffers[i].data = data[i], table[i] = &buffers[i];
+  int64_t floats[MOST_BUFFERS];
+  for (long i = 0; i < count; i++) {
+    floats[i] = size[i] / sizeof(float);
+    buffers[i] = (XLA_FFI_Buffer){.data = data[i], .rank = 1, .dims = &floats[i]};
+    table[i] = &buffers[i];
+  }
   XLA_FFI_Api api = {.XLA_FFI_ThreadPool_NumThreads = count_threads, .XLA_FFI_ThreadPool_Schedule = schedule};
   XLA_FFI_CallFrame frame = {
       .api = &api, .args = {.size = operands, .args = table}, .rets = {.size = count - operands, .rets = table + operands}};
@@ -71,7 +76,7 @@ int main(int argc, char **argv) {
     if (threads) {
       long plan[] = {(long)dispatch, (long)work, items, threads, size[last] / threads};
       memcpy(find(library, name, "_plan"), plan, sizeof plan);
-      call_as_xla(find(library, name, "_handler"), data, operands, count);
+      call_as_xla(find(library, name, "_handler"), data, size, operands, count);
     } else {
       for (long i = 0; i < items; i++) {
         if (!at_end) memcpy(data[last], scratch, size[last]);

@@ -4,6 +4,7 @@ import math
 
 import jax
 import numpy as np
+import pytest
 
 from exjax_kernels.native.convolution import convolution, convolution_packing
 from exjax_kernels.native.depthwise import depthwise, depthwise_packing
@@ -12,7 +13,7 @@ from exjax_kernels.native.linear import Layer, linear, linear_packing
 from exjax_kernels.native.transposed import transposed, transposed_packing
 from tests.native import references
 from tests.native.examples import examples
-from tests.native.harness import assert_close
+from tests.native.harness import assert_close, normal
 
 
 def biased(sums, bias):
@@ -132,3 +133,13 @@ def test_packing_is_undone_and_the_same_in_numpy_and_jax(draw):
     assert packed.shape == packing.array_shape(shape)
     for actual, expected in [(traced, packed), (unpacked, weight), (packing.unpack(packed, shape), weight)]:
         np.testing.assert_array_equal(actual, expected, strict=True)
+
+
+@pytest.mark.parametrize("first", [False, True])
+def test_a_convolution_of_no_channels_gives_its_bias(machine, first):
+    geometry, weight, bias = Geometry((1,), ((0, 0),), (1,)), normal(5, 0, 2), normal(5)
+    with machine.running():
+        packing = convolution_packing(weight.shape, geometry, channels_first=first)
+        x = normal(1, 0, 4) if first else normal(1, 4, 0)
+        result = convolution(x, packing.pack(weight), bias, weight.shape, geometry, packing)
+    assert_close(result, np.broadcast_to(bias, (1, 3, 5)))

@@ -137,7 +137,7 @@ class Planes(_Sliding):
 
     @property
     def tap_grid(self) -> list[int]:
-        return [self.input[1] // self.groups, *(axis.window for axis in self.axes[:-1]), 1]
+        return [max(1, self.input[1] // self.groups), *(axis.window for axis in self.axes[:-1]), 1]
 
     @property
     def taps(self) -> int:
@@ -145,7 +145,7 @@ class Planes(_Sliding):
 
     @property
     def run(self) -> int:
-        return self.axes[-1].window
+        return self.axes[-1].window if self.input[1] else 0
 
     @property
     def spacing(self) -> int:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from exjax_kernels.native.kernel import check_sizes
 from exjax_kernels.native.language import Index
 
 
@@ -43,9 +44,12 @@ class Geometry:
     dilation: tuple[int, ...]
     groups: int = 1
 
+    def __post_init__(self) -> None:
+        check_sizes("A convolution's stride, dilation and groups", *self.stride, *self.dilation, self.groups, least=1)
+        check_sizes("A convolution's padding", *(size for pair in self.padding for size in pair))
+
     def axes(self, space: Sequence[int], window: Sequence[int]) -> tuple[Axis, ...]:
-        if min(self.groups, *self.stride, *self.dilation, *window) < 1:
-            raise ValueError(f"A convolution cannot have the window {window} and {self}")
+        check_sizes("A convolution's window", *window, least=1)
         sizes = zip(space, window, self.stride, self.dilation, self.padding, strict=True)
         return tuple(Axis(size, taps, stride, dilation, *padding) for size, taps, stride, dilation, padding in sizes)
 

@@ -4,7 +4,6 @@ import abc
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from numbers import Integral
 from typing import Any
 
 from exjax_kernels.native.cpu import Cpu, current
@@ -64,9 +63,9 @@ class Kernel(abc.ABC):
 
 
 def check_sizes(what: str, *sizes: Any, least: int = 0, most: int = _LARGEST_SIZE) -> None:
-    """For numbers that come from a model, before any arithmetic on them. A bool or a whole float is not a size."""
+    """For numbers from a model, before any arithmetic on them. Only Python's integers will do: NumPy's wrap."""
     for size in sizes:
-        if isinstance(size, bool) or not isinstance(size, Integral) or not least <= int(size) <= most:
+        if type(size) is not int or not least <= size <= most:
             raise ValueError(f"{what} must be integers from {least} to {most}, not {size!r}")
 
 

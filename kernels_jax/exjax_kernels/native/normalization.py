@@ -13,7 +13,7 @@ from exjax_kernels.native.control import fold, loop
 from exjax_kernels.native.elementwise import RowKernel, shapes
 from exjax_kernels.native.epilogue import IDENTITY, Epilogue
 from exjax_kernels.native.functions import exp, fma, lane_sum, larger, smaller, sqrt, where
-from exjax_kernels.native.kernel import Kernel, Shape
+from exjax_kernels.native.kernel import Kernel, Shape, check_sizes
 from exjax_kernels.native.language import Index, Int, Mask, Pointer, Vector
 from exjax_kernels.native.launch import launch
 from exjax_kernels.native.pooling import ChannelSums
@@ -30,6 +30,7 @@ def rms_norm(x: Array, weight: Array | None, eps: float, axes: int = 1) -> Array
 
 
 def _row_norm(x: Array, weight: Array | None, bias: Array | None, eps: float, axes: int, centred: bool) -> Array:
+    check_sizes("A norm's axes", axes, most=x.ndim)
     shape = math.prod(x.shape[: x.ndim - axes]), math.prod(x.shape[x.ndim - axes :])
     kernel = RowNorm(shape, centred, weight is not None, bias is not None, float(eps))
     parameters = [array.ravel() for array in (weight, bias) if array is not None]
@@ -47,7 +48,8 @@ def group_norm(
 ) -> Array:
     """Of (batch, *space, channels)."""
     channels = x.shape[-1]
-    if groups < 1 or channels % groups:
+    check_sizes("A norm's groups", groups, least=1)
+    if channels % groups:
         raise ValueError(f"{channels} channels do not make {groups} groups")
     if not x.size:
         return jnp.zeros(x.shape, np.float32)

@@ -11,7 +11,7 @@ from jax import Array
 
 from exjax_kernels.native.control import fold
 from exjax_kernels.native.functions import fma, larger, maximum, smaller
-from exjax_kernels.native.kernel import Kernel, Shape, ceil_div
+from exjax_kernels.native.kernel import Kernel, Shape, ceil_div, check_sizes
 from exjax_kernels.native.language import Index, Int, Mask, Pointer, Vector
 from exjax_kernels.native.launch import launch
 from exjax_kernels.native.sweeps import CHAINS, bundles, even_step, rows_per_item, share
@@ -35,6 +35,8 @@ def avg_pool(
     divisor_override: int | None = None,
 ) -> Array:
     """With PyTorch's arguments."""
+    if divisor_override is not None:
+        check_sizes("A pool's divisor", divisor_override, least=-(2**63), most=2**63 - 1)
     windows = _windows(x, size, stride, padding, (1,), ceil_mode)
     return launch(Pool(tuple(x.shape), windows, True, count_include_pad, divisor_override), x)[0]
 
@@ -51,8 +53,8 @@ def spatial_mean(x: Array) -> Array:
 
 
 def _windows(x: Array, size: Sizes, stride: Sizes, padding: Sizes, dilation: Sizes, ceil: bool) -> tuple[Window, ...]:
-    if min(*size, *stride, *dilation) < 1 or min(padding) < 0:
-        raise ValueError(f"Cannot pool windows {size} with stride {stride}, padding {padding} and dilation {dilation}")
+    check_sizes("A pool's window, stride and dilation", *size, *stride, *dilation, least=1)
+    check_sizes("A pool's padding", *padding)
     windows = sliding_windows(x.shape, tuple(range(1, x.ndim - 1)), size, stride, padding, dilation, ceil)
     if len(windows) != x.ndim - 2 or any(window.count < 0 for window in windows):
         raise ValueError(f"Windows {size} do not fit an input {x.shape}")

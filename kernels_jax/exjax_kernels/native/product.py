@@ -14,7 +14,7 @@ from exjax_kernels.native.kernel import Kernel, Shape, ceil_div, unravel
 from exjax_kernels.native.language import Bool, Index, Int, Pointer
 from exjax_kernels.native.output import Columns, Output, Writer, for_panel
 from exjax_kernels.native.rows import Matrix, Rows
-from exjax_kernels.native.tiles import Ahead, Sums, multiply, resume_sums, store_sums
+from exjax_kernels.native.tiles import Ahead, Sums, check_width, multiply, resume_sums, store_sums
 
 _PAGE = 1024  # floats
 
@@ -26,6 +26,9 @@ class Product(Kernel):
     rows: Rows
     width: int
     outputs: tuple[Output, ...]
+
+    def __post_init__(self) -> None:
+        check_width(self.cpu, self.width)
 
     @property
     def panels(self) -> list[int]:

@@ -7,7 +7,7 @@ from exjax_kernels.native.control import branch, fold
 from exjax_kernels.native.cpu import Cpu
 from exjax_kernels.native.emitter import module
 from exjax_kernels.native.functions import fma
-from exjax_kernels.native.kernel import LINE, round_up
+from exjax_kernels.native.kernel import LINE, check_sizes, round_up
 from exjax_kernels.native.language import Bool, Index, Int, Pointer, Vector
 
 Sums = list[list[Vector]]
@@ -22,6 +22,13 @@ def panel_width(cpu: Cpu, columns: Sequence[int], meeting: int = 1) -> int:
     slowness = {4: 1.0, 3: 1.02, 2: 1.06, 1: 1.5} if cpu.registers >= 32 else {2: 1.0, 3: 1.04, 1: 1.5}
     widths = {vectors // meeting * cpu.lanes: time for vectors, time in slowness.items() if vectors % meeting == 0}
     return min(widths, key=lambda width: widths[width] * sum(round_up(count, width) for count in columns))
+
+
+def check_width(cpu: Cpu, width: int) -> None:
+    """A tile reads whole vectors, so panels that were packed for another processor may not do."""
+    check_sizes("Panels' widths", width, least=cpu.lanes, most=4 * cpu.lanes)
+    if width % cpu.lanes:
+        raise ValueError(f"Panels of {width} floats are not whole vectors of {cpu.lanes}")
 
 
 def tile_height(cpu: Cpu, rows: int, vectors: int) -> int:

@@ -17,7 +17,7 @@ from exjax_kernels.native import cpu
 from exjax_kernels.native.epilogue import IDENTITY, Epilogue
 from exjax_kernels.native.functions import where, zeros
 from exjax_kernels.native.geometry import Axis, Geometry, pixel
-from exjax_kernels.native.kernel import Shape, ceil_div, unravel
+from exjax_kernels.native.kernel import Shape, ceil_div, check_sizes, unravel
 from exjax_kernels.native.language import Bool, Index, Int, Pointer
 from exjax_kernels.native.launch import launch
 from exjax_kernels.native.output import Output, arrays
@@ -48,6 +48,7 @@ def transposed(
     groups = geometry.groups
     if x.shape[-1] != shape[0] or shape[0] % groups or packing != Panels(packing.width, groups, transposed=True):
         raise ValueError(f"An input {x.shape} and a weight {shape} in {packing} do not make a convolution {geometry}")
+    check_sizes("A convolution's output padding", *(output_padding or ()))
     axes = geometry.axes(x.shape[1:-1], shape[2:])
     space = tuple(
         max(0, (axis.size - 1) * axis.stride + axis.span - axis.low - axis.high + more)

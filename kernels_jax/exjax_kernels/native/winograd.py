@@ -32,6 +32,9 @@ class Winograd(Kernel):
     width: int
     output: Output
 
+    def __post_init__(self) -> None:
+        tiles.check_width(self.cpu, self.width)
+
     @property
     def grid(self) -> list[int]:
         return [self.input[0], *(ceil_div(axis.outputs, 4) for axis in self.axes)]

@@ -1,0 +1,191 @@
+"""Sizes that no kernel should get, and sizes past 32 bits."""
+
+import ctypes
+import math
+import mmap
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from exjax_kernels.native import cpu, jit, launch, normalization, pooling
+from exjax_kernels.native.attention import attention
+from exjax_kernels.native.convolution import convolution, convolution_packing
+from exjax_kernels.native.depthwise import depthwise, depthwise_packing
+from exjax_kernels.native.elementwise import elementwise
+from exjax_kernels.native.emitter import Module
+from exjax_kernels.native.epilogue import Epilogue, Step
+from exjax_kernels.native.geometry import Geometry
+from exjax_kernels.native.language import Int, Vector
+from exjax_kernels.native.linear import Layer, linear, linear_packing
+from exjax_kernels.native.packing import Panels
+from exjax_kernels.native.transposed import transposed, transposed_packing
+from tests.native.harness import assert_close, normal
+from tests.native.layers import LAYERS, SAMPLE
+
+X = normal(1, 9, 16)
+
+
+def sliding(function, choose, shape, groups=1):
+    """The weight is packed for the usual geometry."""
+
+    def layer(stride=1, low=1, high=1, dilation=1, window=shape[-1], **more):
+        packing = choose(shape, Geometry((1,), ((1, 1),), (1,), groups))
+        geometry = Geometry((stride,), ((low, high),), (dilation,), groups)
+        more = {name: [value] for name, value in more.items()}
+        return function(X, packing.pack(normal(*shape)), None, (*shape[:2], window), geometry, packing, **more)
+
+    return layer
+
+
+def dense(columns):
+    packing = linear_packing([(1, 16)])
+    return linear(X, [Layer(columns, [packing.pack(normal(1, 16))], [None])], packing)
+
+
+def max_pool(size=3, stride=1, padding=1, dilation=1):
+    return pooling.max_pool(X, (size,), (stride,), (padding,), (dilation,), False)
+
+
+_SLIDING = {
+    "convolution": sliding(convolution, convolution_packing, (16, 16, 1)),
+    "depthwise": sliding(depthwise, lambda shape, _: depthwise_packing(shape), (16, 1, 1), groups=16),
+    "transposed": sliding(transposed, transposed_packing, (16, 16, 1)),
+}
+# Each takes one size, for which 1 is right.
+USES = {
+    **{
+        f"{name} {option}": lambda size, layer=layer, option=option: layer(**{option: size})
+        for name, layer in _SLIDING.items()
+        for option in ("stride", "low", "high", "dilation", "window")
+    },
+    **{
+        f"pooling {option}": lambda size, option=option: max_pool(**{option: size})
+        for option in ("size", "stride", "padding", "dilation")
+    },
+    "transposed output_padding": lambda size: _SLIDING["transposed"](output_padding=size),
+    "linear columns": dense,
+    "group_norm groups": lambda size: normalization.group_norm(X, size, None, None, 1e-5),
+    "layer_norm axes": lambda size: normalization.layer_norm(X, None, None, 1e-5, size),
+}
+NOT_SIZES = [1.0, 1.5, math.nan, True, np.int32(1), "1", "1\nret void", None, -1, -(2**63), 2**62, 2**64 + 1]
+
+
+class Reached(Exception):
+    pass
+
+
+def stop_at_llvm(kernel, *arrays):
+    jit.source(kernel)
+    raise Reached
+
+
+@pytest.mark.parametrize("use", USES)
+def test_only_integers_in_range_reach_llvm(use):
+    def outcome(size):
+        try:
+            with launch.intercept(stop_at_llvm):
+                USES[use](size)
+        except (TypeError, ValueError, Reached) as error:
+            return type(error)
+
+    assert outcome(1) is Reached
+    assert [size for size in NOT_SIZES if outcome(size) not in (TypeError, ValueError)] == []
+
+
+@pytest.mark.parametrize("width", [4, 20])
+def test_panels_that_fit_no_tile_are_refused(width):
+    packing = Panels(width)
+    with launch.intercept(stop_at_llvm), cpu.using(cpu.AVX2), pytest.raises(ValueError, match="Panels"):
+        linear(X, [Layer(5, [packing.pack(normal(5, 16))], [None])], packing)
+
+
+@pytest.mark.parametrize("x", [X[..., 1:], X.astype(np.float16), X.astype(np.int32)], ids=["narrow", "half", "int"])
+def test_operands_of_another_shape_or_dtype_are_refused(x):
+    with launch.intercept(stop_at_llvm), pytest.raises(TypeError, match="takes float32 arrays of shapes"):
+        normalization.layer_norm(x, normal(16), None, 1e-5)
+
+
+ADD = Epilogue(2, (Step("aten.add.Tensor", (("other", 1), ("self", 0))),), 2)
+HEADS = normal(2, 4, 3, 8)
+MISFITS = {
+    "a short extra": lambda: elementwise(X, ADD, [normal(15)]),
+    "an extra with more axes": lambda: elementwise(X, ADD, [normal(2, 1, 9, 16)]),
+    "an extra with a gap": lambda: elementwise(HEADS, ADD, [normal(2, 1, 3, 8)]),
+    "no extra": lambda: elementwise(X, ADD),
+    "more columns than weights": lambda: dense(100),
+    "a short mask": lambda: attention(HEADS, HEADS, HEADS, normal(3, 2)),
+    "fewer values than keys": lambda: attention(HEADS, HEADS, HEADS[:, :, :2]),
+    "heads that do not divide": lambda: attention(HEADS, HEADS[:, :3], HEADS[:, :3]),
+    "a window wider than the weight": lambda: _SLIDING["convolution"](window=2),
+    "a window wider than the input": lambda: max_pool(size=20),
+    "groups that do not divide": lambda: normalization.group_norm(X, 3, None, None, 1e-5),
+}
+
+
+@pytest.mark.parametrize("misfit", MISFITS)
+def test_arrays_that_do_not_fit_together_are_refused(misfit):
+    with launch.intercept(stop_at_llvm), pytest.raises((TypeError, ValueError)):
+        MISFITS[misfit]()
+
+
+def test_the_largest_steps(machine):
+    """Each window has its middle tap on the first position, and the others far out in the padding."""
+    most, x = 2**31 - 1, normal(2, 3, 3, 16)
+    for function, groups in [(convolution, 1), (depthwise, 16)]:
+        geometry, weight = (
+            Geometry((most,) * 2, ((most, most),) * 2, (most,) * 2, groups),
+            normal(16, 16 // groups, 3, 3),
+        )
+        with machine.running():
+            packing = convolution_packing(weight.shape, geometry) if groups == 1 else depthwise_packing(weight.shape)
+            result = function(x, packing.pack(weight), None, weight.shape, geometry, packing)
+        middle, first = weight[:, :, 1, 1].T, x[:, :1, :1]
+        assert_close(result, first @ middle if groups == 1 else first * middle)
+    with machine.running():
+        result = pooling.max_pool(x, (most,), (most,), (most // 2,), (1,), False)
+    assert_close(result, x.max((1, 2), keepdims=True))
+
+
+@pytest.mark.parametrize(("kind", "value"), [(Int, 1.0), (Int, "1"), (Int, 2**63), (Vector, "1.0"), (Vector, None)])
+def test_the_language_writes_only_numbers(kind, value):
+    with Module(cpu.AVX2).function("f"), pytest.raises((TypeError, OverflowError)):
+        kind.of(value)
+
+
+def sparse(shape):
+    """Zeros that take no memory until they are written."""
+    no_reserve = 0x4000
+    return np.ndarray(shape, np.float32, mmap.mmap(-1, 4 * math.prod(shape) + 4, mmap.MAP_PRIVATE | no_reserve))
+
+
+def run_last_items(kernel, *arrays):
+    results, scratch = [sparse(shape) for shape in kernel.results], sparse([kernel.scratch])
+    scratch[:1] = np.nan
+    buffers = [np.ascontiguousarray(array) for array in (*arrays, *results)]
+    table = (ctypes.c_void_p * len(buffers))(*(array.ctypes.data for array in buffers))
+    work = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p)(jit.load(kernel).work)
+    for item in range(max(0, kernel.items - 128), kernel.items):
+        work(table, item, scratch.ctypes.data)
+    return results
+
+
+def last_sample(name):
+    """Alone, and at the end of a batch of over 2³² floats. Planning for many threads keeps the items small."""
+    x = sparse((2**32 // math.prod(SAMPLE) + 2, *SAMPLE))
+    x[-1] = normal(*SAMPLE)
+    with launch.intercept(run_last_items):
+        alone = LAYERS[name](x[-1:])[0].copy()
+        with cpu.using(replace(cpu.host(), threads=1 << 14)):
+            return LAYERS[name](x)[-1].copy(), alone
+
+
+@pytest.mark.parametrize("name", [name for name in LAYERS if name != "group_norm"])  # which hands XLA the whole batch
+def test_offsets_past_32_bits(call, name):
+    try:
+        sparse([2**35])
+    except OSError:
+        pytest.skip("needs memory to be overcommitted")
+    last, alone = call(last_sample, name)
+    assert alone.any()
+    assert_close(last, alone)
