@@ -16,6 +16,7 @@ import exjax
 from benchmarks import models, report
 from benchmarks.prepare import Case, prepare
 from exjax.diagnostics import profiling
+from exjax_ir.traits import Trait
 
 CALLS, ROUNDS, SHOWN = 5, 5, 5
 BLOCK = 16  # ONNX Runtime pads channels to a multiple of this, so shapes are matched with theirs rounded up
@@ -28,6 +29,8 @@ def convolution(filter, output):
 
 
 def our_shape(node):
+    if node.has(Trait.FUSED):
+        return next(filter(None, map(our_shape, node.args["graph"].nodes)), None)
     if node.op == "aten.convolution.default":
         return convolution(node.args["weight"].tensor.shape, node.output.tensor.shape)
     if node.op in ("aten.linear.default", "aten.addmm.default"):

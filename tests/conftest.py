@@ -1,3 +1,4 @@
+import jax
 import pytest
 
 from exjax.passes import pipeline
@@ -14,3 +15,10 @@ def verified_passes(monkeypatch):
 def private_cache(monkeypatch, tmp_path_factory):
     """No test reads or writes the user's own cache."""
     monkeypatch.setenv("EXJAX_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+
+
+@pytest.fixture
+def on_cpu():
+    """For tests of what only a CPU does, on a machine that has a GPU."""
+    with jax.default_device(jax.devices("cpu")[0]):
+        yield

@@ -71,6 +71,7 @@ OWN_SCHEMAS = (
     "exjax::convolution(Graph graph, Tensor[] operands) -> Tensor",
     "exjax::group_norm(Graph graph, Tensor[] operands) -> Tensor",
     "exjax::pointwise(Graph graph, Tensor[] operands) -> Tensor",
+    "exjax::attention(Tensor query, Tensor key, Tensor value, Tensor? attn_mask, float scale, bool safe) -> Tensor",
     "exjax::reorder(Tensor self) -> Tensor",
     "exjax::positions(Tensor self) -> Tensor",
     "exjax::write_detached(Tensor self, Tensor value) -> Tensor",

@@ -11,6 +11,8 @@ from exjax.lowering.target import Target
 from exjax_ir.traits import Trait
 from tests.support import assert_matches_torch, assert_same
 
+pytestmark = pytest.mark.usefixtures("on_cpu")
+
 
 class Net(nn.Module):
     def __init__(self, fn, **parts):

@@ -42,6 +42,7 @@ def attention(
     *,
     scale: float | None = None,
     is_causal: bool = False,
+    safe: bool = True,
     by_position: tuple[bool, bool, bool, bool] = (False, False, False, False),
 ) -> Array:
     """softmax(scale · query · keyᵀ + mask) · value, as in PyTorch.
@@ -64,7 +65,17 @@ def attention(
         mask = jnp.where(mask, np.float32(0), np.float32(_HIDDEN)) if is_bool else mask
         masks = [jnp.broadcast_to(mask, np.broadcast_shapes(mask.shape, (1, 1, 1, k.length)))]
     scale = max(q.width, 1) ** -0.5 if scale is None else float(scale)
-    options = q, k, v, result, _Layout.of(masks[0].shape) if masks else None, is_bool, bool(is_causal), scale
+    options = (
+        q,
+        k,
+        v,
+        result,
+        _Layout.of(masks[0].shape) if masks else None,
+        is_bool,
+        bool(is_causal),
+        scale,
+        bool(safe),
+    )
     kernel: Kernel = PanelAttention(*options)
     if 2 * q.length <= kernel.cpu.lanes:  # most of a panel's lanes would idle
         kernel = RowAttention(*options)
@@ -116,6 +127,7 @@ class _Attention(Kernel):
     mask_is_bool: bool
     is_causal: bool
     scale: float
+    safe: bool
 
     @property
     def layouts(self) -> list[_Layout]:
@@ -341,7 +353,7 @@ class PanelAttention(_Attention):
     def _finish(self, panel: _Panel, result: Pointer, position: Int) -> None:
         width, lanes = self.value.width, self.cpu.lanes
         for column in loop(0, smaller(self.query.length - position, self.panel), lanes):
-            factor = _reciprocal(panel.totals[column])
+            factor = _reciprocal(panel.totals[column], self.safe)
             rows = [result + row * self.result.stride for row in self._rows(position + column)]
             for at, mask in vectors(width):
                 block = [panel.sums[(at + min(i, width - 1)) * self.panel + column] * factor for i in range(lanes)]
@@ -378,7 +390,7 @@ class RowAttention(_Attention):
             return larger(vector, peak)
 
         peak = across_lanes(larger, fold(0, count, score, _LOWEST_PEAK, lanes))
-        factor = _reciprocal(lane_sum(_exponentiate(scores, count, lanes, peak)))
+        factor = _reciprocal(lane_sum(_exponentiate(scores, count, lanes, peak)), self.safe)
         for start, width in pieces(self.value.width, self.cpu.registers // 2 * lanes):
             self._mix(scores, value + start, count, width, factor, result + position * self.result.stride + start)
 
@@ -416,6 +428,6 @@ def _exponentiate(scores: Pointer, stop: Int, step: int, peak: Vector) -> Vector
     return fold(0, stop, weigh, 0.0, step)
 
 
-def _reciprocal(total: Vector) -> Vector:
-    """A row that is wholly hidden gives zeros, as in PyTorch, not NaN."""
-    return 1.0 / where(total.equals(0.0), 1.0, total)
+def _reciprocal(total: Vector, safe: bool) -> Vector:
+    """A row that is wholly hidden gives zeros if `safe`, and otherwise NaN."""
+    return 1.0 / (where(total.equals(0.0), 1.0, total) if safe else total)

@@ -156,8 +156,8 @@ def _instructions(executable: Executable) -> dict[str, Instruction]:
 
 
 def _work(region: Region, executable: Executable, wanted: Any) -> Iterator[tuple[Node, tuple[float, int]]]:
-    """XLA's own count of each node's arithmetic, and its bytes."""
-    target, examples = region.options.target, executable.examples
+    """XLA's own count of each node's arithmetic, which it has only for its own kernels, and the node's bytes."""
+    target, examples = replace(region.options.target, without=frozenset(["native"])), executable.examples
     for node in filter(wanted.__contains__, executable.graph.nodes):
 
         def alone(key: jax.Array, *arrays: Any, node: Node = node) -> list[Any]:

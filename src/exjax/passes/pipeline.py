@@ -16,6 +16,7 @@ from exjax.passes.fuse.linear import gather_linear_layers
 from exjax.passes.fuse.precision import lower_precision
 from exjax.passes.fuse.quantized import fuse_quantized
 from exjax.passes.fuse.rms_norm import gather_rms_norms
+from exjax.passes.fuse.spelled_attention import gather_attention
 from exjax.passes.layout.assign import assign_layouts
 from exjax.passes.layout.tied import share_packed_tables
 from exjax.passes.partition import partition
@@ -47,6 +48,7 @@ PIPELINE: tuple[Pass, ...] = (
     lower_precision,
     gather_linear_layers,
     gather_rms_norms,
+    gather_attention,
     remove_dead_code,
     fuse_epilogues,
     assign_layouts,

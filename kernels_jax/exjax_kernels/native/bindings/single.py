@@ -45,7 +45,11 @@ def _on_float32(test: Callable[[Node], Any] = lambda node: True) -> Callable[[No
 def _is_plain_attention(node: Node) -> bool:
     query, key, value = (node.args[name].tensor.shape for name in ("query", "key", "value"))
     mask = node.args["attn_mask"]
-    if node.args["dropout_p"] or {len(query), len(key), len(value)} != {4} or query[0] != node.output.tensor.shape[0]:
+    if (
+        node.args.get("dropout_p")
+        or {len(query), len(key), len(value)} != {4}
+        or query[0] != node.output.tensor.shape[0]
+    ):
         return False
     return query[1] == node.output.tensor.shape[1] and (mask is None or mask.tensor.dtype in (np.float32, np.bool_))
 
@@ -60,21 +64,25 @@ def _attention_layout(node: Node) -> Declared:
 
 
 @native(
-    "aten.scaled_dot_product_attention.default", layout=_attention_layout, condition=_on_float32(_is_plain_attention)
+    "aten.scaled_dot_product_attention.default",
+    "exjax.attention",
+    layout=_attention_layout,
+    condition=_on_float32(_is_plain_attention),
 )
 def scaled_dot_product_attention(
     query: Array,
     key: Array,
     value: Array,
     attn_mask: Array | None,
-    is_causal: bool,
     scale: float | None,
     ctx: Context,
+    is_causal: bool = False,
+    safe: bool = True,
     **_: Any,
 ) -> Array:
     assert ctx.node
     flags: Any = (*_by_position(ctx.node).values(), True)
-    return attention(query, key, value, attn_mask, scale=scale, is_causal=is_causal, by_position=flags)
+    return attention(query, key, value, attn_mask, scale=scale, is_causal=is_causal, safe=safe, by_position=flags)
 
 
 @native("aten.layer_norm.default", layout=_logical, condition=_on_float32())
@@ -114,15 +122,18 @@ def _image_layout(node: Node) -> Declared:
     return {"self": channels_last(4)}, channels_last(4)
 
 
+def _windows(size: Sizes, stride: Sizes, padding: Sizes) -> tuple[Sizes, Sizes, Sizes]:
+    return per_axis(size, 2), per_axis(stride or size, 2), per_axis(padding, 2)
+
+
 @native("aten.max_pool2d.default", layout=_image_layout, condition=_on_float32(_is_image))
 def max_pool(self: Array, kernel_size: Sizes, stride: Sizes, padding: Sizes, dilation: Sizes, ceil_mode: bool) -> Array:
-    sizes = (per_axis(sizes, 2) for sizes in (kernel_size, stride or kernel_size, padding, dilation))
-    return pooling.max_pool(self, *sizes, ceil_mode=ceil_mode)  # type: ignore[misc]
+    return pooling.max_pool(self, *_windows(kernel_size, stride, padding), per_axis(dilation, 2), ceil_mode)
 
 
 @native("aten.avg_pool2d.default", layout=_image_layout, condition=_on_float32(_is_image))
 def avg_pool(self: Array, kernel_size: Sizes, stride: Sizes, padding: Sizes, **options: Any) -> Array:
-    return pooling.avg_pool(self, *(per_axis(s, 2) for s in (kernel_size, stride or kernel_size, padding)), **options)
+    return pooling.avg_pool(self, *_windows(kernel_size, stride, padding), **options)
 
 
 def _pools_all(node: Node) -> bool:

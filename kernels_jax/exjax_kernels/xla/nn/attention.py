@@ -15,7 +15,7 @@ from exjax_kernels.xla.linalg.matmul import accumulate
 _FEW_QUERIES = 16
 
 
-@kernel("aten.scaled_dot_product_attention.default")
+@kernel("aten.scaled_dot_product_attention.default", "exjax.attention")
 def attention(
     query: Array,
     key: Array,
@@ -26,7 +26,9 @@ def attention(
     is_causal: bool = False,
     scale: float | None = None,
     enable_gqa: bool = False,
+    safe: bool = True,
 ) -> Array:
+    """A row that is wholly masked gives zeros, as in PyTorch's op; unless `safe`, NaN, as a plain softmax does."""
     if scale is None:
         scale = max(query.shape[-1], 1) ** -0.5
     scores = _per_group(_scores, widen(query) * scale, widen(key), enable_gqa, ctx)
@@ -34,7 +36,6 @@ def attention(
         scores = jnp.where(jnp.tri(scores.shape[-2], scores.shape[-1], dtype=bool), scores, -jnp.inf)
     if attn_mask is not None:
         scores = jnp.where(attn_mask, scores, -jnp.inf) if attn_mask.dtype == bool else scores + widen(attn_mask)
-    # A row that is wholly masked gives zeros, as in PyTorch, not NaN.
     peak = lax.stop_gradient(scores.max(-1, keepdims=True, initial=jnp.finfo(scores.dtype).min))
     weights = jnp.exp(scores - peak)
     total = weights.sum(-1, keepdims=True)
@@ -42,7 +43,8 @@ def attention(
         kept = jax.random.bernoulli(ctx.next_key(), 1 - dropout_p, weights.shape)
         weights = jnp.where(kept, weights / (1 - dropout_p or 1), 0)
     return cast(
-        _per_group(accumulate, weights, widen(value), enable_gqa, ctx) / jnp.where(total == 0, 1, total), query.dtype
+        _per_group(accumulate, weights, widen(value), enable_gqa, ctx) / jnp.where(total == 0, int(safe), total),
+        query.dtype,
     )
 
 

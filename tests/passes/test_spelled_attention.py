@@ -1,0 +1,50 @@
+import math
+
+import pytest
+import torch
+
+import exjax
+from tests.support import Fn, assert_matches_torch, assert_same, ops_of
+
+pytestmark = pytest.mark.usefixtures("on_cpu")
+
+GENERATOR = torch.Generator().manual_seed(0)
+Q, K, V = (torch.randn(2, 3, length, width, generator=GENERATOR) for length, width in [(9, 4), (6, 4), (6, 5)])
+BIAS = torch.randn(3, 9, 6, generator=GENERATOR)
+# The first query sees nothing, so its result is NaN.
+HIDDEN = torch.ones(9, 6, dtype=torch.bool).triu()
+FUSED = {
+    "plain": lambda q, k, v, bias: (q @ k.mT).softmax(-1) @ v,
+    "scaled": lambda q, k, v, bias: (q @ k.transpose(2, 3) / 2).softmax(3) @ v,
+    "biased": lambda q, k, v, bias: (q @ k.mT * 0.5 + bias).softmax(-1) @ v,
+    "one query": lambda q, k, v, bias: (
+        (q[:, :, :1] @ k.mT + bias[:, :1].masked_fill(bias[:, :1] > -9, -math.inf)).softmax(-1) @ v
+    ),
+}
+
+
+@pytest.mark.parametrize("decomposed", [False, True])
+@pytest.mark.parametrize("name", FUSED)
+def test_it_becomes_one_node(name, decomposed):
+    run = assert_matches_torch(FUSED[name], Q, K, V, BIAS, decomposed=decomposed)
+    assert "exjax.attention" in ops_of(run.program)
+
+
+def test_a_hidden_row_is_nan_on_either_kernel():
+    module = Fn(lambda q, k, v, hidden: (q @ k.mT).masked_fill(hidden, -math.inf).softmax(-1) @ v)
+    lowered = assert_matches_torch(module, Q, K, V, HIDDEN).program
+    assert "exjax.attention" in ops_of(lowered)
+    assert_same(exjax.compile(lowered, native=False)(Q, K, V, HIDDEN), module(Q, K, V, HIDDEN))
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda q, k, v, bias: (q @ k.mT).softmax(2) @ v,
+        lambda q, k, v, bias: ((weights := (q @ k.mT).softmax(-1)) @ v, weights),
+        lambda q, k, v, bias: (q[:, :1] @ k[:, :1].mT + bias).softmax(-1) @ v,
+        lambda q, k, v, bias: (q @ k.mT + bias.double()).softmax(-1) @ v.double(),
+    ],
+)
+def test_what_only_resembles_it_stays(fn):
+    assert "exjax.attention" not in ops_of(assert_matches_torch(fn, Q, K, V, BIAS, atol=1e-5, rtol=1e-5).program)
