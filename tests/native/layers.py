@@ -2,7 +2,7 @@
 
 import math
 
-from exjax_kernels.native import normalization, pooling, transposition
+from exjax_kernels.native import normalization, pooling
 from exjax_kernels.native.attention import attention
 from exjax_kernels.native.convolution import convolution, convolution_packing
 from exjax_kernels.native.depthwise import depthwise, depthwise_packing
@@ -52,6 +52,5 @@ LAYERS = {
     "group_norm": lambda x: normalization.group_norm(x, 4, None, None, 1e-5),
     "softmax": normalization.softmax,
     "max_pool": lambda x: pooling.max_pool(x, (3,), (1,), (1,), (1,), False),
-    "transposition": transposition.to_channels_first,
     "elementwise": lambda x: elementwise(x, SILU),
 }

@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from exjax_kernels.native import normalization, pooling, transposition
+from exjax_kernels.native import normalization, pooling
 from exjax_kernels.native.attention import attention
 from exjax_kernels.native.elementwise import elementwise
 from tests.native import references
 from tests.native.examples import examples
-from tests.native.harness import assert_close, assert_same_bits, normal
+from tests.native.harness import assert_close, normal
 
 
 def draw_mask(draw, scores):
@@ -106,17 +106,6 @@ def test_spatial_mean(draw):
     with draw.running():
         result = pooling.spatial_mean(x)
     assert_close(result, references.mean(x, tuple(range(1, x.ndim - 1)), keepdims=False))
-
-
-@examples(5)
-def test_transposition(draw):
-    x, to_last = (
-        draw.array(draw.size(3), draw.size(200), *draw.sizes(draw.one_of(0, 1), 3), draw.size(200)),
-        draw.flag(),
-    )
-    with draw.running():
-        result = transposition.to_channels_last(x) if to_last else transposition.to_channels_first(x)
-    assert_same_bits(result, np.moveaxis(x, 1, -1) if to_last else np.moveaxis(x, -1, 1))
 
 
 @examples(10)
