@@ -54,6 +54,7 @@ def to_jax(
         params, state = _prepared(lowered)
     constants = {name: owned(lowered.weights[name]) for name in lowered.weights.keys() - params.keys() - state.keys()}
     sources = dict.fromkeys(params, "params") | dict.fromkeys(state, "state")
+    in_own_layout = {*constants, *(() if trainable else params)}
     if draws := randomness.draws(lowered.graph):
         state[randomness.KEY] = jax.device_put(randomness.initial_key())
     graph, signature, call = lowered.graph, lowered.graph_signature, lowered.call
@@ -74,7 +75,7 @@ def to_jax(
 
         def weight(name: str, type: TensorType) -> Any:
             array = _entry(given[sources[name]], name, sources[name]) if name in sources else constants[name]
-            if name in constants or (sources[name] == "params" and not trainable):
+            if name in in_own_layout:
                 return checked(name, type.with_shape(type.array_shape), array)
             return convert(checked(name, type, array), (), type.layout)
 
