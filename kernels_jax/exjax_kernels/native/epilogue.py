@@ -11,15 +11,15 @@ import numpy as np
 
 from exjax_ir.graph import Graph, Node, Value, values_in
 from exjax_ir.types import TensorType
-from exjax_kernels.native.functions import clamp, erf, exp, fma, sigmoid, tanh, where
+from exjax_kernels.native.functions import clamp, erf, exp, fma, sigmoid, tanh, times_sigmoid, where
 from exjax_kernels.native.kernel import Shape
 from exjax_kernels.native.language import Floats, Index, Mask, Pointer, Vector
 
 
 def _gelu(self: Vector, approximate: str = "none") -> Vector:
     if approximate == "tanh":  # (1 + tanh(y)) / 2 is sigmoid(2y)
-        scale = -2 * math.sqrt(2 / math.pi)
-        return self / (1.0 + exp(self * fma(self * self, 0.044715 * scale, scale)))
+        scale = 2 * math.sqrt(2 / math.pi)
+        return times_sigmoid(self, self * fma(self * self, 0.044715 * scale, scale))
     return self * fma(erf(self * math.sqrt(0.5)), 0.5, 0.5)
 
 
@@ -55,7 +55,7 @@ FORMULAS: dict[str, Callable[..., Vector]] = {
     "aten.clamp_max.default": lambda self, max: clamp(self, high=max),
     "aten.leaky_relu.default": lambda self, negative_slope=0.01: where(self > 0.0, self, self * negative_slope),
     "aten.gelu.default": _gelu,
-    "aten.silu.default": lambda self: self / (1.0 + exp(-self)),
+    "aten.silu.default": lambda self: times_sigmoid(self, self),
     "aten.sigmoid.default": lambda self: sigmoid(self),
     "aten.tanh.default": lambda self: tanh(self),
     "aten.erf.default": lambda self: erf(self),

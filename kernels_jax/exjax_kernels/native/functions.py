@@ -112,10 +112,23 @@ def exp(x: Vector) -> Vector:
     shifted = fma(x, 1 / math.log(2), shift)
     n = shifted - shift
     r = fma(n, 2.12194440e-4, fma(n, -0.693359375, x))
+    return polynomial(r, [2 * c for c in _EXP]) * _with_exponent(shifted)
+
+
+def _with_exponent(x: Vector) -> Vector:
+    """The power of two whose exponent field is the low bits of `x`."""
     code, integers = module(), f"<{module().cpu.lanes} x i32>"
-    bits = code.assign(f"bitcast {shifted} to {integers}")
+    bits = code.assign(f"bitcast {x} to {integers}")
     bits = code.assign(f"shl {integers} {bits}, splat (i32 23)")
-    return polynomial(r, [2 * c for c in _EXP]) * Vector.emit(f"bitcast {integers} {bits} to {Vector.type()}")
+    return Vector.emit(f"bitcast {integers} {bits} to {Vector.type()}")
+
+
+def times_sigmoid(x: Vector, y: Vector) -> Vector:
+    """x / (1 + 2ⁿ · 2ʳ). Shorter than `sigmoid`, since it loses precision only where the result is next to nothing."""
+    y, scale, shift = clamp(y, -88.7, 87.0), -1 / math.log(2), 1.5 * 2**23 + 127
+    shifted = fma(y, scale, shift)
+    r = fma(y, scale, shift - shifted)
+    return x / fma(polynomial(r, _EXP2), _with_exponent(shifted), 1.0)
 
 
 def sigmoid(x: Vector) -> Vector:
@@ -142,6 +155,7 @@ def _indices(numbers: Iterable[int]) -> str:
 
 # Minimax coefficients: those of tanh are Eigen's, and those of erf XLA's.
 _EXP = (1.3814612e-3, 8.3687100e-3, 4.1668389e-2, 1.6666521e-1, 4.9999994e-1, 1.0, 1.0)
+_EXP2 = (1.32647274e-03, 9.67151297e-03, 5.55073375e-02, 2.40222421e-01, 6.93146978e-01, 1.0)
 _TANH = (
     (
         *(-2.76076847742355e-16, 2.00018790482477e-13, -8.60467152213735e-11, 5.12229709037114e-08),
