@@ -109,6 +109,28 @@ def test_convolutions(fn, expected, decomposed):
     assert [" ".join(w for w in ops.split() if w not in ("relu6", "hardtanh")) for ops in outline(run)] == expected
 
 
+@pytest.mark.parametrize("size", [6, 150])
+@pytest.mark.parametrize(
+    ("fn", "expected"),
+    [
+        (lambda m, x: F.silu(m.depthwise(m.wide(x).sigmoid())), ["convolution sigmoid convolution silu"]),
+        (
+            lambda m, x: m.depthwise(F.pad(m.stem(F.pad(x[:, :3], (0, 1, 0, 1))) + m.scale, (0, 1, 2, 0))) * m.scale,
+            ["[slice]", "constant_pad_nd convolution add constant_pad_nd convolution mul"],
+        ),
+        # The wide array is stored if anything else reads it, and so is that of any other convolution.
+        (lambda m, x: m.depthwise(y := m.wide(x)) + y, ["convolution", "convolution add"]),
+        (lambda m, x: (m.depthwise(y := m.wide(x)), y), ["convolution", "convolution"]),
+        (lambda m, x: m.depthwise(m.dense(x)), ["convolution", "convolution"]),
+        (lambda m, x: m.doubling(m.wide(x)), ["convolution", "convolution"]),
+    ],
+)
+def test_a_depthwise_convolution_takes_in_its_expansion(fn, expected, size):
+    firsts = {"wide": nn.Conv2d(5, 44, 1), "stem": nn.Conv2d(3, 44, 3), "dense": nn.Conv2d(5, 44, 2)}
+    seconds = {"depthwise": nn.Conv2d(44, 44, 3, 1, 1, groups=44), "doubling": nn.Conv2d(44, 88, 3, groups=44)}
+    assert outline(check(Net(fn, **firsts, **seconds, scale=torch.randn(44, 1, 1)), (2, 5, size, size))) == expected
+
+
 def test_pointwise_ops_between_layers_are_native_and_others_are_left_to_xla():
     def fn(m, x):
         y = m.conv(x)

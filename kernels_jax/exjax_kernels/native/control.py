@@ -82,9 +82,8 @@ def _counting(start: Index, stop: Index, step: Index, initial: list[Value]) -> I
     code.do(f"br {following < stop}, label {inside}, label {after}")
     phis = [_phi((old, before), (new, code.block)) for old, new in zip(first, last)]
     code.lines[top : top + len(phis)] = [f"{value.name} = {phi}" for value, phi in zip(current, phis)]
-    # LLVM's strength reduction takes a third of the time to compile, and pays only in innermost loops. An empty
-    # piece of assembly hides the other loops' indices from it.
-    copy = f"add {current[0]}, 0" if code.loops == loops else f'call i64 asm "", "=r,0"({current[0]}) memory(none)'
+    # LLVM's strength reduction takes a third of the time to compile, and pays only in innermost loops.
+    copy = f"add {current[0]}, 0" if code.loops == loops else current[0].hidden
     code.lines[top + len(phis)] = f"{index.name} = {copy}"
     code.start(after)
     results.extend(last[1:] if is_certain else [value.emit(phi) for value, phi in zip(initial, phis[1:])])

@@ -15,6 +15,7 @@ from exjax_kernels.native.geometry import Axis, Geometry, pixel
 from exjax_kernels.native.kernel import Kernel, Shape, unravel
 from exjax_kernels.native.language import Index, Int, Pointer
 from exjax_kernels.native.launch import launch
+from exjax_kernels.native.lines import Lines
 from exjax_kernels.native.output import Output, arrays
 from exjax_kernels.native.packing import Panels
 from exjax_kernels.native.product import Product
@@ -44,13 +45,11 @@ def convolution(
     extras: Sequence[Any] = (),
 ) -> jax.Array:
     """`weight` is packed, and `shape` is what it was before. The result is (batch, *space, channels)."""
-    groups, first = geometry.groups, packing.channels_first
-    channels, space = (x.shape[1], x.shape[2:]) if first else (x.shape[-1], x.shape[1:-1])
-    if channels != shape[1] * groups or shape[0] % groups or (packing.groups, packing.transposed) != (groups, False):
-        raise ValueError(f"An input {x.shape} and a weight {shape} in {packing} do not make a convolution {geometry}")
-    axes = geometry.axes(space, shape[2:])
-    output = Output.of((x.shape[0], *(axis.outputs for axis in axes), shape[0]), [bias], epilogue, extras)
-    if (first or channels < _FEW_CHANNELS) and any(axis.is_padded for axis in axes):
+    lines = convolution_lines(x.shape, bias, shape, geometry, packing, epilogue, extras)
+    first, axes, output = packing.channels_first, lines.axes, lines.output
+    if first and lines.applies:
+        return launch(lines, x, *arrays([weight], [bias], extras))[0]
+    if (first or x.shape[-1] < _FEW_CHANNELS) and any(axis.is_padded for axis in axes):
         pads = [(axis.low, axis.high) for axis in axes]
         x = jax.lax.pad(
             x, jnp.float32(0), [(*p, 0) for p in ([(0, 0), (0, 0), *pads] if first else [(0, 0), *pads, (0, 0)])]
@@ -58,6 +57,25 @@ def convolution(
         axes = tuple(axis.after_padding() for axis in axes)
     kernel = _kernel(tuple(x.shape), axes, packing, output)
     return launch(kernel, x, *arrays([weight], [bias], extras))[0]
+
+
+def convolution_lines(
+    input: Shape,
+    bias: Any,
+    shape: Shape,
+    geometry: Geometry,
+    packing: Panels,
+    epilogue: Epilogue,
+    extras: Sequence[Any],
+) -> Lines:
+    """The convolution line by line. Ask whether that `applies`."""
+    groups = geometry.groups
+    channels, space = (input[1], input[2:]) if packing.channels_first else (input[-1], input[1:-1])
+    if channels != shape[1] * groups or shape[0] % groups or (packing.groups, packing.transposed) != (groups, False):
+        raise ValueError(f"An input {input} and a weight {shape} in {packing} do not make a convolution {geometry}")
+    axes = geometry.axes(space, shape[2:])
+    output = Output.of((input[0], *(axis.outputs for axis in axes), shape[0]), [bias], epilogue, extras)
+    return Lines(tuple(input), axes, packing, output)
 
 
 def _kernel(input: Shape, axes: tuple[Axis, ...], packing: Panels, output: Output) -> Kernel:

@@ -23,6 +23,9 @@ from exjax_kernels.native.launch import launch
 from exjax_kernels.native.packing import Panels
 from exjax_kernels.native.sweeps import even_step, rows_per_item, share, vectors
 
+# Where a line of the input starts, from its image and its number there.
+Place = Callable[[Int, Int], Pointer]
+
 _MOST_TAPS = 7  # of a row of the window, in registers at once
 _MOST_EDGES = 3  # tiles that get their own code
 
@@ -44,16 +47,28 @@ def depthwise(
     extras: Sequence[Array] = (),
 ) -> Array:
     """`weight` is packed, and `shape` is what it was before. `geometry.groups` is the input's channels."""
-    channels = x.shape[-1]
-    if x.ndim not in (3, 4) or (shape[1], geometry.groups) != (1, channels) or shape[0] % max(channels, 1):
-        raise ValueError(f"An input {x.shape} and a weight {shape} do not make a depthwise convolution {geometry}")
+    kernel = depthwise_kernel(x.shape, bias, shape, geometry, packing, epilogue, extras)
+    if shape[0] != x.shape[-1]:
+        x = jnp.repeat(x, shape[0] // x.shape[-1], -1)
+    return launch(kernel, x, weight, *([] if bias is None else [bias]), *extras)[0]
+
+
+def depthwise_kernel(
+    input: Shape,
+    bias: Array | None,
+    shape: Shape,
+    geometry: Geometry,
+    packing: Panels,
+    epilogue: Epilogue,
+    extras: Sequence[Array],
+) -> Depthwise:
+    channels = input[-1]
+    if len(input) not in (3, 4) or (shape[1], geometry.groups) != (1, channels) or shape[0] % max(channels, 1):
+        raise ValueError(f"An input {input} and a weight {shape} do not make a depthwise convolution {geometry}")
     if packing != depthwise_packing(shape):
         raise ValueError(f"A depthwise convolution cannot read a weight {shape} in {packing}")
-    axes = geometry.axes(x.shape[1:-1], shape[2:])
-    if shape[0] != channels:
-        x = jnp.repeat(x, shape[0] // channels, -1)
-    kernel = Depthwise(x.shape[0], axes, shape[0], packing.width, bias is not None, epilogue, shapes(extras))
-    return launch(kernel, x, weight, *([] if bias is None else [bias]), *extras)[0]
+    axes = geometry.axes(input[1:-1], shape[2:])
+    return Depthwise(input[0], axes, shape[0], packing.width, bias is not None, epilogue, shapes(extras))
 
 
 @dataclass(frozen=True)
@@ -137,22 +152,31 @@ class Depthwise(Kernel):
         return smaller(tile * self.width, self.across.outputs - self.width)
 
     def emit(self, item: Int, operands: Sequence[Pointer], results: Sequence[Pointer], scratch: Pointer) -> None:
-        down, across, channels = self.down, self.across, self.channels
-        extras = zip(operands[2 + self.has_bias :], self.extras)
-        store = storing(results[0], self.results[0], self.epilogue, list(extras))
+        def place(image: Int, y: Int) -> Pointer:
+            return operands[0] + (image * self.down.size + y) * (self.across.size * self.channels)
+
         for number in share(item, self.step, self.tiles):
-            row, tile = number // self.tiles_in_row, number % self.tiles_in_row
-            top, left = row % down.outputs * down.stride - down.low, self.left(tile)
-            corner = (row // down.outputs * down.size + top) * across.size + left * across.stride - across.low
-            first, stop = ((larger(edge - top, 0) + down.dilation - 1) // down.dilation for edge in (0, down.size))
-            inside = first, smaller(stop, down.window)  # the window's rows that are not padding
-            for channel, mask in vectors(channels):
-                x = operands[0] + (corner * channels + channel)
-                weights = operands[1] + (channel if self.panel == channels else channel * self.taps)
-                bias = operands[2].load(channel, mask) if self.has_bias else Vector.of(0.0)
-                sums = self._by_edge(tile, functools.partial(self._window, x, weights, bias, mask, inside))
-                for j, total in enumerate(sums):
-                    store(row * across.outputs + left + j, channel, mask, total)
+            self.write(number // self.tiles_in_row, number % self.tiles_in_row, place, operands[1:], results[0])
+
+    def write(self, row: Int, tile: Int, place: Place, parameters: Sequence[Pointer], result: Pointer) -> None:
+        """One tile. `row` counts through all the images, and `parameters` are the operands after the input."""
+        down, across, channels = self.down, self.across, self.channels
+        extras = zip(parameters[1 + self.has_bias :], self.extras)
+        store = storing(result, self.results[0], self.epilogue, list(extras))
+        image, top, left = row // down.outputs, row % down.outputs * down.stride - down.low, self.left(tile)
+        corner = (left * across.stride - across.low) * channels
+        first, stop = ((larger(edge - top, 0) + down.dilation - 1) // down.dilation for edge in (0, down.size))
+        inside = first, smaller(stop, down.window)  # the window's rows that are not padding
+        for channel, mask in vectors(channels):
+
+            def x(i: Int, offset: Index = corner + channel) -> Pointer:
+                return place(image, top + i * down.dilation) + offset
+
+            weights = parameters[0] + (channel if self.panel == channels else channel * self.taps)
+            bias = parameters[1].load(channel, mask) if self.has_bias else Vector.of(0.0)
+            sums = self._by_edge(tile, functools.partial(self._window, x, weights, bias, mask, inside))
+            for j, total in enumerate(sums):
+                store(row * across.outputs + left + j, channel, mask, total)
 
     def _by_edge(self, tile: Int, write: Callable[[Index | None], list[Vector]]) -> list[Vector]:
         """Calls `write` with the first output of a tile that may touch padding, and with None for one that does not.
@@ -173,13 +197,18 @@ class Depthwise(Kernel):
         return choose(*edges[0], *edges[1], *[None] * bool(self.inner))
 
     def _window(
-        self, x: Pointer, weights: Pointer, bias: Vector, mask: Mask | None, rows: tuple[Int, Int], left: Index | None
+        self,
+        x: Callable[[Int], Pointer],
+        weights: Pointer,
+        bias: Vector,
+        mask: Mask | None,
+        rows: tuple[Int, Int],
+        left: Index | None,
     ) -> list[Vector]:
         start = None if left is None else left * self.across.stride - self.across.low
 
         def add_row(i: Int, sums: list[Vector]) -> list[Vector]:
-            inputs = x + i * (self.down.dilation * self.across.size * self.channels)
-            return self._row(inputs, weights + i * (self.across.window * self.panel), start, mask, sums)
+            return self._row(x(i), weights + i * (self.across.window * self.panel), start, mask, sums)
 
         return fold(*rows, add_row, [bias] * self.width)
 

@@ -47,6 +47,14 @@ class Value:
     def _literal(cls, value: Any) -> str:
         raise TypeError(f"{value!r} is not a {cls.__name__}")
 
+    @property
+    def hidden(self) -> str:
+        """An instruction that copies an integer or a pointer through empty assembly, which LLVM cannot see into."""
+        return f'call {self.type()} asm "", "=r,0"({self}) memory(none)'
+
+    def opaque(self) -> Self:
+        return self.emit(self.hidden)
+
     def __str__(self) -> str:
         return f"{self.type()} {self.name}"
 

@@ -51,10 +51,34 @@ class Writer:
 
     def write(self, row: Index, column: Index, mask: Mask | None, sums: Sequence[Vector]) -> None:
         """One vector of the result, from each weight's sums. `row` counts along all the axes but the last."""
-        shape = self.output.shape
-        sums = [total if bias is None else total + bias.load(column, mask) for total, bias in zip(sums, self.biases)]
-        extras = [read_extra(array, extra, shape, row, column, mask) for array, extra in self.extras]
-        self.result.store(row * shape[-1] + column, self.output.epilogue(*sums, *extras), mask)
+        value = self._value(row, column, mask, sums, self._biases(column, mask))
+        self.result.store(row * self.output.shape[-1] + column, value, mask)
+
+    def write_tile(self, top: Index, panel: Index, sums: Sequence[Sequence[Vector]]) -> None:
+        """A panel of some rows, straight from the registers. For one weight in one group."""
+        width = len(sums[0]) * module().cpu.lanes
+        columns = self.output.shape[-1]
+        corner = self.result + (top * columns + panel * width)
+
+        def write(vectors: Columns) -> None:
+            for number, (start, mask) in enumerate(vectors):
+                column = panel * width + start
+                biases = self._biases(column, mask)
+                for row, totals in enumerate(sums):
+                    value = self._value(top + row, column, mask, [totals[number]], biases)
+                    corner.store(row * columns + start, value, mask)
+
+        for_panel(Int.of(panel), width, columns, write)
+
+    def _biases(self, column: Index, mask: Mask | None) -> list[Vector | None]:
+        return [None if bias is None else bias.load(column, mask) for bias in self.biases]
+
+    def _value(
+        self, row: Index, column: Index, mask: Mask | None, sums: Sequence[Vector], biases: Sequence[Vector | None]
+    ) -> Vector:
+        sums = [total if bias is None else total + bias for total, bias in zip(sums, biases)]
+        extras = [read_extra(array, extra, self.output.shape, row, column, mask) for array, extra in self.extras]
+        return self.output.epilogue(*sums, *extras)
 
     def prefetch(self, row: Index, height: int, column: Index, width: int) -> None:
         """A tile of the result, and of each extra operand that is as large."""

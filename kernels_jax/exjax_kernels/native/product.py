@@ -17,6 +17,7 @@ from exjax_kernels.native.rows import Matrix, Rows
 from exjax_kernels.native.tiles import Ahead, Sums, check_width, multiply, resume_sums, store_sums
 
 _PAGE = 1024  # floats
+_SHORT = 256  # products in a sum
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,12 @@ class Product(Kernel):
     @property
     def is_sliced(self) -> bool:
         return self.blocks.taps * self.blocks.run < self.depth
+
+    @property
+    def writes_from_registers(self) -> bool:
+        """That takes a copy of the epilogue for each sum, which pays only if the sums are short."""
+        is_plain = len(self.outputs) == self.rows.groups == self.rows.phases == 1 and self.tile_width == self.width
+        return is_plain and not self.is_sliced and self.depth <= _SHORT
 
     @property
     def row_blocks(self) -> int:
@@ -158,6 +165,9 @@ class _Item:
         self.prefetch_result(top, panel)
         sums = resume_sums(slot, height, kernel.tile_width // kernel.cpu.lanes, is_first)
         sums = add_if_used(first_tap, sums) if blocks.taps == 1 else fold(first_tap, last_tap, add_if_used, sums)
+        if kernel.writes_from_registers:
+            self.writers[0].write_tile(top, self.first_panel + panel, sums)
+            return
         store_sums(slot, sums)
         for writer, is_output in zip(self.writers, self.is_output):
             with when(is_last & is_output):

@@ -8,6 +8,9 @@ from exjax_ir.shape.sizes import Size
 from exjax_kernels.native.epilogue import can_read
 from exjax_kernels.registry import Ability, Declared, Function, kernel
 
+# An image has too few channels to fill a vector, so a first layer reads it as it comes.
+IMAGE_CHANNELS = 4
+
 
 def native(
     *ops: str, layout: Callable[[Node], Declared], condition: Callable[[Node], bool] | None = None

@@ -10,11 +10,12 @@ from exjax_ir.graph import Graph, Node, Value, values_in
 from exjax_ir.layout import Layout, Order, convert
 from exjax_ir.traits import Trait
 from exjax_kernels.context import Context
-from exjax_kernels.native.bindings import can_read_in, channels_last, native
+from exjax_kernels.native.bindings import IMAGE_CHANNELS, can_read_in, channels_last, native
 from exjax_kernels.native.convolution import convolution, convolution_packing
 from exjax_kernels.native.depthwise import depthwise, depthwise_packing
 from exjax_kernels.native.elementwise import elementwise
 from exjax_kernels.native.epilogue import Epilogue
+from exjax_kernels.native.expansion import Stage, expansion
 from exjax_kernels.native.geometry import Geometry
 from exjax_kernels.native.linear import Layer, linear, linear_packing
 from exjax_kernels.native.normalization import group_norm
@@ -22,9 +23,6 @@ from exjax_kernels.native.packing import Panels
 from exjax_kernels.native.transposed import transposed, transposed_packing
 from exjax_kernels.registry import Declared
 from exjax_kernels.xla.nn.convolution import per_dim
-
-# An image has too few channels to fill a vector, so a first layer reads it as it comes.
-_IMAGE_CHANNELS = 4
 
 
 class Result(NamedTuple):
@@ -96,12 +94,14 @@ def fused_linear(graph: Any, operands: Sequence[Array], ctx: Context) -> list[Ar
 
 
 class _Convolution:
-    """That of a fused node, whose graph may start by padding the input with zeros."""
+    """One in a fused node's graph, with any zeros around its input, and its epilogue up to `output`."""
 
-    def __init__(self, node: Node) -> None:
-        (self.result,), graph = _results(node), node.args["graph"]
+    def __init__(self, node: Node, output: Value) -> None:
+        graph = node.args["graph"]
+        self.result = _result(graph, output)
         self.args = args = self.result.layers[0].args
-        self.shape, pad = args["weight"].tensor.shape, args["input"].node
+        self.shape, source = args["weight"].tensor.shape, args["input"].node
+        pad = source if source and source.op == "aten.constant_pad_nd.default" else None
         self.input = pad.args["self"] if pad else args["input"]
         count, groups = len(self.shape) - 2, args["groups"]
         widths = [*(pad.args["pad"] if pad else ()), *[0] * 2 * count]
@@ -109,33 +109,48 @@ class _Convolution:
         padding = tuple((own + low, own + high) for own, (low, high) in zip(per_dim(args["padding"], count), more))
         self.geometry = Geometry(per_dim(args["stride"], count), padding, per_dim(args["dilation"], count), groups)
         self.order = self.input_order = channels_last(len(self.shape))
-        given = node.args["operands"][graph.inputs.index(self.input)].tensor
         if args["transposed"]:
             self.run: Any = transposed
             self.packing = transposed_packing(self.shape, self.geometry)
         elif groups > 1 and self.shape[1] == 1:
             self.run, self.packing = depthwise, depthwise_packing(self.shape)
         else:
-            as_it_comes = not given.is_permuted and self.shape[1] * groups <= _IMAGE_CHANNELS
+            given = node.args["operands"][graph.inputs.index(self.input)].tensor
+            as_it_comes = not given.is_permuted and self.shape[1] * groups <= IMAGE_CHANNELS
             self.run, self.input_order = convolution, () if as_it_comes else self.order
             self.packing = convolution_packing(self.shape, self.geometry, channels_first=as_it_comes)
 
+    def stage(self, arrays: Mapping[Value | None, Any]) -> Stage:
+        weight, bias = arrays[self.args["weight"]], arrays[self.args["bias"]]
+        extras = [_in_order(arrays[extra], self.order) for extra in self.result.extras]
+        return Stage(weight, bias, self.shape, self.geometry, self.packing, self.result.epilogue, extras)
+
+
+def _convolutions(node: Node) -> list[_Convolution]:
+    """One, or an expansion and the depthwise convolution that reads it."""
+    (output,) = values_in(node.args["graph"].outputs)
+    last = _Convolution(node, output)
+    return [_Convolution(node, last.input), last] if last.input.node else [last]
+
 
 def _convolution_layout(node: Node) -> Declared:
-    conv = _Convolution(node)
-    return _declare(node, {conv.input: conv.input_order, conv.args["weight"]: conv.packing}, conv.order)
+    convs = _convolutions(node)
+    layouts: dict[Value, Layout] = {convs[0].input: convs[0].input_order}
+    for conv in convs:
+        layouts |= {conv.args["weight"]: conv.packing, **dict.fromkeys(conv.result.extras, conv.order)}
+    return _declare(node, layouts, convs[0].order)
 
 
 @native("exjax.convolution", layout=_convolution_layout)
 def fused_convolution(graph: Any, operands: Sequence[Array], ctx: Context) -> Array:
     node, arrays = _arrays(ctx, operands)
-    conv = _Convolution(node)
-    tensors = arrays[conv.input], arrays[conv.args["weight"]], arrays[conv.args["bias"]]
-    extras = [_in_order(arrays[extra], conv.order) for extra in conv.result.extras]
+    conv, *following = _convolutions(node)
+    if following:
+        return expansion(arrays[conv.input], conv.stage(arrays), following[0].stage(arrays))
     more = (
         {"output_padding": per_dim(conv.args["output_padding"], len(conv.shape) - 2)} if conv.args["transposed"] else {}
     )
-    return conv.run(*tensors, conv.shape, conv.geometry, conv.packing, conv.result.epilogue, extras, **more)
+    return conv.run(arrays[conv.input], *conv.stage(arrays), **more)
 
 
 def _group_norm_layout(node: Node) -> Declared:

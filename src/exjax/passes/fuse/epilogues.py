@@ -23,7 +23,7 @@ def fuse_epilogues(program: Program, target: Target) -> Program:
     foldable = foldable_nodes(program, target)
     constants = {*foldable_weights(program, target), *(value for node in foldable for value in node.outputs)}
     search = Search(graph, target, constants)
-    groups = search.join(search.gate(list(search.groups())))
+    groups = search.join(search.gate(search.expand(list(search.groups()))))
     groups += search.between(groups)
     if not groups:
         return program

@@ -11,7 +11,7 @@ from exjax.passes.layers import MOVE
 from exjax.passes.patterns import op
 from exjax_ir.graph import Graph, Node, Value, values_in
 from exjax_ir.traits import Trait
-from exjax_kernels.native.bindings import can_read_in, channels_last
+from exjax_kernels.native.bindings import IMAGE_CHANNELS, can_read_in, channels_last
 from exjax_kernels.native.epilogue import supports
 
 LINEAR = "exjax.linear"
@@ -150,6 +150,18 @@ class Search:
         alike = first.args["input"] is second.args["input"] and first.output.type == second.output.type
         return alike and all(user in group.nodes for user in self.users[twin.outputs[0]])
 
+    def expand(self, groups: Sequence[Group]) -> list[Group]:
+        """A depthwise convolution takes in the first layer, or the 1×1 convolution, that only it reads."""
+        expansions = {group.outputs[0]: group for group in groups if _is_expansion(group.layers[0])}
+        absorbed = set()
+        for group in groups:
+            head = group.nodes[0]  # the layer, or its padding
+            first = expansions.get(head.tensors[0])
+            if first and self.users[first.outputs[0]] == [head] and _is_depthwise_of(group.layers[0], first.layers[0]):
+                group.layers, group.nodes = first.layers + group.layers, first.nodes + group.nodes
+                absorbed.add(first)
+        return [group for group in groups if group not in absorbed]
+
     def join(self, groups: Sequence[Group]) -> list[Group]:
         """Linear layers that read one input, and otherwise only constants, become one product."""
         joined, by_input = [], defaultdict(list)
@@ -167,6 +179,24 @@ class Search:
                 )
                 joined.append(Group(layers, nodes, outputs))
         return joined
+
+
+def _is_planar(layer: Node) -> bool:
+    return layer.has(Trait.CONVOLUTION) and not layer.args["transposed"] and layer.output.tensor.rank == 4
+
+
+def _is_expansion(layer: Node) -> bool:
+    if not _is_planar(layer) or layer.args["groups"] != 1:
+        return False
+    _, inputs, *window = layer.args["weight"].tensor.shape
+    return window == [1, 1] or inputs <= IMAGE_CHANNELS
+
+
+def _is_depthwise_of(layer: Node, first: Node) -> bool:
+    """A weight that both share would need two layouts."""
+    if not _is_planar(layer) or layer.args["weight"] is first.args["weight"]:
+        return False
+    return layer.args["groups"] == _channels(layer) == _channels(first) != 1
 
 
 def _channels(layer: Node) -> object:

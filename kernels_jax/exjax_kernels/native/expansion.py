@@ -1,0 +1,119 @@
+"""A convolution that widens its input, and the depthwise one after it, without the wide array between them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from jax import Array
+
+from exjax_kernels.native.control import loop
+from exjax_kernels.native.convolution import convolution, convolution_lines
+from exjax_kernels.native.depthwise import Depthwise, depthwise, depthwise_kernel
+from exjax_kernels.native.epilogue import IDENTITY, Epilogue
+from exjax_kernels.native.functions import any_lane, larger, smaller, where
+from exjax_kernels.native.geometry import Geometry
+from exjax_kernels.native.kernel import LINE, Kernel, Shape, ceil_div, round_up
+from exjax_kernels.native.language import Int, Pointer, Vector
+from exjax_kernels.native.launch import launch
+from exjax_kernels.native.lines import Lines
+from exjax_kernels.native.output import arrays
+from exjax_kernels.native.packing import Panels
+from exjax_kernels.native.sweeps import even_step, share
+
+_ITEMS = 16  # for each thread
+
+
+class Stage(NamedTuple):
+    """The arguments of `convolution` or `depthwise`, after the input."""
+
+    weight: Any
+    bias: Any
+    shape: Shape
+    geometry: Geometry
+    packing: Panels
+    epilogue: Epilogue = IDENTITY
+    extras: Sequence[Any] = ()
+
+
+def expansion(x: Any, first: Stage, second: Stage) -> Array:
+    """`depthwise(convolution(x, *first), *second)`, in one kernel where that pays. The bits are the same."""
+    lines = convolution_lines(x.shape, *first[1:])
+    kernel = Expansion(lines, depthwise_kernel(lines.output.shape, *second[1:]))
+    if not kernel.pays:
+        return depthwise(convolution(x, *first), *second)
+    operands = [array for stage in (first, second) for array in arrays([stage.weight], [stage.bias], stage.extras)]
+    return launch(kernel, x, *operands)[0]
+
+
+@dataclass(frozen=True)
+class Expansion(Kernel):
+    """Scratch has a ring of the wide array's lines: those under the depthwise window. An item is lines of the result.
+
+    A thread mostly takes items in order, and then finds in the ring the lines that they share.
+    """
+
+    first: Lines
+    second: Depthwise
+
+    @property
+    def pays(self) -> bool:
+        """If a thread's share of the wide array would not stay in its L2, and is several times the ring."""
+        first = self.first
+        if not first.applies or self.second.channels != first.output.shape[-1]:
+            return False
+        return first.count * first.length // self.cpu.threads > max(self.cpu.l2 // 4, 3 * self.ring)
+
+    @property
+    def ring(self) -> int:
+        return round_up(self.second.down.span * self.first.length, LINE)
+
+    @property
+    def operands(self) -> list[Shape]:
+        return [*self.first.operands, *self.second.operands[1:]]
+
+    @property
+    def results(self) -> Sequence[Shape]:
+        return self.second.results
+
+    @property
+    def count(self) -> int:
+        return self.second.batch * self.second.down.outputs
+
+    @property
+    def step(self) -> int:
+        return even_step(self.count, ceil_div(self.count, _ITEMS * self.cpu.threads))
+
+    @property
+    def items(self) -> int:
+        return ceil_div(self.count, self.step)
+
+    @property
+    def cost(self) -> int:
+        return self.first.cost + self.second.cost
+
+    @property
+    def scratch(self) -> int:
+        """The item for which the ring is ready, the ring, and the first convolution's own."""
+        return LINE + self.ring + self.first.scratch
+
+    def emit(self, item: Int, operands: Sequence[Pointer], results: Sequence[Pointer], scratch: Pointer) -> None:
+        first, second, down = self.first, self.second, self.second.down
+        ring, split = scratch + LINE, len(first.operands)
+        is_ready = any_lane(scratch.splat().equals(Vector.of(item)))
+        scratch.store_first(0, Vector.of(item + 1))
+
+        def place(image: Int, y: Int) -> Pointer:
+            # LLVM takes longer to analyse a remainder in a loop than to compile all the rest.
+            return ring + (y.opaque() % down.span * first.length).opaque()
+
+        for row in share(item, self.step, self.count):
+            image, position = row // down.outputs, row % down.outputs
+            top = position * down.stride - down.low
+            follows = (is_ready | (row > item * self.step)) & (position > 0)
+            held = where(follows, max(0, down.span - down.stride), 0)
+            for y in loop(larger(top + held, 0), smaller(top + down.span, down.size)):
+                line = image * down.size + y
+                # As if the ring's line were part of the whole array, in which the epilogue's extras count.
+                first.write(line, operands[:split], place(image, y) + line * -first.length, ring + self.ring)
+            for tile in loop(0, second.tiles_in_row):
+                second.write(row, tile, place, operands[split:], results[0])

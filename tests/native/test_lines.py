@@ -1,0 +1,76 @@
+"""Convolutions that go line by line: a first layer, and an expansion with the depthwise convolution after it."""
+
+import math
+from unittest import mock
+
+import numpy as np
+import pytest
+
+from exjax_kernels.native.convolution import convolution, convolution_packing
+from exjax_kernels.native.depthwise import depthwise, depthwise_packing
+from exjax_kernels.native.expansion import Expansion, Stage, expansion
+from exjax_kernels.native.geometry import Geometry
+from exjax_kernels.native.lines import Lines
+from tests.native import references
+from tests.native.examples import examples
+from tests.native.harness import assert_close, normal
+from tests.native.test_products import biased, draw_geometry, draw_weight
+
+POINTWISE = Geometry((1, 1), ((0, 0), (0, 0)), (1, 1))
+
+
+def draw_stage(draw, x, shape, geometry, packing):
+    """With its result, for an input that has its channels last."""
+    weight, bias = draw_weight(draw, shape, math.prod(shape[1:]), True), draw.optional(shape[0])
+    sums = biased(references.convolution(x, weight, geometry), bias)
+    epilogue, extras = draw.epilogue(sums.shape)
+    stage = Stage(packing.pack(weight), bias, shape, geometry, packing, epilogue, extras)
+    return stage, references.epilogue(epilogue, sums, *extras)
+
+
+def draw_first(draw, space, is_image):
+    """An input, and a convolution of it whose result has at least this size."""
+    geometry, window, _ = draw_geometry(draw, 2, 1, 7) if is_image else (POINTWISE, (1, 1), None)
+    steps = zip(space, window, geometry.stride, geometry.dilation, geometry.padding)
+    sizes = [max(1, (size - 1) * step + (taps - 1) * gap + 1 - sum(pads)) for size, taps, step, gap, pads in steps]
+    x = draw.array(draw.size(3, 1), *sizes, draw.size(4 if is_image else 40, 1))
+    shape = draw.size(5 * draw.lanes, 1), x.shape[-1], *window
+    stage, expected = draw_stage(
+        draw, x, shape, geometry, convolution_packing(shape, geometry, channels_first=is_image)
+    )
+    return np.moveaxis(x, -1, 1) if is_image else x, stage, expected
+
+
+@examples(8)
+def test_first_layer(draw):
+    with draw.running() as kernels, mock.patch.object(Lines, "applies", True):
+        x, stage, expected = draw_first(draw, (draw.size(9, 1), draw.size(40, 1)), is_image=True)
+        assert_close(convolution(x, *stage), expected)
+    assert [type(kernel) for kernel in kernels] == [Lines]
+
+
+@examples(12)
+def test_expansion(draw):
+    geometry, window, (height, width) = draw_geometry(draw, 2, 1, draw.one_of(3, 5, 9))
+    space = max(1, height) + draw.one_of(0, 30), max(1, width) + draw.one_of(0, 17)
+    with draw.running(), mock.patch.object(Expansion, "pays", True):
+        x, first, expected = draw_first(draw, space, is_image=draw.flag())
+        assert_close(wide := convolution(x, *first), expected)
+        shape = wide.shape[-1], 1, *window
+        geometry = Geometry(geometry.stride, geometry.padding, geometry.dilation, shape[0])
+        second, expected = draw_stage(draw, wide, shape, geometry, depthwise_packing(shape))
+        result = expansion(x, first, second)
+        # The number of threads decides between one kernel and two.
+        np.testing.assert_array_equal(result, depthwise(wide, *second))
+    assert_close(result, expected)
+
+
+@pytest.mark.parametrize(("l2", "count"), [(16 << 10, 1), (1 << 20, 2)])
+def test_an_expansion_is_one_kernel_only_if_the_wide_array_leaves_the_cache(machine, l2, count):
+    with machine.running(l2=l2, threads=2) as kernels:
+        packing, geometry = convolution_packing((32, 4, 1, 1), POINTWISE), Geometry((1, 1), ((1, 1),) * 2, (1, 1), 32)
+        first = Stage(packing.pack(normal(32, 4, 1, 1)), None, (32, 4, 1, 1), POINTWISE, packing)
+        packing = depthwise_packing((32, 1, 3, 3))
+        second = Stage(packing.pack(normal(32, 1, 3, 3)), None, (32, 1, 3, 3), geometry, packing)
+        expansion(normal(2, 40, 16, 4), first, second)
+    assert len(kernels) == count
