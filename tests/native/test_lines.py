@@ -1,4 +1,4 @@
-"""Convolutions that go line by line: a first layer, and an expansion with the depthwise convolution after it."""
+"""Convolutions that go line by line: a first layer, and an expansion with the convolutions after it."""
 
 import math
 from unittest import mock
@@ -59,18 +59,24 @@ def test_expansion(draw):
         shape = wide.shape[-1], 1, *window
         geometry = Geometry(geometry.stride, geometry.padding, geometry.dilation, shape[0])
         second, expected = draw_stage(draw, wide, shape, geometry, depthwise_packing(shape))
-        result = expansion(x, first, second)
-        # The number of threads decides between one kernel and two.
-        np.testing.assert_array_equal(result, depthwise(wide, *second))
+        stages, apart = [first, second], depthwise(wide, *second)
+        assert_close(apart, expected)
+        if draw.flag():
+            shape = draw.size(5 * draw.lanes, 1), shape[0], 1, 1
+            third, expected = draw_stage(draw, apart, shape, POINTWISE, convolution_packing(shape, POINTWISE))
+            stages, apart = [*stages, third], convolution(apart, *third)
+        result = expansion(x, *stages)
     assert_close(result, expected)
+    np.testing.assert_array_equal(result, apart)  # since the number of threads decides how many kernels there are
 
 
-@pytest.mark.parametrize(("l2", "count"), [(16 << 10, 1), (1 << 20, 2)])
-def test_an_expansion_is_one_kernel_only_if_the_wide_array_leaves_the_cache(machine, l2, count):
+@pytest.mark.parametrize(("l2", "count"), [(16 << 10, 1), (64 << 10, 2), (1 << 20, 3)])
+def test_only_arrays_that_would_leave_the_cache_are_fused_away(machine, l2, count):
+    def stage(shape, geometry=POINTWISE):
+        packing = depthwise_packing(shape) if geometry.groups > 1 else convolution_packing(shape, geometry)
+        return Stage(packing.pack(normal(*shape)), None, shape, geometry, packing)
+
     with machine.running(l2=l2, threads=2) as kernels:
-        packing, geometry = convolution_packing((32, 4, 1, 1), POINTWISE), Geometry((1, 1), ((1, 1),) * 2, (1, 1), 32)
-        first = Stage(packing.pack(normal(32, 4, 1, 1)), None, (32, 4, 1, 1), POINTWISE, packing)
-        packing = depthwise_packing((32, 1, 3, 3))
-        second = Stage(packing.pack(normal(32, 1, 3, 3)), None, (32, 1, 3, 3), geometry, packing)
-        expansion(normal(2, 40, 16, 4), first, second)
+        halving = stage((32, 1, 3, 3), Geometry((2, 2), ((1, 1), (1, 1)), (1, 1), 32))
+        expansion(normal(2, 40, 32, 4), stage((32, 4, 1, 1)), halving, stage((8, 32, 1, 1)))
     assert len(kernels) == count

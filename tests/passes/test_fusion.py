@@ -118,6 +118,12 @@ def test_convolutions(fn, expected, decomposed):
             lambda m, x: m.depthwise(F.pad(m.stem(F.pad(x[:, :3], (0, 1, 0, 1))) + m.scale, (0, 1, 2, 0))) * m.scale,
             ["[slice]", "constant_pad_nd convolution add constant_pad_nd convolution mul"],
         ),
+        (lambda m, x: m.narrow(m.depthwise(m.wide(x)).relu()) + x, ["convolution convolution relu convolution add"]),
+        (lambda m, x: m.depthwise(m.square(m.depthwise(m.wide(x)))), ["convolution convolution"] * 2),
+        (
+            lambda m, x: m.square(m.depthwise(m.square(m.dense(x)))),
+            ["convolution", "convolution convolution", "convolution"],
+        ),
         # The wide array is stored if anything else reads it, and so is that of any other convolution.
         (lambda m, x: m.depthwise(y := m.wide(x)) + y, ["convolution", "convolution add"]),
         (lambda m, x: (m.depthwise(y := m.wide(x)), y), ["convolution", "convolution"]),
@@ -125,10 +131,14 @@ def test_convolutions(fn, expected, decomposed):
         (lambda m, x: m.doubling(m.wide(x)), ["convolution", "convolution"]),
     ],
 )
-def test_a_depthwise_convolution_takes_in_its_expansion(fn, expected, size):
+def test_a_depthwise_convolution_joins_the_convolutions_around_it(fn, expected, size):
     firsts = {"wide": nn.Conv2d(5, 44, 1), "stem": nn.Conv2d(3, 44, 3), "dense": nn.Conv2d(5, 44, 2)}
     seconds = {"depthwise": nn.Conv2d(44, 44, 3, 1, 1, groups=44), "doubling": nn.Conv2d(44, 88, 3, groups=44)}
-    assert outline(check(Net(fn, **firsts, **seconds, scale=torch.randn(44, 1, 1)), (2, 5, size, size))) == expected
+    thirds = {"narrow": nn.Conv2d(44, 5, 1), "square": nn.Conv2d(44, 44, 1)}
+    assert (
+        outline(check(Net(fn, **firsts, **seconds, **thirds, scale=torch.randn(44, 1, 1)), (2, 5, size, size)))
+        == expected
+    )
 
 
 def test_pointwise_ops_between_layers_are_native_and_others_are_left_to_xla():

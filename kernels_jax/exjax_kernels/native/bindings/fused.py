@@ -115,8 +115,8 @@ class _Convolution:
         elif groups > 1 and self.shape[1] == 1:
             self.run, self.packing = depthwise, depthwise_packing(self.shape)
         else:
-            given = node.args["operands"][graph.inputs.index(self.input)].tensor
-            as_it_comes = not given.is_permuted and self.shape[1] * groups <= IMAGE_CHANNELS
+            given = dict(zip(graph.inputs, node.args["operands"])).get(self.input)
+            as_it_comes = bool(given and not given.tensor.is_permuted and self.shape[1] * groups <= IMAGE_CHANNELS)
             self.run, self.input_order = convolution, () if as_it_comes else self.order
             self.packing = convolution_packing(self.shape, self.geometry, channels_first=as_it_comes)
 
@@ -127,10 +127,12 @@ class _Convolution:
 
 
 def _convolutions(node: Node) -> list[_Convolution]:
-    """One, or an expansion and the depthwise convolution that reads it."""
+    """One; or an expansion, the depthwise convolution that reads it, and perhaps a projection."""
     (output,) = values_in(node.args["graph"].outputs)
-    last = _Convolution(node, output)
-    return [_Convolution(node, last.input), last] if last.input.node else [last]
+    convs = [_Convolution(node, output)]
+    while convs[0].input.node:
+        convs.insert(0, _Convolution(node, convs[0].input))
+    return convs
 
 
 def _convolution_layout(node: Node) -> Declared:
@@ -146,7 +148,7 @@ def fused_convolution(graph: Any, operands: Sequence[Array], ctx: Context) -> Ar
     node, arrays = _arrays(ctx, operands)
     conv, *following = _convolutions(node)
     if following:
-        return expansion(arrays[conv.input], conv.stage(arrays), following[0].stage(arrays))
+        return expansion(arrays[conv.input], *(each.stage(arrays) for each in (conv, *following)))
     more = (
         {"output_padding": per_dim(conv.args["output_padding"], len(conv.shape) - 2)} if conv.args["transposed"] else {}
     )

@@ -1,7 +1,7 @@
 """Finding the nodes that one native kernel can run together."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -151,15 +151,20 @@ class Search:
         return alike and all(user in group.nodes for user in self.users[twin.outputs[0]])
 
     def expand(self, groups: Sequence[Group]) -> list[Group]:
-        """A depthwise convolution takes in the first layer, or the 1×1 convolution, that only it reads."""
-        expansions = {group.outputs[0]: group for group in groups if _is_expansion(group.layers[0])}
-        absorbed = set()
+        """A first layer or a 1×1 convolution, a depthwise one, and a 1×1 one if that starts no such chain itself."""
+        return self._chain(self._chain(groups, _is_depthwise_of), _is_projection_of)
+
+    def _chain(self, groups: Sequence[Group], follows: Callable[[Node, list[Node]], bool]) -> list[Group]:
+        """A layer takes in the group that only it reads. A weight that they share would need two layouts."""
+        by_output, absorbed = {group.outputs[0]: group for group in groups}, set()
         for group in groups:
-            head = group.nodes[0]  # the layer, or its padding
-            first = expansions.get(head.tensors[0])
-            if first and self.users[first.outputs[0]] == [head] and _is_depthwise_of(group.layers[0], first.layers[0]):
-                group.layers, group.nodes = first.layers + group.layers, first.nodes + group.nodes
-                absorbed.add(first)
+            head, (layer, *others) = group.nodes[0], group.layers  # the head is the layer, or its padding
+            before = by_output.get(head.tensors[0])
+            if not before or others or self.users[before.outputs[0]] != [head] or not _is_planar(layer):
+                continue
+            if follows(layer, before.layers) and all(layer.args["weight"] not in each.inputs for each in before.layers):
+                group.layers, group.nodes = before.layers + group.layers, before.nodes + group.nodes
+                absorbed.add(before)
         return [group for group in groups if group not in absorbed]
 
     def join(self, groups: Sequence[Group]) -> list[Group]:
@@ -185,18 +190,20 @@ def _is_planar(layer: Node) -> bool:
     return layer.has(Trait.CONVOLUTION) and not layer.args["transposed"] and layer.output.tensor.rank == 4
 
 
-def _is_expansion(layer: Node) -> bool:
-    if not _is_planar(layer) or layer.args["groups"] != 1:
-        return False
-    _, inputs, *window = layer.args["weight"].tensor.shape
-    return window == [1, 1] or inputs <= IMAGE_CHANNELS
+def _is_pointwise(layer: Node) -> bool:
+    return layer.args["groups"] == 1 and layer.args["weight"].tensor.shape[2:] == (1, 1)
 
 
-def _is_depthwise_of(layer: Node, first: Node) -> bool:
-    """A weight that both share would need two layouts."""
-    if not _is_planar(layer) or layer.args["weight"] is first.args["weight"]:
+def _is_depthwise_of(layer: Node, before: list[Node]) -> bool:
+    first = before[-1]
+    if not _is_planar(first) or first.args["groups"] != 1:
         return False
-    return layer.args["groups"] == _channels(layer) == _channels(first) != 1
+    expands = _is_pointwise(first) or first.args["weight"].tensor.shape[1] <= IMAGE_CHANNELS
+    return expands and layer.args["groups"] == _channels(layer) == _channels(first) != 1
+
+
+def _is_projection_of(layer: Node, before: list[Node]) -> bool:
+    return len(before) == 2 and _is_pointwise(layer)
 
 
 def _channels(layer: Node) -> object:
