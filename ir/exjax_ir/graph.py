@@ -58,7 +58,7 @@ class Value:
 class Node:
     """One op, with its arguments by schema name. Its results are flat: a list of tensors gives one value each.
 
-    The schema says which kind of `Argument` each one is. A `custom` op has no definition: the node alone declares it.
+    The schema says which kind of `Argument` each one is. `custom` declares an op that has no definition.
     """
 
     name: str

@@ -8,12 +8,12 @@ import numpy as np
 from exjax_ir.errors import SpecViolationError
 from exjax_ir.graph import DELEGATE, Graph, Node, Value, values_in
 from exjax_ir.limits import MAX_GRAPH_NESTING, MAX_RANK, MAX_TENSOR_BYTES, MAX_TREE_NESTING
-from exjax_ir.op_def import find_schema, unknown_op
+from exjax_ir.op_def import check_not_misspelled, find_schema
 from exjax_ir.printer import format_node
 from exjax_ir.program import InputKind, OutputKind, Program, Tree
 from exjax_ir.schema import functional_schema
 from exjax_ir.traits import Trait
-from exjax_ir.types import TensorType
+from exjax_ir.types import ScalarType, TensorType, Type
 
 Verifier = Callable[[Program], None]
 
@@ -96,8 +96,8 @@ def verify_value(value: Value) -> None:
 def verify_node(node: Node) -> None:
     """What can be told from the op's definition alone."""
     definition = node.definition
-    if definition.is_custom and not node.custom:
-        raise unknown_op(node.op)
+    if not node.custom:
+        check_not_misspelled(node.op)
     if schema := definition.schema:
         if list(node.args) != list(schema.parameters):
             raise SpecViolationError(f"{node.op} must have the arguments {', '.join(schema.parameters)}")
@@ -119,11 +119,20 @@ def _has_sane_counts(node: Node) -> bool:
 
 def _fits_its_graph(delegate: Node) -> bool:
     graph, operands = delegate.args.get("graph"), delegate.args.get("operands")
-    return (
-        isinstance(graph, Graph)
-        and isinstance(operands, tuple)
-        and (len(operands), len(delegate.outputs)) == (len(graph.inputs), len(graph.outputs))
-    )
+    if not isinstance(graph, Graph) or not isinstance(operands, tuple):
+        return False
+    inner, outer = (*graph.inputs, *graph.outputs), (*operands, *delegate.outputs)
+    pairs = [(a.type, b.type) for a, b in zip(inner, outer) if isinstance(a, Value) and isinstance(b, Value)]
+    counts_agree = (len(operands), len(delegate.outputs)) == (len(graph.inputs), len(graph.outputs))
+    return counts_agree and all(may_be_equal(a, b) for a, b in pairs)
+
+
+def may_be_equal(a: Type, b: Type) -> bool:
+    """Layouts and symbolic sizes aside. Only a tensor is told from a number."""
+    if not isinstance(a, TensorType) or not isinstance(b, TensorType):
+        return {type(a), type(b)} != {TensorType, ScalarType}
+    sizes = ((x, y) for x, y in zip(a.shape, b.shape) if isinstance(x, int) and isinstance(y, int))
+    return (a.dtype, a.rank) == (b.dtype, b.rank) and all(x == y for x, y in sizes)
 
 
 def _verify_graph(graph: Graph, depth: int = 0) -> None:

@@ -192,12 +192,23 @@ class Registry:
 default_registry = Registry()
 
 
-def kernel(*names: str, **options: Any) -> Callable[[Function], Function]:
+class _Ours(Kernel):
+    pass
+
+
+def is_ours(kernel: Kernel) -> bool:
+    """A user may register in the default registry too."""
+    return isinstance(kernel, _Ours)
+
+
+def kernel(*names: str, keys: Iterable[KernelKey] = (), **options: Any) -> Callable[[Function], Function]:
     """Decorate one of our kernels. It runs on the host if its op does."""
+    pairs = list(itertools.product(names, list(keys) or [FALLBACK]))
 
     def decorate(fn: Function) -> Function:
-        for name in names:
-            default_registry.register(name, **{"host": op_def(name).has(Trait.HOST), **options})(fn)
+        default_registry.register_kernels(
+            _Ours(name, fn, key, **{"host": op_def(name).has(Trait.HOST), **options}) for name, key in pairs
+        )
         return fn
 
     return decorate

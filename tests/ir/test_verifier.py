@@ -6,6 +6,8 @@ import pytest
 
 import exjax
 from exjax.ir import InputKind, ProgramBuilder, ScalarType, SpecViolationError, TensorType, ops, verify
+from exjax.lowering.target import Target
+from exjax.passes.partition import partition
 from exjax_ir.op_def import find_schema
 from exjax_ir.schema import functional_schema, op_names
 
@@ -61,10 +63,15 @@ def test_a_cast_that_a_file_leaves_implicit_becomes_a_node(program, tmp_path):
     chex.assert_trees_all_equal(exjax.compile(loaded)(), np.full(2, -1, "float16"), strict=True)
 
 
-@pytest.mark.parametrize("op", ["aten.nag.default", "exjax.neg", "mine.neg.default"])
+@pytest.mark.parametrize("op", ["aten.nag.default", "exjax.neg"])
 def test_an_op_must_be_defined_or_declared(program, op):
     with pytest.raises(SpecViolationError, match=f"{op} is not a known op"):
         verify(with_last_node(program, op=op))
+
+
+def test_a_delegate_must_have_the_types_of_its_graph(program):
+    with pytest.raises(SpecViolationError, match="must have the inputs and outputs of its graph"):
+        verify(with_last_node(partition(program, Target()), types=[TensorType("int8", (7,))]))
 
 
 def test_a_builder_declares_a_custom_op_but_not_a_misspelled_one():

@@ -182,3 +182,21 @@ def test_a_kernel_gets_the_layouts_that_it_declares():
         return -self
 
     np.testing.assert_array_equal(exjax.compile(negation(), registry=registry)(x), -x)
+
+
+@pytest.mark.parametrize("before", [Fn(lambda x: x.mT), torch.nn.GroupNorm(2, 4), torch.nn.Conv1d(4, 4, 1)], ids=type)
+@pytest.mark.parametrize(("op", "fn"), [("aten.relu.default", torch.relu), ("exjax_test.halved.default", halved)])
+def test_a_key_in_pytorchs_order_matches_whatever_layout_comes_before(before, op, fn):
+    registry, x = Registry(), torch.randn(2, 4, 3)
+    registry.register(op, key=[TensorMeta("float32", (0, 1, 2))])(lambda **args: sum(args.values()) + 100)
+    run = exjax.compile(exjax.from_torch(torch.nn.Sequential(before, Fn(fn)), (x,)), registry=registry)
+    assert_same(run(x), before(x).detach() + 100)
+
+
+def test_a_kernel_added_to_the_default_registry_is_not_fused_away(monkeypatch):
+    monkeypatch.setitem(
+        default_registry._kernels, "aten.relu.default", {**default_registry._kernels["aten.relu.default"]}
+    )
+    default_registry.register("aten.relu.default", key=[TensorMeta("float32", (0, 1))])(lambda self: self + 100)
+    model, x = torch.nn.Sequential(torch.nn.Linear(3, 3), torch.nn.ReLU()), torch.randn(2, 3)
+    assert_same(exjax.compile(exjax.from_torch(model, (x,)))(x), model[0](x).detach() + 100)

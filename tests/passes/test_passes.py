@@ -173,3 +173,11 @@ def test_the_cast_of_an_in_place_op_is_a_node():
     exjax.ir.verify(program := exjax.from_torch(Fn(fn), args))
     assert ops_of(program).count("aten._to_copy.default") == 2
     assert_matches_torch(fn, *args)
+
+
+@pytest.mark.parametrize(("rows", "bias"), [((2, 4), (2, 1, 5)), ((8,), (8, 5))])
+def test_a_bias_that_varies_by_row_keeps_its_rows(rows, bias):
+    module = Fn(
+        lambda x, w, b: F.linear(x.view(*rows, 4), w, b).view(2, 2, 2, 5), w=torch.randn(5, 4), b=torch.randn(bias)
+    )
+    assert_matches_torch(module, torch.randn(2, 2, 2, 4))

@@ -215,3 +215,12 @@ def test_bad_arguments(mlp, arguments, message):
 def test_a_weight_that_is_not_finite_is_named(mlp):
     with pytest.raises(exjax.InputError, match=r"'3\.weight' holds NaN"):
         exjax.quantize(mlp.with_weights({"3.weight": np.full((4, 4), np.nan, "f")}), None, "int8-weights")
+
+
+@pytest.mark.parametrize("native", [False, True])
+def test_a_lowered_program_is_quantized_as_the_original(native):
+    model, x = nn.Sequential(nn.Linear(6, 5), nn.ReLU(), nn.Linear(5, 3)), torch.randn(2, 6)
+    program = exjax.from_torch(model, (x,))
+    programs = program, exjax.compile(program, native=native).program
+    expected, actual = (exjax.compile(exjax.quantize(p, None, "int8-weights", report=None))(x) for p in programs)
+    np.testing.assert_allclose(actual, expected, atol=1e-6)

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from exjax.lowering.layouts import Layouts, in_one_order, layouts_of, renumbered, works_along_dim
-from exjax.lowering.target import Target, is_ours
+from exjax.lowering.target import Target
 from exjax_ir.errors import ExecutionError, ExjaxError
 from exjax_ir.graph import DELEGATE, Graph, Node, Value, map_args, map_values
 from exjax_ir.layout import Order, convert
@@ -22,7 +22,7 @@ from exjax_ir.verifier import verify_size
 from exjax_kernels.call import call_kernel
 from exjax_kernels.context import Context
 from exjax_kernels.dtypes import canonical, cast
-from exjax_kernels.registry import Kernel
+from exjax_kernels.registry import Kernel, is_ours
 
 
 @dataclass

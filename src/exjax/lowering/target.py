@@ -13,7 +13,7 @@ from jax import lax
 from exjax_ir.errors import InputError, UnsupportedError
 from exjax_ir.graph import DELEGATE, Graph, Node
 from exjax_kernels.context import Context, Effects
-from exjax_kernels.registry import Ability, Kernel, KernelKey, Registry, default_registry
+from exjax_kernels.registry import Ability, Kernel, KernelKey, Registry, default_registry, is_ours
 
 _PLACES_SHOWN = 5
 _PRECISIONS = {"highest": lax.Precision.HIGHEST, "tf32": lax.Precision.HIGH, "bfloat16": lax.Precision.DEFAULT}
@@ -96,12 +96,15 @@ class Target:
 
     def is_overridden(self, node: Node) -> bool:
         """Whether a user's kernel serves the node. Passes leave it as it is, or that kernel would not be called."""
-        kernel = self.select(node) if self.registry is not default_registry else None
+        kernel = self.select(node) if self._has_users_kernel(node) else None
         return kernel is not None and not is_ours(kernel)
 
     def may_be_overridden(self, node: Node) -> bool:
         """Whether a user's kernel might serve the node once its operands are laid out."""
-        return self.registry is not default_registry and not all(map(is_ours, self.in_any_layout(node)))
+        return self._has_users_kernel(node) and not all(map(is_ours, self.in_any_layout(node)))
+
+    def _has_users_kernel(self, node: Node) -> bool:
+        return not all(map(is_ours, self.registry.kernels(node.op)))
 
     def needs_host(self, node: Node) -> bool:
         nested = any(self.needs_host(inner) for graph in node.subgraphs for inner in graph.nodes)
@@ -111,10 +114,6 @@ class Target:
         nodes = (node for node in graph.walk() if node.op != DELEGATE)
         if missing := [node for node in nodes if self.select(node) is None]:
             raise _missing(missing)
-
-
-def is_ours(kernel: Kernel) -> bool:
-    return any(kernel is other for other in default_registry.kernels(kernel.name))
 
 
 def _kinds(key: KernelKey) -> list[tuple[Any, int]]:

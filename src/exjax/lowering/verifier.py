@@ -38,7 +38,5 @@ def verify_types(node: Node) -> None:
 
 
 def _fits(given: Type, stated: Type) -> bool:
-    if not isinstance(given, TensorType) or not isinstance(stated, TensorType):
-        return not isinstance(given, TensorType) or not isinstance(stated, ScalarType)
-    sizes = ((a, b) for a, b in zip(given.shape, stated.shape) if isinstance(a, int) and isinstance(b, int))
-    return (given.dtype, given.rank) == (stated.dtype, stated.rank) and all(a == b for a, b in sizes)
+    """A kernel may give a Python number for a tensor of no dims."""
+    return not isinstance(given, TensorType) or verifier.may_be_equal(given, stated)

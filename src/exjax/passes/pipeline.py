@@ -1,5 +1,6 @@
 """The order of the passes. It is the same for every use of a program: only the target differs."""
 
+import traceback
 from collections.abc import Callable, Sequence
 
 from exjax.lowering.target import Target
@@ -21,6 +22,7 @@ from exjax.passes.layout.assign import assign_layouts
 from exjax.passes.layout.tied import share_packed_tables
 from exjax.passes.partition import partition
 from exjax_ir.errors import ExjaxError, InputError, PassError, SpecViolationError
+from exjax_ir.graph import Node
 from exjax_ir.program import Program
 
 Pass = Callable[[Program, Target], Program]
@@ -87,7 +89,9 @@ def _blame(program: Program, apply: Pass, error: Exception) -> ExjaxError:
         verify(program)
     except SpecViolationError as fault:
         return SpecViolationError(f"{fault.args[0]}\nIf the program comes from a file, export or copy it again")
-    place = "".join(f" {note}" for note in getattr(error, "__notes__", ())[:1])
+    # The outermost node that the pass had in hand.
+    held = (item for frame, _ in traceback.walk_tb(error.__traceback__) for item in frame.f_locals.values())
+    place = next((f" on {item!r}" for item in held if isinstance(item, Node)), "")
     return PassError(
         f"the pass {apply.__name__} failed{place} with {type(error).__name__}: {error}. The program passes the "
         "verifier, so this is a bug in exjax: please report it, with the model if you can"

@@ -112,11 +112,7 @@ class Rewriter(GraphBuilder):
                     args[name] = Rewriter(self.rule, self.target, {}).copy(argument)
             node, self.source = replace(old, args=args), old.source
             self._uses.update({value: uses[before] for before, value in zip(old.outputs, node.outputs)})
-            try:
-                results = None if self.target.is_overridden(node) else self.rule(self, node)
-            except Exception as error:
-                error.add_note(f"on {node!r}")
-                raise
+            results = None if self.target.is_overridden(node) else self.rule(self, node)
             if results is None:
                 new.update(zip(old.outputs, self.append(node).outputs))
                 continue

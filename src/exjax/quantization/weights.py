@@ -13,6 +13,7 @@ from exjax.lowering.target import Target
 from exjax.passes.rewrite import constant_weights, extract
 from exjax_ir.errors import InputError
 from exjax_ir.graph import Value
+from exjax_ir.layout import convert
 from exjax_ir.program import Program
 from exjax_kernels.context import Context
 
@@ -77,12 +78,15 @@ class Weights:
                 self._arrays.update(zip(derived, compute(*(place(self._arrays[value]) for value in operands))))
 
     def floats(self, value: Value) -> np.ndarray:
-        return owned(self._arrays[value])
+        return owned(self._logical(value))
+
+    def _logical(self, value: Value) -> np.ndarray:
+        return convert(np.asarray(self._arrays[value]), value.tensor.layout, (), value.tensor.shape)
 
     def rounded(self, value: Value, axis: int, bits: int) -> Rounded:
         """A matrix always has its channels first. Rows that do not divide into groups get 8 bits."""
         if (value, axis, bits) not in self._rounded:
-            weight = owned(self._arrays[value], np.float32)
+            weight = owned(self._logical(value), np.float32)
             if not np.isfinite(weight).all():
                 name = self.origins[value].name
                 raise InputError(f"the weight {name!r} holds NaN or infinity; leave it in float with skip=[{name!r}]")

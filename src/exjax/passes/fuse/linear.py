@@ -30,7 +30,15 @@ def _by_constant(b: Rewriter, node: Node) -> Value | None:
     return b.add("aten.linear.default", node.output.type, input=layer.input, weight=weight, bias=layer.bias)
 
 
-_ON_ROWS = op("aten.linear.default", input=op(Trait.RESHAPE, self=Var("input"))).used_once().named("linear")
+def _is_per_column(bias: Value | None) -> bool:
+    return bias is None or bias.tensor.rank <= 1
+
+
+_ON_ROWS = (
+    op("aten.linear.default", input=op(Trait.RESHAPE, self=Var("input")), bias=_is_per_column)
+    .used_once()
+    .named("linear")
+)
 
 
 @rules.on(op(Trait.RESHAPE, self=_ON_ROWS))

@@ -11,6 +11,7 @@ from exjax_ir.graph import Node, Value, map_args
 from exjax_ir.program import Program
 from exjax_ir.traits import Trait
 from exjax_ir.types import TensorType
+from exjax_kernels.registry import Kernel, is_ours
 
 rules = Rules()
 
@@ -33,13 +34,16 @@ def _serve(b: Rewriter, node: Node) -> Sequence[Value] | None:
 
 def _declared(b: Rewriter, node: Node) -> Layouts | None:
     for kernel in b.target.in_any_layout(node):
-        if (layouts := layouts_of(node, kernel)) and (kernel.layout or _pays(b, node, layouts)):
+        if (layouts := layouts_of(node, kernel)) and _is_served(b, node, kernel, layouts):
             return layouts
     return None
 
 
-def _pays(b: Rewriter, node: Node, layouts: Layouts) -> bool:
-    """Whether a keyed kernel is worth the moves that it needs."""
+def _is_served(b: Rewriter, node: Node, kernel: Kernel, layouts: Layouts) -> bool:
+    """Whether the kernel gets the moves that it needs. A user's key in PyTorch's order does, whatever we did before."""
+    in_torch_order = all(meta.dim_order == tuple(sorted(meta.dim_order)) for meta in kernel.key)
+    if kernel.layout or (in_torch_order and not is_ours(kernel)):
+        return True
     roles, first = node.definition.roles, node.tensors[0].tensor
     if node.has(Trait.CONVOLUTION):
         return True
