@@ -65,6 +65,7 @@ FORMULAS: dict[str, Callable[..., Vector]] = {
     "aten.square.default": lambda self: self * self,
     "aten.pow.Tensor_Scalar": lambda self, exponent: self * self if exponent == 2 else self * self * self,
 }
+_LONG = {"gelu", "silu", "sigmoid", "tanh", "erf", "exp"}
 
 
 def supports(node: Node) -> bool:
@@ -121,6 +122,11 @@ class Epilogue:
             steps.append(Step(node.op, used, constants))
         (output,) = values_in(graph.outputs)
         return Epilogue(len(graph.inputs), tuple(steps), numbers[output])
+
+    @property
+    def is_light(self) -> bool:
+        """Whether each step is only a few instructions."""
+        return not any(step.op.split(".")[1] in _LONG for step in self.steps)
 
     def __call__(self, *inputs: Vector) -> Vector:
         if len(inputs) != self.inputs:

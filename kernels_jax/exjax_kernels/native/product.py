@@ -55,9 +55,9 @@ class Product(Kernel):
 
     @property
     def writes_from_registers(self) -> bool:
-        """That takes a copy of the epilogue for each sum, which pays only if the sums are short."""
+        """That takes a copy of the epilogue for each sum, which pays only if it is light and the sums are short."""
         is_plain = len(self.outputs) == self.rows.groups == self.rows.phases == 1 and self.tile_width == self.width
-        return is_plain and not self.is_sliced and self.depth <= _SHORT
+        return is_plain and not self.is_sliced and self.depth <= _SHORT and self.outputs[0].epilogue.is_light
 
     @property
     def row_blocks(self) -> int:
