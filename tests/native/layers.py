@@ -1,6 +1,7 @@
 """One use of each kernel, with enough work for several threads. Each maps a batch to a batch."""
 
 import math
+from unittest import mock
 
 from exjax_kernels.native import normalization, pooling
 from exjax_kernels.native.attention import attention
@@ -8,6 +9,7 @@ from exjax_kernels.native.convolution import convolution, convolution_packing
 from exjax_kernels.native.depthwise import depthwise, depthwise_packing
 from exjax_kernels.native.elementwise import elementwise
 from exjax_kernels.native.epilogue import Epilogue, Step
+from exjax_kernels.native.expansion import Expansion, Stage, expansion
 from exjax_kernels.native.geometry import Geometry
 from exjax_kernels.native.linear import Layer, linear, linear_packing
 from exjax_kernels.native.transposed import transposed, transposed_packing
@@ -36,6 +38,16 @@ def sliding(function, choose, shape, stride=1, groups=1):
     return layer
 
 
+def bottleneck(x, wide=2 * CHANNELS):
+    def stage(shape, groups=1):
+        geometry = Geometry((1, 1), ((shape[-1] // 2,) * 2,) * 2, (1, 1), groups)
+        packing = depthwise_packing(shape) if groups > 1 else convolution_packing(shape, geometry)
+        return Stage(packing.pack(weight(*shape)), None, shape, geometry, packing, SILU)
+
+    with mock.patch.object(Expansion, "pays", True):  # whatever the cache and the threads
+        return expansion(x, stage((wide, CHANNELS, 1, 1)), stage((wide, 1, 3, 3), wide), stage((CHANNELS, wide, 1, 1)))
+
+
 def self_attention(x):
     heads = x.reshape(len(x), 2, -1, CHANNELS)
     return attention(heads, heads, heads, is_causal=True)
@@ -47,6 +59,7 @@ LAYERS = {
     "winograd": sliding(convolution, convolution_packing, (CHANNELS, CHANNELS, 3, 3)),
     "transposed": sliding(transposed, transposed_packing, (CHANNELS, CHANNELS, 3, 3), stride=2),
     "depthwise": sliding(depthwise, lambda shape, _: depthwise_packing(shape), (CHANNELS, 1, 3, 3), groups=CHANNELS),
+    "expansion": bottleneck,
     "attention": self_attention,
     "layer_norm": lambda x: normalization.layer_norm(x, normal(CHANNELS), None, 1e-5),
     "group_norm": lambda x: normalization.group_norm(x, 4, None, None, 1e-5),
