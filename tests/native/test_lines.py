@@ -46,7 +46,8 @@ def test_first_layer(draw):
     with draw.running() as kernels, mock.patch.object(Lines, "applies", True):
         x, stage, expected = draw_first(draw, (draw.size(9, 1), draw.size(40, 1)), is_image=True)
         assert_close(convolution(x, *stage), expected)
-    assert [type(kernel) for kernel in kernels] == [Lines]
+    if any(low for low, _ in stage.geometry.padding):
+        assert [type(kernel) for kernel in kernels] == [Lines]
 
 
 @examples(12)

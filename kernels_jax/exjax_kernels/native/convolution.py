@@ -47,9 +47,10 @@ def convolution(
     """`weight` is packed, and `shape` is what it was before. The result is (batch, *space, channels)."""
     lines = convolution_lines(x.shape, bias, shape, geometry, packing, epilogue, extras)
     first, axes, output = packing.channels_first, lines.axes, lines.output
-    if first and lines.applies:
+    is_padded = any(axis.is_padded for axis in axes)
+    if first and is_padded and lines.applies:
         return launch(lines, x, *arrays([weight], [bias], extras))[0]
-    if (first or x.shape[-1] < _FEW_CHANNELS) and any(axis.is_padded for axis in axes):
+    if (first or x.shape[-1] < _FEW_CHANNELS) and is_padded:
         pads = [(axis.low, axis.high) for axis in axes]
         x = jax.lax.pad(
             x, jnp.float32(0), [(*p, 0) for p in ([(0, 0), (0, 0), *pads] if first else [(0, 0), *pads, (0, 0)])]
