@@ -1,6 +1,7 @@
 """The native kernels as the registry knows them: which nodes each serves, and in which layouts."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from exjax_ir.graph import Node
 from exjax_ir.layout import Order
@@ -16,7 +17,7 @@ def native(
     *ops: str, layout: Callable[[Node], Declared], condition: Callable[[Node], bool] | None = None
 ) -> Callable[[Function], Function]:
     """XLA cannot see into a call of native code, so it can only repeat it for `vmap`."""
-    needs = {"platforms": ["cpu"], "features": ["native"], "abilities": Ability.BATCH}
+    needs: dict[str, Any] = {"platforms": ["cpu"], "features": ["native"], "abilities": Ability.BATCH}
     return kernel(*ops, variant="native", layout=layout, condition=condition, **needs)
 
 
