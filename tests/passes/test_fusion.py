@@ -168,6 +168,15 @@ def test_attention_reads_heads_where_the_projections_put_them(masked):
     assert {chosen[op] for op in ("layer_norm", "linear", "transpose", "scaled_dot_product_attention")} == {"native"}
 
 
+def test_softmax_over_rows_is_native():
+    def fn(m, x):
+        hidden = x.masked_fill(x[:, :1] > 0, -torch.inf)
+        return hidden.softmax(-1), torch.ops.aten._safe_softmax(hidden, 1)
+
+    chosen = kernels(check(Net(fn), (6, 19)))
+    assert chosen["softmax"] == chosen["_safe_softmax"] == "native"
+
+
 def test_an_rms_norm_that_is_spelled_out_is_one_node():
     def fn(m, x, y):
         return m.weight * (x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-6)), y * torch.rsqrt(

@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import math
+import re
 
 import jax.numpy as jnp
 import numpy as np
@@ -16,7 +17,7 @@ import exjax
 from exjax.ir import InputKind, ProgramBuilder, TensorType, ops
 from exjax.saving.tensors import DTYPES
 from exjax_ir.graph import Node, Source
-from exjax_ir.program import CallSpec, InputSpec, OutputSpec, Program, ShapeConstraints, Tree
+from exjax_ir.program import CallSpec, InputKind, InputSpec, OutputSpec, Program, ShapeConstraints, Tree
 from tests.support import Fn, assert_same, delegate_count
 
 Pair = collections.namedtuple("Pair", "low high")
@@ -25,15 +26,17 @@ Pair = collections.namedtuple("Pair", "low high")
 def round_trip(program, folder):
     exjax.save(program, folder / "model.exjax")
     loaded = exjax.load(folder / "model.exjax")
-    assert str(loaded) == str(program)
+    assert str(loaded) == re.sub(r"@Panels\(.*?\)", "", str(program))  # a packed weight is saved unpacked
     assert [(n.name, n.source, n.edge) for n in loaded.graph.walk()] == [
         (n.name, n.source, n.edge) for n in program.graph.walk()
     ]
     for field in ("graph_signature", "call", "constraints"):
         assert getattr(loaded, field) == getattr(program, field)
     assert loaded.weights.keys() == program.weights.keys()
+    types = {name: value.type for name, value in program.inputs(*InputKind).items()}
     for name, weight in program.weights.items():
-        ours, theirs = loaded.weights[name], np.asarray(weight)
+        ours, theirs, type = loaded.weights[name], np.asarray(weight), types[name]
+        theirs = type.packing.unpack(theirs, type.shape) if type.packing else theirs
         assert (ours.dtype, ours.shape, ours.tobytes()) == (theirs.dtype, theirs.shape, theirs.tobytes()), name
         assert ours.flags.aligned
     return loaded
