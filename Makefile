@@ -42,7 +42,7 @@ test-native: .venv/installed
 
 # Needs Debian's qemu-user, gcc-aarch64-linux-gnu and libc6-dev-arm64-cross.
 test-aarch64: .venv/installed
-	NATIVE_TARGETS=qemu NATIVE_EFFORT=$(or $(EFFORT),5) $(BIN)/pytest -q tests/native -k qemu $(ARGS)
+	NATIVE_TARGETS="qemu qemu-without-dot" NATIVE_EFFORT=$(or $(EFFORT),5) $(BIN)/pytest -q tests/native -k qemu $(ARGS)
 
 bench: .venv/bench-installed
 	$(BIN)/python -m benchmarks $(ARGS)

@@ -13,7 +13,8 @@ def supported():
 @pytest.fixture(scope="session", params=TARGETS)
 def machine(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp(request.param)
-    machine = Emulated(folder) if request.param == "qemu" else Machine(processor(request.param), folder)
+    is_emulated, has_dot = request.param.startswith("qemu"), request.param != "qemu-without-dot"
+    machine = Emulated(folder, has_dot) if is_emulated else Machine(processor(request.param), folder)
     yield machine
     machine.close()
 

@@ -17,6 +17,7 @@ import jax
 import numpy as np
 
 from exjax_kernels.native import cpu, jit, launch, runtime
+from exjax_kernels.native.kernel import dtype_of
 
 # Shapes of vectors, one of which is this machine's own. `make test-aarch64` has "qemu" in their place.
 TARGETS = os.environ.get("NATIVE_TARGETS", "avx2 avx512 neon").split()
@@ -26,10 +27,16 @@ _LEFT_OVER = 0x7FC0BAD0, 0x7E000000  # in scratch: a NaN, which sums keep, and a
 
 
 def processor(shape):
-    """This machine with the vectors of `shape`, which LLVM makes of those that it has. AVX2's mask AVX-512 off."""
-    like = getattr(cpu, shape.upper())
+    """This machine with the vectors and dot products of `shape`, made of those that it has. AVX2's mask AVX-512 off."""
+    like = {"avx2": cpu.AVX2, "avx512": cpu.AVX512_VNNI, "neon": cpu.NEON_DOT}[shape]
     with mock.patch.dict(os.environ, XLA_FLAGS="--xla_cpu_max_isa=AVX2" if like is cpu.AVX2 else ""):
-        return replace(cpu.host.__wrapped__(), lanes=like.lanes, registers=like.registers)
+        return replace(cpu.host.__wrapped__(), lanes=like.lanes, registers=like.registers, byte_dot=like.byte_dot)
+
+
+def _poisoned(shape, at_end):
+    """Any byte can be a result, so narrow ones start differently in each run."""
+    size = dtype_of(shape).itemsize
+    return np.full(tuple(shape), _UNWRITTEN if size == 4 else 0x55 << at_end, f"u{size}")
 
 
 class Machine:
@@ -65,10 +72,10 @@ class Machine:
         first, *others = (self.run(kernel, code.name, path, arrays, *run) for run in self.runs)
         path.unlink()
         for number, bits in enumerate(first):
-            assert not (bits == _UNWRITTEN).any(), f"result {number} of {kernel} is not all written"
+            assert not (bits == np.uint32(_UNWRITTEN)).any(), f"result {number} of {kernel} is not all written"
             is_same = all(np.array_equal(bits, other[number]) for other in others)
-            assert is_same, f"result {number} of {kernel} depends on the scratch or on the order of the items"
-        return [bits.view(np.float32) for bits in first]
+            assert is_same, f"result {number} of {kernel} depends on what memory held, or on the order of the items"
+        return [bits.view(dtype_of(shape)) for bits, shape in zip(first, kernel.results)]
 
     def loadable(self, name, data):
         path = self.folder / f"{name}.o"
@@ -76,7 +83,7 @@ class Machine:
         return path
 
     def run(self, kernel, name, path, arrays, at_end, threads):
-        results = [np.full(shape, _UNWRITTEN, np.uint32) for shape in kernel.results]
+        results = [_poisoned(shape, at_end) for shape in kernel.results]
         scratch = np.full(kernel.scratch * max(threads, 1), _LEFT_OVER[at_end], np.uint32)
         scratch[:1] = 0 if threads else _LEFT_OVER[0]  # a thread starts with NaN there, which the runtime must write
         buffers = [np.asarray(array).tobytes() for array in (*arrays, *results, scratch)]
@@ -104,12 +111,13 @@ class Emulated(Machine):
     runs = (*Machine.runs, (True, 3))
     compiler = "aarch64-linux-gnu-gcc"
 
-    def __init__(self, folder):
-        super().__init__(cpu.NEON, folder)
+    def __init__(self, folder, has_dot=True):
+        super().__init__(cpu.NEON_DOT if has_dot else cpu.NEON, folder)
         include = f"-I{jax.ffi.include_dir()}"
         subprocess.run([self.compiler, "-O1", include, FOLDER / "driver.c", "-o", folder / "driver"], check=True)
         library = self.loadable("runtime", jit.compile_text(runtime.source(self.cpu), self.cpu))
-        self.command = ["qemu-aarch64", "-cpu", "cortex-a72", "-L", "/usr/aarch64-linux-gnu", "driver", library]
+        model = "neoverse-n1" if has_dot else "cortex-a72"
+        self.command = ["qemu-aarch64", "-cpu", model, "-L", "/usr/aarch64-linux-gnu", "driver", library]
 
     def loadable(self, name, data):
         path, library = super().loadable(name, data), self.folder / f"{name}.so"

@@ -102,7 +102,7 @@ def test_panels_that_fit_no_tile_are_refused(width):
 
 @pytest.mark.parametrize("x", [X[..., 1:], X.astype(np.float16), X.astype(np.int32)], ids=["narrow", "half", "int"])
 def test_operands_of_another_shape_or_dtype_are_refused(x):
-    with launch.intercept(stop_at_llvm), pytest.raises(TypeError, match="takes float32 arrays of shapes"):
+    with launch.intercept(stop_at_llvm), pytest.raises(TypeError, match="takes arrays, float32 unless named, of"):
         normalization.layer_norm(x, normal(16), None, 1e-5)
 
 

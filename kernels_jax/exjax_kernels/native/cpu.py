@@ -7,7 +7,7 @@ import os
 import re
 from collections.abc import Iterator
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from exjax_ir.errors import ExjaxError
@@ -17,7 +17,11 @@ MAX_THREADS = 128
 
 @dataclass(frozen=True)
 class Cpu:
-    """`triple`, `name` and `features` are LLVM's. A vector has `lanes` floats. Cache sizes are one core's, in bytes."""
+    """`triple`, `name` and `features` are LLVM's. A vector has `lanes` floats. Cache sizes are one core's, in bytes.
+
+    `byte_dot` is the dtype that one instruction multiplies by int8, four to a lane: "uint8" with VNNI, "int8" with
+    NEON's dot product, and otherwise empty.
+    """
 
     triple: str
     name: str
@@ -27,15 +31,22 @@ class Cpu:
     l1: int = 32 << 10
     l2: int = 512 << 10
     threads: int = 1
+    byte_dot: str = ""
 
     @property
     def is_x86(self) -> bool:
         return self.triple.startswith("x86_64")
 
+    def has(self, feature: str) -> bool:
+        return f"+{feature}" in self.features.split(",")
+
 
 AVX2 = Cpu("x86_64-unknown-linux-gnu", "x86-64-v3", "", lanes=8, registers=16)
-AVX512 = Cpu("x86_64-unknown-linux-gnu", "x86-64-v4", "", lanes=16, registers=32, l2=1 << 20)
+AVX512 = Cpu("x86_64-unknown-linux-gnu", "x86-64-v4", "+avx512bw", lanes=16, registers=32, l2=1 << 20)
 NEON = Cpu("aarch64-unknown-linux-gnu", "generic", "+neon", lanes=4, registers=32, l1=64 << 10, l2=1 << 20)
+AVX_VNNI = replace(AVX2, features="+avxvnni", byte_dot="uint8")
+AVX512_VNNI = replace(AVX512, features="+avx512bw,+avx512vnni", byte_dot="uint8")
+NEON_DOT = replace(NEON, features="+neon,+dotprod", byte_dot="int8")
 
 _chosen: ContextVar[Cpu | None] = ContextVar("cpu", default=None)
 
@@ -68,19 +79,21 @@ def host() -> Cpu | str:
     if os.name != "posix":
         return "the operating system is not Linux or macOS"
     if triple.startswith(("aarch64", "arm64")):
-        like, flags = NEON, NEON.features
+        like = NEON_DOT if "apple" in triple or "asimddp" in _read(Path("/proc/cpuinfo")) else NEON
+        flags = like.features
     elif not triple.startswith("x86_64"):
         return f"the architecture is {triple}, not x86-64 or AArch64"
     elif not (features.get("avx2") and features.get("fma")) or limit in ("SSE4_2", "AVX"):
         return "the processor lacks AVX2 and FMA, or --xla_cpu_max_isa rules them out"
     elif all(features.get(f"avx512{part}") for part in ("f", "vl", "dq", "bw")) and limit != "AVX2":
-        like, flags = AVX512, features.flatten()
+        like, flags = AVX512_VNNI if features.get("avx512vnni") else AVX512, features.flatten()
     else:
-        features.update({feature: False for feature in features if feature.startswith(("avx512", "avx10", "amx"))})
-        like, flags = AVX2, features.flatten()
+        masked = ("avx512", "avx10", "amx", *(["avxvnni"] if limit == "AVX2" else []))
+        features.update({feature: False for feature in features if feature.startswith(masked)})
+        like, flags = AVX_VNNI if features.get("avxvnni") else AVX2, features.flatten()
     caches = _cache_sizes()
     l1, l2 = caches.get(1, like.l1), caches.get(2, like.l2)
-    return Cpu(triple, name, flags, like.lanes, like.registers, l1, l2, available_threads())
+    return Cpu(triple, name, flags, like.lanes, like.registers, l1, l2, available_threads(), like.byte_dot)
 
 
 def available_threads() -> int:

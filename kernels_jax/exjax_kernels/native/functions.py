@@ -4,10 +4,12 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from exjax_kernels.native.emitter import module
-from exjax_kernels.native.language import Bool, Floats, Index, Int, Mask, Pointer, Value, Vector, as_value, spread
+from exjax_kernels.native.language import Bool, Floats, Index, Int, Ints, Mask, Pointer, Value, Vector, as_value
+
+Lanes = TypeVar("Lanes", Vector, Ints)
 
 
 def where(condition: Bool | Mask | bool, then: Any, otherwise: Any) -> Any:
@@ -54,24 +56,21 @@ def first_lanes(count: Index) -> Mask | None:
     lanes = module().cpu.lanes
     if isinstance(count, int) and count >= lanes:
         return None
-    limit = _Int32.emit(f"trunc {Int.of(clamp(count, 0, lanes))} to i32")
-    return Mask.emit(f"icmp slt {_indices(range(lanes))}, {spread(limit)}")
-
-
-class _Int32(Value):
-    element = "i32"
+    if isinstance(count, int):  # where there is no masked load of bytes, LLVM then needs no branch for each lane
+        return Mask(f"<{', '.join(f'i1 {lane < count:d}' for lane in range(lanes))}>")
+    return Mask.emit(f"icmp slt {_indices(range(lanes))}, {Ints.of(clamp(count, 0, lanes)).name}")
 
 
 def any_lane(mask: Mask) -> Bool:
     return Bool.intrinsic("vector.reduce.or", mask)
 
 
-def shuffle(a: Vector, b: Vector, lanes: Iterable[int]) -> Vector:
+def shuffle(a: Lanes, b: Lanes, lanes: Iterable[int]) -> Lanes:
     """Picks from the lanes of `a`, followed by those of `b`."""
-    return Vector.emit(f"shufflevector {a}, {b}, {_indices(lanes)}")
+    return a.emit(f"shufflevector {a}, {b}, {_indices(lanes)}")
 
 
-def across_lanes(combine: Callable[[Vector, Vector], Vector], x: Vector) -> Vector:
+def across_lanes(combine: Callable[[Lanes, Lanes], Lanes], x: Lanes) -> Lanes:
     """Reduces the lanes, and leaves the result in every one."""
     lanes = module().cpu.lanes
     for bit in reversed(range(lanes.bit_length() - 1)):
@@ -79,11 +78,11 @@ def across_lanes(combine: Callable[[Vector, Vector], Vector], x: Vector) -> Vect
     return x
 
 
-def lane_sum(x: Vector) -> Vector:
+def lane_sum(x: Lanes) -> Lanes:
     return across_lanes(operator.add, x)
 
 
-def transpose(rows: Sequence[Vector]) -> list[Vector]:
+def transpose(rows: Sequence[Lanes]) -> list[Lanes]:
     """Of as many vectors as there are lanes. Each round swaps one bit of the row's number with that of the lane's."""
     lanes, rows = module().cpu.lanes, list(rows)
     for bit in (1 << power for power in range(lanes.bit_length() - 1)):
@@ -117,10 +116,7 @@ def exp(x: Vector) -> Vector:
 
 def _with_exponent(x: Vector) -> Vector:
     """The power of two whose exponent field is the low bits of `x`."""
-    code, integers = module(), f"<{module().cpu.lanes} x i32>"
-    bits = code.assign(f"bitcast {x} to {integers}")
-    bits = code.assign(f"shl {integers} {bits}, splat (i32 23)")
-    return Vector.emit(f"bitcast {integers} {bits} to {Vector.type()}")
+    return (x.as_bits() << 23).as_floats()
 
 
 def times_sigmoid(x: Vector, y: Vector) -> Vector:

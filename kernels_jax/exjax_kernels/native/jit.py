@@ -11,7 +11,7 @@ import llvmlite.binding as llvm
 
 from exjax_kernels.native.cpu import Cpu
 from exjax_kernels.native.emitter import Module
-from exjax_kernels.native.kernel import Kernel
+from exjax_kernels.native.kernel import Kernel, dtype_of
 from exjax_kernels.native.language import Int, Pointer
 
 PLAN_WORDS = 8
@@ -33,8 +33,9 @@ def source(kernel: Kernel) -> tuple[str, str]:
     """The kernel's name, which is a hash, and its text for LLVM."""
     code, count = Module(kernel.cpu), len(kernel.operands)
     with code.function("NAME", "ptr", "i64", "ptr noalias") as (table, item, scratch):
-        slots = [code.assign(f"getelementptr ptr, ptr {table}, i64 {i}") for i in range(count + len(kernel.results))]
-        buffers = [Pointer.emit(f"load ptr, ptr {slot}") for slot in slots]
+        shapes = [*kernel.operands, *kernel.results]
+        slots = [code.assign(f"getelementptr ptr, ptr {table}, i64 {i}") for i in range(len(shapes))]
+        buffers = [Pointer.emit(f"load ptr, ptr {slot}").view(dtype_of(shape)) for slot, shape in zip(slots, shapes)]
         kernel.emit(Int(item), buffers[:count], buffers[count:], Pointer(scratch))
     code.declarations["plan"] = f"@NAME_plan = dso_local global [{PLAN_WORDS} x i64] zeroinitializer"
     with code.function("NAME_handler", "ptr", result="ptr") as (frame,):

@@ -4,7 +4,10 @@ import abc
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import DTypeLike
 
 from exjax_kernels.native.cpu import Cpu, current
 from exjax_kernels.native.language import Index, Int, Pointer
@@ -18,12 +21,45 @@ _LARGEST_SIZE = 2**31 - 1  # a kernel multiplies two sizes, such as a window and
 _COST_PER_THREAD = 16_000
 
 
+class _Typed(tuple[int, ...]):
+    dtype: np.dtype
+
+    def __new__(cls, shape: Sequence[int], dtype: DTypeLike = None) -> Self:
+        self = super().__new__(cls, shape)
+        self.dtype = np.dtype(dtype)
+        return self
+
+    def __eq__(self, other: object) -> bool:
+        return super().__eq__(other) is True and self.dtype == dtype_of(other)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    __hash__ = tuple.__hash__
+
+    def __repr__(self) -> str:
+        return f"{self.dtype}{list(self)}"
+
+
+def typed(shape: Sequence[int], dtype: DTypeLike) -> Shape:
+    """A shape that also tells its array's dtype. A plain tuple, such as a slice of this one, tells float32."""
+    return tuple(shape) if np.dtype(dtype) == np.float32 else _Typed(shape, dtype)
+
+
+def shape_of(array: Any) -> Shape:
+    return typed(array.shape, array.dtype)
+
+
+def dtype_of(shape: object) -> np.dtype:
+    return shape.dtype if isinstance(shape, _Typed) else np.dtype(np.float32)
+
+
 @dataclass(frozen=True)
 class Kernel(abc.ABC):
     """A frozen dataclass of sizes and options, from which the code follows. Equal kernels share their code.
 
-    Its arrays are dense and float32. Its work is split into items, which run in any order and on any thread, so each
-    writes its own part of the results.
+    Its arrays are dense, and float32 unless their shapes are `typed`. Its work is split into items, which run in any
+    order and on any thread, so each writes its own part of the results.
     """
 
     cpu: Cpu = field(default_factory=current, kw_only=True)

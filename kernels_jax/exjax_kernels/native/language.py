@@ -6,12 +6,14 @@ that run in the kernel, and `functions.py` has the rest of the arithmetic.
 
 from __future__ import annotations
 
+import functools
 import operator
 import struct
 from collections.abc import Callable
 from typing import Any, ClassVar, Self, TypeAlias
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from exjax_kernels.native.emitter import module
 
@@ -127,7 +129,7 @@ class Int(Value):
 
 
 class Vector(Value):
-    """A float32 in each lane. `Vector.of` spreads a number, or an `Int`, over the lanes."""
+    """A float32 in each lane. `Vector.of` spreads a number, or an `Int`, over the lanes, and converts `Ints`."""
 
     element, is_vector = "float", True
     __add__, __sub__, __mul__, __truediv__ = map(_operator, ["fadd", "fsub", "fmul", "fdiv"])
@@ -144,63 +146,181 @@ class Vector(Value):
     def is_nan(self) -> Mask:
         return Mask.emit(f"fcmp uno {self}, {self.name}")
 
+    def rounded(self) -> Ints:
+        """To the nearest, with ties to even. What does not fit in 32 bits becomes anything."""
+        return Ints.intrinsic("lrint", self)
+
+    def as_bits(self) -> Ints:
+        return Ints.emit(f"bitcast {self} to {Ints.type()}")
+
     @classmethod
     def _literal(cls, value: Any) -> str:
+        if isinstance(value, Ints):
+            return module().assign(f"sitofp {value} to {cls.type()}")
         if isinstance(value, Int):
-            return spread(_Float.emit(f"sitofp {value} to float"))
+            return spread(f"float {module().assign(f'sitofp {value} to float')}")
         if not isinstance(value, int | float | np.number):
             return super()._literal(value)
         with np.errstate(over="ignore"):
             return f"splat (float 0x{struct.pack('>d', np.float32(value)).hex()})"
 
 
-class _Float(Value):
-    element = "float"
+class Ints(Value):
+    """An int32 in each lane, or its four bytes, or its two halves. Arithmetic wraps, and >> keeps the sign."""
+
+    element, is_vector = "i32", True
+    __add__ = __radd__ = _operator("add")
+    __mul__ = __rmul__ = _operator("mul")
+    __sub__, __and__, __or__, __xor__ = map(_operator, ["sub", "and", "or", "xor"])
+    __lshift__, __rshift__ = map(_operator, ["shl", "ashr"])
+    __rsub__ = _reflected("sub")
+    __lt__, __le__, __gt__, __ge__ = (_operator(f"icmp {name}", Mask) for name in ["slt", "sle", "sgt", "sge"])
+
+    def as_floats(self) -> Vector:
+        """The floats that have these bits. `Vector.of` converts the numbers."""
+        return Vector.emit(f"bitcast {self} to {Vector.type()}")
+
+    @classmethod
+    def _literal(cls, value: Any) -> str:
+        if isinstance(value, Int):
+            return spread(f"i32 {module().assign(f'trunc {value} to i32')}")
+        number = operator.index(value)
+        if not -(2**31) <= number < 2**32:
+            raise OverflowError(f"{number} does not fit in 32 bits")
+        return f"splat (i32 {number:d})"
 
 
 class Pointer(Value):
-    """The address of a float. `p + i` is i floats further, and `p[i]` is the vector that starts there."""
+    """The address of an element of `dtype`. `p + i` is i elements further, and `p[i]` is the vector that starts there.
+
+    A lane has one element, whatever its size: loads widen it, and stores narrow it.
+    """
 
     element = "ptr"
+    dtype: ClassVar[np.dtype] = np.dtype(np.float32)
+
+    def view(self, dtype: DTypeLike) -> Pointer:
+        """The same address, of another dtype."""
+        return _pointer_to(np.dtype(dtype))(self.name)
 
     def __add__(self, offset: Index) -> Pointer:
         if isinstance(offset, int) and offset == 0:
             return self
-        return Pointer.emit(f"getelementptr float, {self}, {Int.of(offset)}")
+        return self.emit(f"getelementptr {self._stored}, {self}, {Int.of(offset)}")
 
     def load(self, offset: Index = 0, mask: Mask | None = None, fill: Floats = 0.0) -> Vector:
-        """Lanes outside the mask touch no memory, and hold `fill`."""
-        if mask is None:
-            return Vector.emit(f"load {Vector.type()}, {self + offset}, align 4")
-        return Vector.intrinsic("masked.load", f"ptr align 4 {(self + offset).name}", Mask.of(mask), Vector.of(fill))
+        """As floats. Lanes outside the mask touch no memory, and hold `fill`."""
+        if self._stored == "float":
+            return Vector(self._read(offset, mask, Vector.of(fill).name))
+        x = self._floats(self._read(offset, mask))
+        return x if mask is None else Vector.emit(f"select {Mask.of(mask)}, {x}, {Vector.of(fill)}")
 
-    def store(self, offset: Index, value: Floats, mask: Mask | None = None) -> None:
-        vector, address = str(Vector.of(value)), (self + offset).name
+    def load_ints(self, offset: Index = 0, mask: Mask | None = None) -> Ints:
+        """Of an integer dtype. Lanes outside the mask hold zero."""
+        return self._ints(self._read(offset, mask))
+
+    def splat(self, offset: Index = 0) -> Vector:
+        """One element, as a float in every lane."""
+        return self._floats(self._spread(offset))
+
+    def splat_ints(self, offset: Index = 0) -> Ints:
+        return self._ints(self._spread(offset))
+
+    def store(self, offset: Index, value: Floats | Ints, mask: Mask | None = None) -> None:
+        """Rounds to the nearest, with ties to even. Integers saturate, and a NaN becomes the lowest."""
+        vector, address = self._narrow(value), (self + offset).name
         if mask is None:
-            module().do(f"store {vector}, ptr {address}, align 4")
+            module().do(f"store {vector}, ptr {address}, align 1")
         else:
-            module().intrinsic("void", "masked.store", vector, f"ptr align 4 {address}", str(Mask.of(mask)))
+            module().intrinsic("void", "masked.store", vector, f"ptr align 1 {address}", str(Mask.of(mask)))
 
     __getitem__, __setitem__ = load, store
 
-    def splat(self, offset: Index = 0) -> Vector:
-        """One float, in every lane."""
-        return Vector(spread(_Float.emit(f"load float, {self + offset}, align 4")))
-
-    def store_first(self, offset: Index, value: Vector) -> None:
-        """Stores one float: the first lane."""
-        lane = _Float.emit(f"extractelement {value}, i32 0")
-        module().do(f"store {lane}, {self + offset}, align 4")
+    def store_first(self, offset: Index, value: Vector | Ints) -> None:
+        """Stores one element: the first lane."""
+        lane = module().assign(f"extractelement {self._narrow(value)}, i32 0")
+        module().do(f"store {self._stored} {lane}, {self + offset}, align 1")
 
     def prefetch(self, offset: Index = 0, level: int = 2) -> None:
         """Asks for a line to be brought to this level of the cache. Any address will do: it never faults."""
         module().intrinsic("void", "prefetch", str(self + offset), "i32 0", f"i32 {4 - level:d}", "i32 1")
 
+    @property
+    def _stored(self) -> str:
+        return _STORED[self.dtype.name]
 
-def spread(scalar: Value) -> str:
-    """The name of a vector that has the scalar in every lane."""
+    @property
+    def _vector(self) -> str:
+        return f"<{module().cpu.lanes} x {self._stored}>"
+
+    def _read(self, offset: Index, mask: Mask | None, fill: str = "zeroinitializer") -> str:
+        code, address = module(), (self + offset).name
+        if mask is None:
+            return code.assign(f"load {self._vector}, ptr {address}, align 1")
+        arguments = f"ptr align 1 {address}", str(Mask.of(mask)), f"{self._vector} {fill}"
+        return code.intrinsic(self._vector, "masked.load", *arguments)
+
+    def _spread(self, offset: Index) -> str:
+        return spread(f"{self._stored} {module().assign(f'load {self._stored}, {self + offset}, align 1')}")
+
+    def _ints(self, stored: str) -> Ints:
+        if self._stored == "i32":
+            return Ints(stored)
+        return Ints.emit(f"{'sext' if self.dtype.kind == 'i' else 'zext'} {self._vector} {stored} to {Ints.type()}")
+
+    def _floats(self, stored: str) -> Vector:
+        if self._stored == "float":
+            return Vector(stored)
+        if self._stored == "half":
+            return Vector.emit(f"fpext {self._vector} {stored} to {Vector.type()}")
+        return Vector.of(self._ints(stored)) if self.dtype.kind in "iu" else (self._ints(stored) << 16).as_floats()
+
+    def _narrow(self, value: Floats | Ints) -> str:
+        """The type and the name of the value as it is stored."""
+        if self.dtype.kind in "iu":
+            value = _saturated(value, np.iinfo(self.dtype))
+        elif self.dtype.name == "bfloat16":
+            value = _upper_halves(Vector.of(value))
+        else:
+            value = Vector.of(value)
+        if self.dtype.itemsize == 4:
+            return str(value)
+        instruction = "fptrunc" if self._stored == "half" else "trunc"
+        return f"{self._vector} {module().assign(f'{instruction} {value} to {self._vector}')}"
+
+
+_STORED = {"float32": "float", "float16": "half", "bfloat16": "i16", "int32": "i32"}
+_STORED |= {f"{sign}int{bits}": f"i{bits}" for sign in ("", "u") for bits in (8, 16)}
+
+
+@functools.cache
+def _pointer_to(dtype: np.dtype) -> type[Pointer]:
+    """A class for each dtype, since loops and choices make their results from a value's class."""
+    if dtype.name not in _STORED:
+        raise TypeError(f"Kernels cannot hold {dtype}")
+    return Pointer if dtype == Pointer.dtype else type(f"Pointer[{dtype}]", (Pointer,), {"dtype": dtype})
+
+
+def _saturated(value: Floats | Ints, limits: np.iinfo) -> Ints:
+    if not isinstance(value, Ints):
+        x, low, high = Vector.of(value), Vector.of(limits.min), Vector.of(min(limits.max, 2**31 - 128))
+        x = Vector.emit(f"select {x > low}, {x}, {low}")
+        value = Vector.emit(f"select {x < high}, {x}, {high}").rounded()
+    if limits.bits == 32:
+        return value
+    # Even after the above: LLVM packs with saturation for nothing, and would otherwise shuffle bytes.
+    return Ints.intrinsic("smin", Ints.intrinsic("smax", value, Ints.of(limits.min)), Ints.of(limits.max))
+
+
+def _upper_halves(x: Vector) -> Ints:
+    bits = x.as_bits()
+    return Ints.emit(f"select {x.is_nan()}, {Ints.of(0x7FC0)}, {(bits + 0x7FFF + ((bits >> 16) & 1)) >> 16}")
+
+
+def spread(scalar: Value | str) -> str:
+    """The name of a vector that has the scalar, or a type and a name, in every lane."""
     lanes = module().cpu.lanes
-    type = f"<{lanes} x {scalar.element}>"
+    type = f"<{lanes} x {str(scalar).split()[0]}>"
     first = module().assign(f"insertelement {type} poison, {scalar}, i32 0")
     return module().assign(f"shufflevector {type} {first}, {type} poison, <{lanes} x i32> zeroinitializer")
 

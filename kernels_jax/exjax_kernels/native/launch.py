@@ -10,10 +10,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from exjax_kernels.native import cpu, ffi
-from exjax_kernels.native.kernel import Kernel, check_sizes
+from exjax_kernels.native.kernel import Kernel, check_sizes, dtype_of, shape_of
 
 Launcher = Callable[..., Sequence[Any]]
 
@@ -25,11 +24,12 @@ def launch(kernel: Kernel, *arrays: Any) -> list[jax.Array]:
     """The kernel's results. It works eagerly, and under `jit`, `vmap` and `scan`."""
     for shape in (*kernel.operands, *kernel.results):
         check_sizes("An array's sizes", *shape, math.prod(shape), most=_MOST_FLOATS)
-    given = [(tuple(array.shape), array.dtype) for array in arrays]
-    if given != [(tuple(shape), np.float32) for shape in kernel.operands]:
-        raise TypeError(f"{type(kernel).__name__} takes float32 arrays of shapes {kernel.operands}, not {given}")
+    if (given := [shape_of(array) for array in arrays]) != list(kernel.operands):
+        raise TypeError(
+            f"{type(kernel).__name__} takes arrays, float32 unless named, of {kernel.operands}, not {given}"
+        )
     if not any(math.prod(shape) for shape in kernel.results):
-        return [jnp.zeros(shape, np.float32) for shape in kernel.results]
+        return [jnp.zeros(tuple(shape), dtype_of(shape)) for shape in kernel.results]
     return list(_launcher.get()(kernel, *arrays))
 
 
@@ -50,7 +50,7 @@ def call_through_xla(kernel: Kernel, *arrays: Any) -> Sequence[jax.Array]:
         name = runtime.register(kernel)
     # Scratch is a result, so that XLA plans its memory along with the rest.
     shapes = [*kernel.results, *([runtime.scratch_shape(kernel)] if kernel.scratch else [])]
-    types = [jax.ShapeDtypeStruct(shape, np.float32) for shape in shapes]
+    types = [jax.ShapeDtypeStruct(tuple(shape), dtype_of(shape)) for shape in shapes]
     return jax.ffi.ffi_call(name, types, vmap_method="sequential")(*arrays)[: len(kernel.results)]
 
 

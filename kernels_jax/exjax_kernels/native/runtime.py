@@ -194,7 +194,10 @@ def _execute(frame: Int, plan: Int) -> None:
 def _ask_for_huge_pages(buffer: Int) -> None:
     """XLA takes large buffers fresh from the system in every call, and each small page would cost a fault."""
     start, rank, dims = (read(buffer + ffi.offset("Buffer", field)) for field in ("data", "rank", "dims"))
-    size = fold(0, rank, lambda axis, size: size * read(dims + axis * WORD), 4)
+    dtype, itemsize = read_int32(buffer + ffi.offset("Buffer", "dtype")), Int.of(4)
+    for name in ("S8", "U8", "S16", "U16", "F16", "BF16"):
+        itemsize = where(dtype.equals(ffi.constant(f"DataType_{name}")), 1 if "8" in name else 2, itemsize)
+    size = fold(0, rank, lambda axis, size: size * read(dims + axis * WORD), itemsize)
     with when(size >= _HUGE_BYTES):
         first = (start + mmap.PAGESIZE - 1) // mmap.PAGESIZE * mmap.PAGESIZE
         call(libc("madvise"), first, (start + size - first) // mmap.PAGESIZE * mmap.PAGESIZE, mmap.MADV_HUGEPAGE)
