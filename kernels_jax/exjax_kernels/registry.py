@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import difflib
 import enum
+import importlib
 import inspect
 import itertools
+import pkgutil
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -120,24 +122,23 @@ class Kernel:
         )
 
 
+Table = dict[str, dict[KernelKey, list[Kernel]]]
+
+
 class Registry:
     """Kernels by op name. They come before those of `parent`, and hide none of them."""
 
     def __init__(self, parent: Registry | None = None) -> None:
         self.parent = parent
-        self._kernels: dict[str, dict[KernelKey, list[Kernel]]] = {}
+        self._table: Table = {}
+
+    @cached_property
+    def _kernels(self) -> Table:
+        return self._table
 
     def register_kernels(self, kernels: Iterable[Kernel]) -> None:
         """Register all of `kernels`, or none of them."""
-        batch: dict[tuple[str, KernelKey, str], Kernel] = {}
-        for kernel in kernels:
-            identity = kernel.name, kernel.key, kernel.variant
-            peers = self._kernels.get(kernel.name, {}).get(kernel.key, [])
-            if identity in batch or any(peer.variant == kernel.variant for peer in peers):
-                raise RegistryError(f"the kernel {kernel} is registered twice; give it another key or variant")
-            batch[identity] = kernel
-        for kernel in batch.values():
-            self._kernels.setdefault(kernel.name, {}).setdefault(kernel.key, []).append(kernel)
+        _add(self._kernels, kernels)
 
     def register(
         self, *names: str | OpName, key: Sequence[TensorMeta] = (), keys: Iterable[KernelKey] = (), **options: Any
@@ -154,7 +155,7 @@ class Registry:
     def over(self, parent: Registry) -> Registry:
         """These kernels, backed by those of `parent`."""
         layered = Registry(self.parent.over(parent) if self.parent else parent)
-        layered._kernels = {name: {k: list(v) for k, v in keyed.items()} for name, keyed in self._kernels.items()}
+        layered._table = {name: {k: list(v) for k, v in keyed.items()} for name, keyed in self._kernels.items()}
         return layered
 
     def names(self) -> set[str]:
@@ -189,7 +190,30 @@ class Registry:
         raise RegistryError(f"no kernel is named {name}" + (f"; near names are {', '.join(near)}" if near else ""))
 
 
-default_registry = Registry()
+def _add(table: Table, kernels: Iterable[Kernel]) -> None:
+    batch: dict[tuple[str, KernelKey, str], Kernel] = {}
+    for kernel in kernels:
+        identity = kernel.name, kernel.key, kernel.variant
+        peers = table.get(kernel.name, {}).get(kernel.key, [])
+        if identity in batch or any(peer.variant == kernel.variant for peer in peers):
+            raise RegistryError(f"the kernel {kernel} is registered twice; give it another key or variant")
+        batch[identity] = kernel
+    for kernel in batch.values():
+        table.setdefault(kernel.name, {}).setdefault(kernel.key, []).append(kernel)
+
+
+class _DefaultRegistry(Registry):
+    """Imports our kernels when it is first used, which a start from the cache never does."""
+
+    @cached_property
+    def _kernels(self) -> Table:
+        for name in ("exjax_kernels.xla", "exjax_kernels.native.bindings"):
+            for family in pkgutil.walk_packages(importlib.import_module(name).__path__, f"{name}."):
+                importlib.import_module(family.name)
+        return self._table
+
+
+default_registry: Registry = _DefaultRegistry()
 
 
 class _Ours(Kernel):
@@ -206,9 +230,8 @@ def kernel(*names: str, keys: Iterable[KernelKey] = (), **options: Any) -> Calla
     pairs = list(itertools.product(names, list(keys) or [FALLBACK]))
 
     def decorate(fn: Function) -> Function:
-        default_registry.register_kernels(
-            _Ours(name, fn, key, **{"host": op_def(name).has(Trait.HOST), **options}) for name, key in pairs
-        )
+        ours = (_Ours(name, fn, key, **{"host": op_def(name).has(Trait.HOST), **options}) for name, key in pairs)
+        _add(default_registry._table, ours)
         return fn
 
     return decorate

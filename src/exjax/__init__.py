@@ -1,60 +1,63 @@
 """Run programs exported from PyTorch on JAX."""
 
 import importlib
+from typing import TYPE_CHECKING
 
-from exjax import ir, kernels, testing
-from exjax.diagnostics.comparison import compare
-from exjax.flax import from_flax, to_flax
-from exjax.frontends.files import load
-from exjax.frontends.pt2.live import from_torch
-from exjax.interop.stablehlo import to_stablehlo
-from exjax.interop.state_dict import to_state_dict
-from exjax.runtime.compiled import CompiledProgram, compile
-from exjax.runtime.pure import to_jax
-from exjax.runtime.quantizing import quantize
-from exjax.saving.file import save
-from exjax_ir.errors import (
-    ExecutionError,
-    ExjaxError,
-    FormatError,
-    InputError,
-    PassError,
-    RegistryError,
-    SpecViolationError,
-    UnsupportedError,
-)
-from exjax_ir.program import Program
+from exjax_ir.errors import ExecutionError as ExecutionError
+from exjax_ir.errors import ExjaxError as ExjaxError
+from exjax_ir.errors import FormatError as FormatError
+from exjax_ir.errors import InputError as InputError
+from exjax_ir.errors import PassError as PassError
+from exjax_ir.errors import RegistryError as RegistryError
+from exjax_ir.errors import SpecViolationError as SpecViolationError
+from exjax_ir.errors import UnsupportedError as UnsupportedError
 
-__all__ = [
-    "CompiledProgram",
-    "ExecutionError",
-    "ExjaxError",
-    "FormatError",
-    "InputError",
-    "PassError",
-    "Program",
-    "RegistryError",
-    "SpecViolationError",
-    "UnsupportedError",
-    "compare",
-    "compile",
-    "from_flax",
-    "from_torch",
-    "ir",
-    "kernels",
-    "load",
-    "quantize",
-    "save",
-    "testing",
-    "to_flax",
-    "to_jax",
-    "to_stablehlo",
-    "to_state_dict",
-]
+if TYPE_CHECKING:
+    from exjax import ir as ir
+    from exjax import kernels as kernels
+    from exjax import testing as testing
+    from exjax.diagnostics.comparison import compare as compare
+    from exjax.flax import from_flax as from_flax
+    from exjax.flax import to_flax as to_flax
+    from exjax.frontends.files import load as load
+    from exjax.frontends.pt2.live import from_torch as from_torch
+    from exjax.interop.stablehlo import to_stablehlo as to_stablehlo
+    from exjax.interop.state_dict import to_state_dict as to_state_dict
+    from exjax.runtime.compiled import CompiledProgram as CompiledProgram
+    from exjax.runtime.compiled import compile as compile
+    from exjax.runtime.pure import to_jax as to_jax
+    from exjax.runtime.quantizing import quantize as quantize
+    from exjax.saving.file import save as save
+    from exjax_ir.program import Program as Program
+
+# A name's module is imported when the name is first used.
+_HOMES = {
+    "CompiledProgram": "exjax.runtime.compiled",
+    "Program": "exjax_ir.program",
+    "compare": "exjax.diagnostics.comparison",
+    "compile": "exjax.runtime.compiled",
+    "from_flax": "exjax.flax",
+    "from_torch": "exjax.frontends.pt2.live",
+    "load": "exjax.frontends.files",
+    "quantize": "exjax.runtime.quantizing",
+    "save": "exjax.saving.file",
+    "to_flax": "exjax.flax",
+    "to_jax": "exjax.runtime.pure",
+    "to_stablehlo": "exjax.interop.stablehlo",
+    "to_state_dict": "exjax.interop.state_dict",
+}
+_MODULES = ("ir", "kernels", "testing")
+_ERRORS = [name for name in dir() if name.endswith("Error")]
+__all__ = sorted([*_HOMES, *_MODULES, *_ERRORS])
 
 
 def __getattr__(name: str) -> object:
-    """`exjax.executorch` imports torch, so it is loaded only when it is asked for."""
-    if name != "executorch":
+    if name in (*_MODULES, "executorch", "flax"):
+        return importlib.import_module(f"exjax.{name}")
+    if name not in _HOMES:
         raise AttributeError(f"module 'exjax' has no attribute {name!r}")
-    return importlib.import_module("exjax.executorch")
+    return globals().setdefault(name, getattr(importlib.import_module(_HOMES[name]), name))
+
+
+def __dir__() -> list[str]:
+    return __all__
