@@ -67,29 +67,41 @@ def environment(name, caches, baseline):
     return variables
 
 
+def start_worker(name, case, python, variables, log):
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": log, "text": True, "bufsize": 1}
+    return subprocess.Popen([python, "-m", "benchmarks.worker", name, *case.argv], env=variables, **pipes)
+
+
+def time_workers(case, workers, rounds):
+    """The figures of workers that are ready, by engine. This ends them."""
+    results, times = {}, {name: [] for name in workers}
+    for _ in tqdm(range(rounds), f"{case.name}: timing", leave=False, disable=None):
+        for name, worker in workers.items():
+            time.sleep(SETTLE_SECONDS)
+            print(file=worker.stdin)
+            times[name] += json.loads(worker.stdout.readline())["times"]
+    for name, worker in workers.items():
+        end = json.loads(worker.communicate()[0])
+        calls = models.NEW_TOKENS if case.name == models.DECODER else 1
+        results[name] = {**end, "ms": 1000 * statistics.median(times[name]) / calls}
+        if not end["right"]:
+            results[name] = {"skipped": f"its result is wrong: {end['closeness']}"}
+    return results
+
+
 def measure(case, interpreters, args, log):
     """Results by engine: its figures, or why it has none."""
     results, workers = {}, {}
     with tempfile.TemporaryDirectory() as caches:
         for name in tqdm(interpreters, f"{case.name}: starting", leave=False, disable=None):
-            start, command = time.time(), [interpreters[name], "-m", "benchmarks.worker", name, *case.argv]
-            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": log, "text": True, "bufsize": 1}
-            worker = subprocess.Popen(command, env=environment(name, caches, args.baseline), **pipes)
+            start = time.time()
+            worker = start_worker(name, case, interpreters[name], environment(name, caches, args.baseline), log)
             if reply := worker.stdout.readline():
-                workers[name], results[name] = worker, {"first": json.loads(reply)["ready"] - start, "times": []}
+                workers[name], results[name] = worker, {"first": json.loads(reply)["ready"] - start}
             else:
                 results[name] = {"skipped": f"it failed to start; see {log.name}"}
-        for _ in tqdm(range(args.rounds), f"{case.name}: timing", leave=False, disable=None):
-            for name, worker in workers.items():
-                time.sleep(SETTLE_SECONDS)
-                print(file=worker.stdin)
-                results[name]["times"] += json.loads(worker.stdout.readline())["times"]
-        for name, worker in workers.items():
-            end = json.loads(worker.communicate()[0])
-            calls = models.NEW_TOKENS if case.name == models.DECODER else 1
-            results[name] |= {**end, "ms": 1000 * statistics.median(results[name].pop("times")) / calls}
-            if not end["right"]:
-                results[name] = {"skipped": f"its result is wrong: {end['closeness']}"}
+        for name, result in time_workers(case, workers, args.rounds).items():
+            results[name] = result if "skipped" in result else results[name] | result
     return results
 
 

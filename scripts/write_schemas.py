@@ -23,7 +23,7 @@ def lines():
     for qualified in {*torch._C._dispatch_get_all_op_names(), "aten::sym_size.int", "aten::sym_numel"}:
         namespace, _, rest = qualified.partition("::")
         name, _, overload = rest.partition(".")
-        if namespace in NAMESPACES and not name.startswith(("_foreach", "_fused", "_test", "_nested")):
+        if namespace in NAMESPACES and not name.startswith(("_test", "_nested")):
             op = getattr(getattr(getattr(torch.ops, namespace), name), overload or "default")
             tags = " ".join(sorted({TAGS[tag.name] for tag in op.tags if tag.name in TAGS}))
             yield f"{op._schema}  # {tags}" if tags else str(op._schema)

@@ -166,7 +166,8 @@ MEMBERS = {
     ),
     Trait.AUTOCAST: (
         f"{_CONVOLUTIONS} conv_tbc {_PRODUCTS} mv addmv addr addbmm baddbmm einsum tensordot linalg_vecdot "
-        f"linalg_multi_dot prelu _native_multi_head_attention {_RECURRENT}"
+        f"linalg_multi_dot chain_matmul prelu _native_multi_head_attention _transformer_encoder_layer_fwd "
+        f"{_RECURRENT} _thnn_fused_lstm_cell _thnn_fused_gru_cell _cudnn_rnn _scaled_dot_product_flash_attention"
     ),
     Trait.MAY_COPY: _MAY_COPY,
     Trait.KEEPS_ORDER: (

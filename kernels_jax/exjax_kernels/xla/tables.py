@@ -8,8 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from exjax_kernels.dtypes import cast, is_inexact, promoting
+from exjax_kernels.dtypes import canonical, cast, is_inexact, promoting
 from exjax_kernels.registry import kernel
+from exjax_kernels.settings import standard_settings
 
 Formula = Callable[..., Array]
 
@@ -37,16 +38,23 @@ def register_binary(table: Mapping[str, Formula], floating: bool = False) -> Non
 
 
 def precisely(formula: Formula) -> Formula:
-    """`formula` in float64, if x64 is on: for those that lose many digits in float32."""
-    return lambda *operands: cast(
-        formula(*(cast(x, jnp.promote_types(x.dtype, np.float64)) for x in operands)), operands[0].dtype
-    )
+    """`formula` in float64, if x64 is on: for those that lose many digits in float32. A TPU has no such type."""
+
+    def wide(*operands: Array) -> Array:
+        return cast(formula(*(cast(x, jnp.promote_types(x.dtype, np.float64)) for x in operands)), operands[0].dtype)
+
+    def precise(*operands: Array) -> Array:
+        if jnp.finfo(operands[0].dtype).bits == jnp.finfo(canonical(np.float64)).bits:
+            return formula(*operands)
+        return jax.lax.platform_dependent(*operands, tpu=formula, default=wide)
+
+    return precise
 
 
 def with_derivative(formula: Formula, derivative: Callable[[Array, Array], Any]) -> Formula:
     """`formula`, whose slope is `derivative(x, result)`: for the points where JAX's is not PyTorch's."""
     differentiable = jax.custom_jvp(lambda x: formula(x))
-    differentiable.defjvps(lambda tangent, result, x: tangent * derivative(x, result))
+    differentiable.defjvps(standard_settings()(lambda tangent, result, x: tangent * derivative(x, result)))
     return lambda x: differentiable(x) if is_inexact(x.dtype) else formula(x)
 
 

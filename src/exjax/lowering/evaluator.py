@@ -23,6 +23,7 @@ from exjax_kernels.call import call_kernel
 from exjax_kernels.context import Context
 from exjax_kernels.dtypes import canonical, cast
 from exjax_kernels.registry import Kernel, is_ours
+from exjax_kernels.settings import standard_settings
 
 
 @dataclass
@@ -43,7 +44,7 @@ class Evaluator:
         if node.op == DELEGATE:
             return self.run(node.args["graph"], *map_values(env.__getitem__, node.args["operands"]))
         try:
-            with jax.named_scope(node.name):
+            with jax.named_scope(node.name), standard_settings():
                 kernel = self.target.kernel(node)
                 results, order = self.call(node, kernel, env)
                 if len(results) != len(node.types):

@@ -17,6 +17,7 @@ from exjax_ir.shape.sizes import Size, substitute, symbols_of
 from exjax_ir.types import NONE, ScalarType, TensorType, Type
 from exjax_kernels.context import Context, Effects
 from exjax_kernels.registry import Ability
+from exjax_kernels.settings import standard_settings
 
 _CACHED = 4096
 _dtypes: dict[tuple[str, str], list[np.dtype | None]] = {}
@@ -90,7 +91,7 @@ def _infer(op: str, described: tuple[tuple[str, Any], ...], _text: str) -> Seque
         types.extend(map(_type_of, results))
 
     try:
-        with jax.enable_x64(True):
+        with jax.enable_x64(True), standard_settings():
             jax.eval_shape(trace, jax.ShapeDtypeStruct((2,), "uint32"))
     except Exception as error:
         operands = ", ".join(str(value.type) for value in node.inputs)

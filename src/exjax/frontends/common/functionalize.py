@@ -24,6 +24,8 @@ _WRITES_STATISTICS = {
     "aten.batch_norm.default": "training",
     "aten.native_batch_norm.default": "training",
     "aten._batch_norm_impl_index.default": "training",
+    "aten.cudnn_batch_norm.default": "training",
+    "aten.miopen_batch_norm.default": "training",
     "aten.instance_norm.default": "use_input_stats",
 }
 _READS_STRIDES = ("aten.sym_stride.int", "aten.sym_is_contiguous.default", "aten.sym_storage_offset.default")
@@ -181,7 +183,8 @@ class Functionalizer:
 
     def _update_statistics(self, args: Mapping[str, Any], per_instance: bool) -> None:
         statistics = [args["running_mean"], args["running_var"]]
-        inputs = {key: args[key] for key in ("input", "running_mean", "running_var", "momentum")}
+        inputs = {key: args[key] for key in ("input", "running_mean", "running_var")}
+        inputs["momentum"] = args.get("momentum", args.get("exponential_average_factor"))
         results = [(variable.value.type, None) for variable in statistics]
         updated = self._add("exjax.running_statistics", {**inputs, "per_instance": per_instance}, results, "")
         for variable, new in zip(statistics, updated):

@@ -1,10 +1,33 @@
 """Which dtype autocast gives an op's operands, as told by the recorded dtype of its result."""
 
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import jax.numpy as jnp
 import numpy as np
 
 from exjax_ir.op_def import op_def
 from exjax_ir.traits import Trait
 from exjax_ir.types import TensorType, Type
+
+
+class Autocast(NamedTuple):
+    """PyTorch keeps a switch and a dtype for each type of device. A region sets those of one type alone."""
+
+    enabled: frozenset[str]
+    dtypes: Mapping[str, np.dtype]
+
+    def within(self, device: str, dtype: np.dtype | None, enabled: bool) -> Autocast:
+        devices = self.enabled | {device} if enabled else self.enabled - {device}
+        return Autocast(devices, self.dtypes if dtype is None else {**self.dtypes, device: dtype})
+
+    def dtype_on(self, device: str) -> np.dtype:
+        return self.dtypes.get(device, np.dtype(np.float16))
+
+
+OFF = Autocast(frozenset(), dict.fromkeys(["cpu", "hpu", "xla", "maia"], np.dtype(jnp.bfloat16)))
 
 
 def autocast_dtype(op: str, result: Type, lower: np.dtype) -> np.dtype | None:

@@ -11,7 +11,7 @@ import numpy as np
 from exjax.frontends.common.functionalize import Functionalizer, Result, Variable
 from exjax.frontends.common.operators import operator_named
 from exjax.frontends.pt2 import serde
-from exjax.frontends.pt2.autocast import autocast_dtype
+from exjax.frontends.pt2.autocast import OFF, Autocast, autocast_dtype
 from exjax.frontends.pt2.serde import Json
 from exjax_ir.errors import ExjaxError, FormatError, UnsupportedError
 from exjax_ir.graph import Graph
@@ -23,9 +23,9 @@ from exjax_ir.types import TensorType
 
 
 class GraphImporter:
-    """Imports one JSON graph through `tensors`. `autocast` is the dtype of the autocast region around it, if any."""
+    """Imports one JSON graph through `tensors`. `autocast` is what the regions around it have set."""
 
-    def __init__(self, graph: Json, tensors: Functionalizer, depth: int = 0, autocast: np.dtype | None = None) -> None:
+    def __init__(self, graph: Json, tensors: Functionalizer, depth: int = 0, autocast: Autocast = OFF) -> None:
         if depth > MAX_GRAPH_NESTING:
             raise FormatError(f"its graphs nest more than {MAX_GRAPH_NESTING} deep")
         self.graph, self.depth, self.autocast = graph, depth, autocast
@@ -63,16 +63,15 @@ class GraphImporter:
         if op == "higher_order.wrap_with_set_grad_enabled":
             variables = self._inline_grad_mode(inputs)
         elif op == "higher_order.wrap_with_autocast":
-            _, dtype, enabled, _ = map(self._decode, inputs[:4])
-            variables = self._inline(inputs[4], inputs[5:], (dtype or serde.DTYPES[13]) if enabled else None)
+            variables = self._inline(inputs[4], inputs[5:], self.autocast.within(*map(self._decode, inputs[:3])))
         else:
             args = dict(zip(_argument_names(op, node["inputs"]), map(self._argument, inputs)))
             if not results and op_def(op).is_custom and any(isinstance(arg, Variable) for arg in args.values()):
                 raise UnsupportedError("a custom op must return its results, not write them into its arguments")
             if op_def(op).has(Trait.UNIQUE):
                 _check_unique(args, results)
-            if self.autocast is not None and results:
-                args = self._autocast(op, args, results[0][0])
+            if self.autocast.enabled and results:
+                args = self._autocast(op, args, results[0][0], serde.device(self.graph, outputs[0][0]))
             # Autocast casts results too, and tracing does not record eager PyTorch's dtype for every mixed op.
             cast = not op_def(op).has(Trait.COPY) and _mixes_floats(args, results)
             variables = self.tensors.call(op, args, results, outputs[0][0] if len(outputs) == 1 else "", cast)
@@ -90,7 +89,7 @@ class GraphImporter:
             raise UnsupportedError("a branch or a loop body writes to its input; clone that input first")
         return inner.builder.get_graph(outputs)
 
-    def _inline(self, graph: Json, operands: list[Json], autocast: np.dtype | None) -> list[Any]:
+    def _inline(self, graph: Json, operands: list[Json], autocast: Autocast) -> list[Any]:
         inner = GraphImporter(graph["as_graph"]["graph"], self.tensors, self.depth + 1, autocast)
         return inner.run([self._decode(operand) for operand in serde.flatten(operands)])
 
@@ -113,10 +112,9 @@ class GraphImporter:
             0
         ]
 
-    def _autocast(self, op: str, args: dict[str, Any], result: Any) -> dict[str, Any]:
+    def _autocast(self, op: str, args: dict[str, Any], result: Any, device: str) -> dict[str, Any]:
         """The export records no casts inside an autocast region, so they are put back."""
-        assert self.autocast is not None
-        dtype = autocast_dtype(op, result, self.autocast)
+        dtype = autocast_dtype(op, result, self.autocast.dtype_on(device)) if device in self.autocast.enabled else None
 
         def cast(argument: Any) -> Any:
             if isinstance(argument, tuple):

@@ -37,6 +37,7 @@ _DTYPE_NAMES = {
     30: jnp.float8_e5m2,
     31: jnp.float8_e4m3fnuz,
     32: jnp.float8_e5m2fnuz,
+    33: jnp.float8_e8m0fnu,
     34: "uint32",
     35: "uint64",
 }
@@ -123,6 +124,11 @@ def declared(graph: Json, argument: Json) -> tuple[str, Type, Strides | None]:
         raise FormatError(f"{name!r} is {type}: a size is negative, or it is past the limit of 1 TiB")
     offset = meta["storage_offset"].get("as_int")
     return name, type, Strides(tuple(map(_example, meta["sizes"])), tuple(map(_example, meta["strides"])), offset)
+
+
+def device(graph: Json, name: str) -> str:
+    """The type of the device that a tensor was on; empty for any other value."""
+    return graph["tensor_values"][name]["device"]["type"] if name in graph["tensor_values"] else ""
 
 
 def _size(size: Json) -> Size:
