@@ -90,6 +90,26 @@ def write_onnx(case, path):
     torch.onnx.export(case.module, case.tensors, path, dynamo=True, external_data=False, verbose=False)
 
 
+def export_for_any_text(case):
+    import torch
+
+    sizes = {0: torch.export.Dim("batch", max=64), 1: torch.export.Dim("length", max=512)}
+    example = tuple(map(torch.from_numpy, models.inputs(case.name, batch=2)))
+    return torch.export.export(case.module, example, dynamic_shapes=[sizes] * len(example))
+
+
+def write_dynamic_pt2(case, path):
+    import torch
+
+    torch.export.save(export_for_any_text(case), path)
+
+
+def write_dynamic_onnx(case, path):
+    import torch
+
+    torch.onnx.export(export_for_any_text(case), f=path, dynamo=True, external_data=False, verbose=False)
+
+
 def write_int8_exjax(case, path):
     import exjax
 
@@ -124,6 +144,8 @@ WRITERS = {
     ".pt2": write_pt2,
     ".pte": write_pte,
     ".onnx": write_onnx,
+    ".dynamic.pt2": write_dynamic_pt2,
+    ".dynamic.onnx": write_dynamic_onnx,
     ".int8.exjax": write_int8_exjax,
     ".int8.onnx": write_int8_onnx,
 }
