@@ -119,8 +119,40 @@ class Graph:
             for graph in node.subgraphs:
                 yield from graph.walk()
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Flat, with values by number: following each to its node would recurse as deep as the graph is long."""
+        values = (*self.inputs, *(value for node in self.nodes for value in node.outputs))
+        numbers = {value: _Number(number) for number, value in enumerate(values)}
+        nodes = [
+            (n.name, n.op, map_args(numbers.__getitem__, n.args), n.types, n.source, n.edge, n.custom)
+            for n in self.nodes
+        ]
+        return _unflatten, (
+            [(v.name, v.type) for v in self.inputs],
+            nodes,
+            map_values(numbers.__getitem__, self.outputs),
+        )
+
     def __repr__(self) -> str:
         return f"<graph of {len(self.nodes)} nodes>"
+
+
+class _Number(int):
+    """Stands for a value in a pickled graph."""
+
+
+def _unflatten(inputs: list[tuple[str, Type]], flat_nodes: list[tuple[Any, ...]], outputs: tuple[Any, ...]) -> Graph:
+    values, nodes = [Value(*item) for item in inputs], []
+
+    def linked(item: Any) -> Any:
+        if isinstance(item, tuple):
+            return tuple(map(linked, item))
+        return values[item] if isinstance(item, _Number) else item
+
+    for name, op, args, *rest in flat_nodes:
+        nodes.append(Node(name, op, {key: linked(item) for key, item in args.items()}, *rest))
+        values += nodes[-1].outputs
+    return Graph(tuple(values[: len(inputs)]), tuple(nodes), linked(outputs))
 
 
 def values_in(argument: Argument) -> list[Value]:

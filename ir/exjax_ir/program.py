@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import difflib
 import enum
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -17,6 +17,7 @@ from exjax_ir.printer import format_graph
 from exjax_ir.shape.sizes import Expr
 from exjax_ir.view.page import render
 
+DEFAULT_METHOD = "forward"
 # The name of the random key in a program's state.
 RANDOM_KEY = "_rng_key"
 
@@ -28,6 +29,9 @@ class InputKind(enum.Enum):
     BUFFER = "buffer"
 
 
+SHARED_KINDS = (InputKind.PARAMETER, InputKind.BUFFER)
+
+
 class OutputKind(enum.Enum):
     USER_OUTPUT = "user_output"
     BUFFER_MUTATION = "buffer_mutation"
@@ -36,12 +40,16 @@ class OutputKind(enum.Enum):
 
 @dataclass(frozen=True)
 class InputSpec:
-    """`name` is PyTorch's. `aliases` are the other names of a tied weight; `persistent` ones are in a state_dict."""
+    """`name` is PyTorch's. `aliases` are the other names of a tied weight; `persistent` ones are in a state_dict.
+
+    `trainable` is a parameter's `requires_grad`.
+    """
 
     kind: InputKind
     name: str
     aliases: tuple[str, ...] = ()
     persistent: bool = True
+    trainable: bool = True
 
 
 @dataclass(frozen=True)
@@ -98,13 +106,35 @@ class ShapeConstraints:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Program:
-    """`weights` holds every input that is not the user's, by its spec's name, with its axes in its dim order."""
+    """`weights` holds every input that is not the user's, by its spec's name, with its axes in its dim order.
+
+    A program is the method `name` of a model, and `methods` holds the others, which have none of their own. They all
+    share each parameter and buffer of one name. `attachments` are texts that travel with the model, as a tokenizer.
+    """
 
     graph: Graph
     graph_signature: GraphSignature
     weights: Mapping[str, np.ndarray]
     call: CallSpec
     constraints: ShapeConstraints = field(default_factory=ShapeConstraints)
+    name: str = DEFAULT_METHOD
+    methods: Mapping[str, Program] = field(default_factory=dict)
+    attachments: Mapping[str, str] = field(default_factory=dict)
+
+    def method(self, name: str) -> Program:
+        """The same model, entered by another of its methods."""
+        if name == self.name:
+            return self
+        if not isinstance(name, str) or name not in self.methods:
+            raise InputError(f"there is no method {name!r}; the program has {', '.join([self.name, *self.methods])}")
+        others = {self.name: replace(self, methods={}, attachments={}), **self.methods}
+        return replace(others.pop(name), methods=others, attachments=self.attachments)
+
+    @property
+    def written_buffers(self) -> list[str]:
+        """The names of the buffers that any method writes: the model's state."""
+        methods = (self, *self.methods.values())
+        return list(dict.fromkeys(name for m in methods for name in m.mutated(OutputKind.BUFFER_MUTATION)))
 
     def inputs(self, *kinds: InputKind) -> dict[str, Value]:
         """The graph's inputs of these kinds, by name."""
@@ -131,7 +161,13 @@ class Program:
         """
         if not isinstance(weights, Mapping):
             raise InputError(f"with_weights takes a dict of arrays by name, not {type(weights).__name__}")
-        pairs = zip(self.graph_signature.input_specs, self.graph.inputs)
+        # A constant's name holds within its own method, and here this method's comes last.
+        pairs = [
+            (spec, value)
+            for method in (*self.methods.values(), self)
+            for spec, value in zip(method.graph_signature.input_specs, method.graph.inputs)
+            if method is self or spec.kind in SHARED_KINDS
+        ]
         held = {n: (s.name, v) for s, v in pairs if s.kind is not InputKind.USER_INPUT for n in (s.name, *s.aliases)}
         inputs = self.mutated(OutputKind.USER_INPUT_MUTATION)
         others = {RANDOM_KEY, *inputs, *(f"{name} (input)" for name in inputs)}
@@ -145,7 +181,12 @@ class Program:
             elif name not in others:
                 near = difflib.get_close_matches(str(name), held)
                 raise InputError(f"there is no weight {name!r}" + f"; near names are {', '.join(near)}" * bool(near))
-        return replace(self, weights={**self.weights, **new})
+
+        def updated(method: Program) -> Program:
+            names = method.weights if method.name == self.name else method.inputs(*SHARED_KINDS)
+            return replace(method, weights={**method.weights, **{name: new[name] for name in new if name in names}})
+
+        return map_methods(updated, self)
 
     def __str__(self) -> str:
         notes = [spec.kind.value for spec in self.graph_signature.input_specs]
@@ -156,4 +197,15 @@ class Program:
 
     def __repr__(self) -> str:
         inputs = ", ".join(f"{name!r}: {value.type}" for name, value in self.user_inputs.items())
-        return f"<Program({inputs}) of {sum(1 for _ in self.graph.walk())} nodes>"
+        others = f", with the methods {', '.join(map(repr, self.methods))}" * bool(self.methods)
+        return f"<Program({inputs}) of {sum(1 for _ in self.graph.walk())} nodes{others}>"
+
+
+def map_methods(change: Callable[[Program], Program], program: Program) -> Program:
+    """`change` made to every method. Each one that it is given knows the others, as they were."""
+    first, *others = (change(program.method(name)) for name in (program.name, *program.methods))
+    return with_methods(first, others)
+
+
+def with_methods(program: Program, others: Iterable[Program]) -> Program:
+    return replace(program, methods={other.name: replace(other, methods={}, attachments={}) for other in others})

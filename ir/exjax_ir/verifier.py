@@ -10,7 +10,7 @@ from exjax_ir.graph import DELEGATE, Graph, Node, Value, values_in
 from exjax_ir.limits import MAX_GRAPH_NESTING, MAX_RANK, MAX_TENSOR_BYTES, MAX_TREE_NESTING
 from exjax_ir.op_def import check_not_misspelled, find_schema
 from exjax_ir.printer import format_node
-from exjax_ir.program import InputKind, OutputKind, Program, Tree
+from exjax_ir.program import SHARED_KINDS, InputKind, OutputKind, Program, Tree
 from exjax_ir.schema import functional_schema
 from exjax_ir.traits import Trait
 from exjax_ir.types import ScalarType, TensorType, Type
@@ -22,6 +22,18 @@ MUTATED_KIND = {OutputKind.BUFFER_MUTATION: InputKind.BUFFER, OutputKind.USER_IN
 
 def verify(program: Program) -> None:
     """Values are defined before use, nodes match their schemas, and the signature matches the graph."""
+    _verify_method(program)
+    shared = {name: value.type for name, value in program.inputs(*SHARED_KINDS).items()}
+    for name, method in program.methods.items():
+        if name != method.name or name == program.name or method.methods:
+            raise SpecViolationError(f"the method {name!r} must have that name alone, and no methods of its own")
+        _verify_method(method)
+        for weight, value in method.inputs(*SHARED_KINDS).items():
+            if shared.setdefault(weight, value.type) != value.type:
+                raise SpecViolationError(f"{weight!r} is {value.type} in {name!r}, and {shared[weight]} elsewhere")
+
+
+def _verify_method(program: Program) -> None:
     graph, signature = program.graph, program.graph_signature
     _verify_graph(graph)
     if (len(signature.input_specs), len(signature.output_specs)) != (len(graph.inputs), len(graph.outputs)):

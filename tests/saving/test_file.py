@@ -56,7 +56,7 @@ def test_safetensors_reads_it(tmp_path):
     b.output([b.placeholder(name, np.ones(3, DTYPES[dtype]), InputKind.BUFFER) for name, dtype in names.items()])
     exjax.save(b.get_program(), tmp_path / "all.exjax")
     with safetensors.safe_open(tmp_path / "all.exjax", "pt") as file:
-        assert file.metadata()["format_version"] == "1"
+        assert file.metadata()["format_version"] == "2"
         assert len(file.keys()) == len(names)
         for name in DTYPES.keys() - {"complex128", "int4", "uint4"}:
             tensor = file.get_tensor(name)
@@ -121,7 +121,7 @@ DEEP_SIZE = nested(101, lambda size: {"call": ["+", size, 1]}, {"symbol": "n"})
 DEEP_TREE = nested(65, lambda tree: {"kind": "list", "children": [tree], "keys": [], "type_name": ""}, None)
 DEEP_GRAPH = nested(33, in_a_branch, {"inputs": [], "nodes": [], "outputs": []})
 DAMAGE = {
-    "format version is 2.*upgrade exjax": lambda h, p: (h["__metadata__"].update(format_version="2"), p.clear()),
+    "format version is 3.*upgrade exjax": lambda h, p: (h["__metadata__"].update(format_version="3"), p.clear()),
     "bare safetensors": lambda h, p: h["__metadata__"].pop("format"),
     "'w' is missing": lambda h, p: h.pop("w"),
     r"'w' is I32\[3\]": lambda h, p: h["w"].update(dtype="I32"),
@@ -150,3 +150,22 @@ def test_a_truncated_file(path, length):
     path.write_bytes(path.read_bytes()[:length])
     with pytest.raises(exjax.FormatError, match="truncated"):
         exjax.load(path)
+
+
+@pytest.mark.parametrize("suffix", [".exjax", ".pt2"])
+def test_a_damaged_weight_is_noticed_when_it_is_first_read(tmp_path, suffix):
+    path, weight = tmp_path / f"model{suffix}", np.array([1.25, 2.5, 3.75], "float32")
+    if suffix == ".pt2":
+        torch = pytest.importorskip("torch")
+        module = torch.nn.PReLU(3)
+        module.weight.data = torch.from_numpy(weight)
+        torch.export.save(torch.export.export(module, (torch.ones(1, 3),)), path)
+    else:
+        exjax.save(scaling(weight), path)
+    exjax.load(path, verify=True)
+    path.write_bytes(path.read_bytes().replace(weight.tobytes(), (weight + 1).tobytes()))
+    program = exjax.load(path)
+    reads = exjax.compile, exjax.to_jax, lambda p: p.weights, lambda p: exjax.save(p, tmp_path / "copy.exjax")
+    for read in (*reads, lambda _: exjax.load(path, verify=True)):
+        with pytest.raises(exjax.FormatError, match=rf"model\{suffix}: .*weight.* does not match its checksum"):
+            read(program)

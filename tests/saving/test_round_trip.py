@@ -17,7 +17,7 @@ import exjax
 from exjax.ir import InputKind, ProgramBuilder, TensorType, ops
 from exjax.saving.tensors import DTYPES
 from exjax_ir.graph import Node, Source
-from exjax_ir.program import CallSpec, InputKind, InputSpec, OutputSpec, Program, ShapeConstraints, Tree
+from exjax_ir.program import CallSpec, InputSpec, OutputSpec, Program, ShapeConstraints, Tree
 from tests.support import Fn, assert_same, delegate_count
 
 Pair = collections.namedtuple("Pair", "low high")
@@ -53,10 +53,10 @@ def holding(weights):
 def test_the_format_knows_every_field_of_a_program():
     """A new field must be added to the file, and its version raised."""
     fields = {
-        Program: "graph graph_signature weights call constraints",
+        Program: "graph graph_signature weights call constraints name methods attachments",
         Node: "name op args types source edge custom outputs",  # `custom` follows from the op
         Source: "file line code module origin",  # only `compare` reads the origin, from a live module
-        InputSpec: "kind name aliases persistent",
+        InputSpec: "kind name aliases persistent trainable",
         OutputSpec: "kind target",
         TensorType: "dtype shape dim_order packing",  # a packed weight is saved unpacked
         Tree: "kind children keys type_name",

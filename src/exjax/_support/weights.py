@@ -1,62 +1,17 @@
-"""Weights that are mapped from a file, and handing them to a device while holding them only once."""
+"""Handing weights to a device, while holding them only once."""
 
 from __future__ import annotations
 
-import mmap
-import os
-import weakref
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 
+from exjax._support.mapped import file_of
 from exjax._support.memory import require_memory
-from exjax_ir.errors import FormatError
 
 _XLA_ALIGNMENT = 64
-
-
-class MappedFile(mmap.mmap):
-    """A file mapped for reading, which can tell whether it has been written since."""
-
-    path: Path
-    _descriptor: int
-    _stamp: tuple[int, int]
-
-    @classmethod
-    def open(cls, path: Path) -> MappedFile:
-        try:
-            with path.open("rb") as file:
-                mapped = cls(file.fileno(), 0, access=mmap.ACCESS_READ)
-                mapped.path, mapped._descriptor = path, os.dup(file.fileno())
-        except OSError as error:
-            raise FormatError(f"cannot read {path}: {error.strerror}") from error
-        except ValueError as error:
-            raise FormatError(f"{path} is empty; export or download it again") from error
-        weakref.finalize(mapped, os.close, mapped._descriptor)
-        mapped._stamp = mapped._current_stamp()
-        return mapped
-
-    def _current_stamp(self) -> tuple[int, int]:
-        status = os.fstat(self._descriptor)
-        return status.st_size, status.st_mtime_ns
-
-    def check_unchanged(self) -> None:
-        if self._current_stamp() != self._stamp:
-            raise FormatError(f"{self.path} has been overwritten since it was loaded; load it again")
-
-    def release(self) -> None:
-        """Drop the pages read so far from this process's memory; they come back if read again."""
-        if hasattr(mmap, "MADV_DONTNEED"):
-            self.madvise(mmap.MADV_DONTNEED)
-
-
-def _file_of(array: Any) -> MappedFile | None:
-    while isinstance(array, np.ndarray | memoryview):
-        array = array.base if isinstance(array, np.ndarray) else array.obj
-    return array if isinstance(array, MappedFile) else None
 
 
 def owned(weight: Any, dtype: Any = None) -> np.ndarray:
@@ -66,11 +21,11 @@ def owned(weight: Any, dtype: Any = None) -> np.ndarray:
     require_memory(size, f"a weight of the shape {weight.shape}")
     memory = np.empty(size + _XLA_ALIGNMENT, np.uint8)
     copy = memory[-memory.ctypes.data % _XLA_ALIGNMENT :][:size].view(dtype).reshape(weight.shape)
-    file = _file_of(weight)
+    file = file_of(weight)
     if file is None:
         copy[...] = weight
         return copy
-    file.check_unchanged()
+    file.check()
     # Some rows at a time, or a large weight would be in memory twice: as mapped pages and as the copy.
     source, target = np.atleast_1d(weight), np.atleast_1d(copy)
     rows = max(len(source) * 2**24 // max(size, 1), 1)
@@ -83,9 +38,9 @@ def owned(weight: Any, dtype: Any = None) -> np.ndarray:
 def place_computed(compute: Callable[..., Sequence[np.ndarray]], weights: Sequence[Any]) -> list[jax.Array]:
     """What `compute` makes of the weights where they lie, on the device. A result of its own is not copied."""
     arrays = [np.asarray(weight) for weight in weights]
-    files = set(filter(None, map(_file_of, arrays)))
+    files = set(filter(None, map(file_of, arrays)))
     for file in files:
-        file.check_unchanged()
+        file.check()
     require_memory(sum(array.nbytes for array in arrays), "preparing a weight")
     results = compute(*arrays)
     for file in files:

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import numpy as np
 
-from exjax._support.weights import MappedFile
+from exjax._support.mapped import MappedFile, MappedProgram
 from exjax.frontends.pt2.archive import HOW_TO_EXPORT, read_pt2
-from exjax.frontends.pte.container import DEFAULT_METHOD, Container, is_ptd, is_pte, read_ptd
+from exjax.frontends.pte.container import Container, is_ptd, is_pte, read_ptd
 from exjax.frontends.pte.method import import_method
 from exjax.saving.file import read_exjax
 from exjax_ir.errors import ExjaxError, FormatError, InputError
@@ -18,26 +18,34 @@ from exjax_ir.program import Program
 AnyPath = str | PathLike[str]
 
 
-def load(path: AnyPath, *, method: str | None = None, data: AnyPath | Sequence[AnyPath] | None = None) -> Program:
+def load(
+    path: AnyPath, *, method: str | None = None, data: AnyPath | Sequence[AnyPath] | None = None, verify: bool = False
+) -> Program:
     """Read a `.pt2`, `.pte` or `.exjax` file. Its weights stay in the file, mapped, until the program is compiled.
 
-    For a `.pte` file, `method` chooses one of its methods, and `data` names the `.ptd` files that hold its weights.
+    `method` chooses one of the file's methods. `data` names the `.ptd` files that hold a `.pte` file's weights.
+    Checksums are compared when the weights are first read; with `verify=True`, at once.
     """
     if not isinstance(method, str | None):
         raise InputError(f"method= takes a method's name, not {type(method).__name__}")
     file = _open(path)
     with _blaming(file.path):
-        if is_pte(file[:8]):
-            return import_method(Container(np.frombuffer(file, np.uint8), _external(data)), method)
-        if data is not None or method not in (None, DEFAULT_METHOD):
-            raise InputError(
-                "this is not a .pte file, so it has one method and holds its weights; omit method= and data="
-            )
-        if file[8:9] == b"{" and (program := read_exjax(np.frombuffer(file, np.uint8))):
-            return program
-        if file[:2] == b"PK":
-            return read_pt2(file)
+        program = MappedProgram.of(_read(file, method, data))
+    if verify:
+        file.check()
+    return program
+
+
+def _read(file: MappedFile, method: str | None, data: AnyPath | Sequence[AnyPath] | None) -> Program:
+    if is_pte(file[:8]):
+        return import_method(Container(np.frombuffer(file, np.uint8), _external(data)), method)
+    if data is not None:
+        raise InputError("this is not a .pte file, so it holds its weights; omit data=")
+    program = read_exjax(np.frombuffer(file, np.uint8)) if file[8:9] == b"{" else None
+    if program is None and file[:2] != b"PK":
         raise FormatError(_describe_other(file[:64]))
+    program = program or read_pt2(file)
+    return program if method is None else program.method(method)
 
 
 def methods(path: AnyPath) -> list[str]:

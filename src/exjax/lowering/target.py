@@ -25,6 +25,7 @@ class Target:
 
     The weights in `kept` stay as they are, neither folded nor rearranged; for training, all do. With `delegates`, exjax
     owns the `jit`. `variants` holds the choices of tuning: the variant of kernel for a node, by the node's name.
+    Methods that are lowered with one `folded` keep there what they fold, and so share it.
     """
 
     registry: Registry = default_registry
@@ -35,6 +36,7 @@ class Target:
     kept: frozenset[str] = frozenset()
     delegates: bool = True
     variants: Mapping[str, str] = field(default_factory=dict)
+    folded: dict[Any, Any] | None = field(default=None, compare=False, repr=False)
 
     @classmethod
     def of(

@@ -13,8 +13,9 @@ from exjax_ir.types import ScalarType, TensorType, Type
 def verify(program: Program) -> None:
     """Values are defined before use, nodes match their ops' schemas and results, and the signature fits the graph."""
     verifier.verify(program)
-    for node in program.graph.walk():
-        verify_types(node)
+    for method in (program, *program.methods.values()):
+        for node in method.graph.walk():
+            verify_types(node)
 
 
 def verify_types(node: Node) -> None:

@@ -36,14 +36,18 @@ def fold_constants(program: Program, target: Target) -> Program:
 
     compiled: dict[Any, Callable[..., list[Any]]] = {}
     folded: dict[Value, Any] = {}
+    earlier = {} if target.folded is None else target.folded
     # The largest go first: a part's operands and results are in memory together, and least else is at the start.
     parts = sorted(_components(foldable), key=lambda nodes: -_bytes(nodes[-1].outputs))
     for nodes in progress(parts, "Preparing weights"):
         outputs = [value for node in nodes for value in node.outputs if value in needed]
         part, operands = extract(nodes, outputs)
-        # A model repeats its layers, so most parts have been compiled before.
-        run = _in_numpy(part) or compiled.setdefault(_structure(part), _runner(part, target))
-        folded.update(zip(outputs, run(*(weights[value] for value in operands))))
+        structure, arrays = _structure(part), [weights[value] for value in operands]
+        if (key := (structure, *map(id, arrays))) not in earlier:
+            # A model repeats its layers, so most parts have been compiled before.
+            run = _in_numpy(part) or compiled.setdefault(structure, _runner(part, target))
+            earlier[key] = run(*arrays), arrays  # which keep their ids only while they live
+        folded.update(zip(outputs, earlier[key][0]))
 
     # A folded value becomes an input of the same name and type.
     inputs = {value: Value(value.name, value.type) for value in folded}

@@ -3,6 +3,7 @@
 import traceback
 from collections.abc import Callable, Sequence
 
+from exjax._support.process import begin_using_jax
 from exjax.lowering.target import Target
 from exjax.lowering.verifier import verify
 from exjax.passes.canonicalize.dead_code import remove_dead_code
@@ -71,6 +72,7 @@ def check_is_program(program: object) -> None:
 
 def run_passes(program: Program, target: Target, passes: Sequence[Pass] = PIPELINE) -> Program:
     check_is_program(program)
+    begin_using_jax()
     lowered = program
     for apply in passes:
         try:

@@ -13,7 +13,7 @@ from exjax.passes.patterns import Pattern, Var, op
 from exjax_ir.graph import Argument, Graph, Node, Value, map_args, map_values, values_in
 from exjax_ir.graph_builder import GraphBuilder
 from exjax_ir.layout import Layout
-from exjax_ir.program import InputKind, InputSpec, OutputKind, Program
+from exjax_ir.program import InputKind, InputSpec, Program
 from exjax_ir.traits import Trait
 from exjax_ir.types import TensorType
 
@@ -130,9 +130,9 @@ class Rewriter(GraphBuilder):
 
 
 def constant_weights(program: Program) -> dict[Value, Any]:
-    mutated = set(program.mutated(OutputKind.BUFFER_MUTATION))
+    mutated, arrays = set(program.written_buffers), program.weights
     weights = program.inputs(InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
-    return {value: program.weights[name] for name, value in weights.items() if name not in mutated}
+    return {value: arrays[name] for name, value in weights.items() if name not in mutated}
 
 
 def foldable_weights(program: Program, target: Target) -> dict[Value, Any]:

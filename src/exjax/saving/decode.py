@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import numpy as np
@@ -16,6 +17,7 @@ from exjax_ir.graph_builder import GraphBuilder
 from exjax_ir.limits import MAX_EXPRESSION_NESTING
 from exjax_ir.op_def import find_schema
 from exjax_ir.program import (
+    DEFAULT_METHOD,
     CallSpec,
     GraphSignature,
     InputKind,
@@ -25,6 +27,7 @@ from exjax_ir.program import (
     Program,
     ShapeConstraints,
     Tree,
+    with_methods,
 )
 from exjax_ir.shape.sizes import FUNCTIONS, Expr, symbol, symbols_of
 from exjax_ir.types import FixedType, ScalarType, TensorType, Type
@@ -34,15 +37,23 @@ _NONE = type(None)
 
 
 def decode_program(data: Json, tensors: Tensors) -> Program:
+    """What version 1 lacks has its default."""
+    others = [_method(item, tensors) for item in _as(data.get("methods", []), list)]
+    attachments = {name: _as(text, str) for name, text in _as(data.get("attachments", {}), dict).items()}
+    program = with_methods(replace(_method(data, tensors), attachments=attachments), others)
+    if len(program.methods) != len(others):
+        raise _damaged([other.name for other in others], "names of methods that differ")
+    verify(program)
+    return program
+
+
+def _method(data: Json, tensors: Tensors) -> Program:
     sources = [
         Source(_as(file, str), _as(line, int), _as(code, str), _as(module, str))
         for file, line, code, module in data["sources"]
     ]
     graph = _graph(data["graph"], sources, (symbol(f"unknown_{number}") for number in itertools.count()))
-    inputs = tuple(
-        InputSpec(InputKind(s["kind"]), _as(s["name"], str), _all(s["aliases"], str), _as(s["persistent"], bool))
-        for s in data["inputs"]
-    )
+    inputs = tuple(map(_input_spec, data["inputs"]))
     outputs = tuple(OutputSpec(OutputKind(spec["kind"]), _as(spec["target"], str, _NONE)) for spec in data["outputs"])
     weights = {
         spec.name: _weight(tensors, data["weights"][spec.name], value.tensor)
@@ -54,9 +65,13 @@ def decode_program(data: Json, tensors: Tensors) -> Program:
     )
     ranges = {name: (_as(low, int, _NONE), _as(high, int, _NONE)) for name, (low, high) in data["ranges"].items()}
     constraints = ShapeConstraints(ranges, _all(_constant(data["guards"]), Expr))
-    program = Program(graph, GraphSignature(inputs, outputs), weights, call, constraints)
-    verify(program)
-    return program
+    name = _as(data.get("name", DEFAULT_METHOD), str)
+    return Program(graph, GraphSignature(inputs, outputs), weights, call, constraints, name)
+
+
+def _input_spec(item: Json) -> InputSpec:
+    flags = _all([item["persistent"], item.get("trainable", True)], bool)
+    return InputSpec(InputKind(item["kind"]), _as(item["name"], str), _all(item["aliases"], str), *flags)
 
 
 def _damaged(item: Any, wanted: str) -> FormatError:

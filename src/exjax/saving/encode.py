@@ -1,7 +1,7 @@
 """A program as JSON. docs/file-format.md describes it, and `decode` reads it."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -16,17 +16,20 @@ from exjax_ir.types import ScalarType, TensorType, Type
 Json = dict[str, Any]
 
 
-def encode_program(program: Program, keys: Mapping[str, str]) -> Json:
-    """`keys` has the key under which each weight is stored."""
+def encode_program(program: Program, store: Callable[[Program], Mapping[str, str]]) -> Json:
+    """`store` gives the key under which each weight of a method is stored."""
+    first, *others = (_method(method, store(method)) for method in (program, *program.methods.values()))
+    return {**first, "methods": others, "attachments": dict(program.attachments)}
+
+
+def _method(program: Program, keys: Mapping[str, str]) -> Json:
     sources: dict[Source, int] = {}
     signature, call, constraints = program.graph_signature, program.call, program.constraints
     return {
+        "name": program.name,
         "graph": _graph(program.graph, sources),
         "sources": [[source.file, source.line, source.code, source.module] for source in sources],
-        "inputs": [
-            {"kind": spec.kind.value, "name": spec.name, "aliases": spec.aliases, "persistent": spec.persistent}
-            for spec in signature.input_specs
-        ],
+        "inputs": [{**vars(spec), "kind": spec.kind.value} for spec in signature.input_specs],
         "outputs": [{"kind": spec.kind.value, "target": spec.target} for spec in signature.output_specs],
         "weights": keys,
         "call": {"arguments": _tree(call.arguments), "positional": call.positional, "result": _tree(call.result)},

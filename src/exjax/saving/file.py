@@ -12,10 +12,11 @@ from exjax.saving.encode import encode_program
 from exjax.saving.tensors import METADATA, Tensors, write_tensors
 from exjax_ir.errors import FormatError, InputError
 from exjax_ir.program import InputKind, Program
+from exjax_ir.types import TensorType
 from exjax_ir.verifier import verify
 
 FORMAT = "exjax"
-VERSION = 1
+VERSION = 2
 
 
 def save(program: Program, path: str | PathLike[str]) -> None:
@@ -32,18 +33,24 @@ def save(program: Program, path: str | PathLike[str]) -> None:
 def write_exjax(program: Program, file: IO[bytes]) -> None:
     verify(program)
     tensors: dict[str, Any] = {}
-    stored: dict[int, str] = {}
-    keys = {}
-    for name, value in program.inputs(InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR).items():
-        weight, type = program.weights[name], value.tensor
-        if type.packing:  # it suits one processor, and a file is for any
-            weight = type.packing.unpack(np.asarray(weight), type.shape)
-        if id(weight) not in stored:
+    stored: dict[tuple[int, Any], str] = {}
+
+    def store(name: str, weight: Any, type: TensorType) -> str:
+        """A weight that several names or methods hold is stored once."""
+        identity = id(weight), type.packing and type
+        if identity not in stored:
             key = name.encode(errors="replace").decode()  # safetensors takes only valid Unicode
             while key in tensors or key == METADATA:
                 key += "_"
-            tensors[key], stored[id(weight)] = weight, key
-        keys[name] = stored[id(weight)]
+            # A packed form suits one processor, and a file is for any.
+            tensors[key] = type.packing.unpack(np.asarray(weight), type.shape) if type.packing else weight
+            stored[identity] = key
+        return stored[identity]
+
+    def keys(method: Program) -> dict[str, str]:
+        weights = method.inputs(InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
+        return {name: store(name, method.weights[name], value.tensor) for name, value in weights.items()}
+
     text = json.dumps(encode_program(program, keys), separators=(",", ":"), allow_nan=False)
     write_tensors(file, tensors, {"format": FORMAT, "format_version": str(VERSION), "program": text})
 
@@ -54,6 +61,6 @@ def read_exjax(content: np.ndarray) -> Program | None:
     if tensors.metadata.get("format") != FORMAT:
         return None
     version = tensors.metadata["format_version"]
-    if version != str(VERSION):
-        raise FormatError(f"its format version is {version}, and this exjax reads version {VERSION}; upgrade exjax")
+    if version not in map(str, range(1, VERSION + 1)):
+        raise FormatError(f"its format version is {version}, and this exjax reads 1 to {VERSION}; upgrade exjax")
     return decode_program(json.loads(tensors.metadata["program"]), tensors)

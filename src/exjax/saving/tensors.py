@@ -2,12 +2,15 @@
 
 import json
 import math
+import os
+import zlib
 from collections.abc import Mapping
 from typing import IO, Any
 
 import jax.numpy as jnp
 import numpy as np
 
+from exjax._support.mapped import expect_checksum
 from exjax._support.progress import progress
 from exjax._support.weights import owned
 from exjax_ir.errors import FormatError, UnsupportedError
@@ -46,18 +49,29 @@ def write_tensors(file: IO[bytes], tensors: Mapping[str, Any], metadata: Mapping
     end = 0
     for key in keys:
         start, end = end, end + tensors[key].nbytes
-        header[key] = {**_entry(tensors[key].dtype, tensors[key].shape), "data_offsets": [start, end]}
+        header[key] = {**_entry(tensors[key].dtype, tensors[key].shape), "data_offsets": [start, end], "crc32": "0" * 8}
+    # The header is written again once the checksums are known, which leaves its length as it is.
+    beginning = file.tell()
+    _write_header(file, header)
+    for key in progress(keys, "Saving weights"):
+        data = owned(tensors[key], DTYPES[tensors[key].dtype.name]).reshape(-1).view(np.uint8).data
+        header[key]["crc32"] = f"{zlib.crc32(data):08x}"
+        file.write(data)
+    file.seek(beginning)
+    _write_header(file, header)
+    file.seek(end, os.SEEK_CUR)
+
+
+def _write_header(file: IO[bytes], header: Mapping[str, Any]) -> None:
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-(8 + len(text)) % _ALIGNMENT)
     if len(text) > MAX_HEADER_BYTES:
         raise UnsupportedError(f"the graph takes {len(text)} bytes as JSON, past the limit of {MAX_HEADER_BYTES}")
     file.write(len(text).to_bytes(8, "little") + text)
-    for key in progress(keys, "Saving weights"):
-        file.write(owned(tensors[key], DTYPES[tensors[key].dtype.name]).reshape(-1).view(np.uint8).data)
 
 
 class Tensors:
-    """The tensors in `content`, an array of bytes. Each is a view of it."""
+    """The tensors in `content`, an array of bytes. Each is a view of it, and the same one each time."""
 
     def __init__(self, content: np.ndarray) -> None:
         length = int.from_bytes(content[:8].tobytes(), "little")
@@ -68,6 +82,7 @@ class Tensors:
         self._header = json.loads(content[8 : 8 + length].tobytes())
         self._data = content[8 + length :]
         self.metadata: Mapping[str, str] = self._header.pop(METADATA, None) or {}
+        self._views: dict[tuple[str, np.dtype], np.ndarray] = {}
 
     def get(self, key: str, dtype: np.dtype, shape: tuple[int, ...]) -> np.ndarray:
         if key not in self._header:
@@ -81,4 +96,6 @@ class Tensors:
             raise FormatError(f"{key!r} reaches outside its storage: sizes {list(shape)} in bytes {start} to {end}")
         if end > len(self._data):
             raise FormatError(f"the file is truncated: {key!r} reaches past its end; copy or save it again")
-        return self._data[start:end].view(dtype).reshape(shape)
+        if "crc32" in entry:
+            expect_checksum(self._data[start:end], int(entry["crc32"], 16), f"the weight {key!r}")
+        return self._views.setdefault((key, dtype), self._data[start:end].view(dtype).reshape(shape))

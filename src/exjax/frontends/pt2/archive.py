@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from exjax._support.weights import MappedFile
+from exjax._support.mapped import MappedFile, expect_checksum
 from exjax.frontends.pt2.importer import import_program
 from exjax.frontends.pt2.serde import DTYPES, Json
 from exjax_ir.errors import FormatError, UnsupportedError
@@ -102,6 +102,8 @@ class _Archive:
                 if signature != b"PK\x03\x04" or start + info.file_size > len(self._file):
                     raise FormatError(f"{name} is truncated or damaged")
                 self._read[name] = np.frombuffer(self._file, np.uint8, info.file_size, start)
+                if info.CRC:  # torch writes 0 when it is told to skip them
+                    expect_checksum(self._read[name], info.CRC, name)
             else:
                 self._read[name] = np.frombuffer(self._unzip(info), np.uint8)
         return self._read[name]

@@ -9,8 +9,7 @@ import numpy as np
 
 from exjax.frontends.pte.tables import Table, cut
 from exjax_ir.errors import FormatError, InputError
-
-DEFAULT_METHOD = "forward"
+from exjax_ir.program import DEFAULT_METHOD
 
 _NEWER = "which is newer than this exjax reads; upgrade exjax"
 

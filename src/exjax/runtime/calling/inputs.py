@@ -69,6 +69,8 @@ def checked(name: str, type: Type, value: Any) -> Any:
 
 def _checked_tensor(name: str, type: TensorType, value: Any) -> Any:
     array = value if value.__class__ is np.ndarray or isinstance(value, jax.Array) else _as_array(name, type, value)
+    if array.__class__ is not np.ndarray and _is_deleted(array):
+        raise InputError(f"`{name}` is an array that has been deleted, or donated to an earlier call")
     if array.dtype != type.dtype or type.dtype.itemsize >= 8:
         array = _cast(name, array, type.dtype)
     if array.shape != type.shape:
@@ -81,6 +83,10 @@ def _checked_tensor(name: str, type: TensorType, value: Any) -> Any:
                     f"program takes {type}. For other sizes, export with dynamic_shapes"
                 )
     return array
+
+
+def _is_deleted(array: Any) -> bool:
+    return isinstance(array, jax.Array) and not isinstance(array, jax.core.Tracer) and array.is_deleted()
 
 
 def _as_array(name: str, type: TensorType, value: Any) -> Any:

@@ -2,47 +2,56 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import threading
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import jax
+import numpy as np
 
 from exjax._support.weights import owned, place
 from exjax.runtime.calling import randomness
 from exjax.runtime.calling.inputs import checked
 from exjax.runtime.execution.options import Options
 from exjax_ir.errors import InputError
-from exjax_ir.program import InputKind, OutputKind, Program
+from exjax_ir.program import InputKind, Program
+from exjax_ir.types import Type
 
 
 class State:
-    """`arrays` holds the mutated buffers by name, and the random key if the program draws. Nobody else has them."""
+    """`arrays` holds the buffers that any method writes, by name, and the random key if one draws.
 
-    def __init__(self, program: Program, options: Options) -> None:
-        self.buffers = program.mutated(OutputKind.BUFFER_MUTATION)
-        self.initial_buffers = {name: owned(program.weights[name]) for name in self.buffers}
-        buffers = program.inputs(InputKind.BUFFER)
-        self._types = {name: buffers[name].type for name in self.buffers}
-        self._initial = dict(self.initial_buffers)
-        self._shardings = {name: options.weight_sharding(buffers[name]) for name in self.buffers}
-        if randomness.draws(program.graph):
-            self._types[randomness.KEY], self._initial[randomness.KEY] = randomness.KEY_TYPE, randomness.initial_key()
-            self._shardings[randomness.KEY] = options.sharding
+    Nobody else has them. Whoever reads or replaces them holds `lock`.
+    """
+
+    def __init__(self, methods: Iterable[tuple[Program, Options]]) -> None:
+        self._types: dict[str, Type] = {}
+        self._shardings: dict[str, Any] = {}
+        self.initial: dict[str, np.ndarray] = {}
+        for program, options in methods:
+            buffers = program.inputs(InputKind.BUFFER)
+            for name in program.written_buffers:
+                if name in buffers and name not in self._types:
+                    self._add(
+                        name, buffers[name].type, owned(program.weights[name]), options.weight_sharding(buffers[name])
+                    )
+            if randomness.draws(program.graph):
+                self._add(randomness.KEY, randomness.KEY_TYPE, randomness.initial_key(), options.sharding)
+        self.lock: AbstractContextManager[Any] = threading.RLock() if self._types else nullcontext()
         self.arrays: dict[str, jax.Array] = {}
         self.reset()
 
-    @property
-    def key(self) -> jax.Array | None:
-        return self.arrays.get(randomness.KEY)
+    def _add(self, name: str, type: Type, initial: np.ndarray, sharding: Any) -> None:
+        self._types[name], self.initial[name], self._shardings[name] = type, initial, sharding
 
-    def with_inputs(self, inputs: Sequence[Any]) -> list[Any]:
-        return [*map(self.arrays.__getitem__, self.buffers), *inputs]
-
-    def advance(self, buffers: Iterable[jax.Array], key: jax.Array | None) -> None:
-        self.arrays = dict(zip(self.buffers, buffers)) | ({} if key is None else {randomness.KEY: key})
+    def __copy__(self) -> State:
+        other = object.__new__(State)
+        vars(other).update(vars(self), arrays=self.read(), lock=threading.RLock() if self._types else nullcontext())
+        return other
 
     def reset(self) -> None:
-        self.update(self._initial)
+        self.update(self.initial)
 
     def read(self) -> dict[str, jax.Array]:
         return {name: array.copy() for name, array in self.arrays.items()}

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
+from exjax._support.process import HeldSignals
 from exjax._support.weights import place
 from exjax.lowering.evaluator import Evaluator
 from exjax.runtime.execution.options import Options
@@ -26,15 +27,25 @@ class _Step(NamedTuple):
     run: Run
     reads: list[int]
     writes: list[int]
+    donates: bool = False
 
 
 class Executor:
     """Values live in numbered slots, so that a call does little but index lists."""
 
     def __init__(
-        self, graph: Graph, weights: Mapping[Value, Any], state: Sequence[Value], options: Options, tuner: Tuner | None
+        self,
+        graph: Graph,
+        weights: Mapping[Value, Any],
+        state: Sequence[Value],
+        written: Collection[Value],
+        options: Options,
+        tuner: Tuner | None,
     ) -> None:
-        """A call takes the inputs that are not in `weights`: first `state`, which it may overwrite, then the others."""
+        """A call takes the inputs that are not in `weights`: first `state`, then the others.
+
+        It may overwrite those in `written`.
+        """
         self.options = options
         values = [*graph.inputs, *(value for node in graph.nodes for value in node.outputs)]
         slots = {value: slot for slot, value in enumerate(values)}
@@ -51,14 +62,15 @@ class Executor:
         self._steps = []
         for node in graph.nodes:
             operands = node.args["operands"] if node.op == DELEGATE else node.inputs
-            step: Run = self._host_step(node)
+            step: Run = _host_step(node, options)
             if node.op == DELEGATE:
                 # Only the last step can donate: a later one might still fail.
-                donors = set(state) - set(graph.outputs) if node is graph.nodes[-1] else set()
+                donors = set(written) - set(graph.outputs) if node is graph.nodes[-1] else set()
                 step = Region(
                     node.args["graph"], options, [i for i, value in enumerate(operands) if value in donors], tuner
                 )
-            self._steps.append(_Step(step, [*map(slot, operands)], [*map(slot, node.outputs)]))
+            donates = isinstance(step, Region) and bool(step.donated)
+            self._steps.append(_Step(step, [*map(slot, operands)], [*map(slot, node.outputs)], donates))
         self.regions = [step.run for step in self._steps if isinstance(step.run, Region)]
         self._outputs = [*map(slot, graph.outputs)]
         counts = Counter(self._outputs)
@@ -70,26 +82,33 @@ class Executor:
             if value.node is None or counts[slots[value]] > 1
         ]
 
-    def __call__(self, inputs: Sequence[Any], key: Any) -> tuple[list[Any], Any]:
-        env = self._environment(inputs)
-        for run, reads, writes in self._steps:
-            results, key = run([env[slot] for slot in reads], key)
-            for slot, result in zip(writes, results):
-                env[slot] = result
-        outputs = [env[slot] for slot in self._outputs]
-        for index in self._copied:
-            outputs[index] = self.copy(outputs[index])
-        return outputs, key
+    def __call__(self, inputs: Sequence[Any], key: Any, keep: Callable[[list[Any], Any], None]) -> list[Any]:
+        """`keep` gets the outputs and the next key. No interrupt comes between the loss of the old state and that."""
+        env, held = self._environment(inputs), None
+        try:
+            for run, reads, writes, donates in self._steps:
+                operands = [env[slot] for slot in reads]
+                if donates:
+                    run = run.executable(operands, key).run  # type: ignore[attr-defined]
+                    held = held or HeldSignals()
+                results, key = run(operands, key)
+                for slot, result in zip(writes, results):
+                    env[slot] = result
+            outputs = [env[slot] for slot in self._outputs]
+            for index in self._copied:
+                outputs[index] = _copy(outputs[index], self.options)
+            keep(outputs, key)
+        finally:
+            if held:
+                held.release()
+        return outputs
 
     def prepare(self, inputs: Sequence[Any], key: Any) -> None:
         """Compile the first delegate for these inputs; the shapes of later ones depend on data."""
         env = self._environment(inputs)
-        for run, reads, _ in self._steps[:1]:
+        for run, reads, *_ in self._steps[:1]:
             if isinstance(run, Region):
                 run.executable([env[slot] for slot in reads], key)
-
-    def copy(self, array: Any) -> jax.Array:
-        return array.copy() if isinstance(array, jax.Array) else place(array, self.options.sharding)
 
     def _environment(self, inputs: Sequence[Any]) -> list[Any]:
         env = self._start.copy()
@@ -97,18 +116,21 @@ class Executor:
             env[slot] = value
         return env
 
-    def _host_step(self, node: Node) -> Run:
-        options = self.options
 
-        def run(inputs: Sequence[Any], key: Any) -> tuple[list[Any], Any]:
-            if mesh := options.placement:
-                inputs, key = [*map(mesh.gathered, inputs)], mesh.gathered(key)
-            ctx = options.target.context(Effects(key, no_failure()))
-            # Control flow around a host op becomes Python's own.
-            with jax.disable_jit(bool(node.subgraphs)), jax.default_device(options.device):
-                results = Evaluator(options.target, ctx).run_node(node, dict(zip(node.inputs, inputs)))
-            ctx.raise_failure(ctx.effects.failure)
-            # A host function may return its input, or an array that it goes on to change.
-            return [self.copy(r) if isinstance(r, np.ndarray | jax.Array) else r for r in results], ctx.effects.key
+def _copy(array: Any, options: Options) -> jax.Array:
+    return array.copy() if isinstance(array, jax.Array) else place(array, options.sharding)
 
-        return run
+
+def _host_step(node: Node, options: Options) -> Run:
+    def run(inputs: Sequence[Any], key: Any) -> tuple[list[Any], Any]:
+        if mesh := options.placement:
+            inputs, key = [*map(mesh.gathered, inputs)], mesh.gathered(key)
+        ctx = options.target.context(Effects(key, no_failure()))
+        # Control flow around a host op becomes Python's own.
+        with jax.disable_jit(bool(node.subgraphs)), jax.default_device(options.device):
+            results = Evaluator(options.target, ctx).run_node(node, dict(zip(node.inputs, inputs)))
+        ctx.raise_failure(ctx.effects.failure)
+        # A host function may return its input, or an array that it goes on to change.
+        return [_copy(r, options) if isinstance(r, np.ndarray | jax.Array) else r for r in results], ctx.effects.key
+
+    return run

@@ -127,7 +127,8 @@ def _match(program: Program, mesh: Mesh, rules: Rules) -> dict[Value, PartitionS
     for pattern, spec in rules.items():
         if not isinstance(pattern, str) or not isinstance(spec, PartitionSpec):
             raise InputError(f"a rule maps a name pattern to a jax.sharding.PartitionSpec, not {pattern!r} to {spec!r}")
-    sharded, idle = {}, dict.fromkeys(rules)
+    others = [name for method in program.methods.values() for name in method.weights]
+    sharded, idle = {}, {pattern: None for pattern in rules if not any(fnmatchcase(name, pattern) for name in others)}
     for value, weight in _input_specs(program).items():
         names = () if weight.kind is InputKind.USER_INPUT else (weight.name, *weight.aliases)
         patterns = [pattern for pattern in rules if any(fnmatchcase(name, pattern) for name in names)]
