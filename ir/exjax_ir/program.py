@@ -6,7 +6,7 @@ import difflib
 import enum
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -42,7 +42,7 @@ class OutputKind(enum.Enum):
 class InputSpec:
     """`name` is PyTorch's. `aliases` are the other names of a tied weight; `persistent` ones are in a state_dict.
 
-    `trainable` is a parameter's `requires_grad`.
+    `trainable` is a parameter's `requires_grad`. One that the model writes is a buffer here, and `was_parameter`.
     """
 
     kind: InputKind
@@ -50,6 +50,7 @@ class InputSpec:
     aliases: tuple[str, ...] = ()
     persistent: bool = True
     trainable: bool = True
+    was_parameter: bool = False
 
 
 @dataclass(frozen=True)
@@ -187,6 +188,12 @@ class Program:
             return replace(method, weights={**method.weights, **{name: new[name] for name in new if name in names}})
 
         return map_methods(updated, self)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> NoReturn:
+        raise InputError(
+            "a Program is a graph with its weights, and cannot be called; compile it first: "
+            "run = exjax.compile(program), and then run(...). For jit and grad, use exjax.to_jax(program)"
+        )
 
     def __str__(self) -> str:
         notes = [spec.kind.value for spec in self.graph_signature.input_specs]

@@ -160,3 +160,13 @@ def test_two_sizes_that_cannot_be_parsed_are_not_confused(tmp_path):
     program = exjax.load(rezip(path, tmp_path / "odd.pt2", edit))
     assert "opaque" in repr(program)
     assert_same(exjax.compile(program)(torch.ones(2), torch.ones(5)), module(torch.ones(2), torch.ones(5)))
+
+
+def test_frozen_parameters_are_marked(tmp_path):
+    module = torch.nn.Linear(4, 3)
+    module.weight.requires_grad_(False)
+    for program in exjax.from_torch(module, (X,)), exjax.load(save(module, (X,), tmp_path / "m.pt2")):
+        assert [(s.name, s.trainable) for s in program.graph_signature.input_specs[:2]] == [
+            ("weight", False),
+            ("bias", True),
+        ]

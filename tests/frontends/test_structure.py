@@ -88,6 +88,7 @@ def test_a_program_from_a_module_owns_its_weights():
     [
         (lambda: exjax.from_torch("model.pt2"), "takes a torch.nn.Module"),
         (lambda: exjax.from_torch(Fn(lambda x: x if x.sum() > 0 else -x), (X,)), "torch cannot export Fn"),
+        (lambda: exjax.from_torch(torch.nn.ReLU(), (X,))(X), r"run = exjax.compile\(program\)"),
         (lambda: exjax.load(torch.nn.ReLU()), "use exjax.from_torch"),
         (lambda: exjax.compile(torch.nn.ReLU()), "expected a Program"),
         (lambda: exjax.compile(exjax.from_torch(torch.nn.ReLU(), (X,)), device="abacus"), "no device 'abacus'"),

@@ -70,7 +70,7 @@ def _method(data: Json, tensors: Tensors) -> Program:
 
 
 def _input_spec(item: Json) -> InputSpec:
-    flags = _all([item["persistent"], item.get("trainable", True)], bool)
+    flags = _all([item["persistent"], item.get("trainable", True), item.get("was_parameter", False)], bool)
     return InputSpec(InputKind(item["kind"]), _as(item["name"], str), _all(item["aliases"], str), *flags)
 
 

@@ -33,6 +33,7 @@ class ImportBuilder(ProgramBuilder):
                 kinds.append(OutputKind.USER_INPUT_MUTATION)
             else:
                 kinds.append(OutputKind.BUFFER_MUTATION)
-                self._specs[self._tracked[variable]] = replace(spec, kind=InputKind.BUFFER)
+                was_parameter = spec.kind is InputKind.PARAMETER
+                self._specs[self._tracked[variable]] = replace(spec, kind=InputKind.BUFFER, was_parameter=was_parameter)
         values = [*results, *(variable.value for variable in written)]
         self.output(values, kinds, [self._tracked[variable] for variable in written])

@@ -60,7 +60,9 @@ def _input_specs(specs: list[Json], graph: Json, weights: Mapping[str, np.ndarra
                 raise FormatError(f"the weight {name!r} is missing")
             array = weights[name]
             identity: object = (tag, array.ctypes.data if array.size else name, array.shape, array.strides, array.dtype)
-            found.append((identity, InputSpec(_WEIGHT_KINDS[tag], name, persistent=spec.get("persistent", True))))
+            trainable = tag != "parameter" or bool(graph["tensor_values"][spec["arg"]["name"]]["requires_grad"])
+            persistent = spec.get("persistent", True)
+            found.append((identity, InputSpec(_WEIGHT_KINDS[tag], name, persistent=persistent, trainable=trainable)))
         elif tag in ("user_input", "constant_input"):
             identity = name = spec.get("name") or serde.declared(graph, argument)[0] or f"arg{len(found)}"
             found.append((identity, InputSpec(InputKind.USER_INPUT, name)))
