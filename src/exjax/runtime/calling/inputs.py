@@ -26,7 +26,7 @@ class InputChecker:
 
         @functools.lru_cache(maxsize=1024)
         def check(sizes: tuple[Any, ...]) -> None:
-            check_sizes(program, {name: size for (name, _), size in zip(self._inputs, sizes)})
+            check_sizes(program, dict(zip(program.user_inputs, sizes)))
 
         self._check_sizes = check
 
