@@ -72,6 +72,9 @@ OWN_SCHEMAS = (
     "exjax::group_norm(Graph graph, Tensor[] operands) -> Tensor",
     "exjax::pointwise(Graph graph, Tensor[] operands) -> Tensor",
     "exjax::attention(Tensor query, Tensor key, Tensor value, Tensor? attn_mask, float scale, bool safe) -> Tensor",
+    "exjax::update_cache(Tensor cache, Tensor new, Tensor start) -> Tensor",
+    "exjax::cached_attention(Tensor query, Tensor key, Tensor value, Tensor first, Tensor stop, Tensor? bias, "
+    "float scale, float? softcap, Tensor? sinks) -> Tensor",
     "exjax::reorder(Tensor self) -> Tensor",
     "exjax::positions(Tensor self) -> Tensor",
     "exjax::write_detached(Tensor self, Tensor value) -> Tensor",

@@ -21,6 +21,8 @@ if TYPE_CHECKING:
     from exjax.flax import to_flax as to_flax
     from exjax.frontends.files import load as load
     from exjax.frontends.pt2.live import from_torch as from_torch
+    from exjax.frontends.transformers.loading import from_transformers as from_transformers
+    from exjax.generation.generator import Generator as Generator
     from exjax.interop.stablehlo import to_stablehlo as to_stablehlo
     from exjax.interop.state_dict import to_state_dict as to_state_dict
     from exjax.runtime.compiled import CompiledProgram as CompiledProgram
@@ -33,11 +35,13 @@ if TYPE_CHECKING:
 # A name's module is imported when the name is first used.
 _HOMES = {
     "CompiledProgram": "exjax.runtime.compiled",
+    "Generator": "exjax.generation.generator",
     "Program": "exjax_ir.program",
     "compare": "exjax.diagnostics.comparison",
     "compile": "exjax.runtime.compiled",
     "from_flax": "exjax.flax",
     "from_torch": "exjax.frontends.pt2.live",
+    "from_transformers": "exjax.frontends.transformers.loading",
     "load": "exjax.frontends.files",
     "quantize": "exjax.runtime.quantizing",
     "save": "exjax.saving.file",

@@ -54,19 +54,19 @@ def _is_plain_attention(node: Node) -> bool:
     return query[1] == node.output.tensor.shape[1] and (mask is None or mask.tensor.dtype in (np.float32, np.bool_))
 
 
-def _by_position(node: Node) -> dict[str, bool]:
+def by_position(node: Node) -> dict[str, bool]:
     return {name: node.args[name].tensor.dim_order == _BY_POSITION for name in ("query", "key", "value")}
 
 
-def _attention_layout(node: Node) -> Declared:
+def attention_layout(node: Node) -> Declared:
     """Heads stay where the projections put them, and go where the next one reads them."""
-    return {name: _BY_POSITION for name, flag in _by_position(node).items() if flag}, _BY_POSITION
+    return {name: _BY_POSITION for name, flag in by_position(node).items() if flag}, _BY_POSITION
 
 
 @native(
     "aten.scaled_dot_product_attention.default",
     "exjax.attention",
-    layout=_attention_layout,
+    layout=attention_layout,
     condition=_on_float32(_is_plain_attention),
 )
 def scaled_dot_product_attention(
@@ -81,7 +81,7 @@ def scaled_dot_product_attention(
     **_: Any,
 ) -> Array:
     assert ctx.node
-    flags: Any = (*_by_position(ctx.node).values(), True)
+    flags: Any = (*by_position(ctx.node).values(), True)
     return attention(query, key, value, attn_mask, scale=scale, is_causal=is_causal, safe=safe, by_position=flags)
 
 

@@ -1,0 +1,139 @@
+"""Our cache and attention, behind the interfaces through which transformers' models reach theirs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AttentionInterface, AttentionMaskInterface, masking_utils
+from transformers.cache_utils import DynamicLayer
+
+IMPLEMENTATION = "exjax"
+
+
+@torch.library.custom_op("exjax::update_cache", mutates_args=())
+def update_cache(cache: Tensor, new: Tensor, start: Tensor) -> Tensor:
+    places = start[:, None] + torch.arange(new.shape[2], device=start.device)
+    return cache.scatter(2, places[:, None, :, None].expand_as(new), new)
+
+
+@torch.library.custom_op("exjax::cached_attention", mutates_args=())
+def cached_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    first: Tensor,
+    stop: Tensor,
+    bias: Tensor | None,
+    scale: float,
+    softcap: float | None,
+    sinks: Tensor | None,
+) -> Tensor:
+    key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], 1).float() for x in (key, value))
+    scores, at = query.float() @ key.mT * scale, torch.arange(key.shape[2], device=key.device)
+    scores = (torch.tanh(scores / softcap) * softcap if softcap else scores) + (0 if bias is None else bias)
+    scores = scores.masked_fill((at < first[:, None, :, None]) | (at >= stop[:, None, :, None]), -torch.inf)
+    if sinks is not None:
+        scores = torch.cat([scores, sinks.view(-1, 1, 1).expand(*scores.shape[:3], 1)], -1)
+    return (scores.softmax(-1)[..., : len(at)] @ value).to(query.dtype)
+
+
+update_cache.register_fake(lambda cache, *_: cache.new_empty(cache.shape))
+cached_attention.register_fake(lambda query, key, value, *_: query.new_empty(*query.shape[:3], value.shape[3]))
+
+
+@dataclass
+class Call:
+    """One call of a model. `start` has each row's first position, and `source_length` the encoder's real tokens."""
+
+    start: Tensor
+    source_length: Tensor | None = None
+    spans: list[tuple[Tensor, Tensor, Tensor]] = field(default_factory=list)  # a mask, and the keys that it shows
+
+    def positions(self, length: int) -> Tensor:
+        return self.start[:, None] + torch.arange(length, device=self.start.device)
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        token = _call.set(self)
+        try:
+            yield
+        finally:
+            _call.reset(token)
+
+
+_call: ContextVar[Call] = ContextVar("call")
+
+
+class Layer(DynamicLayer):
+    """A layer's keys and values, in tensors of a fixed length."""
+
+    def __init__(self, keys: Tensor | None, values: Tensor | None) -> None:
+        super().__init__()
+        self.keys, self.values, self.is_initialized = keys, values, True
+
+    def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        start = _call.get().start
+        self.keys, self.values = update_cache(self.keys, keys, start), update_cache(self.values, values, start)
+        return self.keys, self.values
+
+    def get_seq_length(self) -> Tensor:
+        """One number for all rows. A model that computes with it can only run rows that are at one position."""
+        return _call.get().start[0]
+
+    def get_mask_sizes(self, *_: Any) -> tuple[int, int]:
+        assert self.keys is not None
+        return self.keys.shape[2], 0
+
+
+class SourceLayer(Layer):
+    """What the encoder gave, which is never updated."""
+
+    def get_seq_length(self) -> int:
+        return self.get_mask_sizes()[0]
+
+
+def _mask(kv_length: int, mask_function: Callable[..., Tensor], dtype: torch.dtype, **options: Any) -> Tensor:
+    """The mask to add to the scores. Only a model that spells out its attention reads it, if its spans are known."""
+    call = _call.get()
+    queries = call.positions(options["q_length"] if "q_length" in options else options["cache_position"].shape[0])
+    rows, keys = (torch.arange(size, device=queries.device) for size in (queries.shape[0], kv_length))
+    head, is_causal = rows.new_zeros(()), "allow_is_bidirectional_skip" not in options
+    shown = mask_function(rows[:, None, None], head, queries[..., None], keys[None, None])
+    shown = shown.expand(*queries.shape, kv_length)
+    first, stop = rows.new_zeros(1, 1), queries + 1 if is_causal else rows.new_full((1, 1), kv_length)
+    if not is_causal and call.source_length is not None:
+        stop = call.source_length[:, None]
+        shown = shown & (keys < stop[..., None])
+    mask = torch.zeros_like(shown, dtype=dtype).masked_fill(~shown, torch.finfo(dtype).min)[:, None]
+    if mask_function in (masking_utils.causal_mask_function, masking_utils.bidirectional_mask_function):
+        call.spans.append((mask, first, stop))
+    elif is_causal and (size := options.get("local_size")) and not options.get("use_vmap"):
+        # A window that slides, or else a chunk.
+        slides = mask_function(rows[:, None], head, queries, stop - size)
+        call.spans.append((mask, torch.where(slides, stop - size, queries // size * size).clamp(min=0), stop))
+    return mask
+
+
+def _attention(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None = None, **options: Any
+) -> tuple[Tensor, None]:
+    call, bias = _call.get(), options.get("position_bias")
+    first, stop = call.start.new_zeros(1, 1), call.start.new_full((1, 1), key.shape[2])
+    if known := [span for mask, *span in call.spans if mask is attention_mask]:
+        first, stop = known[0]
+    elif attention_mask is not None:
+        mask = attention_mask if attention_mask.is_floating_point() else torch.where(attention_mask, 0.0, -torch.inf)
+        bias = mask if bias is None else bias + mask
+    scale = query.shape[3] ** -0.5 if options.get("scaling") is None else options["scaling"]
+    result = cached_attention(query, key, value, first, stop, bias, scale, options.get("softcap"), options.get("s_aux"))
+    return result.transpose(1, 2).contiguous(), None
+
+
+AttentionInterface.register(IMPLEMENTATION, _attention)
+AttentionMaskInterface.register(IMPLEMENTATION, _mask)

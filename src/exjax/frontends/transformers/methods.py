@@ -1,0 +1,83 @@
+"""The modules that are exported: a step of the decoder, and the encoder. Keys and values are in flat lists."""
+
+import inspect
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import Cache, DynamicCache, EncoderDecoderCache
+from transformers.modeling_outputs import BaseModelOutput
+
+from exjax.frontends.transformers.attention import Call, Layer, SourceLayer
+
+
+def tensors_of(cache: Any) -> list[Tensor]:
+    return [tensor for layer in cache.layers if layer.keys is not None for tensor in (layer.keys, layer.values)]
+
+
+class _Method(torch.nn.Module):
+    """Holds the model's own children, so that weights keep their names."""
+
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        shared = ("_modules", "_parameters", "_buffers", "_non_persistent_buffers_set")
+        vars(self).update({name: getattr(model, name) for name in shared}, whole=model)
+        self.accepted = inspect.signature(model.forward).parameters
+
+    def run(self, call: Call, cache: Any, **inputs: Any) -> Any:
+        inputs["cache" if "cache" in self.accepted else "past_key_values"] = cache
+        with call.running():
+            return self.whole.forward(**inputs, use_cache=True, return_dict=True)
+
+
+def _source_mask(length: Tensor, size: int) -> Tensor:
+    return (torch.arange(size, device=length.device) < length[:, None]).long()
+
+
+class Step(_Method):
+    """Reads tokens into the cache, each row from its `start`, and gives the logits of the token at index `last`."""
+
+    def __init__(self, model: Any, has_keys: Sequence[bool], source_width: int = 0) -> None:
+        super().__init__(model)
+        self.has_keys, self.source_width = has_keys, source_width
+
+    def forward(
+        self,
+        input_ids: Tensor,
+        start: Tensor,
+        last: Tensor,
+        cache: list[Tensor],
+        source: list[Tensor] | None = None,
+        source_length: Tensor | None = None,
+    ) -> tuple[Tensor, list[Tensor]]:
+        call, rows, rest = Call(start, source_length), input_ids.shape[0], iter(cache)
+        own = Cache([Layer(next(rest), next(rest)) if has else Layer(None, None) for has in self.has_keys])
+        whole, prefix = own, ""
+        inputs = {"attention_mask": input_ids.new_ones(rows, cache[0].shape[2])}
+        if source and source_length is not None:
+            crossed = Cache([SourceLayer(*pair) for pair in zip(source[::2], source[1::2])])
+            whole, prefix, size = EncoderDecoderCache(own, crossed), "decoder_", source[0].shape[2]
+            unused = source[0].new_zeros(rows, size, self.source_width)
+            inputs = {"encoder_outputs": BaseModelOutput(unused), "attention_mask": _source_mask(source_length, size)}
+        positions = call.positions(input_ids.shape[1])
+        if f"{prefix}position_ids" in self.accepted:
+            inputs[f"{prefix}position_ids"] = positions
+        if "cache_position" in self.accepted:
+            inputs["cache_position"] = start[0] + torch.arange(input_ids.shape[1], device=start.device)
+        head = self.whole.get_output_embeddings()
+        with head.register_forward_pre_hook(lambda _, args: (args[0].index_select(1, last), *args[1:])):
+            logits = self.run(call, whole, **inputs, **{f"{prefix}input_ids": input_ids}).logits
+        return logits[:, 0].float(), tensors_of(own)
+
+
+class Encode(_Method):
+    """Gives the keys and values that the decoder makes of a source. The rest of its step is dead code."""
+
+    def forward(self, source: Tensor, length: Tensor) -> list[Tensor]:
+        cache, zero = EncoderDecoderCache(DynamicCache(), DynamicCache()), torch.zeros_like(length)
+        inputs = {self.whole.main_input_name: source, "decoder_input_ids": zero[:, None]}
+        if not source.is_floating_point():
+            inputs["attention_mask"] = _source_mask(length, source.shape[1])
+        self.run(Call(zero, length), cache, **inputs)
+        return tensors_of(cache.cross_attention_cache)

@@ -1,0 +1,199 @@
+"""`exjax.Generator`: prompts in, answers out."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import itertools
+import threading
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+
+from exjax._support.memory import host_memory
+from exjax._support.process import begin_using_jax
+from exjax.generation.answer import Answer, is_one_prompt
+from exjax.generation.cache import Cache, row_bytes
+from exjax.generation.model import Model
+from exjax.generation.sampling import FREE, apply_rules, sample
+from exjax.generation.settings import Request, is_whole
+from exjax.generation.text import Text
+from exjax.passes.pipeline import check_is_program
+from exjax_ir.errors import ExecutionError, InputError
+from exjax_ir.program import Program
+from exjax_kernels.registry import Registry
+
+Stop = str | int | Sequence[str | int] | None
+
+
+class Generator:
+    """Generates with a program from `from_transformers`, without torch. It keeps the cache of its last prompts.
+
+    At most `max_batch` prompts run at once, and fewer if their caches would take over a quarter of the memory. The
+    other options are `compile`'s. `copy.copy` gives a generator with a cache of its own, on the same weights and code.
+    """
+
+    def __init__(
+        self,
+        program: Program,
+        *,
+        device: jax.Device | str | None = None,
+        precision: str = "highest",
+        registry: Registry | None = None,
+        native: bool = True,
+        max_batch: int = 16,
+    ) -> None:
+        check_is_program(program)
+        begin_using_jax()
+        if not is_whole(max_batch) or max_batch < 1:
+            raise InputError(f"max_batch must be a whole number from 1 up, not {max_batch!r}")
+        self._model = model = Model(program, device, precision=precision, registry=registry, native=native)
+        self._text = Text(program.attachments, model.settings.special_tokens)
+        self._max_batch = int(max(1, min(max_batch, host_memory() / 4 / row_bytes(model))))
+        # Every prompt is read alone, and then moves to its row of the batch, if it has company.
+        self._single, self._batch = Cache(model, 1), Cache(model, 0)
+        self._lock = threading.RLock()
+
+    @property
+    def max_length(self) -> int:
+        """The most tokens that a prompt and its answer have together."""
+        return self._model.max_length
+
+    def generate(
+        self,
+        prompts: Any,
+        max_new_tokens: int = 64,
+        *,
+        temperature: float = 0.0,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        stop: Stop = None,
+        seed: int | None = None,
+        language: str | None = None,
+        task: str | None = None,
+    ) -> Any:
+        """The answer to each of a list of prompts, or to one: the same that it would get alone.
+
+        A prompt is a string, a list of chat messages, a list of token ids, or Whisper's input features. The answer is
+        text, or ids for ids, and ends at an end token, at one of the texts or ids in `stop`, after `max_new_tokens`,
+        or at `max_length`. A `temperature` of 0 is greedy. `language` and `task` are Whisper's.
+        """
+        request = Request.of(self._model.settings, max_new_tokens, temperature, top_k, top_p, stop, seed)
+        opening, is_one = self._model.settings.opening_for(language, task), is_one_prompt(prompts, self._model)
+        answers = []
+        for number, prompt in enumerate([prompts] if is_one else prompts):
+            try:
+                answers.append(Answer(prompt, opening, request, self._model, self._text))
+            except InputError as error:
+                raise error if is_one else InputError(f"prompt {number}: {error.args[0]}") from None
+        with self._running():
+            for batch in self._batches([answer for answer in answers if not answer.is_done]):
+                self._complete(batch)
+        return answers[0].shown() if is_one else [answer.shown() for answer in answers]
+
+    def stream(
+        self,
+        prompt: Any,
+        max_new_tokens: int = 64,
+        *,
+        temperature: float = 0.0,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        stop: Stop = None,
+        seed: int | None = None,
+        language: str | None = None,
+        task: str | None = None,
+    ) -> Iterator[Any]:
+        """`generate`'s answer to one prompt, as it is made: pieces of text, or ids one by one."""
+        request = Request.of(self._model.settings, max_new_tokens, temperature, top_k, top_p, stop, seed)
+        if not is_one_prompt(prompt, self._model) and len(prompt) and not self._model.features:
+            raise InputError("stream takes one prompt; for a list of them, use generate")
+        answer = Answer(prompt, self._model.settings.opening_for(language, task), request, self._model, self._text)
+
+        def pieces() -> Iterator[Any]:
+            sent = 0
+            while not answer.is_done:
+                with self._running():
+                    self._extend(answer)
+                if piece := answer.shown()[sent:]:
+                    sent += len(piece)
+                    yield piece if answer.as_text else piece[0]
+
+        return pieces()
+
+    def __copy__(self) -> Generator:
+        other = object.__new__(type(self))
+        with self._running():
+            own = {"_single": copy.copy(self._single), "_batch": Cache(self._model, 0), "_lock": threading.RLock()}
+        vars(other).update(vars(self), **own)
+        return other
+
+    def __deepcopy__(self, memo: Any) -> Generator:
+        return copy.copy(self)
+
+    def __reduce__(self) -> Any:
+        raise InputError("a generator cannot be pickled; send the Program, or its file, and make one there")
+
+    @contextlib.contextmanager
+    def _running(self) -> Iterator[None]:
+        begin_using_jax()
+        with self._lock, jax.enable_x64(True):
+            try:
+                yield
+            except jax.errors.JaxRuntimeError as error:  # above all, a device that is out of memory
+                self._single, self._batch = Cache(self._model, 1), Cache(self._model, 0)
+                raise ExecutionError(f"XLA cannot run the model: {error}") from error
+
+    def _batches(self, answers: list[Answer]) -> Iterator[list[Answer]]:
+        def position(answer: Answer) -> int:
+            return len(answer.tokens) if self._model.settings.aligned else 0
+
+        for _, group in itertools.groupby(sorted(answers, key=position), position):
+            while batch := list(itertools.islice(group, self._max_batch)):
+                yield batch
+
+    def _complete(self, answers: list[Answer]) -> None:
+        if len(answers) == 1:
+            while not answers[0].is_done:
+                self._extend(answers[0])
+            return
+        rows = min(1 << (len(answers) - 1).bit_length(), self._max_batch)
+        self._model.prepare(rows)
+        batch = self._batch if self._batch.rows == rows else Cache(self._model, rows)
+        for row, answer in enumerate(answers):
+            self._extend(answer)
+            batch.copy_row(row, self._single, 0)
+        self._batch = batch
+        batch.forget(len(answers))
+        while not all(answer.is_done for answer in answers):
+            active = [None if answer.is_done else answer for answer in answers] + [None] * (rows - len(answers))
+            self._choose(active, *batch.advance([answer and answer.tokens for answer in active]))
+
+    def _extend(self, answer: Answer) -> None:
+        """Adds one token, whatever the caches hold."""
+        self._model.prepare(1)
+        tokens, source = answer.tokens, answer.source
+        if source and None in tokens:
+            at, languages = tokens.index(None), sorted({*self._model.settings.languages.values()})  # type: ignore[arg-type]
+            tokens[at] = languages[np.asarray(self._single.read(tokens[:at], source)[0])[0, languages].argmax()]
+        shared = [held.shared(tokens, source) for held in (*self._single.held, *self._batch.held)]
+        if row := shared.index(max(shared)):
+            self._single.copy_row(0, self._batch, row - 1)
+        self._choose([answer], *self._single.read(tokens, source))
+
+    def _choose(self, answers: Sequence[Answer | None], logits: Array, chosen: Array) -> None:
+        request, size = next(filter(None, answers)).request, logits.shape[1]
+        marks = [answer and answer.marks(size) for answer in answers]
+        if any(row is not None for row in marks):
+            table = np.stack([np.full(size, FREE, np.int8) if row is None else row for row in marks])
+            logits, chosen = apply_rules(logits, table, np.float32(self._model.settings.repetition_penalty))
+        if request.temperature:
+            seeds = np.array([answer.seed if answer else [0] * 4 for answer in answers], np.uint32)
+            options = np.float32([min(request.temperature, 1e30), min(request.top_k, size), request.top_p])
+            chosen = sample(logits, seeds, *options)
+        for answer, token in zip(answers, np.asarray(chosen).tolist()):
+            if answer:
+                answer.add(token)

@@ -1,0 +1,66 @@
+"""Choosing the next token, on the device."""
+
+import math
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+# What the rules say of a token.
+FREE, PENALIZED, BANNED = range(3)
+
+
+def best(logits: Array) -> Array:
+    return lax.argmax(logits, logits.ndim - 1, np.int32)
+
+
+@jax.jit
+def apply_rules(logits: Array, marks: Array, penalty: Array) -> tuple[Array, Array]:
+    """The new logits, and the best token of each row."""
+    logits = jnp.where(marks == PENALIZED, jnp.where(logits < 0, logits * penalty, logits / penalty), logits)
+    logits = jnp.where(marks == BANNED, -jnp.inf, logits)
+    return logits, best(logits)
+
+
+@jax.jit
+def sample(logits: Array, seeds: Array, temperature: Array, top_k: Array, top_p: Array) -> Array:
+    """A token for each row, which depends on nothing but that row's logits and its four words of `seeds`."""
+
+    def row(logits: Array, seed: Array) -> Array:
+        key = jax.random.fold_in(
+            jax.random.fold_in(jax.random.wrap_key_data(seed[:2], impl="threefry2x32"), seed[2]), seed[3]
+        )
+        gaps = logits.max() - logits
+        weights = jnp.exp(-jnp.where(gaps > 0, gaps / temperature, 0))
+
+        def cut(weights: Array, shares: Array, enough: Array) -> Array:
+            limit = _least(lambda gap: jnp.where(gaps <= gap, shares, 0).sum() >= enough)
+            return jnp.where(gaps <= limit, weights, 0)
+
+        weights = lax.cond(top_k > 0, lambda: cut(weights, jnp.ones_like(weights), top_k), lambda: weights)
+        weights = lax.cond(top_p < 1, lambda: cut(weights, weights, top_p * weights.sum()), lambda: weights)
+        return _draw(key, weights)
+
+    return lax.map(lambda pair: row(*pair), (logits, seeds))
+
+
+def _least(holds: Callable[[Array], Array]) -> Array:
+    """The least float32 from 0 up for which a monotonic condition holds, bit by bit. XLA's sort takes far longer."""
+
+    def step(bit: Array, below: Array) -> Array:
+        trial = below | (np.int32(2**30) >> bit)
+        return jnp.where(holds(lax.bitcast_convert_type(trial - 1, np.float32)), below, jnp.minimum(trial, infinity))
+
+    infinity = np.float32(np.inf).view(np.int32)
+    return lax.bitcast_convert_type(lax.fori_loop(np.int32(0), np.int32(31), step, np.int32(0)), np.float32)
+
+
+def _draw(key: Array, weights: Array) -> Array:
+    """A block, and then a token in it, which takes far fewer random numbers than one for each token."""
+    side = math.isqrt(len(weights) - 1) + 1
+    blocks = jnp.pad(weights, (0, side * side - len(weights))).reshape(side, side)
+    noise = jax.random.gumbel(key, (2, side), np.float32)
+    block = best(jnp.log(blocks.sum(1)) + noise[0])
+    return block * side + best(jnp.log(blocks[block]) + noise[1])
