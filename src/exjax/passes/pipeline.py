@@ -1,5 +1,6 @@
 """The order of the passes. It is the same for every use of a program: only the target differs."""
 
+import gc
 import traceback
 from collections.abc import Callable, Sequence
 
@@ -82,6 +83,8 @@ def run_passes(program: Program, target: Target, passes: Sequence[Pass] = PIPELI
                 raise
             raise _blame(program, apply, error) from error
         after_each_pass(lowered)
+    # Where JAX meets a symbolic size it leaves a cycle that holds the whole stack, and with that the weights.
+    gc.collect(1)
     return lowered
 
 
