@@ -11,7 +11,10 @@ REGISTERING_MODULES = (
     "executorch.exir.passes.dim_order_ops_registry",
     "executorch.exir.passes._quant_patterns_and_replacements",
     "executorch.kernels.quantized",
+    "executorch.extension.llm.custom_ops.custom_ops",
 )
+# The other ops of that namespace stay custom ones, for which users bring kernels.
+LLAMA = ("custom_quantized_sdpa", "custom_sdpa", "sdpa_with_kv_cache", "update_cache", "update_cache_with_indices")
 TAGS = {"core": "core", "pointwise": "pointwise", "nondeterministic_seeded": "random"}
 TABLE = Path(__file__).parent.parent / "ir/exjax_ir/schemas.txt"
 
@@ -23,7 +26,8 @@ def lines():
     for qualified in {*torch._C._dispatch_get_all_op_names(), "aten::sym_size.int", "aten::sym_numel"}:
         namespace, _, rest = qualified.partition("::")
         name, _, overload = rest.partition(".")
-        if namespace in NAMESPACES and not name.startswith(("_test", "_nested")):
+        is_known = name in LLAMA if namespace == "llama" else namespace in NAMESPACES
+        if is_known and not name.startswith(("_test", "_nested")):
             op = getattr(getattr(getattr(torch.ops, namespace), name), overload or "default")
             tags = " ".join(sorted({TAGS[tag.name] for tag in op.tags if tag.name in TAGS}))
             yield f"{op._schema}  # {tags}" if tags else str(op._schema)

@@ -29,6 +29,7 @@ class Trait(enum.Enum):
     POOL = "reduces windows of its input"
     MAX_POOL = "gives the largest element of each window, and no index"
     TRANSPOSED = "is a transposed convolution, with no argument to say so"
+    CACHE = "reads or writes a cache from `start_pos`, which may be a number or a tensor"
     HOLDS_MATRICES = "has no integer form, but its weights can be stored as integers"
 
     SIZE = "reads only its operand's type or strides"
@@ -183,7 +184,12 @@ MEMBERS = {
     Trait.STOPS_GRADIENT: "detach data",
 }
 # What every op of a namespace is.
-NAMESPACES = {"operator": Trait.ARITHMETIC, "quantized_decomposed": Trait.QUANTIZED, "torchao": Trait.QUANTIZED}
+NAMESPACES = {
+    "operator": Trait.ARITHMETIC,
+    "quantized_decomposed": Trait.QUANTIZED,
+    "torchao": Trait.QUANTIZED,
+    "llama": Trait.CACHE,
+}
 
 ROLES = {
     Roles("input", "weight", "bias"): f"linear {_CONVOLUTIONS} exjax::quantized_linear exjax::quantized_convolution",

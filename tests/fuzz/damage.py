@@ -12,7 +12,7 @@ from unittest import mock
 import numpy as np
 
 from exjax.frontends.pte.container import Container
-from exjax.frontends.pte.method import import_method
+from exjax.frontends.pte.model import read_pte
 from exjax.frontends.pte.tables import Table
 
 INTEGERS = [0, 1, 2, 3, -1, -2, 7, 64, 255, 1000, 2**16, 2**24, 2**28, 2**31 - 1, -(2**31)]
@@ -80,7 +80,7 @@ def fields(seed):
 
     content = np.frombuffer(seed.read_bytes(), np.uint8)
     with mock.patch.multiple(Table, number=watched_number, items=watched_items):
-        import_method(Container(content), None)
+        read_pte(Container(content), None)
     everywhere = sorted((address - content.ctypes.data, code) for address, code in found)
     blobs = xnnpack_graphs(content.tobytes())
     return {"pte": everywhere, "xnnpack": [f for f in everywhere if any(start <= f[0] < end for start, end in blobs)]}

@@ -10,7 +10,7 @@ import numpy as np
 from exjax._support.mapped import MappedFile, MappedProgram
 from exjax.frontends.pt2.archive import HOW_TO_EXPORT, read_pt2
 from exjax.frontends.pte.container import Container, is_ptd, is_pte, read_ptd
-from exjax.frontends.pte.method import import_method
+from exjax.frontends.pte.model import read_pte
 from exjax.saving.file import read_exjax
 from exjax_ir.errors import ExjaxError, FormatError, InputError
 from exjax_ir.program import Program
@@ -38,7 +38,7 @@ def load(
 
 def _read(file: MappedFile, method: str | None, data: AnyPath | Sequence[AnyPath] | None) -> Program:
     if is_pte(file[:8]):
-        return import_method(Container(np.frombuffer(file, np.uint8), _external(data)), method)
+        return read_pte(Container(np.frombuffer(file, np.uint8), _external(data)), method)
     if data is not None:
         raise InputError("this is not a .pte file, so it holds its weights; omit data=")
     program = read_exjax(np.frombuffer(file, np.uint8)) if file[8:9] == b"{" else None

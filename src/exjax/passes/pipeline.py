@@ -11,6 +11,7 @@ from exjax.passes.canonicalize.dead_code import remove_dead_code
 from exjax.passes.canonicalize.decompose import decompose
 from exjax.passes.canonicalize.delegates import inline_delegates
 from exjax.passes.canonicalize.items import keep_items_on_device
+from exjax.passes.canonicalize.positions import keep_positions_on_device
 from exjax.passes.constants import fold_constants
 from exjax.passes.fuse.attention import group_queries
 from exjax.passes.fuse.batch_norm import fold_batch_norm
@@ -41,6 +42,8 @@ CANONICAL: tuple[Pass, ...] = (
     remove_dead_code,
     decompose,
     keep_items_on_device,
+    remove_dead_code,
+    keep_positions_on_device,
     remove_dead_code,
     check_supported,
 )

@@ -11,9 +11,10 @@ from exjax.frontends.pte.memory import VIEW, Memory
 from exjax.frontends.pte.slots import References, dtype_of
 from exjax_ir.errors import FormatError, UnsupportedError
 from exjax_ir.graph import Argument
-from exjax_ir.op_def import find_schema
+from exjax_ir.op_def import find_schema, op_def
 from exjax_ir.program import InputKind
 from exjax_ir.schema import Parameter, Schema, functional_schema
+from exjax_ir.traits import Trait
 from exjax_ir.types import ScalarType
 
 _VIEWS = (
@@ -76,15 +77,19 @@ def _custom(memory: Memory, op: str, indices: Sequence[int]) -> None:
 
 
 def _known(memory: Memory, schema: Schema, slots: dict[str, int], results: Sequence[int]) -> None:
-    functional = _functional(schema.op)
     in_place = [name for name in schema.written if not schema.parameters[name].keyword_only]
+    functional = _functional(schema.op)
     args: dict[str, Any] = {
         name: memory.target(slots[name]) if name in in_place else _argument(memory, parameter, slots[name])
         for name, parameter in schema.parameters.items()
         if name in in_place or (name in functional.parameters and not parameter.is_written)
     }
-    outs = _flat(memory, [slots[name] for name in schema.written] or results)
-    if in_place:
+    outs = _flat(memory, [slots[name] for name in schema.written if name not in in_place] or results)
+    if functional.written:  # it writes some arguments, and has results besides
+        variables = memory.tensors.call(functional.op, args, [(memory.type(index), None) for index in outs])
+        for index, variable in zip(outs, variables):
+            memory.write(index, variable.value)
+    elif in_place:
         (result,) = memory.tensors.call(schema.op, args, [(args[in_place[0]].value.type, None)])
         memory.bind(results[0], result)
     elif functional.returns and functional.returns[0].type.rstrip("[]") != "Tensor":
@@ -104,6 +109,9 @@ def _functional(op: str) -> Schema:
     in_place = [name for name in schema.written if not schema.parameters[name].keyword_only]
     functional = functional_schema(schema) if schema.written else schema
     if functional is None or (in_place and len(schema.written) > 1):
+        plain = find_schema(f"{op.rpartition('.')[0]}.default")
+        if plain and Trait.CACHE in op_def(op).traits:
+            return plain
         raise UnsupportedError(f"{op} writes to its arguments, and has no functional form")
     name, _, overload = functional.op.rpartition(".")
     plain = find_schema(_PLAIN.get(functional.op) or f"{_COPIES.get(name, name)}.{overload}")

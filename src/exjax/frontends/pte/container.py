@@ -59,7 +59,7 @@ class Container:
         self._has_external = external is not None
         self._named = {entry.text(0): self._segments[entry.number(1)] for entry in root.tables(7)} | (external or {})
 
-    def method(self, name: str | None) -> Table:
+    def choose(self, name: str | None) -> str:
         """By default `forward`, or the only method, or the only one that takes inputs."""
         if name is None:
             with_inputs = [key for key, plan in self.methods.items() if plan.array(3, "i").size]
@@ -67,7 +67,7 @@ class Container:
             name = choices[0] if len(choices) == 1 and DEFAULT_METHOD not in self.methods else DEFAULT_METHOD
         if name not in self.methods:
             raise InputError(f"it has no method {name!r}; with method=, choose one of: {', '.join(self.methods)}")
-        return self.methods[name]
+        return name
 
     def named(self, key: str) -> np.ndarray:
         if key not in self._named:

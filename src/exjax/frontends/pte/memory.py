@@ -40,6 +40,7 @@ class Memory:
             if isinstance(slot, TensorSlot) and slot.address:
                 self._owners.setdefault(slot.address, index)
         self.zeroed: list[str] = []
+        self.weight_slots: dict[str, TensorSlot] = {}
 
     def slot(self, index: int) -> Any:
         if not 0 <= index < len(self._slots):
@@ -75,7 +76,8 @@ class Memory:
     def variable(self, index: int, kind: InputKind | None = None) -> Variable:
         slot, owner = self.tensor(index), self._owner(index)
         if owner not in self._variables and owner not in self._inputs:
-            self._inputs[owner] = self.builder.track(self._weight(owner, kind))
+            weight = self._weight(owner, kind)
+            self._inputs[owner], self.weight_slots[weight.name] = self.builder.track(weight), self.tensor(owner)
         base = self._variables.get(owner) or self._inputs[owner]
         if owner == index or slot.is_dynamic or base.value.tensor.shape == slot.shape:
             return base

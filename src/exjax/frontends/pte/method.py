@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import warnings
+from dataclasses import replace
 from typing import Any
 
 from exjax.frontends.common.trees import call_of
@@ -21,31 +21,24 @@ from exjax_ir.types import FixedType, ScalarType, TensorType, Type
 _NO_ARGUMENTS = """[1, {"type": "builtins.tuple", "context": "null", "children_spec": [
     {"type": "builtins.tuple", "context": "null", "children_spec": []},
     {"type": "builtins.dict", "context": "[]", "children_spec": []}]}]"""
-_NAMES_SHOWN = 5
 _SCALAR_KINDS: dict[type, Any] = {float: "float", bool: "bool"}  # a dynamic int is written as None
 
 
-def import_method(container: Container, name: str | None) -> Program:
-    plan = container.method(name)
+def import_method(container: Container, name: str) -> tuple[Program, list[str], dict[str, TensorSlot]]:
+    """Also gives the names of the state that has no initial value, and the slot of each weight."""
+    plan = container.methods[name]
     slots, code = read_slots(container, plan), read_instructions(plan)
-    program, zeroed = _import(container, plan, slots, code, set())
+    program, memory = _import(container, plan, slots, code, set())
     if fixed := fixed_sizes(program):
-        program, _ = _import(container, plan, slots, code, fixed)
+        program, memory = _import(container, plan, slots, code, fixed)
     _refuse_hidden_writes(program)
-    if zeroed:
-        names = ", ".join(map(ascii, zeroed[:_NAMES_SHOWN])) + ", …" * (len(zeroed) > _NAMES_SHOWN)
-        warnings.warn(
-            f"the .pte file holds no initial value for the state {names}, so it starts from zero. Set run.state, "
-            "or export with InitializedMutableBufferPass",
-            stacklevel=3,
-        )
-    return program
+    return replace(program, name=name), memory.zeroed, memory.weight_slots
 
 
 def _import(
     container: Container, plan: Table, slots: list[Any], code: list[Instruction], fixed: set[str]
-) -> tuple[Program, list[str]]:
-    """Also gives the names of the state that has no initial value. The symbols in `fixed` stay at their bounds."""
+) -> tuple[Program, Memory]:
+    """The symbols in `fixed` stay at their bounds."""
     inputs, outputs = plan.items(3, "i"), plan.items(4, "i")
     memory = Memory(container, slots, inputs)
     builder, call, used = memory.builder, _call(plan, len(inputs)), _used(slots, code)
@@ -72,7 +65,7 @@ def _import(
     builder.finish(results)
     if call and call.result.leaf_count != len(results):  # a training method also gives gradients and parameters
         call = CallSpec(call.arguments, call.positional, CallSpec.flat([], len(results)).result)
-    return builder.get_program(call, builder.sizes.constraints()), memory.zeroed
+    return builder.get_program(call, builder.sizes.constraints()), memory
 
 
 def _call(plan: Table, input_count: int) -> CallSpec | None:
