@@ -128,7 +128,8 @@ def main():
                 if not case.path(".npy").exists():
                     sys.exit(f"cannot build {model}; see {log.name}. Without a network, use --offline")
                 chosen = {name: python for name, python in interpreters.items() if model in ENGINES[name].models}
-                prepare(case, dict.fromkeys(suffix for name in chosen for suffix in ENGINES[name].files), log)
+                files = dict.fromkeys(suffix for name in chosen for suffix in ENGINES[name].files)
+                prepare(case, [".exjax"] if model == models.DECODER else files, log)
                 results[model] = measure(case, chosen, args, log)
                 (args.output / f"batch{batch}.json").write_text(json.dumps(results, indent=1))
             if results:

@@ -14,11 +14,10 @@ from benchmarks.prepare import INT8_SCHEMES
 def start_exjax(case, suffix=".pt2", **options):
     import exjax
 
-    run = exjax.compile(exjax.load(case.path(suffix)), **options)
     if case.name == models.DECODER:
-        from examples.generate import generate
-
-        return lambda prompt: np.array(list(generate(run, prompt.tolist(), models.NEW_TOKENS)))
+        generator = exjax.Generator(exjax.load(case.path(".exjax")), **options)
+        return lambda prompt: np.array(generator.generate(prompt, models.NEW_TOKENS))
+    run = exjax.compile(exjax.load(case.path(suffix)), **options)
     return lambda *inputs: np.asarray(run(*inputs))
 
 
@@ -95,7 +94,7 @@ ENGINES = {
     "exjax, no native": Engine(partial(start_exjax, native=False), (".pt2",), models=WITH_DECODER),
     "exjax, AVX2": Engine(start_exjax, (".pt2",), xla_flags=AVX2),
     "exjax, no native, AVX2": Engine(partial(start_exjax, native=False), (".pt2",), xla_flags=AVX2),
-    BASELINE: Engine(start_exjax, (".pt2",), models=WITH_DECODER),
+    BASELINE: Engine(start_exjax, (".pt2",)),
     "exjax, tuned": Engine(partial(start_exjax, tune=True), (".pt2",)),
     "exjax, from .pte": Engine(partial(start_exjax, suffix=".pte"), (".pte",), ("executorch",)),
     "exjax, int8": Engine(

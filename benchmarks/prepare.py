@@ -68,11 +68,27 @@ def write_pt2(case, path):
     import torch
 
     if case.name == models.DECODER:
-        from examples.export_smollm2 import export
-
-        export(path)
+        torch.export.save(export_one_token(), path)
     else:
         torch.export.save(torch.export.export(case.module, case.tensors), path)
+
+
+def export_one_token():
+    """The decoder as transformers exports it for ExecuTorch: a token for each call, on a cache that is its state."""
+    import torch
+    from transformers import AutoModelForCausalLM, GenerationConfig
+    from transformers.integrations.executorch import convert_and_export_with_cache
+
+    cache = {"batch_size": 1, "max_cache_len": 256}
+    config = GenerationConfig(use_cache=True, cache_implementation="static", cache_config=cache)
+    model = AutoModelForCausalLM.from_pretrained(models.DECODER_SOURCE, dtype=torch.float32, generation_config=config)
+    return convert_and_export_with_cache(model.eval())
+
+
+def write_generator(case, path):
+    import exjax
+
+    exjax.save(exjax.from_transformers(models.DECODER_SOURCE), path)
 
 
 def write_pte(case, path):
@@ -142,6 +158,7 @@ WRITERS = {
     ".state": write_state,
     ".npy": write_expected,
     ".pt2": write_pt2,
+    ".exjax": write_generator,
     ".pte": write_pte,
     ".onnx": write_onnx,
     ".dynamic.pt2": write_dynamic_pt2,

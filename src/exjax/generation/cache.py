@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import math
+import operator
 from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -31,9 +33,9 @@ class Held(NamedTuple):
         """How many of these tokens, from the first on."""
         if self.source != (source.digest if source else b""):
             return 0
-        if self.tokens == tokens[: len(self.tokens)]:
+        if self.tokens == tokens[: len(self.tokens)]:  # the usual case, in one comparison
             return len(self.tokens)
-        return next((at for at, (a, b) in enumerate(zip(self.tokens, tokens)) if a != b), len(tokens))
+        return sum(1 for _ in itertools.takewhile(bool, map(operator.eq, self.tokens, tokens)))
 
 
 def row_bytes(model: Model) -> int:
