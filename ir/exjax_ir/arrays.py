@@ -10,7 +10,14 @@ from exjax_ir.errors import InputError
 from exjax_ir.layout import convert
 from exjax_ir.types import TensorType
 
-_NARROWED = {"float64": "float32", "complex128": "complex64", "int64": "int32", "uint64": "uint32"}
+_IN_32_BITS = {
+    "float64": "float32",
+    "bfloat16": "float32",
+    "float16": "float32",
+    "complex128": "complex64",
+    "int64": "int32",
+    "uint64": "uint32",
+}
 
 
 def is_torch(value: Any, type_name: str = "Tensor") -> bool:
@@ -38,12 +45,12 @@ def to_numpy(value: Any) -> np.ndarray:
 
 
 def checked_copy(name: str, value: Any, type: TensorType) -> np.ndarray:
-    """A copy of a weight, in the type's layout. It may come in 32 bits, as JAX holds it with x64 off."""
+    """A copy of a weight, in the type's layout. It may come in 32 bits, as JAX holds it with x64 off or to train."""
     try:
         array = to_numpy(value)
     except (InputError, TypeError, ValueError, RuntimeError) as error:
         raise InputError(f"`{name}` must be an array, {type}: {error}") from error
-    if array.shape != type.shape or array.dtype.name not in (type.dtype.name, _NARROWED.get(type.dtype.name)):
+    if array.shape != type.shape or array.dtype.name not in (type.dtype.name, _IN_32_BITS.get(type.dtype.name)):
         raise InputError(
             f"`{name}` is {array.dtype.name}{list(array.shape)}, but must be {type.with_shape(type.shape)}"
         )

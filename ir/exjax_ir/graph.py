@@ -16,6 +16,7 @@ from exjax_ir.traits import Trait
 from exjax_ir.types import TensorType, Type
 
 DELEGATE = "higher_order.executorch_call_delegate"
+CHECKPOINT = "exjax.checkpoint"
 
 Constant: TypeAlias = bool | int | float | complex | str | np.dtype | Expr | None
 Argument: TypeAlias = "Value | Graph | Constant | tuple[Argument, ...]"

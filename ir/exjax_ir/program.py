@@ -171,7 +171,7 @@ class Program:
         ]
         held = {n: (s.name, v) for s, v in pairs if s.kind is not InputKind.USER_INPUT for n in (s.name, *s.aliases)}
         inputs = self.mutated(OutputKind.USER_INPUT_MUTATION)
-        others = {RANDOM_KEY, *inputs, *(f"{name} (input)" for name in inputs)}
+        others = {RANDOM_KEY, *inputs, *(f"{name} (input)" for name in inputs), *(f"{name} (seen)" for name in held)}
         new: dict[str, np.ndarray] = {}
         for name, weight in weights.items():
             if name in held:

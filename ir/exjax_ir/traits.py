@@ -41,6 +41,9 @@ class Trait(enum.Enum):
     DECOMPRESS = "gives more bytes than it takes, from a weight that was made small on purpose"
     CHOOSES_GRID = "gives a scale and a whole zero point"
     AUTOCAST = "runs in the lower precision of an autocast region"
+    NORM = "normalizes, so that its result fits a half type whatever its input"
+    NEEDS_RANGE = "may leave the range of a half type, or sums many terms"
+    READS_BITS = "means something else in another floating type"
 
     MAY_COPY = "returns a view or a copy, as its operand's strides allow"
     KEEPS_ORDER = "as a view, shows every element in its order"
@@ -76,6 +79,7 @@ OWN_SCHEMAS = (
     "exjax::update_cache(Tensor cache, Tensor new, Tensor start) -> Tensor",
     "exjax::cached_attention(Tensor query, Tensor key, Tensor value, Tensor first, Tensor stop, Tensor? bias, "
     "float scale, float? softcap, Tensor? sinks) -> Tensor",
+    "exjax::checkpoint(Graph graph, Any[] operands) -> Any[]",
     "exjax::reorder(Tensor self) -> Tensor",
     "exjax::positions(Tensor self) -> Tensor",
     "exjax::write_detached(Tensor self, Tensor value) -> Tensor",
@@ -173,6 +177,15 @@ MEMBERS = {
         f"linalg_multi_dot chain_matmul prelu _native_multi_head_attention _transformer_encoder_layer_fwd "
         f"{_RECURRENT} _thnn_fused_lstm_cell _thnn_fused_gru_cell _cudnn_rnn _scaled_dot_product_flash_attention"
     ),
+    Trait.NORM: (
+        "layer_norm rms_norm group_norm instance_norm batch_norm native_layer_norm native_group_norm native_batch_norm "
+        "_native_batch_norm_legit _native_batch_norm_legit_functional _native_batch_norm_legit_no_training"
+    ),
+    Trait.NEEDS_RANGE: (
+        "exp exp2 expm1 log log2 log10 log1p logit logaddexp xlogy pow float_power square sqrt rsqrt reciprocal sinh "
+        "cosh tan acos asin erfinv lgamma digamma softplus sum mean"
+    ),
+    Trait.READS_BITS: "view.dtype view_copy.dtype nextafter",
     Trait.MAY_COPY: _MAY_COPY,
     Trait.KEEPS_ORDER: (
         "view.default view_as squeeze unsqueeze unflatten alias detach lift_fresh positive resolve_conj resolve_neg "

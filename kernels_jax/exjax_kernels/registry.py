@@ -75,8 +75,9 @@ class Kernel:
 
     A keyed kernel gets arrays whose axes are in the key's dim orders, and returns results in the order of its first
     tensor. In place of a key, `layout` may declare orders and packed forms for each node. A `host` kernel gets NumPy
-    arrays and runs between delegates, so its result's size may depend on them. A kernel serves only where the machine
-    has all its `features`, and the caller needs no more than its `abilities`.
+    arrays and runs between delegates, so its result's size may depend on them; the arguments that it only `moves` may
+    be JAX's tracers too. A kernel serves only where the machine has all its `features`, and the caller needs no more
+    than its `abilities`.
     """
 
     name: str
@@ -89,6 +90,7 @@ class Kernel:
     layout: Callable[[Node], Declared] | None = None
     features: tuple[str, ...] = ()
     abilities: Ability = Ability.ALL
+    moves: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "name", str(self.name))

@@ -1,5 +1,4 @@
 import copy
-import subprocess
 import sys
 
 import chex
@@ -142,7 +141,14 @@ def test_a_layer_is_a_pytree():
     assert_same(gradient.embed.weight[...], module.embed.weight.grad, rtol=1e-4, atol=1e-4)
 
 
-def test_without_flax_the_error_names_the_extra():
-    code = "import sys; sys.modules['flax'] = None; import exjax; exjax.to_flax(None)"
-    stderr = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr
-    assert "UnsupportedError: this needs Flax: pip install 'exjax[flax]'" in stderr
+@pytest.mark.parametrize(
+    ("module", "message"),
+    [
+        ("flax", r"this needs Flax: pip install 'exjax\[flax\]'"),
+        ("flax.nnx", r"Flax 0\.\S+ is installed, but .* JAX 0\."),
+    ],
+)
+def test_a_flax_that_is_missing_is_told_from_one_that_does_not_import(monkeypatch, module, message):
+    monkeypatch.setitem(sys.modules, module, None)
+    with pytest.raises(exjax.UnsupportedError, match=message):
+        exjax.to_flax(None)

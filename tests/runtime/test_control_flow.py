@@ -1,3 +1,4 @@
+import jax
 import numpy as np
 import pytest
 import torch
@@ -81,8 +82,11 @@ def test_data_dependent_sizes_split_into_the_fewest_delegates(name):
     for x in (X, -X, X * 0):
         assert_same(run(x), fn(x))
     assert delegate_count(run) == delegates
+    with jax.enable_x64(True):
+        apply, params, state = exjax.to_jax(program)
+        assert_same(apply(params, state, X)[0], fn(X))
     with pytest.raises(exjax.UnsupportedError, match="cannot be one pure JAX function"):
-        exjax.to_jax(program)
+        exjax.to_stablehlo(program)
 
 
 def test_an_item_that_is_only_an_operand_needs_no_split():

@@ -3,10 +3,11 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from exjax_ir.graph import Node
+from exjax_ir.graph import CHECKPOINT, Node
 from exjax_ir.op_def import ops_with
 from exjax_ir.shape.sizes import symbols_of
 from exjax_ir.traits import Trait
@@ -17,6 +18,8 @@ from exjax_kernels.registry import kernel
 Body = Callable[..., list[Any]]
 Values = Sequence[Any]
 
+_LOOPED = "carried_inputs", "additional_inputs"
+
 
 def _truth(predicate: Any) -> Array:
     return jnp.asarray(predicate).reshape(()) != 0
@@ -25,6 +28,19 @@ def _truth(predicate: Any) -> Array:
 @kernel(*ops_with(Trait.FUSED))
 def fused(graph: Body, operands: Values) -> Values:
     return graph(*operands)
+
+
+@kernel(CHECKPOINT)
+def checkpoint(graph: Body, operands: Values, ctx: Context) -> Values:
+    """Only tracers pass through JAX, so that sizes stay Python numbers and concrete arrays concrete."""
+    results: list[Any] = []
+
+    def traced() -> dict[int, Array]:
+        results[:] = graph(*operands)
+        return {index: result for index, result in enumerate(results) if isinstance(result, jax.core.Tracer)}
+
+    ctx.effects, arrays = jax.checkpoint(ctx.threaded(traced))(ctx.effects)
+    return [arrays.get(index, result) for index, result in enumerate(results)]
 
 
 @kernel("higher_order.cond")
@@ -46,7 +62,7 @@ def _branches_differ(node: Node) -> bool:
     )
 
 
-@kernel("higher_order.cond", variant="sized", condition=_branches_differ, host=True)
+@kernel("higher_order.cond", variant="sized", condition=_branches_differ, host=True, moves=("operands",))
 def cond_on_host(pred: Any, true_fn: Body, false_fn: Body, operands: Values) -> Values:
     return (true_fn if pred else false_fn)(*operands)
 
@@ -72,7 +88,7 @@ def _counts_in_python(node: Node) -> bool:
     return not all(isinstance(type, TensorType) for type in node.types)
 
 
-@kernel("higher_order.while_loop", variant="counted", condition=_counts_in_python, host=True)
+@kernel("higher_order.while_loop", variant="counted", condition=_counts_in_python, host=True, moves=_LOOPED)
 def while_loop_on_host(cond_fn: Body, body_fn: Body, carried_inputs: Values, additional_inputs: Values) -> Values:
     while cond_fn(*carried_inputs, *additional_inputs)[0]:
         carried_inputs = body_fn(*carried_inputs, *additional_inputs)

@@ -2,129 +2,134 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Collection, Mapping
+import warnings
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
+import numpy as np
 from flax import nnx
 
-from exjax._support.weights import owned
+from exjax.interop.flax_modes import Modes
+from exjax.interop.flax_scopes import Path, Scope, find, nest
+from exjax.lowering.target import Target
 from exjax.runtime.calling import randomness
-from exjax.runtime.pure import to_jax
-from exjax_ir.errors import InputError, UnsupportedError
-from exjax_ir.graph import Node
-from exjax_ir.program import InputKind, OutputKind, Program
-
-Path = tuple[str, ...]
+from exjax.runtime.pure import master_weight, without_gradient
+from exjax.runtime.pure_function import without_values
+from exjax_ir.errors import InputError
+from exjax_ir.program import SHARED_KINDS, InputKind, InputSpec, OutputKind, Program, map_methods
+from exjax_kernels.dtypes import FLOATS, is_inexact
 
 _STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
-# A list leaves `None` where a layer has no weights; past this length, its numbers become attributes.
-_LONGEST_LIST = 10_000
-_RESERVED = {*dir(nnx.Module), "__getitem__", "deterministic", "use_running_average"}
-_RESERVED_AT_ROOT = {*_RESERVED, "__call__", "_imported", "rngs"}
+
+# The parameters of Flax's own layers are trainable too, so one filter serves a model that has both.
+Trainable = nnx.Param
 
 
-class Scope(nnx.Module):
-    """One of the model's modules. It holds weights and other scopes; only the whole model can be called."""
-
-    def __getitem__(self, name: int | str) -> Any:
-        return vars(self)[str(name)]
+class Frozen(nnx.Variable):
+    """A parameter without `requires_grad`. It is no `nnx.Param`, so no optimizer touches it, even to decay it."""
 
 
 class ImportedModule(Scope):
-    def __init__(self, program: Program, rngs: Any, **options: Any) -> None:
+    def __init__(self, program: Program, target: Target, rngs: Any, is_training: bool | None) -> None:
         if not isinstance(rngs, nnx.Rngs | None):
             raise InputError(f"rngs= must be an nnx.Rngs, not {type(rngs).__name__}")
-        apply, params, state = to_jax(program, **options)
-        if state.pop(randomness.KEY, None) is not None:
+        modes = Modes(program, target)
+        if modes.draws:
             if rngs is not None and "dropout" not in rngs and "default" not in rngs:
                 raise InputError("rngs= needs a default or a dropout stream, as in nnx.Rngs(0)")
             self.rngs = nnx.RngStream((nnx.Rngs(0) if rngs is None else rngs).dropout(), tag="dropout")
-        variables = {name: nnx.Param(array) for name, array in params.items()}
-        for name, array in state.items():
-            variables[name] = (nnx.BatchStat if name.endswith(_STATISTICS) else nnx.Variable)(array)
-        paths = _fill(
-            self, {tuple(name.split(".")): variable for name, variable in variables.items()}, _RESERVED_AT_ROOT
-        )
-        constants = {name: owned(program.weights[name]) for name in program.inputs(InputKind.CONSTANT_TENSOR)}
-        self._imported = _Imported(
-            apply,
-            replace(program, weights=constants),
-            {name: paths[tuple(name.split("."))] for name in variables},
-            next(filter(_trains, program.graph.walk()), None),
-        )
-        # `eval()` sets these.
-        self.deterministic = self.use_running_average = False
+        variables = _variables(program, target)
+        fixed = {name: np.asarray(variables.pop(name).get_value()) for name in modes.buffers_on_host}
+        paths = nest(self, variables, ["__call__", "_imported", "rngs"])
+        self._imported = _Imported(modes, map_methods(lambda m: without_values(m, paths), program), paths, fixed)
+        # `train()` and `eval()` set these, also when they are called on a module that holds this one.
+        self.deterministic = self.use_running_average = not (modes.trains if is_training is None else is_training)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "deterministic" and vars(self).get(name) and not value and self._imported.modes.ignores_train:
+            warnings.warn(
+                "train() has no effect: the program was exported in eval mode, and its dropout and batch norm stay "
+                "as exported. For both modes, pass the torch module itself: exjax.to_flax(model, args)",
+                stacklevel=4,
+            )
+        super().__setattr__(name, value)
+
+    def set_view(self, deterministic: bool | None = None, use_running_average: bool | None = None) -> None:
+        """For `nnx.view`.
+
+        Args:
+            deterministic: whether dropout is off.
+            use_running_average: whether batch norm uses its running statistics.
+        """
+        if deterministic is not None:
+            self.deterministic = deterministic
+        if use_running_average is not None:
+            self.use_running_average = use_running_average
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        imported = self._imported
-        if imported.training_node and (self.deterministic or self.use_running_average):
-            raise UnsupportedError(
-                f"eval() cannot switch off {imported.training_node!r}: the export fixed the model in training mode. "
-                "Call train(), or export it in eval mode and copy the weights over with nnx.update"
-            )
-        variables = imported.variables(self)
-        arrays = {name: variable.get_value() for name, variable in variables.items()}
-        if isinstance(vars(self).get("rngs"), nnx.RngStream):
+        method, function = self._imported.modes.choose(self.deterministic, self.use_running_average)
+        variables = self._imported.variables(self)
+        arrays = dict(self._imported.fixed)
+        for name, variable in variables.items():
+            array = variable.get_value()
+            arrays[name] = without_gradient(array) if isinstance(variable, Frozen) else array
+        if function.draws:
             arrays[randomness.KEY] = jax.random.bits(self.rngs(), (2,), "uint32")
-        output, state = imported.apply(arrays, arrays, *args, **kwargs)
-        for name in imported.program.mutated(OutputKind.BUFFER_MUTATION):
+        output, state = function(arrays, arrays, args, kwargs)
+        for name in self._imported.program.method(method).mutated(OutputKind.BUFFER_MUTATION):
             variables[name].set_value(state[name])
         return output
 
 
+def _variables(program: Program, target: Target) -> dict[str, Any]:
+    variables: dict[str, Any] = {}
+    for method in (program, *program.methods.values()):
+        for spec, value in zip(method.graph_signature.input_specs, method.graph.inputs):
+            if spec.kind not in SHARED_KINDS or spec.name in variables:
+                continue
+            array = master_weight(method, spec, value, target)
+            if spec.kind is InputKind.PARAMETER or spec.was_parameter:
+                variables[spec.name] = (Trainable if spec.trainable and is_inexact(array.dtype) else Frozen)(array)
+            else:
+                variables[spec.name] = (nnx.BatchStat if spec.name.endswith(_STATISTICS) else nnx.Variable)(array)
+    return variables
+
+
 @dataclass(frozen=True, eq=False)
 class _Imported:
-    """The static part of a module. `program` keeps only its constants, and `paths` lead to its other weights."""
+    """The static part of a module. `paths` lead to the variables, whose values `program` lacks.
 
-    apply: Callable[..., Any]
+    `fixed` has the buffers that decide a size: under `jit`, a variable would not be concrete.
+    """
+
+    modes: Modes
     program: Program
     paths: Mapping[str, Path]
-    training_node: Node | None
+    fixed: Mapping[str, np.ndarray]
 
     def variables(self, module: ImportedModule) -> dict[str, Any]:
-        return {name: functools.reduce(_child, path, module) for name, path in self.paths.items()}
+        return {name: find(module, path) for name, path in self.paths.items()}
 
     def current_program(self, module: ImportedModule) -> Program:
-        return self.program.with_weights({name: v.get_value() for name, v in self.variables(module).items()})
+        variables = self.variables(module)
+        methods = self.program, *self.program.methods.values()
+        types = {name: value.tensor for method in methods for name, value in method.inputs(*SHARED_KINDS).items()}
+
+        def stored(name: str) -> Any:
+            array = variables[name].get_value()
+            return np.asarray(array).astype(types[name].dtype, copy=False) if array.dtype in FLOATS else array
+
+        def current(spec: InputSpec) -> InputSpec:
+            is_parameter = spec.kind is InputKind.PARAMETER or spec.was_parameter
+            return replace(spec, trainable=not isinstance(variables[spec.name], Frozen)) if is_parameter else spec
+
+        def marked(method: Program) -> Program:
+            specs = tuple(map(current, method.graph_signature.input_specs))
+            return replace(method, graph_signature=replace(method.graph_signature, input_specs=specs))
+
+        return map_methods(marked, self.program).with_weights({name: stored(name) for name in variables})
 
     def __deepcopy__(self, memo: Any) -> _Imported:
         return self
-
-
-def _child(parent: Any, name: str) -> Any:
-    return parent[int(name)] if isinstance(parent, nnx.List) else getattr(parent, name)
-
-
-def _trains(node: Node) -> bool:
-    updates_statistics = node.args.get("training") and node.args.get("running_mean") is not None
-    return randomness.is_dropout(node) or node.op == "exjax.running_statistics" or bool(updates_statistics)
-
-
-def _fill(parent: Any, variables: Mapping[Path, Any], reserved: Collection[str] = _RESERVED) -> dict[Path, Path]:
-    """Nest the variables under `parent`. Returns where each went: a name that is taken gets a trailing underscore."""
-    groups: dict[tuple[str, bool], dict[Path, Any]] = {}
-    for path, variable in variables.items():
-        groups.setdefault((path[0], len(path) == 1), {})[path[1:]] = variable
-    names, paths = {name for name, _ in groups}, {}
-    for (name, is_variable), members in groups.items():
-        child = members[()] if is_variable else _container({path[0] for path in members})
-        attribute = name
-        if isinstance(parent, nnx.List):
-            parent[int(name)] = nnx.data(child)
-        else:
-            while attribute in reserved or attribute in vars(parent) or (attribute != name and attribute in names):
-                attribute += "_"
-            setattr(parent, attribute, child)
-        inner = {(): ()} if is_variable else _fill(child, members)
-        paths.update({(name, *old): (attribute, *new) for old, new in inner.items()})
-    return paths
-
-
-def _container(names: set[str]) -> Any:
-    numbers = [int(name) for name in names if name.isdecimal() and len(name) < 10 and str(int(name)) == name]
-    if len(numbers) == len(names) and max(numbers) < _LONGEST_LIST:
-        return nnx.List([None] * (max(numbers) + 1))
-    return Scope()

@@ -12,8 +12,8 @@ from exjax.lowering.polymorphism import PolymorphicEvaluator, shape_of, symbolic
 from exjax.lowering.target import Target
 from exjax.passes.pipeline import run_passes
 from exjax.runtime.calling import randomness
-from exjax.runtime.pure import check_pure
 from exjax_ir.errors import ExecutionError, InputError, UnsupportedError
+from exjax_ir.graph import DELEGATE, Graph
 from exjax_ir.program import InputKind, OutputKind, Program, Tree
 from exjax_ir.types import FixedType, TensorType
 from exjax_kernels.context import Effects
@@ -42,7 +42,7 @@ def to_stablehlo(
     target = _target(registry, platforms, precision)
     with jax.enable_x64(True):
         lowered = run_passes(program, target)
-        check_pure(lowered.graph, target)
+        _check_pure(lowered.graph, target)
         _check_exportable(lowered)
         # A size of 1 is allowed if JAX can lower for it. Otherwise sizes are 2 or more, as PyTorch's tracing assumed.
         for smallest in (1, 2) if lowered.constraints.ranges else (1,):
@@ -132,3 +132,11 @@ def _nested(tree: Tree, leaves: Iterator[Any]) -> Any:
     if tree.kind in ("dict", "record"):
         return dict(zip(map(str, tree.keys), items))
     return items if tree.kind == "list" else tuple(items)
+
+
+def _check_pure(graph: Graph, target: Target) -> None:
+    if host := next((node for node in graph.walk() if node.op != DELEGATE and target.kernel(node).host), None):
+        raise UnsupportedError(
+            f"{host!r} needs the values of its inputs on the host, so the program cannot be one pure JAX function. "
+            "exjax.compile runs it"
+        )

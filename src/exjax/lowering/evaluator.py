@@ -68,7 +68,9 @@ class Evaluator:
             if not isinstance(value.type, TensorType):
                 return env[value]
             array = convert(env[value], value.type.layout, next(layouts), value.type.shape)
-            return np.asarray(array) if kernel.host else array if isinstance(array, jax.Array) else jnp.asarray(array)
+            if kernel.host:
+                return array if isinstance(array, jax.core.Tracer) else np.asarray(array)
+            return array if isinstance(array, jax.Array) else jnp.asarray(array)
 
         args = map_args(fetch, node.args)
         for name, argument in node.args.items():

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 from jax import lax
 
 from exjax_ir.errors import InputError, UnsupportedError
@@ -25,7 +26,8 @@ class Target:
 
     The weights in `kept` stay as they are, neither folded nor rearranged; for training, all do. With `delegates`, exjax
     owns the `jit`. `variants` holds the choices of tuning: the variant of kernel for a node, by the node's name.
-    Methods that are lowered with one `folded` keep there what they fold, and so share it.
+    Methods that are lowered with one `folded` keep there what they fold, and so share it. `dtype` is the floating
+    type to compute in, if not the export's, and `checkpointed` has the modules that a gradient computes again.
     """
 
     registry: Registry = default_registry
@@ -37,6 +39,8 @@ class Target:
     delegates: bool = True
     variants: Mapping[str, str] = field(default_factory=dict)
     folded: dict[Any, Any] | None = field(default=None, compare=False, repr=False)
+    dtype: np.dtype | None = None
+    checkpointed: frozenset[str] = frozenset()
 
     @classmethod
     def of(

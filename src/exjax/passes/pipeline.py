@@ -12,6 +12,7 @@ from exjax.passes.canonicalize.decompose import decompose
 from exjax.passes.canonicalize.delegates import inline_delegates
 from exjax.passes.canonicalize.items import keep_items_on_device
 from exjax.passes.canonicalize.positions import keep_positions_on_device
+from exjax.passes.checkpoints import gather_checkpoints
 from exjax.passes.constants import fold_constants
 from exjax.passes.fuse.attention import group_queries
 from exjax.passes.fuse.batch_norm import fold_batch_norm
@@ -23,6 +24,7 @@ from exjax.passes.fuse.rms_norm import gather_rms_norms
 from exjax.passes.fuse.spelled_attention import gather_attention
 from exjax.passes.layout.assign import assign_layouts
 from exjax.passes.layout.tied import share_packed_tables
+from exjax.passes.mixed_precision import mix_precision
 from exjax.passes.partition import partition
 from exjax_ir.errors import ExjaxError, InputError, PassError, SpecViolationError
 from exjax_ir.graph import Node
@@ -49,6 +51,7 @@ CANONICAL: tuple[Pass, ...] = (
 )
 PIPELINE: tuple[Pass, ...] = (
     *CANONICAL,
+    mix_precision,
     fuse_quantized,
     fold_batch_norm,
     group_queries,
@@ -61,6 +64,7 @@ PIPELINE: tuple[Pass, ...] = (
     assign_layouts,
     share_packed_tables,
     fold_constants,
+    gather_checkpoints,
     partition,
 )
 

@@ -1,30 +1,30 @@
 """`exjax.to_jax`: a program as a pure function of its parameters and state."""
 
-from collections.abc import Callable, Mapping, Sequence
+import functools
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax
 import numpy as np
 
 from exjax._support.weights import owned
-from exjax.lowering.evaluator import Evaluator
 from exjax.lowering.target import Target
-from exjax.passes.pipeline import run_passes
+from exjax.passes.blocks import matching_modules, repeated_blocks
+from exjax.passes.pipeline import check_is_program, run_passes
 from exjax.passes.rewrite import constant_weights
 from exjax.runtime.calling import randomness
-from exjax.runtime.calling.inputs import InputChecker, checked
-from exjax.runtime.calling.structure import Binder, unflatten
-from exjax.runtime.sharding.explicit_axes import run_with_automatic_axes
-from exjax_ir.errors import InputError, UnsupportedError
-from exjax_ir.graph import DELEGATE, Graph, Value
-from exjax_ir.layout import convert
-from exjax_ir.program import InputKind, OutputKind, OutputSpec, Program
-from exjax_ir.types import TensorType
-from exjax_kernels.context import Effects
-from exjax_kernels.dtypes import canonical
+from exjax.runtime.calling.inputs import checked
+from exjax.runtime.pure_function import Arrays, PureFunction, entry, in_torch_order, without_values
+from exjax_ir.arrays import to_dtype
+from exjax_ir.errors import InputError
+from exjax_ir.graph import Value
+from exjax_ir.program import SHARED_KINDS, InputKind, InputSpec, Program
+from exjax_kernels.dtypes import FLOATS, canonical, compute_type
 from exjax_kernels.registry import Ability, Registry
 
-Arrays = dict[str, Any]
+Remat = bool | str | Sequence[str]
 
 
 def to_jax(
@@ -35,111 +35,156 @@ def to_jax(
     platform: str | None = None,
     trainable: bool = True,
     native: bool = True,
+    dtype: Any = None,
+    remat: Remat = False,
 ) -> tuple[Callable[..., tuple[Any, Arrays]], Arrays, Arrays]:
     """Returns `apply, params, state`, for `out, state = apply(params, state, *args, **kwargs)`.
 
-    `params` and `state` hold the parameters and the buffers as PyTorch does, by its names. The new value of an input
-    that the program mutates is added to the returned state. Kernels are chosen for `platform`, by default JAX's own.
+    `params` and `state` hold the parameters and the buffers as PyTorch does, by its names. A parameter without
+    `requires_grad` gets no gradient. The new value of an input that the program mutates is added to the returned state.
+    Kernels are chosen for `platform`, by default JAX's own, and `native` is `compile`'s.
+
+    `dtype` is the floating type to compute in; norms, softmax and losses use float32 at least. With `remat`, a gradient
+    computes modules again in place of keeping their values: the repeated blocks if it is true, or those it matches.
 
     With `trainable=False` the program is folded, fused and packed as `compile` runs it, and has no gradient. `params`
     then holds every weight that is never written, in its kernel's own form, and `state` the others.
-    `native` is `compile`'s.
     """
-    target = _target(registry, platform or jax.default_backend(), precision, trainable, native)
-    lowered = run_passes(program, target)
-    check_pure(lowered.graph, target)
+    target = pure_target(program, precision, registry, platform, trainable, native, dtype, remat)
+    function: PureFunction | Differentiable
     if trainable:
-        params, state = (_arrays(program, program.inputs(kind)) for kind in (InputKind.PARAMETER, InputKind.BUFFER))
+        function = Differentiable(program, target)
+        params, state = (_master_weights(program, kind, target) for kind in SHARED_KINDS)
     else:
+        lowered = run_passes(program, target)
         params, state = _prepared(lowered)
-    constants = {name: owned(lowered.weights[name]) for name in lowered.weights.keys() - params.keys() - state.keys()}
-    sources = dict.fromkeys(params, "params") | dict.fromkeys(state, "state")
-    in_own_layout = {*constants, *(() if trainable else params)}
-    if draws := randomness.draws(lowered.graph):
+        function = PureFunction(lowered, target, params, state)
+    if function.draws:
         state[randomness.KEY] = jax.device_put(randomness.initial_key())
-    graph, signature, call = lowered.graph, lowered.graph_signature, lowered.call
-    bind, check = Binder(lowered), InputChecker(lowered)
-    targets = [_name_in_state(spec, state) for spec in signature.output_specs]
-    too_large = _beyond_float32(graph)
-
-    def run(inputs: Sequence[Any], key: Any) -> tuple[list[Any], Any]:
-        ctx = target.context(Effects(key))
-        outputs = Evaluator(target, ctx).run(graph, *inputs)
-        return [_as_jax(in_torch_order(*pair)) for pair in zip(outputs, graph.outputs)], ctx.effects.key
+    frozen, written = (_frozen_parameters(program), _written_parameters(program)) if trainable else (set(), set())
+    for name in written:
+        params[name], state[f"{name} (seen)"] = state[name].copy(), state[name].copy()
 
     def apply(params: Mapping[str, Any], state: Mapping[str, Any], /, *args: Any, **kwargs: Any) -> tuple[Any, Arrays]:
-        if too_large and canonical(np.float64) != np.float64:
-            raise UnsupportedError(f"{too_large} does not fit in float32; turn on jax_enable_x64, or use exjax.compile")
-        user_inputs = iter(check(bind(args, kwargs)))
-        given = {"params": params, "state": state}
-
-        def weight(name: str, type: TensorType) -> Any:
-            array = _entry(given[sources[name]], name, sources[name]) if name in sources else constants[name]
-            if name in in_own_layout:
-                return checked(name, type.with_shape(type.array_shape), array)
-            return convert(checked(name, type, array), (), type.layout)
-
-        inputs = [
-            _in_own_layout(next(user_inputs), value)
-            if spec.kind is InputKind.USER_INPUT
-            else weight(spec.name, value.tensor)
-            for spec, value in zip(signature.input_specs, graph.inputs)
-        ]
-        if not trainable:
-            inputs = [_no_gradient(x) if isinstance(x, jax.core.Tracer) else x for x in inputs]
-        key = _key(state) if draws else None
-        outputs, key = run_with_automatic_axes(run, lowered, inputs, key)
-        new_state = {**state, **{name: output for name, output in zip(targets, outputs) if name}}
-        if draws:
-            new_state[randomness.KEY] = key
-        return unflatten(call.result, (output for name, output in zip(targets, outputs) if not name)), new_state
+        for name in written:
+            state = _with_steps(name, params, state)
+        stopped = {name: without_gradient(entry(params, name, "params")) for name in frozen}
+        return function({**params, **stopped} if stopped else params, state, args, kwargs)
 
     return apply, params, state
 
 
-@jax.custom_jvp
-def _no_gradient(array: jax.Array) -> jax.Array:
-    return array
+def _with_steps(name: str, params: Mapping[str, Any], state: Mapping[str, Any]) -> Arrays:
+    """A parameter that the model writes is state too. What an optimizer has changed since the last call is added."""
+    now, seen = entry(params, name, "params"), entry(state, f"{name} (seen)", "state")
+    return {**state, name: entry(state, name, "state") + (now - seen), f"{name} (seen)": without_gradient(now) + 0}
 
 
-@_no_gradient.defjvp
-def _refuse_gradient(primals: Any, tangents: Any) -> Any:
-    raise UnsupportedError("a function from to_jax(trainable=False) has no gradient; leave trainable=True")
+class Differentiable:
+    """A program that keeps its weights as PyTorch holds them. Without a `dtype`, it computes in that of a call's."""
+
+    def __init__(self, program: Program, target: Target) -> None:
+        params, state = program.inputs(InputKind.PARAMETER), program.inputs(InputKind.BUFFER)
+        skeleton = without_values(program, params | state)
+
+        @functools.cache
+        def lowered(dtype: np.dtype | None) -> PureFunction:
+            typed = replace(target, dtype=dtype)
+            return PureFunction(run_passes(skeleton, typed), typed, params, state)
+
+        self._lowered, self._dtype = lowered, target.dtype
+        self._floats = {name: value.tensor.dtype for name, value in params.items() if value.tensor.dtype in FLOATS}
+        self.draws, self.inputs_on_host = lowered(target.dtype).draws, lowered(target.dtype).inputs_on_host
+
+    def __call__(
+        self, params: Mapping[str, Any], state: Mapping[str, Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> tuple[Any, Arrays]:
+        return self._lowered(self._dtype_of(params) if self._dtype is None else self._dtype)(
+            params, state, args, kwargs
+        )
+
+    def _dtype_of(self, params: Any) -> np.dtype | None:
+        """What the parameters promote to, if any has been cast to another float."""
+        own = {name: canonical(dtype) for name, dtype in self._floats.items()}
+        arrays = (params.get(name) for name in own) if isinstance(params, Mapping) else ()
+        given = [canonical(to_dtype(array.dtype)) for array in arrays if hasattr(array, "dtype")]
+        if len(given) < len(own) or given == list(own.values()) or not set(given) <= set(FLOATS):
+            return None
+        return given[0] if len(set(given)) == 1 else np.dtype(np.float64 if np.float64 in given else np.float32)
 
 
-def _target(registry: Registry | None, platform: str, precision: str, trainable: bool, native: bool) -> Target:
+def pure_target(
+    program: Program,
+    precision: str,
+    registry: Registry | None,
+    platform: str | None,
+    trainable: bool,
+    native: bool,
+    dtype: Any,
+    remat: Remat,
+) -> Target:
     """Kernels know a platform by the name that its devices give, which is "gpu" for every vendor's."""
+    check_is_program(program)
+    platform = platform or jax.default_backend()
     if platform not in ("cpu", "gpu", "cuda", "rocm", "tpu", jax.default_backend()):
         raise InputError(f"a platform is one of cpu, cuda, rocm and tpu, not {platform!r}")
     if not isinstance(trainable, bool):
         raise InputError(f"trainable= must be True or False, not {trainable!r}")
+    if remat is not False and not trainable:
+        raise InputError("remat= saves memory in a gradient, and trainable=False has none; leave one of them out")
     platform, needs = "gpu" if platform in ("cuda", "rocm") else platform, Ability.ALL if trainable else Ability.BATCH
-    return Target.of(registry, platform, precision, native, needs=needs, delegates=False)
+    options = {"dtype": _floating(dtype), "checkpointed": frozenset(_checkpointed(program, remat))}
+    return Target.of(registry, platform, precision, native, needs=needs, delegates=False, **options)
 
 
-def check_pure(graph: Graph, target: Target) -> None:
-    if host := next((node for node in graph.walk() if node.op != DELEGATE and target.kernel(node).host), None):
-        raise UnsupportedError(
-            f"{host!r} needs the values of its inputs on the host, so the program cannot be one pure JAX function. "
-            "exjax.compile runs it"
-        )
+def _floating(dtype: Any) -> np.dtype | None:
+    try:
+        if dtype is None or to_dtype(dtype) in FLOATS:
+            return None if dtype is None else to_dtype(dtype)
+    except (TypeError, ValueError):
+        pass
+    raise InputError(f"dtype= must be bfloat16, float16, float32 or float64, not {dtype!r}")
 
 
-def in_torch_order(array: Any, value: Any) -> Any:
-    type = getattr(value, "type", None)
-    return convert(array, type.layout, (), type.shape) if isinstance(type, TensorType) else array
+def _checkpointed(program: Program, remat: Remat) -> Iterable[str]:
+    if remat is True:
+        if not (blocks := repeated_blocks(program.graph)):
+            advice = 'name modules with a pattern, as in remat="encoder.*"'
+            warnings.warn(f"remat=True saves nothing, since the program has no repeated blocks; {advice}", stacklevel=4)
+        return blocks
+    patterns = () if remat is False else [remat] if isinstance(remat, str) else remat
+    if not isinstance(patterns, list | tuple) or not all(isinstance(pattern, str) for pattern in patterns):
+        raise InputError(f"remat= must be True, False, a pattern of module paths or a list of them, not {remat!r}")
+    return matching_modules(program.graph, patterns) if patterns else ()
 
 
-def _in_own_layout(array: Any, value: Value) -> Any:
-    return convert(array, (), value.type.layout) if isinstance(value.type, TensorType) else array
+def _frozen_parameters(program: Program) -> set[str]:
+    return {s.name for s in program.graph_signature.input_specs if s.kind is InputKind.PARAMETER and not s.trainable}
 
 
-def _arrays(program: Program, values: Mapping[str, Value]) -> Arrays:
+def _written_parameters(program: Program) -> set[str]:
+    return {spec.name for spec in program.graph_signature.input_specs if spec.was_parameter and spec.trainable}
+
+
+def without_gradient(array: Any) -> Any:
+    return jax.lax.stop_gradient(array) if isinstance(array, jax.core.Tracer) else array
+
+
+def master_weight(program: Program, spec: InputSpec, value: Value, target: Target) -> jax.Array:
+    """With a `dtype`, a parameter that trains is float32 at least, or small steps would be lost."""
+    array = _placed(program, spec.name, value)
+    trains = spec.trainable and spec.kind is InputKind.PARAMETER and array.dtype in FLOATS
+    return array.astype(compute_type(array.dtype)) if trains and target.dtype is not None else array
+
+
+def _master_weights(program: Program, kind: InputKind, target: Target) -> Arrays:
+    pairs = zip(program.graph_signature.input_specs, program.graph.inputs)
+    return {spec.name: master_weight(program, spec, value, target) for spec, value in pairs if spec.kind is kind}
+
+
+def _placed(program: Program, name: str, value: Value) -> jax.Array:
     """With x64 off, a 64-bit weight is narrowed, provided that its values fit."""
-    return {
-        name: jax.device_put(checked(name, value.type, in_torch_order(owned(program.weights[name]), value)))
-        for name, value in values.items()
-    }
+    return jax.device_put(checked(name, value.type, in_torch_order(owned(program.weights[name]), value)))
 
 
 def _prepared(lowered: Program) -> tuple[Arrays, Arrays]:
@@ -155,36 +200,4 @@ def _prepared(lowered: Program) -> tuple[Arrays, Arrays]:
             is_wide = canonical(array.dtype) != array.dtype
             type = value.tensor.with_shape(array.shape)
             params[name] = jax.device_put(checked(name, type, np.asarray(array) if is_wide else array))
-    return params, _arrays(lowered, {name: value for name, value in weights.items() if value not in constant})
-
-
-def _name_in_state(spec: OutputSpec, state: Arrays) -> str | None:
-    """A mutated input must not take the place of a buffer that has the same name."""
-    clashes = spec.kind is OutputKind.USER_INPUT_MUTATION and spec.target in state
-    return f"{spec.target} (input)" if clashes else spec.target
-
-
-def _beyond_float32(graph: Graph) -> str:
-    """A finite number in a float64 op that would turn infinite with x64 off, if there is one."""
-    for node in graph.walk():
-        types = [value.type for value in (*node.inputs, *node.outputs)]
-        if any(isinstance(type, TensorType) and type.dtype == np.float64 for type in types):
-            for argument in node.args.values():
-                if isinstance(argument, float) and float(np.finfo(np.float32).max) < abs(argument) < np.inf:
-                    return f"{node!r}: {argument}"
-    return ""
-
-
-def _entry(source: Any, name: str, which: str) -> Any:
-    if not isinstance(source, Mapping) or name not in source:
-        raise InputError(f"{which} has no entry {name!r}; the call is apply(params, state, *args), with to_jax's dicts")
-    return source[name]
-
-
-def _key(state: Any) -> Any:
-    key = randomness.key_data(_entry(state, randomness.KEY, "state"))
-    return checked(randomness.KEY, randomness.KEY_TYPE, key)
-
-
-def _as_jax(output: Any) -> Any:
-    return jax.numpy.array(output) if hasattr(output, "shape") and not isinstance(output, jax.Array) else output
+    return params, {name: _placed(lowered, name, value) for name, value in weights.items() if value not in constant}

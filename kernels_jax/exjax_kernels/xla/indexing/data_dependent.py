@@ -1,4 +1,7 @@
-"""Ops whose result's size depends on the data. They run on the host, between delegates, on NumPy arrays."""
+"""Ops whose result's size depends on the data. They run on the host, between delegates, on NumPy arrays.
+
+In a pure function, an argument that a kernel only `moves` may be a tracer.
+"""
 
 import itertools
 from collections.abc import Sequence
@@ -18,11 +21,15 @@ from exjax_kernels.xla.indexing.gather import is_mask, take_rows
 Host = np.ndarray
 
 
+def _library(array: Any) -> Any:
+    return jnp if isinstance(array, Array) else np
+
+
 def _has_mask(node: Node) -> bool:
     return any(is_mask(value.tensor) for value in values_in(node.args["indices"]))
 
 
-@kernel("aten.index.Tensor", variant="mask", condition=_has_mask, host=True)
+@kernel("aten.index.Tensor", variant="mask", condition=_has_mask, host=True, moves=("self",))
 def index_with_mask(self: Host, indices: Sequence[Host | None]) -> Host:
     try:
         return self[tuple(slice(None) if i is None else i != 0 if is_mask(i) else i for i in indices)]
@@ -30,10 +37,10 @@ def index_with_mask(self: Host, indices: Sequence[Host | None]) -> Host:
         raise ExecutionError(str(error)) from None
 
 
-@kernel("aten.masked_select.default")
+@kernel("aten.masked_select.default", moves=("self",))
 def masked_select(self: Host, mask: Host) -> Host:
-    values, chosen = np.broadcast_arrays(self, mask != 0)
-    return values[chosen]
+    shape = np.broadcast_shapes(self.shape, mask.shape)
+    return _library(self).broadcast_to(self, shape)[np.broadcast_to(mask != 0, shape)]
 
 
 @kernel("aten.nonzero.default", "aten.argwhere.default")
@@ -111,10 +118,13 @@ def _size_is_unknown(node: Node) -> bool:
     return node.args["output_size"] is None
 
 
-@kernel("aten.repeat_interleave.self_Tensor", variant="any size", condition=_size_is_unknown, host=True)
+@kernel(
+    "aten.repeat_interleave.self_Tensor", variant="any size", condition=_size_is_unknown, host=True, moves=("self",)
+)
 def repeat_interleave(self: Host, repeats: Host, ctx: Context, dim: int | None = None) -> Host:
     _check_not_negative(repeats, "repeats", ctx)
-    return np.repeat(self, repeats, dim)
+    x, dim = (self.ravel(), 0) if dim is None else (self, dim)
+    return _library(x).take(x, np.repeat(np.arange(x.shape[dim]), repeats), dim)
 
 
 @kernel("aten.repeat_interleave.Tensor", variant="any size", condition=_size_is_unknown, host=True)

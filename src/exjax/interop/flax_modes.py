@@ -1,0 +1,61 @@
+"""Which method of a program a Flax module runs, given the attributes that `train()` and `eval()` set."""
+
+from exjax.frontends.pt2.modes import TRAINING_METHOD
+from exjax.lowering.target import Target
+from exjax.runtime.calling import randomness
+from exjax.runtime.pure import Differentiable
+from exjax_ir.errors import UnsupportedError
+from exjax_ir.graph import Node
+from exjax_ir.program import DEFAULT_METHOD, InputKind, Program
+
+
+class Modes:
+    def __init__(self, program: Program, target: Target) -> None:
+        has_both = {program.name, *program.methods} >= {DEFAULT_METHOD, TRAINING_METHOD}
+        names = [DEFAULT_METHOD, TRAINING_METHOD] if has_both else [program.name]
+        methods = list(map(program.method, names))
+        self._functions = {method.name: Differentiable(method, target) for method in methods}
+        self.draws = any(function.draws for function in self._functions.values())
+        nodes = list(methods[-1].graph.walk())
+        self._dropout = next(filter(randomness.is_dropout, nodes), None)
+        self._batch_norm = next(filter(_updates_statistics, nodes), None)
+        # Whether the program's own method is in training mode.
+        self.trains = program.name == TRAINING_METHOD if has_both else bool(self._dropout or self._batch_norm)
+        self.ignores_train = not has_both and not self.trains and any(map(_may_have_modes, nodes))
+        on_host = {name for function in self._functions.values() for name in function.inputs_on_host}
+        self.buffers_on_host = [
+            name
+            for name, value in program.inputs(InputKind.BUFFER).items()
+            if name in on_host and name not in program.written_buffers and not value.tensor.is_floating
+        ]
+
+    def choose(self, deterministic: bool, use_running_average: bool) -> tuple[str, Differentiable]:
+        switches = [(self._dropout, deterministic), (self._batch_norm, use_running_average)]
+        active = [(node, bool(is_off)) for node, is_off in switches if node]
+        switched_off = [node for node, is_off in active if is_off]
+        if len(self._functions) == 1:
+            if switched_off:
+                raise UnsupportedError(
+                    f"eval() cannot switch off {switched_off[0]!r}: the export fixed the model in training mode. Call "
+                    "train(), or export it in eval mode. For both modes, pass the torch module itself: "
+                    "exjax.to_flax(model, args)"
+                )
+            return next(iter(self._functions.items()))
+        if 0 < len(switched_off) < len(active):
+            raise UnsupportedError(
+                "deterministic and use_running_average differ, but dropout and batch norm switch together. To train "
+                "with batch norm fixed, have the torch module's train() leave it in eval mode"
+            )
+        name = DEFAULT_METHOD if (switched_off if active else deterministic) else TRAINING_METHOD
+        return name, self._functions[name]
+
+
+def _updates_statistics(node: Node) -> bool:
+    is_updating = node.args.get("training") and node.args.get("running_mean") is not None
+    return node.op == "exjax.running_statistics" or bool(is_updating)
+
+
+def _may_have_modes(node: Node) -> bool:
+    """A decomposed export keeps only a copy where dropout was, and an edge program may have folded its batch norms."""
+    has_switch = not node.args.keys().isdisjoint(["train", "dropout_p", "running_mean"])
+    return has_switch or node.edge or node.op == "aten.clone.default"

@@ -1,0 +1,175 @@
+"""A lowered program as a pure function of its weights and arguments."""
+
+import contextlib
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import jax
+import numpy as np
+
+from exjax._support.weights import owned
+from exjax.lowering.concrete import ConcreteEvaluator, read_on_host
+from exjax.lowering.evaluator import Evaluator
+from exjax.lowering.target import Target
+from exjax.runtime.calling import randomness
+from exjax.runtime.calling.inputs import InputChecker, checked
+from exjax.runtime.calling.structure import Binder, leaf_names, unflatten
+from exjax.runtime.sharding.explicit_axes import run_with_automatic_axes
+from exjax_ir.arrays import is_torch, to_dtype, to_numpy
+from exjax_ir.errors import InputError, UnsupportedError
+from exjax_ir.graph import Graph, Value
+from exjax_ir.layout import convert
+from exjax_ir.program import InputKind, OutputKind, OutputSpec, Program
+from exjax_ir.types import TensorType, Type
+from exjax_kernels.context import Effects
+from exjax_kernels.dtypes import FLOATS, canonical
+
+Arrays = dict[str, Any]
+
+
+class PureFunction:
+    """Reads the weights named in `params` and `state` from a call's dicts, and keeps copies of the others.
+
+    Weights come as PyTorch holds them, except that a target which does not train has `params` in their kernels' forms.
+    """
+
+    def __init__(self, lowered: Program, target: Target, params: Collection[str], state: Collection[str]) -> None:
+        self._sources = dict.fromkeys(params, "params") | dict.fromkeys(state, "state")
+        self._constants = {name: owned(w) for name, w in lowered.weights.items() if name not in self._sources}
+        self._in_own_layout = {*self._constants, *(() if target.is_trainable else params)}
+        self._program = Program(lowered.graph, lowered.graph_signature, {}, lowered.call, lowered.constraints)
+        self._target, self._bind, self._check = target, Binder(self._program), InputChecker(self._program)
+        self.draws = randomness.draws(lowered.graph)
+        self._written = [_name_in_state(spec, state) for spec in lowered.graph_signature.output_specs]
+        self._too_large = _beyond_float32(lowered.graph)
+        self._has_host_ops = any(map(target.needs_host, lowered.graph.nodes))
+        self._read_on_host = read_on_host(lowered.graph, target) if self._has_host_ops else set()
+        self.inputs_on_host = {name for name, v in lowered.inputs(*InputKind).items() if v in self._read_on_host}
+
+    def __call__(
+        self, params: Mapping[str, Any], state: Mapping[str, Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> tuple[Any, Arrays]:
+        self._check_x64()
+        # Under jit, even the cast of a concrete array would make a tracer of it.
+        with jax.ensure_compile_time_eval() if self._has_host_ops else contextlib.nullcontext():
+            inputs = self._inputs({"params": params, "state": state}, self._bind(args, kwargs))
+        if not self._target.is_trainable:
+            inputs = [_no_gradient(x) if isinstance(x, jax.core.Tracer) else x for x in inputs]
+        outputs, key = run_with_automatic_axes(self._run, self._program, inputs, _key(state) if self.draws else None)
+        written = {name: output for name, output in zip(self._written, outputs) if name}
+        for name in self._program.mutated(OutputKind.BUFFER_MUTATION) if self._target.dtype is not None else ():
+            written[name] = written[name].astype(canonical(to_dtype(state[name].dtype)))
+        result = unflatten(self._program.call.result, (out for name, out in zip(self._written, outputs) if not name))
+        return result, {**state, **written, **({randomness.KEY: key} if self.draws else {})}
+
+    def _check_x64(self) -> None:
+        if canonical(np.float64) == np.float64:
+            return
+        if self._target.dtype == np.float64:
+            raise UnsupportedError("dtype=float64 needs JAX's 64-bit mode; turn on jax_enable_x64")
+        if self._too_large:
+            raise UnsupportedError(
+                f"{self._too_large} does not fit in float32; turn on jax_enable_x64, or use exjax.compile"
+            )
+
+    def _inputs(self, dicts: Mapping[str, Any], leaves: Sequence[Any]) -> list[Any]:
+        types = (value.type for value in self._program.user_inputs.values())
+        arguments = iter(self._check(list(map(self._widened, leaves, types))))
+
+        def weight(name: str, type: TensorType) -> Any:
+            source = self._sources.get(name)
+            array = self._widened(entry(dicts[source], name, source), type) if source else self._constants[name]
+            if name in self._in_own_layout:
+                return checked(name, type.with_shape(type.array_shape), array)
+            return convert(checked(name, type, array), (), type.layout)
+
+        return [
+            _in_own_layout(next(arguments), value)
+            if spec.kind is InputKind.USER_INPUT
+            else weight(spec.name, value.tensor)
+            for spec, value in zip(self._program.graph_signature.input_specs, self._program.graph.inputs)
+        ]
+
+    def _widened(self, array: Any, type: Type) -> Any:
+        """With `dtype=`, any float will do for another."""
+        if self._target.dtype is None or not isinstance(type, TensorType) or not hasattr(array, "dtype"):
+            return array
+        if type.dtype.kind == "c" or (type.dtype in FLOATS and to_dtype(array.dtype) in FLOATS):
+            return (to_numpy(array) if is_torch(array) else array).astype(type.dtype)
+        return array
+
+    def _run(self, inputs: Sequence[Any], key: Any) -> tuple[list[Any], Any]:
+        ctx, graph = self._target.context(Effects(key)), self._program.graph
+        evaluator = Evaluator(self._target, ctx)
+        if self._has_host_ops:
+            evaluator = ConcreteEvaluator(self._target, ctx, self._read_on_host, zip(self._input_names(), inputs))
+        outputs = evaluator.run(graph, *inputs)
+        return [_as_jax(in_torch_order(*pair)) for pair in zip(outputs, graph.outputs)], ctx.effects.key
+
+    def _input_names(self) -> list[str]:
+        arguments = leaf_names(self._program.call.arguments)
+        return [
+            f"the argument `{next(arguments)}`" if spec.kind is InputKind.USER_INPUT else f"the weight `{spec.name}`"
+            for spec in self._program.graph_signature.input_specs
+        ]
+
+
+def without_values(program: Program, names: Collection[str]) -> Program:
+    """A program that can outlive its file. The weights in `names` keep only their types, and take no memory."""
+
+    def kept(name: str, weight: Any) -> np.ndarray:
+        return np.broadcast_to(np.zeros((), weight.dtype), weight.shape) if name in names else owned(weight)
+
+    return replace(program, weights={name: kept(name, weight) for name, weight in program.weights.items()}, methods={})
+
+
+def in_torch_order(array: Any, value: Any) -> Any:
+    type = getattr(value, "type", None)
+    return convert(array, type.layout, (), type.shape) if isinstance(type, TensorType) else array
+
+
+def entry(source: Any, name: str, which: str) -> Any:
+    if not isinstance(source, Mapping) or name not in source:
+        raise InputError(f"{which} has no entry {name!r}; the call is apply(params, state, *args), with to_jax's dicts")
+    return source[name]
+
+
+@jax.custom_jvp
+def _no_gradient(array: jax.Array) -> jax.Array:
+    return array
+
+
+@_no_gradient.defjvp
+def _refuse_gradient(primals: Any, tangents: Any) -> Any:
+    raise UnsupportedError("a function from to_jax(trainable=False) has no gradient; leave trainable=True")
+
+
+def _in_own_layout(array: Any, value: Value) -> Any:
+    return convert(array, (), value.type.layout) if isinstance(value.type, TensorType) else array
+
+
+def _name_in_state(spec: OutputSpec, state: Collection[str]) -> str | None:
+    """A mutated input must not take the place of a buffer that has the same name."""
+    clashes = spec.kind is OutputKind.USER_INPUT_MUTATION and spec.target in {*state, randomness.KEY}
+    return f"{spec.target} (input)" if clashes else spec.target
+
+
+def _beyond_float32(graph: Graph) -> str:
+    """A finite number in a float64 op that would turn infinite with x64 off, if there is one."""
+    for node in graph.walk():
+        types = [value.type for value in (*node.inputs, *node.outputs)]
+        if any(isinstance(type, TensorType) and type.dtype == np.float64 for type in types):
+            for argument in node.args.values():
+                if isinstance(argument, float) and float(np.finfo(np.float32).max) < abs(argument) < np.inf:
+                    return f"{node!r}: {argument}"
+    return ""
+
+
+def _key(state: Any) -> Any:
+    key = randomness.key_data(entry(state, randomness.KEY, "state"))
+    return checked(randomness.KEY, randomness.KEY_TYPE, key)
+
+
+def _as_jax(output: Any) -> Any:
+    return jax.numpy.array(output) if hasattr(output, "shape") and not isinstance(output, jax.Array) else output

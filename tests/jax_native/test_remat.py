@@ -1,0 +1,82 @@
+import chex
+import jax
+import jax.numpy as jnp
+import pytest
+import torch
+from torch import nn
+
+import exjax
+from exjax.passes.blocks import repeated_blocks
+
+
+class Block(nn.Module):
+    def __init__(self, projects=False):
+        super().__init__()
+        self.fc1, self.fc2, self.drop = nn.Linear(4, 64), nn.Linear(64, 4), nn.Dropout(0.2)
+        self.norm, self.skip = nn.BatchNorm1d(4), nn.Linear(4, 4) if projects else nn.Identity()
+
+    def forward(self, x):
+        return self.norm(self.skip(x) + self.fc2(self.drop(self.fc1(x).tanh()))).view(x.shape[0], -1)
+
+
+class Looped(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.shared = Block()
+
+    def forward(self, x):
+        return self.shared(self.shared(self.shared(x)))
+
+
+def stage():
+    return nn.Sequential(Block(projects=True), Block())
+
+
+@pytest.fixture(scope="module")
+def staged():
+    torch.manual_seed(0)
+    module, x = nn.Sequential(nn.Linear(4, 4), stage(), stage(), nn.Linear(4, 2)), torch.randn(6, 4)
+    return exjax.from_torch(module, (x,), dynamic_shapes=[{0: torch.export.Dim.AUTO}]), x.numpy()
+
+
+def gradient_of(program, x, **options):
+    apply, params, state = exjax.to_jax(program, **options)
+
+    def loss(params):
+        out, new_state = apply(params, state, x)
+        return jnp.sin(out).sum(), new_state
+
+    return jax.grad(loss, has_aux=True), params
+
+
+def checkpoints(program, x, **options):
+    apply, params, state = exjax.to_jax(program, **options)
+    return sum("prevent_cse" in eqn.params for eqn in jax.make_jaxpr(apply)(params, state, x).eqns)
+
+
+def test_gradients_draws_and_statistics_are_as_without(staged):
+    (plain, params), (again, _) = (gradient_of(*staged, remat=remat) for remat in (False, True))
+    chex.assert_trees_all_close(jax.jit(again)(params), jax.jit(plain)(params), atol=1e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize(("remat", "count"), [(True, 4), ("1.*", 2), ("?", 4), (["2", "1.0.fc?"], 3), ("skip", 2)])
+def test_patterns_choose_the_outermost_modules(staged, remat, count):
+    assert checkpoints(*staged, remat=remat) == count
+
+
+def test_repeated_blocks_are_found_by_their_structure(staged):
+    assert repeated_blocks(staged[0].graph) == ["1.0", "1.1", "2.0", "2.1"]
+    x = torch.randn(6, 4)
+    encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, 8), 2, enable_nested_tensor=False)
+    program = exjax.from_torch(nn.Sequential(nn.Linear(4, 4), encoder, nn.Linear(4, 2)), (x,))
+    assert repeated_blocks(program.graph) == ["1.layers.0", "1.layers.1"]
+    assert checkpoints(exjax.from_torch(Looped(), (x,)), x.numpy(), remat=True, dtype="bfloat16") == 3
+
+
+def test_what_would_do_nothing_is_said(staged):
+    with pytest.raises(exjax.InputError, match=r"'encoder\.\*' matches no module.*include 1\.0, 1\.1"):
+        exjax.to_jax(staged[0], remat="encoder.*")
+    with pytest.raises(exjax.InputError, match="remat= must be"):
+        exjax.to_jax(staged[0], remat=1)
+    with pytest.warns(UserWarning, match="no repeated blocks"):
+        exjax.to_flax(exjax.from_torch(nn.Linear(2, 2), (torch.ones(2),)), remat=True)
