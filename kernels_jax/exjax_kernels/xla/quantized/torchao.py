@@ -8,8 +8,10 @@ import numpy as np
 from jax import Array
 
 from exjax_ir.errors import UnsupportedError
-from exjax_kernels.dtypes import cast, is_inexact
+from exjax_kernels.context import Context
+from exjax_kernels.dtypes import cast, is_inexact, widen
 from exjax_kernels.registry import kernel
+from exjax_kernels.xla.linalg.matmul import linear
 from exjax_kernels.xla.quantized.affine import plus, saturate, times
 from exjax_kernels.xla.quantized.parameters import extremes, over
 
@@ -85,3 +87,44 @@ def choose_qparams_affine(
     whole = [axis for axis, block in enumerate(block_size) if block != 1 and block == input.shape[axis]]
     results = cast(scale, scale_dtype or input.dtype), cast(zero_point, zero_point_dtype or input.dtype)
     return results if keepdim else (results[0].squeeze(whole), results[1].squeeze(whole))
+
+
+def _with_scales(x: Array, scale: Array) -> list[Any]:
+    """A float8 tensor's blocks are told by the shape of its scales."""
+    counts = (1,) * x.ndim if scale.size == 1 else scale.shape
+    return _blocked(cast(x, np.float32), [size // count for size, count in zip(x.shape, counts)], scale)
+
+
+@kernel("torchao.quantize_affine_float8_non_decomposed.default")
+def quantize_float8(tensor: Array, scale: Array, float8_dtype: Any) -> Array:
+    (blocks, scale), highest = _with_scales(tensor, scale), float(jnp.finfo(float8_dtype).max)
+    return cast(jnp.clip(over(blocks, scale), -highest, highest), float8_dtype).reshape(tensor.shape)
+
+
+@kernel("torchao.dequantize_affine_float8_non_decomposed.default")
+def dequantize_float8(tensor: Array, scale: Array, output_dtype: Any) -> Array:
+    blocks, scale = _with_scales(tensor, scale)
+    return cast(blocks * scale, output_dtype).reshape(tensor.shape)
+
+
+@kernel("torchao.choose_scale_float8.default")
+def choose_scale_float8(
+    tensor: Array,
+    block_size: Sequence[int],
+    float8_dtype: Any,
+    scale_dtype: Any,
+    hp_value_lb: float | None,
+    hp_value_ub: float | None,
+) -> Array:
+    peak = jnp.clip(
+        jnp.abs(_blocked(tensor, block_size)[0]).max(tuple(range(1, 2 * tensor.ndim, 2))), hp_value_lb, hp_value_ub
+    )
+    scale = over(peak, float(jnp.finfo(float8_dtype).max))
+    if scale_dtype != np.float32:  # a power of two
+        scale = jnp.where(scale == 0, 0, jnp.ldexp(jnp.ones_like(scale), cast(jnp.round(jnp.log2(scale)), np.int32)))
+    return cast(scale, np.float32)
+
+
+@kernel("aten._weight_int8pack_mm.default")
+def weight_int8pack_mm(self: Array, mat2: Array, scales: Array, ctx: Context) -> Array:
+    return cast(linear(widen(self), cast(mat2, np.float32), None, ctx) * widen(scales), self.dtype)

@@ -40,7 +40,10 @@ def read_pt2(file: MappedFile) -> Program:
             raise FormatError(f"its weights are a pickle, as torch 2.8 and older wrote them, {_PICKLED}")
         for name, entry in archive.json(config)["config"].items():
             if entry["use_pickle"]:
-                raise FormatError(f"{name!r} is a pickled tensor subclass or object, {_PICKLED}, with plain tensors")
+                raise FormatError(
+                    f"{name!r} is a pickled tensor subclass or object, which exjax never opens. Save "
+                    "exported.run_decompositions({}), which has plain tensors, or use exjax.from_torch and exjax.save"
+                )
             weights[name] = _tensor(name, entry["tensor_meta"], archive.bytes(f"data/{folder}/{entry['path_name']}"))
     return import_program(exported, weights)
 

@@ -11,6 +11,7 @@ import numpy as np
 from exjax._support.weights import owned
 from exjax.frontends.pt2.importer import import_program
 from exjax.frontends.pt2.serde import Json
+from exjax.frontends.pt2.subclasses import open_int4_products, with_plain_tensors
 from exjax_ir.arrays import is_torch, to_numpy
 from exjax_ir.errors import InputError, UnsupportedError
 from exjax_ir.program import Program
@@ -38,12 +39,8 @@ def from_torch(
         model = export(model, args, kwargs, dynamic_shapes)
     elif len(args) or kwargs or dynamic_shapes:
         raise InputError("an ExportedProgram already has its example inputs and shapes; pass it alone")
-    import torch
-
+    model = with_plain_tensors(model)
     tensors = {name: tensor for name, tensor in (model.state_dict | model.constants).items() if is_torch(tensor)}
-    for name, tensor in tensors.items():
-        if torch.utils._python_dispatch.is_traceable_wrapper_subclass(tensor):
-            raise UnsupportedError(f"{name!r} is a {type(tensor).__name__}; export the model with plain tensors")
     # Tied weights are told by their address, which only a tensor on the CPU keeps as a NumPy array.
     arrays: dict[tuple[Any, ...], np.ndarray] = {}
     keys = {name: (t.device, t.data_ptr(), t.dtype, t.shape, t.stride()) for name, t in tensors.items()}
@@ -51,6 +48,7 @@ def from_torch(
         if key not in arrays:
             arrays[key] = to_numpy(tensors[name])
     program = import_program(_serialize(model), {name: arrays[key] for name, key in keys.items()})
+    program = open_int4_products(program, tensors)
     return replace(program, weights={name: owned(weight) for name, weight in program.weights.items()})
 
 
