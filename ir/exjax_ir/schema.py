@@ -23,7 +23,7 @@ _PARAMETER = re.compile(
 )
 # Enums print their defaults as the numbers of PyTorch's C++ core.
 _ENUM_DEFAULTS: dict[str, dict[int, Any]] = {
-    "ScalarType": {4: np.dtype("int64"), 6: np.dtype("float32")},
+    "ScalarType": {4: np.dtype("int64"), 6: np.dtype("float32"), 24: "float8_e4m3fn"},  # NumPy lacks the last
     "MemoryFormat": {0: "contiguous_format"},
     "Layout": {0: "strided"},
 }

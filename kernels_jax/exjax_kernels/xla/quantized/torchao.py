@@ -98,7 +98,7 @@ def _with_scales(x: Array, scale: Array) -> list[Any]:
 @kernel("torchao.quantize_affine_float8_non_decomposed.default")
 def quantize_float8(tensor: Array, scale: Array, float8_dtype: Any) -> Array:
     (blocks, scale), highest = _with_scales(tensor, scale), float(jnp.finfo(float8_dtype).max)
-    return cast(jnp.clip(over(blocks, scale), -highest, highest), float8_dtype).reshape(tensor.shape)
+    return cast(jnp.clip(over(blocks, scale), -highest, highest), jnp.dtype(float8_dtype)).reshape(tensor.shape)
 
 
 @kernel("torchao.dequantize_affine_float8_non_decomposed.default")

@@ -55,18 +55,14 @@ def open_int4_products(program: Program, tensors: Mapping[str, Any]) -> Program:
         items = np.empty(rows * groups * size, np.uint8)
         items[layout(rows, groups * size, opaque.shape, opaque.device)] = _nibbles(opaque)
         packed = (items[::2] << 4 | items[1::2]).reshape(rows, -1)
-        integers = call(
-            "exjax.unpack_int4", [b.add_weight(f"{name}.rows", TensorType(packed.dtype, packed.shape), packed)]
-        )
+        pairs = b.add_weight(f"{name}.rows", TensorType(packed.dtype, packed.shape), packed)
+        integers = b.add("exjax.unpack_int4", TensorType(np.dtype("int8"), (rows, groups * size)), packed=pairs)
         by_row = call("aten.permute.default", [b.cast(grid, np.float32), (2, 1, 0)])
         scales, offsets = (call("aten.select.int", [by_row, 0, part]) for part in (0, 1))
         weight = call("torchao.dequantize_affine.default", [integers, (1, size), scales, None, np.int8, -8, 7])
         sums = call("aten.sum.dim_IntList", [call("aten.unflatten.int", [x, 1, (groups, size)]), (2,)])
-        terms = [call("aten.linear.default", pair) for pair in ([x, weight], [sums, offsets])]
-        return b.cast(
-            b.add("aten.add.Tensor", node.output.tensor.with_dtype(np.float32), self=terms[0], other=terms[1]),
-            node.output.tensor.dtype,
-        )
+        total = call("aten.add.Tensor", [call("aten.linear.default", pair) for pair in ([x, weight], [sums, offsets])])
+        return b.cast(total, node.output.tensor.dtype)
 
     rewriter = Rewriter(rule, Target(), {})
     opened = with_graph(program, rewriter.copy(program.graph), rewriter.new_weights)
