@@ -104,7 +104,11 @@ ENGINES = {
     "torch.compile": Engine(partial(start_torch, compiled=True)),
     "onnxruntime": Engine(start_onnxruntime, (".onnx",), ONNX),
     "onnxruntime, int8": Engine(
-        partial(start_onnxruntime, suffix=".int8.onnx"), (".onnx", ".int8.onnx"), ONNX, ("resnet50", "minilm"), False
+        partial(start_onnxruntime, suffix=".int8.onnx"),
+        (".onnx", ".int8.onnx"),
+        ONNX,
+        ("resnet50", "mobilenetv2", "minilm"),
+        False,
     ),
     "openvino": Engine(start_openvino, (".onnx",), ("openvino", "onnxscript")),
     "executorch": Engine(start_executorch, (".pte",), ("executorch",)),

@@ -9,7 +9,7 @@ import numpy as np
 from benchmarks import models
 
 # The fastest scheme that keeps each model accurate; docs/quantization.md compares them.
-INT8_SCHEMES = {"resnet50": "int8", "minilm": "int8", models.DECODER: "int8-weights"}
+INT8_SCHEMES = {"resnet50": "int8", "mobilenetv2": "int8", "minilm": "int8", models.DECODER: "int8-weights"}
 CALIBRATION_CALLS = 8
 
 

@@ -73,6 +73,7 @@ OWN_SCHEMAS = (
     "shape::tie_product_equal(SymInt[] lhs, SymInt[] rhs) -> ()",
     "exjax::linear(Graph graph, Tensor[] operands) -> Tensor[]",
     "exjax::convolution(Graph graph, Tensor[] operands) -> Tensor",
+    "exjax::byte_layer(Graph graph, Tensor[] operands) -> Tensor",
     "exjax::group_norm(Graph graph, Tensor[] operands) -> Tensor",
     "exjax::pointwise(Graph graph, Tensor[] operands) -> Tensor",
     "exjax::attention(Tensor query, Tensor key, Tensor value, Tensor? attn_mask, float scale, bool safe) -> Tensor",
@@ -130,7 +131,7 @@ MEMBERS = {
         "_unique _unique2 unique_dim unique_consecutive unique_dim_consecutive tensor_split.tensor_indices_or_sections "
         "_pack_padded_sequence _pad_packed_sequence linalg_ldl_factor linalg_ldl_factor_ex linalg_ldl_solve"
     ),
-    Trait.FUSED: "exjax::linear exjax::convolution exjax::group_norm exjax::pointwise",
+    Trait.FUSED: "exjax::linear exjax::convolution exjax::byte_layer exjax::group_norm exjax::pointwise",
     Trait.ALONG_DIM: "cat.default slice.Tensor chunk split.Tensor split_with_sizes mean.dim sum.dim_IntList amax",
     Trait.RESHAPE: (
         "view.default view_copy.default _unsafe_view reshape flatten.using_ints unflatten.int "

@@ -1,5 +1,7 @@
 """Programs that PyTorch quantized run in integers, and agree with its reference."""
 
+import chex
+import jax
 import numpy as np
 import pytest
 import torch
@@ -8,13 +10,15 @@ from torch import nn
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
 import exjax
+from exjax.lowering.target import Target
 from exjax_kernels.features import FEATURES, has_vnni
-from exjax_kernels.registry import KernelKey, default_registry
-from tests.support import Fn, assert_matches_torch, ops_of
+from exjax_kernels.registry import KernelKey
+from tests.support import Fn, assert_matches_torch, assert_same, ops_of
 
 Q = torch.ops.quantized_decomposed
 F = nn.functional
 INT8, UINT8 = (-128, 127, torch.int8), (0, 255, torch.uint8)
+XLA = Target.of(None, "cpu", native=False)
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 
@@ -26,7 +30,21 @@ def seed():
 def keyed_nodes(run):
     """The ops for which int8 or uint8 operands chose a kernel."""
     nodes = [node for node in run.program.graph.walk() if node.tensors and not node.subgraphs]
-    return [n.op for n in nodes if KernelKey.of(n)[0].dtype.itemsize == 1 and default_registry.select(n, "cpu").key]
+    return [n.op for n in nodes if KernelKey.of(n)[0].dtype.itemsize == 1 and XLA.select(n).key]
+
+
+def fused_ops(run):
+    (delegate,) = run.program.graph.nodes
+    return [node.op for node in delegate.args["graph"].nodes if node.op != "exjax.reorder"]
+
+
+def both_ways(module, x):
+    """On XLA's kernels, within a step of PyTorch; and the ops on the native ones, which give the same bytes."""
+    program = exjax.from_torch(module, (x,))
+    run, native = exjax.compile(program, native=False), exjax.compile(program, device="cpu")
+    assert_same(run(x), module(x), rtol=0, atol=1)
+    chex.assert_trees_all_equal(*jax.device_get([native(x), run(x)]), strict=True)
+    return run, fused_ops(native)
 
 
 @pytest.mark.parametrize(
@@ -42,10 +60,12 @@ def test_a_pt2e_file(tmp_path, options, decomposed):
     exported = torch.export.export(module, (x,))
     torch.export.save(exported.run_decompositions() if decomposed else exported, tmp_path / "model.pt2")
     program = exjax.load(tmp_path / "model.pt2")
-    run = exjax.compile(program)
+    run, native = exjax.compile(program, native=False), exjax.compile(program, device="cpu")
     step = 1e-5 if options.get("is_dynamic") else program.graph.outputs[0].node.args["scale"] * 1.001
-    np.testing.assert_allclose(run(x * 1.1), module(x * 1.1).detach(), rtol=0, atol=step)
+    for each in (run, native):
+        np.testing.assert_allclose(each(x * 1.1), module(x * 1.1).detach(), rtol=0, atol=step)
     assert keyed_nodes(run) == ["exjax.quantized_linear"]
+    assert fused_ops(native).count("exjax.byte_layer") == 1
 
 
 def layer(op, weight_shape, bounds=INT8, axis=0):
@@ -82,9 +102,10 @@ def check_layer(name):
     low, high, dtype = rest[0] if rest else INT8
     x = torch.randint(low, high + 1, input_shape, dtype=dtype)
     module = layer(op, weight_shape, *rest)
-    run = assert_matches_torch(module, x, rtol=0, atol=1)
+    run, native_ops = both_ways(module, x)
     assert np.mean(np.asarray(run(x)) != module(x).numpy()) < 0.05
     assert [op for op in ops_of(run.program) if op != "exjax.reorder"] == keyed_nodes(run) != []
+    assert native_ops == ["exjax.byte_layer"]
 
 
 @pytest.mark.parametrize("name", LAYERS)
@@ -118,9 +139,29 @@ def test_sums_pads_and_pools_stay_in_bytes():
                 step(lambda y: F.adaptive_avg_pool2d(y, 1), pooled, 0.03, -7),
             )
 
-    run = assert_matches_torch(Block(), torch.randint(-128, 128, (1, 4, 5, 5), dtype=torch.int8), rtol=0, atol=1)
+    x = torch.randint(-128, 128, (1, 4, 5, 5), dtype=torch.int8)
+    run, native_ops = both_ways(Block(), x)
     assert [op for op in ops_of(run.program) if op != "exjax.reorder"] == keyed_nodes(run)
     assert len(keyed_nodes(run)) == 6
+    assert "exjax.pointwise" in native_ops
+
+
+@pytest.mark.parametrize(("fill", "launches"), [(0.0, 1), (1.0, 2)])
+@pytest.mark.parametrize("rounds_first", [False, True])
+def test_a_native_layer_takes_in_its_zeros_and_its_residual(fill, launches, rounds_first):
+    def rounded(y, scale, zero_point):
+        return Q.dequantize_per_tensor(Q.quantize_per_tensor(y, scale, zero_point, *INT8), scale, zero_point, *INT8)
+
+    def block(x, weight):
+        x = Q.dequantize_per_tensor(x, 0.25, 21, *INT8)
+        padded = rounded(F.pad(x, (0, 2, 1, 1), value=fill), 0.25, 21)
+        y = F.conv2d(padded, Q.dequantize_per_tensor(weight, 2**-10, 0, *INT8))
+        return Q.quantize_per_tensor(((rounded(y, 0.5, 3) if rounds_first else y) + x).relu(), 0.3, -100, *INT8)
+
+    x, weight = (torch.randint(-128, 128, shape, dtype=torch.int8) for shape in [(2, 9, 5, 6), (9, 9, 3, 3)])
+    _, ops = both_ways(Fn(block, weight=weight), x)
+    assert ops[-1] == "exjax.byte_layer"
+    assert len([op for op in ops if op != "exjax.pointwise"]) == launches
 
 
 @pytest.mark.parametrize("rows", [1, 40])

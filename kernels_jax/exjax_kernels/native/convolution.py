@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 from exjax_kernels.native import cpu
 from exjax_kernels.native.epilogue import IDENTITY, Epilogue
-from exjax_kernels.native.functions import where, zeros
+from exjax_kernels.native.functions import filled, where
 from exjax_kernels.native.geometry import Axis, Geometry, pixel
 from exjax_kernels.native.kernel import Kernel, Shape, unravel
 from exjax_kernels.native.language import Index, Int, Pointer
@@ -23,7 +23,7 @@ from exjax_kernels.native.rows import Matrix, Reader, Rows
 from exjax_kernels.native.tiles import panel_width
 from exjax_kernels.native.winograd import Winograd
 
-_FEW_CHANNELS = 8  # below this, a tap is too short to pay for checking its bounds
+FEW_CHANNELS = 8  # below this, a tap is too short to pay for checking its bounds
 
 
 def convolution_packing(shape: Shape, geometry: Geometry, *, channels_first: bool = False) -> Panels:
@@ -50,7 +50,7 @@ def convolution(
     is_padded = any(axis.is_padded for axis in axes)
     if first and is_padded and lines.applies:
         return launch(lines, x, *arrays([weight], [bias], extras))[0]
-    if (first or x.shape[-1] < _FEW_CHANNELS) and is_padded:
+    if (first or x.shape[-1] < FEW_CHANNELS) and is_padded:
         pads = [(axis.low, axis.high) for axis in axes]
         x = jax.lax.pad(
             x, jnp.float32(0), [(*p, 0) for p in ([(0, 0), (0, 0), *pads] if first else [(0, 0), *pads, (0, 0)])]
@@ -118,6 +118,8 @@ class _Sliding(Rows):
 class Windows(_Sliding):
     """Of an input (batch, *space, channels). A run is a pixel's channels, or a line of pixels where they adjoin."""
 
+    fill: int = 0  # the padding of bytes
+
     @property
     def tap_grid(self) -> list[int]:
         *outer, last = self.axes
@@ -144,7 +146,8 @@ class Windows(_Sliding):
             for number, (axis, shift) in enumerate(zip(self.axes, shifts)):
                 if axis.is_padded:
                     inside = [Int.of(position[number] + shift).within(axis.size) for _, position in corners]
-                    pointers = [where(ok, pointer, zeros(self.run)) for ok, pointer in zip(inside, pointers)]
+                    padding = filled(self.run, self.fill, x.dtype)
+                    pointers = [where(ok, pointer, padding) for ok, pointer in zip(inside, pointers)]
             return pointers
 
         return read

@@ -25,6 +25,8 @@ from exjax_kernels.native.sweeps import even_step, rows_per_item, share, vectors
 
 # Where a line of the input starts, from its image and its number there.
 Place = Callable[[Int, Int], Pointer]
+# Stores the sums of a pixel.
+Store = Callable[[Index, Vector], None]
 
 _MOST_TAPS = 7  # of a row of the window, in registers at once
 _MOST_EDGES = 3  # tiles that get their own code
@@ -161,8 +163,6 @@ class Depthwise(Kernel):
     def write(self, row: Int, tile: Int, place: Place, parameters: Sequence[Pointer], result: Pointer) -> None:
         """One tile. `row` counts through all the images, and `parameters` are the operands after the input."""
         down, across, channels = self.down, self.across, self.channels
-        extras = zip(parameters[1 + self.has_bias :], self.extras)
-        store = storing(result, self.results[0], self.epilogue, list(extras))
         image, top, left = row // down.outputs, row % down.outputs * down.stride - down.low, self.left(tile)
         corner = (left * across.stride - across.low) * channels
         first, stop = ((larger(edge - top, 0) + down.dilation - 1) // down.dilation for edge in (0, down.size))
@@ -173,10 +173,24 @@ class Depthwise(Kernel):
                 return place(image, top + i * down.dilation) + offset
 
             weights = parameters[0] + (channel if self.panel == channels else channel * self.taps)
-            bias = parameters[1].load(channel, mask) if self.has_bias else Vector.of(0.0)
+            bias, store = self.ends(parameters[1:], result, channel, mask)
             sums = self._by_edge(tile, functools.partial(self._window, x, weights, bias, mask, inside))
             for j, total in enumerate(sums):
-                store(row * across.outputs + left + j, channel, mask, total)
+                store(row * across.outputs + left + j, total)
+
+    def read(self, x: Pointer, mask: Mask | None) -> Vector:
+        return x.load(0, mask)
+
+    def padding(self) -> Pointer:
+        return zeros(self.cpu.lanes)
+
+    def ends(
+        self, parameters: Sequence[Pointer], result: Pointer, channel: Index, mask: Mask | None
+    ) -> tuple[Vector, Store]:
+        """What a vector of channels' sums start from, and where they go. `parameters` come after the weight."""
+        store = storing(result, self.results[0], self.epilogue, list(zip(parameters[self.has_bias :], self.extras)))
+        bias = parameters[0].load(channel, mask) if self.has_bias else Vector.of(0.0)
+        return bias, lambda pixel, total: store(pixel, channel, mask, total)
 
     def _by_edge(self, tile: Int, write: Callable[[Index | None], list[Vector]]) -> list[Vector]:
         """Calls `write` with the first output of a tile that may touch padding, and with None for one that does not.
@@ -221,10 +235,10 @@ class Depthwise(Kernel):
         def load(column: Index) -> Vector | None:
             address = x + column * self.channels
             if start is None:
-                return address.load(0, mask)
+                return self.read(address, mask)
             if isinstance(at := start + column, int):
-                return address.load(0, mask) if 0 <= at < axis.size else None
-            return where(at.within(axis.size), address, zeros(self.cpu.lanes)).load(0, mask)
+                return self.read(address, mask) if 0 <= at < axis.size else None
+            return self.read(where(at.within(axis.size), address, self.padding()), mask)
 
         def turn(first: Index, count: int, sums: list[Vector]) -> list[Vector]:
             sums, held = list(sums), [taps.load((first + k) * self.panel, mask) for k in range(count)]

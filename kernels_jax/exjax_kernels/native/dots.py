@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from exjax_kernels.native.emitter import module
 from exjax_kernels.native.language import Index, Ints, Pointer
+from exjax_kernels.native.sweeps import pieces
 
 # The lowest and the highest value of a byte. One that can be negative is an int8, and any other a uint8.
 Range = tuple[int, int]
@@ -23,6 +24,25 @@ def load_pairs(array: Pointer, offset: Index = 0) -> Ints:
     code, extend = module(), "sext" if array.dtype.kind == "i" else "zext"
     narrow = code.assign(f"load {_vector(8, 2)}, {array + offset}, align 1")
     return _ints(code.assign(f"{extend} {_vector(8, 2)} {narrow} to {_vector(16)}"), 16)
+
+
+def copy_bytes(source: Pointer, target: Pointer, count: int) -> None:
+    """To int16, or to either kind of byte: the other kind moves each by 128. The last piece overlaps the one before."""
+    code, size = module(), target.dtype.itemsize
+    piece = min(4 * code.cpu.lanes // size, 1 << count.bit_length() - 1)
+    narrow, wide = f"<{piece} x i8>", f"<{piece} x i{8 * size}>"
+
+    def move(at: Index) -> None:
+        x = code.assign(f"load {narrow}, {source + at}, align 1")
+        if size > 1:
+            x = code.assign(f"{'sext' if source.dtype.kind == 'i' else 'zext'} {narrow} {x} to {wide}")
+        elif source.dtype != target.dtype:
+            x = code.assign(f"xor {narrow} {x}, splat (i8 -128)")
+        code.do(f"store {wide} {x}, {target + at}, align 1")
+
+    for start, length in pieces(count, 4 * piece):
+        for at in range(0, length, piece):
+            move(start + min(at, length - piece))
 
 
 def byte_pairs(x: Ints, range: Range) -> tuple[Ints, Ints]:
@@ -97,17 +117,17 @@ def _x86(names: dict[int, str], result_bits: int, *arguments: tuple[Ints, int]) 
     """An intrinsic, by its lanes. Each argument comes with the bits of its parts. A vector too wide goes in halves."""
     code, lanes = module(), module().cpu.lanes
     step = lanes if lanes in names and (lanes < 16 or code.cpu.has("avx512bw")) else lanes // 2
-    result, pieces = _vector(result_bits, lanes=step), []
+    result, halves = _vector(result_bits, lanes=step), []
     for start in range(0, lanes, step):
         parts = []
         for x, bits in arguments:
             whole, count = _parts(x, bits), 32 // bits
             picks = range(start * count, (start + step) * count)
             parts.append(whole if step == lanes else f"{_vector(bits, lanes=step)} {_picked(whole, whole, picks)}")
-        pieces.append(code.intrinsic(result, f"x86.{names[step]}", *parts))
+        halves.append(code.intrinsic(result, f"x86.{names[step]}", *parts))
     if step < lanes:
-        pieces = [_picked(f"{result} {pieces[0]}", f"{result} {pieces[1]}", range(lanes * 32 // result_bits))]
-    return _ints(pieces[0], result_bits)
+        halves = [_picked(f"{result} {halves[0]}", f"{result} {halves[1]}", range(lanes * 32 // result_bits))]
+    return _ints(halves[0], result_bits)
 
 
 def _vector(bits: int, per_lane: int = 0, lanes: int = 0) -> str:

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 
 from jax import Array
 
-from exjax_kernels.native.epilogue import IDENTITY, Epilogue, can_read, read_extra
-from exjax_kernels.native.kernel import Kernel, Shape, ceil_div
+from exjax_kernels.native.epilogue import IDENTITY, Epilogue, can_read, read_extra, read_input
+from exjax_kernels.native.kernel import Kernel, Shape, ceil_div, shape_of, typed
 from exjax_kernels.native.language import Index, Int, Mask, Pointer, Vector
 from exjax_kernels.native.launch import launch
 from exjax_kernels.native.sweeps import rows_per_item, share, stretch, stretch_count, vectors
@@ -22,12 +22,12 @@ def elementwise(x: Array, epilogue: Epilogue, extras: Sequence[Array] = ()) -> A
     shape = x.shape
     if all(can_read(extra.shape, shape) and extra.size in (1, x.size) for extra in extras):  # rows do not matter
         x, extras = x.ravel(), [extra.ravel() for extra in extras]
-    kernel = Elementwise(x.shape, epilogue=epilogue, extras=shapes(extras))
+    kernel = Elementwise(shape_of(x), epilogue=epilogue, extras=shapes(extras))
     return launch(kernel, x, *extras)[0].reshape(shape)
 
 
 def shapes(arrays: Sequence[Array]) -> tuple[Shape, ...]:
-    return tuple(tuple(array.shape) for array in arrays)
+    return tuple(map(shape_of, arrays))
 
 
 def storing(result: Pointer, shape: Shape, epilogue: Epilogue, extras: Sequence[tuple[Pointer, Shape]]) -> Store:
@@ -58,7 +58,7 @@ class RowKernel(Kernel):
 
     @property
     def results(self) -> Sequence[Shape]:
-        return [self.shape]
+        return [typed(self.shape, self.epilogue.dtype)]
 
     @property
     def rows(self) -> int:
@@ -96,4 +96,4 @@ class Elementwise(RowKernel):
         bounds = stretch(item % across, self.width, _STRETCH) if across > 1 else ()
         for row in share(item // across, self.step, self.rows):
             for at, mask in vectors(self.width, *bounds):
-                store(row, at, mask, operands[0].load(row * self.width + at, mask))
+                store(row, at, mask, read_input(operands[0], row * self.width + at, mask))

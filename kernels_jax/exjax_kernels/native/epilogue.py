@@ -14,6 +14,7 @@ from exjax_ir.types import TensorType
 from exjax_kernels.native.functions import clamp, erf, exp, fma, sigmoid, tanh, times_sigmoid, where
 from exjax_kernels.native.kernel import Shape
 from exjax_kernels.native.language import Floats, Index, Mask, Pointer, Vector
+from exjax_kernels.native.quantized import steps as on_bytes
 
 
 def _gelu(self: Vector, approximate: str = "none") -> Vector:
@@ -65,6 +66,7 @@ FORMULAS: dict[str, Callable[..., Vector]] = {
     "aten.square.default": lambda self: self * self,
     "aten.pow.Tensor_Scalar": lambda self, exponent: self * self if exponent == 2 else self * self * self,
 }
+_FLOAT32 = np.dtype(np.float32)
 _LONG = {"gelu", "silu", "sigmoid", "tanh", "erf", "exp"}
 
 
@@ -102,39 +104,43 @@ class Step:
 class Epilogue:
     """A function of a kernel's sums, and then of extra operands. The default is the identity.
 
-    Values are numbered: the inputs, then the steps.
+    Values are numbered: the inputs, then the steps. Bytes are `Ints`, which only some kernels can store.
     """
 
     inputs: int = 1
     steps: tuple[Step, ...] = ()
     output: int = 0
+    dtype: np.dtype = _FLOAT32
 
     @staticmethod
     def of(graph: Graph) -> Epilogue:
         values = [*graph.inputs, *(node.output for node in graph.nodes)]
         numbers, steps = {value: number for number, value in enumerate(values)}, []
         for node in graph.nodes:
-            if not supports(node):
+            if not supports(node) and not on_bytes.supports(node):
                 raise ValueError(f"{node!r} cannot be part of an epilogue")
             arguments = sorted(node.args.items())
             used = tuple((name, numbers[value]) for name, value in arguments if isinstance(value, Value))
             constants = tuple((name, _exact(value)) for name, value in arguments if not isinstance(value, Value))
             steps.append(Step(node.op, used, constants))
         (output,) = values_in(graph.outputs)
-        return Epilogue(len(graph.inputs), tuple(steps), numbers[output])
+        return Epilogue(len(graph.inputs), tuple(steps), numbers[output], output.tensor.dtype)
 
     @property
     def is_light(self) -> bool:
         """Whether each step is only a few instructions."""
         return not any(step.op.split(".")[1] in _LONG for step in self.steps)
 
-    def __call__(self, *inputs: Vector) -> Vector:
+    def __call__(self, *inputs: Any) -> Any:
         if len(inputs) != self.inputs:
             raise TypeError(f"This epilogue takes {self.inputs} inputs, not {len(inputs)}")
         values = list(inputs)
         for step in self.steps:
             arguments = dict(step.constants) | {name: values[number] for name, number in step.values}
-            values.append(FORMULAS[step.op](**arguments | {"self": Vector.of(arguments["self"])}))
+            if step.op in on_bytes.ON_BYTES:
+                values.append(on_bytes.ON_BYTES[step.op](**arguments))
+            else:
+                values.append(FORMULAS[step.op](**arguments | {"self": Vector.of(arguments["self"])}))
         return values[self.output]
 
 
@@ -170,7 +176,7 @@ def can_read(operand: Sequence[Any], result: Sequence[Any]) -> bool:
     return all(size in (1, whole) for size, whole in pairs) and " " not in varies.strip()
 
 
-def read_extra(array: Pointer, shape: Shape, result: Shape, row: Index, column: Index, mask: Mask | None) -> Vector:
+def read_extra(array: Pointer, shape: Shape, result: Shape, row: Index, column: Index, mask: Mask | None) -> Any:
     """An extra operand's values for a vector of the result. `row` counts along all the result's axes but the last."""
     if not can_read(shape, result):
         raise ValueError(f"An epilogue cannot broadcast {shape} to {result}")
@@ -181,7 +187,13 @@ def read_extra(array: Pointer, shape: Shape, result: Shape, row: Index, column: 
     elif rows != math.prod(result[:-1]):
         last = max(axis for axis, size in enumerate(leading) if size != 1)
         row = row // math.prod(result[last + 1 : -1]) % rows
-    return array.splat(row) if columns == 1 else array.load(row * columns + column, mask)
+    if columns == 1:
+        return array.splat_ints(row) if array.dtype in on_bytes.BYTES else array.splat(row)
+    return read_input(array, row * columns + column, mask)
+
+
+def read_input(array: Pointer, offset: Index, mask: Mask | None) -> Any:
+    return array.load_ints(offset, mask) if array.dtype in on_bytes.BYTES else array.load(offset, mask)
 
 
 def _aligned(operand: Sequence[Any], result: Sequence[Any]) -> tuple[Any, ...]:

@@ -6,6 +6,8 @@ import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
+import numpy as np
+
 from exjax_kernels.native.emitter import module
 from exjax_kernels.native.language import Bool, Floats, Index, Int, Ints, Mask, Pointer, Value, Vector, as_value
 
@@ -96,6 +98,15 @@ def zeros(count: int) -> Pointer:
     name = f"@zeros{Int.of(count).name}"
     module().declarations[name] = f"{name} = internal global [{count:d} x float] zeroinitializer, align 64"
     return Pointer(name)
+
+
+def filled(count: int, value: int, dtype: np.dtype) -> Pointer:
+    """Like `zeros`. Bytes may have another value."""
+    if not value:
+        return zeros(count).view(dtype)
+    name, byte = f"@bytes{count:d}of{value % 256:d}", f"\\{value % 256:02X}"
+    module().declarations[name] = f'{name} = internal global [{count:d} x i8] c"{byte * count}", align 64'
+    return Pointer(name).view(dtype)
 
 
 def polynomial(x: Vector, coefficients: Sequence[float]) -> Vector:

@@ -175,6 +175,7 @@ class Ints(Value):
     __lshift__, __rshift__ = map(_operator, ["shl", "ashr"])
     __rsub__ = _reflected("sub")
     __lt__, __le__, __gt__, __ge__ = (_operator(f"icmp {name}", Mask) for name in ["slt", "sle", "sgt", "sge"])
+    equals = _operator("icmp eq", Mask)
 
     def as_floats(self) -> Vector:
         """The floats that have these bits. `Vector.of` converts the numbers."""

@@ -11,7 +11,7 @@ from jax import Array
 
 from exjax_kernels.native.control import fold
 from exjax_kernels.native.functions import fma, larger, maximum, smaller
-from exjax_kernels.native.kernel import Kernel, Shape, ceil_div, check_sizes
+from exjax_kernels.native.kernel import Kernel, Shape, ceil_div, check_sizes, dtype_of, shape_of, typed
 from exjax_kernels.native.language import Index, Int, Mask, Pointer, Vector
 from exjax_kernels.native.launch import launch
 from exjax_kernels.native.sweeps import CHAINS, bundles, even_step, rows_per_item, share
@@ -22,7 +22,7 @@ _PART = 128  # positions that are summed at a time: few enough to round little, 
 
 def max_pool(x: Array, size: Sizes, stride: Sizes, padding: Sizes, dilation: Sizes, ceil_mode: bool) -> Array:
     """With PyTorch's arguments. A NaN wins."""
-    return launch(Pool(tuple(x.shape), _windows(x, size, stride, padding, dilation, ceil_mode)), x)[0]
+    return launch(Pool(shape_of(x), _windows(x, size, stride, padding, dilation, ceil_mode)), x)[0]
 
 
 def avg_pool(
@@ -77,7 +77,9 @@ class Pool(Kernel):
 
     @property
     def results(self) -> Sequence[Shape]:
-        return [(self.shape[0], *(window.count for window in self.windows), self.shape[-1])]
+        return [
+            typed((self.shape[0], *(window.count for window in self.windows), self.shape[-1]), dtype_of(self.shape))
+        ]
 
     @property
     def pixels(self) -> int:

@@ -1,22 +1,28 @@
-"""Kernels for fused nodes. The graph of one has layers, and after them pointwise ops, which become the epilogue."""
+"""Kernels for fused nodes of floats."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
-import jax.numpy as jnp
 from jax import Array
 
-from exjax_ir.graph import Graph, Node, Value, values_in
-from exjax_ir.layout import Layout, Order, convert
-from exjax_ir.traits import Trait
+from exjax_ir.graph import Node, Value, values_in
+from exjax_ir.layout import Layout, Order
 from exjax_kernels.context import Context
 from exjax_kernels.native.bindings import IMAGE_CHANNELS, can_read_in, channels_last, native
+from exjax_kernels.native.bindings.graphs import (
+    Result,
+    arrays_of,
+    declare,
+    geometry_of,
+    in_order,
+    result_of,
+    results_of,
+    unpadded,
+)
 from exjax_kernels.native.convolution import convolution, convolution_packing
 from exjax_kernels.native.depthwise import depthwise, depthwise_packing
 from exjax_kernels.native.elementwise import elementwise
-from exjax_kernels.native.epilogue import Epilogue
 from exjax_kernels.native.expansion import Stage, expansion
-from exjax_kernels.native.geometry import Geometry
 from exjax_kernels.native.linear import Layer, linear, linear_packing
 from exjax_kernels.native.normalization import group_norm
 from exjax_kernels.native.packing import Panels
@@ -25,65 +31,20 @@ from exjax_kernels.registry import Declared
 from exjax_kernels.xla.nn.convolution import per_dim
 
 
-class Result(NamedTuple):
-    """One result of a fused node: an epilogue of its layers' results, and then of `extras`."""
-
-    layers: list[Node]
-    epilogue: Epilogue
-    extras: list[Value]
-
-
-def _results(node: Node) -> list[Result]:
-    graph = node.args["graph"]
-    return [_result(graph, output) for output in values_in(graph.outputs)]
-
-
-def _result(graph: Graph, output: Value) -> Result:
-    needed, steps = {output}, list[Node]()
-    for node in reversed(graph.nodes):
-        if node.output in needed and node.has(Trait.POINTWISE):
-            needed.update(node.inputs)
-            steps.insert(0, node)
-    layers = [node for node in graph.nodes if node.output in needed and node not in steps]
-    extras = [value for value in graph.inputs if value in needed]
-    inputs = (*(layer.output for layer in layers), *extras)
-    return Result(layers, Epilogue.of(Graph(inputs, tuple(steps), (output,))), extras)
-
-
-def _declare(node: Node, layouts: Mapping[Value, Layout], order: Order) -> Declared:
-    """`layouts` is by the inputs of the node's graph. Its extras are in the results' order."""
-    extras = {extra: order for result in _results(node) for extra in result.extras}
-    return {"operands": [{**extras, **layouts}.get(value, ()) for value in node.args["graph"].inputs]}, order
-
-
-def _arrays(ctx: Context, operands: Sequence[Array]) -> tuple[Node, dict[Value | None, Any]]:
-    assert ctx.node
-    return ctx.node, {None: None, **dict(zip(ctx.node.args["graph"].inputs, operands))}
-
-
-def _in_order(extra: Array, order: Order) -> Array:
-    """One of a lower rank has no such order yet."""
-    return (
-        extra
-        if extra.ndim == len(order)
-        else convert(jnp.expand_dims(extra, range(len(order) - extra.ndim)), (), order)
-    )
-
-
 def _linear_packing(results: Sequence[Result]) -> Panels:
     shapes = [layer.args["weight"].tensor.shape for result in results for layer in result.layers]
     return linear_packing(shapes, gated=len(results[0].layers) > 1)
 
 
 def _linear_layout(node: Node) -> Declared:
-    packing = _linear_packing(results := _results(node))
-    return _declare(node, {layer.args["weight"]: packing for result in results for layer in result.layers}, ())
+    packing = _linear_packing(results := results_of(node))
+    return declare(node, {layer.args["weight"]: packing for result in results for layer in result.layers}, ())
 
 
 @native("exjax.linear", layout=_linear_layout)
 def fused_linear(graph: Any, operands: Sequence[Array], ctx: Context) -> list[Array]:
-    node, arrays = _arrays(ctx, operands)
-    results = _results(node)
+    node, arrays = arrays_of(ctx, operands)
+    results = results_of(node)
 
     def as_layer(result: Result) -> Layer:
         weights, biases = ([arrays[layer.args[role]] for layer in result.layers] for role in ("weight", "bias"))
@@ -98,16 +59,10 @@ class _Convolution:
 
     def __init__(self, node: Node, output: Value) -> None:
         graph = node.args["graph"]
-        self.result = _result(graph, output)
+        self.result = result_of(graph, output)
         self.args = args = self.result.layers[0].args
-        self.shape, source = args["weight"].tensor.shape, args["input"].node
-        pad = source if source and source.op == "aten.constant_pad_nd.default" else None
-        self.input = pad.args["self"] if pad else args["input"]
-        count, groups = len(self.shape) - 2, args["groups"]
-        widths = [*(pad.args["pad"] if pad else ()), *[0] * 2 * count]
-        more = reversed([widths[2 * axis : 2 * axis + 2] for axis in range(count)])
-        padding = tuple((own + low, own + high) for own, (low, high) in zip(per_dim(args["padding"], count), more))
-        self.geometry = Geometry(per_dim(args["stride"], count), padding, per_dim(args["dilation"], count), groups)
+        self.shape, groups = args["weight"].tensor.shape, args["groups"]
+        self.input, self.geometry = unpadded(self.result.layers[0]), geometry_of(self.result.layers[0])
         self.order = self.input_order = channels_last(len(self.shape))
         if args["transposed"]:
             self.run: Any = transposed
@@ -122,7 +77,7 @@ class _Convolution:
 
     def stage(self, arrays: Mapping[Value | None, Any]) -> Stage:
         weight, bias = arrays[self.args["weight"]], arrays[self.args["bias"]]
-        extras = [_in_order(arrays[extra], self.order) for extra in self.result.extras]
+        extras = [in_order(arrays[extra], self.order) for extra in self.result.extras]
         return Stage(weight, bias, self.shape, self.geometry, self.packing, self.result.epilogue, extras)
 
 
@@ -140,12 +95,12 @@ def _convolution_layout(node: Node) -> Declared:
     layouts: dict[Value, Layout] = {convs[0].input: convs[0].input_order}
     for conv in convs:
         layouts |= {conv.args["weight"]: conv.packing, **dict.fromkeys(conv.result.extras, conv.order)}
-    return _declare(node, layouts, convs[0].order)
+    return declare(node, layouts, convs[0].order)
 
 
 @native("exjax.convolution", layout=_convolution_layout)
 def fused_convolution(graph: Any, operands: Sequence[Array], ctx: Context) -> Array:
-    node, arrays = _arrays(ctx, operands)
+    node, arrays = arrays_of(ctx, operands)
     conv, *following = _convolutions(node)
     if following:
         return expansion(arrays[conv.input], *(each.stage(arrays) for each in (conv, *following)))
@@ -157,15 +112,15 @@ def fused_convolution(graph: Any, operands: Sequence[Array], ctx: Context) -> Ar
 
 def _group_norm_layout(node: Node) -> Declared:
     order = channels_last(node.output.tensor.rank)
-    return _declare(node, {_results(node)[0].layers[0].args["input"]: order}, order)
+    return declare(node, {results_of(node)[0].layers[0].args["input"]: order}, order)
 
 
 @native("exjax.group_norm", layout=_group_norm_layout)
 def fused_group_norm(graph: Any, operands: Sequence[Array], ctx: Context) -> Array:
-    node, arrays = _arrays(ctx, operands)
-    (((norm,), epilogue, extras),), order = _results(node), channels_last(node.output.tensor.rank)
+    node, arrays = arrays_of(ctx, operands)
+    (((norm,), epilogue, extras),), order = results_of(node), channels_last(node.output.tensor.rank)
     input, weight, bias = (arrays[norm.args[name]] for name in ("input", "weight", "bias"))
-    others = [_in_order(arrays[extra], order) for extra in extras]
+    others = [in_order(arrays[extra], order) for extra in extras]
     return group_norm(input, norm.args["num_groups"], weight, bias, norm.args["eps"], epilogue, others)
 
 
@@ -179,13 +134,13 @@ def _pointwise_order(node: Node) -> Order:
 
 
 def _pointwise_layout(node: Node) -> Declared:
-    return _declare(node, {}, _pointwise_order(node))
+    return declare(node, {}, _pointwise_order(node))
 
 
 @native("exjax.pointwise", layout=_pointwise_layout)
 def fused_pointwise(graph: Any, operands: Sequence[Array], ctx: Context) -> Array:
     """The first operand has the result's shape."""
-    node, arrays = _arrays(ctx, operands)
-    ((_, epilogue, extras),), order = _results(node), _pointwise_order(node)
-    first, *others = (_in_order(arrays[extra], order) for extra in extras)
+    node, arrays = arrays_of(ctx, operands)
+    ((_, epilogue, extras),), order = results_of(node), _pointwise_order(node)
+    first, *others = (in_order(arrays[extra], order) for extra in extras)
     return elementwise(first, epilogue, others)

@@ -15,6 +15,7 @@ from exjax_kernels.native import normalization, pooling
 from exjax_kernels.native.attention import attention
 from exjax_kernels.native.bindings import channels_last, native
 from exjax_kernels.native.packing import Panels
+from exjax_kernels.native.quantized.steps import BYTES
 from exjax_kernels.registry import Declared
 from exjax_kernels.xla.nn.embedding import table_rows
 from exjax_kernels.xla.shape.views import permutation
@@ -29,13 +30,13 @@ def _logical(node: Node) -> Declared:
     return {}, ()
 
 
-def _on_float32(test: Callable[[Node], Any] = lambda node: True) -> Callable[[Node], bool]:
-    """A condition, for nodes whose numbers are all known and whose tensors are float32, and not empty."""
+def _on_float32(test: Callable[[Node], Any] = lambda node: True, *others: np.dtype) -> Callable[[Node], bool]:
+    """A condition, for nodes whose numbers are all known and whose tensors are float32 or `others`, and not empty."""
 
     def condition(node: Node) -> bool:
         types = [value.tensor for value in (*node.tensors, *node.outputs) if value is not node.args.get("attn_mask")]
         fits = bool(node.outputs) and all(
-            type.dtype == np.float32 and type.rank and 0 not in type.shape for type in types
+            type.dtype in (np.float32, *others) and type.rank and 0 not in type.shape for type in types
         )
         return fits and len(node.inputs) == len(node.tensors) and bool(test(node))
 
@@ -126,7 +127,7 @@ def _windows(size: Sizes, stride: Sizes, padding: Sizes) -> tuple[Sizes, Sizes, 
     return per_axis(size, 2), per_axis(stride or size, 2), per_axis(padding, 2)
 
 
-@native("aten.max_pool2d.default", layout=_image_layout, condition=_on_float32(_is_image))
+@native("aten.max_pool2d.default", layout=_image_layout, condition=_on_float32(_is_image, *BYTES))
 def max_pool(self: Array, kernel_size: Sizes, stride: Sizes, padding: Sizes, dilation: Sizes, ceil_mode: bool) -> Array:
     return pooling.max_pool(self, *_windows(kernel_size, stride, padding), per_axis(dilation, 2), ceil_mode)
 

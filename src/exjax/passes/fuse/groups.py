@@ -13,18 +13,22 @@ from exjax_ir.graph import Graph, Node, Value, values_in
 from exjax_ir.traits import Trait
 from exjax_kernels.native.bindings import IMAGE_CHANNELS, can_read_in, channels_last
 from exjax_kernels.native.epilogue import supports
+from exjax_kernels.native.quantized import steps as on_bytes
 
-LINEAR = "exjax.linear"
+LINEAR, BYTE_LAYER = "exjax.linear", "exjax.byte_layer"
 FUSED_OPS = {
     "aten.linear.default": LINEAR,
     "aten.convolution.default": "exjax.convolution",
     "aten.group_norm.default": "exjax.group_norm",
+    "exjax.quantized_linear": BYTE_LAYER,
+    "exjax.quantized_convolution": BYTE_LAYER,
 }
 # Each step and each extra operand takes registers and code in every tile.
 _MOST_STEPS = 16
 _MOST_JOINED = 8
 _NATIVE_ALONE = op(Trait.ROW_NORM, Trait.POOL)
-_ZERO_PAD = op("aten.constant_pad_nd.default", value=0).named("pad")
+_PAD = op("aten.constant_pad_nd.default").named("pad")
+_DEQUANTIZE = op(on_bytes.DEQUANTIZE).where(on_bytes.supports)
 
 
 @dataclass(eq=False)
@@ -56,7 +60,8 @@ class Search:
 
     def groups(self) -> Iterator[Group]:
         for layer in filter(self._is_layer, self.graph.nodes):
-            nodes = [*self._padding(layer), *self._with_epilogue(layer)]
+            nodes = self._with_epilogue(layer)
+            nodes = [*self._padding(layer), *self._dequantizers(nodes), *nodes]
             self.taken.update(nodes)
             yield Group([layer], nodes, [nodes[-1].output])
 
@@ -82,15 +87,20 @@ class Search:
                 yield group
 
     def _starts_a_run(self, node: Node) -> bool:
-        if not supports(node) or not node.tensors or node.output in self.constants:
+        if not _has_formula(node, node) or not node.tensors or node.output in self.constants:
             return False
-        return node.tensors[0].type == node.output.type and node.output.tensor.rank > 0 and self._is_step(node, node)
+        shape = node.output.tensor.shape
+        return node.tensors[0].tensor.shape == shape != () and self._is_step(node, node)
 
     def _is_layer(self, node: Node) -> bool:
         if node.op not in FUSED_OPS or node.output in self.constants or len(node.inputs) != len(node.tensors):
             return False
         types = [value.tensor for value in (*node.tensors, node.output)]
-        if any(type.dtype != np.float32 or 0 in type.shape for type in types) or self.target.may_be_overridden(node):
+        if any(0 in type.shape for type in types) or self.target.may_be_overridden(node):
+            return False
+        if FUSED_OPS[node.op] == BYTE_LAYER:
+            return node.args["weight"] in self.constants and on_bytes.is_layer(node)
+        if any(type.dtype != np.float32 for type in types):
             return False
         if not node.has(Trait.PRODUCT, Trait.CONVOLUTION):
             return types[0].rank > 2
@@ -101,14 +111,25 @@ class Search:
 
     def _padding(self, layer: Node) -> list[Node]:
         """Zeros around a convolution's input, which it can leave unread."""
-        found = _ZERO_PAD.match(layer.args["input"]) if layer.has(Trait.CONVOLUTION) else None
-        if not found or layer.args["transposed"] or self.users[layer.args["input"]] != [layer]:
+        found = _PAD.match(layer.args["input"]) if layer.has(Trait.CONVOLUTION) else None
+        if not found or layer.args.get("transposed") or self.users[layer.args["input"]] != [layer]:
+            return []
+        if found["pad"].args["value"] != layer.args.get("zero_point", 0):
             return []
         pad, widths = found["pad"], found["pad"].args["pad"]
         fits = (
             len(pad.inputs) == 1 and min(widths, default=0) >= 0 and not any(widths[2 * (pad.output.tensor.rank - 2) :])
         )
         return [pad] if fits and not self.target.may_be_overridden(pad) else []
+
+    def _dequantizers(self, nodes: list[Node]) -> list[Node]:
+        """A layer on bytes can read a residual as bytes too."""
+        if FUSED_OPS[nodes[0].op] != BYTE_LAYER:
+            return []
+        extras = Group(nodes[:1], nodes, []).extras
+        own = [v.node for v in extras if v.node and _DEQUANTIZE.matches(v) and set(self.users[v]).issubset(nodes)]
+        free = [node for node in own if node not in self.taken and node.output not in self.constants]
+        return [node for node in free if not self.target.may_be_overridden(node)]
 
     def _with_epilogue(self, layer: Node) -> list[Node]:
         """The longest run of pointwise ops from the layer's result in which only the last is used by anything else."""
@@ -125,7 +146,7 @@ class Search:
 
     def _is_step(self, node: Node, layer: Node) -> bool:
         shape = layer.output.tensor.shape
-        if node in self.taken or not supports(node) or node.output.tensor.shape != shape:
+        if node in self.taken or not _has_formula(node, layer) or node.output.tensor.shape != shape:
             return False
         # A run of pointwise ops with no layer takes whichever order its operands come to have.
         orders = [tuple(range(len(shape)))] * layer.has(Trait.PRODUCT, Trait.POINTWISE)
@@ -173,7 +194,11 @@ class Search:
         for group in sorted(groups, key=lambda group: self.position[group.nodes[-1]]):
             layer = group.layers[0]
             others = (*group.extras, *layer.inputs[1:])
-            if layer.has(Trait.PRODUCT) and len(group.layers) == 1 and all(value in self.constants for value in others):
+            if (
+                layer.op == "aten.linear.default"
+                and len(group.layers) == 1
+                and all(value in self.constants for value in others)
+            ):
                 by_input[layer.args["input"]].append(group)
             else:
                 joined.append(group)
@@ -186,8 +211,13 @@ class Search:
         return joined
 
 
+def _has_formula(node: Node, layer: Node) -> bool:
+    """Layers of floats store only floats."""
+    return supports(node) or (FUSED_OPS.get(layer.op, BYTE_LAYER) == BYTE_LAYER and on_bytes.supports(node))
+
+
 def _is_planar(layer: Node) -> bool:
-    return layer.has(Trait.CONVOLUTION) and not layer.args["transposed"] and layer.output.tensor.rank == 4
+    return layer.op == "aten.convolution.default" and not layer.args["transposed"] and layer.output.tensor.rank == 4
 
 
 def _is_pointwise(layer: Node) -> bool:

@@ -1,0 +1,92 @@
+"""Linear layers and convolutions of bytes, with int8 weights."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+
+from exjax_kernels.native import cpu
+from exjax_kernels.native.convolution import FEW_CHANNELS, Windows
+from exjax_kernels.native.depthwise import Depthwise, Store, depthwise_kernel
+from exjax_kernels.native.epilogue import IDENTITY
+from exjax_kernels.native.functions import filled
+from exjax_kernels.native.geometry import Axis, Geometry
+from exjax_kernels.native.kernel import Shape, shape_of, typed
+from exjax_kernels.native.language import Index, Mask, Pointer, Vector
+from exjax_kernels.native.launch import launch
+from exjax_kernels.native.packing import Panels
+from exjax_kernels.native.quantized.finish import Finish, Terms
+from exjax_kernels.native.quantized.product import ByteProduct
+from exjax_kernels.native.quantized.tiles import BytePanels, depth_step
+from exjax_kernels.native.rows import Matrix, Rows
+from exjax_kernels.native.tiles import panel_width
+
+# Float32 holds a sum of this many products of a centred byte and an int8.
+MOST_DEPTHWISE_TAPS = 2**24 // (255 * 128)
+
+
+def byte_packing(shape: Shape, groups: int = 1) -> BytePanels:
+    """For a weight (outputs, inputs / groups, *window)."""
+    return BytePanels(panel_width(cpu.current(), [shape[0] // groups]), depth_step(cpu.current()), groups)
+
+
+def linear(x: Any, weight: Any, terms: Terms, packing: BytePanels) -> Array:
+    """Of (..., K). `weight` is packed."""
+    finish = terms.finish((*x.shape[:-1], len(terms.sums)))
+    return launch(ByteProduct(Matrix(shape_of(x)), packing.width, finish), x, weight, *terms.arrays)[0]
+
+
+def convolution(x: Any, weight: Any, terms: Terms, shape: Shape, geometry: Geometry, packing: BytePanels) -> Array:
+    """Of (batch, *space, channels), padded with the zero point. `shape` is the weight's, before it was packed."""
+    groups, axes = geometry.groups, geometry.axes(x.shape[1:-1], shape[2:])
+    if x.shape[-1] != shape[1] * groups or shape[0] % groups or packing.groups != groups:
+        raise ValueError(f"An input {x.shape} and a weight {shape} in {packing} do not make a convolution {geometry}")
+    if x.shape[-1] < FEW_CHANNELS and any(axis.is_padded for axis in axes):
+        pads = [(0, 0, 0), *((axis.low, axis.high, 0) for axis in axes), (0, 0, 0)]
+        x, axes = jax.lax.pad(x, x.dtype.type(terms.zero_point), pads), tuple(axis.after_padding() for axis in axes)
+    is_matrix = groups == 1 and all(axis == Axis(axis.size, 1) for axis in axes)
+    rows: Rows = Matrix(shape_of(x)) if is_matrix else Windows(shape_of(x), axes, groups, terms.zero_point)
+    finish = terms.finish((x.shape[0], *(axis.outputs for axis in axes), shape[0]))
+    return launch(ByteProduct(rows, packing.width, finish), x, weight, *terms.arrays)[0]
+
+
+def depthwise(x: Any, weight: Any, terms: Terms, shape: Shape, geometry: Geometry, packing: Panels) -> Array:
+    """Like `convolution`, with a weight in `depthwise_packing`."""
+    plain = depthwise_kernel(x.shape, None, shape, geometry, packing, IDENTITY, ())
+    if plain.taps > MOST_DEPTHWISE_TAPS:
+        raise ValueError(f"A depthwise convolution of bytes cannot have a window of {shape[2:]}")
+    kernel = ByteDepthwise(**vars(plain), dtype=x.dtype, finish=terms.finish(plain.results[0]))
+    if shape[0] != x.shape[-1]:
+        x = x.repeat(shape[0] // x.shape[-1], -1)
+    return launch(kernel, x, weight, *terms.arrays)[0]
+
+
+@dataclass(frozen=True)
+class ByteDepthwise(Depthwise):
+    """Multiplies the centred bytes as floats, which is exact: neighbouring channels have no dot product to share."""
+
+    dtype: np.dtype
+    finish: Finish
+
+    @property
+    def operands(self) -> Sequence[Shape]:
+        x, weight = super().operands
+        return [typed(x, self.dtype), typed(weight, np.int8), *self.finish.operands]
+
+    @property
+    def results(self) -> Sequence[Shape]:
+        return [self.finish.result]
+
+    def read(self, x: Pointer, mask: Mask | None) -> Vector:
+        return Vector.of(x.load_ints(0, mask) - self.finish.zero_point)
+
+    def padding(self) -> Pointer:
+        return filled(self.cpu.lanes, self.finish.zero_point, self.dtype)
+
+    def ends(
+        self, parameters: Sequence[Pointer], result: Pointer, channel: Index, mask: Mask | None
+    ) -> tuple[Vector, Store]:
+        return Vector.of(0.0), self.finish.storing(parameters, result, channel, mask)
