@@ -57,6 +57,11 @@ class BytePanels:
         groups, panels, depth, width = self._plain.array_shape(shape)
         return self._plain.unpack(array.swapaxes(3, 4).reshape(groups, panels, -1, width)[:, :, :depth], shape)
 
+    def rows(self, array: Any, numbers: Any, shape: Shape) -> Any:
+        """Of a matrix."""
+        words = array[0, numbers // self.width, :, numbers % self.width]
+        return words.reshape(*numbers.shape, array.shape[2] * self.step)[..., : shape[1]]
+
     @property
     def _plain(self) -> Panels:
         return Panels(self.width, self.groups)

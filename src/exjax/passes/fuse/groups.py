@@ -99,7 +99,8 @@ class Search:
         if any(0 in type.shape for type in types) or self.target.may_be_overridden(node):
             return False
         if FUSED_OPS[node.op] == BYTE_LAYER:
-            return node.args["weight"] in self.constants and on_bytes.is_layer(node)
+            is_table = any(user and "indices" in user.args for user in self.users[node.args["weight"]])
+            return node.args["weight"] in self.constants and on_bytes.is_layer(node) and not is_table
         if any(type.dtype != np.float32 for type in types):
             return False
         if not node.has(Trait.PRODUCT, Trait.CONVOLUTION):
