@@ -80,3 +80,15 @@ def test_what_would_do_nothing_is_said(staged):
         exjax.to_jax(staged[0], remat=1)
     with pytest.warns(UserWarning, match="no repeated blocks"):
         exjax.to_flax(exjax.from_torch(nn.Linear(2, 2), (torch.ones(2),)), remat=True)
+
+
+def temporary_bytes(program, x, **options):
+    apply, params, state = exjax.to_jax(program, **options)
+    gradient = jax.jit(jax.grad(lambda x, params: jnp.sin(apply(params, state, x)[0]).sum()))
+    return gradient.lower(x, params).compile().memory_analysis().temp_size_in_bytes
+
+
+def test_xla_holds_one_block_at_a_time(on_cpu):
+    program = exjax.from_torch(nn.Sequential(*(Block() for _ in range(10))).eval(), (torch.ones(4096, 4),))
+    x = jnp.ones((4096, 4))
+    assert temporary_bytes(program, x, remat=True) < temporary_bytes(program, x) / 2

@@ -3,11 +3,10 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from exjax_ir.graph import CHECKPOINT, Node
+from exjax_ir.graph import Node
 from exjax_ir.op_def import ops_with
 from exjax_ir.shape.sizes import symbols_of
 from exjax_ir.traits import Trait
@@ -28,19 +27,6 @@ def _truth(predicate: Any) -> Array:
 @kernel(*ops_with(Trait.FUSED))
 def fused(graph: Body, operands: Values) -> Values:
     return graph(*operands)
-
-
-@kernel(CHECKPOINT)
-def checkpoint(graph: Body, operands: Values, ctx: Context) -> Values:
-    """Only tracers pass through JAX, so that sizes stay Python numbers and concrete arrays concrete."""
-    results: list[Any] = []
-
-    def traced() -> dict[int, Array]:
-        results[:] = graph(*operands)
-        return {index: result for index, result in enumerate(results) if isinstance(result, jax.core.Tracer)}
-
-    ctx.effects, arrays = jax.checkpoint(ctx.threaded(traced))(ctx.effects)
-    return [arrays.get(index, result) for index, result in enumerate(results)]
 
 
 @kernel("higher_order.cond")
