@@ -44,6 +44,22 @@ test-native: .venv/installed
 test-aarch64: .venv/installed
 	NATIVE_TARGETS="qemu qemu-without-dot" NATIVE_EFFORT=$(or $(EFFORT),5) $(BIN)/pytest -q tests/native -k qemu $(ARGS)
 
+# For a machine with a GPU. It installs nothing: it runs this checkout with PYTHON, or else with .venv if that exists.
+.PHONY: gpu-check
+gpu-check: GPU_PYTHON = $(or $(if $(filter file,$(origin PYTHON)),$(wildcard $(BIN)/python)),$(PYTHON))
+gpu-check:
+	PYTHONPATH="$(CURDIR)/src:$(CURDIR)/ir:$(CURDIR)/kernels_jax$${PYTHONPATH:+:$$PYTHONPATH}" $(GPU_PYTHON) -m benchmarks.gpu_check $(ARGS)
+
+# torchvision is built against a CUDA torch, so it has an environment of its own, of about 6 GB.
+.PHONY: test-torchvision
+test-torchvision: .cache/torchvision/installed
+	.cache/torchvision/bin/pytest -q tests/kernels/test_torchvision.py $(ARGS)
+
+.cache/torchvision/installed: pyproject.toml
+	$(PYTHON) -m venv .cache/torchvision
+	.cache/torchvision/bin/pip install -q --no-compile torch==2.14.1 torchvision==0.29.1 pytest -e .
+	touch $@
+
 bench: .venv/bench-installed
 	$(BIN)/python -m benchmarks $(ARGS)
 

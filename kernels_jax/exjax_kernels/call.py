@@ -7,7 +7,7 @@ from typing import Any
 from exjax_ir.errors import UnsupportedError
 from exjax_ir.op_def import find_schema
 from exjax_kernels.context import Context
-from exjax_kernels.registry import Kernel
+from exjax_kernels.registry import Kernel, default_registry
 
 # These say where and how PyTorch stores a result, never what it is.
 _PLACEMENT = {"layout", "device", "pin_memory", "memory_format", "non_blocking", "cudnn_enabled", "generator"}
@@ -30,3 +30,9 @@ def call_kernel(kernel: Kernel, args: Mapping[str, Any], ctx: Context) -> Any:
         elif name not in _PLACEMENT and not (schema and schema.is_default(name, value)):
             raise UnsupportedError(f"its kernel does not take the argument {name}={value!r}")
     return kernel.fn(**given)
+
+
+def call_op(op: str, args: Mapping[str, Any], ctx: Context) -> Any:
+    """For a kernel that is defined by another op: that op's fallback, with the defaults of its schema."""
+    schema = find_schema(op)
+    return call_kernel(default_registry.candidates(op)[0], schema.bind((), args) if schema else args, ctx)

@@ -82,6 +82,8 @@ def compute_type(dtype: Any) -> np.dtype:
 def cast(operand: Operand | np.ndarray, dtype: Any) -> Array:
     """A C-style cast of an array or a Python scalar; the result is never weakly typed."""
     dtype = canonical(dtype)
+    if is_inexact(dtype) and dtype.itemsize == 1 and getattr(operand, "dtype", None) != dtype:
+        return _to_float8(cast(operand, np.float32), dtype)
     if isinstance(operand, Scalar):
         if type(operand) is int and dtype == index_dtype() == np.int32 and not -(2**31) <= operand < 2**31:
             raise UnsupportedError(f"{operand} does not fit in 32 bits; turn on jax_enable_x64, or use exjax.compile")
@@ -97,6 +99,21 @@ def cast(operand: Operand | np.ndarray, dtype: Any) -> Array:
     elif x.dtype != dtype:
         x = jax.lax.convert_element_type(x, compute_type(dtype))  # PyTorch reaches a half type by way of float32
     return jax.lax.convert_element_type(x, dtype)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def _to_float8(x: Array, dtype: np.dtype) -> Array:
+    """Where XLA gives NaN, PyTorch saturates e4m3fn, and takes the exponent of any number for e8m0."""
+    if dtype == jnp.float8_e4m3fn:
+        x = jnp.clip(x, float(jnp.finfo(dtype).min), float(jnp.finfo(dtype).max))
+    bits = (jnp.abs(x) if dtype == jnp.float8_e8m0fnu else x).astype(dtype).view(np.uint8)
+    if dtype == jnp.float8_e8m0fnu:
+        bits = jnp.where(x.view(np.uint32) << 1 == 0, 0, bits)
+    # On a GPU, XLA would drop a narrowing that a widening follows.
+    return jax.lax.optimization_barrier(bits).view(dtype)
+
+
+_to_float8.defjvp(lambda dtype, primals, tangents: (_to_float8(*primals, dtype), tangents[0].astype(dtype)))
 
 
 def promote(*operands: Operand) -> list[Array]:

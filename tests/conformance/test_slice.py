@@ -33,6 +33,12 @@ TESTED_ELSEWHERE = [
     r"\S+ native$",  # tests/passes/test_fusion.py, where they follow the layers that they are for
     r"higher_order\.(map_impl|cond|while_loop) ",  # tests/runtime/test_control_flow.py
     r"quantized_decomposed\.embedding_.*",  # tests/quantization/test_reference_ops.py
+    r"aten\.\w+_(backward\w*|jvp)\.|aten\.mkldnn_rnn_layer",  # tests/kernels/test_backward.py, which checks that
+    r"aten\._foreach_",  # tests/kernels/test_foreach.py, which runs every overload
+    r"aten\._fused_moving_avg|aten\._fake_quantize_per_tensor",  # tests/kernels/test_fused_layers.py
+    r"aten\._scaled_mm_v2",  # tests/devices/test_cuda_exports.py
+    r"llama\.",  # tests/pte/test_llama.py
+    r"torchao\.\w*float8|aten\._weight_int[48]pack_mm",  # tests/quantization/test_torchao.py
     r"transformers\.grouped_mm_fallback\.default",  # the zoo's mixtures of experts
 ]
 

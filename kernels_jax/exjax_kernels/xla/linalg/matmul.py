@@ -40,19 +40,27 @@ def matmul(self: Array, other: Array, ctx: Context) -> Array:
     return cast(accumulate(self, other, ctx), self.dtype)
 
 
-@kernel("aten.mm.default", "aten.bmm.default")
-def mm(self: Array, mat2: Array, ctx: Context) -> Array:
-    return matmul(self, mat2, ctx)
+@kernel("aten.mm.default", "aten.bmm.default", "aten.mm.dtype", "aten.bmm.dtype")
+def mm(self: Array, mat2: Array, ctx: Context, out_dtype: jnp.dtype | None = None) -> Array:
+    return cast(accumulate(self, mat2, ctx), out_dtype or self.dtype)
 
 
-@kernel("aten.addmm.default")
-def addmm(self: Array, mat1: Array, mat2: Array, ctx: Context, beta: Scalar = 1, alpha: Scalar = 1) -> Array:
+@kernel("aten.addmm.default", "aten.addmm.dtype")
+def addmm(
+    self: Array,
+    mat1: Array,
+    mat2: Array,
+    ctx: Context,
+    beta: Scalar = 1,
+    alpha: Scalar = 1,
+    out_dtype: jnp.dtype | None = None,
+) -> Array:
     total = accumulate(mat1, mat2, ctx)
     if alpha != 1:
         total *= cast(alpha, total.dtype)
     if beta != 0:  # with a beta of 0, not even a NaN in `self` counts
         total += widen(self) if beta == 1 else widen(self) * cast(beta, total.dtype)
-    return cast(total, mat1.dtype)
+    return cast(total, out_dtype or mat1.dtype)
 
 
 @kernel("aten.linear.default")

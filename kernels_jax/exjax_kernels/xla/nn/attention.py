@@ -11,6 +11,7 @@ from exjax_kernels.context import Context
 from exjax_kernels.dtypes import cast, widen
 from exjax_kernels.registry import Ability, kernel
 from exjax_kernels.xla.linalg.matmul import accumulate
+from exjax_kernels.xla.nn.dropout import keep_mask
 
 _FEW_QUERIES = 16
 
@@ -29,23 +30,29 @@ def attention(
     safe: bool = True,
 ) -> Array:
     """A row that is wholly masked gives zeros, as in PyTorch's op; unless `safe`, NaN, as a plain softmax does."""
-    if scale is None:
-        scale = max(query.shape[-1], 1) ** -0.5
-    scores = _per_group(_scores, widen(query) * scale, widen(key), enable_gqa, ctx)
-    if is_causal:
-        scores = jnp.where(jnp.tri(scores.shape[-2], scores.shape[-1], dtype=bool), scores, -jnp.inf)
-    if attn_mask is not None:
-        scores = jnp.where(attn_mask, scores, -jnp.inf) if attn_mask.dtype == bool else scores + widen(attn_mask)
+    scores = masked_scores(query, key, ctx, attn_mask, is_causal, scale, enable_gqa)
     peak = lax.stop_gradient(scores.max(-1, keepdims=True, initial=jnp.finfo(scores.dtype).min))
     weights = jnp.exp(scores - peak)
     total = weights.sum(-1, keepdims=True)
     if dropout_p:
-        kept = jax.random.bernoulli(ctx.next_key(), 1 - dropout_p, weights.shape)
-        weights = jnp.where(kept, weights / (1 - dropout_p or 1), 0)
+        weights = jnp.where(keep_mask(weights.shape, dropout_p, ctx), weights / (1 - dropout_p or 1), 0)
     return cast(
-        _per_group(accumulate, weights, widen(value), enable_gqa, ctx) / jnp.where(total == 0, int(safe), total),
+        per_group(accumulate, weights, widen(value), enable_gqa, ctx) / jnp.where(total == 0, int(safe), total),
         query.dtype,
     )
+
+
+def masked_scores(
+    query: Array, key: Array, ctx: Context, mask: Array | None, is_causal: bool, scale: float | None, grouped: bool
+) -> Array:
+    if scale is None:
+        scale = max(query.shape[-1], 1) ** -0.5
+    scores = per_group(_scores, widen(query) * scale, widen(key), grouped, ctx)
+    if is_causal:
+        scores = jnp.where(jnp.tri(scores.shape[-2], scores.shape[-1], dtype=bool), scores, -jnp.inf)
+    if mask is not None:
+        scores = jnp.where(mask, scores, -jnp.inf) if mask.dtype == bool else scores + widen(mask)
+    return scores
 
 
 def _scores(query: Array, key: Array, ctx: Context) -> Array:
@@ -55,7 +62,7 @@ def _scores(query: Array, key: Array, ctx: Context) -> Array:
     return accumulate(query, key.mT, ctx)
 
 
-def _per_group(
+def per_group(
     product: Callable[[Array, Array, Context], Array], a: Array, b: Array, grouped: bool, ctx: Context
 ) -> Array:
     """Heads of `a` that share a head of `b` become more rows of one product, so `b` is never repeated."""

@@ -15,7 +15,8 @@ from exjax_kernels.registry import kernel
 _SELU_LIMIT = 1.7580993408473766
 
 
-def _keep(shape: tuple[int, ...], p: float, ctx: Context) -> Array:
+def keep_mask(shape: tuple[int, ...], p: float, ctx: Context) -> Array:
+    """Drawn in float32, so that it is the same with x64 on and off."""
     return jax.random.bernoulli(ctx.next_key(), np.float32(1 - p), shape)
 
 
@@ -37,7 +38,7 @@ def _register(name: str, apply: Callable[[Array, Array, float], Array], whole_ch
         if not train or p == 0:
             return input
         shape = input.shape[:2] + (1,) * (input.ndim - 2) if whole_channels else input.shape
-        return apply(input, _keep(shape, p, ctx), p)
+        return apply(input, keep_mask(shape, p, ctx), p)
 
 
 _register("dropout", _rescaled, whole_channels=False)
@@ -50,8 +51,15 @@ _register("feature_alpha_dropout", _self_normalized, whole_channels=True)
 def native_dropout(input: Array, p: float, train: bool | None, ctx: Context) -> tuple[Array, Array]:
     if train is False or p == 0:
         return input, jnp.ones(input.shape, np.bool_)
-    keep = _keep(input.shape, p, ctx)
+    keep = keep_mask(input.shape, p, ctx)
     return _rescaled(input, keep, p), keep
+
+
+@kernel("aten._fused_dropout.default")
+def fused_dropout(self: Array, p: float, ctx: Context) -> tuple[Array, Array]:
+    """Here `p` is the share that is kept."""
+    result, keep = native_dropout(self, 1 - p, True, ctx)
+    return result, cast(keep, np.uint8)
 
 
 @kernel("aten.native_dropout_backward.default")

@@ -11,14 +11,13 @@ from exjax_kernels.xla.channels_last import along, register_channels_last
 
 Axes = tuple[int, ...]
 Results = tuple[Array, ...]
-Gradients = list[Array | None]
 
 
-def _last_axes(x: Array, shape: Axes) -> Axes:
+def last_axes(x: Array, shape: Axes) -> Axes:
     return tuple(range(x.ndim - len(shape), x.ndim))
 
 
-def _other_axes(x: Array, *kept: int) -> Axes:
+def other_axes(x: Array, *kept: int) -> Axes:
     return tuple(axis for axis in range(x.ndim) if axis not in kept and axis - x.ndim not in kept)
 
 
@@ -28,7 +27,7 @@ def _moments(x: Array, axes: Axes) -> tuple[Array, Array]:
     return mean, jnp.square(x - mean).mean(axes, keepdims=True)
 
 
-def _affine(x: Array, weight: Array | None, bias: Array | None) -> Array:
+def affine(x: Array, weight: Array | None, bias: Array | None) -> Array:
     x = x if weight is None else x * cast(weight, x.dtype)
     return x if bias is None else x + cast(bias, x.dtype)
 
@@ -37,7 +36,7 @@ def _normalize_channels(
     input: Array, mean: Array, rstd: Array, weight: Array | None, bias: Array | None, channel_axis: int
 ) -> Array:
     weight, bias = (None if vector is None else along(vector, channel_axis, input.ndim) for vector in (weight, bias))
-    return cast(_affine(widen(input) - mean, _affine(rstd, weight, None), bias), input.dtype)
+    return cast(affine(widen(input) - mean, affine(rstd, weight, None), bias), input.dtype)
 
 
 def _saved(statistics: Results, *tensors: Array | None) -> Results:
@@ -51,9 +50,9 @@ def native_layer_norm(
     input: Array, normalized_shape: Axes, weight: Array | None, bias: Array | None, eps: float
 ) -> Results:
     x = widen(input)
-    mean, variance = _moments(x, _last_axes(x, normalized_shape))
+    mean, variance = _moments(x, last_axes(x, normalized_shape))
     rstd = lax.rsqrt(variance + eps)
-    output = cast(_affine((x - mean) * rstd, weight, bias), input.dtype)
+    output = cast(affine((x - mean) * rstd, weight, bias), input.dtype)
     return output, *_saved(lax.stop_gradient((mean, rstd)), weight, bias, input)
 
 
@@ -69,12 +68,17 @@ def layer_norm(
     return native_layer_norm(input, normalized_shape, weight, bias, eps)[0]
 
 
+@kernel("aten._fused_rms_norm.default")
+def fused_rms_norm(input: Array, normalized_shape: Axes, weight: Array | None, eps: float | None) -> Results:
+    x = widen(input)
+    mean_square = jnp.square(x).mean(last_axes(x, normalized_shape), keepdims=True)
+    rstd = lax.rsqrt(mean_square + (float(jnp.finfo(x.dtype).eps) if eps is None else eps))
+    return cast(affine(x * rstd, weight, None), input.dtype), lax.stop_gradient(rstd)
+
+
 @kernel("aten.rms_norm.default")
 def rms_norm(input: Array, normalized_shape: Axes, weight: Array | None, eps: float | None) -> Array:
-    x = widen(input)
-    mean_square = jnp.square(x).mean(_last_axes(x, normalized_shape), keepdims=True)
-    rstd = lax.rsqrt(mean_square + (float(jnp.finfo(x.dtype).eps) if eps is None else eps))
-    return cast(_affine(x * rstd, weight, None), input.dtype)
+    return fused_rms_norm(input, normalized_shape, weight, eps)[0]
 
 
 @kernel("aten.native_group_norm.default")
@@ -89,7 +93,7 @@ def native_group_norm(
     eps: float,
     channel_axis: int = 1,
 ) -> Results:
-    spatial = _other_axes(input, 0, channel_axis)
+    spatial = other_axes(input, 0, channel_axis)
 
     def group_mean(x: Array) -> Array:
         return x.sum(spatial).reshape(N, group, C // group).sum(2) / (HxW * C // group)
@@ -107,7 +111,7 @@ def native_group_norm(
 def group_norm(
     input: Array, num_groups: int, weight: Array | None, bias: Array | None, eps: float, channel_axis: int = 1
 ) -> Array:
-    area = math.prod(input.shape[axis] for axis in _other_axes(input, 0, channel_axis))
+    area = math.prod(input.shape[axis] for axis in other_axes(input, 0, channel_axis))
     sizes = input.shape[0], input.shape[channel_axis], area
     return native_group_norm(input, weight, bias, *sizes, num_groups, eps, channel_axis)[0]
 
@@ -127,7 +131,7 @@ def native_batch_norm(
 ) -> Results:
     x = widen(input)
     if training or running_mean is None or running_var is None:
-        mean, variance = _moments(x, _other_axes(x, channel_axis))
+        mean, variance = _moments(x, other_axes(x, channel_axis))
     else:
         mean, variance = (along(cast(vector, x.dtype), channel_axis, x.ndim) for vector in (running_mean, running_var))
     rstd = lax.rsqrt(variance + eps)
@@ -183,7 +187,7 @@ def running_statistics(
     """The running mean and (unbiased) variance after a training step of batch norm, or of instance norm."""
     if input.size == 0:
         return running_mean, running_var
-    axes = _other_axes(input, 0, 1) if per_instance else _other_axes(input, 1)
+    axes = other_axes(input, 0, 1) if per_instance else other_axes(input, 1)
     count = math.prod(input.shape[axis] for axis in axes)
     mean, variance = _moments(widen(lax.stop_gradient(input)), axes)
     return tuple(
@@ -233,7 +237,7 @@ _register_with_reserve("aten._batch_norm_with_update_functional.default", traini
 @kernel("aten._weight_norm_interface.default")
 def weight_norm_interface(v: Array, g: Array, dim: int = 0) -> Results:
     # To weight norm, -1 means no axis at all.
-    axes = None if dim == -1 else _other_axes(v, dim)
+    axes = None if dim == -1 else other_axes(v, dim)
     norm = jnp.sqrt(jnp.square(widen(v)).sum(axes, keepdims=True))
     return cast(widen(v) * (widen(g) / norm), v.dtype), lax.stop_gradient(norm.reshape(g.shape))
 
@@ -241,54 +245,3 @@ def weight_norm_interface(v: Array, g: Array, dim: int = 0) -> Results:
 @kernel("aten._weight_norm.default")
 def weight_norm(v: Array, g: Array, dim: int = 0) -> Array:
     return weight_norm_interface(v, g, dim)[0]
-
-
-def _backward(
-    grad: Array, x: Array, mean: Array, rstd: Array, weight: Array | None, normalized: Axes, shared: Axes
-) -> Results:
-    """The gradients of the input, the weight and the bias. The parameters are the same along the `shared` axes."""
-    grad, rstd = widen(grad), widen(rstd)
-    unit, scaled = (widen(x) - widen(mean)) * rstd, _affine(grad, weight, None)
-    centred = scaled - scaled.mean(normalized, keepdims=True) - unit * (scaled * unit).mean(normalized, keepdims=True)
-    return centred * rstd, (grad * unit).sum(shared), grad.sum(shared)
-
-
-def _wanted(gradients: Results, mask: tuple[bool, ...], input: Array, weight: Array | None) -> Gradients:
-    dtypes = input.dtype, *[(input if weight is None else weight).dtype] * 2
-    return [cast(gradient, dtype) if wanted else None for gradient, dtype, wanted in zip(gradients, dtypes, mask)]
-
-
-@kernel("aten.native_layer_norm_backward.default")
-def native_layer_norm_backward(
-    grad_out: Array,
-    input: Array,
-    normalized_shape: Axes,
-    mean: Array,
-    rstd: Array,
-    weight: Array | None,
-    bias: Array | None,
-    output_mask: tuple[bool, ...],
-) -> Gradients:
-    axes = _last_axes(input, normalized_shape)
-    gradients = _backward(grad_out, input, mean, rstd, weight, axes, _other_axes(input, *axes))
-    return _wanted(gradients, output_mask, input, weight)
-
-
-@kernel("aten.native_group_norm_backward.default")
-def native_group_norm_backward(
-    grad_out: Array,
-    input: Array,
-    mean: Array,
-    rstd: Array,
-    weight: Array | None,
-    N: int,
-    C: int,
-    HxW: int,
-    group: int,
-    output_mask: tuple[bool, ...],
-) -> Gradients:
-    grad, x = (tensor.reshape(N, group, C // group, HxW) for tensor in (grad_out, input))
-    mean, rstd = (statistic.reshape(N, group, 1, 1) for statistic in (mean, rstd))
-    scale = None if weight is None else weight.reshape(group, C // group, 1)
-    for_input, for_weight, for_bias = _backward(grad, x, mean, rstd, scale, (2, 3), (0, 3))
-    return _wanted((for_input.reshape(input.shape), for_weight.ravel(), for_bias.ravel()), output_mask, input, weight)

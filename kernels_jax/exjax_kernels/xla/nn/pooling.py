@@ -167,53 +167,18 @@ def max_unpool(
 ) -> Array:
     area = math.prod(output_size)
     ctx.check((indices >= 0) & (indices < area), "max index {} is out of range for the output", indices)
-    planes, at, values = _flat_planes(self, indices, output_size)
+    planes, at, values = flat_planes(self, indices, output_size)
     # Overlapping windows can name one index twice, and PyTorch then gives the gradient to both.
     fixed = lax.stop_gradient(values)
     output = planes.at[at].set(fixed, mode="drop").at[at].add(only_tangent(values), mode="drop")
     return output.reshape(*self.shape[: -len(output_size)], *output_size)
 
 
-def _flat_planes(values: Array, indices: Array, size: Sizes) -> tuple[Array, tuple[Array, Array], Array]:
+def flat_planes(values: Array, indices: Array, size: Sizes) -> tuple[Array, tuple[Array, Array], Array]:
     """Zeroed planes of `size` as rows, the places in them that `indices` name, and the values for those places."""
     shape = math.prod(values.shape[: -len(size)]), math.prod(values.shape[-len(size) :])
     at = jnp.arange(shape[0], dtype=canonical(indices.dtype))[:, None], indices.reshape(shape)
     return jnp.zeros((shape[0], math.prod(size)), values.dtype), at, values.reshape(shape)
-
-
-@kernel("aten.max_pool2d_with_indices_backward.default")
-def max_pool2d_backward(
-    grad_output: Array,
-    self: Array,
-    kernel_size: Sizes,
-    stride: Sizes,
-    padding: Sizes,
-    dilation: Sizes,
-    ceil_mode: bool,
-    indices: Array,
-) -> Array:
-    planes, at, values = _flat_planes(grad_output, indices, self.shape[-2:])
-    return planes.at[at].add(values, mode="drop").reshape(self.shape)
-
-
-@kernel("aten.avg_pool2d_backward.default")
-def avg_pool2d_backward(
-    grad_output: Array,
-    self: Array,
-    kernel_size: Sizes,
-    stride: Sizes,
-    padding: Sizes,
-    ceil_mode: bool,
-    count_include_pad: bool,
-    divisor_override: int | None,
-) -> Array:
-    options = kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override
-    return jax.vjp(lambda x: avg_pool(x, *options), self)[1](grad_output)[0]
-
-
-@kernel("aten._adaptive_avg_pool2d_backward.default")
-def adaptive_avg_pool2d_backward(grad_output: Array, self: Array) -> Array:
-    return jax.vjp(lambda x: adaptive_avg_pool(x, grad_output.shape[-2:]), self)[1](grad_output)[0]
 
 
 _POOLS: list[tuple[str, Callable[..., Any], tuple[int, ...]]] = [

@@ -10,6 +10,7 @@ from jax import Array, lax
 from exjax_kernels.context import Context
 from exjax_kernels.dtypes import cast, widen
 from exjax_kernels.registry import kernel
+from exjax_kernels.xla.nn.dropout import keep_mask
 
 # The hidden state, and for an LSTM the cell state too.
 State = tuple[Array, ...]
@@ -62,7 +63,7 @@ def one_step(
     return state if isinstance(hx, Sequence) else state[0]
 
 
-def _layer(
+def one_layer(
     cell: Cell, x: Array, state: State, params: Sequence[Array], has_biases: bool, reverse: bool, ctx: Context
 ) -> tuple[State, Array]:
     """One direction of one layer. `params` are two weights, two biases if any, and an LSTM's projection if any."""
@@ -96,11 +97,11 @@ def whole_sequence(
     finals: list[State] = []
     for layer in range(num_layers):
         if layer and train and dropout:
-            x = x * jax.random.bernoulli(ctx.next_key(), 1 - dropout, x.shape) / (1 - dropout or 1)
+            x = x * keep_mask(x.shape, dropout, ctx) / (1 - dropout or 1)
         outputs = []
         for i, reverse in enumerate(directions, len(finals)):
             initial = tuple(part[i] for part in _states(hx))
-            final, output = _layer(cell, x, initial, params[i * each : (i + 1) * each], has_biases, reverse, ctx)
+            final, output = one_layer(cell, x, initial, params[i * each : (i + 1) * each], has_biases, reverse, ctx)
             finals.append(final)
             outputs.append(output)
         x = jnp.concatenate(outputs, -1)
@@ -108,6 +109,7 @@ def whole_sequence(
     return tuple(cast(result, input.dtype) for result in results)
 
 
-for _name, _cell in {"rnn_tanh": _tanh, "rnn_relu": _relu, "gru": _gru, "lstm": _lstm}.items():
+CELLS: dict[str, Cell] = {"rnn_tanh": _tanh, "rnn_relu": _relu, "gru": _gru, "lstm": _lstm}
+for _name, _cell in CELLS.items():
     kernel(f"aten.{_name}.input")(partial(whole_sequence, _cell))
     kernel(f"aten.{_name}_cell.default")(partial(one_step, _cell))

@@ -65,6 +65,28 @@ def _group_norm(b: Rewriter, node: Node) -> Sequence[Argument] | None:
     return _first_alone(b, node, "aten.group_norm.default", num_groups=node.args["group"], **args)
 
 
+@rules.on(op("aten._fused_rms_norm.default"))
+def _rms_norm(b: Rewriter, node: Node) -> Sequence[Argument] | None:
+    return _first_alone(b, node, "aten.rms_norm.default", **node.args)
+
+
+_FLASH = "aten._scaled_dot_product_flash_attention.default"
+
+
+@rules.on(
+    op(_FLASH, "aten._scaled_dot_product_flash_attention_for_cpu.default"),
+    op("aten._scaled_dot_product_efficient_attention.default", "aten._scaled_dot_product_cudnn_attention.default"),
+)
+def _attention(b: Rewriter, node: Node) -> Sequence[Argument] | None:
+    """CUDA's flash attention starts its causal mask from the last key, and the others from the first."""
+    query, key = (node.args[name].tensor.shape for name in ("query", "key"))
+    if node.op == _FLASH and node.args["is_causal"] and query[-2] != key[-2]:
+        return None
+    args = {name: node.args[name] for name in ("query", "key", "value", "dropout_p", "is_causal", "scale")}
+    args |= {"attn_mask": node.args.get("attn_bias", node.args.get("attn_mask")), "enable_gqa": query[-3] != key[-3]}
+    return _first_alone(b, node, "aten.scaled_dot_product_attention.default", **args)
+
+
 @rules.on(op("aten.max_pool2d_with_indices.default"))
 def _max_pool(b: Rewriter, node: Node) -> Sequence[Argument] | None:
     return _first_alone(b, node, "aten.max_pool2d.default", **node.args)

@@ -1,0 +1,22 @@
+"""A pytest plugin for a run that must end in time: `pytest -p tests.in_time --last-start SECONDS_SINCE_1970`."""
+
+import random
+import time
+
+import pytest
+
+
+def pytest_addoption(parser):
+    parser.addoption("--last-start", type=float, default=float("inf"), help="later tests are skipped")
+
+
+def pytest_collection_modifyitems(items):
+    """The tests of devices come first. The rest are shuffled, so that what time allows is a sample of them all."""
+    random.Random(0).shuffle(items)
+    items.sort(key=lambda item: (item.path.parent.name != "devices", bool(item.get_closest_marker("replay"))))
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    if time.time() > item.config.getoption("--last-start"):
+        pytest.skip("there was no time for it")
