@@ -216,3 +216,8 @@ def map_methods(change: Callable[[Program], Program], program: Program) -> Progr
 
 def with_methods(program: Program, others: Iterable[Program]) -> Program:
     return replace(program, methods={other.name: replace(other, methods={}, attachments={}) for other in others})
+
+
+def check_is_program(program: object) -> None:
+    if not isinstance(program, Program):
+        raise InputError(f"expected a Program, from exjax.load or exjax.from_torch, not {type(program).__name__}")

@@ -32,6 +32,21 @@ class Trait(enum.Enum):
     CACHE = "reads or writes a cache from `start_pos`, which may be a number or a tensor"
     HOLDS_MATRICES = "has no integer form, but its weights can be stored as integers"
 
+    ELEMENTWISE = "is pointwise, though PyTorch does not tag it so and passes leave it alone"
+    FILLS = "gives one value everywhere, and reads only the type of any tensor"
+    TILES = "repeats `self` along some dims"
+    COUNTS = "gives the numbers from `start` to `end`"
+    SLICES = "takes a range along its argument `dim`"
+    INDEXES = "picks elements of `self` by its `indices`"
+    LOOKS_UP = "picks a row of a table for each of its `indices`"
+    STACKS = "sets its operands side by side along a new dim"
+    ONLY_ALONG_DIM = "mixes elements only along the dims that an argument names"
+    ON_LAST_DIMS = "mixes elements only along its last two dims, or those that it normalizes or pads"
+    PER_SAMPLE = "treats each index of its first dim alone, unless it is training"
+    ATTENDS = "is attention, over its last two dims"
+    EINSUM = "multiplies its `tensors` as its `equation` says"
+    RECURRENT = "runs a recurrent network over a sequence"
+
     SIZE = "reads only its operand's type or strides"
     ARITHMETIC = "computes on Python numbers"
     ITEM = "turns a tensor's one element into a Python number"
@@ -155,6 +170,42 @@ MEMBERS = {
         f"{_RECURRENT} embedding_bag _embedding_bag _embedding_bag_forward_only bilinear convolution conv1d conv2d "
         "conv3d linear einsum matmul mm addmm bmm baddbmm _grouped_mm"
     ),
+    Trait.ELEMENTWISE: (
+        "__and__ __or__ absolute arccos arcsin arctan copy divide floor_divide greater greater_equal less less_equal "
+        "log_sigmoid masked_fill multiply negative not_equal rsub subtract true_divide where.Scalar where.ScalarSelf "
+        f"where.ScalarOther fill.Tensor one_hot {_DROPOUTS}"
+    ),
+    Trait.FILLS: (
+        "zeros ones full empty zeros_like ones_like full_like empty_like new_zeros new_ones new_full new_empty "
+        "fill.Scalar"
+    ),
+    Trait.TILES: "repeat expand_as broadcast_to",
+    Trait.COUNTS: "arange",
+    Trait.SLICES: "slice.Tensor slice_copy.Tensor",
+    Trait.INDEXES: "index.Tensor _unsafe_index.Tensor",
+    Trait.LOOKS_UP: "embedding",
+    Trait.STACKS: "stack",
+    Trait.ONLY_ALONG_DIM: (
+        "cat concat concatenate slice slice_copy slice_scatter select select_copy select_scatter narrow chunk split "
+        "split_copy split_with_sizes split_with_sizes_copy unbind unbind_copy unfold flip roll glu index_select gather "
+        "take_along_dim softmax _softmax _safe_softmax log_softmax _log_softmax logsumexp sum mean prod amax amin "
+        "max.dim min.dim argmax argmin all any var std var_mean std_mean norm linalg_vector_norm linalg_norm cumsum "
+        "cumprod sort argsort topk cosine_similarity repeat_interleave.self_int"
+    ),
+    Trait.ON_LAST_DIMS: (
+        "layer_norm native_layer_norm rms_norm tril triu pad constant_pad_nd pixel_shuffle pixel_unshuffle"
+    ),
+    Trait.PER_SAMPLE: (
+        "batch_norm native_batch_norm _native_batch_norm_legit_no_training group_norm native_group_norm instance_norm "
+        "prelu channel_shuffle im2col adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d _adaptive_avg_pool2d "
+        "_adaptive_avg_pool3d adaptive_max_pool1d adaptive_max_pool2d adaptive_max_pool3d upsample_nearest1d "
+        "upsample_nearest2d upsample_nearest3d upsample_linear1d upsample_bilinear2d upsample_bicubic2d "
+        "upsample_trilinear3d reflection_pad1d reflection_pad2d replication_pad1d replication_pad2d "
+        "exjax::quantized_adaptive_avg_pool2d"
+    ),
+    Trait.ATTENDS: "scaled_dot_product_attention exjax::attention",
+    Trait.EINSUM: "einsum",
+    Trait.RECURRENT: "lstm.input gru.input rnn_tanh.input rnn_relu.input",
     Trait.SIZE: "sym_size sym_numel sym_stride sym_storage_offset sym_is_contiguous _assert_tensor_metadata",
     Trait.ITEM: "item _local_scalar_dense",
     Trait.UNINITIALIZED: "empty empty_like empty_permuted empty_strided new_empty new_empty_strided",

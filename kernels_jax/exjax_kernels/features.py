@@ -7,8 +7,6 @@ from collections.abc import Callable
 import jax
 import numpy as np
 
-from exjax_kernels.native.launch import why_unavailable
-
 
 @functools.cache
 def has_vnni() -> bool:
@@ -24,7 +22,9 @@ def compute_capability() -> float:
 
 @functools.cache
 def runs_native_code() -> bool:
-    if reason := why_unavailable():
+    from exjax_kernels.native import launch
+
+    if reason := launch.why_unavailable():
         warnings.warn(f"exjax's native kernels are off, and XLA's serve in their place: {reason}", stacklevel=1)
     return not reason
 

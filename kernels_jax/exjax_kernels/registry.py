@@ -227,6 +227,14 @@ def is_ours(kernel: Kernel) -> bool:
     return isinstance(kernel, _Ours)
 
 
+def users_kernels(registry: Registry | None) -> list[Kernel]:
+    """All that are not ours, which it does not import."""
+    if registry is None:
+        return []
+    own = (kernel for keyed in registry._table.values() for peers in keyed.values() for kernel in peers)
+    return [*itertools.filterfalse(is_ours, own), *users_kernels(registry.parent)]
+
+
 def kernel(*names: str, keys: Iterable[KernelKey] = (), **options: Any) -> Callable[[Function], Function]:
     """Decorate one of our kernels. It runs on the host if its op does."""
     pairs = list(itertools.product(names, list(keys) or [FALLBACK]))

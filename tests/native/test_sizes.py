@@ -164,7 +164,7 @@ def run_last_items(kernel, *arrays):
     scratch[:1] = np.nan
     buffers = [np.ascontiguousarray(array) for array in (*arrays, *results)]
     table = (ctypes.c_void_p * len(buffers))(*(array.ctypes.data for array in buffers))
-    work = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p)(jit.load(kernel).work)
+    work = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p)(jit.load(kernel))
     for item in range(max(0, kernel.items - 128), kernel.items):
         work(table, item, scratch.ctypes.data)
     return results

@@ -19,7 +19,7 @@ HEADER = "xla/ffi/api/c_api.h"
 @contextlib.contextmanager
 def uncached():
     with contextlib.ExitStack() as stack:
-        for module, name in [(ffi, "_header"), (ffi, "struct"), (runtime, "dispatcher"), (launch, "why_unavailable")]:
+        for module, name in [(ffi, "_header"), (ffi, "struct"), (runtime, "object_code"), (launch, "why_unavailable")]:
             stack.enter_context(mock.patch.object(module, name, functools.cache(getattr(module, name).__wrapped__)))
         yield
 

@@ -13,7 +13,7 @@ import exjax
 from exjax import cli
 from exjax.ir import InputKind, ProgramBuilder
 from exjax_kernels import features
-from exjax_kernels.native import jit
+from exjax_kernels.native import jit, launch
 
 X = np.random.default_rng(0).standard_normal((2, 16, 24, 24), np.float32)
 
@@ -52,7 +52,7 @@ def test_they_are_on_by_default(expected):
 
 
 def test_where_they_cannot_run_there_is_one_warning(expected, monkeypatch):
-    monkeypatch.setattr(features, "why_unavailable", lambda: "the processor is an abacus")
+    monkeypatch.setattr(launch, "why_unavailable", lambda: "the processor is an abacus")
     monkeypatch.setitem(features.FEATURES, "native", functools.cache(features.runs_native_code.__wrapped__))
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")

@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 
 import exjax
+from exjax._support.store import cache_directory
 from exjax.ir import ProgramBuilder, TensorType, symbol
 from exjax.kernels import Registry
-from exjax.runtime.cache import cache_directory
 from exjax.runtime.tuning import tuner as tuning
 
 X = np.array([1.0, 2.0], np.float32)

@@ -1,10 +1,9 @@
-"""From a kernel to object code, and from object code to functions in this process."""
+"""From a kernel to object code."""
 
 import ctypes
 import functools
 import hashlib
-import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import llvmlite.binding as llvm
@@ -13,6 +12,7 @@ from exjax_kernels.native.cpu import Cpu
 from exjax_kernels.native.emitter import Module
 from exjax_kernels.native.kernel import Kernel, dtype_of
 from exjax_kernels.native.language import Int, Pointer
+from exjax_kernels.native.linking import link
 
 PLAN_WORDS = 8
 
@@ -64,45 +64,21 @@ def assembly(kernel: Kernel) -> str:
         return _machine(kernel.cpu.triple, kernel.cpu.name, kernel.cpu.features).emit_assembly(parsed)
 
 
-def link(data: bytes, exports: Sequence[str], imports: Mapping[str, int] = {}) -> list[int]:
-    """Loads object code for good, since XLA keeps its handlers for good, and gives the exports' addresses."""
-    builder = llvm.JITLibraryBuilder().add_object_img(data).add_current_process()
-    for name in exports:
-        builder.export_symbol(name)
-    for name, address in imports.items():
-        builder.import_symbol(name, address)
-    library = builder.link(_engine(), f"library{next(_library_numbers)}")
-    library.detach()
-    return [library[name] for name in exports]
-
-
-@dataclass(frozen=True)
-class Loaded:
-    """The addresses of what an `ObjectCode` defines."""
-
-    name: str
-    work: int
-    handler: int
-    plan: int
-
-
 @functools.cache
-def load(kernel: Kernel) -> Loaded:
+def load(kernel: Kernel) -> int:
+    """The address of the function for one item."""
     code = compile_kernel(kernel)
-    return Loaded(code.name, *link(code.data, [code.name, f"{code.name}_handler", f"{code.name}_plan"]))
+    return link(code.data, [code.name])[0]
 
 
 def run(kernel: Kernel, buffers: Sequence[int], scratch: int = 0) -> None:
     """Runs every item on this thread, without XLA. `buffers` has the addresses of the operands, then the results."""
-    work = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p)(load(kernel).work)
+    work = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p)(load(kernel))
     table = (ctypes.c_void_p * (len(kernel.operands) + len(kernel.results)))(*buffers)
     if kernel.scratch:
         ctypes.c_float.from_address(scratch).value = float("nan")
     for item in range(kernel.items):
         work(table, item, scratch)
-
-
-_library_numbers = itertools.count()
 
 
 def _parse(text: str) -> llvm.ModuleRef:
@@ -116,12 +92,3 @@ def _machine(triple: str, name: str, features: str) -> llvm.TargetMachine:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     return llvm.Target.from_triple(triple).create_target_machine(name, features, opt=2, reloc="pic", codemodel="small")
-
-
-@functools.cache
-def _engine() -> llvm.LLJIT:
-    llvm.initialize_native_target()
-    llvm.initialize_native_asmprinter()
-    engine = llvm.create_lljit_compiler(use_jit_link=True)
-    engine._dispose = lambda: None  # a helper thread may still be running its code while Python exits
-    return engine

@@ -5,6 +5,7 @@ import functools
 import math
 import threading
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
 from contextvars import ContextVar
 from typing import Any
 
@@ -18,6 +19,7 @@ Launcher = Callable[..., Sequence[Any]]
 
 _MOST_FLOATS = 2**46  # more than an address space holds, and far from overflowing an offset
 _lock = threading.RLock()
+_pending: ContextVar[list[Future[None]] | None] = ContextVar("pending", default=None)
 
 
 def launch(kernel: Kernel, *arrays: Any) -> list[jax.Array]:
@@ -43,11 +45,29 @@ def intercept(launcher: Launcher) -> Iterator[None]:
         _launcher.reset(token)
 
 
+@contextlib.contextmanager
+def compiled_meanwhile() -> Iterator[None]:
+    """For tracing, which runs nothing: kernels need not be ready before the end of the block."""
+    pending: list[Future[None]] = []
+    token = _pending.set(pending)
+    try:
+        yield
+    finally:
+        _pending.reset(token)
+        # Even after an error, since JAX may keep a part of the trace.
+        for compilation in pending:
+            compilation.result()
+
+
 def call_through_xla(kernel: Kernel, *arrays: Any) -> Sequence[jax.Array]:
     from exjax_kernels.native import runtime
 
     with _lock:
-        name = runtime.register(kernel)
+        name, compilation = runtime.register(kernel)
+    if (pending := _pending.get()) is None:
+        compilation.result()
+    else:
+        pending.append(compilation)
     # Scratch is a result, so that XLA plans its memory along with the rest.
     shapes = [*kernel.results, *([runtime.scratch_shape(kernel)] if kernel.scratch else [])]
     types = [jax.ShapeDtypeStruct(tuple(shape), dtype_of(shape)) for shape in shapes]
@@ -61,13 +81,13 @@ _launcher: ContextVar[Launcher] = ContextVar("launcher", default=call_through_xl
 def why_unavailable() -> str | None:
     """The reason why native kernels cannot run in this process, or None if they can."""
     try:
-        from exjax_kernels.native import runtime
+        from exjax_kernels.native import linking, runtime
 
         if isinstance(host := cpu.host(), str):
             return host
         with _lock:
             ffi.check()
-            runtime.dispatcher()
+            linking.dispatcher(runtime.object_code())
     except (ImportError, OSError, RuntimeError, ffi.UnknownInterface) as error:
         return str(error)
     return None

@@ -9,11 +9,11 @@ Seat s starts on the s-th share of the items, so a core tends to read what it wr
 from the far end of the other shares.
 """
 
-import ctypes
 import functools
 import mmap
+from concurrent.futures import Future, ThreadPoolExecutor
 
-from exjax_kernels.native import cpu, ffi, jit
+from exjax_kernels.native import cpu, ffi, jit, linking
 from exjax_kernels.native.control import branch, fold, loop, repeat, when
 from exjax_kernels.native.emitter import Module
 from exjax_kernels.native.functions import smaller, where
@@ -55,29 +55,31 @@ def scratch_shape(kernel: Kernel) -> tuple[int, int]:
     return kernel.threads, round_up(kernel.scratch, LINE)
 
 
-@functools.cache
-def register(kernel: Kernel) -> str:
-    """Compiles the kernel, and gives the name by which `jax.ffi` can call it."""
+def register(kernel: Kernel) -> tuple[str, Future[None]]:
+    """The name by which `jax.ffi` calls the kernel, and its compilation, which goes on while Python writes the next."""
     if not 0 < kernel.items < _FROM_END // 2:
         raise ValueError(f"A kernel cannot have {kernel.items} items")
-    loaded = jit.load(kernel)
-    if loaded.name not in _registered:
-        plan = [dispatcher(), loaded.work, kernel.items, kernel.threads, 4 * scratch_shape(kernel)[1]]
-        ctypes.memmove(loaded.plan, (ctypes.c_int64 * len(plan))(*plan), len(plan) * WORD)
-        ffi.register(loaded.name, loaded.handler)
-        _registered.add(loaded.name)
-    return loaded.name
+    if kernel not in _registered:
+        name, text = jit.source(kernel)
+        plan = kernel.items, kernel.threads, 4 * scratch_shape(kernel)[1]
+
+        def install() -> None:
+            if name not in linking.installed:
+                linking.install([linking.Handler(name, jit.compile_text(text, kernel.cpu), plan)], object_code())
+
+        _registered[kernel] = name, _compiler.submit(install)
+    return _registered[kernel]
 
 
-_registered: set[str] = set()
+_registered: dict[Kernel, tuple[str, Future[None]]] = {}
+_compiler = ThreadPoolExecutor(1, "exjax-llvm")  # llvmlite lets one thread in at a time
 
 
 @functools.cache
-def dispatcher() -> int:
-    """The address of the function that every kernel's handler calls."""
+def object_code() -> bytes:
     host = cpu.host()
     assert isinstance(host, cpu.Cpu)
-    return jit.link(jit.compile_text(source(host), host), ["dispatch"])[0]
+    return jit.compile_text(source(host), host)
 
 
 def source(processor: cpu.Cpu) -> str:

@@ -14,8 +14,11 @@ from exjax_ir.errors import InputError
 
 
 @contextmanager
-def replacing(path: str | PathLike[str]) -> Iterator[BinaryIO]:
-    """A file that takes the place of `path`, or of what `path` links to, once the block has ended well."""
+def replacing(path: str | PathLike[str], durable: bool = True, mode: int | None = None) -> Iterator[BinaryIO]:
+    """A file that takes the place of `path`, or of what `path` links to, once the block has ended well.
+
+    One that is not `durable` may be damaged if the machine stops. Without a `mode` it gets that of the old file.
+    """
     target = Path(os.path.realpath(path))
     if target.exists() and not target.is_file():
         raise InputError(f"cannot write {path}: it is not a regular file")
@@ -24,12 +27,13 @@ def replacing(path: str | PathLike[str]) -> Iterator[BinaryIO]:
         _remove_abandoned(target.parent)
         with ExitStack() as stack:
             stack.callback(partial.unlink, missing_ok=True)
-            with partial.open("xb") as file:
+            with open(partial, "xb", opener=lambda name, flags: os.open(name, flags, mode or 0o666)) as file:
                 stack.enter_context(_locked(partial))
                 yield file
                 file.flush()
-                os.fsync(file.fileno())
-            if target.exists():
+                if durable:
+                    os.fsync(file.fileno())
+            if mode is None and target.exists():
                 shutil.copymode(target, partial)
             partial.replace(target)
     except OSError as error:

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import mmap
 import os
+import threading
+import time
 import weakref
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import fields
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
@@ -46,9 +48,24 @@ class MappedFile(mmap.mmap):
         status = os.fstat(self._descriptor)
         return status.st_size, status.st_mtime_ns
 
-    def check(self) -> None:
+    def identity(self) -> tuple[int, ...] | None:
+        """What every change to the file changes; `None` while its clock may not have moved on since the last one."""
+        status = os.fstat(self._descriptor)
+        tick = 5 * 10**7 if status.st_ctime_ns % 10**9 else 2 * 10**9
+        if time.time_ns() < status.st_ctime_ns + tick or os.name != "posix":  # elsewhere, ctime is when it was made
+            return None
+        return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+    def reader(self) -> BinaryIO:
+        """This very file, whatever has become of its path."""
+        return open(self._descriptor, "rb", closefd=False)
+
+    def check_unchanged(self) -> None:
         if self._current_stamp() != self._stamp:
             raise FormatError(f"{self.path} has been overwritten since it was loaded; load it again")
+
+    def check(self) -> None:
+        self.check_unchanged()
         for (start, end), (expected, what) in tuple(self.unchecked.items()):
             if self._crc32(start, end) != expected:
                 raise FormatError(
@@ -98,6 +115,7 @@ class MappedProgram(Program):
 
     @property
     def weights(self) -> Mapping[str, np.ndarray]:
+        vars(self).pop("origin", None)  # whoever has the weights can change them
         for file in self.files:
             file.check()
         return self.unchecked_weights
@@ -108,6 +126,36 @@ class MappedProgram(Program):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Program, _fields(self)
+
+
+class UnreadProgram(MappedProgram):
+    """Stands for a file that the cache knows to be sound. It is read when first looked at: in a cached start, never."""
+
+    _reading = threading.RLock()
+
+    @classmethod
+    def reading(cls, read: Callable[[], Program]) -> Program:
+        program = object.__new__(cls)
+        vars(program)["read"] = read
+        return program
+
+    def __getattribute__(self, name: str) -> Any:
+        if name not in ("__dict__", "__class__"):
+            with UnreadProgram._reading:
+                if read := vars(self).get("read"):
+                    vars(self).update(vars(read()), read=None)
+                    object.__setattr__(self, "__class__", MappedProgram)
+        return object.__getattribute__(self, name)
+
+
+def set_origin(program: Program, origin: str | None) -> Program:
+    vars(program)["origin"] = origin
+    return program
+
+
+def origin_of(program: Program) -> str | None:
+    """The name of the cache's note on the files that `load` read, if this is still just what it read."""
+    return vars(program).get("origin")
 
 
 def _fields(program: Program) -> tuple[Any, ...]:

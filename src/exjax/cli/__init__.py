@@ -6,10 +6,10 @@ import sys
 from collections.abc import Sequence
 from importlib import metadata
 
-from exjax.cli import bench, convert, inspect, ops, run
+from exjax.cli import bench, cache, convert, inspect, ops, run
 from exjax_ir.errors import ExjaxError, printable
 
-_COMMANDS = {"run": run, "inspect": inspect, "convert": convert, "bench": bench, "ops": ops}
+_COMMANDS = {"run": run, "inspect": inspect, "convert": convert, "bench": bench, "ops": ops, "cache": cache}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from exjax._support.progress import progress, waiting
-from exjax.cli import arrays, common, profile
+from exjax.cli import arrays, common
 from exjax.runtime.tuning.examples import made_up_inputs
 
 
@@ -23,6 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> None:
+    args.no_cache |= args.profile or bool(args.trace)  # a profile needs what tracing learns
     start = time.perf_counter()
     program = common.load(args)
     leaves = arrays.read_leaves(program, args.inputs) if args.inputs else made_up_inputs(program)
@@ -45,4 +46,6 @@ def main(args: argparse.Namespace) -> None:
     ]
     common.print_table(f"Time, over {args.runs} calls", rows)
     if args.profile or args.trace:
+        from exjax.cli import profile
+
         profile.report(run, keywords, args.trace)

@@ -4,11 +4,8 @@ import argparse
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-import jax
-
 import exjax
 from exjax._support.progress import waiting
-from exjax.runtime.cache import cache_directory
 from exjax_ir.errors import printable
 
 
@@ -23,7 +20,7 @@ def add_compile_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--precision", default="highest", help="highest (the default), tf32 or bfloat16")
     parser.add_argument("--tune", action="store_true", help="time the candidate kernels, and keep the fastest")
     add_native_argument(parser)
-    parser.add_argument("--no-cache", action="store_true", help="do not keep compiled code between runs")
+    parser.add_argument("--no-cache", action="store_true", help="neither use nor keep the compiled model")
 
 
 def add_native_argument(parser: argparse.ArgumentParser) -> None:
@@ -36,13 +33,8 @@ def load(args: argparse.Namespace) -> exjax.Program:
 
 
 def compile(program: exjax.Program, args: argparse.Namespace) -> exjax.CompiledProgram:
-    if not args.no_cache:
-        if not jax.config.jax_compilation_cache_dir:  # type: ignore[attr-defined]
-            jax.config.update("jax_compilation_cache_dir", str(cache_directory() / "xla"))
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-    return exjax.compile(
-        program, device=args.device, precision=args.precision, tune=args.tune, native=not args.no_native
-    )
+    options = {"device": args.device, "precision": args.precision, "tune": args.tune, "native": not args.no_native}
+    return exjax.compile(program, cache=not args.no_cache, **options)
 
 
 def positive(text: str) -> int:

@@ -11,7 +11,6 @@ from exjax._support.atomic import replacing
 from exjax.cli import arrays, common
 from exjax.frontends.files import methods
 from exjax.lowering.target import Target
-from exjax.passes.pipeline import run_passes
 from exjax_ir.errors import UnsupportedError
 from exjax_ir.graph import DELEGATE, Graph
 from exjax_ir.program import InputKind, OutputKind, Program
@@ -26,6 +25,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> None:
+    from exjax.passes.pipeline import run_passes
+
     if names := methods(args.model):
         common.print_table("Methods", [[name] for name in names])
     program = common.load(args)

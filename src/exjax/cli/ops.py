@@ -9,7 +9,6 @@ import jax
 import exjax
 from exjax.cli import common
 from exjax.lowering.target import Target
-from exjax.passes.pipeline import CANONICAL, run_passes
 from exjax_ir.errors import InputError
 from exjax_kernels.registry import default_registry
 
@@ -19,6 +18,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> None:
+    from exjax.passes.pipeline import CANONICAL, run_passes
+
     if Path(args.what).is_file() or args.what.endswith((".pt2", ".pte", ".exjax")):
         program = exjax.load(args.what)
         run_passes(program, Target(platform=jax.default_backend()), CANONICAL)

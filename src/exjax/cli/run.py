@@ -27,9 +27,9 @@ def main(args: argparse.Namespace) -> None:
         and any(p.exists() and args.output.samefile(p) for p in (args.model, *args.inputs))
     ):
         raise InputError(f"{args.output} is one of the files to read; choose another output")
-    program = common.load(args)
+    run = common.compile(common.load(args), args)
+    program = run.program  # the cache spares reading the model's own graph
     keywords = arrays.as_keywords(program, arrays.read_leaves(program, args.inputs))
-    run = common.compile(program, args)
     with waiting("Compiling and running"):
         leaves = flatten(program.call.result, run(**keywords))
     outputs = {name: np.asarray(leaf) for name, leaf in zip(arrays.output_names(program), leaves) if leaf is not None}

@@ -17,6 +17,7 @@ import jax
 import jax.numpy as jnp
 
 from exjax.lowering.evaluator import Evaluator
+from exjax.lowering.outlining import SHIFT
 from exjax.runtime.compiled import CompiledProgram
 from exjax.runtime.execution.executable import Executable
 from exjax.runtime.execution.region import Region
@@ -62,7 +63,7 @@ def trace(run: CompiledProgram, call: Callable[[], Any], calls: int) -> list[Spa
             for _ in range(calls):
                 jax.block_until_ready(call())
         data = jax.profiler.ProfileData.from_serialized_xspace(next(Path(folder).rglob("*.xplane.pb")).read_bytes())
-    instructions = {name: i for _, executable in _executables(run) for name, i in _instructions(executable).items()}
+    instructions = {name: i for pair in _executables(run) for name, i in _instructions(*pair).items()}
     return spans_of([event for plane in data.planes for line in plane.lines for event in line.events], instructions)
 
 
@@ -135,16 +136,18 @@ def _executables(run: CompiledProgram) -> Iterator[tuple[Region, Executable]]:
     return ((region, executable) for region in run._executor.regions for executable in region.executables.values())
 
 
-def _instructions(executable: Executable) -> dict[str, Instruction]:
+def _instructions(region: Region, executable: Executable) -> dict[str, Instruction]:
     """The evaluator names its scopes after the nodes. An instruction that lost its name takes that of its user."""
-    nodes = {node.name: node for node in executable.graph.nodes}
+    nodes = region.graph.nodes
+    places = {node.name: index for index, node in enumerate(nodes)}
     parsed = [
-        (name, text, _NAME.findall(text)) for name, text in _INSTRUCTION.findall(executable.compiled.as_text() or "")
+        (name, text, _NAME.findall(text)) for name, text in _INSTRUCTION.findall(executable.code.loaded.get_hlo_text())
     ]
     owners: dict[str, Node | None] = {}
     for name, text, operands in reversed(parsed):
         scopes = "".join(re.findall(r'op_name="([^"]*)"', text)).split("/")
-        owners[name] = next((nodes[scope] for scope in scopes if scope in nodes), owners.get(name))
+        shift = sum(int(scope.removeprefix(SHIFT)) for scope in scopes if scope.startswith(SHIFT))
+        owners[name] = next((nodes[places[scope] + shift] for scope in scopes if scope in places), owners.get(name))
         for operand in operands:
             owners.setdefault(operand, owners[name])
     instructions, relabelled = {}, dict[str, list[str]]()
@@ -158,7 +161,7 @@ def _instructions(executable: Executable) -> dict[str, Instruction]:
 def _work(region: Region, executable: Executable, wanted: Any) -> Iterator[tuple[Node, tuple[float, int]]]:
     """XLA's own count of each node's arithmetic, which it has only for its own kernels, and the node's bytes."""
     target, examples = replace(region.options.target, without=frozenset(["native"])), executable.examples
-    for node in filter(wanted.__contains__, executable.graph.nodes):
+    for node in filter(wanted.__contains__, region.graph.nodes):
 
         def alone(key: jax.Array, *arrays: Any, node: Node = node) -> list[Any]:
             env = {value: examples[value] for value in node.inputs} | dict(zip(node.tensors, arrays))

@@ -26,9 +26,9 @@ from exjax.passes.layout.assign import assign_layouts
 from exjax.passes.layout.tied import share_packed_tables
 from exjax.passes.mixed_precision import mix_precision
 from exjax.passes.partition import partition
-from exjax_ir.errors import ExjaxError, InputError, PassError, SpecViolationError
+from exjax_ir.errors import ExjaxError, PassError, SpecViolationError
 from exjax_ir.graph import Node
-from exjax_ir.program import Program
+from exjax_ir.program import Program, check_is_program
 
 Pass = Callable[[Program, Target], Program]
 
@@ -71,11 +71,6 @@ PIPELINE: tuple[Pass, ...] = (
 
 def after_each_pass(program: Program) -> None:
     """Tests put the verifier here."""
-
-
-def check_is_program(program: object) -> None:
-    if not isinstance(program, Program):
-        raise InputError(f"expected a Program, from exjax.load or exjax.from_torch, not {type(program).__name__}")
 
 
 def run_passes(program: Program, target: Target, passes: Sequence[Pass] = PIPELINE) -> Program:

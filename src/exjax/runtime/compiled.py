@@ -6,27 +6,30 @@ import contextlib
 import copy
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from os import PathLike
 from types import MappingProxyType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 
 from exjax._support.process import begin_using_jax
 from exjax._support.weights import place
 from exjax.lowering.target import Target
-from exjax.passes.pipeline import check_is_program, run_passes
 from exjax.runtime.calling.inputs import is_dynamic
 from exjax.runtime.calling.state import State, StateSnapshot
 from exjax.runtime.calling.structure import unflatten
 from exjax.runtime.execution.executor import Executor
 from exjax.runtime.execution.options import Options, find_device
 from exjax.runtime.method import Method, MethodOnMesh
-from exjax.runtime.sharding.meshes import Rules, first_device, lower_for_mesh
-from exjax.runtime.tuning.examples import made_up_inputs
-from exjax.runtime.tuning.tuner import Tuner
 from exjax_ir.errors import InputError, UnsupportedError
-from exjax_ir.program import Program, with_methods
+from exjax_ir.program import Program, check_is_program, with_methods
 from exjax_kernels.registry import Ability, Registry
+
+# A start from the cache needs neither the passes nor the tuner, so they are imported where they are used.
+if TYPE_CHECKING:
+    from exjax.runtime.sharding.meshes import Rules
+    from exjax.runtime.sizes.buckets import Buckets
+    from exjax.runtime.tuning.tuner import Tuner
 
 Lowered = tuple[Program, Options]
 
@@ -41,6 +44,9 @@ def compile(
     mesh: jax.sharding.Mesh | None = None,
     rules: Rules | None = None,
     native: bool = True,
+    pad: Mapping[str, Any] | None = None,
+    buckets: Buckets | None = None,
+    cache: bool | str | PathLike[str] = False,
 ) -> CompiledProgram:
     """Run the passes and place the weights. XLA compiles for each input shape at its first call, or in `warm_up`.
 
@@ -48,44 +54,79 @@ def compile(
     `registry` holds kernels for custom ops, and ones that take the place of ours. On a `mesh` the batch is split
     over the axis "data", and `rules` maps patterns of weights' names, such as "*.query.weight", to `PartitionSpec`s.
     `native=False` leaves every op to XLA, without exjax's own CPU kernels.
+
+    `pad` has a value for each input whose dynamic dims are padded, up to the next of a few sizes or of `buckets`.
+    `cache`, true or a folder, keeps the packed weights and the machine code for later processes.
     """
     check_is_program(program)
     begin_using_jax()
     if mesh is not None or rules is not None:
+        from exjax.runtime.sharding.meshes import first_device
+
         device = first_device(mesh, rules, device)
     chosen = find_device(device)
     needs = Ability.NONE if mesh is None else Ability.SHARD
     options = Options(Target.of(registry, chosen.platform, precision, native, needs=needs), chosen)
-    tuner = Tuner.of(tune)
+    tuner = None if tune is False else _tuner(tune)
     no_mesh = contextlib.nullcontext() if mesh is None else jax.set_mesh(None)
     with no_mesh, jax.enable_x64(True), jax.default_device(chosen):
-        first, others = _lower_methods(program, options, mesh, rules or {})
-        run = CompiledProgram(*first, tuner, others)
+        if cache is not False:
+            from exjax.runtime.cache.entry import Entry
+
+            options = replace(options, cache=Entry.of(cache, program, options, bool(tuner)))
+        first, others = _lower_or_find(program, options) if options.cache else _lower(program, options, mesh, rules)
+        run = CompiledProgram(*first, tuner, others, pad, buckets)
     # Other programs are tuned at their first call: on its shapes, and on values for which a loop ends.
-    is_static = not any(is_dynamic(value.type) for value in program.user_inputs.values())
-    if tuner and is_static and mesh is None and not any(node.subgraphs for node in program.graph.nodes):
-        run.warm_up(**unflatten(program.call.arguments, iter(made_up_inputs(program))))
+    if tuner and mesh is None and not any(node.subgraphs for node in program.graph.nodes):
+        from exjax.runtime.tuning.examples import made_up_inputs
+
+        if not any(is_dynamic(value.type) for value in program.user_inputs.values()):
+            run.warm_up(**unflatten(program.call.arguments, iter(made_up_inputs(program))))
     return run
 
 
-def _lower_methods(
-    program: Program, options: Options, mesh: jax.sharding.Mesh | None, rules: Rules
+def _tuner(tune: bool | float) -> Tuner | None:
+    from exjax.runtime.tuning.tuner import Tuner
+
+    return Tuner.of(tune)
+
+
+def _lower(
+    program: Program, options: Options, mesh: jax.sharding.Mesh | None = None, rules: Rules | None = None
 ) -> tuple[Lowered, dict[str, Lowered | str]]:
+    from exjax.passes.pipeline import run_passes
+    from exjax.runtime.sharding.meshes import lower_for_mesh
+
     target = replace(options.target, folded={})
 
     def lower(method: Program) -> Lowered:
         if mesh is None:
-            return run_passes(method, target), options
-        lowered, placement = lower_for_mesh(method, target, mesh, rules)
-        return lowered, replace(options, placement=placement)
+            lowered, placement = run_passes(method, target), None
+        else:
+            lowered, placement = lower_for_mesh(method, target, mesh, rules or {})
+        return replace(lowered, methods={}), replace(options, placement=placement)
 
     first, others = lower(program), dict[str, Lowered | str]()
     for name in program.methods:
         try:
-            others[name] = lower(program.method(name))
+            lowered, own = lower(program.method(name))
+            others[name] = replace(lowered, attachments={}), own
         except UnsupportedError as error:  # which need not stop the methods that can run
             others[name] = error.args[0]
     return first, others
+
+
+def _lower_or_find(program: Program, options: Options) -> tuple[Lowered, dict[str, Lowered | str]]:
+    def make() -> tuple[Program, dict[str, Program | str]]:
+        (first, _), others = _lower(program, options)
+        return first, {name: other if isinstance(other, str) else other[0] for name, other in others.items()}
+
+    assert options.cache
+    (first, others), entry = options.cache.program(make, program)
+    options = replace(options, cache=entry)
+    return (first, options), {
+        name: other if isinstance(other, str) else (other, options) for name, other in others.items()
+    }
 
 
 class CompiledProgram:
@@ -100,24 +141,33 @@ class CompiledProgram:
         options: Options,
         tuner: Tuner | None,
         others: Mapping[str, Lowered | str] = MappingProxyType({}),
+        pad: Mapping[str, Any] | None = None,
+        buckets: Buckets | None = None,
     ) -> None:
         """`others` has each other method, or the reason why it cannot run here."""
         methods = [(lowered, options), *(other for other in others.values() if not isinstance(other, str))]
+        if pad is not None or buckets is not None:
+            from exjax.runtime.sizes.plan import check_names
+
+            check_names([program for program, _ in methods], pad, buckets)
         placed: dict[tuple[int, Any], jax.Array] = {}
 
         def place_once(weight: Any, sharding: jax.sharding.Sharding) -> jax.Array:
             if (key := (id(weight), sharding)) not in placed:
-                placed[key] = place(weight, sharding)
+                is_there = getattr(weight, "committed", False) and weight.sharding == sharding
+                placed[key] = weight if is_there else place(weight, sharding)
             return placed[key]
 
         self._state = State(methods)
         self._refused = {name: other for name, other in others.items() if isinstance(other, str)}
         self._methods = {
             program.name: (MethodOnMesh if options.placement else Method)(
-                program, options, tuner, self._state.initial, place_once
+                program, options, tuner, self._state.initial, place_once, pad or {}, buckets
             )
             for program, options in methods
         }
+        if buckets is not None and not any(method.has_buckets for method in self._methods.values()):
+            raise InputError("buckets= has no dim to serve: name inputs that have dynamic dims in pad=")
         self._method, *rest = self._methods.values()
         self.program = with_methods(self._method.program, (method.program for method in rest))
 
@@ -132,7 +182,10 @@ class CompiledProgram:
         return self._with(program=self.program.method(name), _method=self._methods[name])
 
     def warm_up(self, /, *args: Any, **kwargs: Any) -> None:
-        """Compile for the shapes of these inputs, arrays or `jax.ShapeDtypeStruct`s, without running anything."""
+        """Compile for the shapes of these inputs, arrays or `jax.ShapeDtypeStruct`s; with none, for every bucket.
+
+        It runs nothing, except once to check that `pad=` leaves the answer as it is.
+        """
         begin_using_jax()
         self._method.warm_up(self._state, args, kwargs)
 

@@ -2,27 +2,37 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
 
 from exjax._support.progress import progress
 from exjax._support.weights import place
-from exjax.passes.rewrite import constant_weights
 from exjax.runtime.calling import randomness
 from exjax.runtime.calling.inputs import InputChecker
 from exjax.runtime.calling.state import State
 from exjax.runtime.calling.structure import Binder, unflatten
 from exjax.runtime.calling.write_back import check_writable, write_back
+from exjax.runtime.execution.code import adopt
 from exjax.runtime.execution.executor import Executor
 from exjax.runtime.execution.options import Options
-from exjax.runtime.sharding.meshes import Placement
-from exjax.runtime.tuning.tuner import Tuner
 from exjax_ir.errors import ExecutionError, InputError
 from exjax_ir.program import InputKind, OutputKind, Program
+from exjax_ir.types import FixedType, TensorType
+from exjax_kernels.registry import users_kernels
+
+if TYPE_CHECKING:
+    from exjax.runtime.sharding.meshes import Placement
+    from exjax.runtime.sizes.buckets import Buckets
+    from exjax.runtime.sizes.sizer import Sizer
+    from exjax.runtime.tuning.tuner import Tuner
+
+_SHORTCUTS, _PREPARED_SHAPES = 32, 1024
 
 
 class Method:
@@ -33,8 +43,13 @@ class Method:
         tuner: Tuner | None,
         initial_state: Mapping[str, np.ndarray],
         place_weight: Callable[[Any, jax.sharding.Sharding], jax.Array],
+        pad: Mapping[str, Any],
+        buckets: Buckets | None,
     ) -> None:
-        constants, buffers = constant_weights(lowered), lowered.inputs(InputKind.BUFFER)
+        buffers = lowered.inputs(InputKind.BUFFER)
+        self._reads = [name for name in buffers if name in initial_state]
+        held = lowered.inputs(InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
+        constants = {value: lowered.weights[name] for name, value in held.items() if name not in self._reads}
         weights = {
             value: place_weight(constants[value], options.weight_sharding(value))
             for value in progress(constants, "Placing weights")
@@ -45,13 +60,18 @@ class Method:
             if spec.kind is not InputKind.USER_INPUT
         }
         self.program = replace(lowered, weights=owned, methods={})
-        self._reads = [name for name in buffers if name in initial_state]
         self._writes = lowered.mutated(OutputKind.BUFFER_MUTATION)
         self._draws = randomness.draws(lowered.graph)
         read, written = ([buffers[name] for name in names] for names in (self._reads, self._writes))
-        self.executor = Executor(lowered.graph, weights, read, written, options, tuner)
+        self.executor = Executor(lowered.graph, weights, read, written, options.within(lowered.name), tuner)
         self._sharding = options.sharding
         self.bind, self._check = Binder(self.program), InputChecker(self.program)
+        self._sizer = _sizer(self.program, options, self._check, pad, buckets) if self._check.is_dynamic else None
+        self.has_buckets = bool(self._sizer and self._sizer.has_buckets)
+        # A tuner runs the program on the state, and so needs the lock.
+        self._prepares_apart = bool(initial_state) and not tuner
+        self._prepared: set[Any] = set()
+        self._shortcuts: dict[Any, Callable[[Sequence[Any]], Any]] = {}
 
         positions = {name: index for index, name in enumerate(lowered.user_inputs)}
         specs = list(enumerate(lowered.graph_signature.output_specs))
@@ -62,39 +82,74 @@ class Method:
             for index, spec in specs
             if spec.kind is OutputKind.USER_INPUT_MUTATION and spec.target
         }
+        self._is_plain = not (self._reads or self._draws or self._written or options.placement)
 
     def __call__(self, state: State, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         leaves = self.bind(args, kwargs)
+        if self._shortcuts:
+            try:
+                return self._shortcuts[_signature(leaves)](leaves)
+            except (AttributeError, KeyError, TypeError, ValueError, RuntimeError):
+                pass  # other inputs, or a fault that the long way will name
+        with jax.enable_x64(True):
+            inputs, from_host = self._on_device(self._check(leaves), leaves)
+            if self._written:
+                check_writable(list(self.program.user_inputs), leaves, self._written)
+            execute = partial(self._execute, state)
+            try:
+                outputs = [*map(self._from_host, self._sizer(execute, inputs))] if self._sizer else execute(inputs)
+                if from_host:
+                    _wait_for(outputs)
+            except jax.errors.JaxRuntimeError as error:  # above all, a device that is out of memory
+                raise ExecutionError(f"XLA cannot run the program on these inputs: {error}") from error
+            for position, index in self._written.items():
+                write_back(leaves[position], place(outputs[index], self._sharding).addressable_data(0))
+            if self._is_plain and all(x is leaf and hasattr(x, "shape") for x, leaf in zip(inputs, leaves)):
+                self._add_shortcut(leaves)
+        return unflatten(self.program.call.result, map(outputs.__getitem__, self._results))
 
+    def warm_up(self, state: State, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        def prepare(inputs: Sequence[Any]) -> None:
+            with contextlib.nullcontext() if self._prepares_apart else state.lock:
+                self.executor.prepare(*self._operands(state, inputs), for_good=True)
+
+        with jax.enable_x64(True):
+            inputs = self._check([*map(_stand_in, self.bind(args, kwargs))]) if args or kwargs else None
+            if self._sizer:
+                self._sizer.warm_up(prepare, partial(self._execute, state), inputs)
+            else:
+                types = (value.type for value in self.program.user_inputs.values())
+                prepare(inputs or [type.value if isinstance(type, FixedType) else _stand_in(type) for type in types])
+
+    def _execute(self, state: State, inputs: Sequence[Any]) -> list[Any]:
         def keep(outputs: list[Any], key: Any) -> None:
             new = dict(zip(self._writes, map(outputs.__getitem__, self._new_state)))
             if new or self._draws:
                 state.arrays = state.arrays | new | ({randomness.KEY: key} if self._draws else {})
 
-        with jax.enable_x64(True), state.lock:
-            inputs, from_host = self._on_device(self._check(leaves), leaves)
-            if self._written:
-                check_writable(list(self.program.user_inputs), leaves, self._written)
-            try:
-                outputs = self.executor(*self._operands(state, inputs), keep)
-                if from_host:
-                    # XLA may be reading the caller's own memory, which they are free to change once this returns.
-                    for output in outputs:
-                        if isinstance(output, jax.Array):
-                            output.block_until_ready()
-            except jax.errors.JaxRuntimeError as error:  # above all, a device that is out of memory
-                raise ExecutionError(f"XLA cannot run the program on these inputs: {error}") from error
-            for position, index in self._written.items():
-                write_back(leaves[position], place(outputs[index], self._sharding).addressable_data(0))
-        return unflatten(self.program.call.result, map(outputs.__getitem__, self._results))
+        # Calls with state take turns, but none should wait while another's shape is compiled.
+        if self._prepares_apart and (shapes := tuple([getattr(x, "shape", x) for x in inputs])) not in self._prepared:
+            self.executor.prepare(*self._operands(state, inputs))
+            self._prepared = {shapes, *self._prepared} if len(self._prepared) < _PREPARED_SHAPES else {shapes}
+        with state.lock:
+            return self.executor(*self._operands(state, inputs), keep)
 
-    def warm_up(self, state: State, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        leaves = [
-            np.broadcast_to(np.zeros((), leaf.dtype), leaf.shape) if isinstance(leaf, jax.ShapeDtypeStruct) else leaf
-            for leaf in self.bind(args, kwargs)
-        ]
-        with jax.enable_x64(True), state.lock:
-            self.executor.prepare(*self._operands(state, self._check(leaves)))
+    def _add_shortcut(self, leaves: Sequence[Any]) -> None:
+        """These inputs have passed the checks as they came, so others like them need none."""
+        if (self._sizer and not self._sizer.has_code_for(leaves)) or not (run := self.executor.shortcut(leaves)):
+            return
+        tree, from_host = self.program.call.result, any(leaf.__class__ is np.ndarray for leaf in leaves)
+
+        def call(leaves: Sequence[Any]) -> Any:
+            outputs = run(leaves)
+            if from_host:
+                _wait_for(outputs)
+            return outputs[0] if tree.kind == "leaf" else unflatten(tree, iter(outputs))
+
+        self._shortcuts = {**(self._shortcuts if len(self._shortcuts) < _SHORTCUTS else {}), _signature(leaves): call}
+
+    def _from_host(self, output: Any) -> Any:
+        return adopt(output, self._sharding) if output.__class__ is np.ndarray else output
 
     def _operands(self, state: State, inputs: Sequence[Any]) -> tuple[list[Any], jax.Array | None]:
         arrays = state.arrays
@@ -138,3 +193,31 @@ class MethodOnMesh(Method):
 
     def _place_input(self, array: jax.Array) -> jax.Array:
         return place(array, self._placement.batched(array.shape))
+
+    def _from_host(self, output: Any) -> Any:
+        return self._place_input(output) if output.__class__ is np.ndarray else output  # type: ignore[arg-type]
+
+
+def _sizer(program: Program, options: Options, check: InputChecker, pad: Mapping[str, Any], buckets: Any) -> Sizer:
+    from exjax.runtime.sizes.plan import Plan
+    from exjax.runtime.sizes.sizer import Sizer
+
+    # A mesh splits a batch itself.
+    unknown_ops = None if options.placement else {kernel.name for kernel in users_kernels(options.target.registry)}
+    return Sizer(program, Plan(program, pad, buckets, unknown_ops), check)
+
+
+def _signature(leaves: Sequence[Any]) -> Any:
+    return tuple([(x.shape, x.dtype, x.__class__ is np.ndarray or (x.__class__, x.sharding)) for x in leaves])
+
+
+def _wait_for(outputs: Sequence[Any]) -> None:
+    """XLA may be reading the caller's own memory, which they are free to change once the call returns."""
+    for output in outputs:
+        if hasattr(output, "block_until_ready"):
+            output.block_until_ready()
+
+
+def _stand_in(leaf: Any) -> Any:
+    is_abstract = isinstance(leaf, jax.ShapeDtypeStruct | TensorType)
+    return np.broadcast_to(np.zeros((), leaf.dtype), leaf.shape) if is_abstract else leaf

@@ -52,7 +52,7 @@ class _Archive:
     def __init__(self, file: MappedFile) -> None:
         self._file = file
         try:
-            self._zip = zipfile.ZipFile(file.path)
+            self._zip = zipfile.ZipFile(file.reader())
         except zipfile.BadZipFile as error:
             raise FormatError(f"the zip archive is truncated or damaged ({error}); copy or export it again") from error
         # With its own end cut off, an archive passes for the zip of sample inputs that it holds.

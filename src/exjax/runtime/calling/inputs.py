@@ -2,7 +2,7 @@
 
 import functools
 import numbers
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -12,6 +12,7 @@ from exjax_ir.arrays import is_torch, to_dtype, to_numpy
 from exjax_ir.errors import InputError
 from exjax_ir.program import Program
 from exjax_ir.shape.check import check_sizes
+from exjax_ir.shape.sizes import substitute
 from exjax_ir.types import FixedType, ScalarType, TensorType, Type
 from exjax_kernels.dtypes import canonical
 
@@ -22,20 +23,41 @@ _ABSTRACT: dict[str, Any] = {"int": numbers.Integral, "float": numbers.Real, "bo
 class InputChecker:
     def __init__(self, program: Program) -> None:
         self._inputs = [(name, value.type) for name, value in program.user_inputs.items()]
-        self._is_dynamic = any(is_dynamic(type) for _, type in self._inputs)
+        self.is_dynamic = any(is_dynamic(type) for _, type in self._inputs)
 
         @functools.lru_cache(maxsize=1024)
-        def check(sizes: tuple[Any, ...]) -> None:
-            check_sizes(program, dict(zip(program.user_inputs, sizes)))
+        def check(shapes: tuple[Any, ...]) -> dict[str, int]:
+            return check_sizes(program, dict(zip(program.user_inputs, shapes)))
 
         self._check_sizes = check
 
     def __call__(self, leaves: Sequence[Any]) -> list[Any]:
         """The leaves as NumPy arrays, JAX arrays and Python scalars of exactly the program's types."""
         values = [checked(name, type, leaf) for (name, type), leaf in zip(self._inputs, leaves)]
-        if self._is_dynamic:
-            self._check_sizes(tuple([getattr(value, "shape", value) for value in values]))
+        if self.is_dynamic:
+            self.sizes(values)
         return values
+
+    def sizes(self, values: Sequence[Any]) -> Mapping[str, int]:
+        """What each symbol is in a call."""
+        return self._check_sizes(tuple([getattr(value, "shape", value) for value in values]))
+
+    def shapes(self, sizes: Mapping[str, int]) -> tuple[Any, ...]:
+        """The other way round: each tensor's shape, and each other input's value if that follows."""
+
+        def shape(type: Type) -> Any:
+            if isinstance(type, TensorType):
+                return tuple([substitute(size, sizes) for size in type.shape])
+            return type.value if isinstance(type, FixedType) else substitute(type.expr, sizes)
+
+        return tuple([shape(type) for _, type in self._inputs])
+
+    def allows(self, sizes: Mapping[str, int]) -> bool:
+        try:
+            self._check_sizes(self.shapes(sizes))
+        except InputError:
+            return False
+        return True
 
 
 def is_dynamic(type: Type) -> bool:

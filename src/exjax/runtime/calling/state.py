@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -25,13 +25,14 @@ class State:
     Nobody else has them. Whoever reads or replaces them holds `lock`.
     """
 
-    def __init__(self, methods: Iterable[tuple[Program, Options]]) -> None:
+    def __init__(self, methods: Sequence[tuple[Program, Options]]) -> None:
         self._types: dict[str, Type] = {}
         self._shardings: dict[str, Any] = {}
         self.initial: dict[str, np.ndarray] = {}
+        written = dict.fromkeys(name for program, _ in methods for name in program.written_buffers)
         for program, options in methods:
             buffers = program.inputs(InputKind.BUFFER)
-            for name in program.written_buffers:
+            for name in written:
                 if name in buffers and name not in self._types:
                     self._add(
                         name, buffers[name].type, owned(program.weights[name]), options.weight_sharding(buffers[name])

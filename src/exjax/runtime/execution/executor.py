@@ -4,20 +4,21 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import numpy as np
 
 from exjax._support.process import HeldSignals
 from exjax._support.weights import place
-from exjax.lowering.evaluator import Evaluator
 from exjax.runtime.execution.options import Options
 from exjax.runtime.execution.region import Region
-from exjax.runtime.tuning.tuner import Tuner
 from exjax_ir.graph import DELEGATE, Graph, Node, Value
 from exjax_ir.types import TensorType
 from exjax_kernels.context import Effects, no_failure
+
+if TYPE_CHECKING:
+    from exjax.runtime.tuning.tuner import Tuner
 
 # From operands and the random key, or `None`, to results and the next key.
 Run = Callable[[Sequence[Any], Any], tuple[list[Any], Any]]
@@ -66,9 +67,8 @@ class Executor:
             if node.op == DELEGATE:
                 # Only the last step can donate: a later one might still fail.
                 donors = set(written) - set(graph.outputs) if node is graph.nodes[-1] else set()
-                step = Region(
-                    node.args["graph"], options, [i for i, value in enumerate(operands) if value in donors], tuner
-                )
+                donated = [index for index, value in enumerate(operands) if value in donors]
+                step = Region(node.args["graph"], options.within(node.name), donated, tuner)
             donates = isinstance(step, Region) and bool(step.donated)
             self._steps.append(_Step(step, [*map(slot, operands)], [*map(slot, node.outputs)], donates))
         self.regions = [step.run for step in self._steps if isinstance(step.run, Region)]
@@ -103,12 +103,29 @@ class Executor:
                 held.release()
         return outputs
 
-    def prepare(self, inputs: Sequence[Any], key: Any) -> None:
+    def prepare(self, inputs: Sequence[Any], key: Any, for_good: bool = False) -> None:
         """Compile the first delegate for these inputs; the shapes of later ones depend on data."""
         env = self._environment(inputs)
         for run, reads, *_ in self._steps[:1]:
             if isinstance(run, Region):
-                run.executable([env[slot] for slot in reads], key)
+                run.executable([env[slot] for slot in reads], key, for_good)
+
+    def shortcut(self, inputs: Sequence[Any]) -> Callable[[Sequence[Any]], list[Any]] | None:
+        """For a graph that is just one delegate: a quicker call, for inputs of these shapes and no key."""
+        if len(self._steps) != 1 or not self.regions or self._copied or self._outputs != self._steps[0].writes:
+            return None
+        reads = self._steps[0].reads
+        start = [self._start[slot] for slot in reads]
+        places = [(reads.index(slot), index) for index, slot in enumerate(self._inputs) if slot in reads]
+
+        def operands(inputs: Sequence[Any]) -> list[Any]:
+            given = start.copy()
+            for at, index in places:
+                given[at] = inputs[index]
+            return given
+
+        run = self.regions[0].executable(operands(inputs), None).run
+        return lambda inputs: run(operands(inputs))[0]
 
     def _environment(self, inputs: Sequence[Any]) -> list[Any]:
         env = self._start.copy()
@@ -123,6 +140,8 @@ def _copy(array: Any, options: Options) -> jax.Array:
 
 def _host_step(node: Node, options: Options) -> Run:
     def run(inputs: Sequence[Any], key: Any) -> tuple[list[Any], Any]:
+        from exjax.lowering.evaluator import Evaluator
+
         if mesh := options.placement:
             inputs, key = [*map(mesh.gathered, inputs)], mesh.gathered(key)
         ctx = options.target.context(Effects(key, no_failure()))

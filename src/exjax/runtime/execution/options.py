@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 
 from exjax.lowering.target import Target
-from exjax.runtime.sharding.meshes import Placement
 from exjax_ir.errors import InputError
 from exjax_ir.graph import Value
+
+if TYPE_CHECKING:
+    from exjax.runtime.cache.entry import Entry
+    from exjax.runtime.sharding.meshes import Placement
 
 
 @dataclass(frozen=True)
@@ -19,6 +22,7 @@ class Options:
     target: Target
     device: jax.Device
     placement: Placement | None = None
+    cache: Entry | None = None
 
     @cached_property
     def sharding(self) -> jax.sharding.Sharding:
@@ -27,6 +31,10 @@ class Options:
 
     def weight_sharding(self, weight: Value) -> jax.sharding.Sharding:
         return self.placement.sharding(weight, ()) if self.placement else self.sharding
+
+    def within(self, name: str) -> Options:
+        """For a method or a delegate, whose code the cache keeps under that name."""
+        return replace(self, cache=self.cache.within(name)) if self.cache else self
 
     def abstract(self, array: Any) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=self.sharding)

@@ -19,10 +19,11 @@ import numpy as np
 
 from exjax._support.atomic import replacing
 from exjax._support.progress import progress
+from exjax._support.store import cache_directory
 from exjax.passes.rewrite import extract
-from exjax.runtime.cache import cache_directory
 from exjax.runtime.execution.executable import Executable
 from exjax.runtime.execution.options import Options
+from exjax.runtime.execution.tracing import compile_graph
 from exjax.runtime.tuning.examples import made_up
 from exjax_ir.errors import ExjaxError, InputError
 from exjax_ir.graph import Graph, Node, map_args
@@ -64,15 +65,16 @@ class Tuner:
             self._left = self._deadline - time.monotonic()
         if self._left > 0:  # a search that was cut short can be bettered
             with contextlib.suppress(OSError, ExjaxError):
-                path.parent.mkdir(parents=True, exist_ok=True)
+                cache_directory().mkdir(0o700, parents=True, exist_ok=True)
+                path.parent.mkdir(0o700, exist_ok=True)
                 with replacing(path) as file:
                     file.write(json.dumps({"kernels": best.target.variants}).encode())
         return best
 
     def _search(self, graph: Graph, options: Options, call: Call) -> Options:
-        executable = Executable(graph, options, *call)
+        executable = compile_graph(graph, options, *call)
         variants: dict[str, str] = {}
-        for nodes in progress(_alike(executable, options), "Tuning kernels"):
+        for nodes in progress(_alike(graph, executable, options), "Tuning kernels"):
             if time.monotonic() < self._deadline:
                 part, operands = extract(nodes[:1], nodes[0].outputs)
                 inputs = [jax.device_put(made_up(executable.examples[v]), options.sharding) for v in operands]
@@ -86,12 +88,12 @@ class Tuner:
 
     def _fastest(self, graph: Graph, trials: Sequence[Options], call: Call, description: str = "") -> Options:
         """The first trial is the reference, for both the answer and the time."""
-        executables = {0: Executable(graph, trials[0], *call)}
+        executables = {0: compile_graph(graph, trials[0], *call)}
         expected = executables[0].run(*call)[0]
         for index in progress(range(1, len(trials)), description):
             if time.monotonic() < self._deadline:
                 with contextlib.suppress(ExjaxError, jax.errors.JaxRuntimeError):
-                    executable = Executable(graph, trials[index], *call)
+                    executable = compile_graph(graph, trials[index], *call)
                     if all(map(_agrees, executable.run(*call)[0], expected)):
                         executables[index] = executable
         times: dict[int, list[float]] = defaultdict(list)
@@ -111,10 +113,10 @@ def _has_choice(node: Node, options: Options) -> bool:
     return not node.subgraphs and len(node.inputs) == len(node.tensors) and len(options.target.candidates(node)) > 1
 
 
-def _alike(executable: Executable, options: Options) -> list[list[Node]]:
+def _alike(graph: Graph, executable: Executable, options: Options) -> list[list[Node]]:
     """The nodes that have a choice of kernels, grouped by op, shapes and arguments."""
     groups = defaultdict(list)
-    for node in executable.graph.nodes:
+    for node in graph.nodes:
         if _has_choice(node, options):
             groups[node.op, repr(map_args(lambda v: (v.type, executable.examples[v]), node.args))].append(node)
     return list(groups.values())

@@ -1,0 +1,56 @@
+"""Show or clear the cache of compiled models."""
+
+import argparse
+import contextlib
+import shutil
+import time
+from collections import defaultdict
+from pathlib import Path
+
+from exjax._support.store import CODE, LIMIT_VARIABLE, NOTE, PROGRAM, Store, cache_directory, size_limit
+from exjax.cli import common
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("action", nargs="?", choices=["show", "clear"], default="show")
+    parser.add_argument("--clear", action="store_true", help="the same as the action clear")
+    parser.add_argument("--folder", type=Path, help="one that was given as cache=; by default $EXJAX_CACHE_DIR")
+
+
+def main(args: argparse.Namespace) -> None:
+    store = Store(args.folder or cache_directory())
+    files = store.files()
+    total = _megabytes(sum(status.st_size for status in files.values()))
+    if args.clear or args.action == "clear":
+        store.clear()
+        # Beside the programs lie the choices of tuning, and in our own folder what JAX kept for earlier versions.
+        for name in ("tuning", "xla") if args.folder is None else ():
+            with contextlib.suppress(FileNotFoundError):
+                shutil.rmtree(store.root / name)
+        common.print_table(f"Cleared {store.root}", [("freed", total)])
+        return
+    entries = defaultdict(list)
+    for path in files:
+        if path.suffix != NOTE:
+            entries[path.stem.partition("-")[0]].append(path)
+    rows = [
+        (
+            _label(store, key),
+            _megabytes(sum(files[path].st_size for path in paths)),
+            f"shapes compiled: {sum(path.suffix == CODE for path in paths)}",
+            time.strftime("used %Y-%m-%d %H:%M", time.localtime(files[paths[0]].st_atime)),
+        )
+        for key, paths in entries.items()
+    ]
+    common.print_table(
+        f"{store.root} holds {total}, of the {size_limit() / 1e9:g} GB that {LIMIT_VARIABLE} allows", rows
+    )
+
+
+def _label(store: Store, key: str) -> str:
+    record = store.read(key + PROGRAM, trusted=True)
+    return record.header.get("label", "") if record and isinstance(record.header, dict) else "(removed or damaged)"
+
+
+def _megabytes(size: int) -> str:
+    return f"{size / 1e6:,.1f} MB"

@@ -1,0 +1,43 @@
+"""Reading a file, whose kind is told by its content."""
+
+import numpy as np
+
+from exjax._support.mapped import MappedFile
+from exjax.frontends.pt2.archive import HOW_TO_EXPORT, read_pt2
+from exjax_ir.errors import FormatError, InputError
+from exjax_ir.program import Program
+
+
+def read_program(file: MappedFile, method: str | None, external: dict[str, np.ndarray] | None) -> Program:
+    if file[:2] == b"PK" and file[8:9] != b"{":
+        program = read_pt2(file)
+    else:
+        from exjax.frontends.pte.container import Container, is_pte
+        from exjax.frontends.pte.model import read_pte
+        from exjax.saving.file import read_exjax
+
+        content = np.frombuffer(file, np.uint8)
+        if is_pte(file[:8]):
+            return read_pte(Container(content, external), method)
+        if file[8:9] != b"{" or not (saved := read_exjax(content)):
+            raise FormatError(_describe_other(file[:64]))
+        program = saved
+    if external is not None:
+        raise InputError("this is not a .pte file, so it holds its weights; omit data=")
+    return program if method is None else program.method(method)
+
+
+def _describe_other(head: bytes) -> str:
+    from exjax.frontends.pte.container import is_ptd
+
+    if head.startswith(b"version https://git-lfs"):
+        return "this is a Git LFS pointer, not the model itself; run `git lfs pull`"
+    if is_ptd(head):
+        return 'this is a .ptd file, with weights but no graph; call exjax.load("model.pte", data="weights.ptd")'
+    if head[8:9] == b"{":
+        return f"this is a bare safetensors file, with weights but no graph. {HOW_TO_EXPORT}"
+    if head.startswith(b"\x80"):
+        return f"this is a pickle, such as a torch.save checkpoint, which exjax never opens. {HOW_TO_EXPORT}"
+    if head[:1] == b"\x08" and head[2:3] in (b"\x12", b"\x1a", b"\x22", b"\x28", b"\x32", b"\x3a", b"\x42"):
+        return f"this is an ONNX file. {HOW_TO_EXPORT}"
+    return f"this is not an exported program; it starts with {head[:16]!r}"

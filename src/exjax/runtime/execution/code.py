@@ -1,0 +1,96 @@
+"""XLA's machine code for a function of arrays. It is called past `jax.jit`, so code from the cache runs as new code."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+from jax._src.interpreters.pxla import global_aval_to_result_handler
+from jaxlib import _jax
+
+# The shape and dtype of an array.
+Sizes = tuple[tuple[int, ...], np.dtype]
+
+
+@dataclass(frozen=True)
+class StoredCode:
+    """`calls` names the functions outside XLA's code, and `handlers` holds those that are native kernels."""
+
+    data: bytes
+    operands: tuple[Sizes, ...]
+    results: tuple[Sizes, ...]
+    calls: tuple[str, ...]
+    handlers: tuple[Any, ...] = ()
+    runtime: bytes = b""
+
+
+class Code:
+    """For one device. It takes NumPy arrays, and JAX arrays that are on that device, of exactly the `operands`."""
+
+    def __init__(
+        self,
+        loaded: Any,
+        sharding: jax.sharding.Sharding,
+        operands: Sequence[Sizes],
+        results: Sequence[Sizes],
+        calls: Sequence[str],
+    ) -> None:
+        self.loaded, self._sharding, self._devices = loaded, sharding, list(sharding.device_set)
+        self._described = tuple(operands), tuple(results), tuple(calls)
+        self._types = [jax.core.ShapedArray(*sizes) for sizes in operands]
+        self._wrappers = [
+            global_aval_to_result_handler(jax.core.ShapedArray(*sizes), sharding, True) for sizes in results
+        ]
+
+    def __call__(self, arrays: Sequence[Any]) -> list[jax.Array]:
+        placed = [
+            array
+            if array.__class__ is _jax.ArrayImpl
+            else _jax.batched_device_put(type, self._sharding, [array], self._devices, enable_x64=True)
+            for array, type in zip(arrays, self._types)
+        ]
+        return self.loaded.execute_sharded(placed).consume_with_handlers(self._wrappers)
+
+    def stored(self) -> StoredCode:
+        data, calls = self.loaded.client.serialize_executable(self.loaded), self._described[2]
+        if not any(name.startswith("exjax_") for name in calls):
+            return StoredCode(data, *self._described)
+        from exjax_kernels.native import linking, runtime
+
+        handlers = tuple(linking.installed[name] for name in calls if name in linking.installed)
+        return StoredCode(data, *self._described, handlers, runtime.object_code())
+
+    @classmethod
+    def restore(cls, stored: StoredCode, sharding: jax.sharding.Sharding) -> Code:
+        if stored.handlers:
+            from exjax_kernels.native import linking
+
+            linking.install(stored.handlers, stored.runtime)
+        if any(name.startswith(("lapack_", "blas_")) for name in stored.calls):
+            from jaxlib import lapack
+
+            lapack.prepare_lapack_call("getrf_ffi", np.float32)  # JAX finds all the routines while it lowers a call
+        (device,) = sharding.device_set
+        loaded = device.client.deserialize_executable(stored.data, _jax.DeviceList((device,)))
+        return cls(loaded, sharding, stored.operands, stored.results, stored.calls)
+
+
+class CodeInJax:
+    """Code for a mesh, or with callbacks into Python. Only JAX can call it, and only in this process."""
+
+    def __init__(self, compiled: jax.stages.Compiled) -> None:
+        self.loaded: Any = compiled.runtime_executable()
+        self._compiled = compiled
+
+    def __call__(self, arrays: Sequence[Any]) -> list[jax.Array]:
+        with jax.enable_x64(True):
+            return self._compiled(*arrays)
+
+
+def adopt(array: np.ndarray, sharding: jax.sharding.Sharding) -> jax.Array:
+    """`jax.device_put` for one device, many times as quick. A CPU takes over memory that is aligned."""
+    type = jax.core.ShapedArray(array.shape, array.dtype)
+    return _jax.batched_device_put(type, sharding, [array], list(sharding.device_set), enable_x64=True)

@@ -1,0 +1,1 @@
+"""Serving inputs of many sizes with the code for a few."""

@@ -1,0 +1,165 @@
+"""Choosing the sizes at which a call runs."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import warnings
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from exjax._support.progress import progress
+from exjax.runtime.calling.inputs import InputChecker
+from exjax.runtime.sizes import padding
+from exjax.runtime.sizes.batches import Batches, Execute
+from exjax.runtime.sizes.plan import Plan
+from exjax_ir.errors import ExecutionError, InputError
+from exjax_ir.program import OutputKind, Program
+from exjax_ir.types import FixedType, TensorType
+
+Sizes = Mapping[str, int]
+
+SHAPES_BEFORE_WARNING = 8
+# The batches that `warm_up` compiles for each bucket. Others are served in such parts.
+_WARM_BATCHES = (1, 8)
+# How many buckets of a dim are tried for one that the export's guards allow.
+_TRIES = 4
+
+
+class Sizer:
+    """Its outputs are NumPy arrays where they were cut or joined."""
+
+    def __init__(self, program: Program, plan: Plan, check: InputChecker) -> None:
+        self._plan, self._check, self._outputs = plan, check, program.graph.outputs
+        self._batches = Batches(plan.batch, plan.axes, check.allows) if plan.batch else None
+        self.has_buckets = bool(plan.ladders or plan.batch)
+        self._unchecked = set(plan.ladders)
+        self._unserved = [name for name in plan.symbols if name not in plan.ladders and name != plan.batch]
+        self._met: set[Hashable] | None = None if program.mutated(OutputKind.BUFFER_MUTATION) else set()
+        self._prepared: set[Hashable] = set()
+
+    def __call__(self, execute: Execute, inputs: Sequence[Any]) -> list[Any]:
+        sizes = self._check.sizes(inputs)
+        larger = self._bucket(sizes)
+        self._note(sizes, larger)
+        if larger is None or larger == sizes:
+            return self._in_batches(execute, inputs, sizes)
+        outputs = self._padded(execute, inputs, sizes, larger)
+        if grown := {name for name in self._unchecked if larger[name] != sizes[name]}:
+            self._compare(outputs, execute(inputs), sizes, larger)
+            # The caller's inputs may be such, as all zeros, that padding makes no difference to them alone.
+            self._check_on_made_up(execute, sizes, larger, inputs)
+            self._unchecked = self._unchecked - grown
+        return outputs
+
+    def warm_up(self, prepare: Callable[[Sequence[Any]], None], execute: Execute, inputs: Sequence[Any] | None) -> None:
+        """For the bucket of these inputs, or without them for all buckets."""
+        if inputs is None:
+            every = self._every_bucket()
+        else:
+            sizes = self._check.sizes(inputs)
+            every = [self._bucket(sizes) or sizes]
+        for sizes in progress(every, "Compiling"):
+            prepare(self._stand_ins(sizes, inputs))
+            self._prepared.add(frozenset(sizes.items()))
+            if self._batches:
+                self._batches.note(sizes)
+        if self._batches and inputs is None:
+            self._batches.may_compile = False
+        for larger in every:
+            if (sizes := self._just_below(larger)) and self._check_on_made_up(execute, sizes, larger, inputs):
+                self._unchecked = set()
+
+    def has_code_for(self, inputs: Sequence[Any]) -> bool:
+        """Whether these inputs, which have been served, ran at their own sizes."""
+        sizes = self._check.sizes(inputs)
+        return self._bucket(sizes) in (None, sizes) and (not self._batches or self._batches.knows(sizes))
+
+    def _bucket(self, sizes: Sizes) -> Sizes | None:
+        ladders = self._plan.ladders
+        if not ladders or not all(map(sizes.get, ladders)):
+            return None
+        options = (itertools.islice(ladder.from_size(sizes[name]), _TRIES) for name, ladder in ladders.items())
+        return next(
+            filter(self._check.allows, ({**sizes, **dict(zip(ladders, o))} for o in itertools.product(*options))), None
+        )
+
+    def _every_bucket(self) -> list[Sizes]:
+        plan = self._plan
+        if self._unserved:
+            raise InputError(
+                f"warm_up() cannot tell which sizes {plan.place_of(self._unserved[0])} will have; give it inputs of "
+                "those sizes, or compile with pad="
+            )
+        options: dict[str, Sequence[int]] = {name: ladder.to_warm_up() for name, ladder in plan.ladders.items()}
+        if ladder := plan.batch_ladder:
+            few = sorted({next(ladder.from_size(min(size, ladder.upper or size))) for size in _WARM_BATCHES})
+            options = {plan.batch: ladder.chosen or (few if options else ladder.to_warm_up()[:7]), **options}
+        return list(
+            filter(self._check.allows, (dict(zip(options, sizes)) for sizes in itertools.product(*options.values())))
+        )
+
+    def _just_below(self, larger: Sizes) -> Sizes | None:
+        """Sizes that are padded to these along every dim that has not been checked. Odd ones meet a stride's edge."""
+        for gap in (3, 1, 2, 4, 8, 16, 32) if self._unchecked else ():
+            sizes = {**larger, **{name: larger[name] - gap for name in self._unchecked}}
+            if min(sizes[name] for name in self._unchecked) >= 2 and self._check.allows(sizes):
+                return sizes
+        return None
+
+    def _in_batches(self, execute: Execute, inputs: Sequence[Any], sizes: Sizes) -> list[Any]:
+        return self._batches(execute, inputs, sizes) if self._batches else execute(inputs)
+
+    def _padded(self, execute: Execute, inputs: Sequence[Any], sizes: Sizes, larger: Sizes) -> list[Any]:
+        filled, shapes = list(inputs), self._check.shapes(larger)
+        for position, value in self._plan.fills.items():
+            filled[position] = padding.padded(inputs[position], shapes[position], value)
+        results = self._in_batches(execute, filled, larger)
+        return [padding.cut(result, output, sizes) for result, output in zip(results, self._outputs)]
+
+    def _check_on_made_up(self, execute: Execute, sizes: Sizes, larger: Sizes, given: Sequence[Any] | None) -> bool:
+        """False if the model does not take such inputs."""
+        plan, inputs = self._plan, self._stand_ins(sizes, given)
+        for position, type in enumerate(plan.types):
+            if isinstance(type, TensorType):
+                inputs[position] = padding.made_up(plan.names[position], type, sizes, plan.fills.get(position))
+        with contextlib.suppress(ExecutionError):
+            expected = execute(inputs)
+            self._compare(self._padded(execute, inputs, sizes, larger), expected, sizes, larger)
+            return True
+        return False
+
+    def _compare(self, outputs: Sequence[Any], expected: Sequence[Any], sizes: Sizes, larger: Sizes) -> None:
+        if found := padding.difference(outputs, expected):
+            grown = [name for name in self._plan.ladders if larger[name] != sizes[name]]
+            raise InputError(
+                f"pad= changes this model's answer: with {' and '.join(map(self._plan.place_of, grown))} padded, "
+                f"{found}. Padding is right only where a model masks it; check the values in pad=, or leave it out"
+            )
+
+    def _stand_ins(self, sizes: Sizes, given: Sequence[Any] | None) -> list[Any]:
+        def stand_in(position: int, shape: Any) -> Any:
+            type = self._plan.types[position]
+            if isinstance(type, TensorType):
+                return np.broadcast_to(np.zeros((), type.dtype), shape)
+            if given is None and not isinstance(type, FixedType):
+                raise InputError(f"warm_up() cannot tell the value of `{self._plan.names[position]}`; give it inputs")
+            return given[position] if given else shape
+
+        return list(itertools.starmap(stand_in, enumerate(self._check.shapes(sizes))))
+
+    def _note(self, sizes: Sizes, larger: Sizes | None) -> None:
+        if (met := self._met) is None or frozenset((larger or sizes).items()) in self._prepared:
+            return
+        names = self._unserved if larger else [*self._unserved, *self._plan.ladders]
+        met.add(tuple([sizes.get(name) for name in names]))
+        if len(met) > SHAPES_BEFORE_WARNING:
+            self._met = None
+            warnings.warn(
+                f"this program has been compiled for {len(met)} shapes, and each new one stalls a call. If the model "
+                'masks padding, compile it with pad=, as in pad={"input_ids": 0, "attention_mask": 0}, and call '
+                "warm_up()",
+                stacklevel=5,
+            )
