@@ -153,4 +153,4 @@ def test_the_command_needs_no_torch_and_fills_the_compilation_cache(
     code = "import sys; sys.modules['torch'] = None; from exjax.cli import main; sys.exit(main())"
     subprocess.run([sys.executable, "-c", code, "run", model, "named.npz", "-o", "out.npz"], check=True)
     np.testing.assert_allclose(np.load("out.npz")["file"], expected, atol=1e-6)
-    assert any((tmp_path / "cache/xla").iterdir())
+    assert any((tmp_path / "cache/programs").iterdir())

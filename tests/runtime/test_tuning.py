@@ -29,7 +29,7 @@ def tuned(monkeypatch):
 
     def cost(executable, args):
         timings.append(1)
-        return [next(cost for name, cost in COSTS.items() if f"kernel_{name}" in executable.compiled.as_text())]
+        return [next(cost for name, cost in COSTS.items() if f"kernel_{name}" in executable.code.loaded.get_hlo_text())]
 
     def run(size=2, tune=True):
         b = ProgramBuilder()
