@@ -39,7 +39,10 @@ def stop(process, how=signal.SIGKILL):
 
 def run_until(deadline, command, log):
     """The command's status. Past the deadline it is interrupted, so that it can still report, and then killed."""
-    process = subprocess.Popen([sys.executable, *command], stdout=log, stderr=log, start_new_session=True)
+    variables = os.environ | {"OMP_NUM_THREADS": "2"}  # there is about one such process to a core
+    process = subprocess.Popen(
+        [sys.executable, *command], stdout=log, stderr=log, env=variables, start_new_session=True
+    )
     try:
         for how, seconds in [(signal.SIGINT, deadline - time.time()), (signal.SIGKILL, 10)]:
             with contextlib.suppress(subprocess.TimeoutExpired):
@@ -52,7 +55,7 @@ def run_until(deadline, command, log):
 
 def run_tests(at, processes, path):
     options = ["-p", "tests.without_torch", "--skip-missing", "-p", "tests.in_time", f"--last-start={at(LAST_TEST)}"]
-    options += ["-q", "-rfEs", "--tb=short", "--show-capture=no", "-W", "ignore", "-p", "no:cacheprovider"]
+    options += ["-q", "-rs", "--tb=short", "--show-capture=no", "-W", "ignore", "-p", "no:cacheprovider"]
     options += [f"--ignore={folder}" for folder in NOT_FOR_A_GPU]
     options += ["-n", str(processes), "--maxschedchunk=2"] * bool(importlib.util.find_spec("xdist"))
     with path.open("w") as log:
@@ -127,8 +130,9 @@ def main():
                 for timing, reasons in zip(timings, skipped):
                     results[timing.case.name] = reasons | time_workers(timing.case, timing.workers, ROUNDS)
         lines = (args.output / "tests.txt").read_text().splitlines() or [""]
-    failures = [line[:160] for line in lines if line.startswith(("FAILED", "ERROR"))]
-    print(*failures[:30], lines[-1], f"the tests' whole log is {args.output / 'tests.txt'}\n", sep="\n")
+    failures = [line[:160] for line in lines if line.startswith("FAILED")]
+    outcome = lines[-1] if " in " in lines[-1] else f"the tests were cut off, after {len(failures)} failures"
+    print(*failures[:30], outcome, f"the tests' whole log is {args.output / 'tests.txt'}\n", sep="\n")
     (args.output / "timings.json").write_text(json.dumps(results, indent=1))
     print(report.tables(results), *(f"{name} is skipped: there was no time for it" for name in waiting), sep="\n")
     print(f"{time.time() - began:.0f} s in all")

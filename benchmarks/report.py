@@ -49,7 +49,8 @@ def tables(results):
     parts = []
     for title, figure, show in FIGURES:
         cells = {e: [show(r[e][figure]) if figure in r.get(e, ()) else "" for r in results.values()] for e in engines}
-        parts.append(markdown([title, *results], [[engine, *row] for engine, row in cells.items() if any(row)]))
+        if rows := [[engine, *row] for engine, row in cells.items() if any(row)]:
+            parts.append(markdown([title, *results], rows))
     rows = []
     for title, figure, engine, peers, names in RATIOS:
         ratios = {name: ratio(result, figure, engine, peers) for name, result in results.items() if name in names}

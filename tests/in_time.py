@@ -20,3 +20,22 @@ def pytest_collection_modifyitems(items):
 def pytest_runtest_setup(item):
     if time.time() > item.config.getoption("--last-start"):
         pytest.skip("there was no time for it")
+
+
+def pytest_configure(config):
+    if not hasattr(config, "workerinput"):
+        config.pluginmanager.register(_FailuresAtOnce(config))
+
+
+class _FailuresAtOnce:
+    """A run that is cut off prints no summary."""
+
+    def __init__(self, config):
+        self.config = config
+
+    def pytest_runtest_logreport(self, report):
+        if report.failed:
+            terminal = self.config.pluginmanager.get_plugin("terminalreporter")
+            terminal.write(f"\nFAILED {report.nodeid}\n{report.longreprtext}\n", flush=True)
+
+    pytest_collectreport = pytest_runtest_logreport

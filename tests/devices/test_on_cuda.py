@@ -166,6 +166,17 @@ def test_the_encoder_s_fast_path(strict):
         assert_same(run(x), model(x), atol=2e-4, rtol=2e-4)
 
 
+@pytest.mark.parametrize("tiles", [2, 8])
+def test_weights_in_cuda_s_own_packing_of_int4(tiles):
+    pairs = torch.randint(256, (16, 128), dtype=torch.uint8, device="cuda")
+    buffers = {
+        "packed": torch._convert_weight_to_int4pack(pairs, tiles),
+        "grid": randn(8, 16, 2, dtype=torch.bfloat16) / 32,
+    }
+    module = Fn(lambda x, packed, grid: torch._weight_int4pack_mm(x, packed, 32, grid), **buffers)
+    check(module, randn(3, 256, dtype=torch.bfloat16))
+
+
 def test_a_file_saved_from_the_device_and_an_input_that_is_written(tmp_path):
     model, x = nn.Linear(4, 4).cuda(), randn(2, 4)
     function = nn.Sequential(Fn(lambda x: x.mul_(2)), model)
