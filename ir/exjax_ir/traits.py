@@ -89,6 +89,7 @@ OWN_SCHEMAS = (
     "exjax::linear(Graph graph, Tensor[] operands) -> Tensor[]",
     "exjax::convolution(Graph graph, Tensor[] operands) -> Tensor",
     "exjax::byte_layer(Graph graph, Tensor[] operands) -> Tensor",
+    "exjax::narrow_layer(Graph graph, Tensor[] operands) -> Tensor[]",
     "exjax::group_norm(Graph graph, Tensor[] operands) -> Tensor",
     "exjax::pointwise(Graph graph, Tensor[] operands) -> Tensor",
     "exjax::attention(Tensor query, Tensor key, Tensor value, Tensor? attn_mask, float scale, bool safe) -> Tensor",
@@ -106,6 +107,11 @@ OWN_SCHEMAS = (
     "exjax::extent(Tensor self) -> Tensor",
     "exjax::deviation(Tensor actual, Tensor expected, int? axis) -> Tensor",
     "exjax::unpack_int4(Tensor packed) -> Tensor",
+    "exjax::pack_int4(Tensor self) -> Tensor",
+    "exjax::round_groups(Tensor self, int bits, int group_size) -> Tensor",
+    "exjax::narrow_linear(Tensor input, Tensor weight, Tensor? scales, Tensor? zero_points, Tensor? bias, "
+    "int? input_bits, int input_group, Tensor? steps) -> Tensor",
+    "exjax::narrow_embedding(Tensor weight, Tensor scales, Tensor? zero_points, Tensor indices) -> Tensor",
     "exjax::channel_terms(Tensor weight, Tensor scale, Tensor? bias) -> (Tensor, Tensor, Tensor)",
     "exjax::quantized_linear(Tensor input, Tensor weight, Tensor scales, Tensor sums, Tensor bias, Tensor scale, "
     "Tensor zero_point, Any[]? output) -> Tensor",
@@ -139,14 +145,16 @@ MEMBERS = {
         f"{_QUANTIZED}add.default {_QUANTIZED}quantize_per_tensor.default {_QUANTIZED}dequantize_per_tensor.default"
     ),
     Trait.VIEW: f"{_AT_LEAST} unsafe_split unsafe_chunk unsafe_split_with_sizes broadcast_tensors meshgrid {_MAY_COPY}",
-    Trait.PRODUCT: f"{_PRODUCTS} exjax::quantized_linear",
+    Trait.PRODUCT: f"{_PRODUCTS} exjax::quantized_linear exjax::narrow_linear",
     Trait.CONVOLUTION: f"{_CONVOLUTIONS} exjax::quantized_convolution",
     Trait.HOST: (
         "item _local_scalar_dense allclose equal masked_select nonzero nonzero_numpy argwhere where.default bincount "
         "_unique _unique2 unique_dim unique_consecutive unique_dim_consecutive tensor_split.tensor_indices_or_sections "
         "_pack_padded_sequence _pad_packed_sequence linalg_ldl_factor linalg_ldl_factor_ex linalg_ldl_solve"
     ),
-    Trait.FUSED: "exjax::linear exjax::convolution exjax::byte_layer exjax::group_norm exjax::pointwise",
+    Trait.FUSED: (
+        "exjax::linear exjax::convolution exjax::byte_layer exjax::narrow_layer exjax::group_norm exjax::pointwise"
+    ),
     Trait.ALONG_DIM: "cat.default slice.Tensor chunk split.Tensor split_with_sizes mean.dim sum.dim_IntList amax",
     Trait.RESHAPE: (
         "view.default view_copy.default _unsafe_view reshape flatten.using_ints unflatten.int "
@@ -212,7 +220,7 @@ MEMBERS = {
     Trait.UNIQUE: "_unique _unique2 unique_dim unique_consecutive unique_dim_consecutive",
     Trait.QUANTIZED: (
         "exjax::quantized_linear exjax::quantized_convolution exjax::quantized_avg_pool2d "
-        "exjax::quantized_adaptive_avg_pool2d"
+        "exjax::quantized_adaptive_avg_pool2d exjax::narrow_linear exjax::narrow_embedding exjax::round_groups"
     ),
     Trait.DECOMPRESS: (
         f"{_QUANTIZED}dequantize_per_tensor {_QUANTIZED}dequantize_per_channel {_QUANTIZED}dequantize_per_token "

@@ -164,13 +164,14 @@ def test_a_native_layer_takes_in_its_zeros_and_its_residual(fill, launches, roun
     assert len([op for op in ops if op != "exjax.pointwise"]) == launches
 
 
+@pytest.mark.parametrize(("native", "op"), [(False, "exjax.quantized_linear"), (True, "exjax.narrow_layer")])
 @pytest.mark.parametrize("rows", [1, 40])
-def test_float_inputs_keep_their_precision(rows):
+def test_float_inputs_keep_their_precision(rows, native, op):
     weight, scales = torch.randint(-127, 128, (8, 64), dtype=torch.int8), torch.rand(8) / 100
     module = Fn(lambda x, w, s: F.linear(x, Q.dequantize_per_channel(w, s, None, 0, *INT8)), w=weight, s=scales)
     x = torch.randn(rows, 64)
-    run = assert_matches_torch(module, x, rtol=1e-5, atol=1e-5)
-    assert ops_of(run.program) == ["exjax.quantized_linear"]
+    run = assert_matches_torch(module, x, native=native, rtol=1e-5, atol=1e-5)
+    assert [name for name in ops_of(run.program) if name != "exjax.narrow_linear"] == [op]
     assert not np.asarray(run(x * 0)).any()
     x[0, 5] = torch.nan
     assert np.isnan(run(x)[0]).all()

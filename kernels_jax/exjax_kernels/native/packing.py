@@ -51,6 +51,10 @@ class Panels:
         columns = array.swapaxes(2, 3).reshape(groups, panels * width, depth)[:, : ordered[1]]
         return columns.reshape(ordered).transpose(np.argsort(self._order(shape)).tolist()).reshape(shape)
 
+    def rows(self, array: Any, numbers: Any, shape: Shape) -> Any:
+        """Of a matrix."""
+        return array[0, numbers // self.width, :, numbers % self.width]
+
     def _grouped_shape(self, shape: Shape) -> Shape:
         return self.groups, shape[0] // self.groups, *shape[1:]
 

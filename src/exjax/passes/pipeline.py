@@ -11,6 +11,7 @@ from exjax.passes.canonicalize.dead_code import remove_dead_code
 from exjax.passes.canonicalize.decompose import decompose
 from exjax.passes.canonicalize.delegates import inline_delegates
 from exjax.passes.canonicalize.items import keep_items_on_device
+from exjax.passes.canonicalize.nibbles import pack_nibbles
 from exjax.passes.canonicalize.positions import keep_positions_on_device
 from exjax.passes.checkpoints import gather_checkpoints
 from exjax.passes.constants import fold_constants
@@ -18,6 +19,7 @@ from exjax.passes.fuse.attention import group_queries
 from exjax.passes.fuse.batch_norm import fold_batch_norm
 from exjax.passes.fuse.epilogues import fuse_epilogues
 from exjax.passes.fuse.linear import gather_linear_layers
+from exjax.passes.fuse.narrow import gather_narrow_layers
 from exjax.passes.fuse.precision import lower_precision
 from exjax.passes.fuse.quantized import fuse_quantized
 from exjax.passes.fuse.rms_norm import gather_rms_norms
@@ -52,6 +54,8 @@ CANONICAL: tuple[Pass, ...] = (
 PIPELINE: tuple[Pass, ...] = (
     *CANONICAL,
     mix_precision,
+    pack_nibbles,
+    gather_narrow_layers,
     fuse_quantized,
     fold_batch_norm,
     group_queries,

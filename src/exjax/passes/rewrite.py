@@ -15,7 +15,7 @@ from exjax_ir.graph_builder import GraphBuilder
 from exjax_ir.layout import Layout
 from exjax_ir.program import InputKind, InputSpec, Program
 from exjax_ir.traits import Trait
-from exjax_ir.types import TensorType
+from exjax_ir.types import TensorType, Type
 
 # What stands for a node's results, or None to keep the node.
 Replacement = Value | Sequence[Argument] | None
@@ -55,7 +55,7 @@ class Rewriter(GraphBuilder):
         self.new_weights: dict[Value, Any] = {}
         self._constants = set(constants)
         self._uses: Counter[Value] = Counter()
-        self._reordered: dict[tuple[Value, TensorType], Value] = {}
+        self._added: dict[tuple[Any, ...], Value] = {}
 
     def uses(self, value: Value) -> int:
         """How often the old graph used what `value` stands for."""
@@ -75,15 +75,19 @@ class Rewriter(GraphBuilder):
         self._constants.add(value)
         return value
 
+    def add_once(self, op: str, type: Type, /, **args: Argument) -> Value:
+        """Like `add`, but all who ask for the same get the same value."""
+        if (key := (op, type, *args.items())) not in self._added:
+            self._added[key] = self.add(op, type, **args)
+        return self._added[key]
+
     def reorder(self, value: Value, layout: Layout) -> Value:
         type = value.tensor.with_layout(layout)
         if type == value.type:
             return value
         if earlier := REORDER.match(value, self):
             return self.reorder(earlier["source"], layout)
-        if (value, type) not in self._reordered:
-            self._reordered[value, type] = self.add("exjax.reorder", type, self=value)
-        return self._reordered[value, type]
+        return self.add_once("exjax.reorder", type, self=value)
 
     def inline(self, graph: Graph, operands: Sequence[Argument]) -> Sequence[Argument]:
         """Add the nodes of `graph`, on `operands`. Returns its outputs."""

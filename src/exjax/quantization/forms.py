@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from exjax._support.weights import owned
 from exjax.lowering.target import Target
 from exjax.passes.canonicalize.dead_code import remove_dead_code
 from exjax.passes.fuse.quantized import DEQUANTIZE, PER_CHANNEL, QUANTIZE, Grid
@@ -18,9 +17,12 @@ from exjax.quantization.weights import GROUP_SIZE, Weights
 from exjax_ir.graph import Argument, Node, Value, map_args
 from exjax_ir.program import InputKind, Program
 from exjax_ir.types import TensorType
+from exjax_kernels.xla.quantized.narrow import ROUND
 
 _Q = "quantized_decomposed"
 _INT8 = np.dtype(np.int8)
+# Sixteen bits lose next to nothing to an outlier, so their groups can be longer, which is faster.
+_LONG_GROUP = 64
 
 
 class Form(enum.StrEnum):
@@ -60,7 +62,10 @@ class FormWriter(Rewriter):
         )
         program = replace(program, graph_signature=replace(program.graph_signature, input_specs=specs))
         program = remove_dead_code(program, self.target)
-        return program.with_weights({name: owned(array) for name, array in program.weights.items() if name not in new})
+        weights = {
+            name: array if name in new else self.floats.store.copy(array) for name, array in program.weights.items()
+        }
+        return replace(program, weights=weights)
 
     def visit(self, node: Node) -> tuple[Value, ...] | None:
         site, result = self.sites.get(node.name), self._results.get(node.name)
@@ -92,7 +97,9 @@ class FormWriter(Rewriter):
         if form is Form.STATIC:
             input = self.static(input, self.grids[layer.input])
         elif form is Form.DYNAMIC:
-            input = self._dynamic(input)
+            input = self._rounded(input, 8, GROUP_SIZE)
+        elif site.kind is Kind.LINEAR and input.tensor.dtype == np.float32:
+            input = self._rounded(input, 16, GROUP_SIZE if form is Form.INT4 else _LONG_GROUP)
         if layer.bias and layer.bias.node and layer.bias in self.floats.origins:
             # It may come from the float weight, which would then stay in the program.
             bias = self._buffer(layer.weight, "bias", self.floats.floats(layer.bias))
@@ -108,35 +115,23 @@ class FormWriter(Rewriter):
             self._made[value, grid] = self._made[result, grid] = result
         return self._made[value, grid]
 
-    def _dynamic(self, value: Value) -> Value:
-        if value not in self._made:
-            floats, shape = self.cast(value, np.float32), (*value.tensor.shape[:-1], 1)
-            types = [TensorType(np.dtype(dtype), shape) for dtype in (np.float64, np.int64)]
-            chosen = self.add_node(
-                f"{_Q}.choose_qparams_per_token_asymmetric.default", {"input": floats, "dtype": _INT8}, types
-            )
-            scales, zero_points = (self.cast(output, np.float32) for output in chosen.outputs)
-            args: dict[str, Argument] = {"scales": scales, "zero_points": zero_points, "dtype": _INT8}
-            args |= {"quant_min": -128, "quant_max": 127}
-            integers = self.add(
-                f"{_Q}.quantize_per_token.default", value.tensor.with_dtype(_INT8), input=floats, **args
-            )
-            args |= {"input": integers, "output_dtype": value.tensor.dtype}
-            self._made[value] = self.add(f"{_Q}.dequantize_per_token.default", value.type, **args)
-        return self._made[value]
+    def _rounded(self, value: Value, bits: int, group_size: int) -> Value:
+        return self.add_once(ROUND, value.type, self=value, bits=bits, group_size=group_size)
 
     def _buffer(self, weight: Value, suffix: str, array: np.ndarray) -> Value:
-        name = f"{self.floats.origins[weight].name}_{suffix}"
-        return self.add_weight(name, TensorType(array.dtype, array.shape), array)
+        name = self.floats.store.name(array, f"{self.floats.origins[weight].name}_{suffix}")
+        if name not in self._made:
+            self._made[name] = self.add_weight(name, TensorType(array.dtype, array.shape), array)
+        return self._made[name]
 
     def _stored(self, weight: Value, axis: int, bits: int) -> tuple[Value, Value, Value | None]:
         """The integers, the scale and the zero point. Every use of a tied weight shares them."""
-        if (weight, axis, bits) not in self._made:
-            arrays = zip(("int", "scale", "zero_point"), self.floats.rounded(weight, axis, bits))
-            self._made[weight, axis, bits] = tuple(
-                a if a is None else self._buffer(weight, name, a) for name, a in arrays
-            )
-        return self._made[weight, axis, bits]
+        integers, scales, zero_points = self.floats.rounded(weight, axis, bits)
+        return (
+            self._buffer(weight, "int", integers),
+            self.cast(self._buffer(weight, "scale", scales), np.float32),
+            None if zero_points is None else self._buffer(weight, "zero_point", zero_points),
+        )
 
     def _dequantized(self, weight: Value, axis: int, bits: int) -> Value:
         """A matrix comes back with its channels first."""

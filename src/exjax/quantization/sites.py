@@ -128,7 +128,8 @@ def _is_skipped(site: Site, origins: Mapping[Value, Value], skip: Collection[str
 
 
 def check_module_names(program: Program, names: Iterable[str]) -> None:
-    paths = {node.source.module for node in program.graph.walk()} | program.weights.keys()
+    methods = program, *program.methods.values()
+    paths = {path for m in methods for path in (*(node.source.module for node in m.graph.walk()), *m.weights)}
     known = {".".join(path.split(".")[: end + 1]) for path in paths if path for end in range(path.count(".") + 1)}
     for name in names:
         if not isinstance(name, str) or name not in known:

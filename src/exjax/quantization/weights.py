@@ -1,10 +1,13 @@
 """Rounding weights to integers."""
 
 import functools
+import hashlib
+import itertools
 from collections.abc import Iterable, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from exjax._support.weights import owned, place
@@ -21,6 +24,7 @@ GROUP_SIZE = 32
 _TINY = np.finfo(np.float32).tiny
 # Ranges that are tried for a group, as parts of its own: clipping an extreme makes every other step finer.
 _SHRINKS = (1.0, 0.95, 0.9)
+_AT_ONCE = 1024  # groups
 
 
 class Rounded(NamedTuple):
@@ -39,33 +43,62 @@ def to_int8(weight: np.ndarray, axis: int) -> Rounded:
 
 def to_int4(weight: np.ndarray) -> Rounded:
     """Each row is one output channel. The bytes are laid out as `embedding_4bit` reads them."""
-    groups = weight.reshape(len(weight), -1, GROUP_SIZE)
-    low, high = groups.min(-1, keepdims=True, initial=0), groups.max(-1, keepdims=True, initial=0)
+    groups = weight.reshape(-1, GROUP_SIZE)
+    # Some at a time, which stay in the cache, and with the groups along the rows, which NumPy reduces much faster.
+    parts = [_round_columns(groups[start : start + _AT_ONCE].T.copy()) for start in range(0, len(groups), _AT_ONCE)]
+    steps, scale, offset = (np.concatenate([part.T for part in arrays]) for arrays in zip(*parts))
+    return Rounded(*(array.reshape(len(weight), -1) for array in (steps, scale, offset - 8)))
+
+
+def _round_columns(groups: np.ndarray) -> tuple[np.ndarray, ...]:
+    low, high = groups.min(0, initial=0), groups.max(0, initial=0)
+
+    def rounded(scale: np.ndarray, offset: np.ndarray) -> np.ndarray:
+        return np.clip(np.rint(groups / scale), -offset, 15 - offset)
 
     def attempt(shrink: float) -> tuple[np.ndarray, ...]:
-        scale = np.maximum((high - low) * (shrink / 15), _TINY)
-        offset = np.clip(np.rint(-low * shrink / scale), 0, 15)
-        steps = np.clip(np.rint(groups / scale) + offset, 0, 15)
-        error = np.square((steps - offset) * scale - groups).sum(-1, keepdims=True)
-        return error, steps.astype(np.uint8), scale, offset.astype(np.int8)
+        step = np.maximum(high * (shrink / 15) - low * (shrink / 15), _TINY)
+        offset = np.clip(np.rint(-low * shrink / step), 0, 15)
+        steps = rounded(step, offset)
+        # In units of the step, so that no square overflows: the scale that fits these steps best, and its gain.
+        dot, square = (steps * (groups / step)).sum(0), np.maximum(np.square(steps).sum(0), 1)
+        return dot * dot / square * shrink**2, np.maximum(step * (dot / square), _TINY), offset
 
     def better(best: tuple[np.ndarray, ...], other: tuple[np.ndarray, ...]) -> tuple[np.ndarray, ...]:
-        return tuple(np.where(other[0] < best[0], new, old) for old, new in zip(best, other))
+        return tuple(np.where(other[0] > best[0], new, old) for old, new in zip(best, other))
 
-    _, steps, scale, offset = functools.reduce(better, map(attempt, _SHRINKS))
-    pairs = steps.reshape(len(weight), -1, 2)
-    return Rounded(pairs[..., 0] << 4 | pairs[..., 1], scale[..., 0], offset[..., 0] - 8)
+    _, scale, offset = functools.reduce(better, map(attempt, _SHRINKS))
+    scale = scale.astype(jnp.bfloat16)
+    steps = (rounded(scale.astype(np.float32), offset) + offset).astype(np.uint8)
+    return steps[0::2] << 4 | steps[1::2], scale, offset.astype(np.int8)
+
+
+class Store:
+    """The arrays of a quantized program. Its methods share a weight by holding one array, under one name."""
+
+    def __init__(self) -> None:
+        self.rounded: dict[tuple[Any, int, int], Rounded] = {}
+        self._copies: dict[int, tuple[Any, np.ndarray]] = {}
+        self._named: dict[str, np.ndarray] = {}
+
+    def copy(self, weight: Any) -> np.ndarray:
+        if id(weight) not in self._copies:
+            self._copies[id(weight)] = weight, owned(weight)  # which keeps its id only while it lives
+        return self._copies[id(weight)][1]
+
+    def name(self, array: np.ndarray, wanted: str) -> str:
+        names = (f"{wanted}_{number}" if number else wanted for number in itertools.count())
+        return next(name for name in names if self._named.setdefault(name, array) is array)
 
 
 class Weights:
     """The values of a program's weights and of what is computed from them, such as a filter with its batch norm."""
 
     def __init__(
-        self, program: Program, target: Target, origins: Mapping[Value, Value], wanted: Iterable[Value]
+        self, program: Program, target: Target, origins: Mapping[Value, Value], wanted: Iterable[Value], store: Store
     ) -> None:
-        self.origins = origins
+        self.origins, self.store = origins, store
         self._arrays = constant_weights(program)
-        self._rounded: dict[tuple[Value, int, int], Rounded] = {}
         if derived := [value for value in dict.fromkeys(wanted) if value.node]:
             needed, nodes = set(derived), []
             for node in reversed(program.graph.nodes):
@@ -85,12 +118,15 @@ class Weights:
 
     def rounded(self, value: Value, axis: int, bits: int) -> Rounded:
         """A matrix always has its channels first. Rows that do not divide into groups get 8 bits."""
-        if (value, axis, bits) not in self._rounded:
+        # Each method computes its own copy of what is derived from a weight.
+        array = self._arrays[value]
+        source = (hashlib.sha256(np.asarray(array).tobytes()).digest(), value.type) if value.node else id(array)
+        if (source, axis, bits) not in self.store.rounded:
             weight = owned(self._logical(value), np.float32)
             if not np.isfinite(weight).all():
                 name = self.origins[value].name
                 raise InputError(f"the weight {name!r} holds NaN or infinity; leave it in float with skip=[{name!r}]")
             weight, channels = (weight.T, 0) if axis and weight.ndim == 2 else (weight, axis)
             in_groups = bits == 4 and not channels and weight[0].size % GROUP_SIZE == 0
-            self._rounded[value, axis, bits] = to_int4(weight) if in_groups else to_int8(weight, channels)
-        return self._rounded[value, axis, bits]
+            self.store.rounded[source, axis, bits] = to_int4(weight) if in_groups else to_int8(weight, channels)
+        return self.store.rounded[source, axis, bits]

@@ -14,7 +14,6 @@ from exjax_kernels.context import Context
 from exjax_kernels.native import normalization, pooling
 from exjax_kernels.native.attention import attention
 from exjax_kernels.native.bindings import channels_last, native
-from exjax_kernels.native.packing import Panels
 from exjax_kernels.native.quantized.steps import BYTES
 from exjax_kernels.registry import Declared
 from exjax_kernels.xla.nn.embedding import table_rows
@@ -168,13 +167,14 @@ def _packed_table(node: Node) -> Declared:
 
 
 def _is_packed(node: Node) -> bool:
-    return isinstance(node.args["weight"].tensor.packing, Panels)
+    return node.args["weight"].tensor.packing is not None
 
 
 @native("aten.embedding.default", layout=_packed_table, condition=_is_packed)
 def packed_embedding(weight: Array, indices: Array, ctx: Context, **_: Any) -> Array:
     """A table that is tied to a linear layer is held once, in that layer's panels."""
     assert ctx.node
-    size, width = ctx.node.args["weight"].tensor.shape[0], weight.shape[-1]
-    rows = table_rows(indices, size, ctx)
-    return jnp.where((rows < size)[..., None], weight[0, rows // width, :, rows % width], np.float32(np.nan))
+    type = ctx.node.args["weight"].tensor
+    rows = table_rows(indices, type.shape[0], ctx)
+    found = type.packing.rows(weight, rows, type.shape)
+    return jnp.where((rows < type.shape[0])[..., None], found, jnp.asarray(np.nan, weight.dtype))

@@ -11,15 +11,16 @@ from exjax.passes.layers import MOVE
 from exjax.passes.patterns import op
 from exjax_ir.graph import Graph, Node, Value, values_in
 from exjax_ir.traits import Trait
-from exjax_kernels.native.bindings import IMAGE_CHANNELS, can_read_in, channels_last
+from exjax_kernels.native.bindings import IMAGE_CHANNELS, can_read_in, channels_last, narrow
 from exjax_kernels.native.epilogue import supports
 from exjax_kernels.native.quantized import steps as on_bytes
 
-LINEAR, BYTE_LAYER = "exjax.linear", "exjax.byte_layer"
+LINEAR, BYTE_LAYER, NARROW_LAYER = "exjax.linear", "exjax.byte_layer", "exjax.narrow_layer"
 FUSED_OPS = {
     "aten.linear.default": LINEAR,
     "aten.convolution.default": "exjax.convolution",
     "aten.group_norm.default": "exjax.group_norm",
+    "exjax.narrow_linear": NARROW_LAYER,
     "exjax.quantized_linear": BYTE_LAYER,
     "exjax.quantized_convolution": BYTE_LAYER,
 }
@@ -99,8 +100,9 @@ class Search:
         if any(0 in type.shape for type in types) or self.target.may_be_overridden(node):
             return False
         if FUSED_OPS[node.op] == BYTE_LAYER:
-            is_table = any(user and "indices" in user.args for user in self.users[node.args["weight"]])
-            return node.args["weight"] in self.constants and on_bytes.is_layer(node) and not is_table
+            return node.args["weight"] in self.constants and on_bytes.is_layer(node)
+        if FUSED_OPS[node.op] == NARROW_LAYER:
+            return all(v in self.constants for v in values_in(tuple(map(node.args.get, narrow.PACKED))))
         if any(type.dtype != np.float32 for type in types):
             return False
         if not node.has(Trait.PRODUCT, Trait.CONVOLUTION):
@@ -157,7 +159,7 @@ class Search:
 
     def gate(self, groups: Sequence[Group]) -> list[Group]:
         """A linear layer whose result only multiplies or adds to that of its twin shares the twin's epilogue."""
-        single = {group.outputs[0]: group for group in groups if group.layers[0].op == "aten.linear.default"}
+        single = {group.outputs[0]: group for group in groups if _shared(group.layers[0])}
         absorbed = set()
         for group in single.values():
             for twin in filter(None, map(single.get, group.extras)):
@@ -169,7 +171,7 @@ class Search:
 
     def _are_twins(self, group: Group, twin: Group) -> bool:
         (first,), (second,) = group.layers, twin.layers
-        alike = first.args["input"] is second.args["input"] and first.output.type == second.output.type
+        alike = _shared(first) == _shared(second) and first.output.type == second.output.type
         return alike and all(user in group.nodes for user in self.users[twin.outputs[0]])
 
     def expand(self, groups: Sequence[Group]) -> list[Group]:
@@ -194,13 +196,9 @@ class Search:
         joined, by_input = [], defaultdict(list)
         for group in sorted(groups, key=lambda group: self.position[group.nodes[-1]]):
             layer = group.layers[0]
-            others = (*group.extras, *layer.inputs[1:])
-            if (
-                layer.op == "aten.linear.default"
-                and len(group.layers) == 1
-                and all(value in self.constants for value in others)
-            ):
-                by_input[layer.args["input"]].append(group)
+            others = (*group.extras, *values_in((layer.args.get("weight"), layer.args.get("bias"))))
+            if (shared := _shared(layer)) and len(group.layers) == 1 and all(v in self.constants for v in others):
+                by_input[shared].append(group)
             else:
                 joined.append(group)
         for alike in by_input.values():
@@ -210,6 +208,13 @@ class Search:
                 )
                 joined.append(Group(layers, nodes, outputs))
         return joined
+
+
+def _shared(layer: Node) -> object:
+    """Linear layers can be one product if this is equal, and not None."""
+    if FUSED_OPS.get(layer.op) == NARROW_LAYER:
+        return narrow.what_is_shared(layer)
+    return layer.args["input"] if layer.op == "aten.linear.default" else None
 
 
 def _has_formula(node: Node, layer: Node) -> bool:

@@ -34,21 +34,19 @@ def _is_per_column(bias: Value | None) -> bool:
     return bias is None or bias.tensor.rank <= 1
 
 
+_FLAT = op(Trait.RESHAPE, self=Var("input"))
 _ON_ROWS = (
-    op("aten.linear.default", input=op(Trait.RESHAPE, self=Var("input")), bias=_is_per_column)
-    .used_once()
-    .named("linear")
+    op("aten.linear.default", "exjax.narrow_linear", input=_FLAT, bias=_is_per_column).used_once().named("linear")
 )
 
 
 @rules.on(op(Trait.RESHAPE, self=_ON_ROWS))
 def _unflattened(b: Rewriter, node: Node, linear: Node, input: Value) -> Value | None:
     """A layer that flattens its input to rows and restores the result would hide it from the ops that follow."""
-    weight = linear.args["weight"].tensor.shape
-    if len(weight) != 2 or (input.tensor.shape[-1:], node.output.tensor.shape) != (
-        weight[1:],
-        (*input.tensor.shape[:-1], weight[0]),
-    ):
+    weight, shape = linear.args["weight"].tensor.shape, input.tensor.shape
+    if len(weight) != 2 or shape[-1:] != linear.args["input"].tensor.shape[-1:]:
+        return None
+    if node.output.tensor.shape != (*shape[:-1], weight[0]):
         return None
     b.source = linear.source
     return b.add(linear.op, node.output.type, **{**linear.args, "input": input})

@@ -1,0 +1,80 @@
+"""Kernels for fused linear layers with narrow weights, and for the look-ups in a table that is tied to one."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from exjax_ir.graph import Node
+from exjax_kernels.context import Context
+from exjax_kernels.native.bindings import native
+from exjax_kernels.native.bindings.graphs import Result, arrays_of, declare, results_of
+from exjax_kernels.native.linear import Layer
+from exjax_kernels.native.narrow.linear import Plan, narrow_linear, plan
+from exjax_kernels.native.narrow.packing import Format
+from exjax_kernels.registry import Declared
+from exjax_kernels.xla.indexing.gather import take_rows
+from exjax_kernels.xla.nn.embedding import table_rows
+from exjax_kernels.xla.quantized.narrow import EMBEDDING, dequantized
+
+PACKED = "weight", "scales", "zero_points"
+_PARAMETERS = PACKED[1:]
+
+
+def _format(layer: Node) -> Format:
+    return Format.of(*(layer.args[name] and layer.args[name].tensor for name in PACKED))
+
+
+def what_is_shared(layer: Node) -> tuple[Any, ...]:
+    return _format(layer), *(layer.args[name] for name in ("input", "input_bits", "input_group", "steps"))
+
+
+def _plan(results: Sequence[Result]) -> Plan:
+    first, columns = results[0].layers[0], [result.layers[0].args["weight"].tensor.shape[0] for result in results]
+    depth = first.args["input"].tensor.shape[-1]
+    return plan(_format(first), columns, depth, first.args["input_bits"], first.args["input_group"])
+
+
+def _layout(node: Node) -> Declared:
+    chosen = _plan(results := results_of(node))
+    roles = {"weight": chosen.weights, **dict.fromkeys(_PARAMETERS, chosen.parameters)}
+    layers = [layer for result in results for layer in result.layers]
+    return declare(node, {layer.args[role]: layout for layer in layers for role, layout in roles.items()}, ())
+
+
+@native("exjax.narrow_layer", layout=_layout)
+def narrow_layer(graph: Any, operands: Sequence[Array], ctx: Context) -> list[Array]:
+    node, arrays = arrays_of(ctx, operands)
+    results = results_of(node)
+
+    def as_layer(result: Result) -> Layer:
+        weights, biases = ([arrays[layer.args[role]] for layer in result.layers] for role in ("weight", "bias"))
+        columns = result.layers[0].args["weight"].tensor.shape[0]
+        return Layer(columns, weights, biases, result.epilogue, [arrays[extra] for extra in result.extras])
+
+    parameters = [arrays[layer.args[name]] for result in results for layer in result.layers for name in _PARAMETERS]
+    x, steps = (arrays[results[0].layers[0].args[name]] for name in ("input", "steps"))
+    steps = None if steps is None else steps.reshape(*x.shape[:-1], 1)
+    return narrow_linear(x, [*map(as_layer, results)], parameters, _plan(results), steps)
+
+
+def _as_they_are(node: Node) -> Declared:
+    return {name: value.tensor.layout for name, value in node.args.items() if name != "indices" and value}, ()
+
+
+@native(EMBEDDING, layout=_as_they_are, condition=lambda node: any(value.tensor.packing for value in node.tensors))
+def packed_narrow_embedding(indices: Array, ctx: Context, **tables: Array | None) -> Array:
+    assert ctx.node
+    args, size = ctx.node.args, ctx.node.args["weight"].tensor.shape[0]
+    rows = table_rows(indices, size, ctx)
+
+    def look_up(name: str) -> Any:
+        if (table := tables[name]) is None:
+            return None
+        packing = args[name].tensor.packing
+        return packing.rows(table, rows, args[name].tensor.shape) if packing else take_rows(table, rows)
+
+    floats = dequantized(*map(look_up, PACKED))
+    return jnp.where((rows < size)[..., None], floats, np.float32(np.nan))

@@ -1,0 +1,109 @@
+"""The ways to multiply a word of narrow weights by the input: as floats, as pairs of int16, or as four bytes."""
+
+import abc
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+
+from exjax_kernels.native.cpu import Cpu
+from exjax_kernels.native.dots import INT8, NIBBLE, SIGN_BITS, UINT8, byte_pairs, dot_bytes, dot_pairs, nibbles
+from exjax_kernels.native.functions import fma
+from exjax_kernels.native.language import Ints, Vector
+from exjax_kernels.native.narrow.packing import Format
+
+
+@dataclass(frozen=True)
+class Arithmetic(abc.ABC):
+    """A step multiplies as many of the input's `dtype` as fill a lane. An input may be two `digits` in base 256."""
+
+    dtype: ClassVar[np.dtype]
+    format: Format
+    digits: int = 1
+
+    @property
+    def per_step(self) -> int:
+        return 4 // self.dtype.itemsize
+
+    @property
+    def steps(self) -> int:
+        """In a word."""
+        return self.format.per_word // self.per_step
+
+    @property
+    def order(self) -> list[int]:
+        """Which of a word's weights the steps meet, in turn. Shifts give every other one, so the input is shuffled."""
+        places = [part * self.steps + step for step in range(self.steps) for part in range(self.per_step)]
+        return [place ^ (self.format.bits == 4) for place in places]
+
+    @property
+    def excess(self) -> int:
+        """By how much `unpack` gives more than the weight."""
+        return 8 if self.format.bits == 4 else 0
+
+    @abc.abstractmethod
+    def unpack(self, word: Ints) -> list[Any]:
+        """The weights of each step."""
+
+    @abc.abstractmethod
+    def add_product(self, total: Any, weights: Any, inputs: Any) -> Any: ...
+
+
+class Floats(Arithmetic):
+    dtype = np.dtype(np.float32)
+
+    def unpack(self, word: Ints) -> list[Vector]:
+        if self.format.bits == 16:
+            return [(word << 16).as_floats(), (word & 0xFFFF0000).as_floats()]
+        if self.format.bits == 8:
+            return [Vector.of(word << shift >> 24) for shift in (24, 16, 8, 0)]
+        return [Vector.of(word >> shift & 15) for shift in range(0, 32, 4)]
+
+    def add_product(self, total: Vector, weights: Vector, inputs: Vector) -> Vector:
+        return fma(inputs, weights, total)
+
+
+class Pairs(Arithmetic):
+    dtype = np.dtype(np.int16)
+
+    def unpack(self, word: Ints) -> list[Ints]:
+        if self.format.bits == 8:
+            return list(byte_pairs(word, INT8))
+        return [word >> shift & 0x000F000F for shift in range(0, 16, 4)]
+
+    def add_product(self, total: Ints, weights: Ints, inputs: Ints) -> Ints:
+        # Without the fence LLVM regroups the additions, and runs out of registers.
+        return Vector.intrinsic("arithmetic.fence", (total + dot_pairs(weights, inputs)).as_floats()).as_bits()
+
+
+class Bytes(Arithmetic):
+    dtype = np.dtype(np.int8)
+
+    def unpack(self, word: Ints) -> list[Ints]:
+        return [word] if self.format.bits == 8 else list(nibbles(word))
+
+    def add_product(self, total: Ints, weights: Ints, inputs: Ints) -> Ints:
+        return dot_bytes(total, [weights], [inputs], INT8 if self.format.bits == 8 else NIBBLE, INT8)
+
+
+class UnsignedBytes(Bytes):
+    """int8 weights for VNNI, which takes one side unsigned."""
+
+    excess = 128
+
+    def unpack(self, word: Ints) -> list[Ints]:
+        return [word ^ SIGN_BITS]
+
+    def add_product(self, total: Ints, weights: Ints, inputs: Ints) -> Ints:
+        return dot_bytes(total, [weights], [inputs], UINT8, INT8)
+
+
+def choose_arithmetic(cpu: Cpu, format: Format, input_bits: int | None) -> Arithmetic:
+    """The integer ones give the same sums. Pairs take one instruction with VNNI and two with AVX2; NEON has none."""
+    if input_bits is None:
+        return Floats(format)
+    if cpu.byte_dot == "int8":
+        return Bytes(format, digits=input_bits // 8)
+    if cpu.byte_dot and input_bits == 8:
+        return UnsignedBytes(format) if format.bits == 8 else Bytes(format)
+    return Pairs(format)
