@@ -1,6 +1,7 @@
 """Layers, pools and pointwise ops on bytes, against exact sums and the JAX kernels."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -29,6 +30,15 @@ def draw_bytes(draw, dtype, *shape):
     low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
     values = draw.rng.choice([low, high], shape) if draw.flag() else draw.rng.integers(low, high + 1, shape)
     return np.asarray(values, dtype)
+
+
+def draw_input(draw, *shape):
+    """Bytes and their zero point. Some are as near it as a model's, so that runs of all lengths pass a screen."""
+    _, zero_point, _, _, dtype = draw_grid(draw)
+    spread = draw.one_of(0, 2, 10, 30)
+    near = np.rint(draw.rng.laplace(zero_point, spread, shape)).clip(np.iinfo(dtype).min, np.iinfo(dtype).max)
+    is_far = draw.rng.random(shape) < (0.01 if spread else 1)
+    return np.where(is_far, draw_bytes(draw, dtype, *shape), near.astype(dtype)), zero_point
 
 
 def draw_grid(draw, dtype=None):
@@ -75,22 +85,20 @@ def in_jax(epilogue, *values):
     return values[epilogue.output]
 
 
-def check_layer(draw, x, weight, sums, run, per_row=False):
+def check_layer(draw, x, zero_point, weight, sums, run, per_row=False):
     """Scales have few bits, so their products with sums are exact, whether or not the bias is added in one go."""
     channels, depth = len(weight), math.prod(weight.shape[1:])
-    scale, zero_point = draw.one_of(1.0, 0.25), draw_grid(draw, x.dtype)[1]
-    if per_row:
+    scale = draw.one_of(1.0, 0.25)
+    if per_row:  # such a zero point may even lie outside the bytes' range
         shape = draw.one_of((*x.shape[:-1], 1), (1,))
-        scale, zero_point = (
-            np.float32(0.5 ** draw.rng.integers(3, size=shape)),
-            np.float32(draw_bytes(draw, x.dtype, *shape)),
-        )
+        scale = np.float32(0.5 ** draw.rng.integers(3, size=shape))
+        zero_point = np.float32(zero_point + draw.rng.integers(-3, 4, shape))
     totals = sums(x.astype(np.float64) - zero_point, weight).astype(np.int32)
     scales = np.float32(0.5 ** (draw.rng.integers(8, 11, channels) + depth.bit_length() // 2))
     bias, output = draw.array(channels, specials=()), draw_grid(draw) if draw.flag() else None
     epilogue, extras = draw_epilogue(draw, totals.shape, output)
     terms = scales, weight.reshape(channels, depth).sum(1, np.int32), bias, scale, zero_point, output, epilogue, extras
-    with draw.running():
+    with draw.running(), cpu.using(replace(cpu.current(), **draw.one_of({}, {}, {"byte_dot": ""}))):
         result = run(Terms(*terms))
 
     def reference(totals, scales, bias, *extras):
@@ -102,43 +110,65 @@ def check_layer(draw, x, weight, sums, run, per_row=False):
 @examples(10)
 def test_linear(draw):
     rows = (*draw.sizes(draw.one_of(0, 1), 3), *draw.sizes(draw.one_of(1, 1, 1, 1, 0), 120))
-    x = draw_bytes(draw, draw.one_of(*BYTES), *rows, draw.size(300, least=1))
+    x, zero_point = draw_input(draw, *rows, draw.size(300, least=1))
     weight = draw_bytes(draw, np.int8, draw.size(12 * draw.lanes, least=1), x.shape[-1])
 
     def run(terms):
-        packing = layers.byte_packing(weight.shape)
+        packing = layers.byte_packing(weight.shape, x.dtype, terms.zero_point)
         np.testing.assert_array_equal(packing.unpack(packing.pack(weight), weight.shape), weight)
         return layers.linear(x, packing.pack(weight), terms, packing)
 
-    check_layer(draw, x, weight, lambda x, w: references.product(x, w.T), run, per_row=draw.flag())
+    check_layer(draw, x, zero_point, weight, lambda x, w: references.product(x, w.T), run, per_row=draw.flag())
 
 
-def check_convolution(draw, x, shape, geometry, function, choose):
+@pytest.mark.parametrize("zero_point", [-128, 0])
+@pytest.mark.parametrize("apart", [1, 4, 12, 28])
+def test_sums_at_the_edge_of_16_bits_are_exact(machine, zero_point, apart):
+    """Pairs of values in one run, whose sum just passes the screen or just fails it, against the extreme weights."""
+    totals = (
+        [total * sign for total in (127, 128, 129) for sign in (1, -1)] if zero_point == 0 else [256, 257, 258, 259]
+    )
+    x = np.full((8 * len(totals), 64), zero_point)
+    for row, total in zip(x[3::8], totals):  # in rows that do not choose the length of runs
+        row[[0, apart]] += total // 2, total - total // 2
+    weight, ones = np.int8([[-128] * 64, [127] * 64]), np.ones(2, np.float32)
+    with machine.running():
+        packing = layers.byte_packing(weight.shape, np.dtype(np.int8), zero_point)
+        terms = Terms(ones, weight.sum(1, np.int32), 0 * ones, 1.0, zero_point)
+        result = layers.linear(x.astype(np.int8), packing.pack(weight), terms, packing)
+    np.testing.assert_array_equal(result, (x - zero_point) @ weight.T)
+
+
+def check_convolution(draw, x, zero_point, shape, geometry, function, choose):
     weight = draw_bytes(draw, np.int8, *shape)
 
     def run(terms):
-        packing = choose(shape)
+        packing = choose(terms)
         return function(x, packing.pack(weight), terms, shape, geometry, packing)
 
-    check_layer(draw, x, weight, lambda x, w: references.convolution(x, w, geometry), run)
+    check_layer(draw, x, zero_point, weight, lambda x, w: references.convolution(x, w, geometry), run)
 
 
 @examples(10)
 def test_convolution(draw):
     groups = draw.one_of(1, 1, 2, 3)
     geometry, window, space = draw_geometry(draw, draw.one_of(1, 2, 2, 2, 3), groups)
-    x = draw_bytes(draw, draw.one_of(*BYTES), draw.size(3), *space, groups * (inputs := draw.size(40, least=1)))
+    x, zero_point = draw_input(draw, draw.size(3), *space, groups * (inputs := draw.size(40, least=1)))
     shape = groups * draw.size(5 * draw.lanes, least=1), inputs, *window
-    check_convolution(draw, x, shape, geometry, layers.convolution, lambda shape: layers.byte_packing(shape, groups))
+
+    def choose(terms):
+        return layers.byte_packing(shape, x.dtype, terms.zero_point, groups)
+
+    check_convolution(draw, x, zero_point, shape, geometry, layers.convolution, choose)
 
 
 @examples(6)
 def test_depthwise(draw):
     channels = draw.size(4 * draw.lanes, least=1)
     geometry, window, space = draw_geometry(draw, draw.one_of(2, 2, 1), channels, widest=draw.one_of(3, 9))
-    x = draw_bytes(draw, draw.one_of(*BYTES), draw.size(2), *space, channels)
+    x, zero_point = draw_input(draw, draw.size(2), *space, channels)
     shape = channels * draw.one_of(1, 1, 2), 1, *window
-    check_convolution(draw, x, shape, geometry, layers.depthwise, depthwise_packing)
+    check_convolution(draw, x, zero_point, shape, geometry, layers.depthwise, lambda _: depthwise_packing(shape))
 
 
 @examples(5)
@@ -166,13 +196,12 @@ def test_max_pool(draw):
 
 @pytest.mark.parametrize(
     ("processor", "instruction"),
-    [(cpu.AVX2, "vpmaddwd"), (cpu.AVX_VNNI, "vpdpbusd"), (cpu.AVX512_VNNI, "vpdpbusd"), (cpu.NEON_DOT, "sdot")],
+    [(cpu.AVX2, "vpmaddubsw"), (cpu.AVX_VNNI, "vpdpbusd"), (cpu.AVX512_VNNI, "vpdpbusd"), (cpu.NEON_DOT, "sdot")],
 )
 def test_each_processor_multiplies_with_its_own_instruction(processor, instruction):
     x, weight, ones = np.zeros((1, 9, 9, 32), np.int8), np.zeros((64, 32, 3, 3), np.int8), np.ones(64, np.float32)
     terms, geometry = Terms(ones, ones.astype(np.int32), ones, 1.0, 3), Geometry((2, 2), ((1, 1),) * 2, (1, 1))
     with cpu.using(processor), launch.intercept(lambda kernel, *_: [jit.assembly(kernel)]):
-        packing = layers.byte_packing(weight.shape)
+        packing = layers.byte_packing(weight.shape, x.dtype, 3)
         assembly = layers.convolution(x, packing.pack(weight), terms, weight.shape, geometry, packing)
     assert instruction in assembly
-    assert "vpmaddubsw" not in assembly

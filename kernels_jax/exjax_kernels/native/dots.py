@@ -27,18 +27,15 @@ def load_pairs(array: Pointer, offset: Index = 0) -> Ints:
 
 
 def copy_bytes(source: Pointer, target: Pointer, count: int) -> None:
-    """To int16, or to either kind of byte: the other kind moves each by 128. The last piece overlaps the one before."""
-    code, size = module(), target.dtype.itemsize
-    piece = min(4 * code.cpu.lanes // size, 1 << count.bit_length() - 1)
-    narrow, wide = f"<{piece} x i8>", f"<{piece} x i{8 * size}>"
+    """To the other kind of byte, each moves by 128. The last piece overlaps the one before."""
+    code = module()
+    piece = min(4 * code.cpu.lanes, 1 << count.bit_length() - 1)
+    type = f"<{piece} x i8>"
 
     def move(at: Index) -> None:
-        x = code.assign(f"load {narrow}, {source + at}, align 1")
-        if size > 1:
-            x = code.assign(f"{'sext' if source.dtype.kind == 'i' else 'zext'} {narrow} {x} to {wide}")
-        elif source.dtype != target.dtype:
-            x = code.assign(f"xor {narrow} {x}, splat (i8 -128)")
-        code.do(f"store {wide} {x}, {target + at}, align 1")
+        x = code.assign(f"load {type}, {source + at}, align 1")
+        x = x if source.dtype == target.dtype else code.assign(f"xor {type} {x}, splat (i8 -128)")
+        code.do(f"store {type} {x}, {target + at}, align 1")
 
     for start, length in pieces(count, 4 * piece):
         for at in range(0, length, piece):
@@ -55,6 +52,19 @@ def byte_pairs(x: Ints, range: Range) -> tuple[Ints, Ints]:
 def on_pairs(instruction: str, a: Ints, b: Ints | int) -> Ints:
     """One of LLVM's instructions, such as "add", on each int16."""
     return _ints(module().assign(f"{instruction} {_parts(a, 16)}, {_parts(Ints.of(b), 16).split()[-1]}"), 16)
+
+
+def on_bytes(instruction: str, a: Ints, b: Ints) -> Ints:
+    """Likewise on each byte; or an intrinsic, such as "usub.sat"."""
+    code, left, right = module(), _parts(a, 8), _parts(b, 8)
+    if "." in instruction:
+        return _ints(code.intrinsic(_vector(8), instruction, left, right), 8)
+    return _ints(code.assign(f"{instruction} {left}, {right.split()[-1]}"), 8)
+
+
+def pair_products(a: Ints, b: Ints) -> Ints:
+    """x86-64's products of uint8 and int8. Neighbours are added to make a pair, which saturates."""
+    return _x86({4: "ssse3.pmadd.ub.sw.128", 8: "avx2.pmadd.ub.sw", 16: "avx512.pmaddubs.w.512"}, 16, (a, 8), (b, 8))
 
 
 def dot_pairs(a: Ints, b: Ints) -> Ints:
@@ -110,7 +120,7 @@ def _add_products(a: Ints, b: Ints, is_unsigned: bool) -> Ints:
     if not is_unsigned:
         b = _x86({4: "ssse3.psign.b.128", 8: "avx2.psign.b"}, 8, (b, 8), (a, 8))
         a = _ints(module().intrinsic(_vector(8), "abs", _parts(a, 8), "i1 false"), 8)
-    return _x86({4: "ssse3.pmadd.ub.sw.128", 8: "avx2.pmadd.ub.sw", 16: "avx512.pmaddubs.w.512"}, 16, (a, 8), (b, 8))
+    return pair_products(a, b)
 
 
 def _x86(names: dict[int, str], result_bits: int, *arguments: tuple[Ints, int]) -> Ints:

@@ -97,6 +97,9 @@ class Mask(_Logical):
 
     is_vector = True
 
+    def lane(self, number: int) -> Bool:
+        return Bool.emit(f"extractelement {self}, i32 {number:d}")
+
     @classmethod
     def _literal(cls, value: Any) -> str:
         return spread(value) if isinstance(value, Bool) else super()._literal(value)
@@ -108,7 +111,7 @@ class Int(Value):
     element = "i64"
     __add__ = __radd__ = _operator("add")
     __mul__ = __rmul__ = _operator("mul")
-    __sub__, __floordiv__, __mod__ = map(_operator, ["sub", "udiv", "urem"])
+    __sub__, __floordiv__, __mod__, __and__ = map(_operator, ["sub", "udiv", "urem", "and"])
     __rsub__, __rfloordiv__, __rmod__ = map(_reflected, ["sub", "udiv", "urem"])
     __lt__, __le__, __gt__, __ge__ = (_operator(f"icmp {name}", Bool) for name in ["slt", "sle", "sgt", "sge"])
     equals = _operator("icmp eq", Bool)
@@ -241,6 +244,13 @@ class Pointer(Value):
         """Stores one element: the first lane."""
         lane = module().assign(f"extractelement {self._narrow(value)}, i32 0")
         module().do(f"store {self._stored} {lane}, {self + offset}, align 1")
+
+    def load_int(self, offset: Index = 0) -> Int:
+        """One int32."""
+        return Int.emit(f"sext i32 {module().assign(f'load i32, {self + offset}')} to i64")
+
+    def store_int(self, offset: Index, value: Index) -> None:
+        module().do(f"store i32 {module().assign(f'trunc {Int.of(value)} to i32')}, {self + offset}")
 
     def prefetch(self, offset: Index = 0, level: int = 2) -> None:
         """Asks for a line to be brought to this level of the cache. Any address will do: it never faults."""

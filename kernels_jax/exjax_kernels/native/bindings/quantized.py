@@ -30,8 +30,10 @@ def _order(layer: Node) -> Order:
 
 
 def _packing(layer: Node) -> Any:
-    shape = layer.args["weight"].tensor.shape
-    return depthwise_packing(shape) if _is_depthwise(layer) else layers.byte_packing(shape, layer.args.get("groups", 1))
+    args, shape = layer.args, layer.args["weight"].tensor.shape
+    if _is_depthwise(layer):
+        return depthwise_packing(shape)
+    return layers.byte_packing(shape, args["input"].tensor.dtype, args["zero_point"], args.get("groups", 1))
 
 
 def _layout(node: Node) -> Declared:

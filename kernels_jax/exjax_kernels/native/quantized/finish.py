@@ -1,5 +1,6 @@
 """From a layer's integer sums to its stored result."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -68,23 +69,30 @@ class Finish:
         """For each vector."""
         return 8 + 8 * len(self.epilogue.steps)
 
+    def zero_point_of(self, operands: Sequence[Pointer], row: Index) -> Ints | int:
+        return self._of_row(operands, 1, row).rounded() if self.grids else self.zero_point
+
+    def _of_row(self, operands: Sequence[Pointer], number: int, row: Index) -> Vector:
+        return operands[3 + number].splat(row if math.prod(self.grids[number]) > 1 else 0)
+
     def storing(
-        self, operands: Sequence[Pointer], result: Pointer, column: Index, mask: Mask | None, shift: int = 0
+        self, operands: Sequence[Pointer], result: Pointer, column: Index, mask: Mask | None, zero: Callable[[Any], Any]
     ) -> Callable[[Index, Ints | Vector], None]:
         """A function of a row and its sums, for one vector of columns.
 
-        Sums in floats are those of centred bytes. Sums in integers are those of the bytes plus `shift`.
+        `zero` gives what has become of the zero point in the values that were multiplied. In floats it must be gone.
         """
         scales, sums, bias = operands[0].load(column, mask), operands[1].load_ints(column, mask), operands[2]
-        factors, offsets, biases = scales * self.scale, sums * (self.zero_point + shift), bias.load(column, mask)
-        others = list(zip(operands[3:], (*self.grids, *self.extras)))
+        factors, offsets, biases = scales * self.scale, sums * zero(self.zero_point), bias.load(column, mask)
+        extras = list(zip(operands[3 + len(self.grids) :], self.extras))
 
         def store(row: Index, totals: Ints | Vector) -> None:
-            values = [read_extra(array, shape, self.result, row, column, mask) for array, shape in others]
-            factor = scales * values[0] if self.grids else factors
-            offset = sums * (values[1].rounded() + shift) if self.grids else offsets
-            x = fma(Vector.of(totals - offset if isinstance(totals, Ints) else totals), factor, biases)
-            value = self.epilogue(requantize(x, *self.output) if self.output else x, *values[len(self.grids) :])
+            if isinstance(totals, Ints):
+                is_fixed = not self.grids and zero(self.zero_point)
+                totals -= sums * zero(self.zero_point_of(operands, row)) if self.grids else offsets if is_fixed else 0
+            x = fma(Vector.of(totals), scales * self._of_row(operands, 0, row) if self.grids else factors, biases)
+            others = [read_extra(array, shape, self.result, row, column, mask) for array, shape in extras]
+            value = self.epilogue(requantize(x, *self.output) if self.output else x, *others)
             result.store(row * self.result[-1] + column, value, mask)
 
         return store

@@ -19,8 +19,9 @@ from exjax_kernels.native.language import Index, Mask, Pointer, Vector
 from exjax_kernels.native.launch import launch
 from exjax_kernels.native.packing import Panels
 from exjax_kernels.native.quantized.finish import Finish, Terms
+from exjax_kernels.native.quantized.packing import BytePanels
 from exjax_kernels.native.quantized.product import ByteProduct
-from exjax_kernels.native.quantized.tiles import BytePanels, depth_step
+from exjax_kernels.native.quantized.screened import ScreenedProduct
 from exjax_kernels.native.rows import Matrix, Rows
 from exjax_kernels.native.tiles import panel_width
 
@@ -28,15 +29,27 @@ from exjax_kernels.native.tiles import panel_width
 MOST_DEPTHWISE_TAPS = 2**24 // (255 * 128)
 
 
-def byte_packing(shape: Shape, groups: int = 1) -> BytePanels:
-    """For a weight (outputs, inputs / groups, *window)."""
-    return BytePanels(panel_width(cpu.current(), [shape[0] // groups]), depth_step(cpu.current()), groups)
+def byte_packing(shape: Shape, dtype: np.dtype, zero_point: Any, groups: int = 1) -> BytePanels:
+    """For a weight (outputs, inputs / groups, *window), and an input of this dtype and zero point."""
+    has_signs = not isinstance(zero_point, int) or zero_point > np.iinfo(dtype).min
+    return BytePanels(panel_width(cpu.current(), [shape[0] // groups]), groups, _screens() and has_signs)
+
+
+def _screens() -> bool:
+    return cpu.current().is_x86 and not cpu.current().byte_dot
+
+
+def _product(x: Any, weight: Any, terms: Terms, rows: Rows, shape: Shape, packing: BytePanels) -> Array:
+    if packing.is_unsigned != byte_packing(shape[-1:], x.dtype, terms.zero_point).is_unsigned:
+        raise ValueError(f"This product cannot read a weight in {packing}")
+    sizes = rows, packing.width, terms.finish(shape)
+    kernel = ScreenedProduct(*sizes, packing.is_unsigned) if _screens() else ByteProduct(*sizes)
+    return launch(kernel, x, weight, *terms.arrays)[0]
 
 
 def linear(x: Any, weight: Any, terms: Terms, packing: BytePanels) -> Array:
     """Of (..., K). `weight` is packed."""
-    finish = terms.finish((*x.shape[:-1], len(terms.sums)))
-    return launch(ByteProduct(Matrix(shape_of(x)), packing.width, finish), x, weight, *terms.arrays)[0]
+    return _product(x, weight, terms, Matrix(shape_of(x)), (*x.shape[:-1], len(terms.sums)), packing)
 
 
 def convolution(x: Any, weight: Any, terms: Terms, shape: Shape, geometry: Geometry, packing: BytePanels) -> Array:
@@ -49,8 +62,7 @@ def convolution(x: Any, weight: Any, terms: Terms, shape: Shape, geometry: Geome
         x, axes = jax.lax.pad(x, x.dtype.type(terms.zero_point), pads), tuple(axis.after_padding() for axis in axes)
     is_matrix = groups == 1 and all(axis == Axis(axis.size, 1) for axis in axes)
     rows: Rows = Matrix(shape_of(x)) if is_matrix else Windows(shape_of(x), axes, groups, terms.zero_point)
-    finish = terms.finish((x.shape[0], *(axis.outputs for axis in axes), shape[0]))
-    return launch(ByteProduct(rows, packing.width, finish), x, weight, *terms.arrays)[0]
+    return _product(x, weight, terms, rows, (x.shape[0], *(axis.outputs for axis in axes), shape[0]), packing)
 
 
 def depthwise(x: Any, weight: Any, terms: Terms, shape: Shape, geometry: Geometry, packing: Panels) -> Array:
@@ -89,4 +101,4 @@ class ByteDepthwise(Depthwise):
     def ends(
         self, parameters: Sequence[Pointer], result: Pointer, channel: Index, mask: Mask | None
     ) -> tuple[Vector, Store]:
-        return Vector.of(0.0), self.finish.storing(parameters, result, channel, mask)
+        return Vector.of(0.0), self.finish.storing(parameters, result, channel, mask, lambda _: 0)
