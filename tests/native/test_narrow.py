@@ -1,11 +1,14 @@
 """Linear layers with int8, int4 and bfloat16 weights."""
 
+import weakref
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 from exjax_kernels.native.linear import Layer
+from exjax_kernels.native.memory import aligned_zeros
 from exjax_kernels.native.narrow.linear import narrow_linear, plan
 from exjax_kernels.native.narrow.packing import Format
 from exjax_kernels.xla.quantized.narrow import dequantized, round_groups
@@ -120,3 +123,14 @@ def test_packing_is_undone_and_the_same_in_numpy_and_jax(draw):
     np.testing.assert_array_equal(jax.jit(packing.pack)(weight), array, strict=True)
     np.testing.assert_array_equal(packing.unpack(array, weight.shape), weight, strict=True)
     np.testing.assert_array_equal(packing.rows(array, rows, weight.shape), weight[rows], strict=True)
+
+
+def test_packed_weights_share_a_block_only_while_they_live():
+    first, second = (aligned_zeros((2**15 + 1,), BFLOAT16) for _ in range(2))
+    assert first.ctypes.data % 64 == second.ctypes.data % 64 == 0
+    first[:] = 1
+    assert not second.any()
+    large = [aligned_zeros((2**22,), np.dtype(np.int8)) for _ in range(16)]
+    block = weakref.ref(large[-1].base)
+    del large
+    assert block() is None

@@ -8,8 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from exjax_kernels.native.kernel import Shape, ceil_div
-
-_ALIGNMENT = 64  # bytes; XLA copies an array that has less
+from exjax_kernels.native.memory import aligned_zeros
 
 
 @dataclass(frozen=True)
@@ -38,7 +37,7 @@ class Panels:
             padded = jnp.pad(ordered.reshape(groups, columns, depth), [(0, 0), (0, -columns % width), (0, 0)])
             return padded.reshape(groups, panels, width, depth).swapaxes(2, 3)
         # Through views alone, so that the only array made is the result.
-        packed = _aligned_zeros(shape, weight.dtype)
+        packed = aligned_zeros(shape, weight.dtype)
         target = np.moveaxis(packed.reshape(groups, panels, *rest, width), -1, 2)
         whole, left = divmod(columns, width)
         target[:, :whole] = ordered[:, : whole * width].reshape(groups, whole, width, *rest)
@@ -66,10 +65,3 @@ class Panels:
     def _ordered_shape(self, shape: Shape) -> Shape:
         grouped = self._grouped_shape(shape)
         return tuple(grouped[axis] for axis in self._order(shape))
-
-
-def _aligned_zeros(shape: Shape, dtype: np.dtype) -> np.ndarray:
-    size = math.prod(shape) * dtype.itemsize
-    memory = np.zeros(size + _ALIGNMENT, np.uint8)
-    start = -memory.ctypes.data % _ALIGNMENT
-    return memory[start : start + size].view(dtype).reshape(shape)

@@ -25,7 +25,7 @@ Sums = list[list[Any]]
 # For each vector of a panel, the scale of what `Arithmetic.unpack` gives, and its zero.
 Grids = list[tuple[Vector, Vector | None]]
 
-_AHEAD = 512  # words, by which a lone tile prefetches
+_AHEAD = 384  # words, by which a lone tile prefetches
 
 
 class Item:
