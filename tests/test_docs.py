@@ -16,7 +16,12 @@ def examples(page):
     return re.findall(r"^```python\n(.*?)^```", page.read_text("utf-8"), re.DOTALL | re.MULTILINE)
 
 
-@pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.name)
+def as_case(page):
+    downloads = 'from_transformers("' in "".join(examples(page))
+    return pytest.param(page, marks=[pytest.mark.slow] * downloads)
+
+
+@pytest.mark.parametrize("page", list(map(as_case, filter(examples, PAGES))), ids=lambda page: page.name)
 def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("example.py").write_text("\n".join(examples(page)), "utf-8")

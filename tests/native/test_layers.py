@@ -40,6 +40,23 @@ def test_attention(draw):
     assert_close(result, expected)
 
 
+@examples(6)
+def test_attention_to_spans_of_a_cache(draw):
+    batch, shared, group, width = draw.integer(1, 2), draw.integer(1, 2), draw.integer(1, 3), draw.size(40, 1)
+    queries, keys = draw.size(draw.one_of(draw.lanes // 2, 70), 1), draw.size(150, 1)
+    query = draw.array(batch, shared * group, queries, width, specials=())
+    key, value = draw.array(2, batch, shared, keys, width, specials=())
+    first, stop = draw.rng.integers(-3, keys + 4, (2, batch, queries))  # some are empty, and some pass the ends
+    shown = (np.arange(keys) >= first[:, None, :, None]) & (np.arange(keys) < stop[:, None, :, None])
+    bias = draw.array(shared * group, 1, keys, specials=())[None] if draw.flag() else None
+    expected = references.attention(
+        query, key, value, np.where(shown, 0 if bias is None else bias, -np.inf), None, False
+    )
+    with draw.running():
+        result = attention(query, key, value, bias, spans=(first, stop))
+    assert_close(result, expected)
+
+
 def draw_rows(draw, most=200):
     return draw.array(*draw.sizes(draw.one_of(1, 2, 0), 9), draw.size(most))
 

@@ -6,10 +6,10 @@ import sys
 from collections.abc import Sequence
 from importlib import metadata
 
-from exjax.cli import bench, cache, convert, inspect, ops, run
+from exjax.cli import bench, cache, convert, generate, inspect, ops, run
 from exjax_ir.errors import ExjaxError, printable
 
-_COMMANDS = {"run": run, "inspect": inspect, "convert": convert, "bench": bench, "ops": ops, "cache": cache}
+_COMMANDS = {module.__name__.rpartition(".")[2]: module for module in (run, generate, inspect, convert, bench, ops, cache)}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

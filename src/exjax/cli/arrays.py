@@ -97,3 +97,10 @@ def write_npz(path: Path, arrays: Mapping[str, Any]) -> None:
             array = np.asarray(value)
             with archive.open(f"{name}.npy", "w", force_zip64=True) as entry:
                 np.save(entry, array if array.dtype.isbuiltin != 2 else array.astype(np.float32))
+
+
+def read_one(path: Path) -> np.ndarray:
+    arrays = list(_read(path).values())
+    if len(arrays) != 1:
+        raise InputError(f"{path} must hold one array, not {len(arrays)}")
+    return arrays[0]

@@ -9,16 +9,17 @@ from exjax._support.progress import waiting
 from exjax_ir.errors import printable
 
 
-def add_model_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", type=Path, help="a .pt2, .pte or .exjax file")
+def add_model_arguments(parser: argparse.ArgumentParser, or_else: str = "") -> None:
+    parser.add_argument("model", type=Path, help=f"a .pt2, .pte or .exjax file{or_else}")
     parser.add_argument("--method", help="which method of a .pte to take")
     parser.add_argument("--data", type=Path, help="the .ptd file that holds the weights of a .pte")
 
 
-def add_compile_arguments(parser: argparse.ArgumentParser) -> None:
+def add_compile_arguments(parser: argparse.ArgumentParser, tune: bool = True) -> None:
     parser.add_argument("--device", help="such as cpu or cuda:1; by default JAX's own choice")
     parser.add_argument("--precision", default="highest", help="highest (the default), tf32 or bfloat16")
-    parser.add_argument("--tune", action="store_true", help="time the candidate kernels, and keep the fastest")
+    if tune:
+        parser.add_argument("--tune", action="store_true", help="time the candidate kernels, and keep the fastest")
     add_native_argument(parser)
     parser.add_argument("--no-cache", action="store_true", help="neither use nor keep the compiled model")
 

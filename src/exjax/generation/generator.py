@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import copy
 import itertools
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -89,9 +88,8 @@ class Generator:
                 answers.append(Answer(prompt, opening, request, self._model, self._text))
             except InputError as error:
                 raise error if is_one else InputError(f"prompt {number}: {error.args[0]}") from None
-        with self._running():
-            for batch in self._batches([answer for answer in answers if not answer.is_done]):
-                self._complete(batch)
+        for batch in self._batches([answer for answer in answers if not answer.is_done]):
+            self._run(self._complete, batch)
         return answers[0].shown() if is_one else [answer.shown() for answer in answers]
 
     def stream(
@@ -116,8 +114,7 @@ class Generator:
         def pieces() -> Iterator[Any]:
             sent = 0
             while not answer.is_done:
-                with self._running():
-                    self._extend(answer)
+                self._run(self._extend, answer)
                 if piece := answer.shown()[sent:]:
                     sent += len(piece)
                     yield piece if answer.as_text else piece[0]
@@ -126,8 +123,11 @@ class Generator:
 
     def __copy__(self) -> Generator:
         other = object.__new__(type(self))
-        with self._running():
-            own = {"_single": copy.copy(self._single), "_batch": Cache(self._model, 0), "_lock": threading.RLock()}
+        own = {
+            "_single": self._run(copy.copy, self._single),
+            "_batch": Cache(self._model, 0),
+            "_lock": threading.RLock(),
+        }
         vars(other).update(vars(self), **own)
         return other
 
@@ -137,12 +137,11 @@ class Generator:
     def __reduce__(self) -> Any:
         raise InputError("a generator cannot be pickled; send the Program, or its file, and make one there")
 
-    @contextlib.contextmanager
-    def _running(self) -> Iterator[None]:
+    def _run(self, work: Callable[[Any], Any], argument: Any) -> Any:
         begin_using_jax()
         with self._lock, jax.enable_x64(True):
             try:
-                yield
+                return work(argument)
             except jax.errors.JaxRuntimeError as error:  # above all, a device that is out of memory
                 self._single, self._batch = Cache(self._model, 1), Cache(self._model, 0)
                 raise ExecutionError(f"XLA cannot run the model: {error}") from error

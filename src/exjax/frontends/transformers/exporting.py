@@ -51,17 +51,19 @@ def _export(model: Any, max_length: int) -> tuple[Program, dict[str, Any]]:
     sample = _sample(model)
     _configure(model, IMPLEMENTATION)
     step, methods = Step(model, sample.has_keys, sample.source_width), {}
-    any_size, numbers = torch.export.Dim.DYNAMIC, sample.tokens[:, 0].clone().zero_()
+    rows, numbers = torch.export.Dim("rows"), sample.tokens[:, 0].clone().zero_()
     tokens = sample.tokens[:, : min(3, max_length)].clone()
     args = [tokens, numbers, numbers[:1].clone(), _stand_ins(sample.cache, max_length)]
-    dynamic = [{0: any_size, 1: any_size}, {0: any_size}, None, [{0: any_size}] * len(sample.cache)]
+    dynamic = [{0: rows, 1: torch.export.Dim.DYNAMIC}, {0: rows}, None, [{0: rows}] * len(sample.cache)]
     if sample.source is not None:
         is_text = not sample.source.is_floating_point()
         source_length = source_length if is_text else sample.crossed[0].shape[2]
         args += [_stand_ins(sample.crossed, source_length), numbers + 1]
-        dynamic += [[{0: any_size}] * len(sample.crossed), {0: any_size}]
+        dynamic += [[{0: rows}] * len(sample.crossed), {0: rows}]
         example = sample.source[:1], numbers[:1] + 1
-        methods["encode"] = _method(Encode(model), example, [{1: any_size} if is_text else None, None], "encode")
+        methods["encode"] = _method(
+            Encode(model), example, [{1: torch.export.Dim.DYNAMIC} if is_text else None, None], "encode"
+        )
     program = _method(step, args, dynamic, "forward")
     start = program.user_inputs["start"]
     aligned = any(node.op == "aten.select.int" and start in node.inputs for node in program.graph.nodes)

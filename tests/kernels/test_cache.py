@@ -1,0 +1,48 @@
+import numpy as np
+import pytest
+
+import exjax
+from exjax.ir import ProgramBuilder
+from exjax_ir.op_def import find_schema
+
+LENGTH = 600
+
+
+def run(op, *args, **options):
+    b, arrays = ProgramBuilder(), [x for x in args if isinstance(x, np.ndarray)]
+    operands = [b.placeholder(f"x{i}", x) if isinstance(x, np.ndarray) else x for i, x in enumerate(args)]
+    b.output([b.add(op, **dict(zip(find_schema(op).parameters, operands)))])
+    return np.asarray(exjax.compile(b.get_program(), **options)(*arrays))
+
+
+@pytest.mark.parametrize("start", [[4], [0, 4, 2]])
+def test_each_row_is_written_at_its_own_position(start):
+    cache, new = (
+        np.zeros((len(start), 2, 7, 3), np.float32),
+        np.random.default_rng(0).random((len(start), 2, 3, 3), "f"),
+    )
+    result = run("exjax.update_cache", cache, new, np.array(start))
+    for row, at in enumerate(start):
+        cache[row, :, at : at + 3] = new[row]
+    np.testing.assert_array_equal(result, cache)
+    with pytest.raises(exjax.ExecutionError, match="from position 5 on do not fit"):
+        run("exjax.update_cache", cache, new, np.array(start) + 1)
+
+
+@pytest.mark.parametrize(("native", "has_sinks"), [(True, False), (False, True)])
+@pytest.mark.parametrize("queries", [1, 20])
+def test_a_query_sees_its_span_alone(queries, native, has_sinks):
+    random = np.random.default_rng(0)
+    query, bias = random.standard_normal((2, 4, queries, 8), "f"), random.standard_normal((1, 4, queries, LENGTH), "f")
+    key, value = random.standard_normal((2, 2, 2, LENGTH, 8), "f")
+    sinks = random.standard_normal(4, "f") if has_sinks else None
+    stop = np.array([[5], [570]]) + np.arange(queries)
+    first, at = np.maximum(stop - 300, 0), np.arange(LENGTH)
+    scores = 2 * np.tanh(query.astype(np.float64) @ key.repeat(2, 1).mT * 0.5 / 2) + bias
+    weights = np.exp(scores) * ((at >= first[:, None, :, None]) & (at < stop[:, None, :, None]))
+    totals = weights.sum(-1, keepdims=True) + (np.exp(sinks)[:, None, None] if has_sinks else 0)
+    expected = weights @ value.repeat(2, 1) / totals
+    for row in range(2):
+        key[row, :, stop[row, -1] :] = value[row, :, stop[row, -1] :] = np.nan
+    result = run("exjax.cached_attention", query, key, value, first, stop, bias, 0.5, 2.0, sinks, native=native)
+    np.testing.assert_allclose(result, expected, atol=2e-6)
