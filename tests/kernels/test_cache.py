@@ -11,7 +11,7 @@ LENGTH = 600
 def run(op, *args, **options):
     b, arrays = ProgramBuilder(), [x for x in args if isinstance(x, np.ndarray)]
     operands = [b.placeholder(f"x{i}", x) if isinstance(x, np.ndarray) else x for i, x in enumerate(args)]
-    b.output([b.add(op, **dict(zip(find_schema(op).parameters, operands)))])
+    b.output([b.add(op, operands[0].type, **dict(zip(find_schema(op).parameters, operands)))])
     return np.asarray(exjax.compile(b.get_program(), **options)(*arrays))
 
 
