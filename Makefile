@@ -6,7 +6,7 @@ BIN = .venv/bin
 # Options for the target's own command, as in: make bench ARGS="--offline --batch 1"
 ARGS ?=
 
-.PHONY: demo test test-newest lint test-slow conformance executorch-suite fuzz bench bench-overheads bench-training bench-quantization bench-op-shapes notebook ops-list schemas
+.PHONY: demo test test-newest lint test-slow conformance executorch-suite fuzz bench bench-overheads bench-training bench-quantization bench-generation bench-op-shapes notebook ops-list schemas
 
 demo: .venv-demo/installed
 	.venv-demo/bin/python examples/digits/demo.py
@@ -71,6 +71,10 @@ bench-training: .venv/installed
 
 bench-quantization: .venv/installed
 	$(BIN)/python -m benchmarks.quantization $(ARGS)
+
+# Needs cmake and a C++ compiler, to build llama.cpp once.
+bench-generation: .venv/installed
+	$(BIN)/python -m benchmarks.generation $(ARGS)
 
 bench-op-shapes: .venv/bench-installed
 	$(BIN)/python -m benchmarks.op_shapes $(ARGS)

@@ -237,3 +237,11 @@ def test_generating_needs_no_torch(generator, file):
     code = "import sys; sys.modules.update(torch=None, transformers=None); import exjax, json; "
     code += f"print(json.dumps(exjax.Generator(exjax.load(sys.argv[1])).generate({CHAT!a}, 5)))"
     assert json.loads(subprocess.check_output([sys.executable, "-c", code, file])) == generator.generate(CHAT, 5)
+
+
+def test_a_second_generator_starts_from_the_cache(generator, file, tmp_path, monkeypatch):
+    monkeypatch.setattr("exjax.generation.model._CHUNKS", (1, 16))
+    expected = generator.generate(CHAT, 5)
+    assert exjax.Generator(exjax.load(file), cache=tmp_path).generate(CHAT, 5) == expected
+    monkeypatch.setitem(sys.modules, "exjax.generation.compiling", None)
+    assert exjax.Generator(exjax.load(file), cache=tmp_path).generate(CHAT, 5) == expected

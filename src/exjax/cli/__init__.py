@@ -9,7 +9,9 @@ from importlib import metadata
 from exjax.cli import bench, cache, convert, generate, inspect, ops, run
 from exjax_ir.errors import ExjaxError, printable
 
-_COMMANDS = {module.__name__.rpartition(".")[2]: module for module in (run, generate, inspect, convert, bench, ops, cache)}
+_COMMANDS = {
+    module.__name__.rpartition(".")[2]: module for module in (run, generate, inspect, convert, bench, ops, cache)
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

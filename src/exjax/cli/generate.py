@@ -38,7 +38,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(args: argparse.Namespace) -> None:
     program = convert.read(args)
     with waiting("Preparing"):
-        generator = exjax.Generator(program, device=args.device, precision=args.precision, native=not args.no_native)
+        options = {"device": args.device, "precision": args.precision, "native": not args.no_native}
+        generator = exjax.Generator(program, cache=not args.no_cache, **options)
         names = ["max_new_tokens", "temperature", "top_k", "top_p", "seed", "stop", "language", "task"]
         pieces = generator.stream(_prompt(program, args), **{name: getattr(args, name) for name in names})
         piece = next(pieces, None)

@@ -106,12 +106,12 @@ class Cache:
         state, self._state = self._state, None
         if state:
             return state
-        if self.model.device.platform == "cpu":
+        if self.model.options.target.platform == "cpu":
             require_memory(
                 self.rows * row_bytes(self.model), f"a cache of {self.rows} × {self.model.max_length} tokens"
             )
-        shapes = self.model.shapes(self.rows)
-        return jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype, device=x.sharding), shapes), self.held
+        shapes, sharding = self.model.shapes(self.rows), self.model.options.sharding
+        return jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype, device=sharding), shapes), self.held
 
 
 def _chunk(count: int, sizes: Sequence[int]) -> int:

@@ -6,6 +6,7 @@ import copy
 import itertools
 import threading
 from collections.abc import Callable, Iterator, Sequence
+from os import PathLike
 from typing import Any
 
 import jax
@@ -20,9 +21,10 @@ from exjax.generation.model import Model
 from exjax.generation.sampling import FREE, apply_rules, sample
 from exjax.generation.settings import Request, is_whole
 from exjax.generation.text import Text
-from exjax.passes.pipeline import check_is_program
+from exjax.lowering.target import Target
+from exjax.runtime.execution.options import Options, find_device
 from exjax_ir.errors import ExecutionError, InputError
-from exjax_ir.program import Program
+from exjax_ir.program import Program, check_is_program
 from exjax_kernels.registry import Registry
 
 Stop = str | int | Sequence[str | int] | None
@@ -43,13 +45,16 @@ class Generator:
         precision: str = "highest",
         registry: Registry | None = None,
         native: bool = True,
+        cache: bool | str | PathLike[str] = False,
         max_batch: int = 16,
     ) -> None:
         check_is_program(program)
         begin_using_jax()
         if not is_whole(max_batch) or max_batch < 1:
             raise InputError(f"max_batch must be a whole number from 1 up, not {max_batch!r}")
-        self._model = model = Model(program, device, precision=precision, registry=registry, native=native)
+        chosen = find_device(device)
+        options = Options(Target.of(registry, chosen.platform, precision, native, delegates=False), chosen)
+        self._model = model = Model(program, options, cache)
         self._text = Text(program.attachments, model.settings.special_tokens)
         self._max_batch = int(max(1, min(max_batch, host_memory() / 4 / row_bytes(model))))
         # Every prompt is read alone, and then moves to its row of the batch, if it has company.

@@ -4,21 +4,22 @@ from __future__ import annotations
 
 import hashlib
 import threading
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from os import PathLike
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
-from exjax.generation.sampling import best
+from exjax._support.weights import place
 from exjax.generation.settings import Settings
-from exjax.runtime.execution.options import find_device
-from exjax.runtime.execution.xla_flags import compiler_options
-from exjax.runtime.pure import to_jax
-from exjax_ir.errors import FormatError
-from exjax_ir.program import Program
+from exjax.runtime.cache.entry import Entry
+from exjax.runtime.execution.options import Options
+from exjax_ir.errors import ExecutionError, FormatError
+from exjax_ir.program import InputKind, Program
 
 # How many tokens of a prompt one call reads.
 _CHUNKS = (1, 16, 64, 256)
@@ -39,21 +40,30 @@ class Arrays(NamedTuple):
 
 
 class Model:
-    def __init__(self, program: Program, device: Any, **options: Any) -> None:
-        self.settings, self.device = Settings.of(program), find_device(device)
-        self._sharding = jax.sharding.SingleDeviceSharding(self.device)
+    def __init__(self, program: Program, options: Options, cache: bool | str | PathLike[str]) -> None:
+        def lower() -> dict[str, Program]:
+            from exjax.generation.compiling import lower_methods
+
+            return lower_methods(program, options.target)
+
+        self.settings = Settings.of(program)
         try:
-            self._read_shapes(program)
+            self._read_shapes(program.method("forward"))
         except (LookupError, ValueError, TypeError) as error:
             raise FormatError(f"the program's methods are not those of a generator ({error!r})") from error
-        with jax.enable_x64(True), jax.default_device(self.device):
-            self._methods = {
-                name: to_jax(program.method(name), platform=self.device.platform, trainable=False, **options)
-                for name in ["forward", *["encode"] * bool(self.source_length)]
-            }
-        self._weights = {name: jax.device_put(weights, self.device) for name, (_, *weights) in self._methods.items()}
-        self._flags = compiler_options(program.graph, self.device.platform)
-        self._compiled: dict[tuple[int, int], Any] = {}  # by rows, or 0 for the encoder, and tokens
+        with jax.enable_x64(True), jax.default_device(options.device):
+            entry = Entry.of(cache, program, options, "generator")
+            methods, entry = entry.program(lower, program) if entry else (lower(), None)
+            distinct = {id(weight): weight for method in methods.values() for weight in method.weights.values()}
+            placed = {key: place(weight, options.sharding) for key, weight in distinct.items()}
+        self.options = replace(options, cache=entry)
+        self._methods, self._weights = {}, {}
+        for name, method in methods.items():
+            weights = {key: placed[id(weight)] for key, weight in method.weights.items()}
+            specs = method.graph_signature.input_specs
+            self._methods[name] = replace(method, weights=weights)
+            self._weights[name] = [weights[spec.name] for spec in specs if spec.kind is not InputKind.USER_INPUT]
+        self._compiled: dict[tuple[int, ...], Any] = {}  # by rows, or 0 for the encoder, and tokens
         self._lock = threading.Lock()
 
     def _read_shapes(self, program: Program) -> None:
@@ -65,30 +75,30 @@ class Model:
         self.source_length, self.features, self._source_sizes = 0, tuple[Any, ...](), []
         if self._types.source:
             self.source_length = int(self._types.source[0].shape[2])
-            self._source_type = program.method("encode").user_inputs["source"].tensor
-            self.features = self._source_type.shape[1:] if self._source_type.is_floating else ()
+            source = program.method("encode").user_inputs["source"].tensor
+            self.features = source.shape[1:] if source.is_floating else ()
             sizes = {min(32 << 2 * power, self.source_length) for power in range(self.source_length.bit_length())}
             self._source_sizes = [self.source_length] if self.features else sorted(sizes)
 
     def shapes(self, rows: int) -> Arrays:
-        return Arrays(*([self._abstract((rows, *t.shape[1:]), t.dtype) for t in types] for types in self._types))
+        return Arrays(*([jax.ShapeDtypeStruct((rows, *t.shape[1:]), t.dtype) for t in types] for types in self._types))
 
     def prepare(self, rows: int) -> None:
         """Compiles all that a batch of so many rows can need, so that no length of prompt compiles anything later."""
-        shapes = [*((0, size) for size in self._source_sizes), *((1, size) for size in self.chunks), (rows, 1)]
-        with self._lock:
-            if missing := [shape for shape in dict.fromkeys(shapes) if shape not in self._compiled]:
-                # XLA compiles one while Python traces the next.
-                with ThreadPoolExecutor(2) as pool:
-                    started = [pool.submit(self._lower(*shape).compile, self._flags) for shape in missing]
-                self._compiled.update(zip(missing, [compiling.result() for compiling in started]))
+        for shape in [*((0, size) for size in self._source_sizes), *((1, size) for size in self.chunks), (rows, 1)]:
+            if shape not in self._compiled:
+                with self._lock:
+                    make, cache = partial(self._compile, *shape), self.options.cache
+                    self._compiled[shape] = self._compiled.get(shape) or (cache.code(shape, make) if cache else make())
 
     def step(
         self, tokens: np.ndarray, start: Sequence[int], last: int, arrays: Arrays, source_lengths: Sequence[int]
     ) -> tuple[Array, Array, Arrays]:
         """The logits at index `last`, the best tokens, and the arrays in place of those given."""
-        numbers = np.column_stack([start, source_lengths, [last] * len(start), tokens]).astype(np.int32)
-        logits, chosen, own = self._compiled[tokens.shape](self._weights["forward"], numbers, *arrays)
+        numbers = np.empty((len(tokens), 3 + tokens.shape[1]), np.int32)
+        numbers[:, 0], numbers[:, 1], numbers[:, 2], numbers[:, 3:] = start, source_lengths, last, tokens
+        operands = [numbers, *arrays.own, *arrays.source, *self._weights["forward"]]
+        logits, chosen, *own = self._compiled[tokens.shape](operands)
         return logits, chosen, Arrays(own, arrays.source)
 
     def encode(self, source: Source, arrays: Arrays) -> tuple[Arrays, int]:
@@ -96,30 +106,16 @@ class Model:
         length = self.source_length if self.features else len(source.array)
         size = next(size for size in self._source_sizes if size >= length)
         padded = source.array if self.features else np.pad(source.array, (0, size - length))
-        filled = self._compiled[0, size](self._weights["encode"], padded[None], np.int32([length]), arrays.source)
-        return Arrays(arrays.own, filled), length
+        operands = [padded[None], np.array([length], np.int32), *arrays.source, *self._weights["encode"]]
+        return Arrays(arrays.own, self._compiled[0, size](operands)), length
 
-    def _lower(self, rows: int, size: int) -> Any:
-        def step(weights: Any, numbers: Array, own: list[Array], source: list[Array]) -> Any:
-            crossed = (source, numbers[:, 1]) if source else ()
-            arguments = numbers[:, 3:], numbers[:, 0], numbers[0, 2:3], own, *crossed
-            (logits, own), _ = self._methods["forward"][0](*weights, *arguments)
-            return logits, best(logits), own
+    def _compile(self, rows: int, size: int) -> Any:
+        from exjax.generation.compiling import compile_encoder, compile_step
 
-        def encode(weights: Any, source: Array, length: Array, targets: list[Array]) -> list[Array]:
-            results, _ = self._methods["encode"][0](*weights, source.astype(self._source_type.dtype), length)
-            return [lax.dynamic_update_slice(target, result, (0,) * 4) for target, result in zip(targets, results)]
-
-        function: Callable[..., Any]
-        if rows:
-            function, donated = step, 2
-            arguments = [self._weights["forward"], self._abstract((rows, 3 + size), np.int32), *self.shapes(rows)]
-        else:
-            source = self._abstract((1, *(self.features or [size])), np.float32 if self.features else np.int32)
-            function, donated = encode, 3
-            arguments = [self._weights["encode"], source, self._abstract((1,), np.int32), self.shapes(1).source]
-        with jax.enable_x64(True), jax.default_device(self.device):
-            return jax.jit(function, donate_argnums=donated).lower(*arguments)
-
-    def _abstract(self, shape: Sequence[Any], dtype: Any) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct(shape, dtype, sharding=self._sharding)
+        try:
+            if rows:
+                return compile_step(self._methods["forward"], self.options, *self.shapes(rows), size)
+            source = jax.ShapeDtypeStruct((1, *(self.features or [size])), np.float32 if self.features else np.int32)
+            return compile_encoder(self._methods["encode"], self.options, source, self.shapes(1).source)
+        except (TypeError, ValueError) as error:
+            raise ExecutionError(f"XLA cannot compile the model: {error}") from error
