@@ -157,9 +157,13 @@ def _unflatten(inputs: list[tuple[str, Type]], flat_nodes: list[tuple[Any, ...]]
 
 
 def values_in(argument: Argument) -> list[Value]:
-    if isinstance(argument, tuple):
-        return [value for item in argument for value in values_in(item)]
-    return [argument] if isinstance(argument, Value) else []
+    values: list[Value] = []
+    for item in argument if isinstance(argument, tuple) else (argument,):
+        if isinstance(item, Value):
+            values.append(item)
+        elif isinstance(item, tuple):
+            values += values_in(item)
+    return values
 
 
 def map_values(fn: Callable[[Value], Any], argument: Argument) -> Any:

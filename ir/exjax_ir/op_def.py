@@ -53,6 +53,11 @@ def op_def(op: str) -> OpDef:
     return OpDef(op, schema, frozenset(traits), roles)
 
 
+def is_listed(op: str, trait: Trait) -> bool:
+    """Whether `traits` lists the op for it, which is known without parsing its schema."""
+    return any(trait in _traits().get(name, ()) for name in (op, ".".join(op.split(".")[:2])))
+
+
 def find_schema(op: str) -> Schema | None:
     return op_def(op).schema
 

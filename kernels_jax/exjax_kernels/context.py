@@ -27,6 +27,17 @@ def no_failure() -> np.ndarray:
     return np.zeros(2, index_dtype())
 
 
+@jax.jit
+def _recorded(failure: Array, ok: Array, values: Array, number: int) -> Array:
+    """One reduction finds the culprit and gives the verdict too, since XLA compiles a loop for each."""
+    first = jnp.argmin(ok.ravel())
+    holds, culprit = (
+        lax.dynamic_index_in_dim(jnp.broadcast_to(array, ok.shape).ravel(), first, keepdims=False)
+        for array in (ok, values)
+    )
+    return jnp.where((failure[0] != 0) | (holds != 0), failure, jnp.stack([number, culprit]).astype(failure.dtype))
+
+
 @dataclass
 class Context:
     """Checks on arrays are only made when `effects.failure` is there to record them."""
@@ -52,9 +63,7 @@ class Context:
                 raise ExecutionError(message.replace("{}", str(values)))
         elif (failure := self.effects.failure) is not None and jnp.size(ok):
             self.checks.append((message, self.node))
-            culprit = jnp.broadcast_to(values, jnp.shape(ok)).ravel()[jnp.argmin(jnp.ravel(ok))]
-            report = jnp.stack([len(self.checks), culprit]).astype(failure.dtype)
-            self.effects = self.effects._replace(failure=jnp.where((failure[0] != 0) | jnp.all(ok), failure, report))
+            self.effects = self.effects._replace(failure=_recorded(failure, ok, values, len(self.checks)))
 
     def raise_failure(self, failure: Any) -> None:
         """Raise what `check` recorded, if anything, once the computation has given its value."""

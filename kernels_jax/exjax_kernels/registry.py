@@ -19,7 +19,7 @@ from exjax_ir.arrays import to_dtype
 from exjax_ir.errors import RegistryError
 from exjax_ir.graph import Node
 from exjax_ir.layout import Layout, Order
-from exjax_ir.op_def import op_def
+from exjax_ir.op_def import is_listed
 from exjax_ir.ops import OpName
 from exjax_ir.traits import Trait
 from exjax_kernels.features import FEATURES
@@ -240,7 +240,7 @@ def kernel(*names: str, keys: Iterable[KernelKey] = (), **options: Any) -> Calla
     pairs = list(itertools.product(names, list(keys) or [FALLBACK]))
 
     def decorate(fn: Function) -> Function:
-        ours = (_Ours(name, fn, key, **{"host": op_def(name).has(Trait.HOST), **options}) for name, key in pairs)
+        ours = (_Ours(name, fn, key, **{"host": is_listed(name, Trait.HOST), **options}) for name, key in pairs)
         _add(default_registry._table, ours)
         return fn
 

@@ -89,6 +89,10 @@ def _parse(text: str) -> llvm.ModuleRef:
 
 @functools.cache
 def _machine(triple: str, name: str, features: str) -> llvm.TargetMachine:
-    llvm.initialize_all_targets()
-    llvm.initialize_all_asmprinters()
+    if triple == llvm.get_process_triple():
+        llvm.initialize_native_target()
+        llvm.initialize_native_asmprinter()
+    else:
+        llvm.initialize_all_targets()
+        llvm.initialize_all_asmprinters()
     return llvm.Target.from_triple(triple).create_target_machine(name, features, opt=2, reloc="pic", codemodel="small")

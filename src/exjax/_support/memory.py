@@ -1,8 +1,11 @@
-"""The one limit on what a program may allocate on the host: the memory that exists."""
+"""The host's memory: the one limit on what a program may allocate, and Python's collector."""
 
+import contextlib
+import gc
 import math
 import os
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 from exjax_ir.errors import ExecutionError
@@ -31,3 +34,15 @@ def require_memory(size: int, what: str) -> None:
             f"{what} needs {size / 2**30:,.1f} GiB of memory, and there are only {limit / 2**30:.1f} GiB; "
             "use smaller inputs or a quantized model, and check that the file is not damaged"
         )
+
+
+@contextlib.contextmanager
+def collector_paused() -> Iterator[None]:
+    """For building many objects that stay alive, which Python's collector would search for cycles again and again."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

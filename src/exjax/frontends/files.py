@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from exjax._support.mapped import MappedFile, MappedProgram, UnreadProgram, set_origin
+from exjax._support.memory import collector_paused
 from exjax._support.store import NOTE, Store, cache_directory, digest, own_version
 from exjax_ir.errors import ExjaxError, FormatError, InputError
 from exjax_ir.program import Program
@@ -27,6 +28,7 @@ def load(
         raise InputError(f"method= takes a method's name, not {type(method).__name__}")
     file, external = _open(path), _open_data(data)
 
+    @collector_paused()
     def read() -> Program:
         from exjax.frontends.formats import read_program
 

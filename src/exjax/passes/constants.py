@@ -1,8 +1,10 @@
 """Compute, once, what depends only on weights that never change."""
 
+import contextlib
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
@@ -25,35 +27,50 @@ from exjax_kernels.on_host import host_registry
 # A result may outgrow its operands only up to this size: a broadcast is cheaper computed.
 _SMALL_BYTES = 2**20
 _NUMPY_BYTES = 2**22
+_THREADS = 2  # each holds a weight twice for a moment
 EXACT_OPTIONS = {"xla_allow_excess_precision": False}
 # Each part runs a few times at most, and XLA's older emitters, which later versions drop, compile three times as fast.
 _QUICK_OPTIONS = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
+_UNOPTIMIZED = {"xla_backend_optimization_level": 0}
 
 
 def fold_constants(program: Program, target: Target) -> Program:
     graph, weights, foldable = program.graph, foldable_weights(program, target), foldable_nodes(program, target)
     needed = {*values_in(graph.outputs), *(v for node in graph.nodes if node not in foldable for v in node.inputs)}
 
-    compiled: dict[Any, Callable[..., list[Any]]] = {}
-    folded: dict[Value, Any] = {}
     earlier = {} if target.folded is None else target.folded
+    parts, outputs_by_key = {}, []
     # The largest go first: a part's operands and results are in memory together, and least else is at the start.
-    parts = sorted(_components(foldable), key=lambda nodes: -_bytes(nodes[-1].outputs))
-    for nodes in progress(parts, "Preparing weights"):
+    for nodes in sorted(_components(foldable), key=lambda nodes: -_bytes(nodes[-1].outputs)):
         outputs = [value for node in nodes for value in node.outputs if value in needed]
         part, operands = extract(nodes, outputs)
-        structure, arrays = _structure(part), [weights[value] for value in operands]
-        if (key := (structure, *map(id, arrays))) not in earlier:
-            # A model repeats its layers, so most parts have been compiled before.
-            run = _in_numpy(part) or compiled.setdefault(structure, _runner(part, target))
-            earlier[key] = run(*arrays), arrays  # which keep their ids only while they live
-        folded.update(zip(outputs, earlier[key][0]))
+        arrays = [weights[value] for value in operands]
+        outputs_by_key.append((key := (_structure(part), *map(id, arrays)), outputs))
+        if key not in earlier:
+            parts[key] = part, arrays
+    for key, results in _computed(parts, target).items():
+        earlier[key] = results, parts[key][1]  # the operands keep their ids only while they live
+    folded = {value: array for key, outputs in outputs_by_key for value, array in zip(outputs, earlier[key][0])}
 
     # A folded value becomes an input of the same name and type.
     inputs = {value: Value(value.name, value.type) for value in folded}
     kept = [node for node in graph.nodes if node not in foldable]
     rebuilt = relink([*graph.inputs, *inputs.values()], kept, graph.outputs, inputs)
     return remove_dead_code(with_graph(program, rebuilt, {inputs[v]: array for v, array in folded.items()}), target)
+
+
+def _computed(parts: Mapping[Any, tuple[Graph, list[Any]]], target: Target) -> dict[Any, list[Any]]:
+    """NumPy's parts run on other threads while this one has XLA compile the rest. A key starts with the structure."""
+    with ThreadPoolExecutor(_THREADS) as pool, contextlib.ExitStack() as stack:
+        stack.callback(pool.shutdown, cancel_futures=True)
+        started = {key: pool.submit(run, *arrays) for key, (part, arrays) in parts.items() if (run := _in_numpy(part))}
+        compiled: dict[Any, Callable[..., list[Any]]] = {}  # a model repeats its layers
+        return {
+            key: started[key].result()
+            if key in started
+            else compiled.setdefault(key[0], _runner(parts[key][0], target))(*parts[key][1])
+            for key in progress(sorted(parts, key=started.__contains__), "Preparing weights")
+        }
 
 
 def foldable_nodes(program: Program, target: Target) -> dict[Node, None]:
@@ -117,8 +134,10 @@ def _in_numpy(graph: Graph) -> Callable[..., list[Any]] | None:
     if not is_quick or not all(map(target.select, graph.nodes)):
         return None
 
+    device = jax.config.jax_default_device  # type: ignore[attr-defined]
+
     def run(*weights: Any) -> list[Any]:
-        with jax.enable_x64(True), np.errstate(all="ignore"):
+        with jax.enable_x64(True), jax.default_device(device), np.errstate(all="ignore"):
             return place_computed(partial(Evaluator(target, Context()).run, graph), weights)
 
     return run
@@ -126,8 +145,9 @@ def _in_numpy(graph: Graph) -> Callable[..., list[Any]] | None:
 
 def _runner(graph: Graph, target: Target) -> Callable[..., list[Any]]:
     ctx = Context(target.platform)
+    is_small = _bytes(value for node in graph.nodes for value in node.outputs) <= _NUMPY_BYTES
 
-    @partial(jax.jit, compiler_options=EXACT_OPTIONS | _QUICK_OPTIONS)
+    @partial(jax.jit, compiler_options=EXACT_OPTIONS | _QUICK_OPTIONS | (_UNOPTIMIZED if is_small else {}))
     def compute(*weights: jax.Array) -> tuple[Effects, list[Any]]:
         return ctx.threaded(Evaluator(target, ctx).run)(Effects(failure=no_failure()), graph, *weights)
 

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import jax
 
+from exjax._support.memory import collector_paused
 from exjax._support.process import begin_using_jax
 from exjax._support.weights import place
 from exjax.lowering.target import Target
@@ -91,6 +92,7 @@ def _tuner(tune: bool | float) -> Tuner | None:
     return Tuner.of(tune)
 
 
+@collector_paused()
 def _lower(
     program: Program, options: Options, mesh: jax.sharding.Mesh | None = None, rules: Rules | None = None
 ) -> tuple[Lowered, dict[str, Lowered | str]]:

@@ -27,7 +27,7 @@ class Options:
     @cached_property
     def sharding(self) -> jax.sharding.Sharding:
         """The device, or a copy on every device of the mesh."""
-        return self.placement.replicated if self.placement else jax.sharding.SingleDeviceSharding(self.device)
+        return self.placement.replicated if self.placement else jax.sharding.make_single_device_sharding(self.device)
 
     def weight_sharding(self, weight: Value) -> jax.sharding.Sharding:
         return self.placement.sharding(weight, ()) if self.placement else self.sharding

@@ -9,6 +9,7 @@ from typing import Any
 import jax
 from jax._src.config import embedded_constants_max_bytes
 
+from exjax._support.memory import collector_paused
 from exjax.lowering.evaluator import Evaluator
 from exjax.lowering.outlining import Outliner
 from exjax.runtime.execution.code import Code, CodeInJax
@@ -24,6 +25,7 @@ from exjax_kernels.native.launch import compiled_meanwhile
 _HEAVY_WORK = ("stablehlo.dot_general", "stablehlo.convolution", "custom_call @exjax_")
 
 
+@collector_paused()
 def compile_graph(
     graph: Graph, options: Options, args: Sequence[Any], key: Any = None, donated: Collection[int] = ()
 ) -> Executable:
