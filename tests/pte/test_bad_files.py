@@ -29,8 +29,10 @@ def test_the_kind_is_told_by_content(cnn, tmp_path):
     assert_same(exjax.compile(exjax.load(renamed))(*args), module(*args))
     other = save(module, args, tmp_path / "other.pt2")
     assert (methods(renamed), methods(other)) == (["forward"], [])
-    with pytest.raises(exjax.InputError, match=r"not a \.pte file"):
+    with pytest.raises(exjax.InputError, match="no method 'decode'; the program has forward"):
         exjax.load(other, method="decode")
+    with pytest.raises(exjax.InputError, match=r"not a \.pte file"):
+        exjax.load(other, data=[])
 
 
 @pytest.mark.parametrize("length", [8, 20, 100, -500, -1])
