@@ -95,11 +95,9 @@ class Method:
             inputs, from_host = self._on_device(self._check(leaves), leaves)
             if self._written:
                 check_writable(list(self.program.user_inputs), leaves, self._written)
-            execute = partial(self._execute, state)
+            execute = partial(self._execute, state, from_host)
             try:
                 outputs = [*map(self._from_host, self._sizer(execute, inputs))] if self._sizer else execute(inputs)
-                if from_host:
-                    _wait_for(outputs)
             except jax.errors.JaxRuntimeError as error:  # above all, a device that is out of memory
                 raise ExecutionError(f"XLA cannot run the program on these inputs: {error}") from error
             for position, index in self._written.items():
@@ -116,12 +114,12 @@ class Method:
         with jax.enable_x64(True):
             inputs = self._check([*map(_stand_in, self.bind(args, kwargs))]) if args or kwargs else None
             if self._sizer:
-                self._sizer.warm_up(prepare, partial(self._execute, state), inputs)
+                self._sizer.warm_up(prepare, partial(self._execute, state, True), inputs)
             else:
                 types = (value.type for value in self.program.user_inputs.values())
                 prepare(inputs or [type.value if isinstance(type, FixedType) else _stand_in(type) for type in types])
 
-    def _execute(self, state: State, inputs: Sequence[Any]) -> list[Any]:
+    def _execute(self, state: State, from_host: bool, inputs: Sequence[Any]) -> list[Any]:
         def keep(outputs: list[Any], key: Any) -> None:
             new = dict(zip(self._writes, map(outputs.__getitem__, self._new_state)))
             if new or self._draws:
@@ -132,7 +130,10 @@ class Method:
             self.executor.prepare(*self._operands(state, inputs))
             self._prepared = {shapes, *self._prepared} if len(self._prepared) < _PREPARED_SHAPES else {shapes}
         with state.lock:
-            return self.executor(*self._operands(state, inputs), keep)
+            outputs = self.executor(*self._operands(state, inputs), keep)
+            if from_host:
+                _wait_for(outputs)
+        return outputs
 
     def _add_shortcut(self, leaves: Sequence[Any]) -> None:
         """These inputs have passed the checks as they came, so others like them need none."""
