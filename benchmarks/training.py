@@ -1,7 +1,9 @@
-"""Time one SGD step on MiniLM in Flax and in eager PyTorch: one process each, in interleaved rounds."""
+"""Time an SGD step in Flax, in eager PyTorch and in torchax: one process each, in interleaved rounds."""
 
 import argparse
+import importlib.util
 import json
+import resource
 import statistics
 import subprocess
 import sys
@@ -13,21 +15,24 @@ import numpy as np
 
 from benchmarks import models
 
-LEARNING_RATE, STEPS, STEPS_PER_ROUND = 0.05, 20, 4
+LEARNING_RATE, ROUNDS = 0.05, 5
 MAX_LOSS_ERROR = 1e-3
 SETTLE_SECONDS = 0.15  # thread pools spin for a while after their last call
+TORCH, FLAX, REMAT, TORCHAX = "eager PyTorch", "exjax with Flax", "exjax with Flax, remat=True", "torchax"
+RESNET_18 = {"layer_type": "basic", "depths": [2] * 4, "hidden_sizes": [64, 128, 256, 512], "num_labels": 1000}
 
 
-def make_batch(ids, mask, width):
-    """The task is to give each sentence a set embedding: the mean of its tokens' hidden states."""
-    return ids, mask, np.random.default_rng(0).standard_normal((len(ids), width), np.float32)
+def make_batch(*inputs, width):
+    """The task is to give each item a set vector: the mean of its tokens' hidden states, or its logits."""
+    return *inputs, np.random.default_rng(0).standard_normal((len(inputs[0]), width), np.float32)
 
 
-def loss_of(model, ids, mask, target):
+def loss_of(model, *batch):
     """For arrays of either library."""
-    output = model(ids, mask)
-    hidden = output if hasattr(output, "shape") else output[0]
-    return ((hidden.mean(1) - target) ** 2).mean()
+    *inputs, target = batch
+    output = model(*inputs)
+    output = output if hasattr(output, "shape") else output[0]
+    return (((output.mean(1) if output.ndim == 3 else output) - target) ** 2).mean()
 
 
 def flax_step(layer):
@@ -60,41 +65,92 @@ def torch_step(module):
     return step
 
 
-def start(engine, batch, pretrained, path):
-    """PyTorch's process goes first, and writes the export that the other reads without torch."""
-    if engine == "exjax with Flax":
+def torchax_step(module):
+    """Its function returns no buffers, so it is spared the running statistics."""
+    import jax
+    import torchax
+
+    weights, forward = torchax.extract_jax(module)
+    params = {name: weights.pop(name) for name, _ in module.named_parameters()}
+
+    def update(params, *batch):
+        def loss(params):
+            return loss_of(lambda *inputs: forward(params | weights, inputs), *batch)
+
+        value, gradients = jax.value_and_grad(loss)(params)
+        return jax.tree.map(lambda p, g: p - LEARNING_RATE * g, params, gradients), value
+
+    update = jax.jit(update, donate_argnums=0)
+
+    def step(*batch):
+        nonlocal params
+        params, loss = update(params, *batch)
+        return float(loss)
+
+    return step
+
+
+def build(name, pretrained):
+    """MiniLM has its dropout off, so that the losses can be compared. ResNet-18's batch norms are in training mode."""
+    import torch
+    import transformers as hf
+
+    if name == "minilm":
+        return models.build(name, pretrained)
+
+    class ResNet(hf.ResNetForImageClassification):
+        def forward(self, images):
+            return super().forward(images).logits
+
+    torch.manual_seed(0)
+    return ResNet(hf.ResNetConfig(**RESNET_18)).train()
+
+
+def batch_of(name, args):
+    random = np.random.default_rng(0)
+    if name == "resnet18":
+        return make_batch(models.noise(3, 224, 224)(random, args.batch), width=RESNET_18["num_labels"])
+    ids = models.tokens(args.tokens)(random, args.batch)
+    return make_batch(ids, np.ones_like(ids), width=models.MINILM["hidden_size"])
+
+
+def start(engine, name, batch, pretrained, path):
+    """PyTorch's process goes first, and writes the export that exjax reads without torch."""
+    if engine in (FLAX, REMAT):
         import exjax
 
-        return flax_step(exjax.to_flax(exjax.load(path)))
+        return flax_step(exjax.to_flax(exjax.load(path), remat=engine == REMAT))
     import torch
 
-    module = models.build("minilm", pretrained)
-    torch.export.save(torch.export.export(module, tuple(map(torch.from_numpy, batch[:2]))), path)
+    module = build(name, pretrained)
+    if engine == TORCHAX:
+        return torchax_step(module)
+    torch.export.save(torch.export.export(module, tuple(map(torch.from_numpy, batch[:-1]))), path)
     return torch_step(module)
 
 
-def work(engine, size, pretrained, path):
-    """For each line that it reads, take some steps and reply with their losses and times."""
+def work(args, engine, name, path):
+    """For each line that it reads, take some steps, and reply with their losses and times and the peak memory."""
     replies, sys.stdout = sys.stdout, sys.stderr
-    batch = make_batch(*models.inputs("minilm", size), 384)
-    step = start(engine, batch, pretrained, path)
+    batch = batch_of(name, args)
+    step = start(engine, name, batch, not args.offline, path)
     for _ in sys.stdin:
         steps = []
-        for _ in range(STEPS_PER_ROUND):
+        for _ in range(args.steps // ROUNDS):
             before = time.perf_counter()
-            steps.append([step(*batch), time.perf_counter() - before])
+            steps.append([step(*batch), time.perf_counter() - before, resource.getrusage(resource.RUSAGE_SELF)[2]])
         print(json.dumps(steps), file=replies, flush=True)
 
 
-def measure(path):
-    """The loss and the time of each step, by engine."""
-    steps = {"eager PyTorch": [], "exjax with Flax": []}
+def measure(name, engines, path):
+    """The loss, the time and the peak memory at each step, by engine."""
+    steps = {engine: [] for engine in engines}
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     workers = {}
-    for _ in range(STEPS // STEPS_PER_ROUND):
+    for _ in range(ROUNDS):
         for engine, taken in steps.items():
             if engine not in workers:
-                command = [sys.executable, "-m", "benchmarks.training", *sys.argv[1:], "--worker", engine, str(path)]
+                command = [sys.executable, "-m", "benchmarks.training", *sys.argv[1:], "--worker", engine, name, path]
                 workers[engine] = subprocess.Popen(command, **pipes)
             time.sleep(SETTLE_SECONDS)
             print(file=workers[engine].stdin, flush=True)
@@ -104,25 +160,41 @@ def measure(path):
     return {engine: np.array(taken).T for engine, taken in steps.items()}
 
 
+def report(results):
+    """Prints a table, and returns whether exjax's losses follow PyTorch's."""
+    print("| Engine | First step, s | Median step, ms | To PyTorch | Peak, MB | First loss | Last loss | Loss error |")
+    print("|---" * 8 + "|")
+    medians = {engine: statistics.median(times[1:]) for engine, (_, times, _) in results.items()}
+    errors = {engine: np.abs(losses - results[TORCH][0]).max() for engine, (losses, _, _) in results.items()}
+    for engine, (losses, times, peaks) in results.items():
+        speed = f"{times[0]:.1f} | {1000 * medians[engine]:.0f} | {medians[engine] / medians[TORCH]:.2f}"
+        megabytes = peaks[-1] / (1e6 if sys.platform == "darwin" else 1e6 / 1024)
+        print(f"| {engine} | {speed} | {megabytes:.0f} | {losses[0]:.5f} | {losses[-1]:.5f} | {errors[engine]:.0e} |")
+    return all(error <= MAX_LOSS_ERROR for engine, error in errors.items() if engine != TORCHAX)
+
+
 def main():
     parser = argparse.ArgumentParser("python -m benchmarks.training", description=__doc__)
+    parser.add_argument("--models", nargs="+", choices=["minilm", "resnet18"], default=["minilm", "resnet18"])
     parser.add_argument("--batch", type=int, default=8)
+    parser.add_argument("--tokens", type=int, default=models.TOKENS)
+    parser.add_argument("--steps", type=int, choices=range(ROUNDS, 101, ROUNDS), default=20, metavar="5, 10, …")
+    parser.add_argument("--remat", action="store_true", help="compare with remat=True, in place of torchax")
     parser.add_argument("--offline", action="store_true", help="use random weights, and download nothing")
-    parser.add_argument("--worker", nargs=2, help=argparse.SUPPRESS)
+    parser.add_argument("--worker", nargs=3, help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.worker:
-        return work(args.worker[0], args.batch, not args.offline, args.worker[1])
-    with tempfile.TemporaryDirectory() as folder:
-        results = measure(Path(folder, "minilm.pt2"))
-    print(f"MiniLM, {args.batch} × {models.TOKENS} tokens, {STEPS} SGD steps\n")
-    print("| Engine | First step, s | Median step, ms | First loss | Last loss |\n|---|---|---|---|---|")
-    for engine, (losses, times) in results.items():
-        median = 1000 * statistics.median(times[1:])
-        print(f"| {engine} | {times[0]:.1f} | {median:.0f} | {losses[0]:.5f} | {losses[-1]:.5f} |")
-    error = np.abs(np.subtract(*(losses for losses, _ in results.values()))).max()
-    print(f"\nThe loss curves differ by at most {error:.1e}.")
-    if not error <= MAX_LOSS_ERROR:
-        sys.exit(f"That is more than {MAX_LOSS_ERROR}, so the times do not count.")
+        return work(args, *args.worker)
+    engines = [TORCH, FLAX, REMAT if args.remat else TORCHAX]
+    if not args.remat and not importlib.util.find_spec("torchax"):
+        print(f"{engines.pop()} is not installed, and is left out.")
+    for name in args.models:
+        with tempfile.TemporaryDirectory() as folder:
+            results = measure(name, engines, Path(folder, "model.pt2"))
+        size = f"{args.tokens} tokens" if name == "minilm" else "3 × 224 × 224"
+        print(f"\n{name}, {args.batch} × {size}, {args.steps} SGD steps\n")
+        if not report(results):
+            sys.exit(f"The losses differ by more than {MAX_LOSS_ERROR}, so the times do not count.")
 
 
 if __name__ == "__main__":

@@ -59,7 +59,7 @@ def test_every_parameter_has_pytorchs_gradient(name, build):
 @pytest.mark.parametrize("build", SIZES)
 def test_twenty_sgd_steps_in_flax_follow_pytorch(build):
     module, inputs = build("minilm")
-    batch = training.make_batch(*(tensor.numpy() for tensor in inputs.values()), module.config.hidden_size)
+    batch = training.make_batch(*(tensor.numpy() for tensor in inputs.values()), width=module.config.hidden_size)
     layer = exjax.to_flax(exjax.from_torch(module, tuple(inputs.values())))
     flax_step, torch_step = training.flax_step(layer), training.torch_step(module)
     ours, theirs = np.array([[flax_step(*batch), torch_step(*batch)] for _ in range(20)]).T

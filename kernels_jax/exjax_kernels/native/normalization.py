@@ -87,21 +87,21 @@ class RowNorm(RowKernel):
         store = self.storing(operands, results[0])
         for row in share(item, self.step, self.rows):
             x = operands[0] + row * self.width
-            mean = _mean(x, self.width) if self.centred else Vector.of(0.0)
-            scale = 1.0 / sqrt(_variance(x, self.width, mean) + self.eps)
+            mean = row_mean(x, self.width) if self.centred else Vector.of(0.0)
+            scale = 1.0 / sqrt(row_variance(x, self.width, mean) + self.eps)
             for at, mask in vectors(self.width):
                 y = (x.load(at, mask) - mean) * scale
                 y = y * operands[1].load(at, mask) if self.has_weight else y
                 store(row, at, mask, y + operands[1 + self.has_weight].load(at, mask) if self.has_bias else y)
 
 
-def _mean(x: Pointer, size: int) -> Vector:
+def row_mean(x: Pointer, size: int) -> Vector:
     origin = x.splat()  # distances from a typical value add up with less rounding
     total = reduce_row(size, lambda at, mask, total: total + (x.load(at, mask, origin) - origin), operator.add, 0.0)
     return fma(total, 1 / size, origin)
 
 
-def _variance(x: Pointer, size: int, mean: Vector) -> Vector:
+def row_variance(x: Pointer, size: int, mean: Vector) -> Vector:
     def add(at: Index, mask: Mask | None, total: Vector) -> Vector:
         distance = x.load(at, mask, mean) - mean
         return fma(distance, distance, total)
@@ -151,8 +151,8 @@ class GroupStatistics(Kernel):
             for target, moment in zip((means, variances), self._merge(operands[0] + first, operands[1] + first, mask)):
                 target.store(at, moment, mask)
         for group in loop(0, self.channels, size):
-            mean = _mean(means + group, size)
-            scale = 1.0 / sqrt(_mean(variances + group, size) + _variance(means + group, size, mean) + self.eps)
+            mean = row_mean(means + group, size)
+            scale = 1.0 / sqrt(row_mean(variances + group, size) + row_variance(means + group, size, mean) + self.eps)
             for at, mask in vectors(size):
                 for result, vector in zip(results, [mean, scale * operands[2].load(group + at, mask)]):
                     result.store(item * self.channels + group + at, vector, mask)

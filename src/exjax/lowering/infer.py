@@ -74,7 +74,8 @@ def _infer(op: str, described: tuple[tuple[str, Any], ...], _text: str) -> Seque
             else item
         )
 
-    node, target = Node("new", op, {name: stand_in(item) for name, item in described}, []), Target(needs=Ability.ALL)
+    node = Node("new", op, {name: stand_in(item) for name, item in described}, [])
+    target = Target(needs=Ability.ALL, without=frozenset(["native"]))
     if op in _RESHAPES and not (input := node.args["self"].tensor).is_static:
         sizes = map_args(lambda value: getattr(value.type, "expr", None), node.args)[_RESHAPES[op]]
         if shape := SymbolicDimManager().resolve_reshape(input.shape, sizes):

@@ -68,6 +68,14 @@ class Target:
         return filter(self._can_use, self.registry.candidates(node.op, key, node, self.platform))
 
     def _can_use(self, kernel: Kernel) -> bool:
+        # A native kernel that has a gradient packs its weights at every call, which pays only in training.
+        if (
+            not self.is_trainable
+            and "native" in kernel.features
+            and kernel.abilities is Ability.ALL
+            and is_ours(kernel)
+        ):
+            return False
         return self.needs in kernel.abilities and self.without.isdisjoint(kernel.features) and kernel.runs_here()
 
     def specializes(self, op: str) -> bool:

@@ -1,0 +1,174 @@
+"""The native layers of a function that may be differentiated. Small ones stay with XLA, which needs no compiling."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from exjax_ir.graph import Node
+from exjax_kernels.context import Context
+from exjax_kernels.native.bindings import channels_last
+from exjax_kernels.native.geometry import Geometry
+from exjax_kernels.native.training.attention import Attention
+from exjax_kernels.native.training.convolution import Convolution
+from exjax_kernels.native.training.images import BatchNorm, MaxPool, Moments
+from exjax_kernels.native.training.product import Linear
+from exjax_kernels.native.training.rows import Embedding, Gelu, LayerNorm
+from exjax_kernels.registry import Declared, Function, kernel
+from exjax_kernels.xla.linalg import matmul
+from exjax_kernels.xla.nn import attention, convolution, dropout, embedding, normalization
+from exjax_kernels.xla.pointwise import activations
+from exjax_kernels.xla.windows import Sizes
+
+# From here on a kernel saves more in some hundred steps than it takes to compile.
+FEWEST_ELEMENTS, FEWEST_PRODUCTS = 2**16, 2**22
+_NHWC = channels_last(4)
+
+
+def training(
+    *ops: str, when: Callable[[Node], Any] = lambda node: True, **options: Any
+) -> Callable[[Function], Function]:
+    def condition(node: Node) -> bool:
+        floats = {value.tensor.dtype for value in node.tensors if value.tensor.is_floating}
+        is_float32 = floats == {np.dtype(np.float32)} and node.tensors[0].tensor.is_floating
+        return is_float32 and bool(when(node))
+
+    needs: dict[str, Any] = {"platforms": ["cpu"], "features": ["native"]}
+    return kernel(*ops, variant="training", condition=condition, **needs, **options)
+
+
+def _reaches(least: int, *sizes: Any) -> bool:
+    """Under `jax.export`, a size may be symbolic."""
+    return all(isinstance(size, int) for size in sizes) and math.prod(sizes) >= least
+
+
+def _rank(node: Node, name: str) -> int | None:
+    return node.args[name].tensor.rank if node.args[name] else None
+
+
+def _in_nhwc(name: str) -> Callable[[Node], Declared]:
+    return lambda node: ({name: _NHWC}, _NHWC)
+
+
+@training("aten.linear.default", when=lambda node: _rank(node, "weight") == 2 and _rank(node, "bias") in (1, None))
+def linear(input: Array, weight: Array, bias: Array | None, ctx: Context) -> Array:
+    if not _reaches(FEWEST_PRODUCTS, *input.shape, len(weight)) or (bias is not None and len(bias) != len(weight)):
+        return matmul.linear(input, weight, bias, ctx)
+    return Linear()(input.reshape(-1, input.shape[-1]), weight, bias).reshape(*input.shape[:-1], -1)
+
+
+@training("aten.addmm.default", when=lambda node: node.args["alpha"] == node.args["beta"] == 1)
+def addmm(self: Array, mat1: Array, mat2: Array, ctx: Context) -> Array:
+    if not _reaches(FEWEST_PRODUCTS, *mat1.shape, mat2.shape[1]) or self.shape != mat2.shape[1:]:
+        return matmul.addmm(self, mat1, mat2, ctx)
+    return Linear(by_input=True)(mat1, mat2, self)
+
+
+def _has_heads(node: Node) -> bool:
+    return {_rank(node, name) for name in ("query", "key", "value")} == {4} and node.args.get("dropout_p", 0) != 1
+
+
+@training("aten.scaled_dot_product_attention.default", "exjax.attention", when=_has_heads)
+def scaled_dot_product_attention(
+    query: Array,
+    key: Array,
+    value: Array,
+    attn_mask: Array | None,
+    scale: float | None,
+    ctx: Context,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    enable_gqa: bool = False,
+    safe: bool = True,
+) -> Array:
+    (batch, heads, queries, width), keys = query.shape, key.shape[2]
+    is_large = _reaches(FEWEST_PRODUCTS, *query.shape, keys) and _reaches(1, *key.shape, *value.shape)
+    if not is_large or any(len(x) != batch or heads % x.shape[1] for x in (key, value)):
+        return attention.attention(query, key, value, ctx, attn_mask, dropout_p, is_causal, scale, enable_gqa, safe)
+    mask = attn_mask if attn_mask is None or attn_mask.dtype != bool else jnp.where(attn_mask, 0, np.float32(-np.inf))
+    if is_causal:
+        mask = jnp.where(jnp.tri(queries, keys, dtype=bool), 0 if mask is None else mask, np.float32(-np.inf))
+    if mask is not None:
+        mask = jnp.broadcast_to(mask, jnp.broadcast_shapes(mask.shape, (1, 1, 1, keys)))
+    kept = dropout.keep_mask((batch, heads, queries, keys), dropout_p, ctx).astype(np.uint8) if dropout_p else None
+    by_position = (
+        jnp.repeat(x.swapaxes(1, 2), heads // x.shape[1], 2) if x.shape[1] < heads else x.swapaxes(1, 2)
+        for x in (query, key, value)
+    )
+    layer = Attention(width**-0.5 if scale is None else float(scale), safe, 1 / (1 - dropout_p))
+    return layer(*by_position, mask, kept).swapaxes(1, 2)
+
+
+@training("aten.layer_norm.default", when=lambda node: _rank(node, "weight") == 1)
+def layer_norm(
+    input: Array, normalized_shape: Sizes, weight: Array, bias: Array | None, eps: float, cudnn_enable: bool
+) -> Array:
+    if not _reaches(FEWEST_ELEMENTS, *input.shape):
+        return normalization.layer_norm(input, normalized_shape, weight, bias, eps)
+    return LayerNorm(float(eps))(input.reshape(-1, len(weight)), weight, bias).reshape(input.shape)
+
+
+@training("aten.gelu.default")
+def gelu(self: Array, approximate: str) -> Array:
+    return Gelu(approximate)(self) if _reaches(FEWEST_ELEMENTS, *self.shape) else activations.gelu(self, approximate)
+
+
+@training("aten.embedding.default", when=lambda node: not node.args["scale_grad_by_freq"])
+def look_up(weight: Array, indices: Array, padding_idx: int, sparse: bool, ctx: Context) -> Array:
+    if not _reaches(16 * FEWEST_ELEMENTS, *weight.shape) or not _reaches(1, *indices.shape):
+        return embedding.embedding(weight, indices, ctx, padding_idx)
+    return Embedding(padding_idx)(weight, indices)
+
+
+def _is_dense(node: Node) -> bool:
+    return _rank(node, "weight") == 4 and node.args["groups"] == 1 and not node.args["transposed"]
+
+
+@training(convolution.CONVOLUTION, when=_is_dense, layout=_in_nhwc("input"))
+def convolve(
+    input: Array, weight: Array, bias: Array | None, stride: Sizes, padding: Sizes, dilation: Sizes, **_: Any
+) -> Array:
+    stride, padding, dilation = (convolution.per_dim(sizes, 2) for sizes in (stride, padding, dilation))
+    layer = Convolution(Geometry(stride, tuple(zip(padding, padding)), dilation))
+    is_large = _reaches(FEWEST_PRODUCTS * math.prod(stride), *input.shape[:3], *weight.shape)
+    return (layer if is_large else layer.plain)(input, weight, bias)
+
+
+def _is_nhwc(node: Node) -> bool:
+    return node.tensors[0].tensor.dim_order == _NHWC
+
+
+def _normalizes_batch(node: Node) -> bool:
+    return _is_nhwc(node) and all(node.args[name] for name in ("training", "weight", "bias"))
+
+
+@training("aten.batch_norm.default", when=_normalizes_batch, layout=_in_nhwc("input"))
+def batch_norm(input: Array, weight: Array, bias: Array, eps: float, **_: Any) -> Array:
+    layer = BatchNorm(float(eps))
+    return (layer if _reaches(FEWEST_ELEMENTS, *input.shape) else layer.plain)(input, weight, bias)
+
+
+@training(
+    "exjax.running_statistics",
+    when=lambda node: _is_nhwc(node) and not node.args["per_instance"],
+    layout=_in_nhwc("input"),
+)
+def running_statistics(input: Array, running_mean: Array, running_var: Array, momentum: float) -> tuple[Array, ...]:
+    if not _reaches(FEWEST_ELEMENTS, *input.shape):
+        return normalization.running_statistics(jnp.moveaxis(input, -1, 1), running_mean, running_var, momentum)
+    (mean, variance), count = Moments()(lax.stop_gradient(input)), math.prod(input.shape[:-1])
+    pairs = (running_mean, mean), (running_var, variance * count / (count - 1))
+    return tuple((1 - momentum) * old + momentum * new for old, new in pairs)
+
+
+def _is_undilated(node: Node) -> bool:
+    return _is_nhwc(node) and set(node.args["dilation"]) == {1} and len(node.inputs) == 1
+
+
+@training("aten.max_pool2d.default", when=_is_undilated, layout=_in_nhwc("self"))
+def max_pool(self: Array, kernel_size: Sizes, stride: Sizes, padding: Sizes, ceil_mode: bool, **_: Any) -> Array:
+    layer = MaxPool(kernel_size, stride, padding, ceil_mode)
+    return (layer if _reaches(FEWEST_ELEMENTS, *self.shape) else layer.plain)(self)

@@ -1,0 +1,1 @@
+"""Native layers that JAX can differentiate, on weights as PyTorch holds them."""

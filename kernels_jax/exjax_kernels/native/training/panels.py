@@ -1,0 +1,51 @@
+"""Operands that change at every step, packed into scratch as they are used: (panels, depth, width)."""
+
+from collections.abc import Callable
+
+from exjax_kernels.native.control import loop
+from exjax_kernels.native.emitter import module
+from exjax_kernels.native.functions import smaller, transpose
+from exjax_kernels.native.language import Index, Int, Pointer
+from exjax_kernels.native.output import Columns, for_panel
+from exjax_kernels.native.sweeps import vectors
+
+
+def pack_lines(
+    packed: Pointer,
+    at: Callable[[Int, Index], Pointer],
+    depth: int,
+    columns: int,
+    width: int,
+    first: Index,
+    stop: Index,
+) -> None:
+    """The panels from `first` to `stop`, where `at(k, column)` is the start of a vector of columns."""
+    lanes = module().cpu.lanes
+    for k in loop(0, depth):
+        for panel in loop(first, stop):
+            _copy_line(packed + ((panel - first) * depth + k) * width, at, k, panel, columns, width, lanes)
+
+
+def _copy_line(
+    line: Pointer, at: Callable[[Int, Index], Pointer], k: Int, panel: Int, columns: int, width: int, lanes: int
+) -> None:
+    def copy(present: Columns) -> None:
+        masks = dict(present)
+        for start in range(0, width, lanes):
+            line[start] = at(k, panel * width + start).load(0, masks[start]) if start in masks else 0.0
+
+    for_panel(panel, width, columns, copy)
+
+
+def pack_columns(
+    packed: Pointer, source: Pointer, stride: int, depth: int, columns: int, width: int, first: Index, stop: Index
+) -> None:
+    """The same, where each column is a run of floats, `stride` from the next. The last fills what is left over."""
+    lanes = module().cpu.lanes
+    for panel in loop(first, stop):
+        for start in loop(0, width, lanes):
+            runs = [source + smaller(panel * width + start + lane, columns - 1) * stride for lane in range(lanes)]
+            target = packed + ((panel - first) * (depth * width) + start)
+            for k, mask in vectors(depth):
+                for step, line in enumerate(transpose([run.load(k, mask) for run in runs])[:depth]):
+                    target[(k + step) * width] = line
