@@ -3,6 +3,7 @@
 import argparse
 import importlib.util
 import json
+import re
 import resource
 import statistics
 import subprocess
@@ -10,6 +11,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 
@@ -65,11 +67,27 @@ def torch_step(module):
     return step
 
 
+def import_torchax():
+    """Its tables list the overloads for named tensors, which torch 2.13 has dropped. Another stands in for each."""
+    import torch
+
+    find = torch._ops.OpOverloadPacket.__getattr__
+
+    def find_any(packet, name):
+        is_dropped = re.search("[Dd]imname|names", name) and name not in packet.overloads()
+        return torch.ops.aten._version.default if is_dropped else find(packet, name)
+
+    with mock.patch.object(torch._ops.OpOverloadPacket, "__getattr__", find_any):
+        torchax = importlib.import_module("torchax")
+        torchax.default_env()
+    return torchax
+
+
 def torchax_step(module):
     """Its function returns no buffers, so it is spared the running statistics."""
     import jax
-    import torchax
 
+    torchax = import_torchax()
     weights, forward = torchax.extract_jax(module)
     params = {name: weights.pop(name) for name, _ in module.named_parameters()}
 

@@ -7,6 +7,7 @@ import json
 import sys
 import traceback
 from pathlib import Path
+from unittest import mock
 
 import jax
 import numpy as np
@@ -15,6 +16,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import exjax
+from exjax_kernels.native.bindings import training
 
 RULES = {
     "*_embeddings.weight": P(None, "model"),
@@ -132,6 +134,17 @@ def check_to_jax_on_explicit_axes():
     assert_close(result, expected[0])
     with jax.set_mesh(mesh):
         assert_close(gradient(params, ids), expected[1])
+
+
+def check_native_layers_give_way_on_several_devices():
+    program, (ids,) = load("tied")
+    apply, params, state = exjax.to_jax(program)
+    split = NamedSharding(jax.make_mesh((4,), ("data",), axis_types=(AxisType.Auto,)), P("data"))
+    gradient = jax.grad(lambda params, ids: apply(params, state, ids)[0].var())
+    with mock.patch.object(training, "FEWEST_PRODUCTS", 1):
+        alone, shared = (jax.jit(gradient, **options) for options in ({}, {"out_shardings": split.update(spec=P())}))
+        assert ["dot_general" in fn.lower(params, ids).as_text() for fn in (alone, shared)] == [False, True]
+        assert_close(shared(params, jax.device_put(ids.astype(np.int32), split)), alone(params, ids))
 
 
 def check_device_picks_a_device():

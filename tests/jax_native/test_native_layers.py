@@ -66,8 +66,8 @@ def test_gradients_and_statistics_are_pytorchs(build):
 
 
 TRANSFORMATIONS = {
-    "grad": lambda f, p: jax.grad(f)(p),
     "jvp": lambda f, p: jax.jvp(f, [p], [p]),
+    "grad": lambda f, p: jax.grad(f)(p),
     "second derivative": lambda f, p: jax.grad(lambda p: jax.grad(f)(p)["out"].sum())(p),
     "vmap of grad": lambda f, p: jax.vmap(jax.grad(f))(jax.tree.map(lambda x: jnp.stack([x, 2 * x]), p)),
     "checkpoint in scan": lambda f, p: jax.grad(
@@ -82,7 +82,9 @@ def pair():
     return lambda params: native(params)[0], lambda params: plain(params)[0], params
 
 
-@pytest.mark.parametrize("name", TRANSFORMATIONS)
+@pytest.mark.parametrize(
+    "name", ["jvp", *(pytest.param(name, marks=pytest.mark.slow) for name in list(TRANSFORMATIONS)[1:])]
+)
 def test_every_transformation_gives_what_xlas_kernels_do(pair, name):
     *functions, params = pair
     results = (jax.jit(TRANSFORMATIONS[name], static_argnums=0)(function, params) for function in functions)

@@ -136,8 +136,8 @@ class Embedding(Layer):
     def backward(self, gradient: Array, weight: Array, indices: Array) -> list[Array | None]:
         size = len(weight)
         rows = table_rows(indices, size, Context())
-        table = launch(Zeros(weight.size, tuple(gradient.shape)), gradient)[0].reshape(weight.shape)
-        return [table.at[jnp.where(rows == self.padding_idx, size, rows)].add(gradient, mode="drop"), None]
+        table = jnp.reshape(launch(Zeros(weight.size, tuple(gradient.shape)), gradient)[0], weight.shape)
+        return [jnp.asarray(table).at[jnp.where(rows == self.padding_idx, size, rows)].add(gradient, mode="drop"), None]
 
 
 @dataclass(frozen=True)

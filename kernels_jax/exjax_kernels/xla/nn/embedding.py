@@ -25,7 +25,7 @@ def _scale_gradient(x: Array, scale: Array) -> Array:
 @_scale_gradient.defjvp
 def _scale_gradient_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
     x, scale = primals
-    return x, jnp.where(scale == 0, 0, tangents[0] * cast(scale, x.dtype))
+    return _scale_gradient(x, scale), jnp.where(scale == 0, 0, tangents[0] * cast(scale, x.dtype))
 
 
 def table_rows(indices: Array, size: int, ctx: Context) -> Array:
