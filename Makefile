@@ -66,7 +66,7 @@ bench: .venv/bench-installed
 bench-overheads: .venv/installed
 	$(BIN)/python -m benchmarks.overheads
 
-bench-training: .venv/installed
+bench-training: .venv/bench-installed
 	$(BIN)/python -m benchmarks.training $(ARGS)
 
 bench-quantization: .venv/installed

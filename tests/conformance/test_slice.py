@@ -31,6 +31,7 @@ TESTED_ELSEWHERE = [
     r"aten\.max_pool2d\.default \(u?int8|quantized_decomposed\.add\.default",  # tests/quantization/test_fusion.py
     r"aten\.scaled_dot_product_attention\.default fallback cudnn",  # tests/passes/test_passes.py, which only lowers it
     r"\S+ native$",  # tests/passes/test_fusion.py, where they follow the layers that they are for
+    r"\S+ (fallback )?training$",  # tests/jax_native/test_native_layers.py
     r"higher_order\.(map_impl|cond|while_loop) ",  # tests/runtime/test_control_flow.py
     r"quantized_decomposed\.embedding_.*",  # tests/quantization/test_reference_ops.py
     r"aten\.\w+_(backward\w*|jvp)\.|aten\.mkldnn_rnn_layer",  # tests/kernels/test_backward.py, which checks that
