@@ -108,10 +108,11 @@ OWN_SCHEMAS = (
     "exjax::deviation(Tensor actual, Tensor expected, int? axis) -> Tensor",
     "exjax::unpack_int4(Tensor packed) -> Tensor",
     "exjax::pack_int4(Tensor self) -> Tensor",
-    "exjax::round_groups(Tensor self, int bits, int group_size) -> Tensor",
+    "exjax::round_groups(Tensor self, int bits, int group_size, int dim=-1) -> Tensor",
     "exjax::narrow_linear(Tensor input, Tensor weight, Tensor? scales, Tensor? zero_points, Tensor? bias, "
     "int? input_bits, int input_group, Tensor? steps) -> Tensor",
     "exjax::narrow_embedding(Tensor weight, Tensor scales, Tensor? zero_points, Tensor indices) -> Tensor",
+    "exjax::narrow_filter(Tensor weight, Tensor scales, Tensor? zero_points, int[] shape, int input_group) -> Tensor",
     "exjax::channel_terms(Tensor weight, Tensor scale, Tensor? bias) -> (Tensor, Tensor, Tensor)",
     "exjax::quantized_linear(Tensor input, Tensor weight, Tensor scales, Tensor sums, Tensor bias, Tensor scale, "
     "Tensor zero_point, Any[]? output) -> Tensor",
@@ -220,12 +221,13 @@ MEMBERS = {
     Trait.UNIQUE: "_unique _unique2 unique_dim unique_consecutive unique_dim_consecutive",
     Trait.QUANTIZED: (
         "exjax::quantized_linear exjax::quantized_convolution exjax::quantized_avg_pool2d "
-        "exjax::quantized_adaptive_avg_pool2d exjax::narrow_linear exjax::narrow_embedding exjax::round_groups"
+        "exjax::quantized_adaptive_avg_pool2d exjax::narrow_linear exjax::narrow_embedding exjax::narrow_filter "
+        "exjax::round_groups"
     ),
     Trait.DECOMPRESS: (
         f"{_QUANTIZED}dequantize_per_tensor {_QUANTIZED}dequantize_per_channel {_QUANTIZED}dequantize_per_token "
         f"{_QUANTIZED}dequantize_per_channel_group torchao::dequantize_affine "
-        "torchao::dequantize_affine_float8_non_decomposed exjax::unpack_int4"
+        "torchao::dequantize_affine_float8_non_decomposed exjax::unpack_int4 exjax::narrow_filter"
     ),
     Trait.CHOOSES_GRID: (
         f"{_QUANTIZED}choose_qparams {_QUANTIZED}choose_qparams_symmetric {_QUANTIZED}choose_qparams_per_token "

@@ -10,6 +10,7 @@ from exjax_kernels.xla.shape.views import permutation
 
 host_registry = Registry()
 host_registry.register("exjax.reorder", host=True)(reorder)
+host_registry.register("aten.reshape.default", host=True)(lambda self, shape: self.reshape(shape))
 host_registry.register("exjax.pack_int4", host=True)(pack_int4)
 host_registry.register("exjax.fold_batch_norm", host=True)(fold_batch_norm)
 host_registry.register(*ops_with(Trait.PERMUTE), host=True)(

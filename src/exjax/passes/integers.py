@@ -1,11 +1,15 @@
 """Reading the many dequantize ops as one thing: integers, with a scale and a zero point for each block of them."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from exjax.passes.patterns import Var, op
+from exjax.passes.rewrite import Rewriter
 from exjax_ir.graph import Node, Value
+from exjax_ir.traits import Trait
+from exjax_ir.types import TensorType
 from exjax_kernels.xla.quantized.affine import quantized
 
 PER_TENSOR, PER_CHANNEL, PER_GROUP, PER_TOKEN = quantized(
@@ -13,6 +17,8 @@ PER_TENSOR, PER_CHANNEL, PER_GROUP, PER_TOKEN = quantized(
 )
 AFFINE = "torchao.dequantize_affine.default"
 DEQUANTIZERS = PER_TENSOR, PER_CHANNEL, PER_GROUP, PER_TOKEN, AFFINE
+UNPACK = op("exjax.unpack_int4", packed=Var("packed"))
+CAST = op(Trait.CAST, self=Var("input"))
 
 
 class Blocks(NamedTuple):
@@ -21,7 +27,15 @@ class Blocks(NamedTuple):
     integers: Value
     scales: Value | float
     zero_points: Value | int | None
-    counts: tuple[object, ...]
+    counts: tuple[Any, ...]
+
+
+class Stored(NamedTuple):
+    """A matrix as the narrow ops take it."""
+
+    weight: Value
+    scales: Value | None = None
+    zero_points: Value | None = None
 
 
 def as_blocks(node: Node) -> Blocks | None:
@@ -59,3 +73,51 @@ def as_blocks(node: Node) -> Blocks | None:
 def declares_four_bits(node: Node) -> bool:
     low, high = node.args["quant_min"], node.args["quant_max"]
     return node.args["input"].tensor.dtype == np.int8 and low is not None and high is not None and -8 <= low <= high < 8
+
+
+def as_stored(b: Rewriter, blocks: Blocks, axis: int = 0) -> Stored | None:
+    """`axis` is that of the matrix's output channels."""
+    integers, packed, (rows, groups) = blocks.integers, UNPACK.match(blocks.integers, b), blocks.counts[:: 1 - 2 * axis]
+    channels = integers.tensor.shape[axis]
+    if integers.tensor.dtype != np.int8 or (rows, groups) not in ((channels, groups), (1, 1)) or (packed and axis):
+        return None
+
+    def table(value: Value | float) -> Value:
+        if not isinstance(value, Value):
+            type = TensorType(np.dtype(np.float32), (channels, groups))
+            return b.add_once("aten.full.default", type, size=type.shape, fill_value=value, dtype=type.dtype)
+        is_narrow = value.tensor.dtype.name in ("int8", "float16", "bfloat16")
+        shaped = reshaped(b, value if is_narrow else cast(b, value, np.float32), blocks.counts)
+        shaped = transposed(b, shaped) if axis else shaped
+        type = shaped.tensor.with_shape((channels, groups))
+        return shaped if rows == channels else b.add_once("aten.expand.default", type, self=shaped, size=type.shape)
+
+    weight = packed["packed"] if packed else transposed(b, integers) if axis else integers
+    zeros = _before_widening(blocks.zero_points)
+    return Stored(weight, table(_before_widening(blocks.scales)), None if is_zero(b, zeros) else table(zeros))
+
+
+def _before_widening(table: Any) -> Any:
+    """A kernel widens what it loads."""
+    found = CAST.match(table)
+    is_widened = found and found["input"].tensor.dtype.itemsize < 4 and table.tensor.dtype == np.float32
+    return found["input"] if found and is_widened else table
+
+
+def is_zero(b: Rewriter, zeros: Any) -> bool:
+    return not zeros or (zeros in b.weights and not np.asarray(b.weights[zeros]).any())
+
+
+# These give one value to all who ask, so that a tied weight stays one, and so does an input that layers share.
+def cast(b: Rewriter, value: Value, dtype: Any) -> Value:
+    type = value.tensor.with_dtype(dtype)
+    return value if type == value.type else b.add_once("aten._to_copy.default", type, self=value, dtype=type.dtype)
+
+
+def reshaped(b: Rewriter, value: Value, shape: tuple[Any, ...]) -> Value:
+    type = value.tensor.with_shape(shape)
+    return value if shape == value.tensor.shape else b.add_once("aten.reshape.default", type, self=value, shape=shape)
+
+
+def transposed(b: Rewriter, matrix: Value) -> Value:
+    return b.add_once("aten.t.default", matrix.tensor.with_shape(matrix.tensor.shape[::-1]), self=matrix)

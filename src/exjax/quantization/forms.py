@@ -98,8 +98,9 @@ class FormWriter(Rewriter):
             input = self.static(input, self.grids[layer.input])
         elif form is Form.DYNAMIC:
             input = self._rounded(input, 8, GROUP_SIZE)
-        elif site.kind is Kind.LINEAR and input.tensor.dtype == np.float32:
-            input = self._rounded(input, 16, GROUP_SIZE if form is Form.INT4 else _LONG_GROUP)
+        elif input.tensor.dtype == np.float32:
+            group_size = GROUP_SIZE if form is Form.INT4 else _LONG_GROUP
+            input = self._rounded(input, 16, group_size, dim=-1 if site.kind is Kind.LINEAR else 1)
         if layer.bias and layer.bias.node and layer.bias in self.floats.origins:
             # It may come from the float weight, which would then stay in the program.
             bias = self._buffer(layer.weight, "bias", self.floats.floats(layer.bias))
@@ -115,8 +116,8 @@ class FormWriter(Rewriter):
             self._made[value, grid] = self._made[result, grid] = result
         return self._made[value, grid]
 
-    def _rounded(self, value: Value, bits: int, group_size: int) -> Value:
-        return self.add_once(ROUND, value.type, self=value, bits=bits, group_size=group_size)
+    def _rounded(self, value: Value, bits: int, group_size: int, dim: int = -1) -> Value:
+        return self.add_once(ROUND, value.type, self=value, bits=bits, group_size=group_size, dim=dim)
 
     def _buffer(self, weight: Value, suffix: str, array: np.ndarray) -> Value:
         name = self.floats.store.name(array, f"{self.floats.origins[weight].name}_{suffix}")

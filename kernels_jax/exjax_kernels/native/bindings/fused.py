@@ -7,6 +7,7 @@ from jax import Array
 
 from exjax_ir.graph import Node, Value, values_in
 from exjax_ir.layout import Layout, Order
+from exjax_ir.traits import Trait
 from exjax_kernels.context import Context
 from exjax_kernels.native.bindings import IMAGE_CHANNELS, can_read_in, channels_last, native
 from exjax_kernels.native.bindings.graphs import (
@@ -19,11 +20,14 @@ from exjax_kernels.native.bindings.graphs import (
     results_of,
     unpadded,
 )
+from exjax_kernels.native.bindings.narrow import PACKED, format_of, layouts_for, pixel_plan
 from exjax_kernels.native.convolution import convolution, convolution_packing
 from exjax_kernels.native.depthwise import depthwise, depthwise_packing
 from exjax_kernels.native.elementwise import elementwise
 from exjax_kernels.native.expansion import Stage, expansion
 from exjax_kernels.native.linear import Layer, linear, linear_packing
+from exjax_kernels.native.narrow.filters import matrix_packing, widen
+from exjax_kernels.native.narrow.linear import Plan, narrow_linear
 from exjax_kernels.native.normalization import group_norm
 from exjax_kernels.native.packing import Panels
 from exjax_kernels.native.transposed import transposed, transposed_packing
@@ -55,7 +59,10 @@ def fused_linear(graph: Any, operands: Sequence[Array], ctx: Context) -> list[Ar
 
 
 class _Convolution:
-    """One in a fused node's graph, with any zeros around its input, and its epilogue up to `output`."""
+    """One in a fused node's graph, with its epilogue up to `output`.
+
+    The graph may also hold zeros around its input, and integers behind its weight.
+    """
 
     def __init__(self, node: Node, output: Value) -> None:
         graph = node.args["graph"]
@@ -74,9 +81,35 @@ class _Convolution:
             as_it_comes = bool(given and not given.tensor.is_permuted and self.shape[1] * groups <= IMAGE_CHANNELS)
             self.run, self.input_order = convolution, () if as_it_comes else self.order
             self.packing = convolution_packing(self.shape, self.geometry, channels_first=as_it_comes)
+        # Alone and of one tap, it is a linear layer, which can multiply the integers as they are.
+        integers, is_alone = args["weight"].node, sum(each.has(Trait.CONVOLUTION) for each in graph.nodes) == 1
+        has_one_tap = set(self.shape[2:]) | set(self.geometry.stride) == {groups} == {1}
+        is_linear = integers and is_alone and has_one_tap and not any(map(any, self.geometry.padding))
+        self.plan = pixel_plan(integers) if is_linear else None
 
-    def stage(self, arrays: Mapping[Value | None, Any]) -> Stage:
-        weight, bias = arrays[self.args["weight"]], arrays[self.args["bias"]]
+    @property
+    def weight_layouts(self) -> dict[Value, Layout]:
+        if not (integers := self.args["weight"].node):
+            return {self.args["weight"]: self.packing}
+        return (
+            layouts_for(integers, self.plan)
+            if self.plan
+            else dict.fromkeys(integers.inputs, matrix_packing(self.packing))
+        )
+
+    def as_linear(self, arrays: Mapping[Value | None, Any], x: Array, plan: Plan) -> Array:
+        weight, *parameters = (arrays[self.args["weight"].node.args[name]] for name in PACKED)
+        extras = [in_order(arrays[extra], self.order) for extra in self.result.extras]
+        layer = Layer(self.shape[0], [weight], [arrays[self.args["bias"]]], self.result.epilogue, extras)
+        return narrow_linear(x, [layer], parameters, plan)[0]
+
+    def stage(self, arrays: Mapping[Value | None, Any], x: Array) -> Stage:
+        if integers := self.args["weight"].node:
+            parts = [arrays[integers.args[name]] for name in PACKED]
+            weight = widen(parts, format_of(integers), self.shape, self.packing, after=x)
+        else:
+            weight = arrays[self.args["weight"]]
+        bias = arrays[self.args["bias"]]
         extras = [in_order(arrays[extra], self.order) for extra in self.result.extras]
         return Stage(weight, bias, self.shape, self.geometry, self.packing, self.result.epilogue, extras)
 
@@ -94,7 +127,7 @@ def _convolution_layout(node: Node) -> Declared:
     convs = _convolutions(node)
     layouts: dict[Value, Layout] = {convs[0].input: convs[0].input_order}
     for conv in convs:
-        layouts |= {conv.args["weight"]: conv.packing, **dict.fromkeys(conv.result.extras, conv.order)}
+        layouts |= conv.weight_layouts | dict.fromkeys(conv.result.extras, conv.order)
     return declare(node, layouts, convs[0].order)
 
 
@@ -102,12 +135,15 @@ def _convolution_layout(node: Node) -> Declared:
 def fused_convolution(graph: Any, operands: Sequence[Array], ctx: Context) -> Array:
     node, arrays = arrays_of(ctx, operands)
     conv, *following = _convolutions(node)
+    x = arrays[conv.input]
+    if conv.plan:
+        return conv.as_linear(arrays, x, conv.plan)
     if following:
-        return expansion(arrays[conv.input], *(each.stage(arrays) for each in (conv, *following)))
+        return expansion(x, *(each.stage(arrays, x) for each in (conv, *following)))
     more = (
         {"output_padding": per_dim(conv.args["output_padding"], len(conv.shape) - 2)} if conv.args["transposed"] else {}
     )
-    return conv.run(arrays[conv.input], *conv.stage(arrays), **more)
+    return conv.run(x, *conv.stage(arrays, x), **more)
 
 
 def _group_norm_layout(node: Node) -> Declared:

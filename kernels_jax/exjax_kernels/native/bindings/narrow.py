@@ -1,5 +1,6 @@
 """Kernels for fused linear layers with narrow weights, and for the look-ups in a table that is tied to one."""
 
+from collections import ChainMap
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,7 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from exjax_ir.graph import Node
+from exjax_ir.graph import Node, Value
+from exjax_ir.layout import Layout
 from exjax_kernels.context import Context
 from exjax_kernels.native.bindings import native
 from exjax_kernels.native.bindings.graphs import Result, arrays_of, declare, results_of
@@ -21,27 +23,41 @@ from exjax_kernels.xla.quantized.narrow import EMBEDDING, dequantized
 
 PACKED = "weight", "scales", "zero_points"
 _PARAMETERS = PACKED[1:]
+_LEAST_CHANNELS = 64
 
 
-def _format(layer: Node) -> Format:
+def format_of(layer: Node) -> Format:
     return Format.of(*(layer.args[name] and layer.args[name].tensor for name in PACKED))
 
 
 def what_is_shared(layer: Node) -> tuple[Any, ...]:
-    return _format(layer), *(layer.args[name] for name in ("input", "input_bits", "input_group", "steps"))
+    return format_of(layer), *(layer.args[name] for name in ("input", "input_bits", "input_group", "steps"))
 
 
 def _plan(results: Sequence[Result]) -> Plan:
     first, columns = results[0].layers[0], [result.layers[0].args["weight"].tensor.shape[0] for result in results]
     depth = first.args["input"].tensor.shape[-1]
-    return plan(_format(first), columns, depth, first.args["input_bits"], first.args["input_group"])
+    return plan(format_of(first), columns, depth, first.args["input_bits"], first.args["input_group"])
+
+
+def pixel_plan(filter: Node) -> Plan | None:
+    """For a filter of one tap, if it is large enough to pay for the rounding of its input."""
+    (columns, depth, *_), group = filter.args["shape"], filter.args["input_group"]
+    return (
+        plan(format_of(filter), [columns], depth, 16, group)
+        if group and min(columns, depth) >= _LEAST_CHANNELS
+        else None
+    )
+
+
+def layouts_for(layer: Node, chosen: Plan) -> dict[Value, Layout]:
+    return {layer.args["weight"]: chosen.weights} | {layer.args[name]: chosen.parameters for name in _PARAMETERS}
 
 
 def _layout(node: Node) -> Declared:
     chosen = _plan(results := results_of(node))
-    roles = {"weight": chosen.weights, **dict.fromkeys(_PARAMETERS, chosen.parameters)}
-    layers = [layer for result in results for layer in result.layers]
-    return declare(node, {layer.args[role]: layout for layer in layers for role, layout in roles.items()}, ())
+    layouts = (layouts_for(layer, chosen) for result in results for layer in result.layers)
+    return declare(node, dict(ChainMap(*layouts)), ())
 
 
 @native("exjax.narrow_layer", layout=_layout)

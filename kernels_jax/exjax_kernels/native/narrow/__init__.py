@@ -1,1 +1,1 @@
-"""Linear layers on floats whose weights are narrower: int8, int4 or bfloat16."""
+"""Layers on floats whose weights are narrower: int8, int4 or bfloat16."""

@@ -40,7 +40,7 @@ class Item:
         self.writers = [Writer(output, rest, result) for output, result in zip(kernel.outputs, results)]
         # For each weight of each output in turn: its words, and then its parameters.
         self.arrays = [
-            [weight.view(np.int32), *(next(rest) for _ in kernel.parameters)]
+            [weight.view(np.int32), *(next(rest) for _ in kernel.format.parameters)]
             for writer in self.writers
             for weight in writer.weights
         ]

@@ -35,6 +35,10 @@ class Format:
         return _BITS[self.dtype.name]
 
     @property
+    def parameters(self) -> list[np.dtype]:
+        return [dtype for dtype in (self.scales, self.zero_points) if dtype is not None]
+
+    @property
     def biases(self) -> np.dtype:
         return self.dtype if self.scales is None else np.dtype(np.float32)
 

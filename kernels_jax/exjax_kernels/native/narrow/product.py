@@ -5,8 +5,6 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import numpy as np
-
 from exjax_kernels.native.kernel import LINE, Kernel, Shape, ceil_div, round_up, typed
 from exjax_kernels.native.language import Int, Pointer
 from exjax_kernels.native.narrow.arithmetic import choose_arithmetic
@@ -22,7 +20,7 @@ LONGEST_SPAN = 64
 
 @dataclass(frozen=True)
 class NarrowProduct(Kernel):
-    """Its operands are the input, each row's step if it `has_steps`, each output's, and each weight's `parameters`.
+    """Its operands are the input, each row's step if it `has_steps`, each output's, and each weight's parameters.
 
     With `input_bits`, each span of the input is rounded to so many.
     """
@@ -73,10 +71,6 @@ class NarrowProduct(Kernel):
         return self.span // self.format.per_word
 
     @property
-    def parameters(self) -> list[np.dtype]:
-        return [dtype for dtype in (self.format.scales, self.format.zero_points) if dtype is not None]
-
-    @property
     def operands(self) -> list[Shape]:
         dtype, shapes = self.format.dtype, [self.input, *[(*self.input[:-1], 1)] * self.has_steps]
         for output, count in zip(self.outputs, self.panels):
@@ -84,7 +78,9 @@ class NarrowProduct(Kernel):
             shapes += [typed(packed, dtype)] * self.meeting
             shapes += [*[typed(output.shape[-1:], self.format.biases)] * sum(output.biased), *output.extras]
         for count in self.panels:
-            shapes += [typed((1, count, self.format.groups, self.width), d) for d in self.parameters] * self.meeting
+            shapes += [
+                typed((1, count, self.format.groups, self.width), d) for d in self.format.parameters
+            ] * self.meeting
         return shapes
 
     @property

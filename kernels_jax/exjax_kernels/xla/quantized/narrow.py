@@ -18,22 +18,24 @@ from exjax_kernels.xla.nn.embedding import table_rows
 from exjax_kernels.xla.quantized.weights import dequantize_rows, unpack
 from exjax_kernels.xla.tables import only_tangent
 
-LINEAR, EMBEDDING, ROUND = "exjax.narrow_linear", "exjax.narrow_embedding", "exjax.round_groups"
+LINEAR, EMBEDDING, FILTER = "exjax.narrow_linear", "exjax.narrow_embedding", "exjax.narrow_filter"
+ROUND = "exjax.round_groups"
 # By bits. Sixteen stop where they are still two signed bytes.
 MOST_STEPS = {8: 127, 16: 127 * 256}
 LEAST_RANGE = 1e-30
 
 
 @kernel(ROUND)
-def round_groups(self: Array, bits: int, group_size: int) -> Array:
-    """Each group of a row, to whole steps of its own. The last may be short. The gradient passes straight through."""
-    *batch, depth = self.shape
-    padded = jnp.pad(lax.stop_gradient(widen(self)), [*[(0, 0)] * len(batch), (0, -depth % group_size)])
+def round_groups(self: Array, bits: int, group_size: int, dim: int = -1) -> Array:
+    """Each group along `dim`, to whole steps of its own. The last may be short. Gradients pass straight through."""
+    rows = jnp.moveaxis(lax.stop_gradient(widen(self)), dim, -1)
+    *batch, depth = rows.shape
+    padded = jnp.pad(rows, [*[(0, 0)] * len(batch), (0, -depth % group_size)])
     groups = padded.reshape(*batch, padded.shape[-1] // group_size, group_size)
     largest = jnp.where(jnp.isnan(groups), np.inf, jnp.abs(groups)).max(-1, keepdims=True)
     most = MOST_STEPS[bits]
     rounded = jnp.round(groups * (most / jnp.maximum(largest, LEAST_RANGE))) * (largest * (1 / most))
-    return cast(rounded.reshape(padded.shape)[..., :depth], self.dtype) + only_tangent(self)
+    return cast(jnp.moveaxis(rounded.reshape(padded.shape)[..., :depth], -1, dim), self.dtype) + only_tangent(self)
 
 
 def dequantized(weight: Array, scales: Array | None, zero_points: Array | None) -> Array:
@@ -66,6 +68,12 @@ def narrow_embedding(weight: Array, scales: Array, zero_points: Array | None, in
     rows = table_rows(indices, len(weight), ctx)
     parts: list[Any] = [None if table is None else take_rows(table, rows) for table in (weight, scales, zero_points)]
     return dequantized(*parts)
+
+
+@kernel(FILTER)
+def narrow_filter(weight: Array, scales: Array, zero_points: Array | None, shape: tuple[int, ...], **_: Any) -> Array:
+    """With an `input_group`, its convolution may round so many channels of a pixel at a time to 16 bits."""
+    return dequantized(weight, scales, zero_points).reshape(shape)
 
 
 @kernel("exjax.pack_int4")

@@ -28,6 +28,7 @@ FUSED_OPS = {
 _MOST_STEPS = 16
 _MOST_JOINED = 8
 _NATIVE_ALONE = op(Trait.ROW_NORM, Trait.POOL)
+_FILTER = op("exjax.narrow_filter").named("filter")
 _PAD = op("aten.constant_pad_nd.default").named("pad")
 _DEQUANTIZE = op(on_bytes.DEQUANTIZE).where(on_bytes.supports)
 
@@ -62,7 +63,7 @@ class Search:
     def groups(self) -> Iterator[Group]:
         for layer in filter(self._is_layer, self.graph.nodes):
             nodes = self._with_epilogue(layer)
-            nodes = [*self._padding(layer), *self._dequantizers(nodes), *nodes]
+            nodes = [*self._padding(layer), *self._filter(layer), *self._dequantizers(nodes), *nodes]
             self.taken.update(nodes)
             yield Group([layer], nodes, [nodes[-1].output])
 
@@ -110,7 +111,13 @@ class Search:
         weight, bias = node.args["weight"], node.args["bias"]
         ranks = (2,) if node.has(Trait.PRODUCT) else (3, 4)
         has_plain_bias = bias is None or (bias.tensor.rank == 1 and bias.tensor.shape[0] == _channels(node))
-        return weight in self.constants and weight.tensor.rank in ranks and has_plain_bias
+        return bool(weight in self.constants or self._filter(node)) and weight.tensor.rank in ranks and has_plain_bias
+
+    def _filter(self, layer: Node) -> list[Node]:
+        """Integers that a convolution widens for itself."""
+        found = _FILTER.match(weight := layer.args.get("weight"))
+        is_own = found and self.users[weight] == [layer] and all(v in self.constants for v in found["filter"].inputs)
+        return [found["filter"]] if found and is_own else []
 
     def _padding(self, layer: Node) -> list[Node]:
         """Zeros around a convolution's input, which it can leave unread."""
@@ -182,11 +189,13 @@ class Search:
         """A layer takes in the group that only it reads. A weight that they share would need two layouts."""
         by_output, absorbed = {group.outputs[0]: group for group in groups}, set()
         for group in groups:
-            head, (layer, *others) = group.nodes[0], group.layers  # the head is the layer, or its padding
+            head = next(node for node in group.nodes if not _FILTER.matches(node))  # the layer, or its padding
+            layer, *others = group.layers
             before = by_output.get(head.tensors[0])
             if not before or others or self.users[before.outputs[0]] != [head] or not _is_planar(layer):
                 continue
-            if follows(layer, before.layers) and all(layer.args["weight"] not in each.inputs for each in before.layers):
+            own = {layer.args["weight"], *(value for node in self._filter(layer) for value in node.inputs)}
+            if follows(layer, before.layers) and all(own.isdisjoint(node.inputs) for node in before.nodes):
                 group.layers, group.nodes = before.layers + group.layers, before.nodes + group.nodes
                 absorbed.add(before)
         return [group for group in groups if group not in absorbed]

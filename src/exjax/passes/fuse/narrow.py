@@ -1,14 +1,29 @@
-"""Make one op of each linear layer or embedding on floats whose weight is narrower: int8, int4 or bfloat16."""
+"""Give the layers on floats whose weights are narrower, int8, int4 or bfloat16, the form that native kernels read."""
 
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
 from exjax.lowering.target import Target
 from exjax.passes.fuse.groups import NARROW_LAYER
-from exjax.passes.integers import AFFINE, DEQUANTIZERS, PER_CHANNEL, PER_TENSOR, Blocks, as_blocks
+from exjax.passes.integers import (
+    AFFINE,
+    CAST,
+    DEQUANTIZERS,
+    PER_CHANNEL,
+    PER_TENSOR,
+    UNPACK,
+    Blocks,
+    Stored,
+    as_blocks,
+    as_stored,
+    cast,
+    is_zero,
+    reshaped,
+    transposed,
+)
 from exjax.passes.layers import MOVE, Layer, as_layer
 from exjax.passes.patterns import Var, op
 from exjax.passes.rewrite import Rewriter, Rules, rewrite
@@ -18,24 +33,15 @@ from exjax_ir.traits import Trait
 from exjax_ir.types import TensorType
 from exjax_kernels.native.narrow.linear import can_round, longest_span
 from exjax_kernels.xla.quantized.affine import quantized
-from exjax_kernels.xla.quantized.narrow import EMBEDDING, LINEAR, ROUND
+from exjax_kernels.xla.quantized.narrow import EMBEDDING, FILTER, LINEAR, ROUND
 
 _BFLOAT16, _FLOAT32 = np.dtype(jnp.bfloat16), np.dtype(np.float32)
 _DEQUANTIZE = op(*DEQUANTIZERS).named("source")
-_UNPACK = op("exjax.unpack_int4", packed=Var("packed"))
-_ROUND = op(ROUND, self=Var("input"), bits=Var("input_bits"), group_size=Var("input_group"))
+_ROUND = op(ROUND, self=Var("input"), bits=Var("input_bits"), group_size=Var("input_group"), dim=-1)
+_ROUNDED_PIXELS = op(ROUND, self=Var("input"), bits=16, group_size=Var("group"), dim=1)
 _RESHAPE = op(Trait.RESHAPE, self=Var("input"))
-_CAST = op(Trait.CAST, self=Var("input"))
 _FROM_BYTES = op(Trait.CAST, self=lambda value: value.tensor.dtype == np.int8).named("source")
 rules, roundings = Rules(), Rules()
-
-
-class Stored(NamedTuple):
-    """A matrix as the narrow ops take it."""
-
-    weight: Value
-    scales: Value | None = None
-    zero_points: Value | None = None
 
 
 def gather_narrow_layers(program: Program, target: Target) -> Program:
@@ -45,24 +51,23 @@ def gather_narrow_layers(program: Program, target: Target) -> Program:
 
 
 @roundings.on(op(ROUND, self=Var("input"), bits=16))
-def _unused_leave(b: Rewriter, node: Node, input: Value) -> Value:
+def _without_rounding(b: Rewriter, node: Node, input: Value) -> Value:
     """Sixteen bits are next to a float's own, and only the native kernels gain by them."""
     return input
 
 
-@rules.on(op(Trait.PRODUCT))
+def _served(b: Rewriter, node: Node) -> Layer | None:
+    layer = as_layer(node) if b.target.specializes(NARROW_LAYER) else None
+    if not layer or not b.is_constant(layer.weight) or b.target.may_be_overridden(node):
+        return None
+    return None if 0 in (*node.output.tensor.shape, *layer.weight.tensor.shape) else layer
+
+
+@rules.on(op(Trait.PRODUCT).where(lambda node: node.output.tensor.dtype.itemsize <= 4))
 def _linear(b: Rewriter, node: Node) -> Value | None:
-    layer, type = as_layer(node), node.output.tensor
-    if (
-        not layer
-        or not b.is_constant(layer.weight)
-        or type.dtype.itemsize > 4
-        or not b.target.specializes(NARROW_LAYER)
-    ):
+    if not (layer := _served(b, node)):
         return None
-    if 0 in (*type.shape, *layer.weight.tensor.shape) or b.target.may_be_overridden(node):
-        return None
-    found = _DEQUANTIZE.match(layer.weight, b) or _FROM_BYTES.match(layer.weight, b)
+    found, type = _DEQUANTIZE.match(layer.weight, b) or _FROM_BYTES.match(layer.weight, b), node.output.tensor
     stored = _integer_matrix(b, found["source"], layer) if found else _half_matrix(b, layer)
     if stored is None:
         return None
@@ -75,67 +80,43 @@ def _half_matrix(b: Rewriter, layer: Layer) -> Stored | None:
     dtype = layer.weight.tensor.dtype
     if dtype != _BFLOAT16 and (dtype, b.target.precision) != (_FLOAT32, "bfloat16"):
         return None
-    return Stored(_cast(b, _transposed(b, layer.weight) if layer.axis else layer.weight, _BFLOAT16))
+    return Stored(cast(b, transposed(b, layer.weight) if layer.axis else layer.weight, _BFLOAT16))
 
 
 def _integer_matrix(b: Rewriter, source: Node, layer: Layer) -> Stored | None:
     blocks = Blocks(source.args["self"], 1.0, None, (1, 1)) if source.has(Trait.CAST) else as_blocks(source)
     if not blocks or _is_for_bytes(b, source, blocks, layer.input):
         return None
-    groups: Any = blocks.counts[1 - layer.axis]
-    return _stored(b, blocks, layer.axis) if longest_span(layer.input.tensor.shape[-1], groups) else None  # type: ignore[arg-type]
+    depth = blocks.integers.tensor.shape[1 - layer.axis]
+    return as_stored(b, blocks, layer.axis) if longest_span(int(depth), blocks.counts[1 - layer.axis]) else None
+
+
+@rules.on(op("aten.convolution.default", weight=op(Trait.RESHAPE, self=_DEQUANTIZE).if_any()))
+def _convolution(b: Rewriter, node: Node, source: Node) -> Value | None:
+    layer, blocks, type = _served(b, node), as_blocks(source), node.args["weight"].tensor
+    if not layer or not blocks or type.dtype != _FLOAT32 or _is_for_bytes(b, source, blocks, layer.input):
+        return None
+    (channels, *rest), (rows, groups, *others) = blocks.integers.tensor.shape, (*blocks.counts, 1)
+    depth = math.prod(map(int, rest))
+    if channels != type.shape[0] or set(others) - {1} or (UNPACK.matches(blocks.integers) and depth // groups % 2):
+        return None
+    matrix = blocks._replace(integers=reshaped(b, blocks.integers, (channels, depth)), counts=(rows, groups))
+    if (stored := as_stored(b, matrix)) is None:
+        return None
+    found = _ROUNDED_PIXELS.match(layer.input, b)
+    input, group = (found["input"], found["group"]) if found else (layer.input, 0)
+    group *= can_round(depth, groups, group)
+    weight = b.add(FILTER, type.with_shape(type.shape), **stored._asdict(), shape=type.shape, input_group=group)
+    return b.add(node.op, node.output.type, **{**node.args, "input": input, "weight": weight})
 
 
 def _is_for_bytes(b: Rewriter, source: Node, blocks: Blocks, input: Value) -> bool:
     """Where both sides are int8 with one scale for a whole sum, `fuse_quantized` makes a faster layer."""
     while move := MOVE.match(input):
         input = move["input"]
-    is_plain = source.op in (PER_TENSOR, PER_CHANNEL) and not _UNPACK.matches(blocks.integers)
+    is_plain = source.op in (PER_TENSOR, PER_CHANNEL) and not UNPACK.matches(blocks.integers)
     has_bytes = input.node is not None and input.node.has(Trait.DECOMPRESS) and input.node.op != AFFINE
-    return is_plain and has_bytes and _is_zero(b, blocks.zero_points)
-
-
-def _stored(b: Rewriter, blocks: Blocks, axis: int = 0) -> Stored | None:
-    """`axis` is that of the output channels."""
-    packed, (rows, groups) = _UNPACK.match(blocks.integers, b), blocks.counts[:: 1 - 2 * axis]
-    channels = blocks.integers.tensor.shape[axis]
-    if (
-        blocks.integers.tensor.dtype != np.int8
-        or (rows, groups) not in ((channels, groups), (1, 1))
-        or (packed and axis)
-    ):
-        return None
-
-    def table(value: Argument, dtype: Any) -> Value:
-        type = TensorType(np.dtype(dtype), (channels, groups))  # type: ignore[arg-type]
-        if not isinstance(value, Value):
-            return b.add("aten.full.default", type, size=type.shape, fill_value=value, dtype=type.dtype)
-        shaped = _reshaped(b, _cast(b, value, dtype), blocks.counts)
-        shaped = _transposed(b, shaped) if axis else shaped
-        return shaped if rows == channels else b.add_once("aten.expand.default", type, self=shaped, size=type.shape)
-
-    scales, zeros = _narrowest(blocks.scales), _narrowest(blocks.zero_points)
-    weight = packed["packed"] if packed else _transposed(b, blocks.integers) if axis else blocks.integers
-    return Stored(
-        weight, table(scales, _held_as(scales)), None if _is_zero(b, zeros) else table(zeros, _held_as(zeros))
-    )
-
-
-def _narrowest(table: Any) -> Any:
-    """The kernel widens what it loads."""
-    found = _CAST.match(table)
-    return (
-        found["input"] if found and found["input"].tensor.dtype.itemsize < 4 <= table.tensor.dtype.itemsize else table
-    )
-
-
-def _held_as(table: Argument) -> np.dtype:
-    is_narrow = isinstance(table, Value) and table.tensor.dtype.name in ("int8", "float16", "bfloat16")
-    return table.tensor.dtype if is_narrow else _FLOAT32  # type: ignore[union-attr]
-
-
-def _is_zero(b: Rewriter, zeros: Any) -> bool:
-    return not zeros or (zeros in b.weights and not np.asarray(b.weights[zeros]).any())
+    return is_plain and has_bytes and is_zero(b, blocks.zero_points)
 
 
 def _input(b: Rewriter, input: Value, scales: Value | None) -> dict[str, Argument]:
@@ -148,7 +129,7 @@ def _input(b: Rewriter, input: Value, scales: Value | None) -> dict[str, Argumen
             args |= found
         elif (steps := _steps(b, input)) or input.tensor.dtype.itemsize < 4:
             args |= {"input_bits": 16, "input_group": longest_span(depth, groups), "steps": steps}
-    return args | {"input": _cast(b, args["input"], _FLOAT32)}
+    return args | {"input": cast(b, args["input"], _FLOAT32)}
 
 
 def _steps(b: Rewriter, input: Value) -> Value | None:
@@ -161,18 +142,18 @@ def _steps(b: Rewriter, input: Value) -> Value | None:
     if not blocks or blocks.integers.tensor.dtype.itemsize != 1 or input.tensor.shape[-1] != depth:
         return None
     scales, zeros = blocks.scales, blocks.zero_points
-    while found := _CAST.match(zeros):
+    while found := CAST.match(zeros):
         zeros = found["input"]
     is_chosen = op(Trait.CHOOSES_GRID).matches(zeros) or zeros is None  # and so whole, and within a byte
     is_by_row = isinstance(scales, Value) and blocks.counts == (*input.tensor.shape[:-1], 1)
-    return _cast(b, scales, _FLOAT32) if is_by_row and is_chosen else None  # type: ignore[arg-type]
+    return cast(b, scales, _FLOAT32) if is_by_row and is_chosen else None  # type: ignore[arg-type]
 
 
 @rules.on(op("aten.embedding.default", weight=_DEQUANTIZE))
 def _dequantized_table(b: Rewriter, node: Node, source: Node) -> Value | None:
     """Only the rows that are asked for are dequantized."""
     blocks = as_blocks(source) if b.is_constant(source.output) else None
-    return _embedding(b, node, blocks and _stored(b, blocks))
+    return _embedding(b, node, blocks and as_stored(b, blocks))
 
 
 @rules.on(op(*quantized("embedding_byte.default,dtype embedding_4bit.default,dtype")))
@@ -186,7 +167,7 @@ def _quantized_table(b: Rewriter, node: Node) -> Value | None:
         return None
     if "4bit" in node.op:
         weight = b.add("exjax.unpack_int4", TensorType(np.dtype(np.int8), (rows, 2 * width)), packed=weight)
-    return _embedding(b, node, _stored(b, Blocks(weight, scales, zeros, (rows, math.prod(scales.tensor.shape[1:])))))
+    return _embedding(b, node, as_stored(b, Blocks(weight, scales, zeros, (rows, math.prod(scales.tensor.shape[1:])))))
 
 
 def _embedding(b: Rewriter, node: Node, stored: Stored | None) -> Value | None:
@@ -195,17 +176,3 @@ def _embedding(b: Rewriter, node: Node, stored: Stored | None) -> Value | None:
         return None
     rows = b.add(EMBEDDING, type.with_dtype(_FLOAT32), **stored._asdict(), indices=node.args["indices"])
     return b.cast(rows, type.dtype)
-
-
-def _cast(b: Rewriter, value: Value, dtype: Any) -> Value:
-    type = value.tensor.with_dtype(dtype)
-    return value if type == value.type else b.add_once("aten._to_copy.default", type, self=value, dtype=type.dtype)
-
-
-def _reshaped(b: Rewriter, value: Value, shape: Any) -> Value:
-    type = value.tensor.with_shape(shape)
-    return value if shape == value.tensor.shape else b.add_once("aten.reshape.default", type, self=value, shape=shape)
-
-
-def _transposed(b: Rewriter, matrix: Value) -> Value:
-    return b.add_once("aten.t.default", matrix.tensor.with_shape(matrix.tensor.shape[::-1]), self=matrix)
