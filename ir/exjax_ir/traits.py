@@ -107,7 +107,6 @@ OWN_SCHEMAS = (
     "exjax::extent(Tensor self) -> Tensor",
     "exjax::deviation(Tensor actual, Tensor expected, int? axis) -> Tensor",
     "exjax::unpack_int4(Tensor packed) -> Tensor",
-    "exjax::pack_int4(Tensor self) -> Tensor",
     "exjax::round_groups(Tensor self, int bits, int group_size, int dim=-1) -> Tensor",
     "exjax::narrow_linear(Tensor input, Tensor weight, Tensor? scales, Tensor? zero_points, Tensor? bias, "
     "int? input_bits, int input_group, Tensor? steps) -> Tensor",

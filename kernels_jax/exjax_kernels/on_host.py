@@ -4,14 +4,12 @@ from exjax_ir.op_def import ops_with
 from exjax_ir.traits import Trait
 from exjax_kernels.registry import Registry
 from exjax_kernels.xla.nn.convolution import fold_batch_norm
-from exjax_kernels.xla.quantized.narrow import pack_int4
 from exjax_kernels.xla.shape.dim_orders import reorder
 from exjax_kernels.xla.shape.views import permutation
 
 host_registry = Registry()
 host_registry.register("exjax.reorder", host=True)(reorder)
 host_registry.register("aten.reshape.default", host=True)(lambda self, shape: self.reshape(shape))
-host_registry.register("exjax.pack_int4", host=True)(pack_int4)
 host_registry.register("exjax.fold_batch_norm", host=True)(fold_batch_norm)
 host_registry.register(*ops_with(Trait.PERMUTE), host=True)(
     lambda self, ctx, **_: self.transpose(permutation(ctx.node))

@@ -1,5 +1,6 @@
 """Linear layers with int8, int4 and bfloat16 weights."""
 
+import math
 import weakref
 
 import jax
@@ -9,8 +10,10 @@ import pytest
 
 from exjax_kernels.native.linear import Layer
 from exjax_kernels.native.memory import aligned_zeros
+from exjax_kernels.native.narrow.filters import matrix_packing, widen
 from exjax_kernels.native.narrow.linear import narrow_linear, plan
 from exjax_kernels.native.narrow.packing import Format
+from exjax_kernels.native.packing import Panels
 from exjax_kernels.xla.quantized.narrow import dequantized, round_groups
 from tests.native import references
 from tests.native.examples import examples
@@ -134,3 +137,17 @@ def test_packed_weights_share_a_block_only_while_they_live():
     block = weakref.ref(large[-1].base)
     del large
     assert block() is None
+
+
+@examples(5)
+def test_a_filter_is_widened_into_its_packing(draw):
+    groups, window, is_int4 = draw.one_of(1, 1, 3), draw.sizes(draw.integer(1, 2), 3, 1), draw.flag()
+    scales = draw.one_of(1, 2)
+    shape = groups * draw.size(5 * draw.lanes, 1), draw.size(9, 1) * scales * (1 + is_int4), *window
+    format = Format(np.dtype(np.uint8 if is_int4 else np.int8), BFLOAT16, draw.one_of(None, np.dtype(np.int8)), scales)
+    arrays = random_weight(draw.rng, format, shape[0], math.prod(shape[1:]))
+    packing = Panels(draw.one_of(2 * draw.lanes, shape[0] // groups), groups, channels_first=draw.flag())
+    with draw.running():
+        parts = [None if array is None else matrix_packing(packing).pack(array) for array in arrays]
+        result = widen(parts, format, shape, packing, after=np.zeros(1, np.float32))
+    np.testing.assert_array_equal(result, packing.pack(np.asarray(as_floats(*arrays)).reshape(shape)))

@@ -106,6 +106,17 @@ def test_a_scheme_runs_in_merged_products_and_means_the_same_without_them(scheme
     assert error(run(ids), exjax.compile(small, native=False)(ids)) < (2e-3 if scheme == "int8-dynamic" else 1e-4)
 
 
+@pytest.mark.parametrize("scheme", ["int8-weights", "int4-weights"])
+def test_convolutions_run_natively_on_their_integers(scheme):
+    sizes = [(3, 32, 3, 1), (32, 64, 3, 1), (64, 64, 1, 1), (64, 96, 1, 1), (96, 96, 3, 96), (96, 32, 1, 1)]
+    layers = [(nn.Conv2d(a, b, k, padding=k // 2, groups=g), nn.ReLU()) for a, b, k, g in sizes]
+    x = torch.randn(2, 3, 6, 7)
+    small = exjax.quantize(exjax.from_torch(nn.Sequential(*sum(layers, ())), (x,)), None, scheme, report=None)
+    run = exjax.compile(small)
+    assert ops_of(run.program).count("exjax.convolution") == 4 and size(run.program) < 1.1 * size(small)
+    assert error(run(x), exjax.compile(small, native=False)(x)) < 1e-4
+
+
 def test_int4_leaves_8_bits_to_a_vocabulary_and_to_small_siblings():
     reports = []
     exjax.quantize(exjax.from_torch(Block(8192), (torch.arange(3),)), None, "int4-weights", report=reports.append)

@@ -14,8 +14,8 @@ CONFIGS = {
     "int8": (ao.Int8WeightOnlyConfig(), 1.2),
     "int8 in groups": (ao.Int8WeightOnlyConfig(granularity=ao.PerGroup(32)), 1.3),
     "int8 dynamic": (ao.Int8DynamicActivationInt8WeightConfig(), 1.2),
-    "int4": (ao.IntxWeightOnlyConfig(weight_dtype=torch.int4, granularity=ao.PerGroup(32)), 1.3),
-    "8da4w": (ao.Int8DynamicActivationIntxWeightConfig(torch.int4, ao.PerGroup(32)), 1.3),
+    "int4": (ao.IntxWeightOnlyConfig(weight_dtype=torch.int4, granularity=ao.PerGroup(32)), 0.75),
+    "8da4w": (ao.Int8DynamicActivationIntxWeightConfig(torch.int4, ao.PerGroup(32)), 0.75),
     "int4 packed for this processor": (opaque.PrototypeInt4WeightOnlyConfig(group_size=32), 0.85),
     "float8": (ao.Float8WeightOnlyConfig(), 1.2),
 }

@@ -3,6 +3,7 @@
 import numpy as np
 
 from exjax._support.mapped import MappedFile
+from exjax.frontends.common.nibbles import with_nibbles
 from exjax.frontends.pt2.archive import HOW_TO_EXPORT, read_pt2
 from exjax_ir.errors import FormatError, InputError
 from exjax_ir.program import Program
@@ -18,13 +19,13 @@ def read_program(file: MappedFile, method: str | None, external: dict[str, np.nd
 
         content = np.frombuffer(file, np.uint8)
         if is_pte(file[:8]):
-            return read_pte(Container(content, external), method)
+            return with_nibbles(read_pte(Container(content, external), method))
         if file[8:9] != b"{" or not (saved := read_exjax(content)):
             raise FormatError(_describe_other(file[:64]))
         program = saved
     if external is not None:
         raise InputError("this is not a .pte file, so it holds its weights; omit data=")
-    return program if method is None else program.method(method)
+    return with_nibbles(program if method is None else program.method(method))
 
 
 def _describe_other(head: bytes) -> str:

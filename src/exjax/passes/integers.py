@@ -70,11 +70,6 @@ def as_blocks(node: Node) -> Blocks | None:
     return Blocks(args["input"], scales, zero_points, counts)
 
 
-def declares_four_bits(node: Node) -> bool:
-    low, high = node.args["quant_min"], node.args["quant_max"]
-    return node.args["input"].tensor.dtype == np.int8 and low is not None and high is not None and -8 <= low <= high < 8
-
-
 def as_stored(b: Rewriter, blocks: Blocks, axis: int = 0) -> Stored | None:
     """`axis` is that of the matrix's output channels."""
     integers, packed, (rows, groups) = blocks.integers, UNPACK.match(blocks.integers, b), blocks.counts[:: 1 - 2 * axis]

@@ -11,7 +11,6 @@ from exjax.passes.canonicalize.dead_code import remove_dead_code
 from exjax.passes.canonicalize.decompose import decompose
 from exjax.passes.canonicalize.delegates import inline_delegates
 from exjax.passes.canonicalize.items import keep_items_on_device
-from exjax.passes.canonicalize.nibbles import pack_nibbles
 from exjax.passes.canonicalize.positions import keep_positions_on_device
 from exjax.passes.checkpoints import gather_checkpoints
 from exjax.passes.constants import fold_constants
@@ -54,7 +53,6 @@ CANONICAL: tuple[Pass, ...] = (
 PIPELINE: tuple[Pass, ...] = (
     *CANONICAL,
     mix_precision,
-    pack_nibbles,
     gather_narrow_layers,
     fuse_quantized,
     fold_batch_norm,

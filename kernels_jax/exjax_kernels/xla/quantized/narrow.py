@@ -74,10 +74,3 @@ def narrow_embedding(weight: Array, scales: Array, zero_points: Array | None, in
 def narrow_filter(weight: Array, scales: Array, zero_points: Array | None, shape: tuple[int, ...], **_: Any) -> Array:
     """With an `input_group`, its convolution may round so many channels of a pixel at a time to 16 bits."""
     return dequantized(weight, scales, zero_points).reshape(shape)
-
-
-@kernel("exjax.pack_int4")
-def pack_int4(self: Any) -> Any:
-    """What `exjax.unpack_int4` undoes. It takes NumPy's arrays too."""
-    steps = (self + np.int8(8)).astype(np.uint8)
-    return steps[..., 0::2] << 4 | steps[..., 1::2]

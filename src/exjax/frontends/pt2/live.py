@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from exjax._support.weights import owned
+from exjax.frontends.common.nibbles import with_nibbles
 from exjax.frontends.pt2.importer import import_program
 from exjax.frontends.pt2.serde import Json
 from exjax.frontends.pt2.subclasses import open_int4_products, with_plain_tensors
@@ -48,7 +49,7 @@ def from_torch(
         if key not in arrays:
             arrays[key] = to_numpy(tensors[name])
     program = import_program(_serialize(model), {name: arrays[key] for name, key in keys.items()})
-    program = open_int4_products(program, tensors)
+    program = with_nibbles(open_int4_products(program, tensors))
     return replace(program, weights={name: owned(weight) for name, weight in program.weights.items()})
 
 
