@@ -36,7 +36,8 @@ def what_is_shared(layer: Node) -> tuple[Any, ...]:
 
 def _plan(results: Sequence[Result]) -> Plan:
     first, columns = results[0].layers[0], [result.layers[0].args["weight"].tensor.shape[0] for result in results]
-    depth = first.args["input"].tensor.shape[-1]
+    weight = first.args["weight"].tensor
+    depth = weight.shape[1] * weight.dtype.itemsize * 8 // format_of(first).bits
     return plan(format_of(first), columns, depth, first.args["input_bits"], first.args["input_group"])
 
 

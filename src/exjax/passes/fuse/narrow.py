@@ -72,7 +72,7 @@ def _linear(b: Rewriter, node: Node) -> Value | None:
     if stored is None:
         return None
     bias = layer.bias and b.cast(layer.bias, _FLOAT32 if stored.scales else _BFLOAT16)
-    args = _input(b, layer.input, stored.scales)
+    args = _input(b, layer, stored.scales)
     return b.cast(b.add(LINEAR, type.with_dtype(_FLOAT32), **args, **stored._asdict(), bias=bias), type.dtype)
 
 
@@ -119,11 +119,12 @@ def _is_for_bytes(b: Rewriter, source: Node, blocks: Blocks, input: Value) -> bo
     return is_plain and has_bytes and is_zero(b, blocks.zero_points)
 
 
-def _input(b: Rewriter, input: Value, scales: Value | None) -> dict[str, Argument]:
+def _input(b: Rewriter, layer: Layer, scales: Value | None) -> dict[str, Argument]:
     """A layer multiplies in integers if its input has been rounded, or has a half type's few bits anyway."""
+    input = layer.input
     args: dict[str, Any] = {"input": input, "input_bits": None, "input_group": 0, "steps": None}
     if scales:
-        depth: Any = input.tensor.shape[-1]
+        depth: Any = layer.weight.tensor.shape[1 - layer.axis]
         groups: Any = scales.tensor.shape[1]
         if (found := _ROUND.match(input, b)) and can_round(depth, groups, found["input_group"]):
             args |= found
