@@ -89,6 +89,10 @@ ops-list: .venv/installed
 schemas: .venv/installed
 	$(BIN)/python scripts/write_schemas.py
 
+.PHONY: sharing
+sharing: .venv/installed
+	$(BIN)/python scripts/write_sharing.py $(ARGS)
+
 .venv-demo/installed: pyproject.toml
 	$(PYTHON) -m venv .venv-demo
 	.venv-demo/bin/pip install -q -e .

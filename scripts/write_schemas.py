@@ -22,6 +22,7 @@ TABLE = Path(__file__).parent.parent / "ir/exjax_ir/schemas.txt"
 def lines():
     for module in REGISTERING_MODULES:
         importlib.import_module(module)
+    decomposed = set(torch.export.default_decompositions())
     # `sym_size` and a few more ops that exports hold are known to TorchScript, not to the dispatcher.
     for qualified in {*torch._C._dispatch_get_all_op_names(), "aten::sym_size.int", "aten::sym_numel"}:
         namespace, _, rest = qualified.partition("::")
@@ -29,7 +30,8 @@ def lines():
         is_known = name in LLAMA if namespace == "llama" else namespace in NAMESPACES
         if is_known and not name.startswith(("_test", "_nested")):
             op = getattr(getattr(getattr(torch.ops, namespace), name), overload or "default")
-            tags = " ".join(sorted({TAGS[tag.name] for tag in op.tags if tag.name in TAGS}))
+            names = {TAGS[tag.name] for tag in op.tags if tag.name in TAGS}
+            tags = " ".join(sorted(names | ({"decomposes"} if op in decomposed else set())))
             yield f"{op._schema}  # {tags}" if tags else str(op._schema)
 
 

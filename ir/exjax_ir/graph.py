@@ -17,6 +17,10 @@ from exjax_ir.types import TensorType, Type
 
 DELEGATE = "higher_order.executorch_call_delegate"
 CHECKPOINT = "exjax.checkpoint"
+# A custom op's node lists under one of these the arguments whose new values it gives, after the op's own results.
+WRITES, MAY_WRITE = "_writes", "_may_write"
+# Ops that are tagged as random draw nothing when one of these arguments is false or zero.
+RANDOM_SWITCHES = ("train", "training", "dropout", "dropout_p")
 
 Constant: TypeAlias = bool | int | float | complex | str | np.dtype | Expr | None
 Argument: TypeAlias = "Value | Graph | Constant | tuple[Argument, ...]"
@@ -84,6 +88,11 @@ class Node:
     def has(self, *traits: Trait) -> bool:
         """Whether the op has any of them."""
         return self.definition.has(*traits)
+
+    @property
+    def draws(self) -> bool:
+        """Whether it draws random numbers."""
+        return self.has(Trait.RANDOM) and all(self.args.get(name, True) not in (False, 0) for name in RANDOM_SWITCHES)
 
     @property
     def output(self) -> Value:

@@ -71,12 +71,16 @@ class GraphSignature:
 
 @dataclass(frozen=True)
 class Tree:
-    """How values nest. `kind` is leaf, tuple, list, dict, namedtuple, or record for a class that is unknown here."""
+    """How values nest. `kind` is leaf, tuple, list, dict, namedtuple, or record for a class that is unknown here.
+
+    `unset` has the fields of a record that were `None` in the export.
+    """
 
     kind: str = "leaf"
     children: tuple[Tree, ...] = ()
     keys: tuple[str | int, ...] = ()
     type_name: str = ""
+    unset: tuple[str, ...] = ()
 
     @property
     def leaf_count(self) -> int:

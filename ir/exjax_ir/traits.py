@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 class Trait(enum.Enum):
     POINTWISE = "computes each element from the elements at its own place"
-    VIEW = "returns memory of its first operand, or may"
+    VIEW = "returns memory of its first operand, or may, by its schema"
     PRODUCT = "multiplies matrices"
     CONVOLUTION = "slides a filter over its input"
     RANDOM = "draws random numbers, unless an argument switches that off"
@@ -18,6 +18,7 @@ class Trait(enum.Enum):
     MUTATING = "writes to an operand"
 
     FUSED = "gives what its `graph` does on its `operands`"
+    TRANSFORMS = "runs its graph under one of JAX's transformations"
     ALONG_DIM = "knows an axis only through its argument `dim`"
     RESHAPE = "gives the elements of `self` another shape, in their order"
     PERMUTE = "puts the dims of `self` in another order"
@@ -60,7 +61,6 @@ class Trait(enum.Enum):
     NEEDS_RANGE = "may leave the range of a half type, or sums many terms"
     READS_BITS = "means something else in another floating type"
 
-    MAY_COPY = "returns a view or a copy, as its operand's strides allow"
     KEEPS_ORDER = "as a view, shows every element in its order"
     REPEATS = "as a view, may show an element several times"
     CHANGES_SIGN = "as a view, negates or conjugates"
@@ -99,6 +99,11 @@ OWN_SCHEMAS = (
     "exjax::checkpoint(Graph graph, Any[] operands) -> Any[]",
     "exjax::reorder(Tensor self) -> Tensor",
     "exjax::positions(Tensor self) -> Tensor",
+    "exjax::vmap(Graph graph, Tensor[] batched, Any[] operands, int[] in_dims, int[] out_dims, SymInt size, "
+    "bool same_draws) -> Tensor[]",
+    "exjax::jvp(Graph graph, Tensor[] primals, Tensor[] tangents, Any[] operands) -> Tensor",
+    "exjax::custom_backward(Graph? backward, Tensor[] outputs, Tensor[] inputs, Any[] operands, str name) -> Tensor[]",
+    "exjax::if_sizes(Tensor self, Any[] cases, Tensor then, Tensor otherwise) -> Tensor",
     "exjax::write_detached(Tensor self, Tensor value) -> Tensor",
     "exjax::running_statistics(Tensor input, Tensor running_mean, Tensor running_var, float momentum, "
     "bool per_instance=False) -> (Tensor, Tensor)",
@@ -129,8 +134,6 @@ OPERATORS = (
 )
 
 _DROPOUTS = "dropout feature_dropout alpha_dropout feature_alpha_dropout"
-_MAY_COPY = f"reshape reshape_as flatten ravel contiguous to type_as sum_to_size {_DROPOUTS}"
-_AT_LEAST = "atleast_1d atleast_2d atleast_3d"
 _TRANSPOSED = "conv_transpose1d conv_transpose2d conv_transpose3d"
 _CONVOLUTIONS = f"convolution _convolution conv1d conv2d conv3d {_TRANSPOSED}"
 _PRODUCTS = "linear matmul mm bmm addmm scaled_dot_product_attention"
@@ -144,7 +147,6 @@ MEMBERS = {
         "detach _to_copy to.dtype hardswish hardsigmoid hardtanh relu6 leaky_relu gelu silu mish elu exjax::reorder "
         f"{_QUANTIZED}add.default {_QUANTIZED}quantize_per_tensor.default {_QUANTIZED}dequantize_per_tensor.default"
     ),
-    Trait.VIEW: f"{_AT_LEAST} unsafe_split unsafe_chunk unsafe_split_with_sizes broadcast_tensors meshgrid {_MAY_COPY}",
     Trait.PRODUCT: f"{_PRODUCTS} exjax::quantized_linear exjax::narrow_linear",
     Trait.CONVOLUTION: f"{_CONVOLUTIONS} exjax::quantized_convolution",
     Trait.HOST: (
@@ -155,6 +157,7 @@ MEMBERS = {
     Trait.FUSED: (
         "exjax::linear exjax::convolution exjax::byte_layer exjax::narrow_layer exjax::group_norm exjax::pointwise"
     ),
+    Trait.TRANSFORMS: "exjax::vmap exjax::jvp exjax::custom_backward",
     Trait.ALONG_DIM: "cat.default slice.Tensor chunk split.Tensor split_with_sizes mean.dim sum.dim_IntList amax",
     Trait.RESHAPE: (
         "view.default view_copy.default _unsafe_view reshape flatten.using_ints unflatten.int "
@@ -247,10 +250,10 @@ MEMBERS = {
         "cosh tan acos asin erfinv lgamma digamma softplus sum mean"
     ),
     Trait.READS_BITS: "view.dtype view_copy.dtype nextafter",
-    Trait.MAY_COPY: _MAY_COPY,
     Trait.KEEPS_ORDER: (
         "view.default view_as squeeze unsqueeze unflatten alias detach lift_fresh positive resolve_conj resolve_neg "
-        f"{_AT_LEAST} {_MAY_COPY}"
+        "atleast_1d atleast_2d atleast_3d reshape reshape_as flatten ravel contiguous to type_as sum_to_size "
+        f"_unsafe_view {_DROPOUTS}"
     ),
     Trait.REPEATS: "expand expand_as broadcast_to broadcast_tensors meshgrid unfold as_strided",
     Trait.CHANGES_SIGN: "_neg_view conj _conj mH matrix_H adjoint",

@@ -78,6 +78,8 @@ class Kernel:
     arrays and runs between delegates, so its result's size may depend on them; the arguments that it only `moves` may
     be JAX's tracers too. A kernel serves only where the machine has all its `features`, and the caller needs no more
     than its `abilities`.
+
+    The kernel of a custom op that `writes` to arguments returns their new values, after the op's own results.
     """
 
     name: str
@@ -91,12 +93,15 @@ class Kernel:
     features: tuple[str, ...] = ()
     abilities: Ability = Ability.ALL
     moves: tuple[str, ...] = ()
+    writes: Sequence[str] | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "name", str(self.name))
         object.__setattr__(self, "key", KernelKey(self.key))
         object.__setattr__(self, "platforms", tuple(self.platforms))
         object.__setattr__(self, "features", tuple(self.features))
+        if self.writes is not None:
+            object.__setattr__(self, "writes", (self.writes,) if isinstance(self.writes, str) else tuple(self.writes))
         if unknown := set(self.features) - FEATURES.keys():
             raise RegistryError(f"{self.name} needs {unknown.pop()!r}, but the features are {', '.join(FEATURES)}")
 

@@ -5,7 +5,6 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-import exjax
 from tests.support import Fn, assert_matches_torch, assert_same
 
 VIEWS = {
@@ -84,9 +83,3 @@ def test_a_written_parameter_is_state():
             return super().forward(x)
 
     assert list(assert_matches_torch(Decaying(2, 2), torch.ones(2), calls=2).state) == ["weight"]
-
-
-def test_written_buffers_that_overlap_are_refused():
-    whole = torch.zeros(4)
-    with pytest.raises(exjax.UnsupportedError, match="shares memory"):
-        exjax.from_torch(Fn(lambda a, b: a.add_(1).sum() + b.sum(), a=whole, b=whole[1:]), ())

@@ -1,5 +1,6 @@
 import collections
 import dataclasses
+import types
 
 import jax
 import numpy as np
@@ -98,3 +99,28 @@ def test_a_program_from_a_module_owns_its_weights():
 def test_misuse_of_the_api_is_explained(call, message):
     with pytest.raises(exjax.ExjaxError, match=message):
         call()
+
+
+@pytest.mark.parametrize("kind", [Output, types.SimpleNamespace, dict])
+def test_a_field_that_was_none_in_the_export_cannot_be_given(kind, tmp_path):
+    model = Fn(lambda given: given.logits if given.loss is None else given.loss)
+    exjax.save(exjax.load(save(model, (Output(X, X + 1),), tmp_path / "m.pt2")), tmp_path / "m.exjax")
+    run = exjax.compile(exjax.load(tmp_path / "m.exjax"))
+    assert_same(run(kind(logits=X, hidden=X, loss=None)), X)
+    with pytest.raises(exjax.InputError, match=r"fixed `args_0.loss` at None"):
+        run(kind(logits=X, hidden=X, loss=X))
+
+
+def test_a_class_that_torch_can_flatten_is_taken():
+    class Box:
+        def __init__(self, items):
+            self._items = items
+
+    pytree.register_pytree_node(
+        Box,
+        lambda box: (box._items, None),
+        lambda items, _: Box(items),
+        flatten_with_keys_fn=lambda box: ([(pytree.SequenceKey(i), x) for i, x in enumerate(box._items)], None),
+    )
+    run = exjax.compile(exjax.from_torch(lambda box: box._items[0] - box._items[1], (Box([X, X + 1]),)))
+    assert_same(run(Box([X * 3, X])), X * 2)

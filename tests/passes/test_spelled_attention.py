@@ -48,3 +48,11 @@ def test_a_hidden_row_is_nan_on_either_kernel():
 )
 def test_what_only_resembles_it_stays(fn):
     assert "exjax.attention" not in ops_of(assert_matches_torch(fn, Q, K, V, BIAS, atol=1e-5, rtol=1e-5).program)
+
+
+def test_one_head_of_queries_is_broadcast_over_repeated_keys():
+    def model(query):
+        keys = query[:, :, None].expand(1, 1, 3, 4, 4).reshape(1, 3, 4, 4)
+        return torch.nn.functional.scaled_dot_product_attention(query, keys, keys)
+
+    assert_matches_torch(model, torch.linspace(-1, 1, 16).view(1, 1, 4, 4))

@@ -11,7 +11,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from exjax.frontends.pt2.live import export, from_torch
+from exjax.diagnostics.gradients import gradient_pairs
+from exjax.frontends.pt2.live import from_torch
+from exjax.frontends.pt2.tracing import as_module, export
 from exjax.lowering.evaluator import Evaluator
 from exjax.lowering.target import Target
 from exjax.runtime.calling import randomness
@@ -51,7 +53,7 @@ class Difference:
 
 @dataclass(frozen=True, repr=False)
 class Report:
-    """`nodes` has each node in its order, run without the passes, and then the outputs of `exjax.compile`."""
+    """`nodes` has each node in its order, run without the passes, then the outputs of `compile`, and any gradients."""
 
     nodes: tuple[Difference, ...]
 
@@ -68,7 +70,9 @@ class Report:
         if self.first:
             return f"PyTorch and exjax first differ in {self.first}"
         largest = max((node.error for node in self.nodes), default=0)
-        return f"PyTorch and exjax agree in all {len(self.nodes)} nodes and outputs; the largest error is {largest:.1e}"
+        has_gradients = any(node.op == "exjax.to_jax" for node in self.nodes)
+        checked = "nodes, outputs and gradients" if has_gradients else "nodes and outputs"
+        return f"PyTorch and exjax agree in all {len(self.nodes)} {checked}; the largest error is {largest:.1e}"
 
     def plot(self) -> Any:
         """A matplotlib figure of the error by layer."""
@@ -101,8 +105,12 @@ def compare(
     *,
     tolerance: float | None = None,
     registry: Registry | None = None,
+    gradients: bool = False,
 ) -> Report:
-    """Neither the model's buffers nor `args` are changed. Random ops take PyTorch's draws, so the rest compares."""
+    """Neither the model's buffers nor `args` are changed. Random ops take PyTorch's draws, so the rest compares.
+
+    With `gradients`, those of `to_jax` are compared too, for each trainable parameter and each floating input.
+    """
     args, kwargs = (args,) if is_torch(args) else tuple(args), dict(kwargs or {})
     exported = model if is_torch(model, "export.ExportedProgram") else export(model, args, kwargs)
     program, target = from_torch(exported), Target.of(registry, jax.default_backend())
@@ -140,7 +148,21 @@ def compare(
         nodes += [
             _difference(f"output {i}", "exjax.compile", "", [ours], [theirs], tolerance) for i, (ours, theirs) in pairs
         ]
+    if gradients:
+        # Only the module itself has the backwards of its custom functions.
+        module = model.module() if model is exported else as_module(model)
+        trainable = program if model is exported else from_torch(module, args, kwargs)
+        nodes += _gradient_differences(gradient_pairs(module, trainable, args, kwargs, registry), tolerance)
     return Report(tuple(nodes))
+
+
+def _gradient_differences(pairs: Mapping[str, tuple[Any, Any]], tolerance: float | None) -> list[Difference]:
+    """A gradient that is zero but for rounding, as that of a bias before a batch norm, is measured by the others."""
+    largest = max((float(np.abs(b[np.isfinite(b)]).max(initial=0)) for _, b in pairs.values()), default=0)
+    return [
+        _difference(f"gradient of {name}", "exjax.to_jax", "", [ours], [theirs], tolerance, largest / 100)
+        for name, (ours, theirs) in pairs.items()
+    ]
 
 
 def _run_in_torch(exported: Any, leaves: Sequence[Any]) -> tuple[dict[str, tuple[str, list[Any]]], list[Any]]:
@@ -158,7 +180,8 @@ def _run_in_torch(exported: Any, leaves: Sequence[Any]) -> tuple[dict[str, tuple
             result = super().run_node(node)
             if node.op == "get_attr" and any("wrap_with" in str(user.target) for user in node.users):
                 return Recorder(result).run  # the importer inlines these regions
-            if node.op == "call_function":
+            # Under `vmap` and `jvp`, a tensor has no values of its own.
+            if node.op == "call_function" and not torch._C._are_functorch_transforms_active():
                 op = f"higher_order.{node.target}" if "." not in str(node.target) else str(node.target)
                 schema = find_schema(op)
                 functional = functional_schema(schema) if schema and schema.written else None
@@ -178,16 +201,16 @@ def _run_in_torch(exported: Any, leaves: Sequence[Any]) -> tuple[dict[str, tuple
 
 
 def _difference(
-    name: str, op: str, source: str, ours: list[Any], theirs: list[Any], tolerance: float | None
+    name: str, op: str, source: str, ours: list[Any], theirs: list[Any], tolerance: float | None, least: float = 0
 ) -> Difference:
     pairs = [(np.asarray(a), np.asarray(b)) for a, b in zip(ours, theirs) if not isinstance(b, str | None)]
     if tolerance is None:
         widths = [b.dtype.itemsize for _, b in pairs if is_inexact(b.dtype)]
         tolerance = _TOLERANCES.get(min(widths), _TOLERANCE) if widths else 0.0
-    return Difference(name, op, source, max((_error(*pair) for pair in pairs), default=0.0), tolerance)
+    return Difference(name, op, source, max((_error(*pair, least) for pair in pairs), default=0.0), tolerance)
 
 
-def _error(ours: np.ndarray, theirs: np.ndarray) -> float:
+def _error(ours: np.ndarray, theirs: np.ndarray, least: float) -> float:
     if ours.shape != theirs.shape:
         return np.inf
     wide = np.complex128 if np.iscomplexobj(theirs) else np.float64
@@ -195,4 +218,6 @@ def _error(ours: np.ndarray, theirs: np.ndarray) -> float:
     finite = np.isfinite(theirs)
     if not np.array_equal(ours[~finite], theirs[~finite], equal_nan=True) or not np.isfinite(ours[finite]).all():
         return np.inf
-    return float(np.abs(ours[finite] - theirs[finite]).max(initial=0) / (np.abs(theirs[finite]).max(initial=0) or 1))
+    return float(
+        np.abs(ours[finite] - theirs[finite]).max(initial=0) / (np.abs(theirs[finite]).max(initial=least) or 1)
+    )

@@ -24,6 +24,7 @@ from exjax_kernels.context import Context
 from exjax_kernels.dtypes import canonical, cast
 from exjax_kernels.registry import Kernel, is_ours
 from exjax_kernels.settings import standard_settings
+from exjax_kernels.writes import call_writing, recorded_writes
 
 
 @dataclass
@@ -75,12 +76,15 @@ class Evaluator:
         args = map_args(fetch, node.args)
         for name, argument in node.args.items():
             if isinstance(argument, Graph):
-                args[name] = partial(self.run, argument)
+                inner = Evaluator(self.target.inside(node), self.ctx) if node.has(Trait.TRANSFORMS) else self
+                args[name] = partial(inner.run, argument)
             elif isinstance(argument, np.dtype):
                 args[name] = canonical(argument)
         if order and not declared and works_along_dim(node):
             args["dim"] = renumbered(args["dim"], order)
         self.ctx.node = node
+        if recorded_writes(node.args):
+            return call_writing(kernel, args, self.ctx, len(node.types)), order
         result = call_kernel(kernel, args, self.ctx)
         return [] if result is None and not node.types else jax.tree.leaves(result, lambda leaf: leaf is None), order
 

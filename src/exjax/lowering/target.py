@@ -2,21 +2,20 @@
 
 from __future__ import annotations
 
-import re
-from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 from jax import lax
 
-from exjax_ir.errors import InputError, UnsupportedError
+from exjax.lowering.missing import missing_kernels
+from exjax_ir.errors import InputError
 from exjax_ir.graph import DELEGATE, Graph, Node
+from exjax_ir.traits import Trait
 from exjax_kernels.context import Context, Effects
 from exjax_kernels.registry import Ability, Kernel, KernelKey, Registry, default_registry, is_ours
 
-_PLACES_SHOWN = 5
 _PRECISIONS = {"highest": lax.Precision.HIGHEST, "tf32": lax.Precision.HIGH, "bfloat16": lax.Precision.DEFAULT}
 
 
@@ -61,6 +60,10 @@ class Target:
     def is_trainable(self) -> bool:
         return Ability.DIFFERENTIATE in self.needs
 
+    def inside(self, node: Node) -> Target:
+        """The target for the node's nested graphs."""
+        return replace(self, needs=Ability.ALL) if node.has(Trait.TRANSFORMS) else self
+
     def context(self, effects: Effects | None = None) -> Context:
         return Context(self.platform, _PRECISIONS[self.precision], effects or Effects())
 
@@ -103,7 +106,7 @@ class Target:
 
     def kernel(self, node: Node) -> Kernel:
         if (default := self.select(node)) is None:
-            raise _missing([node])
+            raise missing_kernels([node])
         if node.name not in self.variants:
             return default
         return next((kernel for kernel in self.candidates(node) if kernel.variant == self.variants[node.name]), default)
@@ -127,29 +130,8 @@ class Target:
     def check_supported(self, graph: Graph) -> None:
         nodes = (node for node in graph.walk() if node.op != DELEGATE)
         if missing := [node for node in nodes if self.select(node) is None]:
-            raise _missing(missing)
+            raise missing_kernels(missing)
 
 
 def _kinds(key: KernelKey) -> list[tuple[Any, int]]:
     return [(meta.dtype, len(meta.dim_order)) for meta in key]
-
-
-def _missing(nodes: list[Node]) -> UnsupportedError:
-    by_op = defaultdict(list)
-    for node in nodes:
-        by_op[node.op].append(node)
-    lines = [f"there is no kernel for {len(by_op)} of the program's ops:"]
-    for op, uses in by_op.items():
-        places = list(dict.fromkeys(str(node.source) or f"node {node.name}" for node in uses))
-        lines.append(f"  {op} on {KernelKey.of(uses[0]) or 'no tensors'}, used {len(uses)}×")
-        lines += [f"    {place}" for place in places[:_PLACES_SHOWN]]
-        lines += [f"    and {len(places) - _PLACES_SHOWN} more places"] * (len(places) > _PLACES_SHOWN)
-    parameters = ", ".join(re.sub(r"^from$", "from_", name) for name in nodes[0].args)
-    example = f"""Register a JAX function for each, like this:
-    registry = exjax.kernels.Registry()
-
-    @registry.register("{nodes[0].op}")
-    def my_kernel({parameters}): ...
-
-    run = exjax.compile(program, registry=registry)"""
-    return UnsupportedError("\n".join([*lines, example]))

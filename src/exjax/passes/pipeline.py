@@ -7,11 +7,13 @@ from collections.abc import Callable, Sequence
 from exjax._support.process import begin_using_jax
 from exjax.lowering.target import Target
 from exjax.lowering.verifier import verify
+from exjax.passes.canonicalize.backwards import prune_backwards
 from exjax.passes.canonicalize.dead_code import remove_dead_code
 from exjax.passes.canonicalize.decompose import decompose
 from exjax.passes.canonicalize.delegates import inline_delegates
 from exjax.passes.canonicalize.items import keep_items_on_device
 from exjax.passes.canonicalize.positions import keep_positions_on_device
+from exjax.passes.canonicalize.writes import check_writes
 from exjax.passes.checkpoints import gather_checkpoints
 from exjax.passes.constants import fold_constants
 from exjax.passes.fuse.attention import group_queries
@@ -42,12 +44,14 @@ def check_supported(program: Program, target: Target) -> Program:
 # These leave every weight as PyTorch holds it.
 CANONICAL: tuple[Pass, ...] = (
     inline_delegates,
+    check_writes,
     remove_dead_code,
     decompose,
     keep_items_on_device,
     remove_dead_code,
     keep_positions_on_device,
     remove_dead_code,
+    prune_backwards,
     check_supported,
 )
 PIPELINE: tuple[Pass, ...] = (

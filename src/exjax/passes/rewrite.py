@@ -113,7 +113,7 @@ class Rewriter(GraphBuilder):
             args = map_args(new.__getitem__, old.args)
             for name, argument in args.items():
                 if isinstance(argument, Graph) and not old.has(Trait.FUSED):
-                    args[name] = Rewriter(self.rule, self.target, {}).copy(argument)
+                    args[name] = Rewriter(self.rule, self.target.inside(old), {}).copy(argument)
             node, self.source = replace(old, args=args), old.source
             self._uses.update({value: uses[before] for before, value in zip(old.outputs, node.outputs)})
             results = None if self.target.is_overridden(node) else self.rule(self, node)

@@ -22,6 +22,7 @@ from exjax.runtime.calling.structure import unflatten
 from exjax.runtime.execution.executor import Executor
 from exjax.runtime.execution.options import Options, find_device
 from exjax.runtime.method import Method, MethodOnMesh
+from exjax.runtime.training_mode import warn_of_training
 from exjax_ir.errors import InputError, UnsupportedError
 from exjax_ir.program import Program, check_is_program, with_methods
 from exjax_kernels.registry import Ability, Registry
@@ -77,6 +78,7 @@ def compile(
             options = replace(options, cache=Entry.of(cache, program, options, bool(tuner)))
         first, others = _lower_or_find(program, options) if options.cache else _lower(program, options, mesh, rules)
         run = CompiledProgram(*first, tuner, others, pad, buckets)
+    warn_of_training(program)
     # Other programs are tuned at their first call: on its shapes, and on values for which a loop ends.
     if tuner and mesh is None and not any(node.subgraphs for node in program.graph.nodes):
         from exjax.runtime.tuning.examples import made_up_inputs

@@ -163,6 +163,10 @@ def _tree(item: Any) -> Tree:
             return Tree()
         case {"kind": "tuple" | "list" | "dict" | "namedtuple" | "record" as kind, "children": list() as children}:
             return Tree(
-                kind, tuple(map(_tree, children)), _all(item["keys"], str, int, bool), _as(item["type_name"], str)
+                kind,
+                tuple(map(_tree, children)),
+                _all(item["keys"], str, int, bool),
+                _as(item["type_name"], str),
+                _all(item.get("unset", ()), str),
             )
     raise _damaged(item, "a call structure")

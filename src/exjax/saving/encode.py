@@ -104,4 +104,4 @@ def _tree(tree: Tree) -> Json | None:
     if tree.kind == "leaf":
         return None
     children = [_tree(child) for child in tree.children]
-    return {"kind": tree.kind, "children": children, "keys": tree.keys, "type_name": tree.type_name}
+    return {**vars(tree), "children": children}

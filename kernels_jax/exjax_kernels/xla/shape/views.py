@@ -36,6 +36,15 @@ def write_detached(self: Array, value: Array) -> Array:
     return _with_value(self, value)
 
 
+@kernel("exjax.if_sizes")
+def if_sizes(self: Array, cases: Sequence[Sequence[tuple[int, int]]], then: Array, otherwise: Array) -> Array:
+    """`then` if `self` has all the sizes that one of `cases` gives to some of its dims."""
+    if any(map(jax.export.is_symbolic_dim, self.shape)):
+        holds = [jnp.stack([jnp.asarray(self.shape[dim]) == size for dim, size in case]).all() for case in cases]
+        return jnp.where(jnp.stack(holds).any(), then, otherwise)
+    return then if any(all(self.shape[dim] == size for dim, size in case) for case in cases) else otherwise
+
+
 @jax.custom_jvp
 def _with_value(x: Array, value: Array) -> Array:
     return value

@@ -46,23 +46,30 @@ def _tree(spec: Json, fields: Mapping[str, list[str]], depth: int = 0) -> Tree:
         return Tree()
     children = tuple(_tree(child, fields, depth + 1) for child in spec["children_spec"])
     keys: Sequence[str | int] | None
+    unset: tuple[str, ...] = ()
     if name == "collections.namedtuple":
         kind, keys, name = "namedtuple", fields.get(context), context
     else:
-        kind, keys = _KINDS.get(name, "record"), _keys(context)
+        kind, (keys, unset) = _KINDS.get(name, "record"), _keys(context)
     if kind in ("tuple", "list"):
         return Tree(kind, children)
     if keys is None or len(keys) != len(children):
         return Tree("tuple", children)
-    return Tree(kind, children, tuple(keys), "" if kind == "dict" else name.rpartition(".")[2])
+    return Tree(kind, children, tuple(keys), "" if kind == "dict" else name.rpartition(".")[2], unset)
 
 
-def _keys(context: Any) -> list[str | int] | None:
+def _keys(context: Any) -> tuple[list[str | int] | None, tuple[str, ...]]:
     """A dict and a `ModelOutput` list their keys; a dataclass lists the fields that are set, then the others."""
+    others: list[Any] = []
     match json.loads(context) if isinstance(context, str) and context.startswith("[") else context:
-        case {"dict_context": keys} | [list() as keys, list()] | (list() as keys):
-            return keys if all(isinstance(key, str | int) for key in keys) else None
-    return None
+        case [list() as keys, list() as others]:
+            pass
+        case {"dict_context": keys} | (list() as keys):
+            pass
+        case _:
+            return None, ()
+    unset = tuple(name for name in others if isinstance(name, str))
+    return (keys if all(isinstance(key, str | int) for key in keys) else None), unset
 
 
 def leaf_paths(tree: Tree, path: str) -> Iterator[list[str]]:

@@ -3,33 +3,52 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from exjax.frontends.common.functionalize import Functionalizer, Result, Variable
+from exjax.frontends.common.builder import ImportBuilder
+from exjax.frontends.common.functionalize import Result
 from exjax.frontends.common.operators import operator_named
+from exjax.frontends.common.variables import Variable, variables_in
+from exjax.frontends.common.views import is_differentiable
 from exjax.frontends.pt2 import serde
 from exjax.frontends.pt2.autocast import OFF, Autocast, autocast_dtype
+from exjax.frontends.pt2.control import Body, call_with_bodies
+from exjax.frontends.pt2.custom import AUTO_FUNCTIONALIZED, call_custom, call_functionalized
 from exjax.frontends.pt2.serde import Json
+from exjax.frontends.pt2.transforms import Transforms
 from exjax_ir.errors import ExjaxError, FormatError, UnsupportedError
-from exjax_ir.graph import Graph
-from exjax_ir.graph_builder import GraphBuilder
 from exjax_ir.limits import MAX_GRAPH_NESTING
 from exjax_ir.op_def import find_schema, op_def
 from exjax_ir.traits import Trait
 from exjax_ir.types import TensorType
 
 
-class GraphImporter:
-    """Imports one JSON graph through `tensors`. `autocast` is what the regions around it have set."""
+@dataclass(frozen=True)
+class Scope:
+    """What the regions around a graph have set. `prefix` goes before the names of a graph that has its own."""
 
-    def __init__(self, graph: Json, tensors: Functionalizer, depth: int = 0, autocast: Autocast = OFF) -> None:
-        if depth > MAX_GRAPH_NESTING:
+    transforms: Transforms
+    depth: int = 0
+    autocast: Autocast = OFF
+    prefix: str = ""
+
+    @classmethod
+    def of(cls, builder: ImportBuilder) -> Scope:
+        return cls(Transforms(builder))
+
+
+class GraphImporter:
+    """Imports one JSON graph."""
+
+    def __init__(self, graph: Json, scope: Scope) -> None:
+        if scope.depth > MAX_GRAPH_NESTING:
             raise FormatError(f"its graphs nest more than {MAX_GRAPH_NESTING} deep")
-        self.graph, self.depth, self.autocast = graph, depth, autocast
-        self.tensors, self.builder = tensors, tensors.builder
+        self.graph, self.scope = graph, scope
+        self.tensors, self.builder = scope.transforms.tensors, scope.transforms.builder
         self.variables: dict[str, Any] = {}
 
     def run(self, inputs: Sequence[Any]) -> list[Any]:
@@ -39,7 +58,7 @@ class GraphImporter:
         for node in self.graph["nodes"]:
             metadata = node["metadata"]
             source = serde.source(metadata.get("stack_trace", ""), metadata.get("nn_module_stack", ""))
-            self.builder.source = replace(source, origin=str(node.get("name")))
+            self.builder.source = replace(source, origin=f"{self.scope.prefix}{node.get('name')}")
             try:
                 self._import(node)
             except ExjaxError as error:
@@ -52,69 +71,86 @@ class GraphImporter:
         return serde.decode(argument, lambda _, name: self.variables[name])
 
     def _import(self, node: Json) -> None:
-        op = node["target"].removeprefix("torch.ops.")
-        if op == node["target"]:  # a Python function of symbolic numbers: `_operator.add`, `torch.sym_max`
-            op = operator_named(op.rpartition(".")[2])
+        op, transforms = node["target"].removeprefix("torch.ops."), self.scope.transforms
         outputs = [serde.declared(self.graph, argument) for argument in serde.flatten(node["outputs"])]
         if len(outputs) == 1 and not outputs[0][0]:
             outputs = []
-        results: list[Result] = [(type, strides) for _, type, strides in outputs]
-        inputs = [named["arg"] for named in node["inputs"]]
-        if op == "higher_order.wrap_with_set_grad_enabled":
-            variables = self._inline_grad_mode(inputs)
+        hide = transforms.hides_strides and not (op.endswith("._remove_batch_dim") and transforms.is_outermost)
+        results: list[Result] = [(type, s.hidden() if s and hide else s) for _, type, s in outputs]
+        names, inputs = [name for name, _, _ in outputs], [named["arg"] for named in node["inputs"]]
+        if op in transforms.handlers:
+            variables = transforms.handlers[op](results, *map(self._decode, inputs)) or []
+        elif op == "higher_order.wrap_with_set_grad_enabled":
+            variables = self._inline_grad_mode(*inputs)
         elif op == "higher_order.wrap_with_autocast":
-            variables = self._inline(inputs[4], inputs[5:], self.autocast.within(*map(self._decode, inputs[:3])))
+            autocast = self.scope.autocast.within(*map(self._decode, inputs[:3]))
+            variables = self._inline(inputs[4], inputs[5:], autocast=autocast)
+        elif op == "higher_order.invoke_subgraph":
+            variables = self._inline(inputs[0], inputs[2:], prefix=f"{self.builder.source.origin}.")
         else:
+            if op == node["target"]:  # a Python function of symbolic numbers: `_operator.add`, `torch.sym_max`
+                op = operator_named(op.rpartition(".")[2])
             args = dict(zip(_argument_names(op, node["inputs"]), map(self._argument, inputs)))
-            if not results and op_def(op).is_custom and any(isinstance(arg, Variable) for arg in args.values()):
-                raise UnsupportedError("a custom op must return its results, not write them into its arguments")
-            if op_def(op).has(Trait.UNIQUE):
-                _check_unique(args, results)
-            if self.autocast.enabled and results:
-                args = self._autocast(op, args, results[0][0], serde.device(self.graph, outputs[0][0]))
-            # Autocast casts results too, and tracing does not record eager PyTorch's dtype for every mixed op.
-            cast = not op_def(op).has(Trait.COPY) and _mixes_floats(args, results)
-            variables = self.tensors.call(op, args, results, outputs[0][0] if len(outputs) == 1 else "", cast)
-        self.variables.update((name, variable) for (name, _, _), variable in zip(outputs, variables))
+            variables = self._call(op, args, results, names)
+        self.variables.update(zip(names, variables))
+
+    def _call(self, op: str, args: dict[str, Any], results: list[Result], names: list[str]) -> Sequence[Any]:
+        definition, name = op_def(op), names[0] if len(names) == 1 else ""
+        if op == AUTO_FUNCTIONALIZED:
+            return call_functionalized(self.tensors, args, results)
+        if any(isinstance(argument, Body) for argument in args.values()):
+            return call_with_bodies(self.tensors, op, args, results, name)
+        if definition.has(Trait.UNIQUE):
+            _check_unique(args, results)
+        if self.scope.autocast.enabled and results:
+            args = self._autocast(op, args, results[0][0], serde.device(self.graph, names[0]))
+        if definition.is_custom:
+            return call_custom(self.tensors, op, args, results, name, is_used=not self._used.isdisjoint(names))
+        # Autocast casts results too, and tracing does not record eager PyTorch's dtype for every mixed op.
+        return self.tensors.call(
+            op, args, results, name, not definition.has(Trait.COPY) and _mixes_floats(args, results)
+        )
+
+    @cached_property
+    def _used(self) -> set[str]:
+        used: set[str] = set()
+        arguments = [named["arg"] for node in self.graph["nodes"] for named in node["inputs"]]
+        for argument in (*arguments, *self.graph["outputs"]):
+            if "as_graph" not in argument:
+                serde.decode(argument, lambda _, name: used.add(name))
+        return used
 
     def _argument(self, argument: Json) -> Any:
-        return self._subgraph(argument["as_graph"]["graph"]) if "as_graph" in argument else self._decode(argument)
+        return self._body(argument["as_graph"]["graph"]) if "as_graph" in argument else self._decode(argument)
 
-    def _subgraph(self, graph: Json) -> Graph:
-        inner = GraphImporter(graph, Functionalizer(GraphBuilder()), self.depth + 1, self.autocast)
+    def _body(self, graph: Json) -> Body:
+        builder = ImportBuilder()
+        inner = GraphImporter(graph, replace(self.scope, transforms=Transforms(builder), depth=self.scope.depth + 1))
         declared = [serde.declared(graph, argument) for argument in graph["inputs"]]
-        inputs = [Variable(inner.builder.add_input(name or "arg", type), strides) for name, type, strides in declared]
-        outputs = list(map(inner.tensors.read, inner.run(inputs)))
-        if any(variable.version for variable in inputs):
-            raise UnsupportedError("a branch or a loop body writes to its input; clone that input first")
-        return inner.builder.get_graph(outputs)
+        inputs = [Variable(builder.add_input(name or "arg", type), strides) for name, type, strides in declared]
+        return Body(builder, inputs, inner.run(inputs))
 
-    def _inline(self, graph: Json, operands: list[Json], autocast: Autocast) -> list[Any]:
-        inner = GraphImporter(graph["as_graph"]["graph"], self.tensors, self.depth + 1, autocast)
-        return inner.run([self._decode(operand) for operand in serde.flatten(operands)])
+    def _inline(self, graph: Json, operands: Sequence[Json], **changes: Any) -> list[Any]:
+        inner = GraphImporter(graph["as_graph"]["graph"], replace(self.scope, depth=self.scope.depth + 1, **changes))
+        return inner.run([self._decode(operand) for operand in serde.flatten(list(operands))])
 
-    def _inline_grad_mode(self, inputs: list[Json]) -> list[Any]:
-        """Inlined, so that passes see through it: a no-grad region leaves a stop-gradient on all that it gives."""
-        enabled, graph, *operands = inputs
-        roots = {v.root: v.root.version for v in map(self._decode, serde.flatten(operands)) if isinstance(v, Variable)}
-        outputs = self._inline(graph, operands, self.autocast)
+    def _inline_grad_mode(self, enabled: Json, graph: Json, *operands: Json) -> list[Any]:
+        """Inlined, so that passes see through it: a no-grad region leaves a stop-gradient on what it makes."""
         if self._decode(enabled):
-            return outputs
-        for root, version in roots.items():
-            if root.version != version:
-                self.tensors.write(root, self.tensors.read(self._detach(root)))
-        return [self._detach(output) for output in outputs]
-
-    def _detach(self, variable: Any) -> Any:
-        if not isinstance(variable, Variable) or not isinstance(variable.value.type, TensorType):
-            return variable
-        return self.tensors.call("aten.detach.default", {"self": variable}, [(variable.value.type, variable.strides)])[
-            0
-        ]
+            return self._inline(graph, operands)
+        given = variables_in(list(map(self._decode, serde.flatten(list(operands)))))
+        history = self.tensors.history(given)
+        outputs = self._inline(graph, operands)
+        self.tensors.restore_derivatives(history)
+        made = [v for v in dict.fromkeys(variables_in(outputs)) if v not in given and is_differentiable(v.value)]
+        for variable in made:
+            variable.successor = self.tensors.detach(variable)
+        return [output.successor if output in made else output for output in outputs]
 
     def _autocast(self, op: str, args: dict[str, Any], result: Any, device: str) -> dict[str, Any]:
         """The export records no casts inside an autocast region, so they are put back."""
-        dtype = autocast_dtype(op, result, self.autocast.dtype_on(device)) if device in self.autocast.enabled else None
+        autocast = self.scope.autocast
+        dtype = autocast_dtype(op, result, autocast.dtype_on(device)) if device in autocast.enabled else None
 
         def cast(argument: Any) -> Any:
             if isinstance(argument, tuple):
@@ -122,8 +158,9 @@ class GraphImporter:
             type = argument.value.type if isinstance(argument, Variable) else None
             if not isinstance(type, TensorType) or not type.is_floating or type.dtype in (dtype, np.float64):
                 return argument
+            strides = argument.strides and replace(argument.strides, dtype=dtype)
             args = {"self": argument, "dtype": dtype}
-            return self.tensors.call("aten._to_copy.default", args, [(type.with_dtype(dtype), argument.strides)])[0]
+            return self.tensors.call("aten._to_copy.default", args, [(type.with_dtype(dtype), strides)])[0]
 
         return args if dtype is None else {name: cast(argument) for name, argument in args.items()}
 

@@ -1,22 +1,24 @@
 """From torch's export schema to a `Program`. Files and live modules both come through here."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from exjax.frontends.common.builder import ImportBuilder
-from exjax.frontends.common.functionalize import Variable
 from exjax.frontends.common.trees import read_call
+from exjax.frontends.common.variables import Variable
 from exjax.frontends.pt2 import serde
 from exjax.frontends.pt2.effects import without_tokens
-from exjax.frontends.pt2.graphs import GraphImporter
+from exjax.frontends.pt2.graphs import GraphImporter, Scope
 from exjax.frontends.pt2.guards import read_constraints
+from exjax.frontends.pt2.overlaps import Window, find_windows
 from exjax.frontends.pt2.serde import Json
 from exjax_ir.errors import FormatError, UnsupportedError
 from exjax_ir.graph import Argument, Value
 from exjax_ir.program import InputKind, InputSpec, Program
+from exjax_ir.types import TensorType
 
 _WEIGHT_KINDS = {
     "parameter": InputKind.PARAMETER,
@@ -28,21 +30,47 @@ _MUTATIONS = ("buffer_mutation", "parameter_mutation", "user_input_mutation")
 
 def import_program(exported: Json, weights: Mapping[str, np.ndarray]) -> Program:
     module = without_tokens(exported["graph_module"])
-    graph, signature, builder = module["graph"], module["signature"], ImportBuilder()
-    specs = _input_specs(signature["input_specs"], graph, weights)
-    inputs: dict[InputSpec, Variable] = {}
-    for spec, argument in zip(specs, graph["inputs"]):
-        if spec not in inputs:
-            _, type, strides = serde.declared(graph, argument)
-            weight = weights[spec.name] if _is_weight(spec) else None
-            inputs[spec] = builder.track(builder.declare(spec, type, weight), strides)
-    input_types = [variable.value.type for spec, variable in inputs.items() if not _is_weight(spec)]
-    results = GraphImporter(graph, builder.tensors).run([inputs[spec] for spec in specs])
-    builder.finish(_user_outputs(builder, signature["output_specs"], list(map(builder.tensors.read, results)), inputs))
+    specs = _input_specs(module["signature"]["input_specs"], module["graph"], weights)
+    builder = _import_graph(module, specs, weights, {}, {})
     written = {spec.name for spec in builder.written().values() if _is_weight(spec)}
-    _refuse_overlap(written, {spec.name: weights[spec.name] for spec in specs if _is_weight(spec)})
-    call = read_call(module)
-    return builder.get_program(call, read_constraints(exported, call, input_types))
+    windows, spans = find_windows(written, {spec.name: weights[spec.name] for spec in specs if _is_weight(spec)})
+    if windows:
+        builder = _import_graph(module, specs, weights, windows, spans)
+    call, inputs = read_call(module), zip(specs, module["graph"]["inputs"])
+    types = [serde.declared(module["graph"], argument)[1] for spec, argument in inputs if not _is_weight(spec)]
+    return builder.get_program(call, read_constraints(exported, call, types))
+
+
+def _import_graph(
+    module: Json,
+    specs: Sequence[InputSpec],
+    weights: Mapping[str, np.ndarray],
+    windows: Mapping[str, Window],
+    spans: Mapping[str, np.ndarray],
+) -> ImportBuilder:
+    graph, builder = module["graph"], ImportBuilder()
+    own = {InputSpec(InputKind.BUFFER, name, persistent=False): span for name, span in spans.items()}
+    inputs = {spec: builder.track(builder.declare(spec, TensorType(a.dtype, a.shape), a)) for spec, a in own.items()}
+    declared = {spec: serde.declared(graph, argument)[1:] for spec, argument in [*zip(specs, graph["inputs"])][::-1]}
+    views = [spec for spec in dict.fromkeys(specs) if _is_weight(spec) and spec.name in windows]
+    for spec in dict.fromkeys(specs):
+        if spec not in views:
+            (type, strides), weight = declared[spec], weights[spec.name] if _is_weight(spec) else None
+            inputs[spec] = builder.track(builder.declare(spec, type, weight), strides)
+    owners = {spec.name: spec for spec in inputs if _is_weight(spec)}
+    for spec in views:
+        window = windows[spec.name]
+        owner = owners[window.owner]
+        inputs[spec] = window.take(builder.tensors, inputs[owner], {**weights, **spans}[owner.name], *declared[spec])
+        if owner.kind is InputKind.PARAMETER and spec.kind is not InputKind.PARAMETER:
+            inputs[spec] = builder.tensors.detach(inputs[spec])
+    variables = [inputs[spec] for spec in specs]
+    results = list(map(builder.tensors.read, GraphImporter(graph, Scope.of(builder)).run(variables)))
+    for spec in views:
+        if inputs[spec].latest.strides != inputs[spec].strides:
+            raise UnsupportedError(f"{spec.name!r} shares memory, and is given other strides in place; clone it")
+    builder.finish(_user_outputs(builder, module["signature"], results, variables))
+    return builder
 
 
 def _is_weight(spec: InputSpec) -> bool:
@@ -59,7 +87,14 @@ def _input_specs(specs: list[Json], graph: Json, weights: Mapping[str, np.ndarra
             if name not in weights:
                 raise FormatError(f"the weight {name!r} is missing")
             array = weights[name]
-            identity: object = (tag, array.ctypes.data if array.size else name, array.shape, array.strides, array.dtype)
+            # A tensor that the model also holds outside its buffers is exported once more, as a constant.
+            identity: object = (
+                tag == "parameter",
+                array.ctypes.data if array.size else name,
+                array.shape,
+                array.strides,
+                array.dtype,
+            )
             trainable = tag != "parameter" or bool(graph["tensor_values"][spec["arg"]["name"]]["requires_grad"])
             persistent = spec.get("persistent", True)
             found.append((identity, InputSpec(_WEIGHT_KINDS[tag], name, persistent=persistent, trainable=trainable)))
@@ -69,16 +104,24 @@ def _input_specs(specs: list[Json], graph: Json, weights: Mapping[str, np.ndarra
         else:
             raise UnsupportedError(f"it has an input of the kind {tag}, which is not a tensor")
         names[identity].append(found[-1][1])
-    return [replace(names[key][0], aliases=tuple(alias.name for alias in names[key][1:])) for key, _ in found]
+    merged = {
+        key: replace(first, aliases=tuple(other.name for other in others if other.kind is first.kind))
+        for key, (first, *others) in names.items()
+    }
+    return [merged[key] for key, _ in found]
 
 
 def _user_outputs(
-    builder: ImportBuilder, specs: list[Json], results: list[Argument], inputs: Mapping[InputSpec, Variable]
+    builder: ImportBuilder, signature: Json, results: list[Argument], inputs: Sequence[Variable]
 ) -> list[Argument]:
     """The other results are the new values of inputs, and are written to them."""
     outputs = []
-    by_name = {(_is_weight(spec), name): v for spec, v in inputs.items() for name in (spec.name, *spec.aliases)}
-    for (tag, spec), value in zip(map(serde.union, specs), results, strict=True):
+    by_name = {
+        (tag != "user_input", spec.get(f"{tag}_name") or spec["arg"].get("as_tensor", {}).get("name")): variable
+        for (tag, spec), variable in zip(map(serde.union, signature["input_specs"]), inputs)
+        if tag != "constant_input"
+    }
+    for (tag, spec), value in zip(map(serde.union, signature["output_specs"]), results, strict=True):
         if tag in _MUTATIONS:
             target = by_name[tag != "user_input_mutation", spec[f"{tag.removesuffix('_mutation')}_name"]]
             builder.tensors.write(target, _fitted(builder, value, target.value))
@@ -94,10 +137,3 @@ def _fitted(builder: ImportBuilder, value: Argument, target: Value) -> Value:
     if not isinstance(value, Value):
         raise FormatError(f"the new value of {target!r} is not a tensor")
     return value if value.type == target.type else builder.add("aten.copy.default", target.type, self=target, src=value)
-
-
-def _refuse_overlap(written: set[str], weights: Mapping[str, np.ndarray]) -> None:
-    for name in written:
-        for other, array in weights.items():
-            if other != name and np.may_share_memory(weights[name], array):
-                raise UnsupportedError(f"{name!r} is written, and shares memory with {other!r}; clone one of them")

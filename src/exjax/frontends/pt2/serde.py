@@ -122,8 +122,15 @@ def declared(graph: Json, argument: Json) -> tuple[str, Type, Strides | None]:
     static = [size for size in type.shape if isinstance(size, int)]
     if min(static, default=0) < 0 or math.prod(static) * type.dtype.itemsize > MAX_TENSOR_BYTES:
         raise FormatError(f"{name!r} is {type}: a size is negative, or it is past the limit of 1 TiB")
-    offset = meta["storage_offset"].get("as_int")
-    return name, type, Strides(tuple(map(_example, meta["sizes"])), tuple(map(_example, meta["strides"])), offset)
+    return name, type, _strides(meta, type)
+
+
+def _strides(meta: Json, type: TensorType) -> Strides:
+    sizes, strides = (tuple(map(_example, meta[key])) for key in ("sizes", "strides"))
+    place = f"{meta['device']['type']}:{meta['device'].get('index') or 0}"
+    formulas = (*type.shape, *map(_size, meta["strides"]))
+    recorded = Strides(sizes, strides, meta["storage_offset"].get("as_int"), type.dtype, place, formulas)
+    return recorded.at({}) if None in (*sizes, *strides) else recorded
 
 
 def device(graph: Json, name: str) -> str:

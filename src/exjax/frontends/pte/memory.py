@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from exjax.frontends.common.functionalize import Variable
+from exjax.frontends.common.variables import Variable
 from exjax.frontends.pte.builder import MethodBuilder
 from exjax.frontends.pte.container import Container
 from exjax.frontends.pte.slots import References, TensorSlot

@@ -25,4 +25,5 @@ def _use_tensor(b: Rewriter, node: Node, source: Value) -> tuple[Value, ...] | N
     if result.is_floating and result.dtype.itemsize < 4:
         return None
     single = b.add("aten.reshape.default", source.tensor.with_shape(()), self=source, shape=())
+    single = b.add("aten.detach.default", single.type, self=single)  # a Python number has no gradient
     return b.append(replace(node, args={**node.args, "other": b.cast(single, result.dtype)})).outputs

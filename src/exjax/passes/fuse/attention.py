@@ -22,6 +22,9 @@ def _repeated(name: str) -> Pattern:
 
 @rules.on(op("aten.scaled_dot_product_attention.default", key=_repeated("key"), value=_repeated("value")))
 def _group(b: Rewriter, node: Node, key: Value, value: Value, key_spread: Node, value_spread: Node) -> Value | None:
+    # One head of queries is broadcast over those of the keys, which groups cannot express.
+    if node.args["query"].tensor.shape[-3:-2] != node.output.tensor.shape[-3:-2]:
+        return None
     if not _repeats_heads(key, key_spread, node.args["key"]) or not _repeats_heads(
         value, value_spread, node.args["value"]
     ):

@@ -5,15 +5,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from exjax_ir.graph import Graph, Node
+from exjax_ir.graph import RANDOM_SWITCHES, Graph, Node
 from exjax_ir.program import RANDOM_KEY
-from exjax_ir.traits import Trait
 from exjax_ir.types import TensorType
 
 KEY = RANDOM_KEY
 KEY_TYPE = TensorType(np.dtype("uint32"), (2,))
-# Ops that are tagged as random draw nothing when one of these arguments is false or zero.
-_SWITCHES = ("train", "training", "dropout", "dropout_p")
 
 
 def initial_key() -> np.ndarray:
@@ -29,12 +26,8 @@ def key_data(key: Any) -> Any:
 
 
 def draws(graph: Graph) -> bool:
-    return any(map(_draws, graph.walk()))
+    return any(node.draws for node in graph.walk())
 
 
 def is_dropout(node: Node) -> bool:
-    return _draws(node) and any(switch in node.args for switch in _SWITCHES)
-
-
-def _draws(node: Node) -> bool:
-    return node.has(Trait.RANDOM) and all(node.args.get(switch, True) not in (False, 0) for switch in _SWITCHES)
+    return node.draws and any(switch in node.args for switch in RANDOM_SWITCHES)

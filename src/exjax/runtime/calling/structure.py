@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import functools
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -112,6 +113,10 @@ class Binder:
 def _items(tree: Tree, value: Any, path: str) -> Sequence[Any]:
     if value is _ABSENT:
         return [_ABSENT] * len(tree.children)
+    if given := [name for name in tree.unset if _field(value, name) is not None]:
+        raise InputError(f"the export fixed `{path}.{given[0]}` at None, but it is given; export again with it")
+    if not isinstance(value, Mapping | tuple | list):
+        value = _contents(tree, value)
     if isinstance(value, Mapping) and tree.kind not in ("tuple", "list"):
         if unknown := [
             key for key in value if key not in tree.keys and not (tree.kind == "record" and value[key] is None)
@@ -130,6 +135,21 @@ def _items(tree: Tree, value: Any, path: str) -> Sequence[Any]:
     )
     found = f"{type(value).__name__} of {len(value)}" if isinstance(value, tuple | list) else type(value).__name__
     raise InputError(f"`{path}` must be {wanted}, not a {found}")
+
+
+def _field(value: Any, name: str) -> Any:
+    return value.get(name) if isinstance(value, Mapping) else getattr(value, name, None)
+
+
+def _contents(tree: Tree, value: Any) -> Any:
+    """What an object holds, where its attributes do not show that."""
+    if tree.type_name == "DynamicCache" and hasattr(value, "layers"):
+        layers = [layer for layer in value.layers if layer.keys is not None]
+        return {"key_cache": [layer.keys for layer in layers], "value_cache": [layer.values for layer in layers]}
+    registered = getattr(sys.modules.get("torch.utils._pytree"), "SUPPORTED_NODES", {}).get(type(value))
+    if registered is None or (tree.kind == "record" and all(hasattr(value, str(key)) for key in tree.keys)):
+        return value
+    return registered.flatten_fn(value)[0]
 
 
 def _listed(names: Any) -> str:

@@ -1,0 +1,69 @@
+"""Having torch export a module, one of its methods, or a function."""
+
+import functools
+import importlib
+import inspect
+import sys
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from exjax_ir.arrays import is_torch
+from exjax_ir.errors import InputError, UnsupportedError
+from exjax_ir.program import Program
+
+_HOLDERS = ("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set")
+
+
+def as_module(model: Any) -> Any:
+    """A method keeps the names of its module's weights, and so does a function that uses one module."""
+    if is_torch(model, "nn.Module"):
+        return model
+    if not callable(model) or isinstance(model, type | Program) or "torch" not in sys.modules:
+        remedy = f"make one with {model.__name__}(...)" if isinstance(model, type) else "for a file, use exjax.load"
+        raise InputError(
+            "exjax takes a torch.nn.Module, a method of one, a function or an ExportedProgram here, "
+            f"not {type(model).__name__}; {remedy}"
+        )
+    name = getattr(model, "__qualname__", type(model).__name__)
+    forward = model if inspect.isfunction(model) or inspect.ismethod(model) else lambda *args, **kw: model(*args, **kw)
+    module = type(name, (sys.modules["torch"].nn.Module,), {"forward": staticmethod(forward)})()
+    used = _used_by(model)
+    if len(used) == 1 and is_torch(only := next(iter(used.values())), "nn.Module"):
+        vars(module).update({key: vars(only)[key] for key in _HOLDERS}, training=only.training)
+    else:
+        for key, part in used.items():
+            setattr(module, f"{key}_" if hasattr(module, key) else key, part)
+    return module
+
+
+def _used_by(function: Any) -> dict[str, Any]:
+    """The modules and parameters that a function names, outermost first. Unregistered, they would be constants."""
+    if isinstance(function, functools.partial):
+        named = {**_used_by(function.func), **{f"arg{i}": a for i, a in enumerate(function.args)}, **function.keywords}
+    elif inspect.ismethod(function):
+        owner = function.__self__
+        named = {"self": owner} if is_torch(owner, "nn.Module") else getattr(owner, "__dict__", {})
+    elif inspect.isfunction(function):
+        variables = inspect.getclosurevars(function)
+        named = {**variables.globals, **variables.nonlocals}
+    else:
+        named = getattr(function, "__dict__", {})
+    return {key: part for key, part in named.items() if is_torch(part, "nn.Module") or is_torch(part, "nn.Parameter")}
+
+
+def export(model: Any, args: Sequence[Any], kwargs: Mapping[str, Any] | None = None, dynamic_shapes: Any = None) -> Any:
+    """The `ExportedProgram` of what `as_module` takes."""
+    module = as_module(model)
+    try:
+        call = (args,) if is_torch(args) else tuple(args), dict(kwargs or {})
+        run = functools.partial(sys.modules["torch"].export.export, module, *call, dynamic_shapes=dynamic_shapes)
+        try:
+            return run()
+        except Exception as error:
+            if "transformers.cache_utils.DynamicCache" not in str(error):
+                raise
+        # Hugging Face's models take and return one, and leave it to their caller to tell torch how it is flattened.
+        importlib.import_module("transformers.integrations.executorch").register_dynamic_cache_export_support()
+        return run()
+    except Exception as error:
+        raise UnsupportedError(f"torch cannot export {type(module).__name__}: {error}") from error

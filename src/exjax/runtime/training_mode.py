@@ -1,0 +1,37 @@
+"""Telling a user who has forgotten `model.eval()`."""
+
+import warnings
+
+from exjax.runtime.calling.randomness import is_dropout
+from exjax_ir.errors import printable
+from exjax_ir.graph import Node
+from exjax_ir.program import Program
+
+_UPDATE_STATISTICS = (
+    "exjax.running_statistics",
+    "aten._native_batch_norm_legit_functional.default",
+    "aten._batch_norm_with_update_functional.default",
+)
+_NAMED = 3
+
+
+def warn_of_training(program: Program) -> None:
+    found = [(kind, node) for node in program.graph.walk() if (kind := _kind(node))]
+    places = list(dict.fromkeys(f"{kind} {_place(node)}" for kind, node in found))
+    if places:
+        more = f" and {len(places) - _NAMED} more" * (len(places) > _NAMED)
+        message = (
+            f"the model was exported in training mode, so its answers differ from call to call or with the batch: "
+            f"{', '.join(places[:_NAMED])}{more}. For inference, call model.eval() before the export"
+        )
+        warnings.warn(printable(message), stacklevel=3)
+
+
+def _kind(node: Node) -> str:
+    if node.op in _UPDATE_STATISTICS and node.args.get("training", True):
+        return "instance norm" if node.args.get("per_instance") else "batch norm"
+    return "dropout" if is_dropout(node) else ""
+
+
+def _place(node: Node) -> str:
+    return f"`{node.source.module}`" if node.source.module else f"at {str(node.source) or node.name}"

@@ -1,0 +1,185 @@
+"""What autograd does not see, and the backwards of custom functions."""
+
+import warnings
+
+import jax
+import pytest
+import torch
+from torch import nn
+from torch.autograd import Function
+from torch.export import Dim
+from torch.utils.checkpoint import checkpoint
+
+import exjax
+from tests.support import Fn, assert_gradients_match_torch, assert_same, ops_of
+
+X = torch.linspace(-1, 2, 6).view(2, 3)
+
+
+def unseen(change):
+    def model(x):
+        y = x * 3
+        with torch.no_grad():
+            z = change(y)
+        return y * y, z * x
+
+    return model
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        unseen(lambda y: y.clamp_(-0.5, 0.5)),
+        unseen(lambda y: y[0].zero_() + 1),
+        unseen(lambda y: y.float().contiguous()),
+        unseen(lambda y: y.double().float()),
+        lambda x: x / x.abs().max().item(),
+        lambda x: ((y := x * 2).detach().mul_(x).clone(), y),
+    ],
+)
+def test_autograd_sees_what_it_does_in_torch(model):
+    assert_gradients_match_torch(model, X)
+
+
+class Reverse(Function):
+    @staticmethod
+    def forward(ctx, x, scale):
+        ctx.scale = scale
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return -ctx.scale * gradient, None
+
+
+class Round(Function):
+    """Straight through, where the input is small; with a second result that has no gradient."""
+
+    @staticmethod
+    def forward(x, step):
+        return (x / step).round() * step, x > 0
+
+    @staticmethod
+    def setup_context(ctx, inputs, outputs):
+        ctx.save_for_backward(inputs[0], outputs[0])
+
+    @staticmethod
+    def backward(ctx, gradient, _):
+        x, y = ctx.saved_tensors
+        passed = gradient.clone()
+        passed[x.abs() > 1] = 0
+        return passed, gradient * (y - x) / x.shape[0] if ctx.needs_input_grad[1] else None
+
+
+class ClippedInPlace(Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.mark_dirty(x)
+        return x.mul_(2)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient.clamp(-0.1, 0.1)
+
+
+class Exp(Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(y := x.exp())
+        return y
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return 3 * gradient * ctx.saved_tensors[0]
+
+
+reverse = Reverse.apply
+
+
+class Custom(nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.first, self.second, self.step = nn.Linear(3, 3), nn.Linear(3, 3), nn.Parameter(torch.tensor(0.3))
+
+    def forward(self, x):
+        y = reverse(self.first(x), 0.5) * 1
+        ClippedInPlace.apply(y)
+        y, is_positive = Round.apply(y, self.step)
+        return Exp.apply(checkpoint(self.second, y + 1, use_reentrant=True)).sin() * is_positive
+
+
+def test_custom_backwards_are_kept_in_a_file_for_any_size(tmp_path):
+    model, x = Custom(), torch.cat([X, -X, X * 2])
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        exjax.save(exjax.from_torch(model, (X,), dynamic_shapes=({0: Dim("batch")},)), tmp_path / "m.exjax")
+    program = exjax.load(tmp_path / "m.exjax")
+    apply, params, state = exjax.to_jax(program)
+    ours = jax.jit(jax.grad(lambda params, x: apply(params, state, x)[0].sum(), (0, 1)))(params, x.numpy())
+    (expected := model(x.requires_grad_())).sum().backward()
+    assert_same(ours, [*(parameter.grad for _, parameter in sorted(model.named_parameters())), x.grad])
+    run = exjax.compile(program)
+    assert_same(run(x), expected)
+    assert "exjax.custom_backward" not in ops_of(run.program)
+
+
+def test_a_second_derivative_goes_through_a_saved_result():
+    apply, params, state = exjax.to_jax(exjax.from_torch(Exp.apply, (X[0, 0],)))
+    second = jax.vmap(jax.grad(jax.grad(lambda x: apply(params, state, x)[0])))(X[0].numpy())
+    assert_same(second, 9 * X[0].exp())
+
+
+class Branching(Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x * 2
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient if gradient.sum() > 0 else -gradient
+
+
+def test_a_backward_that_cannot_be_traced_is_named_and_the_others_are_kept():
+    with pytest.warns(UserWarning, match="backward of Branching cannot be traced") as caught:
+        program = exjax.from_torch(lambda x: Branching.apply(reverse(x, 3.0)), (X,))
+    assert "Reverse" not in str([str(warning.message) for warning in caught])
+    apply, params, state = exjax.to_jax(program)
+    assert_same(jax.grad(lambda x: apply(params, state, x)[0].sum())(X.numpy()), torch.full_like(X, -6))
+
+
+def test_a_backward_that_needs_the_host_is_refused_only_for_a_gradient():
+    class Masked(Branching):
+        backward = staticmethod(lambda ctx, gradient: gradient * gradient[gradient > 0].sum())
+
+    apply, params, state = exjax.to_jax(exjax.from_torch(Fn(Masked.apply), (X,)))
+    assert_same(apply(params, state, X)[0], X * 2)
+    with pytest.raises(exjax.UnsupportedError, match=r"backward of .*Masked"):
+        jax.grad(lambda x: apply(params, state, x)[0].sum())(X.numpy())
+
+
+def test_a_gradient_hook_is_warned_of():
+    model = nn.Linear(3, 3)
+    model.register_full_backward_hook(lambda module, inputs, outputs: None)
+    with pytest.warns(UserWarning, match="gradient hooks are not exported"):
+        exjax.from_torch(nn.Sequential(nn.Linear(3, 3), model), (X,))
+
+
+def test_compare_checks_gradients_and_leaves_none_behind():
+    model = Custom()
+    report = exjax.compare(model, (X,), gradients=True)
+    assert report.ok and "gradients" in str(report)
+    assert {"gradient of step", "gradient of first.bias", "gradient of input x"} <= {n.name for n in report.nodes}
+    assert all(parameter.grad is None for parameter in model.parameters())
+
+
+def test_compare_names_the_last_parameter_whose_gradient_differs():
+    class Model(nn.Sequential):
+        def forward(self, x):
+            return self[2](self[1](Branching.apply(self[0](x))))
+
+    model = Model(nn.Linear(3, 3), nn.BatchNorm1d(3).eval(), nn.Linear(3, 3))
+    with pytest.warns(UserWarning, match="Branching"):
+        assert exjax.compare(model, (X,), gradients=True).first.name == "gradient of 0.bias"
+    assert exjax.compare(
+        nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3)), (X.repeat(2, 1) + torch.eye(4, 3),), gradients=True
+    ).ok
