@@ -81,3 +81,16 @@ def test_functional_forms_accept_any_placement():
         )
 
     assert_matches_torch(casts, torch.linspace(-5, 5, 24).reshape(2, 3, 2, 2), torch.ones(1, dtype=torch.float16))
+
+
+@pytest.mark.parametrize("name", ["e4m3fn", "e5m2", "e4m3fnuz", "e5m2fnuz", "e8m0fnu"])
+def test_float8_overflows_and_rounds_as_in_pytorch(name):
+    def narrowed(x, count):
+        dtype = getattr(torch, f"float8_{name}")
+        stored = torch.ones_like(x, dtype=dtype).copy_(x)
+        return [y.float() for y in (x.to(dtype), x.bfloat16().to(dtype), count.to(dtype), stored)]
+
+    x = torch.tensor(
+        [1.3, 1.5, -2, 247, 248, 440, 465, 2000, -9000, 61439, 61440, 3e38, torch.inf, -torch.inf, torch.nan]
+    )
+    assert_matches_torch(narrowed, x, torch.tensor([3, 500, 70000]))

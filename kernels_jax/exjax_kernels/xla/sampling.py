@@ -122,8 +122,11 @@ def sample_dirichlet(self: Array, ctx: Context) -> Array:
 @kernel("aten.randint.default", "aten.randint.generator", "aten.randint.low", "aten.randint.low_generator")
 def randint(high: Operand, size: Shape, ctx: Context, low: int = 0, dtype: DType = None) -> Array:
     ctx.check(low < high, f"the upper bound {{}} must exceed the lower bound {low}", high)  # type: ignore[operator]
-    bounds = cast(low, index_dtype()), cast(high, index_dtype())
-    return cast(random.randint(ctx.next_key(), size, *bounds, index_dtype()), index_dtype() if dtype is None else dtype)
+    # Bounds that fit in 32 bits are drawn in 32, so that the draw is the same with x64 on and off.
+    fits = all(isinstance(bound, int) and -(2**31) <= bound < 2**31 for bound in (low, high))
+    drawn = np.dtype(np.int32) if fits else index_dtype()
+    result = random.randint(ctx.next_key(), size, cast(low, drawn), cast(high, drawn), drawn)
+    return cast(result, index_dtype() if dtype is None else dtype)
 
 
 @kernel("aten.randint_like.default", "aten.randint_like.generator")

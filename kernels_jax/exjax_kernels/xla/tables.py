@@ -43,10 +43,14 @@ def precisely(formula: Formula) -> Formula:
     def wide(*operands: Array) -> Array:
         return cast(formula(*(cast(x, jnp.promote_types(x.dtype, np.float64)) for x in operands)), operands[0].dtype)
 
+    def narrow(*operands: Array) -> Array:
+        with jax.enable_x64(False):  # or Python's numbers would be wide
+            return formula(*operands)
+
     def precise(*operands: Array) -> Array:
         if jnp.finfo(operands[0].dtype).bits == jnp.finfo(canonical(np.float64)).bits:
             return formula(*operands)
-        return jax.lax.platform_dependent(*operands, tpu=formula, default=wide)
+        return jax.lax.platform_dependent(*operands, tpu=narrow, default=wide)
 
     return precise
 

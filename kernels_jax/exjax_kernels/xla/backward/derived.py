@@ -13,6 +13,7 @@ from exjax_kernels.call import call_op
 from exjax_kernels.context import Context
 from exjax_kernels.dtypes import cast
 from exjax_kernels.registry import kernel
+from exjax_kernels.xla.scratch import with_scratch
 from exjax_kernels.xla.tables import aten
 
 Args = dict[str, Any]
@@ -34,10 +35,11 @@ def pull_back(op: str, args: Args, inputs: Sequence[str], grad: Array, ctx: Cont
 
 
 def asked_for(gradients: Sequence[Array | None], mask: Sequence[bool] | None, ctx: Context) -> list[Array | None]:
-    """Some of PyTorch's kernels give more than the mask asks for, so what the export has recorded comes first."""
-    if ctx.node and ctx.node.types:
-        mask = [isinstance(type, TensorType) for type in ctx.node.types]
-    return [gradient if mask is None or mask[index] else None for index, gradient in enumerate(gradients)]
+    """The gradients in the mask. For another, a `.pt2` file has no result, and a `.pte` file one that nothing reads."""
+    wanted = [gradient if mask is None or mask[index] else None for index, gradient in enumerate(gradients)]
+    if ctx.node is None or not ctx.node.types:
+        return wanted
+    return with_scratch(ctx, *(g if isinstance(t, TensorType) else None for g, t in zip(wanted, ctx.node.types)))
 
 
 def derive(
@@ -99,6 +101,9 @@ for _name in (
     derive(_name, missing=_zeros("input_size"))
 for _name in ("select.int", "slice.Tensor", "diagonal"):
     derive(_name, missing=_zeros("input_sizes"))
+derive(
+    "convolution", inputs="input weight bias", missing=lambda grad, args: {"bias": jnp.zeros(grad.shape[1], grad.dtype)}
+)
 derive("unfold", missing=_zeros("input_sizes", dimension="dim"))
 derive("index_select", missing=_zeros("self_sizes"))
 derive("trace", missing=_zeros("sizes"))

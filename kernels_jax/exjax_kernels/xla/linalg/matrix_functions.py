@@ -9,7 +9,7 @@ from jax import Array, lax
 
 from exjax_ir.errors import UnsupportedError
 from exjax_kernels.context import Context
-from exjax_kernels.dtypes import canonical, cast
+from exjax_kernels.dtypes import cast
 from exjax_kernels.registry import kernel
 from exjax_kernels.xla.linalg.factorizations import identity
 from exjax_kernels.xla.linalg.solvers import inv, inv_ex
@@ -17,6 +17,7 @@ from exjax_kernels.xla.linalg.spectra import svdvals
 from exjax_kernels.xla.linalg.vector_norms import vector_norm
 from exjax_kernels.xla.pointwise.casts import to
 from exjax_kernels.xla.reduction.reductions import amax, amin, total
+from exjax_kernels.xla.tables import precisely
 
 Axes = tuple[int, ...]
 _MOST_SQUARINGS = 64
@@ -81,8 +82,10 @@ def matrix_exp(self: Array, ctx: Context) -> Array:
     """Halve the matrix until its norm is 1, sum the Taylor series to rounding error, and square back."""
     if self.dtype.itemsize < 4:
         raise UnsupportedError(f"PyTorch's matrix_exp overflows in {self.dtype}; compute it in float32")
-    # Each squaring doubles the error, so the work is done in the widest type at hand.
-    A = cast(self, canonical(np.result_type(self.dtype, np.float64)))
+    return precisely(partial(_exponential, ctx=ctx))(self)  # each squaring doubles the error
+
+
+def _exponential(A: Array, ctx: Context) -> Array:
     matmul = partial(jnp.matmul, precision=ctx.precision)
     norm = abs(lax.stop_gradient(A)).sum(-2, keepdims=True).max(-1, keepdims=True, initial=1)
     halvings = jnp.ceil(jnp.log2(norm))
@@ -94,4 +97,4 @@ def matrix_exp(self: Array, ctx: Context) -> Array:
         return lax.cond((i < halvings).any(), lambda: jnp.where(i < halvings, matmul(X, X), X), lambda: X)
 
     result = lax.fori_loop(0, _MOST_SQUARINGS, square, series)
-    return cast(jnp.where(halvings > _MOST_SQUARINGS, math.nan, result), self.dtype)
+    return jnp.where(halvings > _MOST_SQUARINGS, math.nan, result)

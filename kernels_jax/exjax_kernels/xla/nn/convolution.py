@@ -7,7 +7,6 @@ import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -180,21 +179,6 @@ def depthwise(
     windows = shifted_windows(channels, weight.shape[:-2], stride, padding, dilation)
     total = functools.reduce(operator.add, (window * widen(weight)[tap][0] for tap, window in windows))
     return _biased(total, bias, input)
-
-
-@kernel("aten.convolution_backward.default")
-def convolution_backward(
-    grad_output: Array,
-    input: Array,
-    weight: Array,
-    bias_sizes: Ints | None,
-    output_mask: Ints,
-    ctx: Context,
-    **args: Any,
-) -> list[Array | None]:
-    bias = jnp.zeros(grad_output.shape[1], weight.dtype)
-    _, pull_back = jax.vjp(functools.partial(convolution, **args, ctx=ctx), input, weight, bias)
-    return [gradient if wanted else None for gradient, wanted in zip(pull_back(grad_output), output_mask)]
 
 
 @kernel("exjax.fold_batch_norm")

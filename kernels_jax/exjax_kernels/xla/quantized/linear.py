@@ -84,7 +84,7 @@ def in_digits(
 ) -> Array:
     """Each float row as 24-bit fixed point, whose three bytes are rows of one integer product: float32's precision."""
     rows = _rows(cast(input, np.float32))
-    if len(rows) > _FEW_ROWS:
+    if not isinstance(rows.shape[0], int) or len(rows) > _FEW_ROWS:
         return in_float(input, weight, scales, sums, bias, 1.0, 0, output, ctx)
     largest = jnp.where(jnp.isnan(rows), math.inf, jnp.abs(rows)).max(-1, keepdims=True, initial=1e-30)
     step = largest * np.float32(1 / 0x7F0000)

@@ -11,7 +11,7 @@ import numpy as np
 
 from exjax._support.mapped import MappedFile, expect_checksum
 from exjax.frontends.pt2.importer import import_program
-from exjax.frontends.pt2.serde import DTYPES, Json
+from exjax.frontends.pt2.serde import DTYPES, WITHOUT_VALUES, Json
 from exjax_ir.errors import FormatError, UnsupportedError
 from exjax_ir.program import Program
 
@@ -21,6 +21,7 @@ MAX_JSON_BYTES = 512 * 2**20
 INFLATION_BYTES, INFLATION_RATIO = 128 * 2**20, 50
 
 HOW_TO_EXPORT = "Export the PyTorch model with torch.export.save(torch.export.export(model, args), 'model.pt2')"
+_AT_ROOT = re.compile(r"(.*/|)(?:models/([^./][^/]*)\.json|archive_format)")
 _PICKLED = "which exjax never opens. Export again with torch 2.9 or newer"
 
 
@@ -66,13 +67,21 @@ class _Archive:
             raise UnsupportedError("it was written on a big-endian machine")
 
     def _find_model(self) -> tuple[str, str]:
-        """The root folder has whatever name the file had when it was saved."""
-        found = [m.groups() for name in self._entries if (m := re.fullmatch(r"(.*/|)models/([^./][^/]*)\.json", name))]
+        """The root folder has whatever name the file had when it was saved. The user's extra files lie deeper."""
+        marks = [m.groups() for name in self._entries if (m := _AT_ROOT.fullmatch(name))]
+        depth = min((root.count("/") for root, _ in marks), default=0)
+        found = [(root, name) for root, name in marks if name and root.count("/") == depth]
         models = [(root, name) for root, name in found if name == "model" or len(found) == 1]
         if len(models) == 1:
             return models[0]
         if found:
             raise UnsupportedError(f"it holds several models ({', '.join(name for _, name in found)}); save one alone")
+        if any("/data/aotinductor/" in f"/{name}" for name in self._entries):
+            raise FormatError(
+                f"this is an AOTInductor package, which holds compiled code and no graph. {HOW_TO_EXPORT}"
+            )
+        if inner := next((name for name in self._entries if name.endswith(".pte")), None):
+            raise FormatError(f"this archive holds an ExecuTorch program and no graph; unzip {inner!r}, and load that")
         names = {name.rpartition("/")[2] for name in self._entries}
         if "serialized_exported_program.json" in names:
             raise FormatError(f"its weights are a pickle, as torch 2.7 and older wrote them, {_PICKLED}")
@@ -130,6 +139,8 @@ def _tensor(name: str, meta: Json, storage: np.ndarray) -> np.ndarray:
     offset = meta["storage_offset"]["as_int"]
     if 0 in shape:
         return np.empty(shape, dtype)
+    if not storage.size or meta["device"]["type"] == "meta":
+        raise FormatError(f"{name!r} has no values: {WITHOUT_VALUES}")
     last = offset + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
     if min(offset, *shape, *strides, 0) < 0 or (last + 1) * dtype.itemsize > storage.size:
         raise FormatError(

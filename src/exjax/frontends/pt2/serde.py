@@ -19,6 +19,8 @@ from exjax_ir.types import FixedType, ScalarType, TensorType, Type
 
 Json = dict[str, Any]
 
+WITHOUT_VALUES = "it was exported on the meta device, or as a fake tensor. Load the real weights, and export again"
+
 _DTYPE_NAMES = {
     1: "uint8",
     2: "int8",

@@ -15,7 +15,8 @@ _NEWER = "which is newer than this exjax reads; upgrade exjax"
 
 
 def is_pte(head: bytes) -> bool:
-    return head[4:6] == b"ET" and head[6:8].isdigit()
+    """A `.pte` file, or a `.bpte` one, which bundles it with test cases."""
+    return head[4:6] in (b"ET", b"BP") and head[6:8].isdigit()
 
 
 def is_ptd(head: bytes) -> bool:
@@ -41,10 +42,19 @@ def _segments(file: np.ndarray, base: int, tables: Sequence[Table]) -> list[np.n
     return [cut(file, start if size else 0, size, "a segment") for start, size in extents]
 
 
+def _unbundled(file: np.ndarray) -> np.ndarray:
+    if (identifier := file[4:8].tobytes()) != b"BP08":
+        raise FormatError(
+            f"it is a bundled program of the schema {identifier.decode()}, not BP08; load the .pte itself"
+        )
+    return Table.root(file).array(2)
+
+
 class Container:
     """A `.pte` file, with the named data of the `.ptd` files that go with it."""
 
     def __init__(self, file: np.ndarray, external: dict[str, np.ndarray] | None = None) -> None:
+        file = _unbundled(file) if file[4:6].tobytes() == b"BP" else file
         head = cut(file, 0, 32, "the header").tobytes()
         # A file without segments has no extended header.
         size, base = struct.unpack_from("<QQ", head, 16) if head[8:12] == b"eh00" else (file.size, 0)

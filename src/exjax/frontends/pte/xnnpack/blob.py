@@ -21,6 +21,8 @@ _DTYPES = {1: "float32", 2: "float16", 3: "int8", 4: "uint8", 5: "int32", 6: "in
 _DTYPES |= {10: "int8", 12: "int32", 14: "bfloat16"}
 _FOUR_BIT = (8, 10)
 _INPUT, _OUTPUT = 1, 2
+# ExecuTorch's runtime makes a scale a bfloat16 by raising it this much, and cutting it off.
+_NUDGE = np.float32(1.00389105)
 
 
 class Scheme(enum.Enum):
@@ -105,7 +107,11 @@ class Blob:
             source = self._constant(index) if (index := table.number(2)) else table.array(0, "f").view(np.uint8)
             return Quantization(scheme, as_array(source, (dims[axis],), FLOAT32), axis=axis, limits=limits)
         group_size = table.number(2)
-        scales = as_array(self._constant(table.number(4)), (dims[0], dims[1] // group_size), np.dtype(jnp.bfloat16))
+        if index := table.number(4):
+            source = self._constant(index)
+        elif not (source := table.array(3, "H")).size:  # older files hold them inline, as bfloat16 or as floats
+            source = ((table.array(0, "f") * _NUDGE).view(np.uint32) >> 16).astype(np.uint16)
+        scales = as_array(source.view(np.uint8), (dims[0], dims[1] // group_size), np.dtype(jnp.bfloat16))
         return Quantization(scheme, scales.astype(FLOAT32), group_size=group_size, limits=limits)
 
 
