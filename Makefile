@@ -6,7 +6,7 @@ BIN = .venv/bin
 # Options for the target's own command, as in: make bench ARGS="--offline --batch 1"
 ARGS ?=
 
-.PHONY: demo test test-newest lint test-slow conformance executorch-suite fuzz bench bench-overheads bench-training bench-quantization bench-generation bench-op-shapes notebook ops-list schemas
+.PHONY: demo test test-newest lint test-slow conformance executorch-suite fuzz bench bench-serving bench-overheads bench-training bench-quantization bench-generation bench-op-shapes notebook ops-list schemas
 
 demo: .venv-demo/installed
 	.venv-demo/bin/python examples/digits/demo.py
@@ -62,6 +62,9 @@ test-torchvision: .cache/torchvision/installed
 
 bench: .venv/bench-installed
 	$(BIN)/python -m benchmarks $(ARGS)
+
+bench-serving: .venv/bench-installed
+	$(BIN)/python -m benchmarks.serving $(ARGS)
 
 bench-overheads: .venv/installed
 	$(BIN)/python -m benchmarks.overheads

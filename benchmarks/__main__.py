@@ -13,13 +13,12 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from benchmarks import models, report
+from benchmarks import models, report, serving
 from benchmarks.engines import BASELINE, ENGINES
 from benchmarks.prepare import Case
 
 OUTPUT = models.CACHE.parent / "benchmark"
 SETTLE_SECONDS = 0.15  # thread pools spin for a while after their last call
-SOURCE_FOLDERS = ("src", "ir", "kernels_jax")
 
 
 def parse_arguments():
@@ -52,7 +51,7 @@ def prepare(case, suffixes, log):
 
 def environment(name, caches, baseline):
     """An engine's process starts with empty caches, in the folder `caches`."""
-    cache = Path(caches, name.removesuffix(", second start"))
+    cache = Path(caches, name)
     variables = os.environ | {
         "JAX_COMPILATION_CACHE_DIR": f"{cache}/xla",
         "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
@@ -63,7 +62,7 @@ def environment(name, caches, baseline):
     if flags := ENGINES[name].xla_flags:
         variables["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} {flags}".strip()
     if name == BASELINE:
-        variables["PYTHONPATH"] = os.pathsep.join(str(baseline.resolve() / folder) for folder in SOURCE_FOLDERS)
+        variables["PYTHONPATH"] = serving.python_path(baseline)
     return variables
 
 
@@ -135,6 +134,12 @@ def main():
             if results:
                 print(f"\n## Batch {batch}{', random weights' * args.offline}\n\n{report.tables(results)}", flush=True)
                 report.draw(results, batch, args.output / f"batch{batch}.png")
+    if 1 in args.batch and "exjax" in args.engines:
+        print("\n## Serving\n", flush=True)
+        if cases := [Case(model, 1, not args.offline) for model in args.models if model != models.DECODER]:
+            serving.starts(cases, args.baseline)
+        if "minilm" in args.models and "onnxruntime" in interpreters:
+            serving.texts(not args.offline)
 
 
 if __name__ == "__main__":

@@ -89,8 +89,6 @@ BASELINE = "exjax, baseline"  # the same call, in another checkout
 ONNX = ("onnxruntime", "onnxscript")
 ENGINES = {
     "exjax": Engine(start_exjax, (".pt2",), models=WITH_DECODER),
-    # The same again: it starts second, and finds the compilation cache that the first one filled.
-    "exjax, second start": Engine(start_exjax, (".pt2",)),
     "exjax, no native": Engine(partial(start_exjax, native=False), (".pt2",), models=WITH_DECODER),
     "exjax, AVX2": Engine(start_exjax, (".pt2",), xla_flags=AVX2),
     "exjax, no native, AVX2": Engine(partial(start_exjax, native=False), (".pt2",), xla_flags=AVX2),

@@ -1,4 +1,4 @@
-"""What exjax itself costs: a call, loading and passes as the graph grows, and memory over many stateful calls."""
+"""What exjax itself costs: a call, a first result as the graph grows, and memory over many stateful calls."""
 
 import gc
 import resource
@@ -47,11 +47,12 @@ def chain(nodes):
 def scaling():
     def seconds(path):
         gc.collect()
-        return timeit.timeit(lambda: exjax.compile(exjax.load(path)), setup=gc.enable, number=1)
+        x = np.ones((2, 4), np.float32)
+        return timeit.timeit(lambda: exjax.compile(exjax.load(path))(x), setup=gc.enable, number=1)
 
     paths = [chain(2_000), chain(20_000)]
     small, large = (min(seconds(path) for _ in range(2)) for path in paths)
-    print(f"loading and passes: {small:.2f} s for 2,000 nodes, {large:.2f} s for 20,000, ratio {large / small:.1f}")
+    print(f"to a first result: {small:.2f} s for 2,000 nodes, {large:.2f} s for 20,000, ratio {large / small:.1f}")
 
 
 def memory_growth():

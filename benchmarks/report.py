@@ -21,7 +21,6 @@ RATIOS = [
     ("int8, over float32", "ms", "exjax, int8", ["exjax"], ENGINES["exjax, int8"].models),
     ("Decoding, over eager", "ms", "exjax", ["eager"], [models.DECODER]),
     ("First result, over torch.compile", "first", "exjax", ["torch.compile"], models.MODELS),
-    ("Second start, over the first", "first", "exjax, second start", ["exjax"], models.MODELS),
     ("Peak memory, over eager", "peak", "exjax", ["eager"], models.MODELS),
     ("Time over the baseline", "ms", "exjax", [BASELINE], WITH_DECODER),
     ("First result, over the baseline", "first", "exjax", [BASELINE], WITH_DECODER),
