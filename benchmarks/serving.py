@@ -112,7 +112,10 @@ def texts(pretrained=True, clock="wall"):
 
     case, now = Case("minilm", pretrained=pretrained), time.process_time if clock == "cpu" else time.perf_counter
     prepare(case, [suffix for suffix in (".dynamic.pt2", ".dynamic.onnx") if not case.path(suffix).exists()])
-    session = onnxruntime.InferenceSession(case.path(".dynamic.onnx"), providers=["CPUExecutionProvider"])
+    settings = onnxruntime.SessionOptions()
+    if clock == "cpu":  # which would count the time that its threads spend waiting for work
+        settings.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    session = onnxruntime.InferenceSession(case.path(".dynamic.onnx"), settings, providers=["CPUExecutionProvider"])
     run = exjax.compile(exjax.load(case.path(".dynamic.pt2")), pad={"x": 0, "mask": 0}, device="cpu")
     began = now()
     run.warm_up()

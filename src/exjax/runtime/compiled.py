@@ -177,7 +177,7 @@ class CompiledProgram:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         begin_using_jax()
-        return self._method(self._state, args, kwargs)
+        return self._method.call(self._state, args, kwargs)
 
     def method(self, name: str) -> CompiledProgram:
         """Another of the program's methods, over the same weights and the same state."""

@@ -18,7 +18,7 @@ from exjax.runtime.calling.inputs import InputChecker
 from exjax.runtime.calling.state import State
 from exjax.runtime.calling.structure import Binder, unflatten
 from exjax.runtime.calling.write_back import check_writable, write_back
-from exjax.runtime.execution.code import adopt
+from exjax.runtime.execution.code import Call, adopt
 from exjax.runtime.execution.executor import Executor
 from exjax.runtime.execution.options import Options
 from exjax_ir.errors import ExecutionError, InputError
@@ -32,7 +32,7 @@ if TYPE_CHECKING:
     from exjax.runtime.sizes.sizer import Sizer
     from exjax.runtime.tuning.tuner import Tuner
 
-_SHORTCUTS, _PREPARED_SHAPES = 32, 1024
+_SHORTCUTS, _PREPARED_SHAPES = 8, 1024
 
 
 class Method:
@@ -71,7 +71,8 @@ class Method:
         # A tuner runs the program on the state, and so needs the lock.
         self._prepares_apart = bool(initial_state) and not tuner
         self._prepared: set[Any] = set()
-        self._shortcuts: dict[Any, Callable[[Sequence[Any]], Any]] = {}
+        self._shortcuts: list[tuple[list[Any], Call]] = []
+        self._gives_leaf = lowered.call.result.kind == "leaf"
 
         positions = {name: index for index, name in enumerate(lowered.user_inputs)}
         specs = list(enumerate(lowered.graph_signature.output_specs))
@@ -84,13 +85,24 @@ class Method:
         }
         self._is_plain = not (self._reads or self._draws or self._written or options.placement)
 
-    def __call__(self, state: State, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        leaves = self.bind(args, kwargs)
-        if self._shortcuts:
-            try:
-                return self._shortcuts[_signature(leaves)](leaves)
-            except (AttributeError, KeyError, TypeError, ValueError, RuntimeError):
-                pass  # other inputs, or a fault that the long way will name
+    def call(self, state: State, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        leaves = args if len(args) == self.bind.flat_count and not kwargs else self.bind(args, kwargs)
+        for expected, shortcut in self._shortcuts:
+            for index, cls, shape, dtype, sharding in expected:
+                leaf = leaves[index]
+                if leaf.__class__ is not cls or leaf.shape != shape or leaf.dtype != dtype:
+                    break
+                if sharding and leaf.sharding is not sharding and leaf.sharding != sharding:
+                    break
+            else:
+                try:
+                    outputs = shortcut(leaves)
+                except (TypeError, ValueError, RuntimeError):
+                    break  # the long way names the fault
+                return outputs[0] if self._gives_leaf else unflatten(self.program.call.result, iter(outputs))
+        return self._checked_call(state, leaves)
+
+    def _checked_call(self, state: State, leaves: Sequence[Any]) -> Any:
         with jax.enable_x64(True):
             inputs, from_host = self._on_device(self._check(leaves), leaves)
             if self._written:
@@ -137,17 +149,13 @@ class Method:
 
     def _add_shortcut(self, leaves: Sequence[Any]) -> None:
         """These inputs have passed the checks as they came, so others like them need none."""
-        if (self._sizer and not self._sizer.has_code_for(leaves)) or not (run := self.executor.shortcut(leaves)):
+        if self._sizer and not self._sizer.has_code_for(leaves):
             return
-        tree, from_host = self.program.call.result, any(leaf.__class__ is np.ndarray for leaf in leaves)
-
-        def call(leaves: Sequence[Any]) -> Any:
-            outputs = run(leaves)
-            if from_host:
-                _wait_for(outputs)
-            return outputs[0] if tree.kind == "leaf" else unflatten(tree, iter(outputs))
-
-        self._shortcuts = {**(self._shortcuts if len(self._shortcuts) < _SHORTCUTS else {}), _signature(leaves): call}
+        if shortcut := self.executor.shortcut(leaves):
+            expected = [(i, x.__class__, x.shape, x.dtype, getattr(x, "sharding", None)) for i, x in enumerate(leaves)]
+            self._shortcuts = [(expected, shortcut), *self._shortcuts[: _SHORTCUTS - 1]]
+        else:
+            self._is_plain = False
 
     def _from_host(self, output: Any) -> Any:
         return adopt(output, self._sharding) if output.__class__ is np.ndarray else output
@@ -177,11 +185,11 @@ class Method:
 class MethodOnMesh(Method):
     """Runs on a mesh with automatic axes, whatever the caller's has, and whatever mesh is set around the call."""
 
-    def __call__(self, state: State, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def call(self, state: State, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if any(isinstance(leaf, jax.core.Tracer) for leaf in self.bind(args, kwargs)):
-            return super().__call__(state, args, kwargs)
+            return super().call(state, args, kwargs)
         with jax.set_mesh(None), jax.enable_x64(True):
-            return self._placement.for_user(super().__call__(state, args, kwargs))
+            return self._placement.for_user(super().call(state, args, kwargs))
 
     def warm_up(self, state: State, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         with jax.set_mesh(None):
@@ -206,10 +214,6 @@ def _sizer(program: Program, options: Options, check: InputChecker, pad: Mapping
     # A mesh splits a batch itself.
     unknown_ops = None if options.placement else {kernel.name for kernel in users_kernels(options.target.registry)}
     return Sizer(program, Plan(program, pad, buckets, unknown_ops), check)
-
-
-def _signature(leaves: Sequence[Any]) -> Any:
-    return tuple([(x.shape, x.dtype, x.__class__ is np.ndarray or (x.__class__, x.sharding)) for x in leaves])
 
 
 def _wait_for(outputs: Sequence[Any]) -> None:

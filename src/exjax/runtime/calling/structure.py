@@ -82,10 +82,10 @@ class Binder:
         self._tree, self._positional = program.call.arguments, program.call.positional
         self._types = [value.type for value in program.user_inputs.values()]
         is_flat = all(child.kind == "leaf" for child in self._tree.children)
-        self._flat_count = self._positional if is_flat and self._positional == len(self._types) else None
+        self.flat_count = self._positional if is_flat and self._positional == len(self._types) else None
 
     def __call__(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Sequence[Any]:
-        if len(args) == self._flat_count and not kwargs:
+        if len(args) == self.flat_count and not kwargs:
             return args
         names = self._tree.keys
         if len(args) > self._positional:

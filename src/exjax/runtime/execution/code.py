@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +13,7 @@ from jaxlib import _jax
 
 # The shape and dtype of an array.
 Sizes = tuple[tuple[int, ...], np.dtype]
+Call = Callable[[Sequence[Any]], list[jax.Array]]
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,9 @@ class Code:
         operands: Sequence[Sizes],
         results: Sequence[Sizes],
         calls: Sequence[str],
+        compiled: jax.stages.Compiled | None = None,
     ) -> None:
+        self._compiled = compiled
         self.loaded, self._sharding, self._devices = loaded, sharding, list(sharding.device_set)
         self._described = tuple(operands), tuple(results), tuple(calls)
         self._types = [jax.core.ShapedArray(*sizes) for sizes in operands]
@@ -53,6 +56,37 @@ class Code:
             for array, type in zip(arrays, self._types)
         ]
         return self.loaded.execute_sharded(placed).consume_with_handlers(self._wrappers)
+
+    def bound(self, fixed: list[Any], places: Sequence[tuple[int, int]], like: Sequence[Any]) -> Call:
+        """For inputs `like` these. `places` pairs an operand's index with an input's, and `fixed` has the others.
+
+        A one-op call takes some ten microseconds, so each layer of Python around it counts.
+        """
+        execute, wrappers, sharding, devices = (
+            self.loaded.execute_sharded,
+            self._wrappers,
+            self._sharding,
+            self._devices,
+        )
+        put, zero_copy = _jax.batched_device_put, _jax.HostBufferSemantics.ZERO_COPY
+        waits = any(x.__class__ is np.ndarray for x in like)
+        # JAX's own call takes NumPy arrays quicker, but would narrow 64-bit ones, and the cache does not keep it.
+        compiled = self._compiled if waits and all(type.dtype.itemsize < 8 for type in self._types) else None
+        moves = [(at, i, not compiled and like[i].__class__ is np.ndarray and self._types[at]) for at, i in places]
+        through_jax = compiled and compiled.__call__
+
+        def call(inputs: Sequence[Any]) -> list[jax.Array]:
+            operands = fixed.copy()
+            for at, index, type in moves:
+                x = inputs[index]
+                operands[at] = put(type, sharding, [x], devices, True, False, zero_copy, True) if type else x
+            results = through_jax(*operands) if through_jax else execute(operands).consume_with_handlers(wrappers)
+            if waits:  # XLA may be reading the caller's memory
+                for result in results:
+                    result.block_until_ready()
+            return results
+
+        return call
 
     def stored(self) -> StoredCode:
         data, calls = self.loaded.client.serialize_executable(self.loaded), self._described[2]

@@ -11,6 +11,7 @@ import numpy as np
 
 from exjax._support.process import HeldSignals
 from exjax._support.weights import place
+from exjax.runtime.execution.code import Call, Code
 from exjax.runtime.execution.options import Options
 from exjax.runtime.execution.region import Region
 from exjax_ir.graph import DELEGATE, Graph, Node, Value
@@ -110,22 +111,16 @@ class Executor:
             if isinstance(run, Region):
                 run.executable([env[slot] for slot in reads], key, for_good)
 
-    def shortcut(self, inputs: Sequence[Any]) -> Callable[[Sequence[Any]], list[Any]] | None:
-        """For a graph that is just one delegate: a quicker call, for inputs of these shapes and no key."""
+    def shortcut(self, inputs: Sequence[Any]) -> Call | None:
+        """For a graph that is just one delegate, which cannot fail: a quicker call for inputs like these."""
         if len(self._steps) != 1 or not self.regions or self._copied or self._outputs != self._steps[0].writes:
             return None
-        reads = self._steps[0].reads
-        start = [self._start[slot] for slot in reads]
+        env, reads = self._environment(inputs), self._steps[0].reads
+        executable = self.regions[0].executable([env[slot] for slot in reads], None)
+        if executable.checks or executable.numbers or executable.takes_numbers or not isinstance(executable.code, Code):
+            return None
         places = [(reads.index(slot), index) for index, slot in enumerate(self._inputs) if slot in reads]
-
-        def operands(inputs: Sequence[Any]) -> list[Any]:
-            given = start.copy()
-            for at, index in places:
-                given[at] = inputs[index]
-            return given
-
-        run = self.regions[0].executable(operands(inputs), None).run
-        return lambda inputs: run(operands(inputs))[0]
+        return executable.code.bound([self._start[slot] for slot in reads], places, inputs)
 
     def _environment(self, inputs: Sequence[Any]) -> list[Any]:
         env = self._start.copy()

@@ -102,7 +102,7 @@ def to_code(lowered: jax.stages.Lowered, flags: Mapping[str, Any], sharding: jax
     operands, results = (
         [(a.shape, a.dtype) for a in jax.tree.leaves(x)] for x in (lowered.args_info, lowered.out_info)
     )
-    return Code(compiled.runtime_executable(), sharding, operands, results, calls)
+    return Code(compiled.runtime_executable(), sharding, operands, results, calls, compiled)
 
 
 class _OnMesh:

@@ -161,5 +161,5 @@ class Sizer:
                 f"this program has been compiled for {len(met)} shapes, and each new one stalls a call. If the model "
                 'masks padding, compile it with pad=, as in pad={"input_ids": 0, "attention_mask": 0}, and call '
                 "warm_up()",
-                stacklevel=5,
+                stacklevel=6,
             )
