@@ -13,6 +13,7 @@ from exjax_kernels.native.epilogue import Epilogue, Step
 from exjax_kernels.native.geometry import Geometry
 from exjax_kernels.native.quantized import layers
 from exjax_kernels.native.quantized.finish import Terms
+from exjax_kernels.native.quantized.packing import AsFloats
 from exjax_kernels.native.quantized.steps import ADD, BYTES, DEQUANTIZE, QUANTIZE
 from exjax_kernels.registry import default_registry
 from exjax_kernels.xla.quantized.layers import finish
@@ -168,7 +169,9 @@ def test_depthwise(draw):
     geometry, window, space = draw_geometry(draw, draw.one_of(2, 2, 1), channels, widest=draw.one_of(3, 9))
     x, zero_point = draw_input(draw, draw.size(2), *space, channels)
     shape = channels * draw.one_of(1, 1, 2), 1, *window
-    check_convolution(draw, x, zero_point, shape, geometry, layers.depthwise, lambda _: depthwise_packing(shape))
+    check_convolution(
+        draw, x, zero_point, shape, geometry, layers.depthwise, lambda _: AsFloats(depthwise_packing(shape))
+    )
 
 
 @examples(5)

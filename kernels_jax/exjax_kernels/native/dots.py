@@ -5,7 +5,6 @@ from collections.abc import Sequence
 
 from exjax_kernels.native.emitter import module
 from exjax_kernels.native.language import Index, Ints, Pointer
-from exjax_kernels.native.sweeps import pieces
 
 # The lowest and the highest value of a byte. One that can be negative is an int8, and any other a uint8.
 Range = tuple[int, int]
@@ -24,22 +23,6 @@ def load_pairs(array: Pointer, offset: Index = 0) -> Ints:
     code, extend = module(), "sext" if array.dtype.kind == "i" else "zext"
     narrow = code.assign(f"load {_vector(8, 2)}, {array + offset}, align 1")
     return _ints(code.assign(f"{extend} {_vector(8, 2)} {narrow} to {_vector(16)}"), 16)
-
-
-def copy_bytes(source: Pointer, target: Pointer, count: int) -> None:
-    """To the other kind of byte, each moves by 128. The last piece overlaps the one before."""
-    code = module()
-    piece = min(4 * code.cpu.lanes, 1 << count.bit_length() - 1)
-    type = f"<{piece} x i8>"
-
-    def move(at: Index) -> None:
-        x = code.assign(f"load {type}, {source + at}, align 1")
-        x = x if source.dtype == target.dtype else code.assign(f"xor {type} {x}, splat (i8 -128)")
-        code.do(f"store {type} {x}, {target + at}, align 1")
-
-    for start, length in pieces(count, 4 * piece):
-        for at in range(0, length, piece):
-            move(start + min(at, length - piece))
 
 
 def byte_pairs(x: Ints, range: Range) -> tuple[Ints, Ints]:

@@ -15,6 +15,7 @@ from exjax_kernels.native.bindings.graphs import arrays_of, declare, geometry_of
 from exjax_kernels.native.depthwise import depthwise_packing
 from exjax_kernels.native.quantized import layers
 from exjax_kernels.native.quantized.finish import Terms
+from exjax_kernels.native.quantized.packing import AsFloats
 from exjax_kernels.registry import Declared
 
 
@@ -32,7 +33,7 @@ def _order(layer: Node) -> Order:
 def _packing(layer: Node) -> Any:
     args, shape = layer.args, layer.args["weight"].tensor.shape
     if _is_depthwise(layer):
-        return depthwise_packing(shape)
+        return AsFloats(depthwise_packing(shape))
     return layers.byte_packing(shape, args["input"].tensor.dtype, args["zero_point"], args.get("groups", 1))
 
 

@@ -7,14 +7,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from exjax_kernels.native.emitter import module
 from exjax_kernels.native.epilogue import IDENTITY, Epilogue, read_extra
 from exjax_kernels.native.functions import fma
 from exjax_kernels.native.kernel import Shape, shape_of, typed
 from exjax_kernels.native.language import Index, Ints, Mask, Pointer, Vector
-from exjax_kernels.native.quantized.steps import requantize
+from exjax_kernels.native.quantized.moves import store_bytes
+from exjax_kernels.native.quantized.steps import BYTES, requantize, unsigned_steps
 
 # The scale, the zero point, the bounds and the dtype of a result in bytes.
 Grid = tuple[float, int, int, int, Any]
+# Where each vector of columns starts, and its mask.
+Columns = Sequence[tuple[Index, Mask | None]]
 
 
 class Terms(NamedTuple):
@@ -69,30 +73,64 @@ class Finish:
         """For each vector."""
         return 8 + 8 * len(self.epilogue.steps)
 
+    def scale_of(self, operands: Sequence[Pointer], row: Index) -> Vector:
+        return self._of_row(operands, 0, row)
+
     def zero_point_of(self, operands: Sequence[Pointer], row: Index) -> Ints | int:
         return self._of_row(operands, 1, row).rounded() if self.grids else self.zero_point
 
     def _of_row(self, operands: Sequence[Pointer], number: int, row: Index) -> Vector:
         return operands[3 + number].splat(row if math.prod(self.grids[number]) > 1 else 0)
 
-    def storing(
-        self, operands: Sequence[Pointer], result: Pointer, column: Index, mask: Mask | None, zero: Callable[[Any], Any]
-    ) -> Callable[[Index, Ints | Vector], None]:
-        """A function of a row and its sums, for one vector of columns.
 
-        `zero` gives what has become of the zero point in the values that were multiplied. In floats it must be gone.
-        """
-        scales, sums, bias = operands[0].load(column, mask), operands[1].load_ints(column, mask), operands[2]
-        factors, offsets, biases = scales * self.scale, sums * zero(self.zero_point), bias.load(column, mask)
-        extras = list(zip(operands[3 + len(self.grids) :], self.extras))
+class Finisher:
+    """A `Finish` while its kernel is being written, for some vectors of columns that follow each other.
 
-        def store(row: Index, totals: Ints | Vector) -> None:
-            if isinstance(totals, Ints):
-                is_fixed = not self.grids and zero(self.zero_point)
-                totals -= sums * zero(self.zero_point_of(operands, row)) if self.grids else offsets if is_fixed else 0
-            x = fma(Vector.of(totals), scales * self._of_row(operands, 0, row) if self.grids else factors, biases)
-            others = [read_extra(array, shape, self.result, row, column, mask) for array, shape in extras]
-            value = self.epilogue(requantize(x, *self.output) if self.output else x, *others)
-            result.store(row * self.result[-1] + column, value, mask)
+    `zero` gives what has become of the zero point in the values that were multiplied.
+    """
 
-        return store
+    def __init__(
+        self, finish: Finish, operands: Sequence[Pointer], result: Pointer, columns: Columns, zero: Callable[[Any], Any]
+    ) -> None:
+        self.finish, self.operands, self.result, self.columns, self.zero = finish, operands, result, columns, zero
+        self.scales, self.biases = ([array.load(*column) for column in columns] for array in operands[0:3:2])
+        self.sums = [operands[1].load_ints(*column) for column in columns]
+        self.factors = [scales * finish.scale for scales in self.scales]
+        self.offsets = [sums * zero(finish.zero_point) for sums in self.sums]
+        # Whether all the vectors are whole, and bytes; and whether the layer's own rounding is the last step.
+        self.packs = result.dtype in BYTES and all(mask is None for _, mask in columns)
+        self.is_plain = self.packs and not finish.epilogue.steps
+
+    def write(self, row: Index, totals: Sequence[Ints]) -> None:
+        """A row's sums for each vector."""
+        finish, values = self.finish, []
+        for vector, total in enumerate(totals):
+            if finish.grids:
+                total -= self.sums[vector] * self.zero(finish.zero_point_of(self.operands, row))
+            elif self.zero(finish.zero_point):
+                total -= self.offsets[vector]
+            values.append(self._value(row, vector, Vector.of(total)))
+        self._store(row, values, module().cpu.lanes, self.columns)
+
+    def write_rows(self, top: Index, totals: Sequence[Vector]) -> None:
+        """Sums that began at minus the offset, for the first vector in each of some rows."""
+        values = [self._value(top + row, 0, total) for row, total in enumerate(totals)]
+        self._store(top, values, self.finish.result[-1], self.columns[:1] * len(values))
+
+    def _value(self, row: Index, vector: int, total: Vector) -> Any:
+        finish = self.finish
+        factor = self.scales[vector] * finish.scale_of(self.operands, row) if finish.grids else self.factors[vector]
+        x = fma(total, factor, self.biases[vector])
+        if finish.output and self.is_plain:
+            return unsigned_steps(x, *finish.output)
+        extras = zip(self.operands[3 + len(finish.grids) :], finish.extras)
+        others = [read_extra(array, shape, finish.result, row, *self.columns[vector]) for array, shape in extras]
+        return finish.epilogue(requantize(x, *finish.output) if finish.output else x, *others)
+
+    def _store(self, row: Index, values: list[Any], apart: int, columns: Columns) -> None:
+        first = self.result + (row * self.finish.result[-1] + columns[0][0])
+        if self.packs:
+            store_bytes(values, np.dtype(np.uint8) if self.is_plain else self.result.dtype, first, apart)
+            return
+        for number, (value, (_, mask)) in enumerate(zip(values, columns)):
+            first.store(number * apart, value, mask)

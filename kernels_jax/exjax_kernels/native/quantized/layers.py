@@ -12,21 +12,19 @@ from exjax_kernels.native import cpu
 from exjax_kernels.native.convolution import FEW_CHANNELS, Windows
 from exjax_kernels.native.depthwise import Depthwise, Store, depthwise_kernel
 from exjax_kernels.native.epilogue import IDENTITY
-from exjax_kernels.native.functions import filled
 from exjax_kernels.native.geometry import Axis, Geometry
 from exjax_kernels.native.kernel import Shape, shape_of, typed
 from exjax_kernels.native.language import Index, Mask, Pointer, Vector
 from exjax_kernels.native.launch import launch
-from exjax_kernels.native.packing import Panels
-from exjax_kernels.native.quantized.finish import Finish, Terms
-from exjax_kernels.native.quantized.packing import BytePanels
+from exjax_kernels.native.quantized.finish import Finish, Finisher, Terms
+from exjax_kernels.native.quantized.packing import AsFloats, BytePanels
 from exjax_kernels.native.quantized.product import ByteProduct
 from exjax_kernels.native.quantized.screened import ScreenedProduct
 from exjax_kernels.native.rows import Matrix, Rows
 from exjax_kernels.native.tiles import panel_width
 
-# Float32 holds a sum of this many products of a centred byte and an int8.
-MOST_DEPTHWISE_TAPS = 2**24 // (255 * 128)
+# Float32 holds a sum of this many products of a byte and an int8, and as many for the zero point.
+MOST_DEPTHWISE_TAPS = 2**23 // (255 * 128)
 
 
 def byte_packing(shape: Shape, dtype: np.dtype, zero_point: Any, groups: int = 1) -> BytePanels:
@@ -65,9 +63,9 @@ def convolution(x: Any, weight: Any, terms: Terms, shape: Shape, geometry: Geome
     return _product(x, weight, terms, rows, (x.shape[0], *(axis.outputs for axis in axes), shape[0]), packing)
 
 
-def depthwise(x: Any, weight: Any, terms: Terms, shape: Shape, geometry: Geometry, packing: Panels) -> Array:
-    """Like `convolution`, with a weight in `depthwise_packing`."""
-    plain = depthwise_kernel(x.shape, None, shape, geometry, packing, IDENTITY, ())
+def depthwise(x: Any, weight: Any, terms: Terms, shape: Shape, geometry: Geometry, packing: AsFloats) -> Array:
+    """Like `convolution`, with a weight in `depthwise_packing`, as floats."""
+    plain = depthwise_kernel(x.shape, None, shape, geometry, packing.panels, IDENTITY, ())
     if plain.taps > MOST_DEPTHWISE_TAPS:
         raise ValueError(f"A depthwise convolution of bytes cannot have a window of {shape[2:]}")
     kernel = ByteDepthwise(**vars(plain), dtype=x.dtype, finish=terms.finish(plain.results[0]))
@@ -78,7 +76,7 @@ def depthwise(x: Any, weight: Any, terms: Terms, shape: Shape, geometry: Geometr
 
 @dataclass(frozen=True)
 class ByteDepthwise(Depthwise):
-    """Multiplies the centred bytes as floats, which is exact: neighbouring channels have no dot product to share."""
+    """Multiplies the bytes as floats, which is exact: neighbouring channels have no dot product to share."""
 
     dtype: np.dtype
     finish: Finish
@@ -86,19 +84,18 @@ class ByteDepthwise(Depthwise):
     @property
     def operands(self) -> Sequence[Shape]:
         x, weight = super().operands
-        return [typed(x, self.dtype), typed(weight, np.int8), *self.finish.operands]
+        return [typed(x, self.dtype), weight, *self.finish.operands]
 
     @property
     def results(self) -> Sequence[Shape]:
         return [self.finish.result]
 
-    def read(self, x: Pointer, mask: Mask | None) -> Vector:
-        return Vector.of(x.load_ints(0, mask) - self.finish.zero_point)
-
-    def padding(self) -> Pointer:
-        return filled(self.cpu.lanes, self.finish.zero_point, self.dtype)
+    @property
+    def fill(self) -> int:
+        return self.finish.zero_point
 
     def ends(
         self, parameters: Sequence[Pointer], result: Pointer, channel: Index, mask: Mask | None
     ) -> tuple[Vector, Store]:
-        return Vector.of(0.0), self.finish.storing(parameters, result, channel, mask, lambda _: 0)
+        finisher = Finisher(self.finish, parameters, result, [(channel, mask)], lambda zero_point: zero_point)
+        return Vector.of(0 - finisher.offsets[0]), finisher.write_rows

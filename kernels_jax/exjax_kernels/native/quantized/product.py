@@ -9,12 +9,13 @@ from typing import Any
 import numpy as np
 
 from exjax_kernels.native.control import fold, loop, when
-from exjax_kernels.native.dots import INT8, UINT8, copy_bytes, dot_bytes
+from exjax_kernels.native.dots import INT8, UINT8, dot_bytes
 from exjax_kernels.native.functions import smaller
 from exjax_kernels.native.kernel import LINE, Kernel, Shape, ceil_div, dtype_of, even_part, round_up, typed, unravel
 from exjax_kernels.native.language import Index, Int, Ints, Pointer
 from exjax_kernels.native.output import Columns, for_panel
-from exjax_kernels.native.quantized.finish import Finish
+from exjax_kernels.native.quantized.finish import Finish, Finisher
+from exjax_kernels.native.quantized.moves import copy_bytes
 from exjax_kernels.native.quantized.packing import WORD
 from exjax_kernels.native.rows import Rows
 from exjax_kernels.native.tiles import check_width, tile_height
@@ -22,6 +23,7 @@ from exjax_kernels.native.tiles import check_width, tile_height
 Sums = list[list[Ints]]
 
 _ITEMS = 16  # for each thread
+_FEW_TAPS = 7  # that are written out
 _MOST_TILES = 16  # that share one reading of the weights
 
 
@@ -131,7 +133,7 @@ class ByteProduct(Kernel):
     ) -> None:
         for row in loop(0, count):
             read, start = self.rows.reader(x, top + row, 1, group, 0), (rows + row * self.pitch).view(self.byte)
-            for tap in loop(0, self.rows.taps):
+            for tap in range(self.rows.taps) if self.rows.taps <= _FEW_TAPS else loop(0, self.rows.taps):
                 copy_bytes(read(tap)[0], start + tap * self.rows.run, self.rows.run)
 
     def gathered(self, zero_point: Any) -> Any:
@@ -182,7 +184,6 @@ class ByteProduct(Kernel):
         result: Pointer,
         columns: Columns,
     ) -> None:
-        stores = [self.finish.storing(terms, result, left + start, mask, self.gathered) for start, mask in columns]
+        finisher = Finisher(self.finish, terms, result, [(left + at, mask) for at, mask in columns], self.gathered)
         for row in loop(0, count):
-            for (start, _), store in zip(columns, stores):
-                store(top + row, sums.load_ints(row * self.width + start))
+            finisher.write(top + row, [sums.load_ints(row * self.width + at) for at, _ in columns])

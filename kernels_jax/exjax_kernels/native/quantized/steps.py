@@ -17,6 +17,13 @@ def requantize(x: Vector, scale: float, zero_point: float, quant_min: float, qua
     return steps.rounded() + int(zero_point)
 
 
+def unsigned_steps(x: Vector, scale: float, zero_point: int, quant_min: int, quant_max: int, dtype: Any) -> Ints:
+    """`requantize`, counted from the dtype's lowest value, for a store that saturates at zero. That is shorter."""
+    lowest, steps = int(np.iinfo(dtype).min), x * (1 / scale)
+    steps = larger(steps, float(quant_min - zero_point)) if quant_min > lowest else steps
+    return smaller(steps, float(quant_max - zero_point)).rounded() + (zero_point - lowest)
+
+
 def _quantize(input: Vector, scale: float, zero_point: float, quant_min: float, quant_max: float, **_: Any) -> Ints:
     return where(input.is_nan(), 0, requantize(input, scale, zero_point, quant_min, quant_max))
 
