@@ -72,7 +72,7 @@ bench-overheads: .venv/installed
 bench-training: .venv/bench-installed
 	$(BIN)/python -m benchmarks.training $(ARGS)
 
-bench-quantization: .venv/installed
+bench-quantization: .venv/bench-installed
 	$(BIN)/python -m benchmarks.quantization $(ARGS)
 
 # Needs cmake and a C++ compiler, to build llama.cpp once.

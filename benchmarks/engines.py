@@ -33,10 +33,17 @@ def start_torch(case, compiled=False):
 
 
 def start_onnxruntime(case, suffix=".onnx"):
+    return onnx_session(case.path(suffix))
+
+
+def onnx_session(path, threads=0):
+    """Without `threads`, it chooses."""
     import onnxruntime
 
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
     providers = [p for p in onnxruntime.get_available_providers() if p.startswith(("CUDA", "CPU"))]
-    session = onnxruntime.InferenceSession(case.path(suffix), providers=providers)
+    session = onnxruntime.InferenceSession(path, options, providers=providers)
     names = [input.name for input in session.get_inputs()]
     return lambda *inputs: session.run(None, dict(zip(names, inputs)))[0]
 

@@ -136,16 +136,20 @@ def write_int8_exjax(case, path):
 
 
 def write_int8_onnx(case, path):
+    quantize_onnx(case.name, case.path(".onnx"), path, case.calibration)
+
+
+def quantize_onnx(name, source, path, calibration):
     """As ONNX Runtime's documentation advises: static for a CNN, dynamic for a transformer."""
     import onnx
     from onnxruntime import quantization
 
-    model = onnx.load(case.path(".onnx"))
+    model = onnx.load(source)
     del model.graph.value_info[:]
-    if case.name not in models.CNNS:
+    if name not in models.CNNS:
         quantization.quantize_dynamic(model, path)
         return
-    calls = iter(case.calibration)
+    calls = iter(calibration)
 
     class Reader(quantization.CalibrationDataReader):
         def get_next(self):

@@ -1,10 +1,10 @@
-"""Accuracy, size and speed of each scheme: `python -m benchmarks.quantization [digits minilm resnet50 smollm2]`.
+"""Accuracy, size and speed of each scheme, beside ONNX Runtime's int8: `python -m benchmarks.quantization [MODEL...]`.
 
 The text is prose from Python's language reference, which ships with Python. No figure uses what calibration saw.
 """
 
+import argparse
 import re
-import sys
 import tempfile
 import time
 from pathlib import Path
@@ -14,11 +14,14 @@ import numpy as np
 
 import exjax
 from benchmarks import models
-from benchmarks.prepare import Case, prepare
+from benchmarks.engines import onnx_session
+from benchmarks.prepare import Case, prepare, quantize_onnx
+from exjax_kernels.native.cpu import available_threads
 
 SCHEMES = ("int8", "int8-dynamic", "int8-weights", "int4-weights")
 DIGITS = Path(__file__).parent.parent / "examples/digits"
-ROUNDS = 15
+PEER = "onnxruntime int8"
+ROUNDS, CALLS = 8, 4
 
 
 def paragraphs():
@@ -33,46 +36,66 @@ def file_size(program):
         return (Path(folder) / "model.exjax").stat().st_size
 
 
-def compare(title, program, calibration, measure, example):
-    """A row for each scheme. `measure` gets the compiled program and the float one."""
+def compare(title, program, calibration, measure, example, schemes, peer=None):
+    """A row for each scheme, and for the model that `peer` names. `measure` gets a run and the float one."""
     print(f"\n{title}", flush=True)
     runs, size = {"float32": exjax.compile(program)}, file_size(program)
-    print(f"  {'float32':13} {size / 1e6:.1f} MB, {measure(runs['float32'], runs['float32'])}", flush=True)
-    for scheme in SCHEMES:
+    print(f"  {'float32':16} {size / 1e6:.1f} MB, {measure(runs['float32'], runs['float32'])}", flush=True)
+    for scheme in schemes:
         reports = []
         small = exjax.quantize(program, calibration if scheme == "int8" else None, scheme, report=reports.append)
         runs[scheme] = exjax.compile(small)
         figures = f"size {file_size(small) / size:.3f}, {measure(runs[scheme], runs['float32'])}"
-        print(f"  {scheme:13} {figures}. {str(reports[0]).splitlines()[-1]}", flush=True)
-    for clock, times in timings(runs, example).items():
+        print(f"  {scheme:16} {figures}. {str(reports[0]).splitlines()[-1]}", flush=True)
+    if peer:
+        runs[PEER] = quantized_peer(peer, calibration)
+        print(f"  {PEER:16} {measure(runs[PEER], runs['float32'])}", flush=True)
+    for label, times in timings(runs, example).items():
         ratios = ", ".join(f"{name} {seconds / times['float32']:.2f}" for name, seconds in list(times.items())[1:])
-        print(f"  {clock} time: float32 {times['float32'] * 1e3:.1f} ms; as parts of that, {ratios}", flush=True)
+        print(f"  {label}: float32 {times['float32'] * 1e3:.2f} ms; as parts of that, {ratios}", flush=True)
+        if peer and "int8" in times:
+            ours, theirs = times["int8"] * 1e3, times[PEER] * 1e3
+            print(f"  {label}: int8 {ours:.2f} ms, {PEER} {theirs:.2f} ms; ratio {ours / theirs:.2f}", flush=True)
+
+
+def quantized_peer(name, calibration):
+    """With the same samples, and as many threads."""
+    with tempfile.TemporaryDirectory() as folder:
+        quantize_onnx(name, prepared(name, ".onnx"), Path(folder) / "model.onnx", calibration)
+        return onnx_session(Path(folder) / "model.onnx", available_threads())
 
 
 def timings(runs, example):
-    """Medians over interleaved rounds. CPU time adds up all threads, and suffers less from a busy machine."""
+    """Over interleaved rounds. A pause lets one engine's threads stop spinning, and a call wakes the next one's."""
     taken = {name: [] for name in runs}
-    for _ in range(ROUNDS + 1):
+    for _ in range(ROUNDS):
         for name, run in runs.items():
-            start = np.array([time.perf_counter(), time.process_time()])
-            np.asarray(run(**example) if isinstance(example, dict) else run(*example))
-            taken[name].append([time.perf_counter(), time.process_time()] - start)
-    medians = {name: np.median(rounds[1:], 0) for name, rounds in taken.items()}
-    return {clock: {name: pair[i] for name, pair in medians.items()} for i, clock in enumerate(("wall", "CPU"))}
+            time.sleep(0.1)
+            for call in range(CALLS + 1):
+                start = time.perf_counter()
+                np.asarray(run(**example) if isinstance(example, dict) else run(*example))
+                taken[name] += [time.perf_counter() - start] * bool(call)
+    summaries = {"median": np.median, "fastest": np.min}
+    return {label: {name: summary(times) for name, times in taken.items()} for label, summary in summaries.items()}
 
 
-def cosines(a, b):
+def distances(a, b):
     values = (a * b).sum(-1) / np.linalg.norm(a, axis=-1) / np.linalg.norm(b, axis=-1)
-    return f"cosine {values.mean():.4f} (lowest {values.min():.4f})"
+    error = np.linalg.norm(a - b) / np.linalg.norm(b)
+    return f"error {error:.4f}, cosine {values.mean():.4f} (lowest {values.min():.4f})"
+
+
+def prepared(name, suffix):
+    if not models.path(name, suffix).exists():
+        prepare(Case(name), [suffix])
+    return models.path(name, suffix)
 
 
 def exported(name):
-    if not models.path(name, ".pt2").exists():
-        prepare(Case(name), [".pt2"])
-    return exjax.load(models.path(name, ".pt2"))
+    return exjax.load(prepared(name, ".pt2"))
 
 
-def digits():
+def digits(schemes):
     data = np.load(DIGITS / "held_out.npz")
     images, labels = data["images"].astype(np.float32), data["labels"]
 
@@ -80,10 +103,10 @@ def digits():
         return f"accuracy {np.mean(np.argmax(run(images[60:]), 1) == labels[60:]):.2%}"
 
     title = f"Digits: 60 held-out images to calibrate, the other {len(images) - 60} to test"
-    compare(title, exjax.load(DIGITS / "digits.pt2"), [(images[:60],)], accuracy, (images[60:],))
+    compare(title, exjax.load(DIGITS / "digits.pt2"), [(images[:60],)], accuracy, (images[60:],), schemes)
 
 
-def minilm():
+def minilm(schemes):
     from transformers import AutoTokenizer
 
     tokenizer = AutoTokenizer.from_pretrained("sentence-transformers/all-MiniLM-L6-v2")
@@ -97,11 +120,14 @@ def minilm():
     def embed(run):
         return np.array([np.asarray(run(ids, mask))[mask == 1].mean(0) for ids, mask in test])
 
+    def measure(run, floats):
+        return distances(embed(run), embed(floats))
+
     title = "MiniLM, mean embeddings: 32 paragraphs to calibrate, 32 others to test"
-    compare(title, exported("minilm"), calibration, lambda run, floats: cosines(embed(run), embed(floats)), test[0])
+    compare(title, exported("minilm"), calibration, measure, test[0], schemes, "minilm")
 
 
-def resnet50():
+def classifier(name, title, schemes):
     from sklearn.datasets import load_sample_images
 
     random = np.random.default_rng(0)
@@ -117,11 +143,22 @@ def resnet50():
         values = np.concatenate([run(*args) for args in test])
         return values - values.mean(1, keepdims=True)
 
-    title = "ResNet-50, centred logits: 8 crops of scikit-learn's two photographs to calibrate, 8 others to test"
-    compare(title, exported("resnet50"), calibration, lambda run, floats: cosines(logits(run), logits(floats)), test[0])
+    def measure(run, floats):
+        return distances(logits(run), logits(floats))
+
+    title += ", centred logits: 8 crops of scikit-learn's two photographs to calibrate, 8 others to test"
+    compare(title, exported(name), calibration, measure, test[0], schemes, name)
 
 
-def smollm2():
+def resnet50(schemes):
+    classifier("resnet50", "ResNet-50", schemes)
+
+
+def mobilenetv2(schemes):
+    classifier("mobilenetv2", "MobileNetV2 with random weights", schemes)
+
+
+def smollm2(schemes):
     from tokenizers import Tokenizer
 
     tokenizer, program = Tokenizer.from_pretrained(models.DECODER_SOURCE), exported(models.DECODER)
@@ -138,10 +175,16 @@ def smollm2():
         return f"perplexity {np.exp(losses.mean()):.2f}"
 
     title = "SmolLM2, a token at a time: 64 tokens to calibrate, 255 others to test"
-    compare(title, program, steps(seen[:64]), perplexity, steps(test)[0])
+    compare(title, program, steps(seen[:64]), perplexity, steps(test)[0], schemes)
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (digits, minilm, resnet50, smollm2)}
-    for name in sys.argv[1:] or parts:
-        parts[name]()
+    parts = {part.__name__: part for part in (digits, minilm, resnet50, mobilenetv2, smollm2)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("models", nargs="*", default=parts, help=f"any of {', '.join(parts)}")
+    parser.add_argument("--schemes", nargs="+", choices=SCHEMES, default=SCHEMES)
+    options = parser.parse_args()
+    if unknown := set(options.models) - set(parts):
+        parser.error(f"no model is named {unknown.pop()}")
+    for name in options.models:
+        parts[name](options.schemes)

@@ -7,13 +7,11 @@ import numpy as np
 import pytest
 
 from exjax_kernels.native import cpu, jit, launch, pooling
-from exjax_kernels.native.depthwise import depthwise_packing
 from exjax_kernels.native.elementwise import elementwise
 from exjax_kernels.native.epilogue import Epilogue, Step
 from exjax_kernels.native.geometry import Geometry
 from exjax_kernels.native.quantized import layers
 from exjax_kernels.native.quantized.finish import Terms
-from exjax_kernels.native.quantized.packing import AsFloats
 from exjax_kernels.native.quantized.steps import ADD, BYTES, DEQUANTIZE, QUANTIZE
 from exjax_kernels.registry import default_registry
 from exjax_kernels.xla.quantized.layers import finish
@@ -165,13 +163,12 @@ def test_convolution(draw):
 
 @examples(6)
 def test_depthwise(draw):
-    channels = draw.size(4 * draw.lanes, least=1)
-    geometry, window, space = draw_geometry(draw, draw.one_of(2, 2, 1), channels, widest=draw.one_of(3, 9))
+    channels = draw.size(draw.one_of(5, 20) * draw.lanes, least=1)
+    rank, widest = draw.one_of((2, 3), (2, 7), (1, 40), (3, 3))
+    geometry, window, space = draw_geometry(draw, rank, channels, widest)
     x, zero_point = draw_input(draw, draw.size(2), *space, channels)
     shape = channels * draw.one_of(1, 1, 2), 1, *window
-    check_convolution(
-        draw, x, zero_point, shape, geometry, layers.depthwise, lambda _: AsFloats(depthwise_packing(shape))
-    )
+    check_convolution(draw, x, zero_point, shape, geometry, layers.depthwise, lambda _: layers.depthwise_packing(shape))
 
 
 @examples(5)

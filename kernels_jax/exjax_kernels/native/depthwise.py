@@ -15,7 +15,7 @@ from exjax_kernels.native import cpu
 from exjax_kernels.native.control import branch, fold
 from exjax_kernels.native.elementwise import shapes, storing
 from exjax_kernels.native.epilogue import IDENTITY, Epilogue
-from exjax_kernels.native.functions import filled, fma, larger, smaller, where
+from exjax_kernels.native.functions import fma, larger, smaller, where, zeros
 from exjax_kernels.native.geometry import Axis, Geometry
 from exjax_kernels.native.kernel import Kernel, Shape, ceil_div
 from exjax_kernels.native.language import Index, Int, Mask, Pointer, Vector
@@ -25,8 +25,6 @@ from exjax_kernels.native.sweeps import even_step, rows_per_item, share, vectors
 
 # Where a line of the input starts, from its image and its number there.
 Place = Callable[[Int, Int], Pointer]
-# Stores the sums of a pixel, and of those after it.
-Store = Callable[[Index, list[Vector]], None]
 
 _MOST_TAPS = 7  # of a row of the window, in registers at once
 _MOST_EDGES = 3  # tiles that get their own code
@@ -163,48 +161,22 @@ class Depthwise(Kernel):
     def write(self, row: Int, tile: Int, place: Place, parameters: Sequence[Pointer], result: Pointer) -> None:
         """One tile. `row` counts through all the images, and `parameters` are the operands after the input."""
         down, across, channels = self.down, self.across, self.channels
+        extras = zip(parameters[1 + self.has_bias :], self.extras)
+        store = storing(result, self.results[0], self.epilogue, list(extras))
         image, top, left = row // down.outputs, row % down.outputs * down.stride - down.low, self.left(tile)
         corner = (left * across.stride - across.low) * channels
         first, stop = ((larger(edge - top, 0) + down.dilation - 1) // down.dilation for edge in (0, down.size))
-        # The window's rows that add something.
-        inside = (0, down.window) if self.fill else (first, smaller(stop, down.window))
+        inside = first, smaller(stop, down.window)  # the window's rows that are not padding
         for channel, mask in vectors(channels):
 
             def x(i: Int, offset: Index = corner + channel) -> Pointer:
-                y = top + i * down.dilation
-                start = place(image, y) + offset
-                return where(y.within(down.size), start, self._padding(start, self.reach)) if self.fill else start
+                return place(image, top + i * down.dilation) + offset
 
             weights = parameters[0] + (channel if self.panel == channels else channel * self.taps)
-            bias, store = self.ends(parameters[1:], result, channel, mask)
+            bias = parameters[1].load(channel, mask) if self.has_bias else Vector.of(0.0)
             sums = self._by_edge(tile, functools.partial(self._window, x, weights, bias, mask, inside))
-            store(row * across.outputs + left, sums)
-
-    @property
-    def fill(self) -> int:
-        """What the padding holds."""
-        return 0
-
-    @property
-    def reach(self) -> int:
-        """How far a tile reads along a line."""
-        return ((self.width - 1) * self.across.stride + self.across.span) * self.channels
-
-    def _padding(self, like: Pointer, count: int) -> Pointer:
-        return filled(count, self.fill, like.dtype)
-
-    def ends(
-        self, parameters: Sequence[Pointer], result: Pointer, channel: Index, mask: Mask | None
-    ) -> tuple[Vector, Store]:
-        """What a vector of channels' sums start from, and where they go. `parameters` come after the weight."""
-        store = storing(result, self.results[0], self.epilogue, list(zip(parameters[self.has_bias :], self.extras)))
-        bias = parameters[0].load(channel, mask) if self.has_bias else Vector.of(0.0)
-
-        def store_all(pixel: Index, sums: list[Vector]) -> None:
             for j, total in enumerate(sums):
-                store(pixel + j, channel, mask, total)
-
-        return bias, store_all
+                store(row * across.outputs + left + j, channel, mask, total)
 
     def _by_edge(self, tile: Int, write: Callable[[Index | None], list[Vector]]) -> list[Vector]:
         """Calls `write` with the first output of a tile that may touch padding, and with None for one that does not.
@@ -230,7 +202,7 @@ class Depthwise(Kernel):
         weights: Pointer,
         bias: Vector,
         mask: Mask | None,
-        rows: tuple[Index, Index],
+        rows: tuple[Int, Int],
         left: Index | None,
     ) -> list[Vector]:
         start = None if left is None else left * self.across.stride - self.across.low
@@ -251,8 +223,8 @@ class Depthwise(Kernel):
             if start is None:
                 return address.load(0, mask)
             if isinstance(at := start + column, int):
-                return address.load(0, mask) if 0 <= at < axis.size else Vector.of(self.fill) if self.fill else None
-            return where(at.within(axis.size), address, self._padding(x, self.cpu.lanes)).load(0, mask)
+                return address.load(0, mask) if 0 <= at < axis.size else None
+            return where(at.within(axis.size), address, zeros(self.cpu.lanes)).load(0, mask)
 
         def turn(first: Index, count: int, sums: list[Vector]) -> list[Vector]:
             sums, held = list(sums), [taps.load((first + k) * self.panel, mask) for k in range(count)]

@@ -3,6 +3,8 @@
 import functools
 from collections.abc import Sequence
 
+import numpy as np
+
 from exjax_kernels.native.emitter import module
 from exjax_kernels.native.language import Index, Ints, Pointer
 
@@ -48,6 +50,20 @@ def on_bytes(instruction: str, a: Ints, b: Ints) -> Ints:
 def pair_products(a: Ints, b: Ints) -> Ints:
     """x86-64's products of uint8 and int8. Neighbours are added to make a pair, which saturates."""
     return _x86({4: "ssse3.pmadd.ub.sw.128", 8: "avx2.pmadd.ub.sw", 16: "avx512.pmaddubs.w.512"}, 16, (a, 8), (b, 8))
+
+
+def packed(a: Ints, b: Ints, dtype: np.dtype) -> Ints:
+    """Lanes saturated to int16, or pairs to a kind of byte. Each 16 bytes have those of `a`'s, and then of `b`'s."""
+    code, bits, limits = module(), 8 * dtype.itemsize, np.iinfo(dtype)
+    if code.cpu.is_x86:
+        name = {"int16": "packssdw", "int8": "packsswb", "uint8": "packuswb"}[dtype.name]
+        names = {4: f"sse2.{name}.128", 8: f"avx2.{name}", 16: f"avx512.{name}.512"}
+        return _x86(names, bits, (a, 2 * bits), (b, 2 * bits))
+    wide = _vector(2 * bits, 32 // bits)
+    x = _picked(_parts(a, 2 * bits), _parts(b, 2 * bits), range(code.cpu.lanes * 32 // bits))
+    for bound, limit in [("smax", limits.min), ("smin", limits.max)]:
+        x = code.intrinsic(wide, bound, f"{wide} {x}", f"{wide} splat (i{2 * bits} {limit:d})")
+    return _ints(code.assign(f"trunc {wide} {x} to {_vector(bits)}"), bits)
 
 
 def dot_pairs(a: Ints, b: Ints) -> Ints:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+import jax
 import numpy as np
 
 from exjax._support.progress import progress
@@ -21,6 +22,8 @@ from exjax_ir.types import TensorType
 Compile = Callable[[Program], Callable[..., Any]]
 Sample = Sequence[Any]
 _PAIR = TensorType(np.dtype(np.float32), (2,))
+# A mean of few pixels or tokens is mostly chance, so each also counts this many without error.
+_DOUBT = 16
 
 
 def measure_grids(
@@ -56,6 +59,7 @@ class _Trials(FormWriter):
         super().__init__(program, target, weights, dict.fromkeys(trials, Form.FLOAT), grids)
         self.trials = trials
         self.errors: dict[tuple[Site, Form], Value] = {}
+        self.drift_sums: dict[Site, Value] = {}
 
     def visit(self, node: Node) -> tuple[Value, ...] | None:
         if (site := self.sites.get(node.name)) is None:
@@ -65,6 +69,9 @@ class _Trials(FormWriter):
         for form in self.trials[site]:
             actual = self.in_form(site, node, form)[0]
             self.errors[site, form] = self.add("exjax.deviation", _PAIR, actual=actual, expected=expected, axis=axis)
+            if form is Form.STATIC and axis:
+                type = _PAIR.with_shape((actual.tensor.shape[axis],))
+                self.drift_sums[site] = self.add("exjax.drift", type, actual=actual, expected=expected, axis=axis)
         return node.outputs
 
 
@@ -76,13 +83,24 @@ def measure_errors(
     grids: Mapping[Value, Grid],
     samples: Sequence[Sample],
     compile: Compile,
-) -> dict[tuple[Site, Form], float]:
-    """The error of each site alone, on the float program's inputs to it."""
+) -> tuple[dict[tuple[Site, Form], float], dict[Site, np.ndarray]]:
+    """The error of each site alone, on the float program's inputs to it; and each static layer's mean error by channel.
+
+    Inputs have a mean, so the errors of rounded weights do not cancel. A bias can take that part back.
+    """
     writer = _Trials(program, target, weights, trials, grids)
     graph = writer.copy(program.graph)
-    run = compile(_returning(with_graph(program, graph, writer.new_weights), graph, list(writer.errors.values())))
-    totals = sum(np.reshape(run(*sample), (-1, 2)) for sample in progress(samples, "Measuring errors"))
-    return {trial: float(total / max(count, 1)) for trial, (total, count) in zip(writer.errors, np.asarray(totals))}
+    probes = [*writer.errors.values(), *writer.drift_sums.values()]
+    run = compile(_returning(with_graph(program, graph, writer.new_weights), graph, probes))
+    totals: dict[Value, Any] = dict.fromkeys(probes, 0.0)
+    for sample in progress(samples, "Measuring errors"):
+        totals = {probe: totals[probe] + np.asarray(x) for probe, x in zip(probes, jax.tree.leaves(run(*sample)))}
+    errors = {trial: float(totals[probe][0] / max(totals[probe][1], 1)) for trial, probe in writer.errors.items()}
+    counts = {site: totals[writer.errors[site, Form.STATIC]][1] + _DOUBT for site in writer.drift_sums}
+    return errors, {
+        site: np.nan_to_num(totals[probe], posinf=0, neginf=0) / counts[site]
+        for site, probe in writer.drift_sums.items()
+    }
 
 
 def _returning(program: Program, graph: Graph, values: Sequence[Value]) -> Program:

@@ -10,7 +10,7 @@ import numpy as np
 from exjax.lowering.target import Target
 from exjax.passes.canonicalize.dead_code import remove_dead_code
 from exjax.passes.fuse.quantized import DEQUANTIZE, PER_CHANNEL, QUANTIZE, Grid
-from exjax.passes.layers import as_layer
+from exjax.passes.layers import Layer, as_layer
 from exjax.passes.rewrite import Rewriter, constant_weights, with_graph
 from exjax.quantization.sites import Kind, Site
 from exjax.quantization.weights import GROUP_SIZE, Weights
@@ -34,7 +34,10 @@ class Form(enum.StrEnum):
 
 
 class FormWriter(Rewriter):
-    """Copies a program, with each site of `forms` in its form. `grids` has those of the static forms' activations."""
+    """Copies a program, with each site of `forms` in its form.
+
+    For the static forms, `grids` has those of the activations, and `drifts` what to take from each layer's result.
+    """
 
     def __init__(
         self,
@@ -43,10 +46,12 @@ class FormWriter(Rewriter):
         weights: Weights,
         forms: Mapping[Site, Form],
         grids: Mapping[Value, Grid],
+        drifts: Mapping[Site, np.ndarray] = {},
     ) -> None:
         # Nested graphs get rewriters of their own, and stay as they are.
         super().__init__(lambda b, node: self.visit(node) if b is self else None, target, constant_weights(program))
         self.program, self.floats, self.forms, self.grids = program, weights, forms, grids
+        self.drifts = drifts
         self.sites = {site.node.name: site for site in forms}
         self._results = {
             site.result.name: site.result for site, form in forms.items() if site.result and form is Form.STATIC
@@ -101,13 +106,23 @@ class FormWriter(Rewriter):
         elif input.tensor.dtype == np.float32:
             group_size = GROUP_SIZE if form is Form.INT4 else _LONG_GROUP
             input = self._rounded(input, 16, group_size, dim=-1 if site.kind is Kind.LINEAR else 1)
-        if layer.bias and layer.bias.node and layer.bias in self.floats.origins:
-            # It may come from the float weight, which would then stay in the program.
-            bias = self._buffer(layer.weight, "bias", self.floats.floats(layer.bias))
+        bias = self._bias(layer, bias, self.drifts.get(site) if form is Form.STATIC else None)
         args = {"input": input, "weight": self._dequantized(layer.weight, layer.axis, bits), "bias": bias}
         if site.kind is Kind.LINEAR:
             return self.add("aten.linear.default", node.output.type, **args)
         return self.add(node.op, node.output.type, **{**node.args, **args})
+
+    def _bias(self, layer: Layer, bias: Value | None, drift: np.ndarray | None) -> Value | None:
+        """One that is computed from weights becomes a buffer: the float weight would otherwise stay in the program."""
+        if layer.bias and layer.bias.node and layer.bias in self.floats.origins:
+            values = self.floats.floats(layer.bias)
+            return self._buffer(
+                layer.weight, "bias", values if drift is None else (values - drift).astype(values.dtype)
+            )
+        if drift is None:
+            return bias
+        correction = self._buffer(layer.weight, "correction", (-drift).astype(layer.weight.tensor.dtype))
+        return self.add("aten.add.Tensor", bias.type, self=bias, other=correction) if bias else correction
 
     def static(self, value: Value, grid: Grid) -> Value:
         if (value, grid) not in self._made:

@@ -69,7 +69,9 @@ class _Method:
         schemes = {site: Form.WEIGHTS if self.weight_name(site) in in_bytes else self.scheme for site in sites}
         choices = {site: _choices(site, scheme, grids) for site, scheme in schemes.items()}
         trials = {site: [form for form in forms if form is not Form.FLOAT] for site, forms in choices.items()}
-        errors = measure_errors(program, target, weights, trials, grids, first, compile) if first and sites else {}
+        errors, drifts = (
+            measure_errors(program, target, weights, trials, grids, first, compile) if first and sites else ({}, {})
+        )
 
         forms = {site: _best(site, choices[site], errors) for site in sites}
         kept = set(connected(program, [site for site in sites if forms[site] is Form.STATIC]))
@@ -78,7 +80,7 @@ class _Method:
             LayerReport(self._name(site), site.node.op.split(".")[1], form.value, errors.get((site, form)))
             for site, form in forms.items()
         ]
-        return FormWriter(program, target, weights, forms, grids).write(), rows
+        return FormWriter(program, target, weights, forms, grids, drifts).write(), rows
 
     def _name(self, site: Site) -> str:
         return site.node.source.module or self.weight_name(site) or site.node.name

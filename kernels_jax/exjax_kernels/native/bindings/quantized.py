@@ -12,17 +12,15 @@ from exjax_ir.traits import Trait
 from exjax_kernels.context import Context
 from exjax_kernels.native.bindings import channels_last, native
 from exjax_kernels.native.bindings.graphs import arrays_of, declare, geometry_of, in_order, results_of, unpadded
-from exjax_kernels.native.depthwise import depthwise_packing
 from exjax_kernels.native.quantized import layers
+from exjax_kernels.native.quantized.depthwise import MOST_TAPS
 from exjax_kernels.native.quantized.finish import Terms
-from exjax_kernels.native.quantized.packing import AsFloats
 from exjax_kernels.registry import Declared
 
 
 def _is_depthwise(layer: Node) -> bool:
     _, inputs, *window = layer.args["weight"].tensor.shape
-    fits = len(window) <= 2 and math.prod(window) <= layers.MOST_DEPTHWISE_TAPS
-    return layer.args.get("groups", 1) > 1 and inputs == 1 and fits
+    return layer.args.get("groups", 1) > 1 and inputs == 1 and math.prod(window) <= MOST_TAPS
 
 
 def _order(layer: Node) -> Order:
@@ -33,7 +31,7 @@ def _order(layer: Node) -> Order:
 def _packing(layer: Node) -> Any:
     args, shape = layer.args, layer.args["weight"].tensor.shape
     if _is_depthwise(layer):
-        return AsFloats(depthwise_packing(shape))
+        return layers.depthwise_packing(shape)
     return layers.byte_packing(shape, args["input"].tensor.dtype, args["zero_point"], args.get("groups", 1))
 
 

@@ -12,7 +12,7 @@ from exjax_kernels.native.epilogue import IDENTITY, Epilogue, read_extra
 from exjax_kernels.native.functions import fma
 from exjax_kernels.native.kernel import Shape, shape_of, typed
 from exjax_kernels.native.language import Index, Ints, Mask, Pointer, Vector
-from exjax_kernels.native.quantized.moves import store_bytes
+from exjax_kernels.native.quantized.moves import as_interleaved, in_order, store_bytes
 from exjax_kernels.native.quantized.steps import BYTES, requantize, unsigned_steps
 
 # The scale, the zero point, the bounds and the dtype of a result in bytes.
@@ -84,53 +84,55 @@ class Finish:
 
 
 class Finisher:
-    """A `Finish` while its kernel is being written, for some vectors of columns that follow each other.
+    """A `Finish` while its kernel is being written, for up to four vectors of columns that follow each other.
 
-    `zero` gives what has become of the zero point in the values that were multiplied.
+    `zero` gives what has become of the zero point in the values that were multiplied. The sums may come interleaved.
     """
 
     def __init__(
-        self, finish: Finish, operands: Sequence[Pointer], result: Pointer, columns: Columns, zero: Callable[[Any], Any]
+        self,
+        finish: Finish,
+        operands: Sequence[Pointer],
+        result: Pointer,
+        columns: Columns,
+        zero: Callable[[Any], Any],
+        is_interleaved: bool = False,
     ) -> None:
         self.finish, self.operands, self.result, self.columns, self.zero = finish, operands, result, columns, zero
-        self.scales, self.biases = ([array.load(*column) for column in columns] for array in operands[0:3:2])
-        self.sums = [operands[1].load_ints(*column) for column in columns]
+        self.is_interleaved, arranged = is_interleaved, as_interleaved if is_interleaved else list
+        self.scales, self.biases = (arranged([array.load(*column) for column in columns]) for array in operands[0:3:2])
+        self.sums = arranged([operands[1].load_ints(*column) for column in columns])
         self.factors = [scales * finish.scale for scales in self.scales]
         self.offsets = [sums * zero(finish.zero_point) for sums in self.sums]
-        # Whether all the vectors are whole, and bytes; and whether the layer's own rounding is the last step.
         self.packs = result.dtype in BYTES and all(mask is None for _, mask in columns)
-        self.is_plain = self.packs and not finish.epilogue.steps
 
     def write(self, row: Index, totals: Sequence[Ints]) -> None:
-        """A row's sums for each vector."""
-        finish, values = self.finish, []
-        for vector, total in enumerate(totals):
-            if finish.grids:
-                total -= self.sums[vector] * self.zero(finish.zero_point_of(self.operands, row))
-            elif self.zero(finish.zero_point):
-                total -= self.offsets[vector]
-            values.append(self._value(row, vector, Vector.of(total)))
-        self._store(row, values, module().cpu.lanes, self.columns)
-
-    def write_rows(self, top: Index, totals: Sequence[Vector]) -> None:
-        """Sums that began at minus the offset, for the first vector in each of some rows."""
-        values = [self._value(top + row, 0, total) for row, total in enumerate(totals)]
-        self._store(top, values, self.finish.result[-1], self.columns[:1] * len(values))
-
-    def _value(self, row: Index, vector: int, total: Vector) -> Any:
-        finish = self.finish
-        factor = self.scales[vector] * finish.scale_of(self.operands, row) if finish.grids else self.factors[vector]
-        x = fma(total, factor, self.biases[vector])
-        if finish.output and self.is_plain:
-            return unsigned_steps(x, *finish.output)
-        extras = zip(self.operands[3 + len(finish.grids) :], finish.extras)
-        others = [read_extra(array, shape, finish.result, row, *self.columns[vector]) for array, shape in extras]
-        return finish.epilogue(requantize(x, *finish.output) if finish.output else x, *others)
-
-    def _store(self, row: Index, values: list[Any], apart: int, columns: Columns) -> None:
-        first = self.result + (row * self.finish.result[-1] + columns[0][0])
-        if self.packs:
-            store_bytes(values, np.dtype(np.uint8) if self.is_plain else self.result.dtype, first, apart)
+        """A row's sums, for each vector."""
+        finish, first = self.finish, self.result + (row * self.finish.result[-1] + self.columns[0][0])
+        values = [self._scaled(row, vector, total) for vector, total in enumerate(totals)]
+        if self.packs and finish.output and not finish.epilogue.steps and len(values) == len(self.columns):
+            steps = [unsigned_steps(x, *finish.output) for x in values]
+            store_bytes(steps, np.dtype(np.uint8), first, self.is_interleaved)
             return
-        for number, (value, (_, mask)) in enumerate(zip(values, columns)):
-            first.store(number * apart, value, mask)
+        values = in_order(values) if self.is_interleaved else values
+        values = [self._finished(row, x, *column) for x, column in zip(values, self.columns)]
+        if self.packs:
+            store_bytes(values, self.result.dtype, first)
+            return
+        for vector, (value, (_, mask)) in enumerate(zip(values, self.columns)):
+            first.store(vector * module().cpu.lanes, value, mask)
+
+    def _scaled(self, row: Index, vector: int, total: Ints) -> Any:
+        finish, factor = self.finish, self.factors[vector]
+        if finish.grids:
+            total -= self.sums[vector] * self.zero(finish.zero_point_of(self.operands, row))
+            factor = self.scales[vector] * finish.scale_of(self.operands, row)
+        elif self.zero(finish.zero_point):
+            total -= self.offsets[vector]
+        return fma(Vector.of(total), factor, self.biases[vector])
+
+    def _finished(self, row: Index, x: Vector, column: Index, mask: Mask | None) -> Any:
+        finish = self.finish
+        extras = zip(self.operands[3 + len(finish.grids) :], finish.extras)
+        others = [read_extra(array, shape, finish.result, row, column, mask) for array, shape in extras]
+        return finish.epilogue(requantize(x, *finish.output) if finish.output else x, *others)

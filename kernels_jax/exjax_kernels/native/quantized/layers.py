@@ -1,7 +1,6 @@
 """Linear layers and convolutions of bytes, with int8 weights."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+import math
 from typing import Any
 
 import jax
@@ -10,21 +9,17 @@ from jax import Array
 
 from exjax_kernels.native import cpu
 from exjax_kernels.native.convolution import FEW_CHANNELS, Windows
-from exjax_kernels.native.depthwise import Depthwise, Store, depthwise_kernel
-from exjax_kernels.native.epilogue import IDENTITY
 from exjax_kernels.native.geometry import Axis, Geometry
-from exjax_kernels.native.kernel import Shape, shape_of, typed
-from exjax_kernels.native.language import Index, Mask, Pointer, Vector
+from exjax_kernels.native.kernel import Shape, shape_of
 from exjax_kernels.native.launch import launch
-from exjax_kernels.native.quantized.finish import Finish, Finisher, Terms
-from exjax_kernels.native.quantized.packing import AsFloats, BytePanels
+from exjax_kernels.native.packing import Panels
+from exjax_kernels.native.quantized.depthwise import MOST_TAPS, ByteDepthwise
+from exjax_kernels.native.quantized.finish import Terms
+from exjax_kernels.native.quantized.packing import BytePanels
 from exjax_kernels.native.quantized.product import ByteProduct
 from exjax_kernels.native.quantized.screened import ScreenedProduct
 from exjax_kernels.native.rows import Matrix, Rows
 from exjax_kernels.native.tiles import panel_width
-
-# Float32 holds a sum of this many products of a byte and an int8, and as many for the zero point.
-MOST_DEPTHWISE_TAPS = 2**23 // (255 * 128)
 
 
 def byte_packing(shape: Shape, dtype: np.dtype, zero_point: Any, groups: int = 1) -> BytePanels:
@@ -63,39 +58,16 @@ def convolution(x: Any, weight: Any, terms: Terms, shape: Shape, geometry: Geome
     return _product(x, weight, terms, rows, (x.shape[0], *(axis.outputs for axis in axes), shape[0]), packing)
 
 
-def depthwise(x: Any, weight: Any, terms: Terms, shape: Shape, geometry: Geometry, packing: AsFloats) -> Array:
-    """Like `convolution`, with a weight in `depthwise_packing`, as floats."""
-    plain = depthwise_kernel(x.shape, None, shape, geometry, packing.panels, IDENTITY, ())
-    if plain.taps > MOST_DEPTHWISE_TAPS:
-        raise ValueError(f"A depthwise convolution of bytes cannot have a window of {shape[2:]}")
-    kernel = ByteDepthwise(**vars(plain), dtype=x.dtype, finish=terms.finish(plain.results[0]))
-    if shape[0] != x.shape[-1]:
-        x = x.repeat(shape[0] // x.shape[-1], -1)
-    return launch(kernel, x, weight, *terms.arrays)[0]
+def depthwise_packing(shape: Shape) -> Panels:
+    """For a weight (outputs, 1, *window)."""
+    return Panels(shape[0])
 
 
-@dataclass(frozen=True)
-class ByteDepthwise(Depthwise):
-    """Multiplies the bytes as floats, which is exact: neighbouring channels have no dot product to share."""
-
-    dtype: np.dtype
-    finish: Finish
-
-    @property
-    def operands(self) -> Sequence[Shape]:
-        x, weight = super().operands
-        return [typed(x, self.dtype), weight, *self.finish.operands]
-
-    @property
-    def results(self) -> Sequence[Shape]:
-        return [self.finish.result]
-
-    @property
-    def fill(self) -> int:
-        return self.finish.zero_point
-
-    def ends(
-        self, parameters: Sequence[Pointer], result: Pointer, channel: Index, mask: Mask | None
-    ) -> tuple[Vector, Store]:
-        finisher = Finisher(self.finish, parameters, result, [(channel, mask)], lambda zero_point: zero_point)
-        return Vector.of(0 - finisher.offsets[0]), finisher.write_rows
+def depthwise(x: Any, weight: Any, terms: Terms, shape: Shape, geometry: Geometry, packing: Panels) -> Array:
+    """Like `convolution`, for a group to each channel of the input, and a window of at most `MOST_TAPS`."""
+    channels, axes = x.shape[-1], geometry.axes(x.shape[1:-1], shape[2:])
+    if (shape[1], geometry.groups) != (1, channels) or shape[0] % channels or math.prod(shape[2:]) > MOST_TAPS:
+        raise ValueError(f"An input {x.shape} and a weight {shape} do not make a depthwise convolution {geometry}")
+    x = x if shape[0] == channels else x.repeat(shape[0] // channels, -1)
+    finish = terms.finish((x.shape[0], *(axis.outputs for axis in axes), shape[0]))
+    return launch(ByteDepthwise(shape_of(x), axes, finish), x, weight, *terms.arrays)[0]

@@ -48,19 +48,3 @@ class BytePanels:
 
     def _flipped(self, array: Any) -> Any:
         return array ^ np.int8(-128) if self.is_unsigned else array
-
-
-@dataclass(frozen=True)
-class AsFloats:
-    """`panels` of float32, for the few weights of a depthwise convolution."""
-
-    panels: Panels
-
-    def array_shape(self, shape: Shape) -> Shape:
-        return self.panels.array_shape(shape)
-
-    def pack(self, weight: Any) -> Any:
-        return self.panels.pack(weight.astype(np.float32))
-
-    def unpack(self, array: Any, shape: Shape) -> Any:
-        return self.panels.unpack(array, shape).astype(np.int8)

@@ -15,7 +15,7 @@ from exjax_kernels.native.kernel import LINE, Kernel, Shape, ceil_div, dtype_of,
 from exjax_kernels.native.language import Index, Int, Ints, Pointer
 from exjax_kernels.native.output import Columns, for_panel
 from exjax_kernels.native.quantized.finish import Finish, Finisher
-from exjax_kernels.native.quantized.moves import copy_bytes
+from exjax_kernels.native.quantized.moves import copy_bytes, factor_dtype, moved
 from exjax_kernels.native.quantized.packing import WORD
 from exjax_kernels.native.rows import Rows
 from exjax_kernels.native.tiles import check_width, tile_height
@@ -44,7 +44,7 @@ class ByteProduct(Kernel):
 
     @property
     def byte(self) -> np.dtype:
-        return np.dtype(np.uint8 if self.cpu.is_x86 and self.cpu.byte_dot != "int8" else np.int8)
+        return factor_dtype(self.cpu)
 
     @property
     def columns(self) -> int:
@@ -138,7 +138,7 @@ class ByteProduct(Kernel):
 
     def gathered(self, zero_point: Any) -> Any:
         """What stands for zero in the rows that are multiplied."""
-        return zero_point + int(np.iinfo(self.byte).min - np.iinfo(dtype_of(self.rows.input)).min)
+        return moved(zero_point, dtype_of(self.rows.input), self.byte)
 
     def multiply(self, rows: Pointer, count: Index, panel: Pointer, sums: Pointer) -> None:
         byte_range = UINT8 if self.byte == np.uint8 else INT8

@@ -78,7 +78,8 @@ class ScreenedProduct(ByteProduct):
             return Ints.of(clamp(ByteProduct.gathered(self, zero_point), 0, 255) * _EACH_BYTE)
 
         length, notes = self._choose_length(rows, count, centre), self._parts(rows)[2]
-        failed = fold(0, count, lambda row, failed: self._screen(rows, row, centre(row), length, failed), 0)
+        joins = self._joins(length)
+        failed = fold(0, count, lambda row, failed: self._screen(rows, row, centre(row), length, joins, failed), 0)
         notes.store_int(_LENGTH, length)
         notes.store_int(_FAILED, failed)
 
@@ -87,11 +88,15 @@ class ScreenedProduct(ByteProduct):
         sides = [(bytes, centre), (centre, bytes)][: 1 + self.is_signed]
         return [pair_products(on_bytes("usub.sat", a, b), Ints.of(_EACH_BYTE)) for a, b in sides]
 
-    def _fails(self, distances: list[Ints], length: Index) -> Mask:
+    def _joins(self, length: Index) -> list[Ints]:
+        """For each of `lengths`, all ones if runs are at least so long."""
+        return [Ints.of(-1 if each == self.lengths[0] else where(length >= each, -1, 0)) for each in self.lengths]
+
+    def _fails(self, distances: list[Ints], joins: list[Ints]) -> Mask:
         """The lanes of the runs that could overflow."""
-        for half in (each // 2 for each in self.lengths):
+        for half, join in zip((each // 2 for each in self.lengths), joins):
             others = [shuffle(x, x, [lane ^ half for lane in range(self.cpu.lanes)]) for x in distances]
-            distances = [x + (y if half == 1 else y & where(length > half, -1, 0)) for x, y in zip(distances, others)]
+            distances = [x + (y & join) for x, y in zip(distances, others)]
         over = [x + (0x7FFF - self.room) * _EACH_HALF for x in distances]
         return ~(functools.reduce(Ints.__or__, over) & 0x8000 * _EACH_HALF).equals(0)
 
@@ -104,7 +109,7 @@ class ScreenedProduct(ByteProduct):
         def add_row(row: Int, costs: list[Ints]) -> list[Ints]:
             def add(at: Index, mask: Mask | None, costs: list[Ints]) -> list[Ints]:
                 distances = self._distances(_read(rows + row * self.pitch, at, mask, zero), zero)
-                fails = [self._fails(distances, length) for length in self.lengths]
+                fails = [self._fails(distances, self._joins(length)) for length in self.lengths]
                 return [cost + where(f, Ints.of(high), low) for cost, f, (low, high) in zip(costs, fails, prices)]
 
             zero = centre(row)
@@ -116,7 +121,7 @@ class ScreenedProduct(ByteProduct):
             best, lowest = where(any_lane(cost <= lowest), length, best), smaller(cost, lowest)
         return best
 
-    def _screen(self, rows: Pointer, row: Int, centre: Ints, length: Int, failed: Int) -> Int:
+    def _screen(self, rows: Pointer, row: Int, centre: Ints, length: Int, joins: list[Ints], failed: Int) -> Int:
         """Centres a row, and splits and lists the runs that fail."""
         high, starts, notes = self._parts(rows)
 
@@ -131,7 +136,7 @@ class ScreenedProduct(ByteProduct):
             (total, failed), at = carried, row * self.pitch + column
             bytes = _read(rows, at, mask, centre)
             distances = self._distances(bytes, centre)
-            fails = self._fails(distances, length)
+            fails = self._fails(distances, joins)
             rows[at], failed = branch(
                 any_lane(fails),
                 lambda: split(at, bytes, fails, failed),

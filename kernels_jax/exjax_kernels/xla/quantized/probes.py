@@ -27,3 +27,10 @@ def deviation(actual: Array, expected: Array, axis: int | None) -> Array:
     error, size = (jnp.sqrt(jnp.square(x).sum(axis)) for x in (actual - expected, expected))
     ratios = jnp.where(error == 0, 0, jnp.where(error < size, error / size, 1))
     return cast(jnp.stack([ratios.sum(), ratios.size]), np.float32)
+
+
+@kernel("exjax.drift")
+def drift(actual: Array, expected: Array, axis: int) -> Array:
+    """The sum of the differences in each channel along `axis`."""
+    differences = jnp.moveaxis(cast(actual, np.float32) - cast(expected, np.float32), axis, -1)
+    return differences.sum(range(differences.ndim - 1))
