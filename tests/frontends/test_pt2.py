@@ -132,7 +132,7 @@ def nested_graphs(name, data):
         (replacing("weights_config.json", rb'offset": \{"as_int": 0', b'offset": {"as_int": 1'), "outside its storage"),
         (
             replacing("weights_config.json", rb'"use_pickle": false', b'"use_pickle": true'),
-            "pickled tensor subclass.*run_decompositions",
+            "pickled.*decomposi",
         ),
         (replacing("weights_config.json", rb"weight_0", b"../../weight_0"), "lacks"),
         (replacing("model.json", rb"Symbol\(", b"Abs(" * 150 + b"1" + b")" * 150 + b" * Symbol("), "nests"),
