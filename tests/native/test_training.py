@@ -7,7 +7,7 @@ from exjax_kernels.native.geometry import Geometry
 from exjax_kernels.native.training.attention import Attention
 from exjax_kernels.native.training.convolution import Convolution
 from exjax_kernels.native.training.images import BatchNorm, MaxPool
-from exjax_kernels.native.training.product import product
+from exjax_kernels.native.training.product import Straight, product, weight_gradient
 from exjax_kernels.native.training.rows import Embedding, Gelu, LayerNorm
 from tests.native import references
 from tests.native.examples import examples
@@ -29,7 +29,7 @@ def check(draw, layer, *inputs, differentiated=3, tolerance=3e-5):
     with draw.running():
         result = layer.forward(*inputs)
         gradient = finite(draw, *result.shape)
-        gradients = layer.backward(gradient, *inputs)
+        gradients = layer.backward([True] * len(inputs), gradient, *inputs)
     with jax.enable_x64(True):
         wide = {index: inputs[index].astype(np.float64) for index in chosen}
         expected, slopes = jax.device_get(reference(wide, gradient.astype(np.float64)))
@@ -40,11 +40,13 @@ def check(draw, layer, *inputs, differentiated=3, tolerance=3e-5):
 @examples(6)
 def test_product(draw):
     rows, depth, columns = draw.size(130, 1), draw.size(150, 1), draw.size(9 * draw.lanes, 1)
-    left, right, bias = draw.array(rows, depth), draw.array(depth, columns, scale=depth**-0.5), draw.optional(columns)
-    transposed = draw.one_of("left", "right", "")
+    left, right, bias = draw.array(rows, depth), draw.array(depth, columns, scale=depth**-0.5), None
     with draw.running():
-        operands = left.T if transposed == "left" else left, right.T if transposed == "right" else right
-        result = product(*operands, bias, transposed=transposed)
+        if draw.flag():
+            transposed, bias = draw.flag(), draw.optional(columns)
+            result = product(left, right.T if transposed else right, bias, transposed=transposed)
+        else:
+            result = weight_gradient(left.T, right, Straight(right.shape), draw.optional(1))
     assert_close(result, references.product(left, right) + (0 if bias is None else bias))
 
 

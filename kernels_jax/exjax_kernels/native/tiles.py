@@ -70,10 +70,11 @@ def store_sums(at: Pointer, sums: Sums) -> None:
 
 @dataclass(frozen=True)
 class Ahead:
-    """Memory to prefetch during a product: `pace` floats more at each step."""
+    """Memory to prefetch during a product: `pace` floats more at each step, in lines that start `apart`."""
 
     start: Pointer
     pace: int
+    apart: int = LINE
 
 
 def multiply(
@@ -94,7 +95,7 @@ def multiply(
         values, weights = [row + k * spacing for row in rows], [panel + k * width for panel in panels]
         for stream in ahead:
             at = stream.start + k * stream.pace
-            for line in range(0, unroll * stream.pace, LINE):
+            for line in range(0, unroll * stream.pace, stream.apart):
                 at.prefetch(line)
         for step in range(unroll):
             columns = [panel[step * width + column] for panel in weights for column in range(0, width, lanes)]

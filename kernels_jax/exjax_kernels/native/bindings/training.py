@@ -25,6 +25,7 @@ from exjax_kernels.xla.windows import Sizes
 
 # From here on a kernel saves more in some hundred steps than it takes to compile.
 FEWEST_ELEMENTS, FEWEST_PRODUCTS = 2**16, 2**22
+_FEWEST_ROWS = 4
 _NHWC = channels_last(4)
 
 
@@ -45,6 +46,11 @@ def _reaches(least: int, *sizes: Any) -> bool:
     return all(isinstance(size, int) for size in sizes) and math.prod(sizes) >= least
 
 
+def _is_large_product(x: Array, columns: int) -> bool:
+    """A few rows do not pay for packing the weight."""
+    return _reaches(FEWEST_PRODUCTS, *x.shape, columns) and _reaches(_FEWEST_ROWS, *x.shape[:-1])
+
+
 def _rank(node: Node, name: str) -> int | None:
     return node.args[name].tensor.rank if node.args[name] else None
 
@@ -55,14 +61,14 @@ def _in_nhwc(name: str) -> Callable[[Node], Declared]:
 
 @training("aten.linear.default", when=lambda node: _rank(node, "weight") == 2 and _rank(node, "bias") in (1, None))
 def linear(input: Array, weight: Array, bias: Array | None, ctx: Context) -> Array:
-    if not _reaches(FEWEST_PRODUCTS, *input.shape, len(weight)) or (bias is not None and len(bias) != len(weight)):
+    if not _is_large_product(input, len(weight)) or (bias is not None and len(bias) != len(weight)):
         return matmul.linear(input, weight, bias, ctx)
     return Linear()(input.reshape(-1, input.shape[-1]), weight, bias).reshape(*input.shape[:-1], -1)
 
 
 @training("aten.addmm.default", when=lambda node: node.args["alpha"] == node.args["beta"] == 1)
 def addmm(self: Array, mat1: Array, mat2: Array, ctx: Context) -> Array:
-    if not _reaches(FEWEST_PRODUCTS, *mat1.shape, mat2.shape[1]) or self.shape != mat2.shape[1:]:
+    if not _is_large_product(mat1, mat2.shape[1]) or self.shape != mat2.shape[1:]:
         return matmul.addmm(self, mat1, mat2, ctx)
     return Linear(by_input=True)(mat1, mat2, self)
 

@@ -17,8 +17,9 @@ from exjax_kernels.native.launch import launch
 from exjax_kernels.native.output import Columns, for_panel
 from exjax_kernels.native.sweeps import fold_vectors, pieces, reduce_row, vectors
 from exjax_kernels.native.tiles import multiply, panel_width, tile_height, zero_sums
+from exjax_kernels.native.training.pages import ask_for_huge_pages_around
 from exjax_kernels.native.training.panels import pack_columns, pack_lines
-from exjax_kernels.native.training.primitive import Layer
+from exjax_kernels.native.training.primitive import Gradients, Layer, Wanted
 
 _LOWEST = float(np.finfo(np.float32).min)
 _QUERIES = 72  # in a block: enough to outweigh adding its part to the gradients of all keys
@@ -47,7 +48,7 @@ class Attention(Layer):
     def forward(self, *inputs: Array | None) -> Array:
         return self._launch(None, *inputs)[0]
 
-    def backward(self, gradient: Array, *inputs: Array | None) -> list[Array | None]:
+    def backward(self, wanted: Wanted, gradient: Array, *inputs: Array | None) -> Gradients:
         return [*self._launch(gradient, *inputs), None, None]
 
     def _launch(self, gradient: Array | None, *inputs: Array | None) -> list[Array]:
@@ -122,6 +123,8 @@ class Heads(Kernel):
         return sum(self.parts)
 
     def emit(self, item: Int, operands: Sequence[Pointer], results: Sequence[Pointer], scratch: Pointer) -> None:
+        for result, shape in zip(results, self.results):
+            ask_for_huge_pages_around(result, shape, item)
         head = _Head(self, item, operands, results, scratch)
         head.backward() if self.is_backward else head.forward()
 

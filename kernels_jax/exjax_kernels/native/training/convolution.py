@@ -14,9 +14,8 @@ from exjax_kernels.native.functions import smaller
 from exjax_kernels.native.geometry import Axis, Geometry, pixel
 from exjax_kernels.native.kernel import Shape, ceil_div, round_up, unravel
 from exjax_kernels.native.language import Index, Pointer
-from exjax_kernels.native.launch import launch
-from exjax_kernels.native.training.primitive import Layer
-from exjax_kernels.native.training.product import MatrixProduct, Right
+from exjax_kernels.native.training.primitive import Gradients, Layer, Wanted
+from exjax_kernels.native.training.product import Right, weight_gradient
 from exjax_kernels.native.transposed import transposed, transposed_packing
 
 
@@ -35,9 +34,10 @@ class Convolution(Layer):
     def forward(self, x: Array, weight: Array, bias: Array | None) -> Array:
         return _convolve(x, weight, bias, self.geometry)
 
-    def backward(self, gradient: Array, x: Array, weight: Array, bias: Array | None) -> list[Array]:
+    def backward(self, wanted: Wanted, gradient: Array, x: Array, weight: Array, bias: Array | None) -> Gradients:
         axes = self.geometry.axes(x.shape[1:3], weight.shape[2:])
-        return [self._for_input(gradient, weight, axes), _for_weight(gradient, x, axes), gradient.sum((0, 1, 2))]
+        for_x = self._for_input(gradient, weight, axes) if wanted[0] else None
+        return [for_x, _for_weight(gradient, x, axes, for_x) if wanted[1] else None, gradient.sum((0, 1, 2))]
 
     def _for_input(self, gradient: Array, weight: Array, axes: tuple[Axis, ...]) -> Array:
         if all(axis.stride == 1 and max(axis.low, axis.high) < axis.span for axis in axes):  # Winograd's may serve
@@ -55,7 +55,7 @@ def _convolve(x: Array, weight: Array, bias: Array | None, geometry: Geometry) -
     return convolution(x, packing.pack(weight), bias, weight.shape, geometry, packing)
 
 
-def _for_weight(gradient: Array, x: Array, axes: tuple[Axis, ...]) -> Array:
+def _for_weight(gradient: Array, x: Array, axes: tuple[Axis, ...], for_x: Array | None) -> Array:
     """The product of the transposed gradient and the input's windows."""
     (down, across), channels, lanes = axes, x.shape[-1], cpu.current().lanes
     pixels = across.window if across.dilation == 1 else 1
@@ -64,7 +64,7 @@ def _for_weight(gradient: Array, x: Array, axes: tuple[Axis, ...]) -> Array:
     padded = jnp.pad(x, [(0, 0), (down.low, down.high), (across.low, across.high + beyond), (0, 0)])
     windows = Windows(tuple(padded.shape), axes, across.window // pixels, run)
     outputs = gradient.shape[-1]
-    (sums,) = launch(MatrixProduct(outputs, windows, left_transposed=True), gradient.reshape(-1, outputs), padded)
+    sums = weight_gradient(gradient.reshape(-1, outputs), padded, windows, for_x)
     by_tap = sums.reshape(outputs, -1, run)[..., : pixels * channels]
     return by_tap.reshape(outputs, down.window, across.window, channels).transpose(0, 3, 1, 2)
 

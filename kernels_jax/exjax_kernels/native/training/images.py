@@ -16,7 +16,7 @@ from exjax_kernels.native.kernel import Kernel, Shape, ceil_div, check_sizes
 from exjax_kernels.native.language import Index, Int, Mask, Pointer, Vector
 from exjax_kernels.native.launch import launch
 from exjax_kernels.native.sweeps import CHAINS, bundles, even_step, fold_vectors, vectors
-from exjax_kernels.native.training.primitive import Layer
+from exjax_kernels.native.training.primitive import Gradients, Layer, Wanted
 from exjax_kernels.xla.nn.normalization import batch_norm
 from exjax_kernels.xla.nn.pooling import max_pool
 from exjax_kernels.xla.windows import Sizes, Window, sliding_windows
@@ -41,7 +41,7 @@ class Moments(Layer):
         mean = means[0] + (shares * (means - means[0])).sum(0)
         return jnp.stack([mean, (shares * (variances + jnp.square(means - mean))).sum(0)])
 
-    def backward(self, gradient: Array, x: Array) -> list[None]:
+    def backward(self, wanted: Wanted, gradient: Array, x: Array) -> Gradients:
         return [None]
 
 
@@ -58,7 +58,7 @@ class BatchNorm(Layer):
         mean, variance = Moments().forward(x)
         return (x - mean) * (weight * lax.rsqrt(variance + self.eps)) + bias
 
-    def backward(self, gradient: Array, x: Array, weight: Array, bias: Array) -> list[Array]:
+    def backward(self, wanted: Wanted, gradient: Array, x: Array, weight: Array, bias: Array) -> Gradients:
         mean, variance = Moments().forward(x)
         scale, shape = lax.rsqrt(variance + self.eps), (math.prod(x.shape[:-1]), x.shape[-1])
         for_bias, products = launch(CentredSums(shape), gradient.reshape(shape), x.reshape(shape), mean)[0].sum(0)
@@ -112,7 +112,7 @@ class MaxPool(Layer):
     def forward(self, x: Array) -> Array:
         return pooling.max_pool(x, self.size, self.stride, self.padding, (1,), self.ceil_mode)
 
-    def backward(self, gradient: Array, x: Array) -> list[Array]:
+    def backward(self, wanted: Wanted, gradient: Array, x: Array) -> Gradients:
         windows = sliding_windows(x.shape, (1, 2), self.size, self.stride, self.padding, (1,), self.ceil_mode)
         return launch(MaxPoolGradient(tuple(x.shape), tuple(windows)), gradient, x)
 

@@ -6,7 +6,6 @@ derived from the plain function: forward mode, higher derivatives, `vmap`, shard
 
 from __future__ import annotations
 
-import abc
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -21,20 +20,20 @@ from jax.interpreters import ad, batching, mlir
 from exjax_kernels.settings import standard_settings
 
 Chosen = tuple[int, ...]
+Wanted = Sequence[bool]
+Gradients = Sequence[Array | None]
 
 
-class Layer(abc.ABC):
-    """A frozen dataclass of options. It keeps nothing for its gradient but its inputs, of which any may be None."""
+class Layer:
+    """A frozen dataclass of options. It keeps nothing for its gradient but its inputs, of which any may be None.
 
-    @abc.abstractmethod
-    def plain(self, *inputs: Any) -> Array: ...
+    `plain` and `forward` take the inputs. `backward(wanted, gradient, *inputs)` gives a gradient for each; or None,
+    where that is not wanted or is left to `plain`.
+    """
 
-    @abc.abstractmethod
-    def forward(self, *inputs: Any) -> Array: ...
-
-    @abc.abstractmethod
-    def backward(self, gradient: Array, *inputs: Any) -> Sequence[Array | None]:
-        """For each input, its gradient; or None to leave that to `plain`. XLA drops those that are not wanted."""
+    plain: Callable[..., Array]
+    forward: Callable[..., Array]
+    backward: Callable[..., Gradients]
 
     def __call__(self, *inputs: Any) -> Array:
         arrays = [array for array in inputs if array is not None]
@@ -95,9 +94,10 @@ class _Gradients(_Function):
         return jax.vjp(function, *inputs)[1](operands[-1])
 
     def native(self, *operands: Array) -> Sequence[Array]:
-        gradients = self.layer.backward(operands[-1], *self._inputs(operands))
-        given = [gradient for gradient, is_present in zip(gradients, self.present) if is_present]
-        found = [gradient for index in self.chosen if (gradient := given[index]) is not None]
+        places = [place for place, is_present in enumerate(self.present) if is_present]
+        wanted = [place in [places[index] for index in self.chosen] for place in range(len(self.present))]
+        gradients = self.layer.backward(wanted, operands[-1], *self._inputs(operands))
+        found = [gradient for gradient, is_wanted in zip(gradients, wanted) if is_wanted and gradient is not None]
         return found if len(found) == len(self.chosen) else self.plain(*operands)
 
 

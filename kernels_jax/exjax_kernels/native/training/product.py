@@ -1,7 +1,7 @@
 """The product of two matrices as they lie, either of them transposed."""
 
 import abc
-import math
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -17,12 +17,11 @@ from exjax_kernels.native.launch import launch
 from exjax_kernels.native.output import Columns, for_panel
 from exjax_kernels.native.sweeps import pieces
 from exjax_kernels.native.tiles import Ahead, Sums, multiply, panel_width, tile_height, zero_sums
+from exjax_kernels.native.training.pages import ask_for_huge_pages_around
 from exjax_kernels.native.training.panels import pack_columns, pack_lines
-from exjax_kernels.native.training.primitive import Layer
+from exjax_kernels.native.training.primitive import Gradients, Layer, Wanted
 
 _STRIP = 8  # tiles of a transposed left side that are packed together, so that whole lines of it are read
-_ITEMS = 4  # for each thread
-_FEWEST_TILES = 32  # in an item, which must outweigh the packing of its panels
 
 
 class Right(abc.ABC):
@@ -67,12 +66,16 @@ class Transposed(Right):
 
 @dataclass(frozen=True)
 class MatrixProduct(Kernel):
-    """An item is a block of the result. For each slice of the depth, its panels wait in L2 while its rows pass once."""
+    """An item is a block of the result. For each slice of the depth, its panels wait in L2 while its rows pass once.
+
+    An `awaited` operand is not read. It tells XLA that the product comes later.
+    """
 
     rows: int
     right: Right
     left_transposed: bool = False
     biased: bool = False
+    awaited: Shape | None = None
 
     def __post_init__(self) -> None:
         check_sizes("A product's sizes", self.rows, *self.right.shape, least=1)
@@ -81,7 +84,7 @@ class MatrixProduct(Kernel):
     def operands(self) -> list[Shape]:
         depth, columns = self.right.shape
         left = (depth, self.rows) if self.left_transposed else (self.rows, depth)
-        return [left, self.right.array, *[(columns,)] * self.biased]
+        return [left, self.right.array, *[(columns,)] * self.biased, *filter(None, [self.awaited])]
 
     @property
     def results(self) -> list[Shape]:
@@ -105,21 +108,28 @@ class MatrixProduct(Kernel):
 
     @property
     def slice(self) -> int:
-        """A tile's rows take a third of L1. The threads have no say: the bits would differ."""
-        deepest = max(LINE, self.cpu.l1 // 12 // self.height)
+        """A tile's rows take a third of L1, or less if they pass through a strip. The threads have no say."""
+        deepest = max(LINE, self.cpu.l1 // (28 if self.left_transposed else 12) // self.height)
         return min(round_up(even_part(self.right.shape[0], deepest), LINE), self.right.shape[0])
 
     @cached_property
     def block(self) -> tuple[int, int]:
-        """The tiles and the panels of an item. Its packed panels take at most 3/8 of L2."""
-        threads = self.cpu.threads
-        panels = even_part(self.panels, max(1, self.cpu.l2 * 3 // 32 // (self.slice * self.width)))
-        across = ceil_div(self.panels, panels)
-        down = min(ceil_div(_ITEMS * threads, across), max(1, self.tiles // _FEWEST_TILES)) if threads > 1 else 1
-        if across * down < _ITEMS * threads or across * down % threads:
-            even = threads // math.gcd(threads, down)
-            panels = ceil_div(self.panels, round_up(across, even))
-        return ceil_div(self.tiles, down), panels
+        """The tiles and the panels of an item: the quickest cut whose packed panels take at most 3/8 of L2."""
+        threads, fewest = (
+            self.cpu.threads,
+            ceil_div(self.panels, max(1, self.cpu.l2 * 3 // 32 // (self.slice * self.width))),
+        )
+
+        def time(block: tuple[int, int]) -> float:
+            """In products of a tile and a panel. Reading either costs a part of one, and a thread may start late."""
+            tiles, panels = block
+            rounds = ceil_div(ceil_div(self.tiles, tiles) * ceil_div(self.panels, panels), threads) + 0.1 * (
+                threads > 1
+            )
+            return rounds * (tiles * panels + panels + tiles * (0.5 if self.left_transposed else 0.1))
+
+        cuts = itertools.product(range(1, 2 * threads + 1), range(fewest, fewest + 2 * threads))
+        return min(((ceil_div(self.tiles, down), ceil_div(self.panels, across)) for down, across in cuts), key=time)
 
     @property
     def items(self) -> int:
@@ -138,6 +148,7 @@ class MatrixProduct(Kernel):
         return self.block[1] * self.slice * self.width + _STRIP * self.packed_tile * self.left_transposed
 
     def emit(self, item: Int, operands: Sequence[Pointer], results: Sequence[Pointer], scratch: Pointer) -> None:
+        ask_for_huge_pages_around(results[0], self.results[0], item)
         _Item(self, item, operands, results[0], scratch).emit()
 
 
@@ -202,14 +213,22 @@ class _Item:
             for line in lines:
                 for start in range(0, kernel.width, LINE):
                     line.prefetch(panel * kernel.width + start)
-            # Each panel fetches a row of the next tile.
-            row = (tile + 1) * height + (panel - self.first_panel) % height
-            ahead = [] if kernel.left_transposed else [Ahead(self.operands[0] + (row * self.depth + k), 1)]
+            ahead = [self.ahead(tile, panel - self.first_panel, k)]
             weights = self.packed + (panel - self.first_panel) * (length * kernel.width)
             sums = zero_sums(height, kernel.width // kernel.cpu.lanes)
             sums = multiply(sums, starts, [weights], length, length, spacing, ahead)
             is_first = kernel.slice == self.depth or (k == 0 if isinstance(k, int) else k.equals(0))
             self.write(tile, panel, lines, sums, is_first)
+
+    def ahead(self, tile: Int, panel: Int, k: Index) -> Ahead:
+        """A panel fetches a row of the next tile; or, of the next strip, one line at every fourth step of the depth."""
+        kernel, left = self.kernel, self.operands[0]
+        if not kernel.left_transposed:
+            return Ahead(left + (((tile + 1) * kernel.height + panel % kernel.height) * self.depth + k), 1)
+        place, lines = (tile - self.first_tile) % _STRIP, ceil_div(_STRIP * kernel.height, LINE) + 1
+        share = panel * _STRIP + place
+        corner = (k + share // lines % 4) * kernel.rows + (tile - place + _STRIP) * kernel.height
+        return Ahead(left + (corner + share % lines * LINE), kernel.rows, apart=4 * kernel.rows)
 
     def write(self, tile: Int, panel: Int, lines: Sequence[Pointer], sums: Sums, is_first: Bool | bool) -> None:
         kernel, column = self.kernel, panel * self.kernel.width
@@ -233,11 +252,18 @@ class _Item:
         for_panel(panel, kernel.width, self.columns, write)
 
 
-def product(left: Array, right: Array, bias: Array | None = None, *, transposed: str = "") -> Array:
-    """`transposed` is "left", "right" or neither."""
-    side = (Transposed if transposed == "right" else Straight)(tuple(right.shape))
-    kernel = MatrixProduct(left.shape[transposed == "left"], side, transposed == "left", bias is not None)
+def product(left: Array, right: Array, bias: Array | None = None, *, transposed: bool = False) -> Array:
+    """`left @ right + bias`, or with `right.T`."""
+    side = (Transposed if transposed else Straight)(tuple(right.shape))
+    kernel = MatrixProduct(len(left), side, biased=bias is not None)
     return launch(kernel, left, right, *[bias] * kernel.biased)[0]
+
+
+def weight_gradient(left: Array, right: Array, side: Right, for_input: Array | None) -> Array:
+    """`left.T @ right`, after the input's gradient. That reads the weight, which XLA would else copy to update it."""
+    awaited = [] if for_input is None else [for_input]
+    kernel = MatrixProduct(left.shape[1], side, True, awaited=None if for_input is None else tuple(for_input.shape))
+    return launch(kernel, left, right, *awaited)[0]
 
 
 @dataclass(frozen=True)
@@ -246,14 +272,15 @@ class Linear(Layer):
 
     by_input: bool = False
 
-    def plain(self, x: Array, weight: Array, bias: Array | None) -> Array:  # type: ignore[override]
+    def plain(self, x: Array, weight: Array, bias: Array | None) -> Array:
         total = jnp.matmul(x, weight if self.by_input else weight.T, precision=lax.Precision.HIGHEST)
         return total if bias is None else total + bias[None]
 
-    def forward(self, x: Array, weight: Array, bias: Array | None) -> Array:  # type: ignore[override]
-        return product(x, weight, bias, transposed="" if self.by_input else "right")
+    def forward(self, x: Array, weight: Array, bias: Array | None) -> Array:
+        return product(x, weight, bias, transposed=not self.by_input)
 
-    def backward(self, gradient: Array, x: Array, weight: Array, bias: Array | None) -> list[Array]:  # type: ignore[override]
-        for_x = product(gradient, weight, transposed="right" if self.by_input else "")
-        for_weight = product(*((x, gradient) if self.by_input else (gradient, x)), transposed="left")
+    def backward(self, wanted: Wanted, gradient: Array, x: Array, weight: Array, bias: Array | None) -> Gradients:
+        for_x = product(gradient, weight, transposed=self.by_input) if wanted[0] else None
+        left, right = (x, gradient) if self.by_input else (gradient, x)
+        for_weight = weight_gradient(left, right, Straight(tuple(right.shape)), for_x) if wanted[1] else None
         return [for_x, for_weight, gradient.sum(0)]

@@ -16,7 +16,7 @@ from exjax_kernels.native.kernel import Kernel, Shape, ceil_div, check_sizes, ev
 from exjax_kernels.native.language import Index, Int, Mask, Pointer, Vector
 from exjax_kernels.native.launch import launch
 from exjax_kernels.native.sweeps import fold_vectors, share, stretch, stretch_count, vectors
-from exjax_kernels.native.training.primitive import Layer
+from exjax_kernels.native.training.primitive import Gradients, Layer, Wanted
 from exjax_kernels.xla.nn.embedding import embedding, table_rows
 from exjax_kernels.xla.nn.normalization import layer_norm
 from exjax_kernels.xla.pointwise.activations import gelu
@@ -37,7 +37,7 @@ class LayerNorm(Layer):
     def forward(self, x: Array, weight: Array, bias: Array | None) -> Array:
         return normalization.layer_norm(x, weight, bias, self.eps)
 
-    def backward(self, gradient: Array, x: Array, weight: Array, bias: Array | None) -> list[Array]:
+    def backward(self, wanted: Wanted, gradient: Array, x: Array, weight: Array, bias: Array | None) -> Gradients:
         for_x, parts = launch(LayerNormGradient(tuple(x.shape), self.eps), gradient, x, weight)
         return [for_x, *parts.sum(0)]
 
@@ -96,7 +96,7 @@ class Gelu(Layer):
         step = Step("aten.gelu.default", (("self", 0),), (("approximate", self.approximate),))
         return elementwise(x, Epilogue(1, (step,), 1))
 
-    def backward(self, gradient: Array, x: Array) -> list[Array]:
+    def backward(self, wanted: Wanted, gradient: Array, x: Array) -> Gradients:
         kernel = GeluGradient(x.size, self.approximate == "tanh")
         return [launch(kernel, gradient.ravel(), x.ravel())[0].reshape(x.shape)]
 
@@ -133,7 +133,7 @@ class Embedding(Layer):
 
     forward = plain
 
-    def backward(self, gradient: Array, weight: Array, indices: Array) -> list[Array | None]:
+    def backward(self, wanted: Wanted, gradient: Array, weight: Array, indices: Array) -> Gradients:
         size = len(weight)
         rows = table_rows(indices, size, Context())
         table = jnp.reshape(launch(Zeros(weight.size, tuple(gradient.shape)), gradient)[0], weight.shape)
