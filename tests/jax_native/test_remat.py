@@ -7,6 +7,7 @@ from torch import nn
 
 import exjax
 from exjax.passes.blocks import repeated_blocks
+from tests.support import assert_same
 
 
 class Block(nn.Module):
@@ -57,6 +58,15 @@ def checkpoints(program, x, **options):
 def test_gradients_draws_and_statistics_are_as_without(staged):
     (plain, params), (again, _) = (gradient_of(*staged, remat=remat) for remat in (False, True))
     chex.assert_trees_all_close(jax.jit(again)(params), jax.jit(plain)(params), atol=1e-5, rtol=1e-4)
+
+
+def test_blocks_may_pass_on_images_in_any_layout():
+    torch.manual_seed(0)
+    blocks = (nn.Sequential(nn.Conv2d(4, 4, 3, padding=1), nn.BatchNorm2d(4), nn.ReLU()) for _ in range(2))
+    module, x = nn.Sequential(*blocks), torch.randn(2, 4, 4, 4)
+    gradient, params = gradient_of(exjax.from_torch(module, (x,)), x, remat=True)
+    module(x).sin().sum().backward()
+    assert_same(jax.jit(gradient)(params)[0]["0.0.weight"], module[0][0].weight.grad, atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize(("remat", "count"), [(True, 4), ("1.*", 2), ("?", 4), (["2", "1.0.fc?"], 3), ("skip", 2)])

@@ -7,7 +7,8 @@ from exjax_kernels.native.geometry import Geometry
 from exjax_kernels.native.training.attention import Attention
 from exjax_kernels.native.training.convolution import Convolution
 from exjax_kernels.native.training.images import BatchNorm, MaxPool
-from exjax_kernels.native.training.product import Straight, product, weight_gradient
+from exjax_kernels.native.training.linear import product, weight_gradient
+from exjax_kernels.native.training.panels import Straight
 from exjax_kernels.native.training.rows import Embedding, Gelu, LayerNorm
 from tests.native import references
 from tests.native.examples import examples

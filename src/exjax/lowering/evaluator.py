@@ -14,7 +14,7 @@ import numpy as np
 from exjax.lowering.layouts import Layouts, in_one_order, layouts_of, renumbered, works_along_dim
 from exjax.lowering.target import Target
 from exjax_ir.errors import ExecutionError, ExjaxError
-from exjax_ir.graph import DELEGATE, Graph, Node, Value, map_args, map_values
+from exjax_ir.graph import CHECKPOINT, DELEGATE, Graph, Node, Value, map_args, map_values
 from exjax_ir.layout import Order, convert
 from exjax_ir.traits import Trait
 from exjax_ir.types import TensorType, Type
@@ -44,6 +44,9 @@ class Evaluator:
     def run_node(self, node: Node, env: Mapping[Value, Any]) -> list[Any]:
         if node.op == DELEGATE:
             return self.run(node.args["graph"], *map_values(env.__getitem__, node.args["operands"]))
+        if node.op == CHECKPOINT:  # like a delegate, it takes and gives arrays in their own layouts
+            graph, operands = partial(self.run, node.args["graph"]), map_values(env.__getitem__, node.args["operands"])
+            return self.target.kernel(node).fn(graph, operands, self.ctx)
         try:
             with jax.named_scope(node.name), standard_settings():
                 kernel = self.target.kernel(node)

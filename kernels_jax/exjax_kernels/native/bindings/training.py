@@ -15,7 +15,7 @@ from exjax_kernels.native.geometry import Geometry
 from exjax_kernels.native.training.attention import Attention
 from exjax_kernels.native.training.convolution import Convolution
 from exjax_kernels.native.training.images import BatchNorm, MaxPool, Moments
-from exjax_kernels.native.training.product import Linear
+from exjax_kernels.native.training.linear import Linear
 from exjax_kernels.native.training.rows import Embedding, Gelu, LayerNorm
 from exjax_kernels.registry import Declared, Function, kernel
 from exjax_kernels.xla.linalg import matmul

@@ -9,16 +9,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from exjax_kernels.native.control import loop, when
-from exjax_kernels.native.functions import exp, fma, lane_sum, larger, smaller, where
+from exjax_kernels.native.control import loop
+from exjax_kernels.native.functions import exp, fma, lane_sum, larger, where
 from exjax_kernels.native.kernel import LINE, Kernel, Shape, ceil_div, check_sizes, even_part, round_up, shape_of
 from exjax_kernels.native.language import Index, Int, Mask, Pointer, Vector
 from exjax_kernels.native.launch import launch
-from exjax_kernels.native.output import Columns, for_panel
 from exjax_kernels.native.sweeps import fold_vectors, pieces, reduce_row, vectors
-from exjax_kernels.native.tiles import multiply, panel_width, tile_height, zero_sums
+from exjax_kernels.native.tiles import panel_width, tile_height
+from exjax_kernels.native.training.matrices import Matrix, multiply_into, pack
 from exjax_kernels.native.training.pages import ask_for_huge_pages_around
-from exjax_kernels.native.training.panels import pack_columns, pack_lines
 from exjax_kernels.native.training.primitive import Gradients, Layer, Wanted
 
 _LOWEST = float(np.finfo(np.float32).min)
@@ -129,22 +128,6 @@ class Heads(Kernel):
         head.backward() if self.is_backward else head.forward()
 
 
-@dataclass(frozen=True)
-class _Matrix:
-    start: Pointer
-    rows: int
-    columns: int
-    stride: int
-    spacing: int = 1
-
-    def part(self, top: Index, rows: int) -> "_Matrix":
-        return _Matrix(self.start + top * self.stride, rows, self.columns, self.stride)
-
-    @property
-    def transposed(self) -> "_Matrix":
-        return _Matrix(self.start, self.columns, self.rows, self.spacing, self.stride)
-
-
 class _Head:
     def __init__(
         self, kernel: Heads, item: Int, operands: Sequence[Pointer], results: Sequence[Pointer], scratch: Pointer
@@ -152,9 +135,9 @@ class _Head:
         self.kernel, self.item, heads = kernel, item, kernel.query[2]
         self.batch, self.head = item // heads, item % heads
 
-        def matrix(array: Pointer, shape: Shape) -> _Matrix:
+        def matrix(array: Pointer, shape: Shape) -> Matrix:
             _, rows, _, width = shape
-            return _Matrix(array + (self.batch * (rows * heads) + self.head) * width, rows, width, heads * width)
+            return Matrix(array + (self.batch * (rows * heads) + self.head) * width, rows, width, heads * width)
 
         self.query, self.key, self.value = map(matrix, operands[:3], kernel.operands)
         self.mask, self.kept = (
@@ -168,7 +151,7 @@ class _Head:
     def forward(self) -> None:
         keys, values = self.pack(self.packed[0], self.key.transposed), self.pack(self.packed[1], self.value)
         for top, rows in pieces(self.query.rows, self.kernel.block):
-            weights = _Matrix(self.scores, rows, self.key.rows, self.kernel.stride)
+            weights = Matrix(self.scores, rows, self.key.rows, self.kernel.stride)
             self.multiply(self.query.part(top, rows), keys, weights)
             for row in loop(0, rows):
                 self.weigh(top + row, self.scores + row * weights.stride)
@@ -183,9 +166,7 @@ class _Head:
                     result.start.store(row * result.stride + at, 0.0, mask)
         for top, rows in pieces(self.query.rows, self.kernel.block):
             query, gradient = self.query.part(top, rows), self.gradient.part(top, rows)
-            weights, slopes = (
-                _Matrix(at, rows, self.key.rows, self.kernel.stride) for at in (self.scores, self.slopes)
-            )
+            weights, slopes = (Matrix(at, rows, self.key.rows, self.kernel.stride) for at in (self.scores, self.slopes))
             self.multiply(query, by_key, weights)
             self.multiply(gradient, by_value, slopes)
             for row in loop(0, rows):
@@ -236,38 +217,8 @@ class _Head:
         row = self.kept + (self.item * self.query.rows + query) * self.key.rows
         return lambda x, at, mask: x * (row.load(at, mask) * self.kernel.layer.kept_scale)
 
-    def pack(self, packed: Pointer, right: _Matrix) -> Pointer:
-        width = self.kernel.width
-        sizes = right.rows, right.columns, width, 0, ceil_div(right.columns, width)
-        if right.spacing == 1:
-            pack_lines(packed, lambda k, column: right.start + (k * right.stride + column), *sizes)
-        else:
-            pack_columns(packed, right.start, right.spacing, *sizes)
-        return packed
+    def pack(self, packed: Pointer, right: Matrix) -> Pointer:
+        return pack(packed, right, self.kernel.width)
 
-    def multiply(self, left: _Matrix, packed: Pointer, result: _Matrix, adds: bool = False) -> None:
-        cpu, width, depth = self.kernel.cpu, self.kernel.width, left.columns
-        height = tile_height(cpu, left.rows, width // cpu.lanes)
-        for panel in loop(0, ceil_div(result.columns, width)):
-            for own in loop(0, left.rows, height):
-                top = smaller(own, left.rows - height)  # the last tile moves up, so as to be whole
-                corner = left.start + top * left.stride
-                starts, weights = (
-                    [corner + row * left.stride for row in range(height)],
-                    packed + panel * (depth * width),
-                )
-                sums = multiply(zero_sums(height, width // cpu.lanes), starts, [weights], depth, depth, left.spacing)
-                _write(result, top, own, panel, width, sums, adds)
-
-
-def _write(result: _Matrix, top: Index, own: Int, panel: Int, width: int, sums: list[list[Vector]], adds: bool) -> None:
-    corner, repeated = result.start + (top * result.stride + panel * width), -result.rows % len(sums)
-
-    def write(present: Columns) -> None:
-        for row, totals in enumerate(sums):
-            with when(not adds or row >= repeated or own.equals(top)):
-                for (start, mask), total in zip(present, totals):
-                    at = row * result.stride + start
-                    corner.store(at, total + corner.load(at, mask) if adds else total, mask)
-
-    for_panel(panel, width, result.columns, write)
+    def multiply(self, left: Matrix, packed: Pointer, result: Matrix, adds: bool = False) -> None:
+        multiply_into(result, left, packed, self.kernel.width, adds)

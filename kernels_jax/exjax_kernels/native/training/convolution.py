@@ -14,8 +14,9 @@ from exjax_kernels.native.functions import smaller
 from exjax_kernels.native.geometry import Axis, Geometry, pixel
 from exjax_kernels.native.kernel import Shape, ceil_div, round_up, unravel
 from exjax_kernels.native.language import Index, Pointer
+from exjax_kernels.native.training.linear import weight_gradient
+from exjax_kernels.native.training.panels import Right
 from exjax_kernels.native.training.primitive import Gradients, Layer, Wanted
-from exjax_kernels.native.training.product import Right, weight_gradient
 from exjax_kernels.native.transposed import transposed, transposed_packing
 
 

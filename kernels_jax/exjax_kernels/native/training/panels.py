@@ -1,10 +1,13 @@
 """Operands that change at every step, packed into scratch as they are used: (panels, depth, width)."""
 
+import abc
 from collections.abc import Callable
+from dataclasses import dataclass
 
 from exjax_kernels.native.control import loop
 from exjax_kernels.native.emitter import module
 from exjax_kernels.native.functions import smaller, transpose
+from exjax_kernels.native.kernel import Shape
 from exjax_kernels.native.language import Index, Int, Pointer
 from exjax_kernels.native.output import Columns, for_panel
 from exjax_kernels.native.sweeps import vectors
@@ -49,3 +52,43 @@ def pack_columns(
             for k, mask in vectors(depth):
                 for step, line in enumerate(transpose([run.load(k, mask) for run in runs])[:depth]):
                     target[(k + step) * width] = line
+
+
+class Right(abc.ABC):
+    """The right side of a product: (depth, columns)."""
+
+    array: Shape
+
+    @property
+    @abc.abstractmethod
+    def shape(self) -> Shape: ...
+
+    @abc.abstractmethod
+    def pack(self, packed: Pointer, x: Pointer, k: Index, length: int, width: int, first: Index, stop: Index) -> None:
+        """The panels from `first` to `stop`, for `length` steps of the depth from `k`."""
+
+
+@dataclass(frozen=True)
+class Straight(Right):
+    array: Shape
+
+    @property
+    def shape(self) -> Shape:
+        return self.array
+
+    def pack(self, packed: Pointer, x: Pointer, k: Index, length: int, width: int, first: Index, stop: Index) -> None:
+        columns = self.array[1]
+        pack_lines(packed, lambda step, at: x + ((k + step) * columns + at), length, columns, width, first, stop)
+
+
+@dataclass(frozen=True)
+class Transposed(Right):
+    array: Shape
+
+    @property
+    def shape(self) -> Shape:
+        return self.array[::-1]
+
+    def pack(self, packed: Pointer, x: Pointer, k: Index, length: int, width: int, first: Index, stop: Index) -> None:
+        columns, depth = self.array
+        pack_columns(packed, x + k, depth, length, columns, width, first, stop)

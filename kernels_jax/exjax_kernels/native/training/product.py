@@ -1,67 +1,21 @@
 """The product of two matrices as they lie, either of them transposed."""
 
-import abc
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-import jax.numpy as jnp
-from jax import Array, lax
-
 from exjax_kernels.native.control import branch, loop, when
 from exjax_kernels.native.functions import first_lanes, smaller
 from exjax_kernels.native.kernel import LINE, Kernel, Shape, ceil_div, check_sizes, even_part, round_up
 from exjax_kernels.native.language import Bool, Index, Int, Pointer, Vector
-from exjax_kernels.native.launch import launch
 from exjax_kernels.native.output import Columns, for_panel
 from exjax_kernels.native.sweeps import pieces
 from exjax_kernels.native.tiles import Ahead, Sums, multiply, panel_width, tile_height, zero_sums
 from exjax_kernels.native.training.pages import ask_for_huge_pages_around
-from exjax_kernels.native.training.panels import pack_columns, pack_lines
-from exjax_kernels.native.training.primitive import Gradients, Layer, Wanted
+from exjax_kernels.native.training.panels import Right
 
 _STRIP = 8  # tiles of a transposed left side that are packed together, so that whole lines of it are read
-
-
-class Right(abc.ABC):
-    """The right side of a product: (depth, columns)."""
-
-    array: Shape
-
-    @property
-    @abc.abstractmethod
-    def shape(self) -> Shape: ...
-
-    @abc.abstractmethod
-    def pack(self, packed: Pointer, x: Pointer, k: Index, length: int, width: int, first: Index, stop: Index) -> None:
-        """The panels from `first` to `stop`, for `length` steps of the depth from `k`."""
-
-
-@dataclass(frozen=True)
-class Straight(Right):
-    array: Shape
-
-    @property
-    def shape(self) -> Shape:
-        return self.array
-
-    def pack(self, packed: Pointer, x: Pointer, k: Index, length: int, width: int, first: Index, stop: Index) -> None:
-        columns = self.array[1]
-        pack_lines(packed, lambda step, at: x + ((k + step) * columns + at), length, columns, width, first, stop)
-
-
-@dataclass(frozen=True)
-class Transposed(Right):
-    array: Shape
-
-    @property
-    def shape(self) -> Shape:
-        return self.array[::-1]
-
-    def pack(self, packed: Pointer, x: Pointer, k: Index, length: int, width: int, first: Index, stop: Index) -> None:
-        columns, depth = self.array
-        pack_columns(packed, x + k, depth, length, columns, width, first, stop)
 
 
 @dataclass(frozen=True)
@@ -250,37 +204,3 @@ class _Item:
             branch(is_first, lambda: store(biases()), lambda: store(so_far()))
 
         for_panel(panel, kernel.width, self.columns, write)
-
-
-def product(left: Array, right: Array, bias: Array | None = None, *, transposed: bool = False) -> Array:
-    """`left @ right + bias`, or with `right.T`."""
-    side = (Transposed if transposed else Straight)(tuple(right.shape))
-    kernel = MatrixProduct(len(left), side, biased=bias is not None)
-    return launch(kernel, left, right, *[bias] * kernel.biased)[0]
-
-
-def weight_gradient(left: Array, right: Array, side: Right, for_input: Array | None) -> Array:
-    """`left.T @ right`, after the input's gradient. That reads the weight, which XLA would else copy to update it."""
-    awaited = [] if for_input is None else [for_input]
-    kernel = MatrixProduct(left.shape[1], side, True, awaited=None if for_input is None else tuple(for_input.shape))
-    return launch(kernel, left, right, *awaited)[0]
-
-
-@dataclass(frozen=True)
-class Linear(Layer):
-    """Of (rows, inputs). The weight is (outputs, inputs), as in PyTorch's layer, or with `by_input` its transpose."""
-
-    by_input: bool = False
-
-    def plain(self, x: Array, weight: Array, bias: Array | None) -> Array:
-        total = jnp.matmul(x, weight if self.by_input else weight.T, precision=lax.Precision.HIGHEST)
-        return total if bias is None else total + bias[None]
-
-    def forward(self, x: Array, weight: Array, bias: Array | None) -> Array:
-        return product(x, weight, bias, transposed=not self.by_input)
-
-    def backward(self, wanted: Wanted, gradient: Array, x: Array, weight: Array, bias: Array | None) -> Gradients:
-        for_x = product(gradient, weight, transposed=self.by_input) if wanted[0] else None
-        left, right = (x, gradient) if self.by_input else (gradient, x)
-        for_weight = weight_gradient(left, right, Straight(tuple(right.shape)), for_x) if wanted[1] else None
-        return [for_x, for_weight, gradient.sum(0)]
