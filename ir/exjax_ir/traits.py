@@ -195,7 +195,7 @@ MEMBERS = {
     Trait.COUNTS: "arange",
     Trait.SLICES: "slice.Tensor slice_copy.Tensor",
     Trait.INDEXES: "index.Tensor _unsafe_index.Tensor",
-    Trait.LOOKS_UP: "embedding",
+    Trait.LOOKS_UP: "embedding exjax::narrow_embedding",
     Trait.STACKS: "stack",
     Trait.ONLY_ALONG_DIM: (
         "cat concat concatenate slice slice_copy slice_scatter select select_copy select_scatter narrow chunk split "

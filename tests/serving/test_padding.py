@@ -139,3 +139,18 @@ def test_the_default_buckets_are_few_and_close():
     assert sizes == [8, 16, 32, 48, 64, 80, 96, 112, 128, 160, 192, 224, 256, 320, 384, 448, 512]
     assert next(Ladder(1, None, fine=True).from_size(1025)) == 1280
     assert Ladder(20, 100).to_warm_up() == [32, 64, 100]
+
+
+def test_a_mask_with_symbols_of_its_own_follows_the_tokens(work):
+    def fn(x, mask):
+        rows, columns = torch.arange(x.shape[0])[:, None], torch.arange(x.shape[1])[None]
+        return (x * mask[rows, columns]).sum(1)
+
+    sizes = {"args": ({0: Dim.DYNAMIC, 1: Dim.DYNAMIC},) * 2}
+    program = exjax.from_torch(Fn(fn), (torch.ones(2, 6), torch.ones(2, 6)), dynamic_shapes=sizes)
+    assert len(program.constraints.ranges) == 4
+    run = exjax.compile(program, pad={"args_0": 1, "args_1": 0}, buckets=[16])
+    run.warm_up()
+    for shapes, count in [([(3, 5), (3, 5)], 3), ([(9, 11), (9, 11)], 3), ([(2, 5), (3, 7)], 4)]:
+        assert_same(run(*(inputs := [*map(torch.randn, shapes)])), fn(*inputs))
+        assert work.count("compile") == count

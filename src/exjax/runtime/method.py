@@ -66,7 +66,7 @@ class Method:
         self.executor = Executor(lowered.graph, weights, read, written, options.within(lowered.name), tuner)
         self._sharding = options.sharding
         self.bind, self._check = Binder(self.program), InputChecker(self.program)
-        self._sizer = _sizer(self.program, options, self._check, pad, buckets) if self._check.is_dynamic else None
+        self._sizer = _sizer(self.program, options, pad, buckets) if self._check.is_dynamic else None
         self.has_buckets = bool(self._sizer and self._sizer.has_buckets)
         # A tuner runs the program on the state, and so needs the lock.
         self._prepares_apart = bool(initial_state) and not tuner
@@ -207,13 +207,12 @@ class MethodOnMesh(Method):
         return self._place_input(output) if output.__class__ is np.ndarray else output  # type: ignore[arg-type]
 
 
-def _sizer(program: Program, options: Options, check: InputChecker, pad: Mapping[str, Any], buckets: Any) -> Sizer:
-    from exjax.runtime.sizes.plan import Plan
+def _sizer(program: Program, options: Options, pad: Mapping[str, Any], buckets: Any) -> Sizer:
     from exjax.runtime.sizes.sizer import Sizer
 
     # A mesh splits a batch itself.
     unknown_ops = None if options.placement else {kernel.name for kernel in users_kernels(options.target.registry)}
-    return Sizer(program, Plan(program, pad, buckets, unknown_ops), check)
+    return Sizer(program, pad, buckets, unknown_ops)
 
 
 def _wait_for(outputs: Sequence[Any]) -> None:

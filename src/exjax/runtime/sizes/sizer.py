@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import warnings
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,9 @@ from exjax._support.progress import progress
 from exjax.runtime.calling.inputs import InputChecker
 from exjax.runtime.sizes import padding
 from exjax.runtime.sizes.batches import Batches, Execute
+from exjax.runtime.sizes.buckets import Buckets
 from exjax.runtime.sizes.plan import Plan
+from exjax.runtime.sizes.ties import find_ties, tied
 from exjax_ir.errors import ExecutionError, InputError
 from exjax_ir.program import OutputKind, Program
 from exjax_ir.types import FixedType, TensorType
@@ -31,7 +33,11 @@ _TRIES = 4
 class Sizer:
     """Its outputs are NumPy arrays where they were cut or joined."""
 
-    def __init__(self, program: Program, plan: Plan, check: InputChecker) -> None:
+    def __init__(
+        self, program: Program, pad: Mapping[str, Any], buckets: Buckets | None, unknown_ops: Collection[str] | None
+    ) -> None:
+        program = tied(program, ties) if (ties := find_ties(program)) else program
+        plan, check = Plan(program, pad, buckets, unknown_ops), InputChecker(program)
         self._plan, self._check, self._outputs = plan, check, program.graph.outputs
         self._batches = Batches(plan.batch, plan.axes, check.allows) if plan.batch else None
         self.has_buckets = bool(plan.ladders or plan.batch)
@@ -41,9 +47,13 @@ class Sizer:
         self._prepared: set[Hashable] = set()
 
     def __call__(self, execute: Execute, inputs: Sequence[Any]) -> list[Any]:
-        sizes = self._check.sizes(inputs)
+        if (sizes := self._sizes(inputs)) is None:
+            self._count(tuple([getattr(value, "shape", value) for value in inputs]))
+            return execute(inputs)
         larger = self._bucket(sizes)
-        self._note(sizes, larger)
+        if frozenset((larger or sizes).items()) not in self._prepared:
+            names = self._unserved if larger else [*self._unserved, *self._plan.ladders]
+            self._count(tuple([sizes.get(name) for name in names]))
         if larger is None or larger == sizes:
             return self._in_batches(execute, inputs, sizes)
         outputs = self._padded(execute, inputs, sizes, larger)
@@ -58,9 +68,10 @@ class Sizer:
         """For the bucket of these inputs, or without them for all buckets."""
         if inputs is None:
             every = self._every_bucket()
-        else:
-            sizes = self._check.sizes(inputs)
+        elif (sizes := self._sizes(inputs)) is not None:
             every = [self._bucket(sizes) or sizes]
+        else:
+            return prepare(inputs)
         for sizes in progress(every, "Compiling"):
             prepare(self._stand_ins(sizes, inputs))
             self._prepared.add(frozenset(sizes.items()))
@@ -74,8 +85,16 @@ class Sizer:
 
     def has_code_for(self, inputs: Sequence[Any]) -> bool:
         """Whether these inputs, which have been served, ran at their own sizes."""
-        sizes = self._check.sizes(inputs)
+        if (sizes := self._sizes(inputs)) is None:
+            return True
         return self._bucket(sizes) in (None, sizes) and (not self._batches or self._batches.knows(sizes))
+
+    def _sizes(self, inputs: Sequence[Any]) -> Sizes | None:
+        """`None` if sizes that were taken to be equal are not."""
+        try:
+            return self._check.sizes(inputs)
+        except InputError:
+            return None
 
     def _bucket(self, sizes: Sizes) -> Sizes | None:
         ladders = self._plan.ladders
@@ -150,11 +169,10 @@ class Sizer:
 
         return list(itertools.starmap(stand_in, enumerate(self._check.shapes(sizes))))
 
-    def _note(self, sizes: Sizes, larger: Sizes | None) -> None:
-        if (met := self._met) is None or frozenset((larger or sizes).items()) in self._prepared:
+    def _count(self, shapes: Hashable) -> None:
+        if (met := self._met) is None:
             return
-        names = self._unserved if larger else [*self._unserved, *self._plan.ladders]
-        met.add(tuple([sizes.get(name) for name in names]))
+        met.add(shapes)
         if len(met) > SHAPES_BEFORE_WARNING:
             self._met = None
             warnings.warn(
