@@ -2,17 +2,24 @@
 
 import math
 import weakref
+from dataclasses import replace
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from exjax_kernels.native import cpu, jit
+from exjax_kernels.native.epilogue import IDENTITY
 from exjax_kernels.native.linear import Layer
 from exjax_kernels.native.memory import aligned_zeros
+from exjax_kernels.native.narrow import arithmetic
 from exjax_kernels.native.narrow.filters import matrix_packing, widen
 from exjax_kernels.native.narrow.linear import narrow_linear, plan
 from exjax_kernels.native.narrow.packing import Format
+from exjax_kernels.native.narrow.product import NarrowProduct
+from exjax_kernels.native.output import Output
 from exjax_kernels.native.packing import Panels
 from exjax_kernels.xla.quantized.narrow import dequantized, round_groups
 from tests.native import references
@@ -58,6 +65,8 @@ def check_layers(draw, kind, bits):
     if bits == 16 and draw.one_of(False, False, True):
         steps = draw.rng.uniform(0.01, 0.02, (*x.shape[:-1], 1)).astype(np.float32)
         x = np.rint(np.where(np.isinf(x), np.nan, x) * 60) * steps
+    if kind == "bfloat16":  # which some processors round it to
+        x = x.astype(BFLOAT16).astype(np.float32)
     inputs = np.asarray(rounded(x, bits, group)) if bits and steps is None else x
     layers, parameters, expected = [], [], []
     with draw.running():
@@ -90,6 +99,32 @@ def test_int8_on_rounded_inputs(draw):
 @examples(5)
 def test_int4_on_rounded_inputs(draw):
     check_layers(draw, "int4", draw.one_of(16, 8))
+
+
+@examples(3)
+def test_bfloat16_in_pairs(draw):
+    with mock.patch.object(arithmetic, "gains_by_bfloat16", return_value=True):
+        check_layers(draw, "bfloat16", None)
+
+
+ZEN4 = replace(cpu.AVX512_VNNI, name="znver4", features=f"{cpu.AVX512_VNNI.features},+avx512bf16")
+INT8, INT4 = (Format(np.dtype(dtype), BFLOAT16) for dtype in (np.int8, np.uint8))
+
+
+@pytest.mark.parametrize(
+    ("processor", "format", "bits", "instruction"),
+    [
+        (ZEN4, Format(BFLOAT16), None, "vdpbf16ps"),
+        (ZEN4, INT8, 16, "vpdpwssd"),
+        (cpu.AVX512_VNNI, INT8, 8, "vpdpbusd"),
+        (cpu.AVX_VNNI, INT4, 16, "vpdpwssd"),
+        (cpu.NEON_DOT, INT4, 16, "sdot"),
+    ],
+)
+def test_each_processor_gets_its_instruction(processor, format, bits, instruction):
+    output = Output((30, 64), (False,), IDENTITY, ())
+    kernel = NarrowProduct((30, 128), format, 2 * processor.lanes, 64, bits, False, (output,), cpu=processor)
+    assert instruction in jit.assembly(kernel)
 
 
 def run(machine, x, weight, bits):

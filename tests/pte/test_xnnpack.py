@@ -141,6 +141,13 @@ def test_dynamic_quantization_matches_the_runtime(tmp_path, model, shape, quanti
     assert_same(run(*args), run_on_executorch(path, *args))
 
 
+def test_four_bits_in_groups_run_natively_where_the_file_knows_no_size(tmp_path):
+    module, args = build(Mlp, (3, 64))
+    path, run = lowered(tmp_path, grouped(module, args), args, dynamic_shapes=({0: torch.export.Dim("n", max=8)},))
+    assert_same(run(*args), run_on_executorch(path, *args))
+    assert any(node.op == "exjax.narrow_layer" for node in run.program.graph.walk())
+
+
 @SLOW
 def test_four_bit_rows_of_odd_length_match_eager(tmp_path):
     """ExecuTorch's runtime gets these wrong. With one row, XNNPACK and eager choose the same scale."""

@@ -9,7 +9,9 @@ import torch
 from torch import nn
 
 import exjax
+from exjax.quantization.weights import to_int4
 from exjax_ir.program import with_methods
+from exjax_kernels.xla.quantized.narrow import dequantized
 from tests.support import Fn, assert_matches_torch, ops_of
 
 pytest.importorskip("torchao.quantization")
@@ -146,3 +148,12 @@ def test_methods_still_share_their_weights(scheme, tmp_path):
     assert loaded.attachments == {"note": "kept"}
     for name, ids in calls.items():
         assert error(exjax.compile(loaded).method(name)(ids), model(ids).detach()) < (0.05 if scheme == "int8" else 0.2)
+
+
+def test_int4_is_closer_than_plain_rounding_at_any_magnitude():
+    weight = np.random.default_rng(0).standard_normal((64, 256), np.float32)
+    extremes = np.take_along_axis(groups := weight.reshape(-1, 32), abs(groups).argmax(1)[:, None], 1) / -8
+    plain = error(np.clip(np.rint(groups / extremes), -8, 7) * extremes, groups)
+    for scale in (1, 1e-30, 1e37):
+        assert error(np.asarray(dequantized(*to_int4(weight * scale), None)) / scale, weight) < 0.97 * plain
+    assert not dequantized(*to_int4(0 * weight), None).any()

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from exjax_kernels.native.emitter import module
-from exjax_kernels.native.language import Index, Ints, Pointer
+from exjax_kernels.native.functions import fma
+from exjax_kernels.native.language import Index, Ints, Pointer, Vector
 
 # The lowest and the highest value of a byte. One that can be negative is an int8, and any other a uint8.
 Range = tuple[int, int]
@@ -75,6 +76,16 @@ def dot_pairs(a: Ints, b: Ints) -> Ints:
     products = f"{wide} {code.assign(f'mul {wide} {left}, {right}')}"
     even, odd = (Ints(_picked(products, products, range(first, 2 * code.cpu.lanes, 2))) for first in (0, 1))
     return even + odd
+
+
+def dot_bfloat16(sums: Vector, a: Ints, b: Ints) -> Vector:
+    """`sums`, plus the products of the two bfloat16 in each lane. The instruction takes denormals for zeros."""
+    code, type = module(), f"<{2 * module().cpu.lanes} x bfloat>"
+    if code.cpu.has("avx512bf16"):
+        pairs = (f"{type} {code.assign(f'bitcast {x} to {type}')}" for x in (a, b))
+        return Vector.intrinsic(f"x86.avx512bf16.dpbf16ps.{32 * code.cpu.lanes}", sums, *pairs)
+    high, low = ([(x << shift & 0xFFFF0000).as_floats() for x in (a, b)] for shift in (0, 16))
+    return fma(low[0], low[1], fma(high[0], high[1], sums))
 
 
 def dot_bytes(sums: Ints, a: Sequence[Ints], b: Sequence[Ints], a_range: Range, b_range: Range) -> Ints:

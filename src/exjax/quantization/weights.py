@@ -22,17 +22,16 @@ from exjax_kernels.context import Context
 
 GROUP_SIZE = 32
 _TINY = np.finfo(np.float32).tiny
-# Ranges that are tried for a group, as parts of its own: clipping an extreme makes every other step finer.
-_SHRINKS = (1.0, 0.95, 0.9)
+# The steps from zero that are tried for a group's extreme. Clipping it makes every other step finer.
+_REACHES = (7.0, 7.5, 8.0, 8.5, 9.0)
 _AT_ONCE = 1024  # groups
 
 
 class Rounded(NamedTuple):
-    """int8 with a scale for each channel; or int4, two to a byte, with a scale and a zero point for each group."""
+    """int8 with a scale for each channel; or int4, two to a uint8, with a bfloat16 scale for each group."""
 
     integers: np.ndarray
     scale: np.ndarray
-    zero_point: np.ndarray | None = None
 
 
 def to_int8(weight: np.ndarray, axis: int) -> Rounded:
@@ -46,31 +45,25 @@ def to_int4(weight: np.ndarray) -> Rounded:
     groups = weight.reshape(-1, GROUP_SIZE)
     # Some at a time, which stay in the cache, and with the groups along the rows, which NumPy reduces much faster.
     parts = [_round_columns(groups[start : start + _AT_ONCE].T.copy()) for start in range(0, len(groups), _AT_ONCE)]
-    steps, scale, offset = (np.concatenate([part.T for part in arrays]) for arrays in zip(*parts))
-    return Rounded(*(array.reshape(len(weight), -1) for array in (steps, scale, offset - 8)))
+    return Rounded(*(np.concatenate([part.T for part in arrays]).reshape(len(weight), -1) for arrays in zip(*parts)))
 
 
-def _round_columns(groups: np.ndarray) -> tuple[np.ndarray, ...]:
-    low, high = groups.min(0, initial=0), groups.max(0, initial=0)
+def _round_columns(groups: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """There is a step more below zero than above, so a scale's sign is the one that puts the extreme there."""
+    low, high = groups.min(0), groups.max(0)
+    unit = np.maximum(np.maximum(high, -low), 16 * _TINY) * np.where(high > -low, np.float32(-1), np.float32(1))
+    parts = groups / unit
 
-    def rounded(scale: np.ndarray, offset: np.ndarray) -> np.ndarray:
-        return np.clip(np.rint(groups / scale), -offset, 15 - offset)
+    def attempt(reach: float) -> tuple[np.ndarray, np.ndarray]:
+        """The scale that fits these steps best, and by how much that lessens the squared error."""
+        steps = np.clip(np.rint(parts * reach), -8, 7)
+        dot, square = (steps * parts).sum(0), np.maximum(np.square(steps).sum(0), 1)
+        return np.maximum(dot / square, 1 / 16), dot * dot / square
 
-    def attempt(shrink: float) -> tuple[np.ndarray, ...]:
-        step = np.maximum(high * (shrink / 15) - low * (shrink / 15), _TINY)
-        offset = np.clip(np.rint(-low * shrink / step), 0, 15)
-        steps = rounded(step, offset)
-        # In units of the step, so that no square overflows: the scale that fits these steps best, and its gain.
-        dot, square = (steps * (groups / step)).sum(0), np.maximum(np.square(steps).sum(0), 1)
-        return dot * dot / square * shrink**2, np.maximum(step * (dot / square), _TINY), offset
-
-    def better(best: tuple[np.ndarray, ...], other: tuple[np.ndarray, ...]) -> tuple[np.ndarray, ...]:
-        return tuple(np.where(other[0] > best[0], new, old) for old, new in zip(best, other))
-
-    _, scale, offset = functools.reduce(better, map(attempt, _SHRINKS))
-    scale = scale.astype(jnp.bfloat16)
-    steps = (rounded(scale.astype(np.float32), offset) + offset).astype(np.uint8)
-    return steps[0::2] << 4 | steps[1::2], scale, offset.astype(np.int8)
+    scales, gains = zip(*map(attempt, _REACHES))
+    scale = (np.choose(np.argmax(gains, 0), scales) * unit).astype(jnp.bfloat16)
+    steps = (np.clip(np.rint(groups / scale.astype(np.float32)), -8, 7) + 8).astype(np.uint8)
+    return steps[0::2] << 4 | steps[1::2], scale
 
 
 class Store:

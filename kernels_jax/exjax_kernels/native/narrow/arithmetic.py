@@ -1,13 +1,25 @@
-"""The ways to multiply a word of narrow weights by the input: as floats, as pairs of int16, or as four bytes."""
+"""The ways to multiply a word of narrow weights by the input: as floats, in pairs of 16 bits, or as four bytes."""
 
 import abc
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+import jax.numpy as jnp
 import numpy as np
 
 from exjax_kernels.native.cpu import Cpu
-from exjax_kernels.native.dots import INT8, NIBBLE, SIGN_BITS, UINT8, byte_pairs, dot_bytes, dot_pairs, nibbles
+from exjax_kernels.native.dots import (
+    INT8,
+    NIBBLE,
+    SIGN_BITS,
+    UINT8,
+    byte_pairs,
+    dot_bfloat16,
+    dot_bytes,
+    dot_pairs,
+    nibbles,
+    on_pairs,
+)
 from exjax_kernels.native.functions import fma
 from exjax_kernels.native.language import Ints, Vector
 from exjax_kernels.native.narrow.packing import Format
@@ -24,6 +36,10 @@ class Arithmetic(abc.ABC):
     @property
     def per_step(self) -> int:
         return 4 // self.dtype.itemsize
+
+    @property
+    def in_float32(self) -> bool:
+        return self.per_step == 1
 
     @property
     def steps(self) -> int:
@@ -63,13 +79,25 @@ class Floats(Arithmetic):
         return fma(inputs, weights, total)
 
 
+class FloatPairs(Arithmetic):
+    """bfloat16 weights, by an input that is rounded likewise."""
+
+    dtype = np.dtype(jnp.bfloat16)
+
+    def unpack(self, word: Ints) -> list[Ints]:
+        return [word]
+
+    def add_product(self, total: Vector, weights: Ints, inputs: Ints) -> Vector:
+        return dot_bfloat16(total, weights, inputs)
+
+
 class Pairs(Arithmetic):
     dtype = np.dtype(np.int16)
 
     def unpack(self, word: Ints) -> list[Ints]:
         if self.format.bits == 8:
             return list(byte_pairs(word, INT8))
-        return [word >> shift & 0x000F000F for shift in range(0, 16, 4)]
+        return [*(word >> shift & 0x000F000F for shift in (0, 4, 8)), on_pairs("lshr", word, 0x000C000C)]
 
     def add_product(self, total: Ints, weights: Ints, inputs: Ints) -> Ints:
         # Without the fence LLVM regroups the additions, and runs out of registers.
@@ -98,10 +126,15 @@ class UnsignedBytes(Bytes):
         return dot_bytes(total, [weights], [inputs], UINT8, INT8)
 
 
+def gains_by_bfloat16(cpu: Cpu) -> bool:
+    """AMD's processors multiply a pair in the time of one float. Intel's take as long as for two."""
+    return cpu.has("avx512bf16") and cpu.lanes == 16 and cpu.name.startswith("znver")
+
+
 def choose_arithmetic(cpu: Cpu, format: Format, input_bits: int | None) -> Arithmetic:
     """The integer ones give the same sums. Pairs take one instruction with VNNI and two with AVX2; NEON has none."""
     if input_bits is None:
-        return Floats(format)
+        return FloatPairs(format) if format.bits == 16 and gains_by_bfloat16(cpu) else Floats(format)
     if cpu.byte_dot == "int8":
         return Bytes(format, digits=input_bits // 8)
     if cpu.byte_dot and input_bits == 8:

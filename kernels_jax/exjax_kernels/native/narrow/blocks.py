@@ -7,6 +7,7 @@ from exjax_kernels.native.kernel import ceil_div, even_part, round_up
 from exjax_kernels.native.narrow.inputs import Inputs
 
 _ITEMS = 32  # for each thread
+_TILE_COST = 0.15  # in rows
 _UNROLLED = 48  # products
 _FEWEST_ROWS = 64  # that are worth unpacking all the weights again for
 
@@ -39,7 +40,7 @@ def choose_blocks(cpu: Cpu, inputs: Inputs, rows: int, panels: int, width: int) 
 
     # Beside the sums, the registers hold the weights of a step, an input and a product.
     most = min(8, max(1, (cpu.registers - vectors - 2) // (vectors * arithmetic.digits)))
-    height = min(range(min(part, most), 0, -1), key=lambda height: ceil_div(part, height) * (height + 0.5))
+    height = min(range(min(part, most), 0, -1), key=lambda height: ceil_div(part, height) * (height + _TILE_COST))
     tiles = ceil_div(part, height)
 
     # An unpacked slice takes half of L1.
@@ -48,4 +49,4 @@ def choose_blocks(cpu: Cpu, inputs: Inputs, rows: int, panels: int, width: int) 
     words, sums = inputs.span // arithmetic.format.per_word, height * vectors * arithmetic.digits
     unroll = max(n for n in (1, 2, 4, 8) if n == 1 or (words % n == 0 and n * arithmetic.steps * sums <= _UNROLLED))
     item_panels = even_part(panels, max(1, panels * parts // (cpu.threads * _ITEMS)))
-    return Blocks(height, tiles, item_panels, spans, unroll, tiles > 2)
+    return Blocks(height, tiles, item_panels, spans, unroll, unpacks_first=tiles > 2)

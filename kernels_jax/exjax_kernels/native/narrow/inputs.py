@@ -20,7 +20,7 @@ from exjax_kernels.xla.quantized.narrow import LEAST_RANGE, MOST_STEPS
 class Inputs:
     """A row of `depth` floats comes in spans, each with a step of its own, and zeros fill the last.
 
-    In scratch, it is each digit's integers, and then each span's step and sum. Without `bits`, it is only the floats.
+    In scratch, it is each digit's integers, and then each span's step and sum. Without `bits`, it is only floats.
     """
 
     arithmetic: Arithmetic
@@ -44,7 +44,7 @@ class Inputs:
 
     @property
     def are_copied(self) -> bool:
-        return bool(self.bits or self.depth % self.span)
+        return bool(not self.arithmetic.in_float32 or self.depth % self.span)
 
     def terms(self, row: Pointer, span: Index) -> Pointer:
         """The step, and after it the sum."""
@@ -52,7 +52,7 @@ class Inputs:
 
     def read(self, row: Pointer, digit: int, step: int) -> Any:
         """What a step multiplies, in every lane. `row` is at the start of a word."""
-        if self.bits:
+        if not self.arithmetic.in_float32:
             return row.view(np.int32).splat_ints(digit * self.digit_floats + step)
         return row.splat(self.arithmetic.order[step])
 
@@ -68,7 +68,7 @@ class Inputs:
                 self._round(floats, row, start, step)
             else:
                 for at, x in zip(offsets, floats):
-                    row[start + at] = x
+                    row.view(self.arithmetic.dtype)[start + at] = x
 
     def _round(self, floats: list[Vector], row: Pointer, start: Index, step: Vector | None) -> None:
         assert self.bits

@@ -123,7 +123,7 @@ class Item:
 
     def in_slice(self, word: Index) -> Pointer:
         at = self.unpacked + word * (self.arithmetic.steps * self.kernel.width)
-        return at.view(np.int32) if self.inputs.bits else at
+        return at if self.arithmetic.in_float32 else at.view(np.int32)
 
     def tile(self, tile: Int, part: Int, first: Int, stop: Int) -> None:
         """Floats go on from their totals, and have no scale to stop for once they are unpacked."""
@@ -160,7 +160,7 @@ class Item:
 
     def unpacked_steps(self, word: Int) -> Iterator[list[Any]]:
         at = self.in_slice(word)
-        load = at.load_ints if self.inputs.bits else at.load
+        load = at.load if self.arithmetic.in_float32 else at.load_ints
         for step in range(self.arithmetic.steps):
             yield [load(step * self.kernel.width + column) for column in self.columns]
 

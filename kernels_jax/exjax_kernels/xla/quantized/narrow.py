@@ -58,7 +58,10 @@ def narrow_linear(
     steps: Array | None,
     ctx: Context,
 ) -> Array:
-    """An input that comes with its rows' `steps` is whole multiples of them, and needs no rounding."""
+    """An input that comes with its rows' `steps` is whole multiples of them, and needs no rounding.
+
+    With bfloat16 weights, a kernel may round the input likewise.
+    """
     rounded = round_groups(input, input_bits, input_group) if input_bits and steps is None else input
     return linear(rounded, dequantized(weight, scales, zero_points), bias, ctx)
 
