@@ -53,9 +53,10 @@ def run_until(deadline, command, log):
         stop(process)
 
 
-def run_tests(at, processes, path):
+def run_tests(at, first, processes, path):
     options = ["-p", "tests.without_torch", "--skip-missing", "-p", "tests.in_time", f"--last-start={at(LAST_TEST)}"]
     options += ["-q", "-rs", "--tb=short", "--show-capture=no", "-W", "ignore", "-p", "no:cacheprovider"]
+    options += [f"--first={text}" for text in first]
     options += [f"--ignore={folder}" for folder in NOT_FOR_A_GPU]
     options += ["-n", str(processes), "--maxschedchunk=2"] * bool(importlib.util.find_spec("xdist"))
     with path.open("w") as log:
@@ -104,6 +105,8 @@ def main():
     parser = argparse.ArgumentParser("make gpu-check", description=__doc__)
     parser.add_argument("--seconds", type=float, default=450, help="the time for the whole check")
     parser.add_argument("--output", type=Path, default=models.CACHE.parent / "gpu-check", help="the folder for logs")
+    parser.add_argument("--first", nargs="+", default=["tests/devices"], help="parts of the ids of tests to run first")
+    parser.add_argument("--only-tests", action="store_true", help="time no model, and give the tests all the time")
     args, began = parser.parse_args(), time.time()
     args.output.mkdir(parents=True, exist_ok=True)
     # Many processes share the device, and JAX would give three quarters of its memory to the first.
@@ -112,12 +115,12 @@ def main():
         sys.exit(f"{sys.executable} cannot start JAX; name another interpreter, as in: make gpu-check PYTHON=python3")
 
     def at(share):
-        return began + share * args.seconds
+        return began + share * args.seconds * (0.96 / TESTS_END if args.only_tests else 1)
 
-    cores, waiting, results = os.cpu_count(), available_models(), {}
+    cores, waiting, results = os.cpu_count(), [] if args.only_tests else available_models(), {}
     with tempfile.TemporaryDirectory() as caches, (args.output / "timings.txt").open("w") as log:
         with ThreadPoolExecutor(cores + 1) as pool:
-            tests = pool.submit(run_tests, at, max(cores - 2, 2), args.output / "tests.txt")
+            tests = pool.submit(run_tests, at, args.first, max(cores - 2, 2), args.output / "tests.txt")
             while waiting and time.time() < at(TESTS_END + 0.05):
                 count = max(cores // 2, 1)
                 timings, waiting = [Timing(name, caches, log) for name in waiting[:count]], waiting[count:]

@@ -19,6 +19,13 @@ TAGS = {"core": "core", "pointwise": "pointwise", "nondeterministic_seeded": "ra
 TABLE = Path(__file__).parent.parent / "ir/exjax_ir/schemas.txt"
 
 
+def autocast_tags(op):
+    """The devices on which autocast has a rule for the op."""
+    has_rule = torch._C._dispatch_has_kernel_for_dispatch_key
+    devices = ("CPU", "CUDA") if torch._C._dispatch_has_kernel(op) else ()
+    return {f"autocast_{device.lower()}" for device in devices if has_rule(op, f"Autocast{device}")}
+
+
 def lines():
     for module in REGISTERING_MODULES:
         importlib.import_module(module)
@@ -30,7 +37,7 @@ def lines():
         is_known = name in LLAMA if namespace == "llama" else namespace in NAMESPACES
         if is_known and not name.startswith(("_test", "_nested")):
             op = getattr(getattr(getattr(torch.ops, namespace), name), overload or "default")
-            names = {TAGS[tag.name] for tag in op.tags if tag.name in TAGS}
+            names = {TAGS[tag.name] for tag in op.tags if tag.name in TAGS} | autocast_tags(qualified)
             tags = " ".join(sorted(names | ({"decomposes"} if op in decomposed else set())))
             yield f"{op._schema}  # {tags}" if tags else str(op._schema)
 

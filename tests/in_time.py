@@ -8,12 +8,19 @@ import pytest
 
 def pytest_addoption(parser):
     parser.addoption("--last-start", type=float, default=float("inf"), help="later tests are skipped")
+    parser.addoption("--first", action="append", default=[], metavar="TEXT", help="run first what has this in its id")
 
 
-def pytest_collection_modifyitems(items):
-    """The tests of devices come first. The rest are shuffled, so that what time allows is a sample of them all."""
+def pytest_collection_modifyitems(config, items):
+    """After the chosen tests come the others, shuffled, so that what time allows is a sample of them all."""
+    chosen = config.getoption("--first")
+
+    def rank(item):
+        place = next((place for place, text in enumerate(chosen) if text in item.nodeid), len(chosen))
+        return place, bool(item.get_closest_marker("replay"))
+
     random.Random(0).shuffle(items)
-    items.sort(key=lambda item: (item.path.parent.name != "devices", bool(item.get_closest_marker("replay"))))
+    items.sort(key=rank)
 
 
 @pytest.hookimpl(tryfirst=True)

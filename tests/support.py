@@ -4,12 +4,15 @@ import copy
 
 import jax
 import numpy as np
+import pytest
 import torch
 from torch.utils import _pytree as pytree
 
 import exjax
 from exjax_ir.arrays import to_numpy
 from exjax_ir.graph import DELEGATE
+
+needs_recent_torch = pytest.mark.skipif(torch.__version__ < "2.13", reason="an older torch cannot export it rightly")
 
 
 class Fn(torch.nn.Module):

@@ -48,6 +48,7 @@ def op_def(op: str) -> OpDef:
         traits.add(NAMESPACES[namespace])
     if schema:
         implied = {Trait.VIEW: schema.is_view, Trait.MUTATING: bool(schema.written)}
+        implied[Trait.FOR_EACH] = name.startswith("_foreach_")
         traits |= {_TAGS[tag] for tag in schema.tags if tag in _TAGS} | {t for t, holds in implied.items() if holds}
     roles = next((roles for name in names for roles in _roles().get(name, ())), None)
     return OpDef(op, schema, frozenset(traits), roles)

@@ -57,6 +57,8 @@ class Trait(enum.Enum):
     DECOMPRESS = "gives more bytes than it takes, from a weight that was made small on purpose"
     CHOOSES_GRID = "gives a scale and a whole zero point"
     AUTOCAST = "runs in the lower precision of an autocast region"
+    FOR_EACH = "applies one op to each item of its lists"
+    WIDEST = "runs in the widest dtype of its operands in an autocast region"
     NORM = "normalizes, so that its result fits a half type whatever its input"
     NEEDS_RANGE = "may leave the range of a half type, or sums many terms"
     READS_BITS = "means something else in another floating type"
@@ -237,6 +239,7 @@ MEMBERS = {
         f"{_QUANTIZED}choose_qparams_per_token_asymmetric {_QUANTIZED}_choose_qparams_per_token_asymmetric_impl "
         "torchao::choose_qparams_affine"
     ),
+    Trait.WIDEST: "addcdiv addcmul atan2 bilinear cat cross dot index_copy index_put scatter_add stack tensordot vdot",
     Trait.AUTOCAST: (
         f"{_CONVOLUTIONS} conv_tbc {_PRODUCTS} mv addmv addr addbmm baddbmm einsum tensordot linalg_vecdot "
         f"linalg_multi_dot chain_matmul prelu _native_multi_head_attention _transformer_encoder_layer_fwd "

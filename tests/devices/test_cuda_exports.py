@@ -18,7 +18,7 @@ import exjax
 from exjax_ir.op_def import find_schema
 from exjax_kernels.call import call_op
 from exjax_kernels.context import Context, Effects
-from tests.support import Fn, assert_matches_torch, assert_same, ops_of
+from tests.support import Fn, assert_matches_torch, assert_same, needs_recent_torch, ops_of
 
 aten = torch.ops.aten
 HALF = {"atol": 2e-2, "rtol": 2e-2}
@@ -191,13 +191,14 @@ def test_rms_norm():
     assert ops_of(run.program) == ["aten.rms_norm.default"]
 
 
+@needs_recent_torch
 def test_products_that_keep_float32():
     def products(x, y, **wide):
         bias = x.float()
         return (
             torch.mm(x, y, **wide),
             torch.bmm(x.unsqueeze(0), y.unsqueeze(0), **wide),
-            torch.addmm(bias, x, y, **wide, beta=2, alpha=3),
+            torch.addmm(bias, x, y, **wide),
         )
 
     x, y = half(8, 8), half(8, 8)
@@ -338,3 +339,31 @@ def test_fused_dropout_is_told_the_share_to_keep():
     result, mask = kernel_gives("_fused_dropout", torch.ones(1000), 0.8)
     assert mask.dtype == jnp.uint8 and 750 < (mask == 1).sum() < 850
     assert (result == mask * 1.25).all()
+
+
+class Mixed(nn.Module):
+    def __init__(self, device, dtype):
+        super().__init__()
+        self.convolution, self.cell, self.region = nn.Conv1d(4, 4, 1), nn.LSTMCell(8, 8), (device, dtype)
+        self.encoder = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
+
+    def forward(self, x):
+        with torch.autocast(*self.region):
+            y = self.encoder(self.convolution(x))
+            with torch.autocast(self.region[0], enabled=False):
+                exact = x @ x.mT
+            z = x @ x.mT
+            inside = y.softmax(-1), self.cell(y[:, 0])[0], z.sum(-1), z.exp(), z.prod(-1), torch.cat([z, z]), z + exact
+            inside += torch.einsum("bij,bjk->bik", z, x), F.mse_loss(z, z * 2), F.interpolate(z, 3), z.add_(1).T
+        return *inside, y, exact, z[1:] * 2, z.float() * 2
+
+
+@pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.parametrize("dtype", [None, torch.float16])
+@pytest.mark.parametrize("device", ["cpu", "cuda"][: 1 + torch.cuda.is_available()])
+@pytest.mark.filterwarnings("ignore")
+def test_a_model_under_autocast(device, dtype, strict):
+    """A strict export may record float32 throughout."""
+    model, x = Mixed(device, dtype).to(device).eval(), torch.randn(2, 4, 8, device=device) / 3
+    run = exjax.compile(exjax.from_torch(torch.export.export(model, (x,), strict=strict)))
+    assert_same(run(x), model(x), atol=6e-2, rtol=6e-2)

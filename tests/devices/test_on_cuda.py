@@ -136,26 +136,14 @@ def test_the_fused_gru_cell_and_its_backward():
     assert_same(gradients, torch.ops.aten._thnn_fused_gru_cell_backward(*expected, True), atol=1e-4, rtol=1e-4)
 
 
-class Mixed(nn.Module):
-    def __init__(self, dtype):
-        super().__init__()
-        self.convolution, self.cell, self.dtype = nn.Conv1d(4, 4, 1), nn.LSTMCell(8, 8), dtype
-        self.encoder = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
-
-    def forward(self, x):
-        with torch.autocast("cuda", self.dtype), torch.autocast("cpu", enabled=False):
-            y = self.encoder(self.convolution(x))
-            with torch.autocast("cuda", enabled=False):
-                exact = x @ x.mT
-            return y, y.softmax(-1), self.cell(y[:, 0])[0], exact, (x @ x.mT).sum(-1)
-
-
-@pytest.mark.parametrize("strict", [False, True])
-@pytest.mark.parametrize("dtype", [None, torch.bfloat16])
-def test_autocast(dtype, strict):
-    model, x = Mixed(dtype).cuda().eval(), randn(2, 4, 8)
-    run, tolerance = exjax.compile(exjax.from_torch(torch.export.export(model, (x,), strict=strict))), 6e-2
-    assert_same(run(x), model(x), atol=tolerance, rtol=tolerance)
+@pytest.mark.parametrize(
+    ("rows", "depth", "columns"), [(2, 64, 5), (6, 64, 5), (1, 32, 16), (17, 100, 33), (64, 4096, 256)]
+)
+def test_products_of_bytes_are_exact(rows, depth, columns):
+    x, y = (torch.randint(100, 128, shape, dtype=torch.int8) for shape in [(rows, depth), (columns, depth)])
+    x[1::2] *= -1
+    run = exjax.compile(exjax.from_torch(Fn(lambda x, y: torch._int_mm(x, y.T)), (x, y)))
+    assert_same(run(x, y), x.int() @ y.T.int())
 
 
 @pytest.mark.parametrize("strict", [False, True])
@@ -175,6 +163,14 @@ def test_weights_in_cuda_s_own_packing_of_int4(tiles):
     }
     module = Fn(lambda x, packed, grid: torch._weight_int4pack_mm(x, packed, 32, grid), **buffers)
     check(module, randn(3, 256, dtype=torch.bfloat16))
+
+
+@pytest.mark.parametrize("scheme", ["int8", "int8-dynamic", "int8-weights", "int4-weights"])
+def test_a_quantized_model_gives_what_it_does_on_the_cpu(scheme):
+    model = nn.Sequential(nn.Conv2d(3, 16, 3), nn.ReLU(), nn.Conv2d(16, 16, 1), nn.Flatten(), nn.Linear(64, 5))
+    x = torch.randn(2, 3, 4, 4)
+    small = exjax.quantize(exjax.from_torch(model, (x,)), [(x,)], scheme, report=None)
+    np.testing.assert_allclose(exjax.compile(small)(x), exjax.compile(small, device="cpu")(x), atol=1e-2)
 
 
 def test_a_file_saved_from_the_device_and_an_input_that_is_written(tmp_path):

@@ -17,6 +17,7 @@ def test_every_kernel_of_ours_is_for_a_defined_op():
     # These are PyTorch's and transformers' own custom ops, which a file declares.
     assert {name.partition(".")[0] for name in custom - {"exjax.running_statistics.default"}} == {
         "torch_nn",
+        "torchvision",
         "transformers",
     }
 

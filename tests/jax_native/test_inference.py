@@ -58,8 +58,8 @@ def test_an_integer_program_multiplies_integers(model, scheme, vnni, monkeypatch
     run = exjax.compile(program)
     for result in under_transformations(program):
         chex.assert_trees_all_close(result, np.stack([run(x) for x in BATCHES]), atol=1e-5)
-    apply, params, state = exjax.to_jax(program, trainable=False, platform="cpu")
-    text = jax.jit(apply).lower(params, state, BATCHES[0].numpy()).as_text()
+    apply, params, state = exjax.to_jax(program, trainable=False, platform="cpu", native=False)
+    text = jax.jit(apply).trace(params, state, BATCHES[0].numpy()).lower(lowering_platforms=("cpu",)).as_text()
     assert any("dot_general" in line and "xi8>" in line for line in text.splitlines())
 
 

@@ -65,7 +65,7 @@ np.savez("out", **model.call(np.arange(3, 20)[None]))
         ("unet", (0, 2, 3), (3, 3, 6, 10), "tpu"),
     ],
 )
-def test_dynamic_models_run_at_other_sizes(name, dims, shape, platform):
+def test_dynamic_models_run_at_other_sizes(name, dims, shape, platform, on_cpu):
     module, args, kwargs = zoo.build(name)
     example = next(iter([*args, *kwargs.values()]))
     program = exjax.from_torch(module, (example,), dynamic_shapes=[dict.fromkeys(dims, Dim.AUTO)])

@@ -12,11 +12,12 @@ from torch.fx.experimental.proxy_tensor import make_fx
 import exjax
 from tests.conformance.kernels_run import kernels_run
 from tests.conformance.slice import functions_of, registered_kernels
-from tests.support import Fn, assert_same
+from tests.support import Fn, assert_same, needs_recent_torch
 
 aten = torch.ops.aten
 LABELS, IDS, OFFSETS = torch.tensor([2, 0, 1, 2]), torch.tensor([3, 0, 3, 1, 2, 1]), torch.tensor([0, 2, 2, 5])
 MASK = torch.tensor([[True, False, True], [False, False, True], [True, False, False], [False, True, False]])
+SMOOTH = ["bilinear", "bicubic", *["lanczos"] * (torch.__version__ >= "2.13")]
 LSTM = nn.LSTM(4, 2, bidirectional=True, batch_first=True)
 
 
@@ -71,7 +72,7 @@ def resizing(x, theta):
         *(F.interpolate(t, scale_factor=1.7, mode=m) for t in (line, plane, x) for m in ("nearest", "nearest-exact")),
         *(F.interpolate(t, 4, mode=mode) for t, mode in [(line, "linear"), (plane, "bilinear"), (x, "trilinear")]),
         F.interpolate(plane, 5, mode="bicubic", align_corners=True),
-        *(F.interpolate(plane, 2, mode=mode, antialias=True) for mode in ("bilinear", "bicubic", "lanczos")),
+        *(F.interpolate(plane, 2, mode=mode, antialias=True) for mode in SMOOTH),
         F.grid_sample(plane, F.affine_grid(theta[:, :2, :3], plane.shape, False), align_corners=False),
         F.grid_sample(x.detach(), F.affine_grid(theta, x.shape, True), padding_mode="border", align_corners=True),
     ]
@@ -166,6 +167,7 @@ def test_gradients_are_autograds(group):
     assert sum("backward" in kernel for kernel in checked(group)) >= 5
 
 
+@needs_recent_torch
 def test_every_backward_kernel_that_a_cpu_can_reach_is_run():
     """The others are in tests/devices/test_cuda_exports.py."""
     run = functions_of(kernel for group in GROUPS for kernel in checked(group))

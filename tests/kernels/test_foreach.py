@@ -55,3 +55,11 @@ def test_an_optimizer_step_writes_its_lists(decomposed):
         return grads
 
     assert_matches_torch(step, torch.randn(5), torch.randn(()), torch.randn(5), decomposed=decomposed, calls=2)
+
+
+def test_items_that_overlap_are_written_in_turn():
+    def twice(x):
+        torch._foreach_add_([x, x[1:], x], 1)
+        return x * 2
+
+    assert_matches_torch(twice, torch.zeros(3))

@@ -12,7 +12,7 @@ import exjax
 from exjax_kernels.context import Context
 from exjax_kernels.xla.indexing import scatter
 from exjax_kernels.xla.shape import slicing
-from tests.support import Fn, assert_matches_torch
+from tests.support import Fn, assert_matches_torch, needs_recent_torch
 
 aten = torch.ops.aten
 NAN = float("nan")
@@ -96,6 +96,7 @@ def test_writes_with_masks_stay_in_the_jit():
         np.testing.assert_array_equal(result, expected)
 
 
+@needs_recent_torch
 def test_sizes_that_depend_on_data():
     def sized(x, counts):
         return (

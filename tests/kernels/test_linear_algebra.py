@@ -6,7 +6,7 @@ from torch import linalg
 
 import exjax
 from exjax_ir.errors import ExecutionError
-from tests.support import Fn, assert_matches_torch
+from tests.support import Fn, assert_matches_torch, needs_recent_torch
 
 
 @pytest.fixture(autouse=True)
@@ -76,6 +76,7 @@ def test_products():
     assert_matches_torch(results, torch.randn(2, 3, 3), torch.full((3, 3), math.nan))
 
 
+@needs_recent_torch
 def test_a_decomposed_factorization_keeps_its_check():
     run = assert_matches_torch(torch.linalg.cholesky, 4 * torch.eye(2), decomposed=True)
     with pytest.raises(exjax.ExecutionError, match="positive definite"):

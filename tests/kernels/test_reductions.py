@@ -6,7 +6,7 @@ import torch
 
 import exjax
 from exjax_ir.errors import ExecutionError
-from tests.support import assert_gradients_match_torch, assert_matches_torch, assert_same
+from tests.support import assert_gradients_match_torch, assert_matches_torch, assert_same, needs_recent_torch
 
 aten = torch.ops.aten
 NAN, INF = math.nan, math.inf
@@ -24,6 +24,7 @@ def test_wide_reductions_keep_nan():
     assert_matches_torch(extremes, x)
 
 
+@needs_recent_torch
 def test_nan_and_ties_in_order_statistics():
     def ordered(x):
         return (
@@ -101,6 +102,7 @@ def test_covariance():
     assert_same(results, (x.cov(fweights=counts, aweights=weights), x.corrcoef()))
 
 
+@needs_recent_torch
 def test_bad_ranges_are_errors():
     run = assert_matches_torch(lambda x, q: (x.histc(3), x.quantile(q)), torch.arange(4.0), torch.tensor(0.5))
     with pytest.raises(ExecutionError, match="must be finite"):

@@ -150,7 +150,7 @@ def negation():
     return b.get_program()
 
 
-def test_a_kernel_serves_only_callers_whose_needs_it_meets():
+def test_a_kernel_serves_only_callers_whose_needs_it_meets(on_cpu):
     registry, x = Registry(), np.ones((2, 3), "float32")
     registry.register("aten.neg.default", abilities=Ability.BATCH)(lambda self: self * 7)
 

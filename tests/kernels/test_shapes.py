@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from exjax_kernels.registry import TensorMeta, default_registry
-from tests.support import assert_matches_torch
+from tests.support import assert_matches_torch, needs_recent_torch
 
 aten = torch.ops.aten
 
@@ -51,6 +51,7 @@ def test_views():
     assert_matches_torch(views, grid(2, 3, 4), torch.tensor(3.0))
 
 
+@needs_recent_torch
 def test_slices_and_joins():
     def slices(x, whole):
         return (
@@ -85,6 +86,7 @@ def test_padding_that_crops(mode):
     assert_matches_torch(lambda x: [F.pad(x, pad, mode) for pad in pads], grid(1, 2, 4, 5))
 
 
+@needs_recent_torch
 def test_padding_values_and_sequences():
     def padded(x):
         return (

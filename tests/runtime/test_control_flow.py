@@ -8,7 +8,7 @@ from torch._higher_order_ops import map as torch_map
 from torch._higher_order_ops import scan, while_loop
 
 import exjax
-from tests.support import Fn, assert_matches_torch, assert_same, delegate_count, save
+from tests.support import Fn, assert_matches_torch, assert_same, delegate_count, needs_recent_torch, save
 
 X = torch.tensor([[1.0, -2.0, 3.0], [0.5, 0.25, -4.0]])
 
@@ -75,6 +75,7 @@ def test_control_flow_stays_inside_one_delegate(tmp_path, name, decomposed):
 
 
 @pytest.mark.parametrize("name", SPLITTING)
+@needs_recent_torch
 def test_data_dependent_sizes_split_into_the_fewest_delegates(name):
     fn, delegates = SPLITTING[name]
     program = exjax.from_torch(Fn(fn), (X,))

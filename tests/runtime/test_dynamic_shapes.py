@@ -8,7 +8,7 @@ from torch.export import Dim
 
 import exjax
 from exjax.runtime.execution import region
-from tests.support import Fn, assert_same, delegate_count, save
+from tests.support import Fn, assert_same, delegate_count, needs_recent_torch, save
 
 
 class Sizes(nn.Module):
@@ -102,6 +102,7 @@ def test_an_integer_input_may_be_dynamic():
 
 
 @pytest.mark.parametrize("decomposed", [False, True])
+@needs_recent_torch
 def test_convolution_and_pooling_sizes_are_dynamic(tmp_path, decomposed):
     class Net(nn.Sequential):
         def forward(self, x):

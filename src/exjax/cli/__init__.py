@@ -14,9 +14,13 @@ _COMMANDS = {
 }
 
 
+def _version() -> str:
+    return next((found.version for found in metadata.distributions(name="exjax")), "from a checkout")
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser("exjax", description="Run programs exported from PyTorch on JAX.")
-    parser.add_argument("--version", action="version", version=f"exjax {metadata.version('exjax')}")
+    parser.add_argument("--version", action="version", version=f"exjax {_version()}")
     commands = parser.add_subparsers(dest="command", required=True)
     for name, module in _COMMANDS.items():
         module.add_arguments(commands.add_parser(name, help=module.__doc__, description=module.__doc__))

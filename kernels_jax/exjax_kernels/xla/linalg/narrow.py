@@ -13,15 +13,14 @@ from exjax_kernels.dtypes import cast, widen
 from exjax_kernels.registry import kernel
 from exjax_kernels.xla.linalg.matmul import accumulate
 from exjax_kernels.xla.pointwise.casts import to
+from exjax_kernels.xla.quantized.product import widened_product
 
 _BLOCK = 128
 
 
 @kernel("aten._int_mm.default")
 def int_mm(self: Array, mat2: Array) -> Array:
-    if self.dtype != mat2.dtype:
-        self, mat2 = cast(self, np.int32), cast(mat2, np.int32)
-    return lax.dot(self, mat2, preferred_element_type=np.int32)
+    return widened_product(self, mat2, 0)
 
 
 def _spread(scale: Array, shape: tuple[int, ...]) -> Array:

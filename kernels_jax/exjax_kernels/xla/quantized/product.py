@@ -15,6 +15,9 @@ from jax.interpreters import batching, mlir
 
 from exjax_kernels.registry import Ability, Function, kernel
 
+# bfloat16 holds a byte exactly, and float32 the sum of this many products of two.
+_EXACT_DEPTH = 512
+
 # XLA uses a CPU's VNNI instructions, which are 2.5 times faster, only for uint8 × int8. `lax.dot_general` widens
 # operands of different dtypes first, so that product needs a primitive of its own.
 _mixed_dot = Primitive("uint8_int8_dot")
@@ -37,7 +40,7 @@ mlir.register_lowering(_mixed_dot, _lower)
 def _batch(operands: Sequence[Array], batched: Sequence[int | None], axis: int) -> tuple[Array, int]:
     rows, weight = operands
     if batched[1] is not None:
-        return jax.vmap(partial(_widened, axis=axis), tuple(batched))(rows, weight), 0
+        return jax.vmap(partial(widened_product, axis=axis), tuple(batched))(rows, weight), 0
     rows = jnp.moveaxis(rows, batched[0] or 0, 0)
     total = _mixed_dot.bind(rows.reshape(rows.shape[0] * rows.shape[1], rows.shape[2]), weight, axis=axis)
     return total.reshape(*rows.shape[:2], total.shape[1]), 0
@@ -73,8 +76,25 @@ def byte_product(rows: Array, weight: Array, axis: int) -> Array:
         return byte_product(jnp.tile(rows, (2, 1)), weight, axis)[:1]
     if rows.dtype == np.uint8:
         return _mixed_dot.bind(rows, weight, axis=axis)
-    return _widened(rows, weight, axis)
+    return widened_product(rows, weight, axis)
 
 
-def _widened(rows: Array, weight: Array, axis: int) -> Array:
-    return lax.dot_general(rows, weight, (((1,), (axis,)), ((), ())), preferred_element_type=np.int32)
+def widened_product(rows: Array, weight: Array, axis: int) -> Array:
+    return lax.platform_dependent(rows, weight, cuda=partial(_in_floats, axis=axis), default=partial(_dot, axis=axis))
+
+
+def _dot(rows: Array, weight: Array, axis: int, dtype: Any = np.int32) -> Array:
+    return lax.dot_general(rows, weight, (((1,), (axis,)), ((), ())), preferred_element_type=dtype)
+
+
+def _in_floats(rows: Array, weight: Array, axis: int) -> Array:
+    """XLA's product of int8 has given twice the right sums on an H200. This is as exact, and uses tensor cores too."""
+    depth = rows.shape[1]
+    if not isinstance(depth, int):
+        return _dot(rows.astype(np.int32), weight.astype(np.int32), axis)
+    total = jnp.zeros((rows.shape[0], weight.shape[1 - axis]), np.int32)
+    for start in range(0, depth, _EXACT_DEPTH):
+        span = start, min(start + _EXACT_DEPTH, depth)
+        parts = (lax.slice_in_dim(x, *span, axis=dim).astype(jnp.bfloat16) for x, dim in [(rows, 1), (weight, axis)])
+        total += _dot(*parts, axis, np.float32).astype(np.int32)  # type: ignore[call-arg]
+    return total

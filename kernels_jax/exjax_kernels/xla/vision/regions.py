@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array, lax
 
 from exjax_kernels.context import Context
-from exjax_kernels.dtypes import cast, widen
+from exjax_kernels.dtypes import canonical, cast, widen
 from exjax_kernels.registry import kernel
 from exjax_kernels.xla.quantized.affine import settled
 
@@ -34,8 +34,9 @@ def _axes(input: Array, rois: Array, scale: float, height: int, width: int) -> I
 
 
 def _divided(x: Array, by: Any) -> Array:
-    """A true division, as its result is rounded: XLA would multiply by the reciprocal of a constant."""
-    return x / lax.optimization_barrier(jnp.broadcast_to(cast(by, x.dtype), x.shape))
+    """Rounded correctly, for the edges of bins. XLA multiplies by a constant's reciprocal, and a GPU estimates."""
+    wide = canonical(np.float64)
+    return cast(cast(x, wide) / lax.optimization_barrier(jnp.broadcast_to(cast(by, wide), x.shape)), x.dtype)
 
 
 def _taps(start: Array, size: Array, bins: int, length: int, sample: Any, count: Any) -> list[tuple[Array, Array]]:

@@ -12,8 +12,9 @@ from exjax.frontends.common.variables import Variable, Variables, variables_in
 from exjax.frontends.common.views import DETACH, View
 from exjax.lowering.casts import add_stored
 from exjax_ir.errors import UnsupportedError
-from exjax_ir.op_def import find_schema
+from exjax_ir.op_def import find_schema, op_def
 from exjax_ir.schema import Schema, functional_schema
+from exjax_ir.traits import Trait
 from exjax_ir.types import ScalarType, Type
 
 Result = tuple[Type, Strides | None]
@@ -41,6 +42,11 @@ class Functionalizer(Variables):
         if schema is None:
             return self._add(op, args, results, name)
         args = schema.bind((), args)
+        if schema.written and op_def(op).has(Trait.FOR_EACH) and not isinstance(args.get("scalars"), Variable):
+            for index in range(len(args["self"])):  # in turn, since the items may overlap
+                items = {key: arg[index : index + 1] if isinstance(arg, tuple) else arg for key, arg in args.items()}
+                self._call_writing(schema, items, (), "")
+            return []
         if schema.written:
             return self._call_writing(schema, args, results, name)
         if op in storage.READS_STRIDES and any(isinstance(type, ScalarType) for type, _ in results):

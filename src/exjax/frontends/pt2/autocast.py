@@ -30,13 +30,18 @@ class Autocast(NamedTuple):
 OFF = Autocast(frozenset(), dict.fromkeys(["cpu", "hpu", "xla", "maia"], np.dtype(jnp.bfloat16)))
 
 
-def autocast_dtype(op: str, result: Type, lower: np.dtype) -> np.dtype | None:
-    """`None` where the operands stay as they are."""
+def autocast_dtype(op: str, result: Type, device: str, lower: np.dtype, in_doubt: bool) -> np.dtype | None:
+    """`None` where the operands stay as they are. `in_doubt`: the export has already missed a cast before this op."""
     definition = op_def(op)
     schema = definition.schema
     if schema is None or not isinstance(result, TensorType) or schema.written or schema.is_view:
         return None
     if result.dtype == lower:
         return lower if definition.has(Trait.AUTOCAST) else None
+    if result.dtype != np.float32:
+        return None
+    is_listed = f"autocast_{'cpu' if device == 'cpu' else 'cuda'}" in schema.tags and not definition.has(Trait.WIDEST)
+    if definition.has(Trait.AUTOCAST) and (is_listed or in_doubt) and "out_dtype" not in schema.parameters:
+        return lower
     # Widening is exact, so it is safe for every op whose result is float32, whether autocast lists it or not.
-    return result.dtype if result.dtype == np.float32 else None
+    return result.dtype if is_listed or not in_doubt else None

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -18,6 +18,7 @@ from exjax.frontends.pt2 import serde
 from exjax.frontends.pt2.autocast import OFF, Autocast, autocast_dtype
 from exjax.frontends.pt2.control import Body, call_with_bodies
 from exjax.frontends.pt2.custom import AUTO_FUNCTIONALIZED, call_custom, call_functionalized
+from exjax.frontends.pt2.retyping import Retyping
 from exjax.frontends.pt2.serde import Json
 from exjax.frontends.pt2.transforms import Transforms
 from exjax_ir.errors import ExjaxError, FormatError, UnsupportedError
@@ -35,6 +36,7 @@ class Scope:
     depth: int = 0
     autocast: Autocast = OFF
     prefix: str = ""
+    retyping: Retyping = field(default_factory=Retyping)
 
     @classmethod
     def of(cls, builder: ImportBuilder) -> Scope:
@@ -98,18 +100,24 @@ class GraphImporter:
         definition, name = op_def(op), names[0] if len(names) == 1 else ""
         if op == AUTO_FUNCTIONALIZED:
             return call_functionalized(self.tensors, args, results)
+        retyping, autocast, recorded = self.scope.retyping, self.scope.autocast, results
+        in_doubt = retyping.reaches(args)
         if any(isinstance(argument, Body) for argument in args.values()):
+            if in_doubt:
+                raise UnsupportedError("torch has recorded a wrong type for an operand; export with strict=False")
             return call_with_bodies(self.tensors, op, args, results, name)
-        if definition.has(Trait.UNIQUE):
-            _check_unique(args, results)
-        if self.scope.autocast.enabled and results:
-            args = self._autocast(op, args, results[0][0], serde.device(self.graph, names[0]))
+        if autocast.enabled and results and (device := serde.device(self.graph, names[0])) in autocast.enabled:
+            dtype = autocast_dtype(op, results[0][0], device, autocast.dtype_on(device), in_doubt)
+            if dtype is not None:
+                args, in_doubt = self._cast(args, dtype), in_doubt or dtype != getattr(results[0][0], "dtype", None)
         if definition.is_custom:
             return call_custom(self.tensors, op, args, results, name, is_used=not self._used.isdisjoint(names))
+        results = retyping.results(self.tensors, op, args, recorded, in_doubt)
         # Autocast casts results too, and tracing does not record eager PyTorch's dtype for every mixed op.
-        return self.tensors.call(
-            op, args, results, name, not definition.has(Trait.COPY) and _mixes_floats(args, results)
-        )
+        cast = not definition.has(Trait.COPY) and _mixes_floats(args, results)
+        variables = self.tensors.call(op, args, results, name, cast)
+        retyping.note(variables, results, recorded)
+        return variables
 
     @cached_property
     def _used(self) -> set[str]:
@@ -147,10 +155,8 @@ class GraphImporter:
             variable.successor = self.tensors.detach(variable)
         return [output.successor if output in made else output for output in outputs]
 
-    def _autocast(self, op: str, args: dict[str, Any], result: Any, device: str) -> dict[str, Any]:
+    def _cast(self, args: dict[str, Any], dtype: np.dtype) -> dict[str, Any]:
         """The export records no casts inside an autocast region, so they are put back."""
-        autocast = self.scope.autocast
-        dtype = autocast_dtype(op, result, autocast.dtype_on(device)) if device in autocast.enabled else None
 
         def cast(argument: Any) -> Any:
             if isinstance(argument, tuple):
@@ -162,7 +168,7 @@ class GraphImporter:
             args = {"self": argument, "dtype": dtype}
             return self.tensors.call("aten._to_copy.default", args, [(type.with_dtype(dtype), strides)])[0]
 
-        return args if dtype is None else {name: cast(argument) for name, argument in args.items()}
+        return {name: cast(argument) for name, argument in args.items()}
 
 
 def _argument_names(op: str, inputs: list[Json]) -> list[str]:
@@ -176,9 +182,3 @@ def _mixes_floats(args: dict[str, Any], results: list[Result]) -> bool:
     operands = [item for arg in args.values() for item in (arg if isinstance(arg, tuple) else [arg])]
     types = [*(item.value.type for item in operands if isinstance(item, Variable)), *(type for type, _ in results)]
     return len({type.dtype for type in types if isinstance(type, TensorType) and type.is_floating}) > 1
-
-
-def _check_unique(args: dict[str, Any], results: list[Result]) -> None:
-    for flag, (type, _) in zip(("return_inverse", "return_counts"), results[1:]):
-        if args.get(flag) and isinstance(type, TensorType) and type.dtype != np.int64:
-            raise UnsupportedError(f"torch 2.9 records a wrong dtype for {flag}; export with a newer torch")

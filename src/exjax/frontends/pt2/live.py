@@ -9,6 +9,7 @@ import numpy as np
 from exjax._support.weights import owned
 from exjax.frontends.common.nibbles import with_nibbles
 from exjax.frontends.pt2.importer import import_program
+from exjax.frontends.pt2.serde import WITHOUT_VALUES
 from exjax.frontends.pt2.serialize import serialize_program
 from exjax.frontends.pt2.subclasses import open_int4_products, with_plain_tensors
 from exjax.frontends.pt2.tracing import as_module, export
@@ -33,6 +34,9 @@ def from_torch(
         raise InputError("an ExportedProgram already has its example inputs and shapes; pass it alone")
     model = with_plain_tensors(model)
     tensors = {name: tensor for name, tensor in (model.state_dict | model.constants).items() if is_torch(tensor)}
+    for name, tensor in tensors.items():
+        if tensor.is_meta or is_torch(tensor, "_subclasses.FakeTensor"):
+            raise InputError(f"{name!r} has no values: {WITHOUT_VALUES}")
     # Tied weights are told by their address, which only a tensor on the CPU keeps as a NumPy array.
     arrays: dict[tuple[Any, ...], np.ndarray] = {}
     keys = {name: (t.device, t.data_ptr(), t.dtype, t.shape, t.stride()) for name, t in tensors.items()}

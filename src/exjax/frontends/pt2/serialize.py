@@ -3,8 +3,9 @@
 import json
 import re
 from typing import Any
+from unittest import mock
 
-from exjax.frontends.pt2.serde import Json
+from exjax.frontends.pt2.serde import DTYPES, Json
 from exjax_ir.errors import UnsupportedError
 from exjax_ir.shape.sizes import FUNCTIONS
 
@@ -34,7 +35,9 @@ def serialize_program(exported: Any) -> Json:
 
     serializer.serialize_input, serializer.serialize_sym_op_inputs = serialize_mixed, serialize_by_position
     try:
-        module = serializer.serialize(exported.graph_module)
+        # torch 2.11 has no code for some dtypes, such as the uint64 that flash attention gives.
+        with mock.patch.dict(serialize._TORCH_TO_SERIALIZE_DTYPE, _newer_dtypes(serialize._TORCH_TO_SERIALIZE_DTYPE)):
+            module = serializer.serialize(exported.graph_module)
     except Exception as error:
         raise UnsupportedError(f"torch cannot serialize the exported graph: {error}") from error
     parts = {
@@ -59,6 +62,13 @@ def serialize_program(exported: Any) -> Json:
     ]
     result["graph_module"]["treespec_namedtuple_fields"] = fields
     return {**result, "guards_code": getattr(exported, "_guards_code", [])}
+
+
+def _newer_dtypes(known: Any) -> dict[Any, int]:
+    import torch
+
+    codes = {getattr(torch, dtype.name): code for code, dtype in DTYPES.items()}
+    return {dtype: code for dtype, code in codes.items() if dtype not in known}
 
 
 def _dim_names(exported: Any) -> dict[str, str]:
