@@ -79,6 +79,13 @@ bench-quantization: .venv/bench-installed
 bench-generation: .venv/installed
 	$(BIN)/python -m benchmarks.generation $(ARGS)
 
+.PHONY: bench-perplexity bench-token-counts
+bench-perplexity: .venv/installed
+	$(BIN)/python -m benchmarks.perplexity
+
+bench-token-counts: .venv/installed
+	$(BIN)/python -m benchmarks.token_counts
+
 bench-op-shapes: .venv/bench-installed
 	$(BIN)/python -m benchmarks.op_shapes $(ARGS)
 
