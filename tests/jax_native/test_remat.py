@@ -1,3 +1,5 @@
+import collections
+
 import chex
 import jax
 import jax.numpy as jnp
@@ -23,7 +25,7 @@ class Block(nn.Module):
 class Looped(nn.Module):
     def __init__(self):
         super().__init__()
-        self.shared = Block()
+        self.shared = nn.Sequential(collections.OrderedDict(inner=Block(), last=nn.Tanh()))
 
     def forward(self, x):
         return self.shared(self.shared(self.shared(x)))
@@ -80,7 +82,9 @@ def test_repeated_blocks_are_found_by_their_structure(staged):
     encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, 8), 2, enable_nested_tensor=False)
     program = exjax.from_torch(nn.Sequential(nn.Linear(4, 4), encoder, nn.Linear(4, 2)), (x,))
     assert repeated_blocks(program.graph) == ["1.layers.0", "1.layers.1"]
-    assert checkpoints(exjax.from_torch(Looped(), (x,)), x.numpy(), remat=True, dtype="bfloat16") == 3
+    looped = exjax.from_torch(Looped(), (x,))
+    assert repeated_blocks(looped.graph) == ["shared"]
+    assert checkpoints(looped, x.numpy(), remat=True, dtype="bfloat16") == 3
 
 
 def test_what_would_do_nothing_is_said(staged):

@@ -13,6 +13,7 @@ from exjax_ir.errors import InputError
 from exjax_ir.graph import Graph, Node, Value
 from exjax_ir.traits import Trait
 
+_DEEPEST = 64  # what lies deeper in a path counts as one module
 _NEIGHBOURS = 8  # a module is compared with so many siblings on each side, which keeps the search linear
 
 
@@ -53,7 +54,7 @@ class Module:
 
 def paths_to(node: Node) -> Iterator[str]:
     """The modules that hold the node, the outermost first."""
-    return itertools.accumulate(filter(None, node.source.module.split(".")), "{}.{}".format)
+    return itertools.accumulate(filter(None, node.source.module.split(".", _DEEPEST)), "{}.{}".format)
 
 
 def repeated_blocks(graph: Graph) -> list[str]:
@@ -67,7 +68,7 @@ def _blocks_in(parent: Module) -> list[Module]:
     for index, child in enumerate(children):
         inner = _blocks_in(child)
         siblings = children[max(index - _NEIGHBOURS, 0) : index] + children[index + 1 :][:_NEIGHBOURS]
-        is_repeated = any(map(child.resembles, siblings)) or (not inner and len(calls(child.nodes)) > 1)
+        is_repeated = any(map(child.resembles, siblings)) or len(calls(child.nodes)) > 1
         listed = sum(block.layers for block in inner if block.layers > 1 and block.path.rpartition(".")[2].isdecimal())
         blocks += [child] if is_repeated and 2 * listed <= child.layers else inner
     return blocks
