@@ -10,7 +10,7 @@ from pathlib import Path
 
 from exjax import cli
 
-MODULES = ["exjax", "exjax.ir", "exjax.kernels", "exjax.testing", "exjax.executorch"]
+MODULES = ["exjax", "exjax.ir", "exjax.kernels", "exjax.testing", "exjax.executorch", "exjax.flax"]
 
 
 def parameters(fn):

@@ -225,3 +225,8 @@ def with_methods(program: Program, others: Iterable[Program]) -> Program:
 def check_is_program(program: object) -> None:
     if not isinstance(program, Program):
         raise InputError(f"expected a Program, from exjax.load or exjax.from_torch, not {type(program).__name__}")
+
+
+def held_program(item: Any) -> Any:
+    """The program of something that stands for one, as a Flax module does; anything else as it is."""
+    return item.__exjax_program__() if hasattr(type(item), "__exjax_program__") else item

@@ -50,7 +50,7 @@ def test_the_modes_switch_over_one_set_of_weights(both, tmp_path):
     expected = module.eval()(torch.from_numpy(x))
     assert_same(call(nnx.view(layer, deterministic=True, use_running_average=True), x), expected)
 
-    exjax.save(exjax.from_flax(layer), tmp_path / "both.exjax")
+    exjax.save(layer, tmp_path / "both.exjax")
     program = exjax.load(tmp_path / "both.exjax")
     assert program.weights["0.weight"].ctypes.data == program.method("train").weights["0.weight"].ctypes.data
     assert_same(exjax.compile(program)(x), expected)

@@ -3,7 +3,6 @@
 import importlib
 import importlib.metadata
 import importlib.util
-import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -12,7 +11,7 @@ from exjax.frontends.pt2.modes import record_modes
 from exjax.runtime.pure import Remat, pure_target
 from exjax_ir.arrays import is_torch
 from exjax_ir.errors import InputError, UnsupportedError
-from exjax_ir.program import Program
+from exjax_ir.program import Program, held_program
 from exjax_kernels.registry import Registry
 
 
@@ -56,11 +55,7 @@ def from_flax(layer: Any) -> Program:
     """
     if not isinstance(layer, flax_classes().ImportedModule):
         raise InputError(f"from_flax takes a module that to_flax made, not {type(layer).__name__}")
-    return layer._imported.current_program(layer)
-
-
-def is_flax_module(item: Any) -> bool:
-    return "flax.nnx" in sys.modules and isinstance(item, sys.modules["flax.nnx"].Module)
+    return held_program(layer)
 
 
 def flax_classes() -> Any:

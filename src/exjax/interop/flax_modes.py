@@ -4,6 +4,7 @@ from exjax.frontends.pt2.modes import TRAINING_METHOD
 from exjax.lowering.target import Target
 from exjax.runtime.calling import randomness
 from exjax.runtime.pure import Differentiable
+from exjax.runtime.training_mode import updates_statistics
 from exjax_ir.errors import UnsupportedError
 from exjax_ir.graph import Node
 from exjax_ir.program import DEFAULT_METHOD, InputKind, Program
@@ -18,7 +19,7 @@ class Modes:
         self.draws = any(function.draws for function in self._functions.values())
         nodes = list(methods[-1].graph.walk())
         self._dropout = next(filter(randomness.is_dropout, nodes), None)
-        self._batch_norm = next(filter(_updates_statistics, nodes), None)
+        self._batch_norm = next(filter(updates_statistics, nodes), None)
         # Whether the program's own method is in training mode.
         self.trains = program.name == TRAINING_METHOD if has_both else bool(self._dropout or self._batch_norm)
         self.ignores_train = not has_both and not self.trains and any(map(_may_have_modes, nodes))
@@ -48,11 +49,6 @@ class Modes:
             )
         name = DEFAULT_METHOD if (switched_off if active else deterministic) else TRAINING_METHOD
         return name, self._functions[name]
-
-
-def _updates_statistics(node: Node) -> bool:
-    is_updating = node.args.get("training") and node.args.get("running_mean") is not None
-    return node.op == "exjax.running_statistics" or bool(is_updating)
 
 
 def _may_have_modes(node: Node) -> bool:

@@ -42,7 +42,7 @@ class ImportedModule(Scope):
             self.rngs = nnx.RngStream((nnx.Rngs(0) if rngs is None else rngs).dropout(), tag="dropout")
         variables = _variables(program, target)
         fixed = {name: np.asarray(variables.pop(name).get_value()) for name in modes.buffers_on_host}
-        paths = nest(self, variables, ["__call__", "_imported", "rngs"])
+        paths = nest(self, variables, ["__call__", "__exjax_program__", "_imported", "rngs"])
         self._imported = _Imported(modes, map_methods(lambda m: without_values(m, paths), program), paths, fixed)
         # `train()` and `eval()` set these, also when they are called on a module that holds this one.
         self.deterministic = self.use_running_average = not (modes.trains if is_training is None else is_training)
@@ -68,10 +68,13 @@ class ImportedModule(Scope):
         if use_running_average is not None:
             self.use_running_average = use_running_average
 
+    def __exjax_program__(self) -> Program:
+        return self._imported.current_program(self)
+
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         method, function = self._imported.modes.choose(self.deterministic, self.use_running_average)
         variables = self._imported.variables(self)
-        arrays = dict(self._imported.fixed)
+        arrays: dict[str, Any] = dict(self._imported.fixed)
         for name, variable in variables.items():
             array = variable.get_value()
             arrays[name] = without_gradient(array) if isinstance(variable, Frozen) else array

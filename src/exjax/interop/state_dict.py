@@ -3,10 +3,9 @@
 from typing import Any
 
 from exjax._support.weights import owned
-from exjax.interop.flax import from_flax, is_flax_module
 from exjax.runtime.pure_function import in_torch_order
 from exjax_ir.errors import InputError, UnsupportedError
-from exjax_ir.program import SHARED_KINDS, Program
+from exjax_ir.program import SHARED_KINDS, Program, held_program
 
 
 def to_state_dict(program: Any) -> dict[str, Any]:
@@ -18,11 +17,12 @@ def to_state_dict(program: Any) -> dict[str, Any]:
         import torch
     except ImportError as error:
         raise UnsupportedError("to_state_dict needs torch; without it, use exjax.save or program.weights") from error
-    if is_flax_module(program):
-        program = from_flax(program)
+    program = held_program(program)
     if not isinstance(program, Program):
         hint = "put trained arrays into a Program with program.with_weights"
-        raise InputError(f"to_state_dict takes a Program or a Flax module, not {type(program).__name__}; {hint}")
+        raise InputError(
+            f"to_state_dict takes a Program or a module from to_flax, not {type(program).__name__}; {hint}"
+        )
     tensors: dict[str, Any] = {}
     inputs = (
         (m, *pair)

@@ -106,7 +106,7 @@ class Differentiable:
     def _dtype_of(self, params: Any) -> np.dtype | None:
         """What the parameters promote to, if any has been cast to another float."""
         own = {name: canonical(dtype) for name, dtype in self._floats.items()}
-        arrays = (params.get(name) for name in own) if isinstance(params, Mapping) else ()
+        arrays = [params[name] for name in own if name in params] if isinstance(params, Mapping) else []
         given = [canonical(to_dtype(array.dtype)) for array in arrays if hasattr(array, "dtype")]
         if len(given) < len(own) or given == list(own.values()) or not set(given) <= set(FLOATS):
             return None

@@ -27,8 +27,12 @@ def warn_of_training(program: Program) -> None:
         warnings.warn(printable(message), stacklevel=3)
 
 
+def updates_statistics(node: Node) -> bool:
+    return node.op in _UPDATE_STATISTICS and bool(node.args.get("training", True))
+
+
 def _kind(node: Node) -> str:
-    if node.op in _UPDATE_STATISTICS and node.args.get("training", True):
+    if updates_statistics(node):
         return "instance norm" if node.args.get("per_instance") else "batch norm"
     return "dropout" if is_dropout(node) else ""
 

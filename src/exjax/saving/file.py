@@ -11,7 +11,7 @@ from exjax.saving.decode import decode_program
 from exjax.saving.encode import encode_program
 from exjax.saving.tensors import METADATA, Tensors, write_tensors
 from exjax_ir.errors import FormatError, InputError
-from exjax_ir.program import InputKind, Program
+from exjax_ir.program import InputKind, Program, held_program
 from exjax_ir.types import TensorType
 from exjax_ir.verifier import verify
 
@@ -20,7 +20,11 @@ VERSION = 2
 
 
 def save(program: Program, path: str | PathLike[str]) -> None:
-    """Write an `.exjax` file, which `load` reads. A file that is at `path` is replaced whole or not at all."""
+    """Write an `.exjax` file, which `load` reads. A file that is at `path` is replaced whole or not at all.
+
+    A module from `to_flax` is saved as its program.
+    """
+    program = held_program(program)
     if not isinstance(program, Program):
         hint = "; for a compiled one, save its .program" if hasattr(program, "program") else ""
         raise InputError(f"save takes a Program and then a path, not {type(program).__name__}{hint}")

@@ -140,7 +140,9 @@ class MaxPoolGradient(Kernel):
                 gradient = operands[0] + ((item * down.count + row) * across.count + column) * channels
                 self._window(gradient, x, result, _span(down, row), _span(across, column))
 
-    def _window(self, gradient: Pointer, x: Pointer, result: Pointer, rows: Any, columns: Any) -> None:
+    def _window(
+        self, gradient: Pointer, x: Pointer, result: Pointer, rows: tuple[Int, Int], columns: tuple[Int, Int]
+    ) -> None:
         width, channels = self.shape[2:]
 
         def over_taps(body: Callable[[Int, Any], Any], initial: Any) -> Any:
