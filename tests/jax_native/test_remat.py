@@ -54,7 +54,8 @@ def gradient_of(program, x, **options):
 
 def checkpoints(program, x, **options):
     apply, params, state = exjax.to_jax(program, **options)
-    return sum("prevent_cse" in eqn.params for eqn in jax.make_jaxpr(apply)(params, state, x).eqns)
+    with jax.disable_jit():
+        return sum("prevent_cse" in eqn.params for eqn in jax.make_jaxpr(apply)(params, state, x).eqns)
 
 
 def test_gradients_draws_and_statistics_are_as_without(staged):
