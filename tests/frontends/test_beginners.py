@@ -110,3 +110,24 @@ def test_a_missing_kernel_says_when_decomposing_is_the_way():
     with pytest.raises(exjax.UnsupportedError, match=r"can spell aten._cast_Double.default.*run_decompositions\(\)"):
         exjax.compile(exjax.from_torch(exported))
     assert_same(exjax.compile(exjax.from_torch(exported.run_decompositions()))(X), X.double())
+
+
+def for_any_batch(model):
+    return exjax.compile(exjax.from_torch(model, (X,), dynamic_shapes=({0: Dim("batch")},)))
+
+
+def test_an_empty_batch_runs():
+    model = nn.Sequential(nn.Linear(4, 32), nn.LayerNorm(32), nn.Flatten(), nn.Softmax(-1))
+    assert_same(for_any_batch(model)(X[:0]), model(X[:0]))
+
+
+@pytest.mark.parametrize(
+    ("model", "message"),
+    [
+        (lambda x: x.view(x.shape[0], 2, -1), "could be any size, since the tensor is empty.*batch of at least one"),
+        (lambda x: x.amax(0), r"on the empty shape \(0, 4\).*at least one item"),
+    ],
+)
+def test_an_empty_batch_that_torch_refuses_has_the_constraint_named(model, message):
+    with pytest.raises(exjax.ExecutionError, match=message):
+        for_any_batch(model)(X[:0])

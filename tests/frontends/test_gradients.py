@@ -33,6 +33,8 @@ def unseen(change):
         unseen(lambda y: y[0].zero_() + 1),
         unseen(lambda y: y.float().contiguous()),
         unseen(lambda y: y.double().float()),
+        torch.autocast("cpu")(unseen(lambda y: y.clamp_(-0.5, 0.5) + 1)),
+        lambda x: x * x + torch.inference_mode()(torch.sum)(x),
         lambda x: x / x.abs().max().item(),
         lambda x: ((y := x * 2).detach().mul_(x).clone(), y),
     ],
@@ -155,6 +157,11 @@ def test_a_backward_that_needs_the_host_is_refused_only_for_a_gradient():
     assert_same(apply(params, state, X)[0], X * 2)
     with pytest.raises(exjax.UnsupportedError, match=r"backward of .*Masked"):
         jax.grad(lambda x: apply(params, state, x)[0].sum())(X.numpy())
+
+
+def test_a_backward_in_a_branch_is_warned_of():
+    with pytest.warns(UserWarning, match="backward of Exp cannot be traced in a branch"):
+        exjax.from_torch(lambda x: torch.cond(x.sum() > 0, lambda x: Exp.apply(x), torch.sin, (x,)), (X,))
 
 
 def test_a_gradient_hook_is_warned_of():

@@ -12,6 +12,7 @@ from torch._higher_order_ops import while_loop
 from torch.autograd.functional import jacobian
 from torch.export import Dim
 from torch.func import jvp, vmap
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import exjax
 from tests.support import Fn, assert_gradients_match_torch, assert_matches_torch, assert_same, save
@@ -135,3 +136,11 @@ def test_a_dynamic_size_is_rounded(rounded):
     run = exjax.compile(exjax.from_torch(model, (torch.ones(17),), dynamic_shapes=(({0: Dim.DYNAMIC},),)))
     for size in 10, 14, 23:
         assert_same(run(torch.ones(size)), model(torch.ones(size)))
+
+
+@pytest.mark.parametrize("transform", [torch.func.jacrev, torch.func.jacfwd])
+def test_a_jacobian_that_torch_cannot_export_runs_as_the_error_says(transform):
+    model = Fn(transform(torch.tanh))
+    with pytest.raises(exjax.UnsupportedError, match=r"make_fx\(model\)"):
+        exjax.from_torch(model, (X[0],))
+    assert_same(exjax.compile(exjax.from_torch(make_fx(model)(X[0]), (X[0],)))(X[1]), model(X[1]))

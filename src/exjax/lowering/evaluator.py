@@ -57,7 +57,7 @@ class Evaluator:
         except ExjaxError as error:
             raise type(error)(f"{node!r}: {error.args[0]}") from error
         except Exception as error:
-            raise ExecutionError(f"{node!r} cannot run: {type(error).__name__}: {error}") from error
+            raise ExecutionError(f"{node!r} cannot run{_cause(node, env, error)}") from error
         if self.observe:
             self.observe(node, results)
         return results
@@ -98,6 +98,15 @@ class Evaluator:
             return in_one_order(node, ())
         can = node.has(Trait.POINTWISE) or (works_along_dim(node) and not self.target.is_overridden(node))
         return in_one_order(node, types[0].dim_order if can else ())
+
+
+def _cause(node: Node, env: Mapping[Value, Any], error: Exception) -> str:
+    shapes = (getattr(env[value], "shape", ()) for value in node.tensors)
+    empty = next((shape for shape in shapes if any(isinstance(size, int) and not size for size in shape)), None)
+    if empty is None:
+        return f": {type(error).__name__}: {error}"
+    detail = "" if isinstance(error, ZeroDivisionError) else f" ({error})"
+    return f" on the empty shape {empty}{detail}; give it at least one item in each dim"
 
 
 def _conform(node: Node, kernel: Kernel, result: Any, order: Order, type: Type) -> Any:

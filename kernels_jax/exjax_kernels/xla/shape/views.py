@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from exjax_ir.errors import UnsupportedError
+from exjax_ir.errors import ExecutionError, UnsupportedError
 from exjax_ir.graph import Node
 from exjax_ir.layout import Order
 from exjax_kernels.context import Context
@@ -55,6 +55,11 @@ _with_value.defjvp(lambda primals, tangents: (_with_value(*primals), tangents[0]
 
 @kernel("aten.view.default", "aten.view_copy.default", "aten._unsafe_view.default", "aten._reshape_copy.default")
 def view(self: Array, size: Shape) -> Array:
+    if -1 in size and any(isinstance(n, int) and not n for n in size):
+        raise ExecutionError(
+            f"the -1 in {list(size)} could be any size, since the tensor is empty, and PyTorch refuses that too; "
+            "give a batch of at least one, or spell that size out in the model"
+        )
     # JAX works out a -1 only where it can prove that symbolic sizes divide, which the export has established.
     if -1 in size and jax.export.is_symbolic_dim(self.size):
         size = [self.size // -math.prod(size) if n == -1 else n for n in size]

@@ -7,9 +7,11 @@ from typing import Any
 from unittest import mock
 
 import torch
+from torch._dynamo.variables.misc import AutogradFunctionVariable
 from torch.autograd.function import Function, FunctionCtx, _SingleLevelFunction
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
+from exjax.frontends.pt2.grad_modes import recording_grad_modes
 from exjax.frontends.pt2.transforms import MARKERS
 from exjax_ir.errors import ExjaxError, printable
 from exjax_ir.program import Program
@@ -21,7 +23,7 @@ def keeping_backwards(convert: Callable[[], Program]) -> Program:
     while True:
         tracer = _Tracer(lost)
         try:
-            with tracer.installed():
+            with tracer.installed(), recording_grad_modes():
                 program = convert()
             break
         except ExjaxError as error:
@@ -34,6 +36,8 @@ def keeping_backwards(convert: Callable[[], Program]) -> Program:
         _warn(
             f"the backward of {cls.__qualname__} cannot be traced, so gradients will be those of its forward: {cause}"
         )
+    for cls in tracer.in_bodies:
+        _warn(f"the backward of {cls.__qualname__} cannot be traced in a branch or a loop, and its gradient is lost")
     if tracer.has_hooks:
         _warn("the model's gradient hooks are not exported; write an autograd.Function for one that changes a gradient")
     return program
@@ -57,11 +61,17 @@ class _Tracer:
         self.lost, self.has_hooks, self.was_enabled = lost, False, torch.is_grad_enabled()
         self.traced: list[type] = []
         self.failed: list[type] = []
+        self.in_bodies: dict[type, None] = {}
 
     @contextmanager
     def installed(self) -> Iterator[None]:
         """`Function.apply` calls on to its base class, also where the model has bound it to a name."""
-        register_hook = torch.Tensor.register_hook
+        register_hook, call_apply = torch.Tensor.register_hook, AutogradFunctionVariable.call_apply
+
+        def note_in_body(function: Any, *args: Any) -> Any:
+            """Dynamo traces the bodies of control flow, and makes no call of `apply`."""
+            self.in_bodies[function.fn_cls] = None
+            return call_apply(function, *args)
 
         def note_hook(tensor: Any, hook: Any) -> Any:
             self.has_hooks = True
@@ -71,6 +81,7 @@ class _Tracer:
         with (
             mock.patch.object(_SingleLevelFunction, "apply", apply),
             mock.patch.object(torch.Tensor, "register_hook", note_hook),
+            mock.patch.object(AutogradFunctionVariable, "call_apply", note_in_body),
         ):
             yield
 
@@ -127,7 +138,8 @@ def _trace(cls: Any, args: tuple[Any, ...], kwargs: dict[str, Any], key: int) ->
 
 def _fitted(gradient: Any, x: Any) -> Any:
     """As autograd makes it: summed over the dims in which `x` was broadcast."""
-    return (gradient if x.is_complex() else torch.real(gradient)).sum_to_size(x.shape).to(x.dtype)
+    gradient = gradient.real if gradient.is_complex() and not x.is_complex() else gradient
+    return gradient.sum_to_size(x.shape).to(x.dtype)
 
 
 def _is_differentiable(x: Any) -> bool:

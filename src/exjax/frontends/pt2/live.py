@@ -1,5 +1,6 @@
 """Live modules and `ExportedProgram`s. torch serializes the graph, so that it takes the same way in as a file."""
 
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -12,9 +13,9 @@ from exjax.frontends.pt2.importer import import_program
 from exjax.frontends.pt2.serde import WITHOUT_VALUES
 from exjax.frontends.pt2.serialize import serialize_program
 from exjax.frontends.pt2.subclasses import open_int4_products, with_plain_tensors
-from exjax.frontends.pt2.tracing import as_module, export
+from exjax.frontends.pt2.tracing import TRACE_FIRST, as_module, export
 from exjax_ir.arrays import is_torch, to_numpy
-from exjax_ir.errors import InputError
+from exjax_ir.errors import InputError, UnsupportedError
 from exjax_ir.program import Program
 
 
@@ -37,6 +38,8 @@ def from_torch(
     for name, tensor in tensors.items():
         if tensor.is_meta or is_torch(tensor, "_subclasses.FakeTensor"):
             raise InputError(f"{name!r} has no values: {WITHOUT_VALUES}")
+    if any(map(sys.modules["torch"]._C._functorch.is_functorch_wrapped_tensor, tensors.values())):
+        raise UnsupportedError(f"the export has made a constant of what depends on the inputs. {TRACE_FIRST}")
     # Tied weights are told by their address, which only a tensor on the CPU keeps as a NumPy array.
     arrays: dict[tuple[Any, ...], np.ndarray] = {}
     keys = {name: (t.device, t.data_ptr(), t.dtype, t.shape, t.stride()) for name, t in tensors.items()}

@@ -3,6 +3,7 @@
 import functools
 import importlib
 import inspect
+import re
 import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -11,6 +12,11 @@ from exjax_ir.arrays import is_torch
 from exjax_ir.errors import InputError, UnsupportedError
 from exjax_ir.program import Program
 
+TRACE_FIRST = (
+    "torch.export loses track of `.data`, and of most derivatives inside a model, such as torch.func.jacrev. "
+    "To run it, export torch.fx.experimental.proxy_tensor.make_fx(model)(*args) in the model's place"
+)
+_LOST_A_TENSOR = re.compile("fake tensor in the exported program|functorch|has no attribute 'constant'|meta and cpu")
 _HOLDERS = ("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set")
 
 
@@ -66,4 +72,5 @@ def export(model: Any, args: Sequence[Any], kwargs: Mapping[str, Any] | None = N
         importlib.import_module("transformers.integrations.executorch").register_dynamic_cache_export_support()
         return run()
     except Exception as error:
-        raise UnsupportedError(f"torch cannot export {type(module).__name__}: {error}") from error
+        remedy = f"\n{TRACE_FIRST}" if _LOST_A_TENSOR.search(str(error)) else ""
+        raise UnsupportedError(f"torch cannot export {type(module).__name__}: {error}{remedy}") from error
