@@ -46,14 +46,18 @@ class Heads:
         """From one position to the next. A single position stands for all."""
         return 0 if self.length == 1 else self.width * (self.heads if self.by_position else 1)
 
+    @property
+    def pitch(self) -> int:
+        """From one head to the next. A single head stands for all."""
+        return 0 if self.heads == 1 else self.width * (1 if self.by_position else self.length)
+
     def serves(self, query: "Heads") -> bool:
         return self.batch in (1, query.batch) and (query.heads % self.heads if self.heads else query.heads) == 0
 
     def head(self, query: "Heads", number: Int) -> Int:
         """Where the head starts that serves one of the query's, which are numbered through the batch."""
         sample, head = number // query.heads % self.batch, number % query.heads // (query.heads // self.heads)
-        per_head = self.width * (1 if self.by_position else self.length)
-        return sample * (self.heads * self.length * self.width) + head * per_head
+        return sample * (self.heads * self.length * self.width) + head * self.pitch
 
 
 @dataclass(frozen=True)

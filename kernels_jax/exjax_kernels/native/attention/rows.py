@@ -1,10 +1,12 @@
 """Attention of a few queries."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from exjax_kernels.native.attention.base import HIDDEN, LOWEST_PEAK, Attention, exponentiate, reciprocal
-from exjax_kernels.native.control import fold
+from exjax_kernels.native.attention.base import HIDDEN, LOWEST_PEAK, Attention, Heads, exponentiate, reciprocal
+from exjax_kernels.native.control import fold, loop
 from exjax_kernels.native.functions import (
     across_lanes,
     first_lanes,
@@ -15,43 +17,106 @@ from exjax_kernels.native.functions import (
     smaller,
     where,
 )
-from exjax_kernels.native.kernel import round_up
+from exjax_kernels.native.kernel import LINE, ceil_div, round_up
 from exjax_kernels.native.language import Index, Int, Mask, Pointer, Vector
-from exjax_kernels.native.sweeps import fold_vectors, pieces
+from exjax_kernels.native.sweeps import fold_vectors, pieces, vectors
+
+_BLOCK = 16  # values that stay in L1 while each head of a group takes them
+_AHEAD = 32  # positions
+
+
+class _Head(NamedTuple):
+    """One head of an item: its places in the arrays, and then in the scratch."""
+
+    member: Int
+    result: Pointer
+    query: Pointer
+    mask: Pointer | None
+    peak: Pointer  # later the factor that makes its weights add up to one
+    sums: Pointer
+    scores: Pointer
 
 
 @dataclass(frozen=True)
 class RowAttention(Attention):
-    """For few queries, as in decoding. An item is one query, and reads each key and value once, where it lies."""
+    """For few queries, as in decoding. An item is one query in a group of heads that share their keys and values.
+
+    It reads each of those from memory once, where it lies.
+    """
+
+    @property
+    def group(self) -> int:
+        """As many heads as leave an item for each thread. A bool mask may hide other keys from each."""
+        sharing = math.gcd(self.query.heads // self.key.heads, self.query.heads // self.value.heads)
+        most = 1 if self.mask_is_bool else max(1, self.heads * self.query.length // self.cpu.threads)
+        return max(size for size in range(1, min(sharing, most) + 1) if sharing % size == 0)
 
     @property
     def items(self) -> int:
-        return self.heads * self.query.length
+        return self.heads // self.group * self.query.length
+
+    @property
+    def state(self) -> list[int]:
+        """The floats of a `_Head`'s parts in the scratch."""
+        return [round_up(size, LINE) for size in (1, self.value.width, self.key.length)]
 
     @property
     def scratch(self) -> int:
-        return round_up(self.key.length, self.cpu.lanes)
+        return self.group * sum(self.state)
 
     def emit(self, item: Int, operands: Sequence[Pointer], results: Sequence[Pointer], scratch: Pointer) -> None:
-        result, query, key, value, *mask = self.locate(item // self.query.length, [*results, *operands])
-        position, lanes, scores = item % self.query.length, self.cpu.lanes, scratch
-        first, stop = self.reach(self.spans(item // self.query.length, operands), position, position + 1)
+        number, position, lanes = item // self.query.length * self.group, item % self.query.length, self.cpu.lanes
+        result, query, key, value, *mask = self.locate(number, [*results, *operands])
+        first, stop = self.reach(self.spans(number, operands), position, position + 1)
         key, value, count = key + first * self.key.stride, value + first * self.value.stride, Int.of(stop - first)
+        result, query = result + position * self.result.stride, query + position * self.query.stride
         if self.mask:
             mask[0] += position * self.mask.stride + first
             count = self.visible(mask[0], 1, count)
 
-        def score(at: Int, peak: Vector) -> Vector:
-            keys = [key + smaller(at + lane, count - 1) * self.key.stride for lane in range(lanes)]
-            vector = self.capped(self._dots(query + position * self.query.stride, keys))
-            vector = self.masked(vector, mask[0].load(at, self.inside(at, count))) if mask else vector
-            scores[at] = vector = where(Mask.of(first_lanes(count - at)), vector, HIDDEN)
-            return larger(vector, peak)
+        def prefetch(array: Pointer, layout: Heads, start: Index, size: int, head: _Head) -> None:
+            """Each head of the group asks for a share of the positions, since a burst of requests would stall."""
+            share = ceil_div(size, self.group)
+            for row in loop(top := start + head.member * share, smaller(top + share, count)):
+                for line in range(0, layout.width, LINE):
+                    (array + row * layout.stride).prefetch(line, level=1)
 
-        peak = across_lanes(larger, fold(0, count, score, LOWEST_PEAK, lanes))
-        factor = reciprocal(lane_sum(exponentiate(scores, count, lanes, peak)), self.safe)
-        for start, width in pieces(self.value.width, self.cpu.registers // 2 * lanes):
-            self._mix(scores, value + start, count, width, factor, result + position * self.result.stride + start)
+        def heads() -> Iterator[_Head]:
+            for member in loop(0, self.group):
+                own = scratch + member * sum(self.state)
+                yield _Head(
+                    member,
+                    result + member * self.result.pitch,
+                    query + member * self.query.pitch,
+                    mask[0] + member * self.mask.pitch if self.mask else None,
+                    *(own + sum(self.state[:part]) for part in range(3)),
+                )
+
+        for head in heads():
+            prefetch(key, self.key, 0, _AHEAD, head)
+            head.peak[0] = LOWEST_PEAK
+            for at in loop(0, self.value.width, lanes):
+                head.sums[at] = 0.0
+        for at in loop(0, count, lanes):
+            keys = [key + smaller(at + lane, count - 1) * self.key.stride for lane in range(lanes)]
+            for head in heads():
+                prefetch(key, self.key, at + _AHEAD, lanes, head)
+                score = self.capped(self._dots(head.query, keys))
+                score = score if head.mask is None else self.masked(score, head.mask.load(at, self.inside(at, count)))
+                head.scores[at] = score = where(Mask.of(first_lanes(count - at)), score, HIDDEN)
+                head.peak[0] = larger(score, head.peak[0])
+        for head in heads():
+            prefetch(value, self.value, 0, _AHEAD, head)
+            total = lane_sum(exponentiate(head.scores, count, lanes, across_lanes(larger, head.peak[0])))
+            head.peak[0] = reciprocal(total, self.safe)
+        for start in loop(0, count, _BLOCK):
+            for head in heads():
+                prefetch(value, self.value, start + _AHEAD, _BLOCK, head)
+                for left, width in pieces(self.value.width, self.cpu.registers // 2 * lanes):
+                    self._mix(head.scores, value + left, start, smaller(start + _BLOCK, count), width, head.sums + left)
+        for head in heads():
+            for at, inside in vectors(self.value.width):
+                head.result.store(at, head.sums[at] * head.peak[0], inside)
 
     def _dots(self, query: Pointer, keys: list[Pointer]) -> Vector:
         """A key's score in each lane."""
@@ -66,12 +131,12 @@ class RowAttention(Attention):
             sums = [shuffle(a, b, even) + shuffle(a, b, odd) for a, b in zip(sums[::2], sums[1::2])]
         return sums[0]
 
-    def _mix(self, weights: Pointer, value: Pointer, count: Int, width: int, factor: Vector, result: Pointer) -> None:
+    def _mix(self, weights: Pointer, value: Pointer, start: Int, stop: Int, width: int, sums: Pointer) -> None:
         masks = {at: first_lanes(width - at) for at in range(0, width, self.cpu.lanes)}
 
-        def step(row: Int, sums: list[Vector]) -> list[Vector]:
+        def step(row: Int, totals: list[Vector]) -> list[Vector]:
             weight, values = weights.splat(row), value + row * self.value.stride
-            return [fma(weight, values.load(at, mask), total) for (at, mask), total in zip(masks.items(), sums)]
+            return [fma(weight, values.load(at, mask), total) for (at, mask), total in zip(masks.items(), totals)]
 
-        for (at, mask), total in zip(masks.items(), fold(0, count, step, [0.0] * len(masks))):
-            result.store(at, total * factor, mask)
+        for at, total in zip(masks, fold(start, stop, step, [sums[at] for at in masks])):
+            sums[at] = total
