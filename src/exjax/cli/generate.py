@@ -36,12 +36,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> None:
+    from exjax.generation.generator import prompt_kinds
+
     program = convert.read(args)
     with waiting("Preparing"):
         options = {"device": args.device, "precision": args.precision, "native": not args.no_native}
         generator = exjax.Generator(program, cache=not args.no_cache, **options)
         names = ["max_new_tokens", "temperature", "top_k", "top_p", "seed", "stop", "language", "task"]
-        pieces = generator.stream(_prompt(program, args), **{name: getattr(args, name) for name in names})
+        pieces = generator.stream(
+            _prompt(prompt_kinds(generator), args), **{name: getattr(args, name) for name in names}
+        )
         piece = next(pieces, None)
     encoding = sys.stdout.encoding or "utf-8"
     while piece is not None:
@@ -51,15 +55,15 @@ def main(args: argparse.Namespace) -> None:
     print()
 
 
-def _prompt(program: exjax.Program, args: argparse.Namespace) -> Any:
-    if "encode" in program.methods and program.method("encode").user_inputs["source"].tensor.is_floating:
+def _prompt(kinds: set[str], args: argparse.Namespace) -> Any:
+    if "features" in kinds:
         return arrays.read_one(Path(args.prompt))
     try:
         text = sys.stdin.read().removesuffix("\n") if args.prompt == "-" else args.prompt
     except UnicodeError as error:
         raise InputError(f"the prompt is not valid text: {error}") from error
-    if "tokenizer.json" not in program.attachments and re.fullmatch(r"[\s,]*(\d{1,18}([\s,]+|$))+", text):
+    if "text" not in kinds and re.fullmatch(r"[\s,]*(\d{1,18}([\s,]+|$))+", text):
         return [int(word) for word in re.findall(r"\d+", text)]
-    if text and not args.raw and (args.system or "chat_template.jinja" in program.attachments):
+    if text and not args.raw and (args.system or "chat" in kinds):
         return [{"role": "system", "content": args.system}] * bool(args.system) + [{"role": "user", "content": text}]
     return text

@@ -11,7 +11,6 @@ import numpy as np
 from exjax.generation.model import Model, Source
 from exjax.generation.sampling import BANNED, FREE, PENALIZED
 from exjax.generation.settings import Request, Settings, is_whole
-from exjax.generation.text import Text
 from exjax_ir.arrays import to_numpy
 from exjax_ir.errors import InputError
 
@@ -19,14 +18,14 @@ from exjax_ir.errors import InputError
 class Answer:
     """`tokens` are the decoder's: the prompt, or an opening for the `source`, and then the new ones."""
 
-    def __init__(self, prompt: Any, opening: Sequence[Any], request: Request, model: Model, text: Text) -> None:
-        self.request, self._settings, self._text = request, model.settings, text
+    def __init__(self, prompt: Any, opening: Sequence[Any], request: Request, model: Model) -> None:
+        self.request, self._settings, self._text = request, model.settings, model.text
         if model.features:
-            given, self.as_text = _features(prompt, model), text.has_tokenizer
+            given, self.as_text = _features(prompt, model), model.text.has_tokenizer
         else:
-            given, self.as_text = _tokens(prompt, model, text)
+            given, self.as_text = _tokens(prompt, model)
         if self.as_text or request.stop_texts:
-            text.decode([])  # fails now if it would later
+            model.text.decode([])  # fails now if it would later
         self.source = Source(given) if model.source_length else None
         self.tokens: list[int] = list(opening) if self.source else given.tolist()
         self._start, self._hash = len(self.tokens), zlib.crc32(given.tobytes())
@@ -94,15 +93,15 @@ def is_one_prompt(given: Any, model: Model) -> bool:
     return not isinstance(given, list | tuple) or any(is_whole(x) or isinstance(x, Mapping) for x in given[:1])
 
 
-def _tokens(prompt: Any, model: Model, text: Text) -> tuple[np.ndarray, bool]:
+def _tokens(prompt: Any, model: Model) -> tuple[np.ndarray, bool]:
     """Also says whether the prompt was text."""
     prompt = prompt.tolist() if hasattr(prompt, "tolist") else prompt
     if not isinstance(prompt, str | list | tuple):
         raise InputError(f"a prompt is a string, a list of chat messages or a list of ids, not {type(prompt).__name__}")
     if isinstance(prompt, str):
-        tokens = text.encode(prompt) if prompt else []
+        tokens = model.text.encode(prompt) if prompt else []
     else:
-        tokens = text.encode_chat(prompt) if prompt and all(isinstance(x, Mapping) for x in prompt) else prompt
+        tokens = model.text.encode_chat(prompt) if prompt and all(isinstance(x, Mapping) for x in prompt) else prompt
     if not tokens:
         raise InputError("the prompt is empty")
     if len(tokens) > (model.source_length or model.max_length - 1):

@@ -26,7 +26,8 @@ def lower_methods(program: Program, target: Target) -> dict[str, Program]:
     target, methods = replace(target, folded={}), {}
     for name in ("forward", "encode"):
         if name in (program.name, *program.methods):
-            methods[name] = replace(run_passes(program.method(name), target), methods={}, attachments={})
+            attachments = program.attachments if name == "forward" else {}
+            methods[name] = replace(run_passes(program.method(name), target), methods={}, attachments=attachments)
             if host := next(filter(target.needs_host, methods[name].graph.nodes), None):
                 raise UnsupportedError(f"{host!r} needs values on the host, which a generator's step cannot have")
     return methods

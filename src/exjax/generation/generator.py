@@ -20,7 +20,6 @@ from exjax.generation.cache import Cache, row_bytes
 from exjax.generation.model import Model
 from exjax.generation.sampling import FREE, apply_rules, sample
 from exjax.generation.settings import Request, is_whole
-from exjax.generation.text import Text
 from exjax.lowering.target import Target
 from exjax.runtime.execution.options import Options, find_device
 from exjax_ir.errors import ExecutionError, InputError
@@ -55,7 +54,6 @@ class Generator:
         chosen = find_device(device)
         options = Options(Target.of(registry, chosen.platform, precision, native, delegates=False), chosen)
         self._model = model = Model(program, options, cache)
-        self._text = Text(program.attachments, model.settings.special_tokens)
         self._max_batch = int(max(1, min(max_batch, host_memory() / 4 / row_bytes(model))))
         # Every prompt is read alone, and then moves to its row of the batch, if it has company.
         self._single, self._batch = Cache(model, 1), Cache(model, 0)
@@ -90,7 +88,7 @@ class Generator:
         answers = []
         for number, prompt in enumerate([prompts] if is_one else prompts):
             try:
-                answers.append(Answer(prompt, opening, request, self._model, self._text))
+                answers.append(Answer(prompt, opening, request, self._model))
             except InputError as error:
                 raise error if is_one else InputError(f"prompt {number}: {error.args[0]}") from None
         for batch in self._batches([answer for answer in answers if not answer.is_done]):
@@ -114,7 +112,7 @@ class Generator:
         request = Request.of(self._model.settings, max_new_tokens, temperature, top_k, top_p, stop, seed)
         if not is_one_prompt(prompt, self._model) and len(prompt) and not self._model.features:
             raise InputError("stream takes one prompt; for a list of them, use generate")
-        answer = Answer(prompt, self._model.settings.opening_for(language, task), request, self._model, self._text)
+        answer = Answer(prompt, self._model.settings.opening_for(language, task), request, self._model)
 
         def pieces() -> Iterator[Any]:
             sent = 0
@@ -201,3 +199,10 @@ class Generator:
         for answer, token in zip(answers, np.asarray(chosen).tolist()):
             if answer:
                 answer.add(token)
+
+
+def prompt_kinds(generator: Generator) -> set[str]:
+    """Which of "ids", "text", "chat" and "features" it takes."""
+    model, text = generator._model, generator._model.text
+    kinds = {"ids": True, "text": text.has_tokenizer, "chat": text.has_template}
+    return {"features"} if model.features else {kind for kind, is_taken in kinds.items() if is_taken}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from os import PathLike
@@ -16,6 +16,7 @@ from jax import Array
 
 from exjax._support.weights import place
 from exjax.generation.settings import Settings
+from exjax.generation.text import Text
 from exjax.runtime.cache.entry import Entry
 from exjax.runtime.execution.options import Options
 from exjax_ir.errors import ExecutionError, FormatError
@@ -42,20 +43,20 @@ class Arrays(NamedTuple):
 class Model:
     def __init__(self, program: Program, options: Options, cache: bool | str | PathLike[str]) -> None:
         def lower() -> dict[str, Program]:
+            """Only this looks at the program, so that a start from the cache need not read its file."""
             from exjax.generation.compiling import lower_methods
 
+            self._describe(
+                {name: program.method(name) for name in (program.name, *program.methods)}, program.attachments
+            )
             return lower_methods(program, options.target)
 
-        self.settings = Settings.of(program)
-        try:
-            self._read_shapes(program.method("forward"))
-        except (LookupError, ValueError, TypeError) as error:
-            raise FormatError(f"the program's methods are not those of a generator ({error!r})") from error
         with jax.enable_x64(True), jax.default_device(options.device):
             entry = Entry.of(cache, program, options, "generator")
             methods, entry = entry.program(lower, program) if entry else (lower(), None)
             distinct = {id(weight): weight for method in methods.values() for weight in method.weights.values()}
             placed = {key: place(weight, options.sharding) for key, weight in distinct.items()}
+        self._describe(methods, methods["forward"].attachments)
         self.options = replace(options, cache=entry)
         self._methods, self._weights = {}, {}
         for name, method in methods.items():
@@ -66,16 +67,24 @@ class Model:
         self._compiled: dict[tuple[int, ...], Any] = {}  # by rows, or 0 for the encoder, and tokens
         self._lock = threading.Lock()
 
-    def _read_shapes(self, program: Program) -> None:
-        types = [value.tensor for value in program.user_inputs.values()]
-        count = len(program.user_outputs) - 1
+    def _describe(self, methods: Mapping[str, Program], attachments: Mapping[str, str]) -> None:
+        self.settings = Settings.of(attachments)
+        self.text = Text(attachments, self.settings.special_tokens)
+        try:
+            self._read_shapes(methods)
+        except (LookupError, ValueError, TypeError) as error:
+            raise FormatError(f"the program's methods are not those of a generator ({error!r})") from error
+
+    def _read_shapes(self, methods: Mapping[str, Program]) -> None:
+        types = [value.tensor for value in methods["forward"].user_inputs.values()]
+        count = len(methods["forward"].user_outputs) - 1
         self._types = Arrays(types[3 : 3 + count], types[3 + count : -1])
         self.max_length = int(self._types.own[0].shape[2])
         self.chunks = sorted({min(size, self.max_length) for size in _CHUNKS})
         self.source_length, self.features, self._source_sizes = 0, tuple[Any, ...](), []
         if self._types.source:
             self.source_length = int(self._types.source[0].shape[2])
-            source = program.method("encode").user_inputs["source"].tensor
+            source = methods["encode"].user_inputs["source"].tensor
             self.features = source.shape[1:] if source.is_floating else ()
             sizes = {min(32 << 2 * power, self.source_length) for power in range(self.source_length.bit_length())}
             self._source_sizes = [self.source_length] if self.features else sorted(sizes)

@@ -11,7 +11,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from exjax_ir.errors import FormatError, InputError
-from exjax_ir.program import Program
 
 
 def is_whole(value: Any) -> bool:
@@ -42,11 +41,11 @@ class Settings:
     repetition_penalty: float = 1.0
 
     @classmethod
-    def of(cls, program: Program) -> Settings:
-        if "generation.json" not in program.attachments:
+    def of(cls, attachments: Mapping[str, str]) -> Settings:
+        if "generation.json" not in attachments:
             raise InputError("this program is not made for generating; make one with exjax.from_transformers")
         try:
-            self = cls(**json.loads(program.attachments["generation.json"]))
+            self = cls(**json.loads(attachments["generation.json"]))
             counts = [self.vocabulary, self.forced_first or 0, self.min_length, self.min_new_tokens]
             counts += [self.no_repeat_ngram_size, *self.end_tokens, *self.suppressed, *self.suppressed_first]
             counts += [*self.forced_last, *self.languages.values(), *self.tasks.values()]
