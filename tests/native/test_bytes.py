@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -13,10 +14,12 @@ from exjax_kernels.native.geometry import Geometry
 from exjax_kernels.native.quantized import layers
 from exjax_kernels.native.quantized.finish import Terms
 from exjax_kernels.native.quantized.steps import ADD, BYTES, DEQUANTIZE, QUANTIZE
+from exjax_kernels.native.quantized.winograd import ByteWinograd
 from exjax_kernels.registry import default_registry
 from exjax_kernels.xla.quantized.layers import finish
 from tests.native import references
 from tests.native.examples import examples
+from tests.native.harness import TARGETS
 from tests.native.test_products import draw_geometry
 
 NAMES = "scale", "zero_point", "quant_min", "quant_max", "dtype"
@@ -44,7 +47,7 @@ def draw_grid(draw, dtype=None):
     """A scale that is a power of two makes many ties."""
     dtype = dtype or draw.one_of(*BYTES)
     low, high = int(np.iinfo(dtype).min), int(np.iinfo(dtype).max)
-    zero_point = low + draw.one_of(0, 128, 21, 255)
+    zero_point = low + draw.one_of(0, 128, 11, 255)
     bounds = draw.one_of((low, high), (low, high), (min(zero_point, high - 60), high - 9))
     return draw.one_of(0.5, 0.031, 0.1), zero_point, *bounds, dtype
 
@@ -159,6 +162,34 @@ def test_convolution(draw):
         return layers.byte_packing(shape, x.dtype, terms.zero_point, groups)
 
     check_convolution(draw, x, zero_point, shape, geometry, layers.convolution, choose)
+
+
+@examples(4)
+def test_winograd(draw):
+    padding = tuple((draw.integer(0, 2), draw.integer(0, 2)) for _ in range(2))
+    channels = 4 * draw.one_of(draw.lanes, draw.lanes + 3, 57)
+    x, zero_point = draw_input(draw, draw.integer(1, 2), draw.integer(3, 14), draw.one_of(3, 6, 9, 41), channels)
+    shape, geometry = (draw.size(3 * draw.lanes, least=1), channels, 3, 3), Geometry((1, 1), padding, (1, 1))
+
+    def choose(terms):
+        return layers.byte_packing(shape, x.dtype, terms.zero_point)
+
+    with mock.patch.object(ByteWinograd, "pays", True):
+        check_convolution(draw, x, zero_point, shape, geometry, layers.convolution, choose)
+
+
+@pytest.mark.parametrize("channels", [224, 228, 448])
+@pytest.mark.parametrize("machine", TARGETS[:1], indirect=True)
+def test_winograd_holds_the_largest_sums(machine, channels):
+    """Of the lowest values, and of the signs that make a transformed patch largest."""
+    signs, ones = np.array([1, 1, -1, -1, 1, 1]), np.ones(2, np.float32)
+    patches = np.int8([np.full((6, 6), -128), np.where(np.outer(signs, signs) > 0, -128, 127)])
+    x, weight = patches[..., None].repeat(channels, -1), np.int8([-128, 127]).repeat(9 * channels).reshape(2, -1, 3, 3)
+    terms, geometry = Terms(ones, ones.astype(np.int32), 0 * ones, 1.0, 0), Geometry((1, 1), ((0, 0),) * 2, (1, 1))
+    with machine.running(), mock.patch.object(ByteWinograd, "pays", True):
+        packing = layers.byte_packing(weight.shape, x.dtype, 0)
+        result = layers.convolution(x, packing.pack(weight), terms, weight.shape, geometry, packing)
+    np.testing.assert_array_equal(result, np.float32(references.convolution(x, weight, geometry)))
 
 
 @examples(6)

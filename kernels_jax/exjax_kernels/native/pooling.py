@@ -43,13 +43,17 @@ def avg_pool(
 
 def spatial_mean(x: Array) -> Array:
     """(batch, channels): the mean over all positions."""
-    batch, *space, channels = x.shape
     if not x.size:
-        return jnp.full((batch, channels), np.nan, np.float32)
-    sums = launch(ChannelSums.in_parts(x.shape, factor=1 / math.prod(space)), x)[0]
+        return jnp.full((len(x), x.shape[-1]), np.nan, np.float32)
+    return spatial_sum(x, 1 / math.prod(x.shape[1:-1]))
+
+
+def spatial_sum(x: Array, factor: float = 1.0) -> Array:
+    """In float32, also of bytes."""
+    sums = launch(ChannelSums.in_parts(shape_of(x), factor), x)[0]
     if (parts := sums.shape[1]) > 1:
         sums = launch(ChannelSums(sums.shape, parts), sums)[0]
-    return sums.reshape(batch, channels)
+    return sums.reshape(len(x), x.shape[-1])
 
 
 def _windows(x: Array, size: Sizes, stride: Sizes, padding: Sizes, dilation: Sizes, ceil: bool) -> tuple[Window, ...]:
@@ -144,7 +148,7 @@ class ChannelSums(Kernel):
     @staticmethod
     def in_parts(shape: Shape, factor: float = 1.0, moments: bool = False) -> "ChannelSums":
         """The parts decide the rounding, so they do not depend on the threads."""
-        return ChannelSums(tuple(shape), even_step(math.prod(shape[1:-1]), _PART), factor, moments)
+        return ChannelSums(shape, even_step(math.prod(shape[1:-1]), _PART), factor, moments)
 
     @property
     def positions(self) -> int:

@@ -118,6 +118,10 @@ def connected(program: Program, sites: Iterable[Site]) -> list[Site]:
         passes_on = site.kind is Kind.WEIGHTLESS if site else MOVE.matches(node) or clamp_bounds(node)
         if takes_integers.issuperset(users[node.output]) if passes_on else site and site.inputs:
             takes_integers.add(node)
+    for node in by_node:
+        # An average gains nothing from integers where its input is there in floats anyway.
+        if node.op in AVERAGES and not takes_integers.issuperset(users[node.args["self"]]):
+            takes_integers.discard(node)
     return [site for site in by_node.values() if site.weights or site.node in takes_integers]
 
 

@@ -17,6 +17,7 @@ from exjax_kernels.native.bindings import channels_last, native
 from exjax_kernels.native.quantized.steps import BYTES
 from exjax_kernels.registry import Declared
 from exjax_kernels.xla.nn.embedding import table_rows
+from exjax_kernels.xla.quantized.affine import quantize_per_tensor
 from exjax_kernels.xla.shape.views import permutation
 from exjax_kernels.xla.windows import per_axis
 
@@ -149,6 +150,13 @@ def _pools_all(node: Node) -> bool:
 def global_average(self: Array, keepdim: bool = True, **_: Any) -> Array:
     means = pooling.spatial_mean(self)
     return means[:, None, None] if keepdim else means
+
+
+@native("exjax.quantized_adaptive_avg_pool2d", layout=_image_layout, condition=_on_float32(_pools_all, *BYTES))
+def global_average_of_bytes(self: Array, scale: float, zero_point: int, output: Any, **_: Any) -> Array:
+    count = self.shape[1] * self.shape[2]
+    means = (pooling.spatial_sum(self) - float(count * zero_point)) / count
+    return quantize_per_tensor(means * scale, *output)[:, None, None]
 
 
 def _relabelled(node: Node) -> Declared:

@@ -18,13 +18,17 @@ from exjax_kernels.native.quantized.finish import Terms
 from exjax_kernels.native.quantized.packing import BytePanels
 from exjax_kernels.native.quantized.product import ByteProduct
 from exjax_kernels.native.quantized.screened import ScreenedProduct
+from exjax_kernels.native.quantized.winograd import ByteWinograd
 from exjax_kernels.native.rows import Matrix, Rows
 from exjax_kernels.native.tiles import panel_width
+
+# A zero point so low, as after a SiLU, costs the screen less than it would to keep room for negative values.
+_NEAR_ZERO = 20
 
 
 def byte_packing(shape: Shape, dtype: np.dtype, zero_point: Any, groups: int = 1) -> BytePanels:
     """For a weight (outputs, inputs / groups, *window), and an input of this dtype and zero point."""
-    has_signs = not isinstance(zero_point, int) or zero_point > np.iinfo(dtype).min
+    has_signs = not isinstance(zero_point, int) or zero_point > np.iinfo(dtype).min + _NEAR_ZERO
     return BytePanels(panel_width(cpu.current(), [shape[0] // groups]), groups, _screens() and has_signs)
 
 
@@ -53,9 +57,12 @@ def convolution(x: Any, weight: Any, terms: Terms, shape: Shape, geometry: Geome
     if x.shape[-1] < FEW_CHANNELS and any(axis.is_padded for axis in axes):
         pads = [(0, 0, 0), *((axis.low, axis.high, 0) for axis in axes), (0, 0, 0)]
         x, axes = jax.lax.pad(x, x.dtype.type(terms.zero_point), pads), tuple(axis.after_padding() for axis in axes)
+    result = x.shape[0], *(axis.outputs for axis in axes), shape[0]
+    if (winograd := ByteWinograd(shape_of(x), axes, packing, terms.finish(result))).pays:
+        return launch(winograd, x, weight, *terms.arrays)[0]
     is_matrix = groups == 1 and all(axis == Axis(axis.size, 1) for axis in axes)
     rows: Rows = Matrix(shape_of(x)) if is_matrix else Windows(shape_of(x), axes, groups, terms.zero_point)
-    return _product(x, weight, terms, rows, (x.shape[0], *(axis.outputs for axis in axes), shape[0]), packing)
+    return _product(x, weight, terms, rows, result, packing)
 
 
 def depthwise_packing(shape: Shape) -> Panels:

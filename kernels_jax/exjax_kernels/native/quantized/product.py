@@ -11,7 +11,7 @@ import numpy as np
 from exjax_kernels.native.control import fold, loop, when
 from exjax_kernels.native.dots import INT8, UINT8, dot_bytes
 from exjax_kernels.native.functions import smaller
-from exjax_kernels.native.kernel import LINE, Kernel, Shape, ceil_div, dtype_of, even_part, round_up, typed, unravel
+from exjax_kernels.native.kernel import LINE, Kernel, Shape, ceil_div, dtype_of, round_up, typed, unravel
 from exjax_kernels.native.language import Index, Int, Ints, Pointer
 from exjax_kernels.native.output import Columns, for_panel
 from exjax_kernels.native.quantized.finish import Finish, Finisher
@@ -22,7 +22,7 @@ from exjax_kernels.native.tiles import check_width, tile_height
 
 Sums = list[list[Ints]]
 
-_ITEMS = 16  # for each thread
+_ITEMS, _FEWEST_BLOCKS = 16, 4  # for each thread
 _FEW_TAPS = 7  # that are written out
 _MOST_TILES = 16  # that share one reading of the weights
 
@@ -72,22 +72,31 @@ class ByteProduct(Kernel):
     def height(self) -> int:
         return tile_height(self.cpu, self.rows.count, self.vectors)
 
-    @functools.cached_property
-    def block(self) -> int:
-        """Its rows take at most half of L2."""
-        most = min(_MOST_TILES, max(1, self.cpu.l2 // 8 // (self.height * self.pitch)))
-        return self.height * even_part(ceil_div(self.rows.count, self.height), most)
+    @property
+    def tile_count(self) -> int:
+        return ceil_div(self.rows.count, self.height)
 
     @functools.cached_property
+    def blocks(self) -> int:
+        """A block takes at most half of L2. Threads share out the rows, unless each would then read much more."""
+        most = min(_MOST_TILES, max(1, self.cpu.l2 // 8 // (self.height * self.pitch)))
+        blocks, threads = ceil_div(self.tile_count, most), self.cpu.threads
+        if self.steps * self.columns <= self.cpu.l2 // 8 and self.columns <= 4 * self.rows.count:
+            blocks = round_up(max(blocks, min(_FEWEST_BLOCKS * threads, self.tile_count // 4)), threads)
+        return min(blocks, self.tile_count)
+
+    @property
+    def block(self) -> int:
+        """The rows of the largest."""
+        return self.height * ceil_div(self.tile_count, self.blocks)
+
+    @property
     def item_panels(self) -> int:
-        """Enough to fill lines of the cache, so that threads write to different ones."""
-        blocks = ceil_div(self.rows.count, self.block) * self.rows.groups
-        fewest = ceil_div(4 * LINE, self.width * dtype_of(self.finish.result).itemsize)
-        return round_up(ceil_div(self.panels, ceil_div(_ITEMS * self.cpu.threads, blocks)), fewest)
+        return ceil_div(self.panels, ceil_div(_ITEMS * self.cpu.threads, self.blocks * self.rows.groups))
 
     @property
     def grid(self) -> list[int]:
-        return [ceil_div(self.rows.count, self.block), self.rows.groups, ceil_div(self.panels, self.item_panels)]
+        return [self.blocks, self.rows.groups, ceil_div(self.panels, self.item_panels)]
 
     @property
     def operands(self) -> list[Shape]:
@@ -115,8 +124,8 @@ class ByteProduct(Kernel):
     def emit(self, item: Int, operands: Sequence[Pointer], results: Sequence[Pointer], scratch: Pointer) -> None:
         x, weights, *terms = operands
         block, group, part = unravel(item, self.grid)
-        top, first = block * self.block, part * self.item_panels
-        count = smaller(self.rows.count - top, self.block)
+        top, stop = (number * self.tile_count // self.blocks * self.height for number in (block, block + 1))
+        count, first = smaller(stop, self.rows.count) - top, part * self.item_panels
         held, number = scratch.view(np.int32), item // self.grid[-1]
         sums, rows = held + LINE, held + (LINE + self.block * self.width)
         with when(~held.load_int().equals(number)):

@@ -64,9 +64,11 @@ class ScreenedProduct(ByteProduct):
         return high, starts, starts + self.block * self.width
 
     def gathered(self, zero_point: Any) -> Any:
-        """Rows are centred on their zero point, or on the byte that is nearest to it."""
-        unsigned = super().gathered(zero_point)
-        return unsigned - clamp(unsigned, 0, 255)
+        return super().gathered(zero_point) - self._centre(zero_point)
+
+    def _centre(self, zero_point: Any) -> Any:
+        """What is taken from the unsigned bytes."""
+        return clamp(super().gathered(zero_point), 0, 255) if self.is_signed else 0
 
     def gather(
         self, x: Pointer, terms: Sequence[Pointer], top: Index, count: Index, group: Index, rows: Pointer
@@ -75,7 +77,7 @@ class ScreenedProduct(ByteProduct):
 
         def centre(row: Index) -> Ints:
             zero_point = self.finish.zero_point_of(terms, top + row)
-            return Ints.of(clamp(ByteProduct.gathered(self, zero_point), 0, 255) * _EACH_BYTE)
+            return Ints.of(self._centre(zero_point) * _EACH_BYTE)
 
         length, notes = self._choose_length(rows, count, centre), self._parts(rows)[2]
         joins = self._joins(length)
