@@ -119,7 +119,7 @@ class Program:
 
     graph: Graph
     graph_signature: GraphSignature
-    weights: Mapping[str, np.ndarray]
+    weights: Mapping[str, Any]
     call: CallSpec
     constraints: ShapeConstraints = field(default_factory=ShapeConstraints)
     name: str = DEFAULT_METHOD

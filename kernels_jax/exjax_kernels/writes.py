@@ -19,10 +19,8 @@ def recorded_writes(args: Mapping[str, Any]) -> tuple[str, ...]:
 
 def call_writing(kernel: Kernel, args: Mapping[str, Any], ctx: Context, count: int) -> list[Any]:
     """The `count` results of a node that records writes."""
-    recorded, given = (
-        recorded_writes(args),
-        {key: value for key, value in args.items() if key not in (WRITES, MAY_WRITE)},
-    )
+    recorded = recorded_writes(args)
+    given = {key: value for key, value in args.items() if key not in (WRITES, MAY_WRITE)}
     names = args.get(WRITES, ()) if kernel.writes is None else kernel.writes
     old, structure = jax.tree.flatten([given.get(name) for name in names])
     own = count - len(jax.tree.leaves([given[name] for name in recorded]))
@@ -33,5 +31,5 @@ def call_writing(kernel: Kernel, args: Mapping[str, Any], ctx: Context, count: i
             f"the op writes {', '.join(f'`{name}`' for name in names) or 'nothing'}, so its kernel must return "
             f"{own + len(old)} values: its {own} results, and then the new value of each. It gave {len(results)}"
         )
-    new = {**given, **dict(zip(names, structure.unflatten(results[own:])))}
+    new = {**given, **dict(zip(names, jax.tree.unflatten(structure, results[own:])))}
     return [*results[:own], *jax.tree.leaves([new[name] for name in recorded])]

@@ -24,7 +24,7 @@ _COST_PER_THREAD = 16_000
 class _Typed(tuple[int, ...]):
     dtype: np.dtype
 
-    def __new__(cls, shape: Sequence[int], dtype: DTypeLike = None) -> Self:
+    def __new__(cls, shape: Sequence[int], dtype: DTypeLike | None = None) -> Self:
         self = super().__new__(cls, shape)
         self.dtype = np.dtype(dtype)
         return self

@@ -22,7 +22,7 @@ class _Blocks:
 
     def take(self, size: int) -> np.ndarray:
         with self._lock:
-            block = self._last and self._last()
+            block = self._last() if self._last else None
             if block is None or self._used + size > _BLOCK:
                 block = np.zeros(_BLOCK, np.uint8)
                 self._last, self._used = weakref.ref(block), 0

@@ -54,7 +54,7 @@ def own_version() -> str:
     import exjax_kernels
 
     hasher = xxhash.xxh3_128()
-    for package in (Path(__file__).parent.parent, *exjax_ir.__path__, *exjax_kernels.__path__):
+    for package in (str(Path(__file__).parent.parent), *exjax_ir.__path__, *exjax_kernels.__path__):
         for folder, _, names in sorted(os.walk(package)):
             for name in sorted(name for name in names if name.endswith((".py", ".txt"))):
                 with open(os.path.join(folder, name), "rb", buffering=0) as file:

@@ -58,7 +58,7 @@ def _in_torch(
     generator = torch.Generator().manual_seed(0)
 
     def differentiate() -> dict[int, Any]:
-        call = tree_map_only(torch.Tensor, lambda x: leaves.get(id(x), x).clone(), (tuple(args), dict(kwargs)))
+        call = tree_map_only(torch.Tensor, lambda x: torch.clone(leaves.get(id(x), x)), (tuple(args), dict(kwargs)))
         results = {i: y for i, y in enumerate(tree_leaves(module(*call[0], **call[1]))) if _is_inexact(y)}
         drawn = {i: torch.randn(y.shape, dtype=y.dtype, generator=generator).to(y.device) for i, y in results.items()}
         used = [index for index, y in results.items() if y.requires_grad]

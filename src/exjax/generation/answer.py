@@ -99,7 +99,7 @@ def _tokens(prompt: Any, model: Model) -> tuple[np.ndarray, bool]:
     if not isinstance(prompt, str | list | tuple):
         raise InputError(f"a prompt is a string, a list of chat messages or a list of ids, not {type(prompt).__name__}")
     if isinstance(prompt, str):
-        tokens = model.text.encode(prompt) if prompt else []
+        tokens: Sequence[Any] = model.text.encode(prompt) if prompt else []
     else:
         tokens = model.text.encode_chat(prompt) if prompt and all(isinstance(x, Mapping) for x in prompt) else prompt
     if not tokens:

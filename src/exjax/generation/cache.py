@@ -87,7 +87,7 @@ class Cache:
         (arrays, held), (given, offered) = self._take(), other._take()
         new = offered[other_row]
         copies = [
-            [_copy(*pair, np.int32([row, other_row, count])) for pair in zip(targets, sources)]
+            [_copy(*pair, np.array([row, other_row, count], np.int32)) for pair in zip(targets, sources)]
             for targets, sources, count in zip(arrays, given, [len(new.tokens), new.source_length])
         ]
         self._state, other._state = (Arrays(*copies), [*held[:row], new, *held[row + 1 :]]), (given, offered)

@@ -23,7 +23,7 @@ Code = Callable[[Sequence[Any]], list[Array]]
 
 
 def lower_methods(program: Program, target: Target) -> dict[str, Program]:
-    target, methods = replace(target, folded={}), {}
+    target, methods = replace(target, folded={}), dict[str, Program]()
     for name in ("forward", "encode"):
         if name in (program.name, *program.methods):
             attachments = program.attachments if name == "forward" else {}

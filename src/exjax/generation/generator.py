@@ -172,7 +172,7 @@ class Generator:
         batch.forget(len(answers))
         while not all(answer.is_done for answer in answers):
             active = [None if answer.is_done else answer for answer in answers] + [None] * (rows - len(answers))
-            self._choose(active, *batch.advance([answer and answer.tokens for answer in active]))
+            self._choose(active, *batch.advance([answer.tokens if answer else None for answer in active]))
 
     def _extend(self, answer: Answer) -> None:
         """Adds one token, whatever the caches hold."""
@@ -188,13 +188,13 @@ class Generator:
 
     def _choose(self, answers: Sequence[Answer | None], logits: Array, chosen: Array) -> None:
         request, size = next(filter(None, answers)).request, logits.shape[1]
-        marks = [answer and answer.marks(size) for answer in answers]
+        marks = [answer.marks(size) if answer else None for answer in answers]
         if any(row is not None for row in marks):
             table = np.stack([np.full(size, FREE, np.int8) if row is None else row for row in marks])
             logits, chosen = apply_rules(logits, table, np.float32(self._model.settings.repetition_penalty))
         if request.temperature:
             seeds = np.array([answer.seed if answer else [0] * 4 for answer in answers], np.uint32)
-            options = np.float32([min(request.temperature, 1e30), min(request.top_k, size), request.top_p])
+            options = np.array([min(request.temperature, 1e30), min(request.top_k, size), request.top_p], np.float32)
             chosen = sample(logits, seeds, *options)
         for answer, token in zip(answers, np.asarray(chosen).tolist()):
             if answer:

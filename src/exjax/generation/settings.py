@@ -46,7 +46,7 @@ class Settings:
             raise InputError("this program is not made for generating; make one with exjax.from_transformers")
         try:
             self = cls(**json.loads(attachments["generation.json"]))
-            counts = [self.vocabulary, self.forced_first or 0, self.min_length, self.min_new_tokens]
+            counts: list[Any] = [self.vocabulary, self.forced_first or 0, self.min_length, self.min_new_tokens]
             counts += [self.no_repeat_ngram_size, *self.end_tokens, *self.suppressed, *self.suppressed_first]
             counts += [*self.forced_last, *self.languages.values(), *self.tasks.values()]
             counts += [token for phrase in self.banned_phrases for token in (phrase[-1], *phrase)]

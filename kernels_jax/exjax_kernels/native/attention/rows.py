@@ -115,8 +115,8 @@ class RowAttention(Attention):
                 for left, width in pieces(self.value.width, self.cpu.registers // 2 * lanes):
                     self._mix(head.scores, value + left, start, smaller(start + _BLOCK, count), width, head.sums + left)
         for head in heads():
-            for at, inside in vectors(self.value.width):
-                head.result.store(at, head.sums[at] * head.peak[0], inside)
+            for column, inside in vectors(self.value.width):
+                head.result.store(column, head.sums[column] * head.peak[0], inside)
 
     def _dots(self, query: Pointer, keys: list[Pointer]) -> Vector:
         """A key's score in each lane."""

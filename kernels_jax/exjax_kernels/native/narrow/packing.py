@@ -27,8 +27,8 @@ class Format:
     @staticmethod
     def of(weight: Any, scales: Any, zero_points: Any) -> "Format":
         """From arrays or types, before they are packed."""
-        dtypes = (None if array is None else np.dtype(array.dtype) for array in (scales, zero_points))
-        return Format(np.dtype(weight.dtype), *dtypes, groups=1 if scales is None else scales.shape[1])  # type: ignore[misc]
+        scale, zero_point = (None if array is None else np.dtype(array.dtype) for array in (scales, zero_points))
+        return Format(np.dtype(weight.dtype), scale, zero_point, 1 if scales is None else scales.shape[1])
 
     @property
     def bits(self) -> int:

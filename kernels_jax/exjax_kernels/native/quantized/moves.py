@@ -63,7 +63,7 @@ def interleave(a: Ints, b: Ints, size: int) -> tuple[Ints, Ints]:
 
 def as_interleaved(vectors: Sequence[Lanes]) -> list[Lanes]:
     """Up to four vectors, in the four that their channels' bytes would be in after interleaving twice."""
-    return _rearranged([*vectors, *vectors[-1:] * 3][:4], _block_order(module().cpu.lanes))
+    return _rearranged((list(vectors) + [vectors[-1]] * 3)[:4], _block_order(module().cpu.lanes))
 
 
 def in_order(quarters: Sequence[Lanes]) -> list[Lanes]:

@@ -9,6 +9,7 @@ The values decide only the time. If every run fails, that is a little over twice
 """
 
 import functools
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -100,7 +101,7 @@ class ScreenedProduct(ByteProduct):
             others = [shuffle(x, x, [lane ^ half for lane in range(self.cpu.lanes)]) for x in distances]
             distances = [x + (y & join) for x, y in zip(distances, others)]
         over = [x + (0x7FFF - self.room) * _EACH_HALF for x in distances]
-        return ~(functools.reduce(Ints.__or__, over) & 0x8000 * _EACH_HALF).equals(0)
+        return ~(functools.reduce(operator.or_, over) & 0x8000 * _EACH_HALF).equals(0)
 
     def _choose_length(self, rows: Pointer, count: Index, centre: Any) -> Int:
         """The one that costs least. A longer run is widened less often, and fails more often."""

@@ -157,9 +157,9 @@ class ByteWinograd(Kernel):
                 for half, values in enumerate(halves):
                     for j, point in enumerate(input_to_points([*map(Pairs, values)])):
                         line[word + (j * pitch + half * self.half)] = point.ints
-        for j in loop(0, POINTS):
-            for word in loop(0, 2 * self.half, lanes):
-                places = [target + (j * pitch + word) + i * POINTS * pitch for i in range(POINTS)]
+        for across_point in loop(0, POINTS):
+            for at in loop(0, 2 * self.half, lanes):
+                places = [target + (across_point * pitch + at) + i * POINTS * pitch for i in range(POINTS)]
                 for place, point in zip(places, input_to_points([Pairs(place.load_ints()) for place in places])):
                     place[0] = point.ints
 

@@ -98,6 +98,6 @@ def batch_norm_backward(
 @kernel(*aten("batch_norm_backward cudnn_batch_norm_backward miopen_batch_norm_backward"))
 def vendor_batch_norm_backward(input: Array, save_var: Array, ctx: Context, **args: Any) -> Gradients:
     """In spite of its name, `save_var` is the reciprocal of the standard deviation."""
-    saved = (args[name] for name in ("weight", "running_mean", "running_var", "save_mean"))
+    saved = args["weight"], args["running_mean"], args["running_var"], args["save_mean"], save_var
     options = args.get("update", True), args.get("eps", 0), args.get("output_mask")
-    return batch_norm_backward(args.get("grad_out", args.get("grad_output")), input, *saved, save_var, *options, ctx)
+    return batch_norm_backward(args["grad_out" if "grad_out" in args else "grad_output"], input, *saved, *options, ctx)

@@ -72,8 +72,8 @@ def observe_and_fake_quantize(
         jnp.where(fake_quant_on.reshape(()) != 0, cast(new, old.dtype).reshape(old.shape), old)
         for new, old in zip(_grid(low, high, quant_min, quant_max, symmetric_quant), (scale, zero_point))
     )
-    grid = (along(part, ch_axis, self.ndim) if per_row_fake_quant else part.reshape(()) for part in (scale, zero_point))
-    return *fake_quantize_if(self, *grid, fake_quant_on, quant_min, quant_max), low, high, scale, zero_point
+    step, zero = (along(x, ch_axis, self.ndim) if per_row_fake_quant else x.reshape(()) for x in (scale, zero_point))
+    return *fake_quantize_if(self, step, zero, fake_quant_on, quant_min, quant_max), low, high, scale, zero_point
 
 
 @kernel("aten.fused_moving_avg_obs_fake_quant.default")

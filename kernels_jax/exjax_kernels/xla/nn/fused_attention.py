@@ -31,7 +31,7 @@ def _band(query: Array, key: Array, before: int | None, after: int | None) -> Ar
         return None
     queries, keys = query.shape[-2], key.shape[-2]
     ahead = jnp.arange(keys) - jnp.arange(queries)[:, None] - (keys - queries)
-    return (True if before is None else ahead >= -before) & (True if after is None else ahead <= after)
+    return (ahead >= -(keys if before is None else before)) & (ahead <= (queries if after is None else after))
 
 
 def _attend(

@@ -118,6 +118,7 @@ def mkldnn_rnn_layer(input: Array, hx_: Array, cx_: Array, ctx: Context, **args:
 @kernel("aten.mkldnn_rnn_layer_backward.default")
 def mkldnn_rnn_layer_backward(input: Array, hx_: Array, cx_tmp: Array, ctx: Context, **args: Any) -> list[Array]:
     weights = [args[f"weight{n}"] for n in range(1, 5)]
-    results, pull_back = jax.vjp(lambda *given: _lstm_layer(*given, args, ctx), input, weights, (hx_, cx_tmp))
+    results, pull_back = jax.vjp(lambda x, w, state: _lstm_layer(x, w, state, args, ctx), input, weights, (hx_, cx_tmp))
     grads = (args[name] for name in ("grad_output", "grad_hy", "grad_cy"))
-    return jax.tree.leaves(pull_back([jnp.zeros_like(r) if grad is None else grad for r, grad in zip(results, grads)]))
+    given = [jax.tree.map(jnp.zeros_like, result) if grad is None else grad for result, grad in zip(results, grads)]
+    return jax.tree.leaves(pull_back(given))

@@ -54,8 +54,9 @@ def byte_kernel(op: str, variant: str = "", **options: Any) -> Callable[[Functio
 
     def decorate(fn: Function) -> Function:
         kernel(op, variant=variant, **options)(partial(fn, byte=np.int8))
-        with_vnni = {"platforms": ["cpu"], "features": ["vnni"], "abilities": Ability.BATCH | Ability.SHARD}
-        kernel(op, variant=f"{variant} vnni".strip(), **options | with_vnni)(partial(fn, byte=np.uint8))
+        with_vnni = dict(options)
+        with_vnni.update(platforms=["cpu"], features=["vnni"], abilities=Ability.BATCH | Ability.SHARD)
+        kernel(op, variant=f"{variant} vnni".strip(), **with_vnni)(partial(fn, byte=np.uint8))
         return fn
 
     return decorate
@@ -95,6 +96,6 @@ def _in_floats(rows: Array, weight: Array, axis: int) -> Array:
     total = jnp.zeros((rows.shape[0], weight.shape[1 - axis]), np.int32)
     for start in range(0, depth, _EXACT_DEPTH):
         span = start, min(start + _EXACT_DEPTH, depth)
-        parts = (lax.slice_in_dim(x, *span, axis=dim).astype(jnp.bfloat16) for x, dim in [(rows, 1), (weight, axis)])
-        total += _dot(*parts, axis, np.float32).astype(np.int32)  # type: ignore[call-arg]
+        a, b = (lax.slice_in_dim(x, *span, axis=dim).astype(jnp.bfloat16) for x, dim in [(rows, 1), (weight, axis)])
+        total += _dot(a, b, axis, np.float32).astype(np.int32)
     return total

@@ -80,8 +80,10 @@ def roi_align(
 ) -> Array:
     images = _images(input, rois, ctx)
     axes = [
-        (start - 0.5, (end - 0.5) - (start - 0.5), *rest) if aligned else (start, jnp.maximum(end - start, 1), *rest)
-        for start, end, *rest in _axes(input, rois, spatial_scale, pooled_height, pooled_width)
+        (start - 0.5, (end - 0.5) - (start - 0.5), bins, length)
+        if aligned
+        else (start, jnp.maximum(end - start, 1), bins, length)
+        for start, end, bins, length in _axes(input, rois, spatial_scale, pooled_height, pooled_width)
     ]
     if not 0 < sampling_ratio <= _MOST_GATHERED:
 

@@ -50,7 +50,8 @@ def _warn(message: str) -> None:
 class _Context(FunctionCtx):
     """Every input needs a gradient, since JAX may be asked for any."""
 
-    to_save = dirty_tensors = non_differentiable = ()
+    to_save: tuple[Any, ...] = ()
+    dirty_tensors = non_differentiable = ()
 
     def __init__(self, args: Sequence[Any]) -> None:
         self.needs_input_grad = tuple(map(_is_differentiable, args))
@@ -86,7 +87,7 @@ class _Tracer:
             yield
 
     def _apply(self, cls: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        plain, is_enabled = super(_SingleLevelFunction, cls).apply, torch.is_grad_enabled()
+        plain, is_enabled = super(_SingleLevelFunction, cls).apply, torch.is_grad_enabled()  # type: ignore[misc]
         if get_proxy_mode() is None or cls.__module__.startswith("torch._"):
             return plain(*args, **kwargs)
         if cls.__module__ == "torch.utils.checkpoint":
@@ -120,11 +121,11 @@ def _trace(cls: Any, args: tuple[Any, ...], kwargs: dict[str, Any], key: int) ->
         return result
     outputs = [results[place] for place in places]
     stand_ins = _begin(outputs, key)
-    saved_as, cotangents = dict(zip(map(id, outputs), stand_ins)), dict(zip(places, stand_ins[len(places) :]))
+    saved_as = dict(zip(map(id, outputs), stand_ins))
+    cotangents = dict(zip(places, stand_ins[len(places) :]))
     # Copies, since a backward may write to what it has saved.
-    ctx.saved_tensors = ctx.saved_variables = tuple(
-        x if x is None else saved_as.get(id(x), x).clone() for x in ctx.to_save
-    )
+    saved = [saved_as.get(id(x), x) for x in ctx.to_save]
+    ctx.saved_tensors = ctx.saved_variables = tuple(x if x is None else x.clone() for x in saved)
     given = [cotangents.get(i, torch.zeros_like(y) if torch.is_tensor(y) else None) for i, y in enumerate(results)]
     with mock.patch.object(torch.autograd, "backward", side_effect=RuntimeError("it calls backward() itself")):
         gradients = (cls.vjp if cls.backward is Function.backward else cls.backward)(ctx, *given)

@@ -36,7 +36,8 @@ def call_with_bodies(
     args = {key: argument for key, argument in args.items() if key != "mutated_arg_indices"}
     bodies = {key: body for key, body in args.items() if isinstance(body, Body)}
     written = sorted(set().union(*(body.written for body in bodies.values())))
-    graphs, operands = {key: body.graph(written) for key, body in bodies.items()}, ()
+    graphs = {key: body.graph(written) for key, body in bodies.items()}
+    operands: tuple[Variable, ...] = ()
     if written and op == "higher_order.cond":
         operands = args["operands"]
     elif written and op == "higher_order.while_loop" and not bodies["cond_fn"].written:

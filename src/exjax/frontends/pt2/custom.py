@@ -82,7 +82,7 @@ def call_functionalized(
         variables = _call_writing(tensors, op, {**args, **written}, gives, "", WRITES, list(written))
     else:
         variables = tensors.call(op, {**args, **written}, gives)
-    return [*(variables or [None] * len(own)), *copies]
+    return [*variables, *copies] if variables else [*[None] * len(own), *copies]
 
 
 def _described_view(

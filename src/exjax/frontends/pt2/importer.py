@@ -112,7 +112,7 @@ def _input_specs(specs: list[Json], graph: Json, weights: Mapping[str, np.ndarra
 
 
 def _user_outputs(
-    builder: ImportBuilder, signature: Json, results: list[Argument], inputs: Sequence[Variable]
+    builder: ImportBuilder, signature: Json, results: Sequence[Argument], inputs: Sequence[Variable]
 ) -> list[Argument]:
     """The other results are the new values of inputs, and are written to them."""
     outputs = []

@@ -75,8 +75,10 @@ def _dim_names(exported: Any) -> dict[str, str]:
     """The name of the `Dim` that each of torch's symbols stands for. A file does not keep it."""
     values = (node.meta.get("val") for node in exported.graph.nodes)
     mode = next((value.fake_mode for value in values if hasattr(value, "fake_mode")), None)
-    sizes, names = getattr(mode, "shape_env", None), dict[str, str]()
-    for symbol, sources in sizes.var_to_sources.items() if sizes else ():
+    if (sizes := getattr(mode, "shape_env", None)) is None:
+        return {}
+    names = {}
+    for symbol, sources in sizes.var_to_sources.items():
         # A source's name is a method in torch 2.9.
         given = (sizes.source_name_to_debug_name.get(s.name() if callable(s.name) else s.name, "") for s in sources)
         # A derived dim is named as `2*half + 1`, and is that function of its one symbol.

@@ -14,7 +14,7 @@ from exjax.frontends.common.functionalize import Result
 from exjax.frontends.common.variables import Variable, variables_in
 from exjax.passes.rewrite import extract
 from exjax_ir.errors import FormatError, UnsupportedError
-from exjax_ir.graph import Argument, Graph, Node, Value
+from exjax_ir.graph import Argument, Graph, Node, Value, values_in
 
 _FUNCTORCH = "torch._functorch.predispatch."
 # The namespace of the markers that `from_torch` puts around a backward.
@@ -57,7 +57,9 @@ class Transforms:
             "_unwrap_for_grad": lambda results, tensor, level: [tensor],
             "lazy_load_decompositions": lambda results: None,
         }
-        self.handlers = {_FUNCTORCH + name: handler for name, handler in functorch.items()} | {
+        self.handlers: dict[str, Callable[..., Any]] = {
+            _FUNCTORCH + name: handler for name, handler in functorch.items()
+        } | {
             "aten._make_dual.default": self._make_dual,
             "aten._unpack_dual.default": self._unpack_dual,
             "aten._add_batch_dim.default": self._unannounced_item,
@@ -164,14 +166,16 @@ class Transforms:
             raise UnsupportedError(f"a forward-mode derivative of {random.op} is not supported; draw before it")
         graph, operands = _closed(list(tangents), nodes, [value])
         primals = tuple(alias.node.args["self"] for alias in tangents if alias.node)
-        args = {"graph": graph, "primals": primals, "tangents": tuple(tangents.values()), "operands": operands}
-        tangent = self.builder.add_node("exjax.jvp", args, [value.type]).output
+        given = tuple(tangents.values())
+        tangent = self.builder.add(
+            "exjax.jvp", value.type, graph=graph, primals=primals, tangents=given, operands=operands
+        )
         return [dual, Variable(tangent, results[1][1]) if results[1][1] else None]
 
     def _begin_backward(self, results: Sequence[Result], outputs: tuple[Variable, ...], key: int) -> list[Variable]:
         """Gives a stand-in for each of the function's results, and then one for the cotangent of each."""
-        values, start = self.tensors.read(outputs * 2), self.builder.position
-        stand_ins = [self.builder.add("aten.zeros_like.default", value.type, self=value) for value in values]  # type: ignore[union-attr]
+        values, start = values_in(self.tensors.read(outputs * 2)), self.builder.position
+        stand_ins = [self.builder.add("aten.zeros_like.default", value.type, self=value) for value in values]
         variables = [Variable(value, strides) for value, (_, strides) in zip(stand_ins, results)]
         self._backwards[key] = start, len(self.tensors.writes), variables[0].serial, stand_ins
         return variables
@@ -207,5 +211,5 @@ def _closed(
     """A graph that takes `formals`, and then the other values that its nodes use; and those values."""
     graph, outer = extract(nodes, outputs)
     inputs = dict(zip(outer, graph.inputs))
-    first = [inputs.pop(formal, None) or Value(formal.name, formal.type) for formal in formals]
+    first = [inputs.pop(formal, Value(formal.name, formal.type)) for formal in formals]
     return replace(graph, inputs=(*first, *inputs.values())), tuple(inputs)

@@ -24,7 +24,7 @@ def read_pte(container: Container, method: str | None) -> Program:
     # Methods may point to the same tables, and so be far larger than their file.
     if sum(plan.array(2, "I").size + _instruction_count(plan) for plan in container.methods.values()) > container.size:
         raise FormatError("its methods hold more values and instructions than it has bytes")
-    shared, methods, zeroed = _Shared(), [], {}
+    shared, methods, zeroed = _Shared(), [], dict[Any, Any]()
     for name in dict.fromkeys([chosen, *container.methods]):
         try:
             program, unset, slots = import_method(container, name)

@@ -96,10 +96,10 @@ def _fit_positions(model: Any, max_length: int) -> tuple[int, int]:
 
 def _configure(model: Any, attention: str) -> None:
     for module in model.modules():
-        if hasattr(config := getattr(module, "config", None), "_attn_implementation"):
-            config._attn_implementation = attention
+        if hasattr(getattr(module, "config", None), "_attn_implementation"):
+            module.config._attn_implementation = attention
             # The plain loop over experts depends on the data.
-            config._experts_implementation = "eager" if attention == "eager" else "grouped_mm"
+            module.config._experts_implementation = "eager" if attention == "eager" else "grouped_mm"
 
 
 def _sample(model: Any) -> _Sample:

@@ -22,7 +22,7 @@ class _Method(torch.nn.Module):
     def __init__(self, model: Any) -> None:
         super().__init__()
         shared = ("_modules", "_parameters", "_buffers", "_non_persistent_buffers_set")
-        vars(self).update({name: getattr(model, name) for name in shared}, whole=model)
+        self.__dict__.update({name: getattr(model, name) for name in shared}, whole=model)
         self.accepted = inspect.signature(model.forward).parameters
 
     def run(self, call: Call, cache: Any, **inputs: Any) -> Any:

@@ -115,9 +115,10 @@ class Search:
 
     def _filter(self, layer: Node) -> list[Node]:
         """Integers that a convolution widens for itself."""
-        found = _FILTER.match(weight := layer.args.get("weight"))
-        is_own = found and self.users[weight] == [layer] and all(v in self.constants for v in found["filter"].inputs)
-        return [found["filter"]] if found and is_own else []
+        if not (found := _FILTER.match(layer.args.get("weight"))):
+            return []
+        is_own = self.users[layer.args["weight"]] == [layer]
+        return [found["filter"]] if is_own and all(v in self.constants for v in found["filter"].inputs) else []
 
     def _padding(self, layer: Node) -> list[Node]:
         """Zeros around a convolution's input, which it can leave unread."""

@@ -87,8 +87,8 @@ def _integer_matrix(b: Rewriter, source: Node, layer: Layer) -> Stored | None:
     blocks = Blocks(source.args["self"], 1.0, None, (1, 1)) if source.has(Trait.CAST) else as_blocks(source)
     if not blocks or _is_for_bytes(b, source, blocks, layer.input):
         return None
-    depth = blocks.integers.tensor.shape[1 - layer.axis]
-    return as_stored(b, blocks, layer.axis) if longest_span(int(depth), blocks.counts[1 - layer.axis]) else None
+    depth: Any = blocks.integers.tensor.shape[1 - layer.axis]
+    return as_stored(b, blocks, layer.axis) if longest_span(depth, blocks.counts[1 - layer.axis]) else None
 
 
 @rules.on(op("aten.convolution.default", weight=op(Trait.RESHAPE, self=_DEQUANTIZE).if_any()))
@@ -97,7 +97,7 @@ def _convolution(b: Rewriter, node: Node, source: Node) -> Value | None:
     if not layer or not blocks or type.dtype != _FLOAT32 or _is_for_bytes(b, source, blocks, layer.input):
         return None
     (channels, *rest), (rows, groups, *others) = blocks.integers.tensor.shape, (*blocks.counts, 1)
-    depth = math.prod(map(int, rest))
+    depth: Any = math.prod(rest)
     if channels != type.shape[0] or set(others) - {1} or (UNPACK.matches(blocks.integers) and depth // groups % 2):
         return None
     matrix = blocks._replace(integers=reshaped(b, blocks.integers, (channels, depth)), counts=(rows, groups))

@@ -114,7 +114,7 @@ def _installed(item: Any) -> tuple[str, ...] | None:
     if isinstance(item, types.ModuleType):
         module, name = item.__name__, ""
     else:
-        module, name = getattr(item, "__module__", ""), getattr(item, "__name__", None)
+        module, name = getattr(item, "__module__", ""), getattr(item, "__name__", "")
         if not isinstance(name, str) or getattr(sys.modules.get(module), name, None) is not item:
             return None
     return (module, name, version) if (version := _library(module)) else None

@@ -107,7 +107,7 @@ class Code:
             from jaxlib import lapack
 
             lapack.prepare_lapack_call("getrf_ffi", np.float32)  # JAX finds all the routines while it lowers a call
-        (device,) = sharding.device_set
+        device: Any = next(iter(sharding.device_set))
         loaded = device.client.deserialize_executable(stored.data, _jax.DeviceList((device,)))
         return cls(loaded, sharding, stored.operands, stored.results, stored.calls)
 

@@ -56,7 +56,9 @@ class Ladder:
 
 def checked_sizes(sizes: Any) -> list[int]:
     listed = list(sizes) if isinstance(sizes, Iterable) and not isinstance(sizes, str | Mapping) else []
-    if not listed or not all(isinstance(n, numbers.Integral) and not isinstance(n, bool) and n > 0 for n in listed):
+    if not listed or not all(
+        isinstance(n, numbers.Integral) and not isinstance(n, bool) and int(n) > 0 for n in listed
+    ):
         raise InputError(
             f"buckets= takes sizes from 1 up, such as [32, 128], or a dict of them by input, not {sizes!r}"
         )

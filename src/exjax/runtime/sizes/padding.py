@@ -23,7 +23,7 @@ def checked_value(name: str, type: Type, value: Any) -> np.ndarray:
         raise InputError(f"pad= names `{name}`, which is not a tensor")
     if isinstance(value, numbers.Real | np.bool_):
         with np.errstate(all="ignore"):
-            held = np.array(value if -(2**63) <= value < 2**63 else float(value)).astype(type.dtype)
+            held = np.array(value if not value < -(2**63) and value < 2**63 else float(value)).astype(type.dtype)
         if type.is_floating or held == value:
             return held
     raise InputError(f"pad= gives `{name}` the value {value!r}, but it must be a number that {type.dtype.name} holds")
