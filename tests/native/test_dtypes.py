@@ -52,7 +52,7 @@ def test_stores_round_and_saturate_and_loads_are_exact(machine, dtype):
         low, high = np.iinfo(dtype).min, min(np.iinfo(dtype).max, 2**31 - 128)
         expected = np.nan_to_num(np.rint(x.astype(np.float64)), nan=low).clip(low, high).astype(dtype)
     with machine.running():
-        for count in (3, x.size):
+        for count in (1, 3, x.size):  # LLVM treats a mask of one lane in a way of its own
             stored = copy(x[:count], dtype)
             assert stored.dtype == dtype
             np.testing.assert_array_equal(stored.astype(np.float32), expected[:count].astype(np.float32))

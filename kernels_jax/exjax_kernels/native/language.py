@@ -97,6 +97,11 @@ class Mask(_Logical):
 
     is_vector = True
 
+    def opaque(self) -> Self:
+        code, bits = module(), f"i{module().cpu.lanes}"
+        number = Int.emit(f"zext {bits} {code.assign(f'bitcast {self} to {bits}')} to i64").opaque()
+        return self.emit(f"bitcast {bits} {code.assign(f'trunc {number} to {bits}')} to {self.type()}")
+
     def lane(self, number: int) -> Bool:
         return Bool.emit(f"extractelement {self}, i32 {number:d}")
 
@@ -235,8 +240,11 @@ class Pointer(Value):
         vector, address = self._narrow(value), (self + offset).name
         if mask is None:
             module().do(f"store {vector}, ptr {address}, align 1")
-        else:
-            module().intrinsic("void", "masked.store", vector, f"ptr align 1 {address}", str(Mask.of(mask)))
+            return
+        mask = Mask.of(mask)
+        if self.dtype.itemsize < 4 and module().cpu.has("avx512bw"):
+            mask = mask.opaque()  # if LLVM sees that it has one lane, it forgets to narrow, and stores four bytes
+        module().intrinsic("void", "masked.store", vector, f"ptr align 1 {address}", str(mask))
 
     __getitem__, __setitem__ = load, store
 
