@@ -1,9 +1,23 @@
-"""Every failure that a user can cause."""
+"""Every failure that a user can cause, and warnings."""
+
+import sys
+import traceback
+import warnings
+
+# Ours, and those that call back into them.
+_NOT_THE_USERS = ("exjax", "exjax_ir", "exjax_kernels", "contextlib", "functools", "flax", "jax", "torch")
 
 
 def printable(text: str) -> str:
     """Escape control characters, so that a name from a model cannot drive a terminal."""
     return "".join(c if c == "\n" or c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def warn(message: str) -> None:
+    """At the user's line that called exjax, however deep this is."""
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe()))
+    level = next((n for n, name in enumerate(modules, 1) if name.partition(".")[0] not in _NOT_THE_USERS), 1)
+    warnings.warn(printable(message), stacklevel=level)
 
 
 class ExjaxError(Exception):

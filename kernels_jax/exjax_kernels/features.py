@@ -1,11 +1,12 @@
 """What a kernel may need of the machine, beyond its platform. Each is looked for only when a kernel asks."""
 
 import functools
-import warnings
 from collections.abc import Callable
 
 import jax
 import numpy as np
+
+from exjax_ir.errors import warn
 
 
 @functools.cache
@@ -25,7 +26,7 @@ def runs_native_code() -> bool:
     from exjax_kernels.native import launch
 
     if reason := launch.why_unavailable():
-        warnings.warn(f"exjax's native kernels are off, and XLA's serve in their place: {reason}", stacklevel=1)
+        warn(f"exjax's native kernels are off, and XLA's serve in their place: {reason}")
     return not reason
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -17,7 +16,7 @@ from exjax.lowering.target import Target
 from exjax.runtime.calling import randomness
 from exjax.runtime.pure import master_weight, without_gradient
 from exjax.runtime.pure_function import without_values
-from exjax_ir.errors import InputError
+from exjax_ir.errors import InputError, warn
 from exjax_ir.program import SHARED_KINDS, InputKind, InputSpec, OutputKind, Program, map_methods
 from exjax_kernels.dtypes import FLOATS, is_inexact
 
@@ -49,10 +48,9 @@ class ImportedModule(Scope):
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "deterministic" and vars(self).get(name) and not value and self._imported.modes.ignores_train:
-            warnings.warn(
+            warn(
                 "train() has no effect: the program was exported in eval mode, and its dropout and batch norm stay "
-                "as exported. For both modes, pass the torch module itself: exjax.to_flax(model, args)",
-                stacklevel=4,
+                "as exported. For both modes, pass the torch module itself: exjax.to_flax(model, args)"
             )
         super().__setattr__(name, value)
 

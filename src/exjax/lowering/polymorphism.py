@@ -2,7 +2,6 @@
 
 import functools
 import operator
-import warnings
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,7 +10,7 @@ import jax
 
 from exjax.lowering.evaluator import Evaluator
 from exjax.lowering.infer import to_jax_size
-from exjax_ir.errors import UnsupportedError
+from exjax_ir.errors import UnsupportedError, warn
 from exjax_ir.graph import Argument, Node, Value
 from exjax_ir.program import Program
 from exjax_ir.shape.manager import SymbolicDimManager
@@ -75,7 +74,7 @@ def symbolic_dims(program: Program, smallest: int) -> dict[str, Any]:
             # JAX's syntax has only sums of products, so its own dims multiply an expression out.
             constraints.update(dict.fromkeys(_constraints(condition, lambda size: str(_dim(size, bounded)), rewritten)))
         except _Inexpressible:
-            warnings.warn(f"the export will not check that {condition}: JAX cannot express it", stacklevel=3)
+            warn(f"the export will not check that {condition}: JAX cannot express it")
     return dims()
 
 

@@ -78,7 +78,7 @@ def compile(
             options = replace(options, cache=Entry.of(cache, program, options, bool(tuner)))
         first, others = _lower_or_find(program, options) if options.cache else _lower(program, options, mesh, rules)
         run = CompiledProgram(*first, tuner, others, pad, buckets)
-    warn_of_training(program)
+    warn_of_training(run.program)
     # Other programs are tuned at their first call: on its shapes, and on values for which a loop ends.
     if tuner and mesh is None and not any(node.subgraphs for node in program.graph.nodes):
         from exjax.runtime.tuning.examples import made_up_inputs

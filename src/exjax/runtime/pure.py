@@ -1,7 +1,6 @@
 """`exjax.to_jax`: a program as a pure function of its parameters and state."""
 
 import functools
-import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -18,7 +17,7 @@ from exjax.runtime.calling import randomness
 from exjax.runtime.calling.inputs import checked
 from exjax.runtime.pure_function import Arrays, PureFunction, entry, in_torch_order, without_values
 from exjax_ir.arrays import to_dtype
-from exjax_ir.errors import InputError
+from exjax_ir.errors import InputError, warn
 from exjax_ir.graph import Value
 from exjax_ir.program import SHARED_KINDS, InputKind, InputSpec, Program
 from exjax_kernels.dtypes import FLOATS, canonical, compute_type
@@ -150,7 +149,7 @@ def _checkpointed(program: Program, remat: Remat) -> Iterable[str]:
     if remat is True:
         if not (blocks := repeated_blocks(program.graph)):
             advice = 'name modules with a pattern, as in remat="encoder.*"'
-            warnings.warn(f"remat=True saves nothing, since the program has no repeated blocks; {advice}", stacklevel=4)
+            warn(f"remat=True saves nothing, since the program has no repeated blocks; {advice}")
         return blocks
     patterns = () if remat is False else [remat] if isinstance(remat, str) else remat
     if not isinstance(patterns, list | tuple) or not all(isinstance(pattern, str) for pattern in patterns):

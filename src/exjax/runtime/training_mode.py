@@ -1,9 +1,7 @@
 """Telling a user who has forgotten `model.eval()`."""
 
-import warnings
-
 from exjax.runtime.calling.randomness import is_dropout
-from exjax_ir.errors import printable
+from exjax_ir.errors import warn
 from exjax_ir.graph import Node
 from exjax_ir.program import Program
 
@@ -24,7 +22,7 @@ def warn_of_training(program: Program) -> None:
             f"the model was exported in training mode, so its answers differ from call to call or with the batch: "
             f"{', '.join(places[:_NAMED])}{more}. For inference, call model.eval() before the export"
         )
-        warnings.warn(printable(message), stacklevel=3)
+        warn(message)
 
 
 def updates_statistics(node: Node) -> bool:

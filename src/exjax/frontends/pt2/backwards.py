@@ -1,6 +1,5 @@
 """`torch.export` drops the backward of a custom `autograd.Function`. Here it is traced too, between markers."""
 
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -13,7 +12,7 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 from exjax.frontends.pt2.grad_modes import recording_grad_modes
 from exjax.frontends.pt2.transforms import MARKERS
-from exjax_ir.errors import ExjaxError, printable
+from exjax_ir.errors import ExjaxError, warn
 from exjax_ir.program import Program
 
 
@@ -44,7 +43,7 @@ def keeping_backwards(convert: Callable[[], Program]) -> Program:
 
 
 def _warn(message: str) -> None:
-    warnings.warn(printable(message), stacklevel=4)
+    warn(message)
 
 
 class _Context(FunctionCtx):

@@ -1,6 +1,5 @@
 """All the methods of a `.pte` file as one `Program`, with a name for each weight and buffer that they share."""
 
-import warnings
 from collections import Counter
 from dataclasses import replace
 from typing import Any
@@ -10,7 +9,7 @@ import numpy as np
 from exjax.frontends.pte.container import Container
 from exjax.frontends.pte.method import import_method
 from exjax.frontends.pte.slots import TensorSlot
-from exjax_ir.errors import ExjaxError, FormatError
+from exjax_ir.errors import ExjaxError, FormatError, warn
 from exjax_ir.program import GraphSignature, InputKind, OutputKind, Program, with_methods
 
 # Where the exporter plans the buffers that `share_mutable_buffers` shares. Any other buffer is its method's own.
@@ -31,17 +30,16 @@ def read_pte(container: Container, method: str | None) -> Program:
         except ExjaxError as error:
             if name == chosen:
                 raise
-            warnings.warn(f"the method {name!a} is left out: {error}", stacklevel=4)
+            warn(f"the method {name!a} is left out: {error}")
             continue
         names, weights = shared.join(program, slots)
         methods.append(_renamed(program, names, weights))
         zeroed |= dict.fromkeys(names[buffer] for buffer in unset)
     if zeroed:
         listed = ", ".join(map(ascii, list(zeroed)[:_NAMES_SHOWN])) + ", …" * (len(zeroed) > _NAMES_SHOWN)
-        warnings.warn(
+        warn(
             f"the .pte file holds no initial value for the state {listed}, so it starts from zero. Set run.state, "
-            "or export with InitializedMutableBufferPass",
-            stacklevel=4,
+            "or export with InitializedMutableBufferPass"
         )
     state = {name for method in methods for name in method.written_buffers}
     first, *others = (_with_state(method, state) for method in methods)

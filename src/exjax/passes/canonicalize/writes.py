@@ -1,11 +1,10 @@
 """Check that a custom op's kernel and its node agree on what it writes, or a write would be lost."""
 
 import sys
-import warnings
 from collections.abc import Collection
 
 from exjax.lowering.target import Target
-from exjax_ir.errors import UnsupportedError, printable
+from exjax_ir.errors import UnsupportedError, warn
 from exjax_ir.graph import MAY_WRITE, Node, Value, values_in
 from exjax_ir.program import InputKind, Program
 from exjax_ir.schema import Schema, parse_schema
@@ -48,6 +47,4 @@ def _check(node: Node, kernel: Kernel, buffers: Collection[Value]) -> None:
         )
     if not schema and not recorded and any(value in buffers for value in node.inputs):
         advice = "Register its kernel with writes=[] if it does not"
-        warnings.warn(
-            printable(f"{node.op} takes a buffer, and a file does not say if it writes. {advice}"), stacklevel=1
-        )
+        warn(f"{node.op} takes a buffer, and a file does not say if it writes. {advice}")

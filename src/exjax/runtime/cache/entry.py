@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from os import PathLike
@@ -18,7 +17,7 @@ from exjax.runtime.cache.codec import Decoder, Encoder, NotCacheable
 from exjax.runtime.cache.keys import content_key, machine_key
 from exjax.runtime.execution.code import Code, adopt
 from exjax.runtime.execution.options import Options
-from exjax_ir.errors import InputError
+from exjax_ir.errors import InputError, warn
 from exjax_ir.program import Program
 from exjax_kernels.registry import Ability, users_kernels
 
@@ -132,4 +131,4 @@ def _label(program: Program) -> str:
 
 
 def _warn(store: Store, reason: Exception) -> None:
-    warnings.warn(f"the program runs, but is not kept in the cache {store.root}: {reason}", stacklevel=1)
+    warn(f"the program runs, but is not kept in the cache {store.root}: {reason}")

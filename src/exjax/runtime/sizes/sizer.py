@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-import warnings
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import Any
 
@@ -17,7 +16,7 @@ from exjax.runtime.sizes.batches import Batches, Execute
 from exjax.runtime.sizes.buckets import Buckets
 from exjax.runtime.sizes.plan import Plan
 from exjax.runtime.sizes.ties import find_ties, tied
-from exjax_ir.errors import ExecutionError, InputError
+from exjax_ir.errors import ExecutionError, InputError, warn
 from exjax_ir.program import OutputKind, Program
 from exjax_ir.types import FixedType, TensorType
 
@@ -175,9 +174,8 @@ class Sizer:
         met.add(shapes)
         if len(met) > SHAPES_BEFORE_WARNING:
             self._met = None
-            warnings.warn(
+            warn(
                 f"this program has been compiled for {len(met)} shapes, and each new one stalls a call. If the model "
                 'masks padding, compile it with pad=, as in pad={"input_ids": 0, "attention_mask": 0}, and call '
-                "warm_up()",
-                stacklevel=6,
+                "warm_up()"
             )
