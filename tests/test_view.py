@@ -58,6 +58,7 @@ def test_modules_fold_and_edges_follow_in_chromium(run, tmp_path):
     report = json.loads(html.unescape(re.search("<title>(.*?)</title>", dom)[1]))
     folded, opened = report["folded"], report["opened"]
     assert (report["ran"], report["fetched"]) == (False, 0)
-    assert all(part in folded["text"] for part in [NAME, "delegate.0", "float32[1, 2, 3, 3]@0231", "6 in 2 tensors"])
-    assert "convolution" in opened["text"] and "convolution" not in folded["text"]
+    assert all(part in folded["text"] for part in [NAME, "delegate.0", "float32[1, 2, 3, 3]", "6 in 2 tensors"])
+    assert all(part in opened["text"] for part in ["convolution", "float32[1, 2, 3, 3]@0231"])
+    assert "convolution" not in folded["text"]
     assert max(opened["edges"]) > max(folded["edges"]) > 0

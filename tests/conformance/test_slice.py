@@ -30,6 +30,7 @@ TESTED_ELSEWHERE = [
     r"aten\.tensor_split\.tensor_indices_or_sections",  # below, without the export's assertions
     r"aten\.max_pool2d\.default \(u?int8|quantized_decomposed\.add\.default",  # tests/quantization/test_fusion.py
     r"aten\.scaled_dot_product_attention\.default fallback cudnn",  # tests/passes/test_passes.py, which only lowers it
+    r"aten\.convolution\.default .* (shifted|matmul)$|aten\.\w+_pool2d\.default \(\w+@0231\)$",  # test_passes.py
     r"\S+ native$",  # tests/passes/test_fusion.py, where they follow the layers that they are for
     r"\S+ (fallback )?training$",  # tests/jax_native/test_native_layers.py
     r"higher_order\.(map_impl|cond|while_loop) ",  # tests/runtime/test_control_flow.py

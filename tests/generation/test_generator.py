@@ -197,7 +197,8 @@ def test_an_interrupt_at_any_line_leaves_the_answers_right(generator, count):
     while True:
         sys.settrace(interrupt)
         try:
-            generator.generate(others, 3)
+            with jax.enable_x64(jax.config.jax_enable_x64):  # these interrupts can skip the end of a `with`
+                generator.generate(others, 3)
             break
         except KeyboardInterrupt:
             pass

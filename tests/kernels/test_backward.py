@@ -56,6 +56,7 @@ def pools_and_pads(x):
     plane, line = x[:, :, 0], x[:, :, 0, 0]
     samples = torch.linspace(0.1, 0.9, 6).reshape(1, 2, 3)
     return [
+        F.conv2d(plane, plane[:, :, :2, :3], stride=2, padding=1),
         *(F.max_pool2d(plane, 3, 2, 1), F.max_pool3d(x, 2, ceil_mode=True)),
         *(F.avg_pool2d(plane, 3, 2, 1, count_include_pad=False), F.avg_pool3d(x, 2)),
         *(F.adaptive_avg_pool2d(plane, 3), F.adaptive_avg_pool3d(x, 2)),

@@ -111,6 +111,15 @@ def test_a_cnn_stays_channels_last_on_its_fast_kernels(decomposed):
     assert (variants(program, "cpu"), variants(program, "gpu")) == (["", "shifted", "matmul"], ["", "", ""])
 
 
+@pytest.mark.parametrize(
+    "pool", [torch.nn.AvgPool2d(3, 2, 1), torch.nn.MaxPool2d(3, 2, 1), torch.nn.AdaptiveAvgPool2d((3, 2))]
+)
+def test_xlas_pooling_stays_channels_last(pool):
+    model = torch.nn.Sequential(torch.nn.Conv2d(3, 4, 3), pool, torch.nn.Conv2d(4, 4, 1))
+    program = assert_matches_torch(model, torch.randn(2, 3, 9, 8), native=False).program
+    assert [node.output.tensor.is_permuted for node in program.graph.walk() if "pool" in node.op] == [True]
+
+
 def test_a_batch_norm_is_not_folded_into_a_convolution_that_something_else_reads():
     class Shared(Block):
         def forward(self, x):

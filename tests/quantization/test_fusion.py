@@ -179,8 +179,8 @@ def test_float_inputs_keep_their_precision(rows, native, op):
 
 def test_a_weight_with_a_zero_point_stays_small_and_right():
     def fn(x, weight, zeros):
-        return F.linear(x, Q.dequantize_per_channel(weight, torch.full((8,), 0.01), zeros, 0, *INT8))
+        return F.linear(x, Q.dequantize_per_channel(weight, torch.full((64,), 0.01), zeros, 0, *INT8))
 
-    module = Fn(fn, weight=torch.randint(-128, 128, (8, 64), dtype=torch.int8), zeros=torch.arange(8))
+    module = Fn(fn, weight=torch.randint(-128, 128, (64, 64), dtype=torch.int8), zeros=torch.arange(64) % 8)
     run = assert_matches_torch(module, torch.randn(2, 64))
-    assert sum(weight.nbytes for weight in run.program.weights.values()) < 2 * 8 * 64
+    assert sum(weight.nbytes for weight in run.program.weights.values()) < 2 * 64 * 64

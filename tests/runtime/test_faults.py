@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 
 import exjax
+from exjax._support.memory import collector_paused
 from exjax.ir import InputKind, OutputKind, ProgramBuilder, TensorType, ops, symbol
 
 X = np.ones(3, "float32")
@@ -43,6 +44,7 @@ def python(code, folder):
     return subprocess.run([sys.executable, "-c", head + code], cwd=folder, capture_output=True, text=True, timeout=120)
 
 
+@collector_paused()  # Python drops what is raised in the collector's callbacks
 def test_the_state_is_whole_after_a_signal_at_any_line():
     run = exjax.compile(counter())
     run(X)

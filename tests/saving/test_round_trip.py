@@ -56,10 +56,10 @@ def test_the_format_knows_every_field_of_a_program():
         Program: "graph graph_signature weights call constraints name methods attachments",
         Node: "name op args types source edge custom outputs",  # `custom` follows from the op
         Source: "file line code module origin",  # only `compare` reads the origin, from a live module
-        InputSpec: "kind name aliases persistent trainable",
+        InputSpec: "kind name aliases persistent trainable was_parameter",
         OutputSpec: "kind target",
         TensorType: "dtype shape dim_order packing",  # a packed weight is saved unpacked
-        Tree: "kind children keys type_name",
+        Tree: "kind children keys type_name unset",
         CallSpec: "arguments positional result",
         ShapeConstraints: "ranges guards",
     }

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from importlib import resources
 from typing import TYPE_CHECKING
@@ -18,13 +19,15 @@ def render(program: Program) -> str:
     ops = Counter(node.op for node in graph.walk())
     delegates = ops.pop(DELEGATE, 0)
     weights = list(program.weights.values())
+    # By their types, since a packed array has padding.
+    count = sum(math.prod(value.tensor.shape) for value in set(graph.inputs) - set(program.user_inputs.values()))
     megabytes = sum(weight.nbytes for weight in weights) / 1e6
     state = [spec.target for spec in signature.output_specs if spec.target]
     rows = {
         "Inputs": "<br>".join(f"{text(name)} {code(value.type)}" for name, value in program.user_inputs.items()),
         "Outputs": "<br>".join(code(v.type if isinstance(v, Value) else repr(v)) for v in program.user_outputs),
         "Writes": text(", ".join(state)),
-        "Weights": f"{sum(w.size for w in weights):,} in {len(weights)} tensors, {megabytes:,.1f} MB",
+        "Weights": f"{count:,} in {len(weights)} tensors, {megabytes:,.1f} MB",
         "Graph": f"{ops.total():,} nodes of {len(ops)} ops"
         + f", {delegates} delegate{'s' * (delegates > 1)}" * bool(delegates),
     }
