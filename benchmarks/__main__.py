@@ -32,7 +32,7 @@ def parse_arguments():
     parser.add_argument("--batch", type=int, nargs="+", default=[1, 8])
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--offline", action="store_true", default=os.environ.get("HF_HUB_OFFLINE") == "1")
-    parser.add_argument("--torchax-python", help="the interpreter of an environment in which torchax imports")
+    parser.add_argument("--torchax-python", help="another interpreter for torchax, such as one with an older torch")
     parser.add_argument("--baseline", type=Path, help="another checkout of exjax, to compare this one with")
     parser.add_argument("--output", type=Path, default=OUTPUT, help="the folder for the results, the chart and the log")
     args = parser.parse_args()

@@ -1,6 +1,8 @@
 """The engines. Each starts from its file and gives a function from NumPy inputs to a NumPy result."""
 
+import importlib
 import os
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -69,11 +71,28 @@ def start_executorch(case):
     return lambda *inputs: method.execute(list(map(torch.from_numpy, inputs)))[0].numpy()
 
 
+def import_torchax():
+    """Its tables list the overloads for named tensors, which torch 2.13 has dropped. Another stands in for each."""
+    from unittest import mock
+
+    import torch
+
+    find = torch._ops.OpOverloadPacket.__getattr__
+
+    def find_any(packet, name):
+        is_dropped = re.search("[Dd]imname|names", name) and name not in packet.overloads()
+        return torch.ops.aten._version.default if is_dropped else find(packet, name)
+
+    with mock.patch.object(torch._ops.OpOverloadPacket, "__getattr__", find_any):
+        torchax = importlib.import_module("torchax")
+        torchax.default_env()
+    return torchax
+
+
 def start_torchax(case):
     import jax
-    import torchax
 
-    weights, apply = torchax.extract_jax(case.module)
+    weights, apply = import_torchax().extract_jax(case.module)
     jitted = jax.jit(apply)
     return lambda *inputs: np.asarray(jitted(weights, inputs))
 

@@ -3,7 +3,6 @@
 import argparse
 import importlib.util
 import json
-import re
 import resource
 import statistics
 import subprocess
@@ -11,11 +10,11 @@ import sys
 import tempfile
 import time
 from pathlib import Path
-from unittest import mock
 
 import numpy as np
 
 from benchmarks import models
+from benchmarks.engines import import_torchax
 
 LEARNING_RATE, ROUNDS = 0.05, 5
 MAX_LOSS_ERROR = 1e-3
@@ -65,22 +64,6 @@ def torch_step(module):
         return loss.item()
 
     return step
-
-
-def import_torchax():
-    """Its tables list the overloads for named tensors, which torch 2.13 has dropped. Another stands in for each."""
-    import torch
-
-    find = torch._ops.OpOverloadPacket.__getattr__
-
-    def find_any(packet, name):
-        is_dropped = re.search("[Dd]imname|names", name) and name not in packet.overloads()
-        return torch.ops.aten._version.default if is_dropped else find(packet, name)
-
-    with mock.patch.object(torch._ops.OpOverloadPacket, "__getattr__", find_any):
-        torchax = importlib.import_module("torchax")
-        torchax.default_env()
-    return torchax
 
 
 def torchax_step(module):
