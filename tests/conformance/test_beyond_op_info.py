@@ -57,6 +57,15 @@ def test_questions_about_a_dynamic_tensor(op, args):
     assert run(x) == op(x, *args)
 
 
+def test_a_question_that_the_export_has_answered_is_saved_and_verified(tmp_path):
+    program = exjax.from_torch(Fn(lambda x: aten.sym_is_contiguous(x[x > 0])), (torch.randn(9),))
+    exjax.save(program, tmp_path / "m.exjax")
+    loaded = exjax.load(tmp_path / "m.exjax")
+    assert [node.types for node in loaded.graph.nodes if node.op == "aten.sym_is_contiguous.default"] == [()]
+    assert exjax.compile(loaded)(torch.ones(9)) is True
+    assert call_plain_kernel("aten.sym_is_contiguous.default", [torch.ones(9)]) is True
+
+
 def test_the_stride_of_a_transposed_tensor_is_refused():
     with pytest.raises(exjax.UnsupportedError, match="contiguous"):
         exjax.from_torch(export_asking(aten.sym_stride.int, 1, x=torch.zeros(4, 3).T))

@@ -26,7 +26,8 @@ TESTED_ELSEWHERE = [
     r"aten\._assert_tensor_metadata\.default",  # tests/test_compare.py; a pass drops it everywhere else
     r"aten\.(_?convolution|_batch_norm_with_update)\.default fallback$",  # test_beyond_op_info.py
     r"aten\.narrow\.Tensor|aten\.one_hot\.default fallback any size",  # test_beyond_op_info.py
-    r"quantized_decomposed\.add\.scalar",  # test_beyond_op_info.py
+    r"quantized_decomposed\.add\.scalar|aten\.sym_is_contiguous",  # test_beyond_op_info.py
+    r"aten\.group_norm\.default \(\w+@0231",  # tests/kernels/test_pooling.py
     r"aten\.tensor_split\.tensor_indices_or_sections",  # below, without the export's assertions
     r"aten\.max_pool2d\.default \(u?int8|quantized_decomposed\.add\.default",  # tests/quantization/test_fusion.py
     r"aten\.scaled_dot_product_attention\.default fallback cudnn",  # tests/passes/test_passes.py, which only lowers it

@@ -154,9 +154,11 @@ def test_attention_backward():
 
 
 @pytest.mark.parametrize("training", [False, True])
-def test_batch_norm_writes_its_statistics(training):
+def test_batch_norm_writes_its_statistics(training, monkeypatch):
     """Without CUDA, torch cannot trace cuDNN's op in training. MIOpen's has the same kernel."""
     op = aten.miopen_batch_norm if training and not torch.cuda.is_available() else aten.cudnn_batch_norm
+    # Inductor, once any test has imported it, decomposes MIOpen's op.
+    monkeypatch.delitem(aten.miopen_batch_norm.default.py_kernels, torch._C.DispatchKey.Autograd, raising=False)
 
     def normalize(op):
         return lambda x, w, b, mean, var: (op(x, w, b, mean, var, training, 0.25, 1e-3)[0], mean * 1, var * 1)
