@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from exjax.generation.sampling import sample
+from exjax.generation.sampling import best, sample
 
 DRAWS = 4000
 CHANCES = np.array([0.02, 0.3, 0.0, 0.08, 0.4, 0.05, 0.15])
@@ -29,3 +29,10 @@ def test_draws_follow_the_distribution(temperature, top_k, top_p, kept):
     expected[kept] = (CHANCES[kept] / CHANCES.max()) ** (1 / temperature)
     assert counts.nonzero()[0].tolist() == kept
     np.testing.assert_allclose(counts / DRAWS, expected / expected.sum(), atol=0.025)
+
+
+@pytest.mark.parametrize("size", [1, 255, 256, 700])
+def test_the_best_token_is_the_first_of_the_largest(size):
+    logits = np.random.default_rng(size).integers(-40, 0, (6, size)).astype(np.float32)
+    logits[0], logits[1, -1] = -np.inf, np.inf
+    np.testing.assert_array_equal(best(logits), logits.argmax(1))

@@ -11,9 +11,19 @@ from jax import Array, lax
 # What the rules say of a token.
 FREE, PENALIZED, BANNED = range(3)
 
+_BLOCK = 256
+
 
 def best(logits: Array) -> Array:
-    return lax.argmax(logits, logits.ndim - 1, np.int32)
+    """Each row's first largest: its block, and then its place there. XLA's `max` is vectorized, and `argmax` is not."""
+    blocks = jnp.pad(logits, [(0, 0), (0, -logits.shape[1] % _BLOCK)], constant_values=-jnp.inf)
+    blocks = blocks.reshape(len(logits), -1, _BLOCK)
+    block = _argmax(blocks.max(2))
+    return block * _BLOCK + _argmax(jnp.take_along_axis(blocks, block[:, None, None], 1)[:, 0])
+
+
+def _argmax(values: Array) -> Array:
+    return lax.argmax(values, values.ndim - 1, np.int32)
 
 
 @jax.jit
@@ -62,5 +72,5 @@ def _draw(key: Array, weights: Array) -> Array:
     side = math.isqrt(len(weights) - 1) + 1
     blocks = jnp.pad(weights, (0, side * side - len(weights))).reshape(side, side)
     noise = jax.random.gumbel(key, (2, side), np.float32)
-    block = best(jnp.log(blocks.sum(1)) + noise[0])
-    return block * side + best(jnp.log(blocks[block]) + noise[1])
+    block = _argmax(jnp.log(blocks.sum(1)) + noise[0])
+    return block * side + _argmax(jnp.log(blocks[block]) + noise[1])

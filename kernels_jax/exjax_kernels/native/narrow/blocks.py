@@ -49,4 +49,5 @@ def choose_blocks(cpu: Cpu, inputs: Inputs, rows: int, panels: int, width: int) 
     words, sums = inputs.span // arithmetic.format.per_word, height * vectors * arithmetic.digits
     unroll = max(n for n in (1, 2, 4, 8) if n == 1 or (words % n == 0 and n * arithmetic.steps * sums <= _UNROLLED))
     item_panels = even_part(panels, max(1, panels * parts // (cpu.threads * _ITEMS)))
-    return Blocks(height, tiles, item_panels, spans, unroll, unpacks_first=tiles > 2)
+    # Unpacking to integers takes about half the instructions of dequantizing.
+    return Blocks(height, tiles, item_panels, spans, unroll, unpacks_first=tiles > (4 if inputs.bits else 2))

@@ -25,7 +25,7 @@ Sums = list[list[Any]]
 # For each vector of a panel, the scale of what `Arithmetic.unpack` gives, and its zero.
 Grids = list[tuple[Vector, Vector | None]]
 
-_AHEAD = 384  # words, by which a lone tile prefetches
+_AHEAD = 1024  # words, by which a lone tile prefetches
 
 
 class Item:
@@ -137,10 +137,10 @@ class Item:
             rows = [self.x + self.source(top + row) * inputs.depth for row in range(blocks.height)]
         count = blocks.spans if blocks.unpacks_first and not inputs.bits else 1
         for span in loop(first, stop, count):
-            self.prefetch(tile, span - first, count, first, stop)
             grids = [] if inputs.bits or blocks.unpacks_first else self.grids(span)
 
             def add_words(start: Int, sums: Sums, span: Int = span, grids: Grids = grids) -> Sums:
+                self.prefetch(tile, span * words + start, first * words, stop * words)
                 for word in (span * words + start + number for number in range(blocks.unroll)):
                     steps = (
                         self.unpacked_steps(word - first * words) if blocks.unpacks_first else self.unpack(word, grids)
@@ -184,16 +184,16 @@ class Item:
             )
             yield [fma(x, scale * step, at[0]) for x, (scale, _), at in zip(centred, grids, places)]
 
-    def prefetch(self, tile: Int, done: Int, count: int, first: Int, stop: Int) -> None:
-        """For `count` spans. The tiles share the fetching of the next slice, so memory is read at an even pace."""
-        size = self.kernel.words * self.kernel.width
-        pace = ceil_div(size, self.blocks.tiles)
-        if self.blocks.tiles == 1:
-            at = self.words + ((first + done) * size + _AHEAD)
+    def prefetch(self, tile: Int, word: Int, first: Int, stop: Int) -> None:
+        """A little in each turn of the innermost loop, which a burst would stall. Tiles share the next slice."""
+        width, tiles = self.kernel.width, self.blocks.tiles
+        pace = ceil_div(width, tiles)
+        if tiles == 1:
+            at = self.words + (word * width + _AHEAD)
         else:
-            at = self.words + (stop * size + (tile * (stop - first) + done) * pace)
-        for line in range(0, count * pace, LINE):
-            at.prefetch(line, 1 if self.blocks.tiles == 1 else 2)
+            at = self.words + (stop * width + (tile * (stop - first) + word - first) * pace)
+        for line in range(0, self.blocks.unroll * pace, LINE):
+            at.prefetch(line, 1 if tiles == 1 else 2)
 
     def finish(self, writer: Writer, panel: Int) -> None:
         width = self.kernel.width
