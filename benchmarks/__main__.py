@@ -1,6 +1,7 @@
 """Time exjax and its peers on the same models, in interleaved rounds."""
 
 import argparse
+import hashlib
 import importlib.util
 import json
 import os
@@ -93,6 +94,9 @@ def measure(case, interpreters, args, log):
     results, workers = {}, {}
     with tempfile.TemporaryDirectory() as caches:
         for name in tqdm(interpreters, f"{case.name}: starting", leave=False, disable=None):
+            for path in filter(Path.exists, map(case.path, ENGINES[name].files)):
+                with path.open("rb") as file:  # or the first engine to read a file would wait for the disk
+                    hashlib.file_digest(file, "sha1")
             start = time.time()
             worker = start_worker(name, case, interpreters[name], environment(name, caches, args.baseline), log)
             if reply := worker.stdout.readline():
@@ -107,6 +111,7 @@ def measure(case, interpreters, args, log):
 def main():
     args = parse_arguments()
     args.output.mkdir(parents=True, exist_ok=True)
+    serving.write_bytecode(args.baseline)
     interpreters = {}
     for name in args.engines:
         if name == "torchax" and args.torchax_python:

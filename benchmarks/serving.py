@@ -1,6 +1,7 @@
 """What a service sees: the first and the cached start, their memory, and texts of every length."""
 
 import argparse
+import compileall
 import contextlib
 import json
 import os
@@ -26,6 +27,13 @@ TEXTS, SHORTEST, LONGEST = 500, 5, 256
 
 def python_path(checkout):
     return os.pathsep.join(str(checkout.resolve() / folder) for folder in SOURCE_FOLDERS)
+
+
+def write_bytecode(baseline):
+    """As pip has for JAX and the peers. Where Python may not, a checkout would be compiled again at every start."""
+    for checkout in filter(None, [Path(__file__).parent.parent, baseline]):
+        for folder in SOURCE_FOLDERS:
+            compileall.compile_dir(checkout / folder, quiet=1)
 
 
 @contextlib.contextmanager
@@ -91,6 +99,7 @@ def start_figures(case, baseline, rounds, clock):
 
 
 def starts(cases, baseline, rounds=1, clock="wall"):
+    write_bytecode(baseline)
     results = {
         c.name: start_figures(c, baseline, rounds, clock) for c in tqdm(cases, "Starting", leave=False, disable=None)
     }
