@@ -9,8 +9,8 @@ import re
 
 import pytest
 
-# torch, what comes with it or is built on it, and what runs the notebooks. Any other missing package is an error.
-_ABSENT = {"torch", "sympy", "torchao", "executorch", "transformers", "nbformat", "nbclient"}
+# torch, what comes with it or is built on it, and what examples need beside it. Any other missing package is an error.
+_ABSENT = {"torch", "sympy", "torchao", "executorch", "transformers", "nbformat", "nbclient", "optax"}
 
 
 def pytest_addoption(parser):
