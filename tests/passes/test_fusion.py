@@ -168,6 +168,24 @@ def test_attention_reads_heads_where_the_projections_put_them(masked):
     assert {chosen[op] for op in ("layer_norm", "linear", "transpose", "scaled_dot_product_attention")} == {"native"}
 
 
+@pytest.mark.parametrize(
+    ("reshape", "order"),
+    [
+        (lambda y: y.flatten(2), (0, 2, 1)),
+        (lambda y: y.reshape(2, 4, 16), (0, 2, 1)),
+        (lambda y: y.transpose(1, 3).flatten(2), (0, 1, 2)),  # its dims lie side by side, but in the other order
+        (lambda y: y.permute(0, 2, 1, 3).flatten(0, 1), (0, 2, 1)),
+        (lambda y: y.reshape(2, 16, 4), (0, 1, 2)),
+        (lambda y: y.flatten(1), (0, 1)),
+    ],
+)
+def test_merging_dims_that_lie_side_by_side_moves_nothing(reshape, order):
+    model = Net(lambda m, x: reshape(m.patches(x)).cumsum(1), patches=nn.Conv2d(3, 4, 2, 2))
+    run = assert_matches_torch(model, torch.randn(2, 3, 8, 8))
+    (node,) = (node for node in run.program.graph.walk() if node.has(Trait.RESHAPE))
+    assert node.output.tensor.dim_order == order
+
+
 def test_softmax_over_rows_is_native():
     def fn(m, x):
         hidden = x.masked_fill(x[:, :1] > 0, -torch.inf)

@@ -5,7 +5,7 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from exjax_ir.graph import Node
 from exjax_ir.op_def import ops_with
@@ -168,6 +168,33 @@ def _relabelled(node: Node) -> Declared:
 def permute(self: Array, **_: Any) -> Array:
     """The same array in another dim order. XLA could not fuse a real move into the native kernel that follows."""
     return self
+
+
+def _merged_axes(node: Node) -> range | None:
+    """The axes of a permuted array that a reshape makes one, if they lie side by side and it does nothing else."""
+    source, shape = node.args["self"].tensor, node.output.tensor.shape
+    lost = source.rank - len(shape)
+    for dim in range(len(shape)) if lost > 0 and source.is_permuted else ():
+        axes = range(start := source.dim_order.index(dim), start + lost + 1)
+        keeps_others = source.shape[:dim] + source.shape[dim + lost + 1 :] == shape[:dim] + shape[dim + 1 :]
+        if keeps_others and source.dim_order[start : axes.stop] == tuple(range(dim, dim + lost + 1)):
+            return axes
+    return None
+
+
+def _merged(node: Node) -> Declared:
+    order, axes = node.args["self"].tensor.dim_order, _merged_axes(node)
+    assert axes
+    kept = order[: axes.start + 1] + order[axes.stop :]
+    return {"self": order}, tuple(sorted(kept).index(dim) for dim in kept)
+
+
+@native(*ops_with(Trait.RESHAPE), layout=_merged, condition=_on_float32(lambda node: bool(_merged_axes(node))))
+def merge_dims(self: Array, ctx: Context, **_: Any) -> Array:
+    """So a channels-last image becomes a sequence of tokens without a move."""
+    axes = ctx.node and _merged_axes(ctx.node)
+    assert axes
+    return lax.collapse(self, axes.start, axes.stop)
 
 
 def _packed_table(node: Node) -> Declared:
