@@ -150,10 +150,11 @@ def test_methods_still_share_their_weights(scheme, tmp_path):
         assert error(exjax.compile(loaded).method(name)(ids), model(ids).detach()) < (0.05 if scheme == "int8" else 0.2)
 
 
-def test_int4_is_closer_than_plain_rounding_at_any_magnitude():
-    weight = np.random.default_rng(0).standard_normal((64, 256), np.float32)
+@pytest.mark.parametrize("shape", [(64, 256), (64, 16, 4, 4)], ids=["matrix", "filters"])
+def test_int4_is_closer_than_plain_rounding_at_any_magnitude(shape):
+    weight = np.random.default_rng(0).standard_normal(shape, np.float32)
     extremes = np.take_along_axis(groups := weight.reshape(-1, 32), abs(groups).argmax(1)[:, None], 1) / -8
     plain = error(np.clip(np.rint(groups / extremes), -8, 7) * extremes, groups)
     for scale in (1, 1e-30, 1e37):
-        assert error(np.asarray(dequantized(*to_int4(weight * scale), None)) / scale, weight) < 0.97 * plain
-    assert not dequantized(*to_int4(0 * weight), None).any()
+        assert error(np.reshape(dequantized(*to_int4(weight * scale)), shape) / scale, weight) < 0.97 * plain
+    assert not dequantized(*to_int4(0 * weight)).any()

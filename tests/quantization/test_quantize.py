@@ -109,6 +109,16 @@ def test_int4_filters_and_recurrent_weights():
         assert size(run.program) < 0.22 * size(program)
 
 
+@pytest.mark.parametrize("native", [False, True])
+@pytest.mark.parametrize("size", [1, 3])
+def test_int4_filters_use_all_sixteen_steps_of_a_lopsided_range(size, native):
+    model, x = nn.Conv2d(32, 8, size), torch.randn(2, 32, 5, 5)
+    steps = torch.stack([torch.randperm(32) % 16 for _ in range(8 * size * size)])
+    model.weight.data = (steps - torch.randint(16, (len(steps), 1))).view_as(model.weight) / 8
+    small = exjax.quantize(exjax.from_torch(model, (x,)), None, "int4-weights", report=None)
+    assert error(exjax.compile(small, native=native)(x), model(x)) < 1e-4
+
+
 def test_the_fill_of_a_pad_is_in_the_range():
     def fn(x):
         padded = nn.functional.pad(x, (2, 1), value=2.3)

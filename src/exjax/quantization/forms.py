@@ -140,18 +140,22 @@ class FormWriter(Rewriter):
             self._made[name] = self.add_weight(name, TensorType(array.dtype, array.shape), array)
         return self._made[name]
 
-    def _stored(self, weight: Value, axis: int, bits: int) -> tuple[Value, Value]:
-        """The integers and the scales. Every use of a tied weight shares them."""
-        integers, scales = self.floats.rounded(weight, axis, bits)
-        return self._buffer(weight, "int", integers), self.cast(self._buffer(weight, "scale", scales), np.float32)
+    def _stored(self, weight: Value, axis: int, bits: int) -> tuple[Value, Value, Value | None]:
+        """The integers, the scales and any zero points. Every use of a tied weight shares them."""
+        integers, scales, zero_points = self.floats.rounded(weight, axis, bits)
+        return (
+            self._buffer(weight, "int", integers),
+            self.cast(self._buffer(weight, "scale", scales), np.float32),
+            None if zero_points is None else self._buffer(weight, "zero_point", zero_points),
+        )
 
     def _dequantized(self, weight: Value, axis: int, bits: int) -> Value:
         """A matrix comes back with its channels first."""
-        integers, scales = self._stored(weight, axis, bits)
+        integers, scales, zero_points = self._stored(weight, axis, bits)
         type = weight.tensor
         if axis and type.rank == 2:
             type, axis = type.with_shape(type.shape[::-1]), 0
-        args: dict[str, Argument] = {"scales": scales, "zero_points": None, "dtype": _INT8}
+        args: dict[str, Argument] = {"scales": scales, "zero_points": zero_points, "dtype": _INT8}
         if integers.tensor.dtype == _INT8:
             return self.add(
                 PER_CHANNEL,
@@ -176,7 +180,7 @@ class FormWriter(Rewriter):
         return self._dequantized(weight, 0 if len(shape) == 2 else int(np.argmax(np.array(shape))), bits)
 
     def _embedding(self, node: Node, weight: Value, bits: int) -> Value:
-        integers, scales = self._stored(weight, 0, bits)
+        integers, scales, _ = self._stored(weight, 0, bits)
         name, low, high = ("byte", -127, 127) if integers.tensor.dtype == _INT8 else ("4bit", -8, 7)
         return self.add(
             f"{_Q}.embedding_{name}.dtype",

@@ -24,6 +24,8 @@ GROUP_SIZE = 32
 _TINY = np.finfo(np.float32).tiny
 # The steps from zero that are tried for a group's extreme. Clipping it makes every other step finer.
 _REACHES = (7.0, 7.5, 8.0, 8.5, 9.0)
+# With a zero point, the ranges that are tried for a group, as parts of its own.
+_SHRINKS = (1.0, 0.95, 0.9)
 _AT_ONCE = 1024  # groups
 
 
@@ -32,6 +34,7 @@ class Rounded(NamedTuple):
 
     integers: np.ndarray
     scale: np.ndarray
+    zero_point: np.ndarray | None = None
 
 
 def to_int8(weight: np.ndarray, axis: int) -> Rounded:
@@ -41,14 +44,17 @@ def to_int8(weight: np.ndarray, axis: int) -> Rounded:
 
 
 def to_int4(weight: np.ndarray) -> Rounded:
-    """Each row is one output channel. The bytes are laid out as `embedding_4bit` reads them."""
-    groups = weight.reshape(-1, GROUP_SIZE)
+    """Each row is one output channel. The bytes are laid out as `embedding_4bit` reads them.
+
+    Only filters get zero points, which lessen the error: decoding takes the time of reading its matrices.
+    """
+    groups, round_columns = weight.reshape(-1, GROUP_SIZE), _around_zero if weight.ndim == 2 else _with_zero_points
     # Some at a time, which stay in the cache, and with the groups along the rows, which NumPy reduces much faster.
-    parts = [_round_columns(groups[start : start + _AT_ONCE].T.copy()) for start in range(0, len(groups), _AT_ONCE)]
+    parts = [round_columns(groups[start : start + _AT_ONCE].T.copy()) for start in range(0, len(groups), _AT_ONCE)]
     return Rounded(*(np.concatenate([part.T for part in arrays]).reshape(len(weight), -1) for arrays in zip(*parts)))
 
 
-def _round_columns(groups: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _around_zero(groups: np.ndarray) -> tuple[np.ndarray, ...]:
     """There is a step more below zero than above, so a scale's sign is the one that puts the extreme there."""
     low, high = groups.min(0), groups.max(0)
     unit = np.maximum(np.maximum(high, -low), 16 * _TINY) * np.where(high > -low, np.float32(-1), np.float32(1))
@@ -62,8 +68,25 @@ def _round_columns(groups: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
     scales, gains = zip(*map(attempt, _REACHES))
     scale = (np.choose(np.argmax(gains, 0), scales) * unit).astype(jnp.bfloat16)
-    steps = (np.clip(np.rint(groups / scale.astype(np.float32)), -8, 7) + 8).astype(np.uint8)
-    return steps[0::2] << 4 | steps[1::2], scale
+    return _packed(groups, scale, 0), scale
+
+
+def _with_zero_points(groups: np.ndarray) -> tuple[np.ndarray, ...]:
+    low, high = groups.min(0, initial=0), groups.max(0, initial=0)
+    unit = np.maximum(high / 15 - low / 15, 2 * _TINY)
+    parts, zero_point = groups / unit, np.rint(-low / unit) - 8
+
+    def error(shrink: float) -> np.ndarray:
+        steps = np.clip(np.rint(parts / shrink), -8 - zero_point, 7 - zero_point)
+        return np.square(steps * shrink - parts).sum(0)
+
+    scale = (np.take(_SHRINKS, np.argmin([*map(error, _SHRINKS)], 0)) * unit).astype(jnp.bfloat16)
+    return _packed(groups, scale, zero_point), scale, zero_point.astype(np.int8)
+
+
+def _packed(groups: np.ndarray, scale: np.ndarray, zero_point: np.ndarray | int) -> np.ndarray:
+    steps = (np.clip(np.rint(groups / scale.astype(np.float32)) + zero_point, -8, 7) + 8).astype(np.uint8)
+    return steps[0::2] << 4 | steps[1::2]
 
 
 class Store:
