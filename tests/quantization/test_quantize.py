@@ -234,3 +234,17 @@ def test_a_lowered_program_is_quantized_as_the_original(native):
     programs = program, exjax.compile(program, native=native).program
     expected, actual = (exjax.compile(exjax.quantize(p, None, "int8-weights", report=None))(x) for p in programs)
     np.testing.assert_allclose(actual, expected, atol=1e-6)
+
+
+@pytest.mark.parametrize("bias", [True, False])
+@pytest.mark.parametrize("kind", ["linear", "convolution"])
+def test_int8_takes_back_the_mean_error_of_rounded_weights(kind, bias):
+    model = nn.Linear(64, 32, bias) if kind == "linear" else nn.Conv1d(64, 32, 1, bias=bias)
+    seen, unseen = 1 + torch.rand((2, 4096, 64) if kind == "linear" else (2, 4096, 64, 1))
+    program, expected = exjax.from_torch(model, (seen,)), model(unseen).detach().numpy()
+
+    def mean_error(scheme):
+        small, _ = quantized(program, [(seen,)], scheme)
+        return np.linalg.norm((np.asarray(exjax.compile(small)(unseen)) - expected).mean(0))
+
+    assert mean_error("int8") < 0.2 * mean_error("int8-weights")
