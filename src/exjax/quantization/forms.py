@@ -180,12 +180,12 @@ class FormWriter(Rewriter):
         return self._dequantized(weight, 0 if len(shape) == 2 else int(np.argmax(np.array(shape))), bits)
 
     def _embedding(self, node: Node, weight: Value, bits: int) -> Value:
-        integers, scales, _ = self._stored(weight, 0, bits)
+        integers, scales, zero_points = self._stored(weight, 0, bits)
         name, low, high = ("byte", -127, 127) if integers.tensor.dtype == _INT8 else ("4bit", -8, 7)
         return self.add(
             f"{_Q}.embedding_{name}.dtype",
             node.output.type,
             **{"weight": integers, "weight_scales": scales, "indices": node.args["indices"]},
-            **{"weight_zero_points": None, "dtype": weight.tensor.dtype},
+            **{"weight_zero_points": zero_points, "dtype": weight.tensor.dtype},
             **{"weight_quant_min": low, "weight_quant_max": high},
         )

@@ -30,7 +30,10 @@ _AT_ONCE = 1024  # groups
 
 
 class Rounded(NamedTuple):
-    """int8 with a scale for each channel; or int4, two to a uint8, with a bfloat16 scale for each group."""
+    """int8 with a scale for each channel; or int4, two to a uint8, with a bfloat16 scale for each group.
+
+    The groups of int4 filters also have an int8 zero point.
+    """
 
     integers: np.ndarray
     scale: np.ndarray
