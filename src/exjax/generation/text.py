@@ -53,16 +53,11 @@ class Text:
         if not self.has_tokenizer:
             raise InputError("this program has no tokenizer; give token ids, or give from_transformers a tokenizer=")
         try:
-            from tokenizers import Tokenizer
-
-            tokenizer = Tokenizer.from_str(self._attachments["tokenizer.json"])
+            return _read_tokenizer(self._attachments["tokenizer.json"])
         except ImportError as error:
             raise UnsupportedError(_INSTALL) from error
         except Exception as error:
             raise FormatError(f"the program's tokenizer is damaged: {error}") from error
-        tokenizer.no_padding()
-        tokenizer.no_truncation()
-        return tokenizer
 
     @cached_property
     def _template(self) -> Any:
@@ -74,6 +69,19 @@ class Text:
             raise UnsupportedError(_INSTALL) from error
         except Exception as error:
             raise FormatError(f"the program's chat template is damaged: {error}") from error
+
+
+def _read_tokenizer(description: str) -> Any:
+    """Without padding or truncation. From version 1.0 of tokenizers on, it must be compiled before it encodes."""
+    import tokenizers
+
+    tokenizer = tokenizers.Tokenizer.from_str(description)
+    if tokenizers.__version__.startswith("0."):
+        tokenizer.no_padding()
+        tokenizer.no_truncation()
+        return tokenizer
+    tokenizer.padding = tokenizer.truncation = None
+    return tokenizer.compile()
 
 
 def _environment() -> Any:
