@@ -6,8 +6,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from exjax_kernels.dtypes import cast
+from exjax_kernels.dtypes import canonical, cast
 from exjax_kernels.registry import kernel
+
+# The upper ends of the octaves of float32, after a bin for zero.
+OCTAVES = np.append(0, 2.0 ** np.arange(-125, 129))
 
 
 @kernel("exjax.extent")
@@ -27,6 +30,22 @@ def deviation(actual: Array, expected: Array, axis: int | None) -> Array:
     error, size = (jnp.sqrt(jnp.square(x).sum(axis)) for x in (actual - expected, expected))
     ratios = jnp.where(error == 0, 0, jnp.where(error < size, error / size, 1))
     return cast(jnp.stack([ratios.sum(), ratios.size]), np.float32)
+
+
+@kernel("exjax.error_histogram")
+def error_histogram(actual: Array, expected: Array, reference: Array) -> Array:
+    """For each of the `OCTAVES`: how many elements of `reference` it has, their total size, and the total error there.
+
+    An infinity or a NaN counts as a zero, which has an error only if it is not matched.
+    """
+    actual, expected, reference = jnp.broadcast_arrays(actual, expected, reference)
+    actual, expected, reference = (cast(x.ravel(), canonical(np.float64)) for x in (actual, expected, reference))
+    is_same = (actual == expected) | (jnp.isnan(actual) & jnp.isnan(expected))
+    errors = jnp.where(is_same, 0, jnp.nan_to_num(abs(actual - expected), nan=math.inf, posinf=math.inf))
+    sizes = jnp.where(jnp.isfinite(reference), abs(reference), 0)
+    octaves = jnp.where(sizes == 0, 0, jnp.clip(jnp.frexp(sizes)[1] + 126, 1, len(OCTAVES) - 1))
+    terms = jnp.stack([jnp.ones_like(sizes), sizes, errors], -1)
+    return jnp.zeros((len(OCTAVES), 3), terms.dtype).at[octaves].add(terms)
 
 
 @kernel("exjax.drift")
