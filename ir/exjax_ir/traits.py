@@ -63,6 +63,16 @@ class Trait(enum.Enum):
     NEEDS_RANGE = "may leave the range of a half type, or sums many terms"
     READS_BITS = "means something else in another floating type"
 
+    SELECTS = "gives no integers but those of its operands, and positions in them"
+    MULTIPLIES = "multiplies its two operands"
+    DIVIDES = "divides its first operand by its second"
+    SHIFTS_LEFT = "multiplies its first operand by a power of two"
+    SHIFTS_RIGHT = "divides its first operand by a power of two"
+    POWER = "raises its first operand to the power of its second"
+    MULTIPLIES_ALONG = "multiplies the elements of `self` with each other"
+    REMAINDER = "gives less than its second operand"
+    MASKS_BITS = "keeps the bits that both its operands have"
+
     KEEPS_ORDER = "as a view, shows every element in its order"
     REPEATS = "as a view, may show an element several times"
     CHANGES_SIGN = "as a view, negates or conjugates"
@@ -255,6 +265,22 @@ MEMBERS = {
         "cosh tan acos asin erfinv lgamma digamma softplus sum mean"
     ),
     Trait.READS_BITS: "view.dtype view_copy.dtype nextafter",
+    Trait.SELECTS: (
+        "cat concat concatenate select select_copy narrow chunk split split_copy split_with_sizes unbind unbind_copy "
+        "split_with_sizes_copy flip roll pad constant_pad_nd index_select gather take take_along_dim masked_select "
+        "where masked_fill.Scalar max min amax amin maximum minimum clamp argmax argmin sort argsort topk kthvalue "
+        "nonzero searchsorted bucketize one_hot multinomial embedding_bag _embedding_bag _embedding_bag_forward_only "
+        "max_pool1d_with_indices max_pool2d_with_indices max_pool3d_with_indices adaptive_max_pool1d "
+        "adaptive_max_pool2d adaptive_max_pool3d"
+    ),
+    Trait.MULTIPLIES: "mul multiply",
+    Trait.DIVIDES: "div divide floor_divide true_divide",
+    Trait.SHIFTS_LEFT: "__lshift__ bitwise_left_shift",
+    Trait.SHIFTS_RIGHT: "__rshift__ bitwise_right_shift",
+    Trait.POWER: "pow",
+    Trait.MULTIPLIES_ALONG: "prod cumprod",
+    Trait.REMAINDER: "remainder fmod",
+    Trait.MASKS_BITS: "__and__ bitwise_and",
     Trait.KEEPS_ORDER: (
         "view.default view_as squeeze unsqueeze unflatten alias detach lift_fresh positive resolve_conj resolve_neg "
         "atleast_1d atleast_2d atleast_3d reshape reshape_as flatten ravel contiguous to type_as sum_to_size "
