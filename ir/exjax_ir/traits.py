@@ -123,7 +123,7 @@ OWN_SCHEMAS = (
     "Tensor running_var, float eps) -> (Tensor, Tensor)",
     "exjax::extent(Tensor self) -> Tensor",
     "exjax::deviation(Tensor actual, Tensor expected, int? axis) -> Tensor",
-    "exjax::error_histogram(Tensor actual, Tensor expected, Tensor reference) -> Tensor",
+    "exjax::error_histogram(Tensor actual, Tensor expected) -> Tensor",
     "exjax::drift(Tensor actual, Tensor expected, int axis) -> Tensor",
     "exjax::unpack_int4(Tensor packed) -> Tensor",
     "exjax::round_groups(Tensor self, int bits, int group_size, int dim=-1) -> Tensor",

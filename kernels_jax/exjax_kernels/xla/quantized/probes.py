@@ -4,12 +4,12 @@ import math
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from exjax_kernels.dtypes import canonical, cast
 from exjax_kernels.registry import kernel
 
-# The upper ends of the octaves of float32, after a bin for zero.
+# The upper end of the sizes that have each exponent of float32. The first is for zero.
 OCTAVES = np.append(0, 2.0 ** np.arange(-125, 129))
 
 
@@ -33,19 +33,18 @@ def deviation(actual: Array, expected: Array, axis: int | None) -> Array:
 
 
 @kernel("exjax.error_histogram")
-def error_histogram(actual: Array, expected: Array, reference: Array) -> Array:
-    """For each of the `OCTAVES`: how many elements of `reference` it has, their total size, and the total error there.
+def error_histogram(actual: Array, expected: Array) -> Array:
+    """For each of the `OCTAVES`: how many expected values it has, the sum of their sizes, and that of their errors.
 
     An infinity or a NaN counts as a zero, which has an error only if it is not matched.
     """
-    actual, expected, reference = jnp.broadcast_arrays(actual, expected, reference)
-    actual, expected, reference = (cast(x.ravel(), canonical(np.float64)) for x in (actual, expected, reference))
+    actual, expected = (cast(x.ravel(), np.float32) for x in (actual, expected))
     is_same = (actual == expected) | (jnp.isnan(actual) & jnp.isnan(expected))
-    errors = jnp.where(is_same, 0, jnp.nan_to_num(abs(actual - expected), nan=math.inf, posinf=math.inf))
-    sizes = jnp.where(jnp.isfinite(reference), abs(reference), 0)
-    octaves = jnp.where(sizes == 0, 0, jnp.clip(jnp.frexp(sizes)[1] + 126, 1, len(OCTAVES) - 1))
-    terms = jnp.stack([jnp.ones_like(sizes), sizes, errors], -1)
-    return jnp.zeros((len(OCTAVES), 3), terms.dtype).at[octaves].add(terms)
+    errors = jnp.where(is_same, 0, abs(actual - expected))
+    sizes = jnp.where(jnp.isfinite(expected), abs(expected), 0)
+    exponents = lax.bitcast_convert_type(sizes, np.int32) >> np.finfo(np.float32).nmant
+    terms = cast(jnp.stack([jnp.ones_like(sizes), sizes, errors], -1), canonical(np.float64))
+    return jnp.zeros((len(OCTAVES), 3), terms.dtype).at[exponents].add(terms, mode="promise_in_bounds")
 
 
 @kernel("exjax.drift")
