@@ -78,6 +78,8 @@ class Trait(enum.Enum):
     CHANGES_SIGN = "as a view, negates or conjugates"
     OWN_INVERSE = "as a view, is undone by itself"
     STOPS_GRADIENT = "as a view, is hidden from autograd"
+    REPLACES_SOME = "replaces some elements of `self` without reading them, unless it is told to accumulate"
+    IDEMPOTENT = "changes every element of `self` in a way that doing it again leaves as it is"
 
 
 class Roles(NamedTuple):
@@ -115,6 +117,9 @@ OWN_SCHEMAS = (
     "bool same_draws) -> Tensor[]",
     "exjax::jvp(Graph graph, Tensor[] primals, Tensor[] tangents, Any[] operands) -> Tensor",
     "exjax::custom_backward(Graph? backward, Tensor[] outputs, Tensor[] inputs, Any[] operands, str name) -> Tensor[]",
+    "exjax::lost_backward(Tensor self, Tensor[] inputs, str cause) -> Tensor",
+    "exjax::require_equal(Tensor self, Tensor other, str cause) -> ()",
+    "exjax::put_where(Tensor self, Tensor index, Tensor source, Tensor mask) -> Tensor",
     "exjax::if_sizes(Tensor self, Any[] cases, Tensor then, Tensor otherwise) -> Tensor",
     "exjax::write_detached(Tensor self, Tensor value) -> Tensor",
     "exjax::running_statistics(Tensor input, Tensor running_mean, Tensor running_var, float momentum, "
@@ -290,6 +295,14 @@ MEMBERS = {
     Trait.CHANGES_SIGN: "_neg_view conj _conj mH matrix_H adjoint",
     Trait.OWN_INVERSE: "t transpose swapaxes swapdims mT mH adjoint numpy_T conj _conj",
     Trait.STOPS_GRADIENT: "detach data",
+    Trait.REPLACES_SOME: (
+        "index_fill index_copy index_put _index_put_impl masked_fill masked_scatter put scatter.src scatter.value "
+        "tril triu fill_diagonal_"
+    ),
+    Trait.IDEMPOTENT: (
+        "fill zero copy relu relu6 hardtanh clamp.default clip.default clamp_min.default clamp_max.default abs "
+        "absolute sign sgn floor ceil round trunc fix nan_to_num"
+    ),
 }
 # What every op of a namespace is.
 NAMESPACES = {

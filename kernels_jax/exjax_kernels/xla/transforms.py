@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from exjax_ir.errors import UnsupportedError
 from exjax_kernels.context import Context, Effects
 from exjax_kernels.registry import kernel
 from exjax_kernels.xla.control_flow import Body, Values
@@ -51,7 +50,7 @@ def jvp(graph: Body, primals: Values, tangents: Values, operands: Values, ctx: C
 
 @kernel("exjax.custom_backward")
 def custom_backward(
-    backward: Body | None, outputs: Values, inputs: Values, operands: Values, name: str, ctx: Context
+    backward: Body, outputs: Values, inputs: Values, operands: Values, name: str, ctx: Context
 ) -> Values:
     """`outputs`, whose gradient goes to `inputs` by way of `backward(*outputs, *cotangents, *operands)`."""
     arrays = [operand if isinstance(operand, Array) else None for operand in operands]
@@ -71,8 +70,6 @@ def custom_backward(
         return results, (results, saved)
 
     def reverse(residuals: Any, cotangents: Values) -> tuple[None, Values, None]:
-        if backward is None:
-            raise UnsupportedError(f"the backward of {name} has an op with no kernel, or one that needs the host")
         results, (key, arrays) = residuals
         others = [operand if array is None else array for operand, array in zip(operands, arrays)]
         # For complex numbers, JAX's cotangents are the conjugates of PyTorch's gradients.

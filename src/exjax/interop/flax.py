@@ -28,6 +28,7 @@ def to_flax(
     native: bool = True,
     dtype: Any = None,
     remat: Remat = False,
+    forward_derivative: bool = False,
 ) -> Any:
     """An `nnx.Module` that is called as the model was, and holds its weights under PyTorch's module paths.
 
@@ -44,7 +45,7 @@ def to_flax(
         raise InputError(f"to_flax takes a Program, or a torch module and its inputs, not {type(program).__name__}")
     elif len(args) or kwargs or dynamic_shapes:
         raise InputError("a Program already has its inputs' shapes; give example inputs only with a torch module")
-    target = pure_target(program, precision, registry, platform, True, native, dtype, remat)
+    target = pure_target(program, precision, registry, platform, True, native, dtype, remat, forward_derivative)
     return module_class(program, target, rngs, is_training)
 
 

@@ -27,6 +27,7 @@ class Target:
     owns the `jit`. `variants` holds the choices of tuning: the variant of kernel for a node, by the node's name.
     Methods that are lowered with one `folded` keep there what they fold, and so share it. `dtype` is the floating
     type to compute in, if not the export's, and `checkpointed` has the modules that a gradient computes again.
+    With `forward_derivative`, a gradient passes where a backward is lost.
     """
 
     registry: Registry = default_registry
@@ -40,6 +41,7 @@ class Target:
     folded: dict[Any, Any] | None = field(default=None, compare=False, repr=False)
     dtype: np.dtype | None = None
     checkpointed: frozenset[str] = frozenset()
+    forward_derivative: bool = False
 
     @classmethod
     def of(

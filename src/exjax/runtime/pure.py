@@ -36,6 +36,7 @@ def to_jax(
     native: bool = True,
     dtype: Any = None,
     remat: Remat = False,
+    forward_derivative: bool = False,
 ) -> tuple[Callable[..., tuple[Any, Arrays]], Arrays, Arrays]:
     """Returns `apply, params, state`, for `out, state = apply(params, state, *args, **kwargs)`.
 
@@ -46,10 +47,13 @@ def to_jax(
     `dtype` is the floating type to compute in; norms, softmax and losses use float32 at least. With `remat`, a gradient
     computes modules again in place of keeping their values: the repeated blocks if it is true, or those it matches.
 
+    A gradient through a hook or a custom backward that the program has lost is refused. With `forward_derivative`,
+    it is the derivative of the forward's ops there, which is not PyTorch's gradient.
+
     With `trainable=False` the program is folded, fused and packed as `compile` runs it, and has no gradient. `params`
     then holds every weight that is never written, in its kernel's own form, and `state` the others.
     """
-    target = pure_target(program, precision, registry, platform, trainable, native, dtype, remat)
+    target = pure_target(program, precision, registry, platform, trainable, native, dtype, remat, forward_derivative)
     function: PureFunction | Differentiable
     if trainable:
         function = Differentiable(program, target)
@@ -121,18 +125,24 @@ def pure_target(
     native: bool,
     dtype: Any,
     remat: Remat,
+    forward_derivative: bool,
 ) -> Target:
     """Kernels know a platform by the name that its devices give, which is "gpu" for every vendor's."""
     check_is_program(program)
     platform = platform or jax.default_backend()
     if platform not in ("cpu", "gpu", "cuda", "rocm", "tpu", jax.default_backend()):
         raise InputError(f"a platform is one of cpu, cuda, rocm and tpu, not {platform!r}")
-    if not isinstance(trainable, bool):
-        raise InputError(f"trainable= must be True or False, not {trainable!r}")
+    for name, flag in {"trainable": trainable, "forward_derivative": forward_derivative}.items():
+        if not isinstance(flag, bool):
+            raise InputError(f"{name}= must be True or False, not {flag!r}")
     if remat is not False and not trainable:
         raise InputError("remat= saves memory in a gradient, and trainable=False has none; leave one of them out")
     platform, needs = "gpu" if platform in ("cuda", "rocm") else platform, Ability.ALL if trainable else Ability.BATCH
-    options = {"dtype": _floating(dtype), "checkpointed": frozenset(_checkpointed(program, remat))}
+    options = {
+        "dtype": _floating(dtype),
+        "checkpointed": frozenset(_checkpointed(program, remat)),
+        "forward_derivative": forward_derivative,
+    }
     return Target.of(registry, platform, precision, native, needs=needs, delegates=False, **options)
 
 

@@ -103,6 +103,12 @@ def put(self: Array, index: Array, source: Array, ctx: Context, accumulate: bool
     return _along(self.ravel(), 0, index, source.ravel(), ctx, reduce, wrap=True).reshape(self.shape)
 
 
+@kernel("exjax.put_where")
+def put_where(self: Array, index: Array, source: Array, mask: Array) -> Array:
+    """`put`, of those elements alone for which `mask` holds."""
+    return combine(self.ravel(), (jnp.where(mask, index, self.size),), source).reshape(self.shape)
+
+
 @kernel("aten.scatter.src", "aten.scatter.reduce", "aten.scatter_reduce.two")
 def scatter(
     self: Array, dim: int, index: Array, src: Operand, ctx: Context, reduce: str = "set", include_self: bool = True

@@ -1,16 +1,18 @@
-"""Keep the backward of a custom `autograd.Function` only where it is needed, and can run."""
+"""Keep a custom backward only where it is needed and can run, and the mark of a lost one only where it refuses."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 from exjax.lowering.target import Target
 from exjax.passes.canonicalize.dead_code import remove_dead_code
 from exjax.passes.patterns import Var, op
 from exjax.passes.rewrite import Rewriter, Rules, rewrite
-from exjax_ir.graph import Argument, Graph, Node
+from exjax_ir.graph import Graph, Node, Value
 from exjax_ir.program import Program
+from exjax_ir.traits import Trait
 
 rules = Rules()
+# What a function's forward leaves around its results, since it runs without gradients.
+_WITHOUT_GRADIENT = op(Trait.STOPS_GRADIENT, self=Var("result")), op("exjax.write_detached", value=Var("result"))
 
 
 def prune_backwards(program: Program, target: Target) -> Program:
@@ -18,13 +20,31 @@ def prune_backwards(program: Program, target: Target) -> Program:
     return program if pruned is program else remove_dead_code(pruned, target)
 
 
+@rules.on(op("exjax.lost_backward", self=Var("result")))
+def _prune_lost(b: Rewriter, node: Node, result: Value) -> Value | None:
+    return result if b.target.forward_derivative or not b.target.is_trainable else None
+
+
 @rules.on(op("exjax.custom_backward", outputs=Var("outputs")))
-def _prune(b: Rewriter, node: Node, outputs: Sequence[Argument]) -> Sequence[Argument] | None:
+def _prune(b: Rewriter, node: Node, outputs: Sequence[Value]) -> Sequence[Value] | None:
     if not b.target.is_trainable:
         return outputs
-    backward = node.args["backward"]
-    kernels = map(b.target.select, backward.walk()) if isinstance(backward, Graph) else ()
-    if all(kernel and not kernel.host for kernel in kernels):
+    if _can_run(node.args["backward"], b.target):
         return None
-    # The program still runs, and only its gradient is refused.
-    return b.append(replace(node, args={**node.args, "backward": None, "operands": ()})).outputs
+    return [_without_backward(b, node, output) for output in outputs]
+
+
+def _can_run(backward: Graph | None, target: Target) -> bool:
+    return backward is not None and all(kernel and not kernel.host for kernel in map(target.select, backward.walk()))
+
+
+def _without_backward(b: Rewriter, node: Node, output: Value) -> Value:
+    inputs = node.args["inputs"]
+    is_computed = output not in inputs  # a hook's output is its input
+    if is_computed and output.node and output.node.definition.is_custom:
+        return output  # the kernel of a custom op has a derivative of its own
+    if b.target.forward_derivative:
+        matches = (pattern.match(output, b) for pattern in _WITHOUT_GRADIENT if is_computed)
+        return next((match["result"] for match in matches if match), output)
+    cause = f"the backward of {node.args['name']} has an op with no kernel, or one that needs the host"
+    return b.add("exjax.lost_backward", output.type, self=output, inputs=inputs, cause=cause)
