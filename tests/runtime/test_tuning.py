@@ -12,6 +12,7 @@ from exjax.runtime.tuning import tuner as tuning
 
 X = np.array([1.0, 2.0], np.float32)
 COSTS = {"wrong": 1.0, "quick": 2.0, "plain": 3.0}
+WRONG = {"kernel": "wrong"}
 
 
 @pytest.fixture
@@ -25,7 +26,7 @@ def tuned(monkeypatch):
         def negate(self, name=name):
             traced.append(name)
             with jax.named_scope(f"kernel_{name}"):
-                return -self + (name == "wrong")
+                return -self + (name in WRONG.values())
 
     def cost(executable, args):
         timings.append(1)
@@ -47,6 +48,12 @@ def test_the_fastest_kernel_that_is_right_wins_and_is_remembered(tuned, size):
     kernel, timings = tuned(size)
     assert (kernel, timings > 0) == ("quick", True)
     assert tuned(size) == ("quick", 0)
+
+
+def test_a_choice_is_dropped_once_its_kernel_has_become_wrong(tuned, monkeypatch):
+    assert tuned()[0] == "quick"
+    monkeypatch.setitem(WRONG, "another", "quick")
+    assert tuned()[0] == "plain"
 
 
 @pytest.mark.parametrize("damage", [b"", b"\xff{", b"[]", b'{"flags": "other", "variants": {}}', b'{"kernels": 3}'])

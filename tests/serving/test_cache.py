@@ -1,6 +1,7 @@
 """A later start finds the finished program, and never a wrong one."""
 
 import os
+import shutil
 import subprocess
 import sys
 import threading
@@ -13,10 +14,12 @@ import pytest
 
 import exjax
 from exjax import cli
-from exjax._support import store
+from exjax._support import atomic, store
 from exjax._support.mapped import UnreadProgram
 from exjax.ir import InputKind, OutputKind, ProgramBuilder, TensorType, ops, symbol
+from exjax.passes import pipeline
 from exjax_ir.program import with_methods
+from exjax_kernels.native import cpu
 
 RANDOM = np.random.default_rng(0)
 TABLE, WEIGHT = RANDOM.standard_normal((9, 40), "f"), RANDOM.standard_normal((24, 40), "f")
@@ -147,11 +150,155 @@ def test_a_known_file_is_read_only_when_looked_at(tmp_path, work):
 def test_a_file_that_changes_but_keeps_its_size_and_time_is_read_again(tmp_path):
     path, other = settled(model(), tmp_path / "m.exjax"), settled(model(-WEIGHT), tmp_path / "other.exjax")
     check(exjax.compile(exjax.load(path), cache=True))
-    before = path.stat()
-    path.write_bytes(other.read_bytes())
-    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+    copy_keeping_time(other, path)
     time.sleep(0.06)
     check(exjax.compile(exjax.load(path), cache=True), -WEIGHT)
+
+
+def copy_keeping_time(source, path):
+    before = path.stat()
+    shutil.copyfile(source, path)
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
+@pytest.mark.parametrize("is_known", [False, True])
+def test_a_file_that_is_overwritten_after_loading_spoils_no_entry(tmp_path, is_known):
+    path, other = settled(model(), tmp_path / "m.exjax"), settled(model(-WEIGHT), tmp_path / "other.exjax")
+    if is_known:
+        exjax.compile(exjax.load(path), cache=True, native=False)
+    program = exjax.load(path, verify=not is_known)
+    copy_keeping_time(other, path)
+    with pytest.raises(exjax.FormatError, match="overwritten since it was loaded"):
+        exjax.compile(program, cache=True)
+    check(exjax.compile(model(), cache=True))
+
+
+def test_weights_that_change_while_they_are_compiled_are_not_kept(monkeypatch):
+    program, run_passes = model(), pipeline.run_passes
+    program.weights["w"] = weight = WEIGHT.copy()
+
+    def negating(*args):
+        np.negative(weight, out=weight)
+        return run_passes(*args)
+
+    with monkeypatch.context() as patch, pytest.warns(UserWarning, match="changed while it was being compiled"):
+        patch.setattr(pipeline, "run_passes", negating)
+        exjax.compile(program, cache=True)
+    assert not list((store.cache_directory() / "programs").iterdir())
+
+
+CHANGES = {
+    "attachment": lambda program: program.attachments.update(text="new"),
+    "range": lambda program: program.constraints.ranges.update(n=(1, 2)),
+    "method": lambda program: program.methods.clear(),
+    "a method's weight": lambda program: program.methods["other"].weights.update(w=-WEIGHT),
+    "a method's range": lambda program: program.methods["other"].constraints.ranges.update(n=(1, 2)),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_program_that_changes_after_loading_gets_an_entry_of_its_own(tmp_path, change):
+    first = model()
+    path = settled(with_methods(first, [replace(first, name="other")]), tmp_path / "m.exjax")
+    for is_changed, entries in [(True, 1), (False, 2), (True, 2)]:
+        program = exjax.load(path)
+        if is_changed:
+            CHANGES[change](program)
+        run = exjax.compile(program, cache=True, native=False)
+        assert (len(files(".program")), run.program.attachments) == (entries, program.attachments)
+
+
+def test_code_is_traced_under_the_settings_that_compile_met():
+    b = ProgramBuilder()
+    b.output(b.call_operator(ops.aten.rand_like.default, (b.placeholder("x", TABLE[0]),)))
+    program = b.get_program()
+
+    def draw(run):
+        run.state = {"_rng_key": 7}
+        return run(TABLE[0]).tolist()
+
+    expected = draw(exjax.compile(program))
+    kept, plain = exjax.compile(program, cache=True), exjax.compile(program)
+    with jax.threefry_partitionable(False):
+        draw(kept), draw(plain)
+        assert draw(exjax.compile(program, cache=True)) == draw(exjax.compile(program)) != expected
+    assert draw(kept) == draw(plain) == draw(exjax.compile(program, cache=True)) == expected
+
+
+def test_settings_that_only_report_are_not_in_the_key(work):
+    exjax.compile(model(), cache=True)
+    with jax.log_compiles(), jax.enable_x64():
+        exjax.compile(model(), cache=True)
+    assert work == ["lower"]
+
+
+@pytest.mark.skipif(isinstance(cpu.host(), str), reason="it needs native kernels")
+def test_workers_with_other_cpu_limits_share_the_weights_but_not_the_code(work, monkeypatch, on_cpu):
+    host = cpu.host()
+    for threads in (2, 1, 2):
+        monkeypatch.setattr(cpu, "host", lambda threads=threads: replace(host, threads=threads))
+        check(exjax.compile(model(), cache=True))
+    assert work == ["lower", "compile", "compile"]
+
+
+def test_a_paused_writer_holds_up_nobody_and_ends_on_the_file_of_the_first(monkeypatch):
+    is_paused, may_go_on, write, runs = threading.Event(), threading.Event(), store._write, []
+
+    def pausing(*args):
+        if not is_paused.is_set():
+            is_paused.set()
+            may_go_on.wait()
+        return write(*args)
+
+    monkeypatch.setattr(store, "_write", pausing)
+    writer = threading.Thread(target=lambda: runs.append(exjax.compile(model(), cache=True)))
+    writer.start()
+    try:
+        assert is_paused.wait(200)
+        (partial,) = (store.cache_directory() / "programs").iterdir()
+        assert cli.main(["cache", "clear"]) == 0
+        check(exjax.compile(model(), cache=True))
+        assert partial.exists()
+        inode = files(".program")[0].stat().st_ino
+    finally:
+        may_go_on.set()
+        writer.join()
+    check(*runs)
+    assert (partial.exists(), [path.stat().st_ino for path in files(".program")]) == (False, [inode])
+
+
+@pytest.mark.parametrize("content", [b"", b"half of an entry"])
+def test_the_next_start_removes_what_a_killed_writer_left(content):
+    exjax.compile(model(), cache=True)
+    (partial := store.cache_directory() / "programs" / f".exjax-{0:016}").write_bytes(content)
+    exjax.compile(model(), cache=True)
+    assert not partial.exists()
+
+
+def test_a_writer_starts_again_if_its_file_is_removed_before_it_is_locked(tmp_path, monkeypatch):
+    locked = atomic._locked
+
+    def too_late(path):
+        monkeypatch.setattr(atomic, "_locked", locked)
+        atomic.remove_abandoned(tmp_path)
+        return locked(path)
+
+    monkeypatch.setattr(atomic, "_locked", too_late)
+    with atomic.replacing(tmp_path / "file") as file:
+        file.write(b"whole")
+    assert [path.read_bytes() for path in tmp_path.iterdir()] == [b"whole"]
+
+
+def test_a_user_without_a_home_folder_runs_without_a_cache(tmp_path, monkeypatch, capsys):
+    path = settled(model(), tmp_path / "m.exjax")
+    for name in ("HOME", "XDG_CACHE_HOME", "EXJAX_CACHE_DIR"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr(pytest.importorskip("pwd"), "getpwuid", {}.__getitem__)
+    program = exjax.load(path)
+    with pytest.warns(UserWarning, match="no home folder.*EXJAX_CACHE_DIR"):
+        check(exjax.compile(program, cache=True, tune=True))
+    assert cli.main(["cache"]) == 1
+    assert "no home folder" in capsys.readouterr().err
 
 
 SCALE = {"by": 2}
@@ -178,6 +325,21 @@ def test_the_key_covers_what_a_users_kernel_reaches(work, monkeypatch):
     lock = threading.Lock()
     with pytest.warns(UserWarning, match="not kept.*lock"):
         assert first(lambda self: self * 0 + lock.locked()) == 0
+
+
+def test_the_key_covers_what_a_users_kernel_reads_at_the_first_call(monkeypatch):
+    registry = exjax.kernels.Registry()
+    registry.register("aten.relu.default")(lambda self: self * 0 + scale() * int(os.environ["FACTOR"]))
+
+    def first(by, factor):
+        monkeypatch.setitem(SCALE, "by", 2)
+        monkeypatch.setenv("FACTOR", "1")
+        run = exjax.compile(model(), registry=registry, cache=True, native=False)
+        monkeypatch.setitem(SCALE, "by", by)
+        monkeypatch.setenv("FACTOR", factor)
+        return run(IDS)[0, 0, 0]
+
+    assert [first(3, "1"), first(2, "5"), first(2, "1")] == [3, 10, 2]
 
 
 def test_code_that_calls_python_runs_but_is_not_kept(work):

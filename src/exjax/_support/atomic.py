@@ -1,6 +1,7 @@
 """Writing a file so that it is either wholly new or as it was."""
 
 import os
+import re
 import secrets
 import shutil
 import sys
@@ -12,6 +13,9 @@ from typing import BinaryIO
 
 from exjax_ir.errors import InputError
 
+_PARTIAL = re.compile(r"\.exjax-[0-9a-f]{16}")
+_ATTEMPTS = 10
+
 
 @contextmanager
 def replacing(path: str | PathLike[str], durable: bool = True, mode: int | None = None) -> Iterator[BinaryIO]:
@@ -22,13 +26,10 @@ def replacing(path: str | PathLike[str], durable: bool = True, mode: int | None 
     target = Path(os.path.realpath(path))
     if target.exists() and not target.is_file():
         raise InputError(f"cannot write {path}: it is not a regular file")
-    partial = target.with_name(f".exjax-{secrets.token_hex(8)}")
     try:
-        _remove_abandoned(target.parent)
-        with ExitStack() as stack:
-            stack.callback(partial.unlink, missing_ok=True)
-            with open(partial, "xb", opener=lambda name, flags: os.open(name, flags, mode or 0o666)) as file:
-                stack.enter_context(_locked(partial))
+        remove_abandoned(target.parent)
+        with _partial_file(target.parent, mode or 0o666) as partial:
+            with partial.open("r+b") as file:
                 yield file
                 file.flush()
                 if durable:
@@ -40,26 +41,43 @@ def replacing(path: str | PathLike[str], durable: bool = True, mode: int | None 
         raise InputError(f"cannot write {path}: {error.strerror or error}") from error
 
 
-def _remove_abandoned(folder: Path) -> None:
-    """What a killed writer left. A living one holds its file's lock from before the first byte."""
-    for partial in folder.glob(".exjax-" + "[0-9a-f]" * 16):
-        with suppress(OSError):
-            if partial.stat().st_size:
-                with _locked(partial) as is_ours:
-                    if is_ours:
-                        partial.unlink()
+def remove_abandoned(folder: Path) -> None:
+    """Removes the partial files of killed writers. One that is alive, even if paused, holds its file's lock."""
+    with suppress(OSError):
+        for name in filter(_PARTIAL.fullmatch, os.listdir(folder)):
+            with suppress(OSError), _locked(folder / name):
+                (folder / name).unlink()
 
 
 @contextmanager
-def _locked(path: Path) -> Iterator[bool]:
+def _partial_file(folder: Path, mode: int) -> Iterator[Path]:
+    """A new, empty file, which is locked during the block and gone after it."""
+    for _ in range(_ATTEMPTS):
+        path = folder / f".exjax-{secrets.token_hex(8)}"
+        with ExitStack() as stack:
+            stack.callback(path.unlink, missing_ok=True)
+            path.touch(mode, exist_ok=False)
+            try:
+                stack.enter_context(_locked(path))
+            except BlockingIOError:
+                continue
+            except OSError:  # a file system without locks, where nothing is taken for abandoned
+                pass
+            # Until it was locked, another process could take it for abandoned and remove it.
+            if path.exists():
+                yield path
+                return
+    raise OSError("a new file cannot be locked there")
+
+
+@contextmanager
+def _locked(path: Path) -> Iterator[None]:
+    """Never waits: it raises `BlockingIOError` if somebody else has the lock."""
     if sys.platform == "win32":  # which does not delete a file that is being written
-        yield True
+        yield
         return
     import fcntl
 
     with path.open("r+b") as file:
-        is_held = False
-        with suppress(OSError):  # somebody else has it, or the file system has no locks
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            is_held = True
-        yield is_held
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        yield

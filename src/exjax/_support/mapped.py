@@ -8,8 +8,8 @@ import threading
 import time
 import weakref
 import zlib
-from collections.abc import Callable, Mapping
-from dataclasses import fields
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -19,6 +19,7 @@ from exjax_ir.errors import FormatError
 from exjax_ir.program import Program
 
 _CHUNK_BYTES = 2**23
+_YEAR_2000 = 946_684_800
 
 
 class MappedFile(mmap.mmap):
@@ -26,33 +27,40 @@ class MappedFile(mmap.mmap):
 
     path: Path
     # The CRC-32 that a range of bytes should have, and what it holds.
-    unchecked: dict[tuple[int, int], tuple[int, str]]
+    checksums: dict[tuple[int, int], tuple[int, str]]
+    # Whether every weight in the file has one.
+    has_all_checksums = False
+    _is_checked = False
     _descriptor: int
-    _stamp: tuple[int, int]
+    _full_path: str
+    # As of when the file was last known to hold what it held when it was opened.
+    _status: os.stat_result
+    _attributes: tuple[int, ...]
 
     @classmethod
     def open(cls, path: Path) -> MappedFile:
         try:
             with path.open("rb") as file:
+                status, full_path = os.fstat(file.fileno()), os.path.realpath(path)
                 mapped = cls(file.fileno(), 0, access=mmap.ACCESS_READ)
-                mapped.path, mapped._descriptor = path, os.dup(file.fileno())
+                mapped._descriptor = os.dup(file.fileno())
         except OSError as error:
             raise FormatError(f"cannot read {path}: {error.strerror}") from error
         except ValueError as error:
             raise FormatError(f"{path} is empty; export or download it again") from error
         weakref.finalize(mapped, os.close, mapped._descriptor)
-        mapped._stamp, mapped.unchecked = mapped._current_stamp(), {}
+        mapped.path, mapped._full_path, mapped.checksums = path, full_path, {}
+        mapped._status, mapped._attributes = status, mapped._attributes_in(status)
         return mapped
 
-    def _current_stamp(self) -> tuple[int, int]:
-        status = os.fstat(self._descriptor)
-        return status.st_size, status.st_mtime_ns
-
     def identity(self) -> tuple[int, ...] | None:
-        """What every change to the file changes; `None` while its clock may not have moved on since the last one."""
+        """What every change to the file changes; `None` where its clock cannot be relied on for that."""
         status = os.fstat(self._descriptor)
         tick = 5 * 10**7 if status.st_ctime_ns % 10**9 else 2 * 10**9
-        if time.time_ns() < status.st_ctime_ns + tick or os.name != "posix":  # elsewhere, ctime is when it was made
+        is_too_recent = time.time_ns() < status.st_ctime_ns + tick
+        # On Windows, ctime is when the file was made, and a reproducible image gives all its files a fixed, early one.
+        has_real_ctime = os.name == "posix" and status.st_ctime > _YEAR_2000
+        if is_too_recent or not has_real_ctime:
             return None
         return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
@@ -61,17 +69,39 @@ class MappedFile(mmap.mmap):
         return open(self._descriptor, "rb", closefd=False)
 
     def check_unchanged(self) -> None:
-        if self._current_stamp() != self._stamp:
+        old, new = self._status, os.fstat(self._descriptor)
+        is_same = (new.st_size, new.st_mtime_ns) == (old.st_size, old.st_mtime_ns)
+        if is_same and new.st_ctime_ns != old.st_ctime_ns:
+            # `cp -p` writes a file and keeps its mtime. But ctime also moves when a file is only renamed, unlinked or
+            # given another mode, so checksums decide, and without them such a change must be there to explain it.
+            attributes = self._attributes_in(new)
+            is_explained = attributes != self._attributes
+            is_same = (self.has_all_checksums or is_explained) and self._first_damaged() is None
+            if is_same:
+                self._status, self._attributes = new, attributes
+        if not is_same:
             raise FormatError(f"{self.path} has been overwritten since it was loaded; load it again")
 
     def check(self) -> None:
         self.check_unchanged()
-        for (start, end), (expected, what) in tuple(self.unchecked.items()):
+        if not self._is_checked and (what := self._first_damaged()) is not None:
+            raise FormatError(
+                f"{self.path}: {what} is damaged: it does not match its checksum; copy or export the file again"
+            )
+        self._is_checked = True
+
+    def _attributes_in(self, status: os.stat_result) -> tuple[int, ...]:
+        try:
+            is_in_place = os.path.samestat(os.stat(self._full_path), status)
+        except OSError:
+            is_in_place = False
+        return is_in_place, status.st_nlink, status.st_mode, status.st_uid, status.st_gid
+
+    def _first_damaged(self) -> str | None:
+        for (start, end), (expected, what) in self.checksums.items():
             if self._crc32(start, end) != expected:
-                raise FormatError(
-                    f"{self.path}: {what} is damaged: it does not match its checksum; copy or export the file again"
-                )
-        self.unchecked = {}
+                return what
+        return None
 
     def _crc32(self, start: int, end: int) -> int:
         crc32 = 0
@@ -96,7 +126,7 @@ def expect_checksum(data: np.ndarray, crc32: int, what: str) -> None:
     """Bytes in a file are checked when its weights are first read, and any others now."""
     if (file := file_of(data)) is not None:
         start = data.ctypes.data - np.frombuffer(file, np.uint8).ctypes.data
-        file.unchecked[start, start + data.size] = crc32, what
+        file.checksums[start, start + data.size] = crc32, what
     elif zlib.crc32(data.data) != crc32:
         raise FormatError(f"{what} is damaged: it does not match its checksum")
 
@@ -111,11 +141,12 @@ class MappedProgram(Program):
     def of(cls, program: Program) -> Program:
         first, *others = (cls(*_fields(method)) for method in (program, *program.methods.values()))
         vars(first)["methods"] = {other.name: other for other in others}
+        vars(first)["as_read"] = _changeable_parts(first)
         return first
 
     @property
     def weights(self) -> Mapping[str, np.ndarray]:
-        vars(self).pop("origin", None)  # whoever has the weights can change them
+        vars(self)["gave_weights"] = True
         for file in self.files:
             file.check()
         return self.unchecked_weights
@@ -148,14 +179,42 @@ class UnreadProgram(MappedProgram):
         return object.__getattribute__(self, name)
 
 
-def set_origin(program: Program, origin: str | None) -> Program:
+@dataclass(frozen=True)
+class Origin:
+    """The files that `load` read, and the name of the cache's note on what they hold."""
+
+    files: Sequence[MappedFile]
+    identities: Sequence[tuple[int, ...] | None]
+    note: str
+
+    def is_current(self) -> bool:
+        return [file.identity() for file in self.files] == self.identities
+
+
+def set_origin(program: Program, origin: Origin | None) -> Program:
     vars(program)["origin"] = origin
     return program
 
 
-def origin_of(program: Program) -> str | None:
-    """The name of the cache's note on the files that `load` read, if this is still just what it read."""
-    return vars(program).get("origin")
+def origin_of(program: Program) -> Origin | None:
+    """`None` unless the program is still just what `load` read."""
+    origin = vars(program).get("origin")
+    if origin is None or isinstance(program, UnreadProgram):
+        return origin
+    return origin if _changeable_parts(program) == vars(program)["as_read"] else None
+
+
+def _changeable_parts(program: Program) -> list[Any]:
+    """Copies of the dicts in a program. Whoever has had its weights may have changed them in place."""
+    return [
+        (
+            dict(method.methods),
+            dict(method.attachments),
+            dict(method.constraints.ranges),
+            "gave_weights" in vars(method),
+        )
+        for method in (program, *program.methods.values())
+    ]
 
 
 def _fields(program: Program) -> tuple[Any, ...]:

@@ -13,13 +13,15 @@ import mmap
 import os
 import stat
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from os import PathLike
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 import xxhash
 
+from exjax._support.atomic import remove_abandoned, replacing
 from exjax_ir.errors import InputError
 
 LIMIT_VARIABLE, _DEFAULT_GIGABYTES = "EXJAX_CACHE_GB", 20
@@ -29,9 +31,14 @@ _CHECKSUM, _PREFIX, _ALIGNMENT = 16, 24, 64
 _CHUNK_BYTES = 2**20  # which is written while it is still in the processor's cache
 
 
-def cache_directory() -> Path:
-    user_cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
-    return Path(os.environ.get("EXJAX_CACHE_DIR") or user_cache / "exjax")
+def cache_directory(folder: str | PathLike[str] | None = None) -> Path:
+    """`folder`, or else the default one. Raises `OSError` if it lies in a home folder that this user does not have."""
+    default = os.environ.get("EXJAX_CACHE_DIR") or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "exjax")
+    path = Path(folder or default)
+    try:
+        return path.expanduser().absolute()
+    except RuntimeError as error:
+        raise OSError(f"there is no home folder for {path}; set EXJAX_CACHE_DIR to a folder for the cache") from error
 
 
 def size_limit() -> int:
@@ -97,10 +104,13 @@ class Store:
                 os.utime(self.folder / name, ns=(time.time_ns(), status.st_mtime_ns))
         return Record(header, blobs, checksum.hex())
 
-    def write(self, name: str, header: Any, blobs: Sequence[np.ndarray] = ()) -> str:
-        """Gives the file's checksum, or raises `OSError`. The files that have been unused for longest make room."""
-        from exjax._support.atomic import replacing
+    def write(
+        self, name: str, header: Any, blobs: Sequence[np.ndarray] = (), confirm: Callable[[], None] = lambda: None
+    ) -> str:
+        """Gives the file's checksum, or raises `OSError`. The files that have been unused for longest make room.
 
+        `confirm` is called once all is written. If it raises, nobody ever sees the file.
+        """
         text = json.dumps([header, [blob.size for blob in blobs]], separators=(",", ":")).encode()
         size, limit = _PREFIX + len(text) + sum(blob.size + _ALIGNMENT for blob in blobs), size_limit()
         if size > limit:
@@ -111,21 +121,10 @@ class Store:
             # The checksum catches what a crash leaves, so there is no need to wait for the disk.
             with replacing(self.folder / name, durable=False, mode=0o600) as file:
                 checksum = _write(file, name, text, blobs)
+                confirm()
         except InputError as error:
             raise OSError(error.args[0]) from error
         return checksum
-
-    @contextlib.contextmanager
-    def alone(self) -> Iterator[None]:
-        """Waits for any other process that is in such a block, where the system can tell."""
-        self._make_folder()
-        with contextlib.ExitStack() as stack:
-            with contextlib.suppress(ImportError, OSError):
-                import fcntl
-
-                stack.callback(os.close, descriptor := os.open(self.folder, os.O_RDONLY))
-                fcntl.flock(descriptor, fcntl.LOCK_EX)
-            yield
 
     def files(self) -> dict[Path, os.stat_result]:
         """The most recently used first."""
@@ -136,9 +135,10 @@ class Store:
         return dict(sorted(found.items(), key=lambda item: -item[1].st_atime_ns))
 
     def clear(self) -> None:
-        """Processes that have a file mapped go on using it."""
-        for path in (*self.files(), *self.folder.glob(".exjax-*")):
+        """Processes that have a file mapped go on using it, and those that are writing one finish it."""
+        for path in self.files():
             path.unlink(missing_ok=True)
+        remove_abandoned(self.folder)
 
     def _make_folder(self) -> None:
         self.root.mkdir(0o700, parents=True, exist_ok=True)

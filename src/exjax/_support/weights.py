@@ -32,6 +32,7 @@ def owned(weight: Any, dtype: Any = None) -> np.ndarray:
     for start in range(0, len(source), rows):
         target[start : start + rows] = source[start : start + rows]
         file.release()
+    file.check_unchanged()
     return copy
 
 
@@ -45,6 +46,7 @@ def place_computed(compute: Callable[..., Sequence[np.ndarray]], weights: Sequen
     results = compute(*arrays)
     for file in files:
         file.release()
+        file.check_unchanged()
 
     def is_ready(result: np.ndarray) -> bool:
         is_aligned = result.flags.c_contiguous and result.ctypes.data % _XLA_ALIGNMENT == 0

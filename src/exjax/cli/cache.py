@@ -18,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> None:
-    store = Store(args.folder or cache_directory())
+    store = Store(cache_directory(args.folder))
     files = store.files()
     total = _megabytes(sum(status.st_size for status in files.values()))
     if args.clear or args.action == "clear":

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from exjax._support.mapped import MappedFile, MappedProgram, UnreadProgram, set_origin
+from exjax._support.mapped import MappedFile, MappedProgram, Origin, UnreadProgram, set_origin
 from exjax._support.memory import collector_paused
 from exjax._support.store import NOTE, Store, cache_directory, digest, own_version
 from exjax_ir.errors import ExjaxError, FormatError, InputError
@@ -27,23 +27,37 @@ def load(
     if not isinstance(method, str | None):
         raise InputError(f"method= takes a method's name, not {type(method).__name__}")
     file, external = _open(path), _open_data(data)
+    files = [file, *(external or ())]
 
     @collector_paused()
     def read() -> Program:
         from exjax.frontends.formats import read_program
 
-        for each in (file, *(external or ())):
+        for each in files:
             each.check_unchanged()
         with _blaming(file.path):
-            return MappedProgram.of(read_program(file, method, _external(external)))
+            program = read_program(file, method, _external(external))
+        for each in files:
+            each.check_unchanged()
+        return MappedProgram.of(program)
 
-    identities = [each.identity() for each in (file, *(external or ()))]
-    origin = digest(own_version(), identities, method, data is None) + NOTE if all(identities) else None
-    is_known = origin and not verify and Store(cache_directory()).read(origin)
+    identities = [each.identity() for each in files]
+    note = digest(own_version(), identities, method, data is None) + NOTE
+    origin = Origin(files, identities, note) if all(identities) else None
+    is_known = origin is not None and not verify and _is_in_cache(note)
     program = set_origin(UnreadProgram.reading(read) if is_known else read(), origin)
     if verify:
-        file.check()
+        for each in files:
+            each.check()
     return program
+
+
+def _is_in_cache(note: str) -> bool:
+    """Only a note can tell, without the time that reading takes, that reading the files would raise no error."""
+    try:
+        return Store(cache_directory()).read(note) is not None
+    except OSError:  # there is no cache
+        return False
 
 
 def methods(path: AnyPath) -> list[str]:

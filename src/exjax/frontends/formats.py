@@ -23,6 +23,7 @@ def read_program(file: MappedFile, method: str | None, external: dict[str, np.nd
         if file[8:9] != b"{" or not (saved := read_exjax(content)):
             raise FormatError(_describe_other(file[:64]))
         program = saved
+    file.has_all_checksums = bool(file.checksums)
     if external is not None:
         raise InputError("this is not a .pte file, so it holds its weights; omit data=")
     return with_nibbles(program if method is None else program.method(method))

@@ -6,30 +6,35 @@ import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from os import PathLike
-from pathlib import Path
 from typing import Any, TypeVar
 
 import jax
 import numpy as np
 
+from exjax._support.atomic import remove_abandoned
 from exjax._support.store import CODE, PROGRAM, Store, cache_directory, digest, size_limit
 from exjax.runtime.cache.codec import Decoder, Encoder, NotCacheable
-from exjax.runtime.cache.keys import content_key, machine_key
+from exjax.runtime.cache.keys import content_key, kernels_key, machine_key, noted_content_key, thread_count
 from exjax.runtime.execution.code import Code, adopt
 from exjax.runtime.execution.options import Options
 from exjax_ir.errors import InputError, warn
 from exjax_ir.program import Program
-from exjax_kernels.registry import Ability, users_kernels
+from exjax_kernels.registry import Ability
 
 Kept = TypeVar("Kept")
 
 
+class _Overtaken(Exception):
+    """Another process has written the same entry."""
+
+
 @dataclass(frozen=True)
 class Entry:
-    """Its files' names start with `key`. `scope` tells apart the code of its parts."""
+    """Its files' names start with `key`. `content` is the program's part in that, and `scope` tells apart its code."""
 
     store: Store
-    sharding: jax.sharding.Sharding
+    options: Options
+    content: str
     key: str
     scope: tuple[Any, ...] = ()
 
@@ -40,21 +45,21 @@ class Entry:
             raise InputError(f"cache= must be True, False or the path of a folder, not {cache!r}")
         if not cache:
             return None
-        root = (cache_directory() if cache is True else Path(cache).expanduser()).absolute()
-        if cache is not True and root.is_file():
-            raise InputError(f"cache= must be a folder, and {root} is a file")
         size_limit()
-        store, target = Store(root), options.target
+        target = options.target
         try:
-            if Ability.SHARD not in target.needs:
-                settings = target.precision, sorted(target.without), _kernels_key(options), more
-                return cls(
-                    store, options.sharding, digest(content_key(program, store), machine_key(options.device), settings)
-                )
-            raise NotCacheable("it runs on a mesh")
-        except NotCacheable as error:
-            _warn(store, error)
+            store = Store(cache_directory(None if cache is True else cache))
+            if cache is not True and store.root.is_file():
+                raise InputError(f"cache= must be a folder, and {store.root} is a file")
+            if Ability.SHARD in target.needs:
+                raise NotCacheable("it runs on a mesh")
+            choices = target.precision, sorted(target.without), kernels_key(target.registry), more
+            content = noted_content_key(program, store)
+        except (OSError, NotCacheable) as error:
+            _warn(error)
             return None
+        remove_abandoned(store.folder)
+        return cls(store, options, content, digest(content, machine_key(options.device), choices))
 
     def within(self, *scope: Any) -> Entry:
         return replace(self, scope=(*self.scope, *scope))
@@ -65,20 +70,36 @@ class Entry:
         if found := self._find(name):
             return found
         made = make()
+
+        def confirm() -> None:
+            # The weights have been read several times since the key was made, and just now for the last time.
+            if content_key(source) != self.content:
+                raise NotCacheable("it changed while it was being compiled")
+            if self._find(name):
+                raise _Overtaken
+
+        # Processes that race never wait for each other. All map the file of the first to finish, and share its pages.
+        if found := self._find(name):
+            return found
         try:
-            # Of processes that race, the first writes and all map its file, so that they share the weights' pages.
-            with self.store.alone():
-                if found := self._find(name):
-                    return found
-                checksum = self._write(name, made, _label(source))
-                return self._find(name, trusted=True) or (made, self.within(checksum))
+            checksum = self._write(name, made, _label(source), confirm)
+        except _Overtaken:
+            return self._find(name, trusted=True) or (made, None)
         except (OSError, NotCacheable) as error:
-            _warn(self.store, error)
+            _warn(error)
             return made, None
+        return self._find(name, trusted=True) or (made, self.within(checksum))
 
     def code(self, what: Any, make: Callable[[], Kept]) -> Kept:
         """What `make` gives, which may hold `Code`. `what` tells it from the others in this scope by its `repr`."""
-        name = f"{self.key}-{digest(self.scope, what)}{CODE}"
+        device = self.options.device
+        try:
+            # What a trace reads may have changed since the entry's key was made.
+            circumstances = machine_key(device), thread_count(device), kernels_key(self.options.target.registry)
+        except NotCacheable as error:
+            _warn(error)
+            return make()
+        name = f"{self.key}-{digest(self.scope, what, circumstances)}{CODE}"
         if found := self._find(name):
             return found[0]
         made = make()
@@ -87,10 +108,10 @@ class Entry:
         except NotCacheable:  # it calls back into Python
             pass
         except (OSError, jax.errors.JaxRuntimeError) as error:
-            _warn(self.store, error)
+            _warn(error)
         return made
 
-    def _write(self, name: str, item: Any, label: str = "") -> str:
+    def _write(self, name: str, item: Any, label: str = "", confirm: Callable[[], None] = lambda: None) -> str:
         blobs: list[np.ndarray] = []
 
         def add(array: Any) -> int:
@@ -98,7 +119,7 @@ class Entry:
             return len(blobs) - 1
 
         content = Encoder(add, lambda code: code.stored() if isinstance(code, Code) else None)(item)
-        return self.store.write(name, {"label": label, "content": content}, blobs)
+        return self.store.write(name, {"label": label, "content": content}, blobs, confirm)
 
     def _find(self, name: str, trusted: bool = False) -> tuple[Any, Entry] | None:
         """`None` also if this process cannot load what another wrote."""
@@ -106,8 +127,8 @@ class Entry:
             return None
         decode = Decoder(
             record.blobs.__getitem__,
-            lambda array: adopt(array, self.sharding),
-            lambda stored: Code.restore(stored, self.sharding),
+            lambda array: adopt(array, self.options.sharding),
+            lambda stored: Code.restore(stored, self.options.sharding),
         )
         with contextlib.suppress(
             LookupError, AttributeError, TypeError, ValueError, ImportError, OSError, RuntimeError
@@ -117,18 +138,10 @@ class Entry:
         return None
 
 
-def _kernels_key(options: Options) -> Any:
-    if not (kernels := users_kernels(options.target.registry)):
-        return None
-    from exjax.runtime.cache.kernels import describe_kernels
-
-    return describe_kernels(kernels)
-
-
 def _label(program: Program) -> str:
     names = sorted(file.path.name for file in getattr(program, "files", ()))
     return ", ".join(names) or repr(program)
 
 
-def _warn(store: Store, reason: Exception) -> None:
-    warn(f"the program runs, but is not kept in the cache {store.root}: {reason}")
+def _warn(reason: Exception) -> None:
+    warn(f"the program runs, but is not kept in the cache: {reason}")

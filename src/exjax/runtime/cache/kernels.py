@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import enum
 import functools
+import os
 import sys
 import sysconfig
 import types
@@ -21,6 +22,8 @@ from exjax_kernels.registry import Kernel
 
 _VALUES = (bool, int, float, complex, str, bytes, range, slice, np.generic, np.dtype, enum.Enum, type(None), type(...))
 _NOT_CODE = ("__dict__", "__weakref__", "__doc__", "__module__", "__annotations__", "__firstlineno__", "_abc_impl")
+# Code that has one of these names may read any environment variable.
+_ENVIRONMENT = ("environ", "environb", "getenv", "getenvb")
 _MOST_OBJECTS = 20_000
 
 
@@ -70,6 +73,8 @@ class _Describer:
                 shared = {} if _library(item.__globals__.get("__name__")) else item.__globals__
                 # What it imports for itself counts as well, if that can be seen without importing it.
                 reached = [scope[name] for name in sorted(used) for scope in (shared, sys.modules) if name in scope]
+                if not used.isdisjoint(_ENVIRONMENT) and shared:
+                    reached.append(os.environ)
                 yield from (item.__code__, item.__defaults__, item.__kwdefaults__, vars(item))
                 yield repr([self(part, used) for part in (*cells, *reached)])
             case types.ModuleType():

@@ -6,6 +6,7 @@ import contextlib
 import json
 import os
 import platform
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -13,28 +14,35 @@ import jaxlib
 import llvmlite
 import numpy as np
 import xxhash
+from jaxlib import _jax
 
+from exjax._support.jax_settings import current_settings
 from exjax._support.mapped import file_of, origin_of
 from exjax._support.store import Store, digest, own_version
 from exjax.runtime.cache.codec import Encoder
 from exjax_ir.program import Program
 from exjax_kernels.native import cpu
+from exjax_kernels.registry import Registry, users_kernels
 
-# The settings of JAX that reach the code of a kernel.
-_SETTINGS = ("default_matmul_precision", "threefry_partitionable", "disable_most_optimizations")
+_VARIABLES = ("XLA_FLAGS", "LIBTPU_INIT_ARGS", "NVIDIA_TF32_OVERRIDE")
 _CHUNK_BYTES = 2**23
 
 
-def content_key(program: Program, store: Store) -> str:
-    """The same for equal programs, wherever they come from. A note spares reading a file again that has not changed."""
+def noted_content_key(program: Program, store: Store) -> str:
+    """`content_key`, from a note if there is one, which spares reading a file again that has not changed."""
     origin = origin_of(program)
-    if origin and (note := store.read(origin)):
+    if origin and (note := store.read(origin.note)):
         return note.header
-    key = digest(json.dumps(Encoder(array_key)(program)))
-    if origin:
+    key = content_key(program)
+    if origin and origin.is_current():
         with contextlib.suppress(OSError):  # which writing the program itself reports
-            store.write(origin, key)
+            store.write(origin.note, key)
     return key
+
+
+def content_key(program: Program) -> str:
+    """The same for equal programs, wherever they come from."""
+    return digest(json.dumps(Encoder(array_key)(program)))
 
 
 def array_key(array: Any) -> str:
@@ -49,15 +57,36 @@ def array_key(array: Any) -> str:
     return hasher.hexdigest()
 
 
+def kernels_key(registry: Registry) -> Any:
+    if not (kernels := users_kernels(registry)):
+        return None
+    from exjax.runtime.cache.kernels import describe_kernels
+
+    return describe_kernels(kernels)
+
+
 def machine_key(device: jax.Device) -> str:
+    """The software, its settings at this moment, and the hardware. It leaves out how many threads there are."""
     versions = own_version(), jax.__version__, jaxlib.__version__, llvmlite.__version__, np.__version__
-    settings = os.environ.get("XLA_FLAGS", ""), [getattr(jax.config, f"jax_{name}", None) for name in _SETTINGS]
+    # XLA reads its flags only once, so the variable may no longer say what they are.
+    xla_flags = _jax.CompileOptions().SerializeAsString()
+    settings = sorted(current_settings().items()), xla_flags, [os.environ.get(name) for name in _VARIABLES]
     hardware = device.platform, device.device_kind, device.id, device.client.platform_version, platform.machine()
     return digest(versions, settings, hardware, _processor() if device.platform == "cpu" else None)
+
+
+def thread_count(device: jax.Device) -> int | None:
+    """Code for a CPU splits its work among so many threads. Packed weights suit any number."""
+    if device.platform != "cpu":
+        return None
+    host = cpu.host()
+    return host.threads if isinstance(host, cpu.Cpu) else cpu.available_threads()
 
 
 def _processor() -> Any:
     """XLA's code, too, is for all that the processor can do, which native kernels may not use or not support."""
     import llvmlite.binding as llvm
 
-    return llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten(), cpu.host()
+    host = cpu.host()
+    native = replace(host, threads=1) if isinstance(host, cpu.Cpu) else host
+    return llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten(), native

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import jax
 
+from exjax._support.jax_settings import current_settings, using_settings
 from exjax.lowering.target import Target
 from exjax_ir.errors import InputError
 from exjax_ir.graph import Value
@@ -16,13 +18,18 @@ if TYPE_CHECKING:
     from exjax.runtime.cache.entry import Entry
     from exjax.runtime.sharding.meshes import Placement
 
+Made = TypeVar("Made")
+
 
 @dataclass(frozen=True)
 class Options:
+    """`settings` are JAX's, as they were when the program was compiled."""
+
     target: Target
     device: jax.Device
     placement: Placement | None = None
     cache: Entry | None = None
+    settings: Mapping[str, Any] = field(default_factory=current_settings)
 
     @cached_property
     def sharding(self) -> jax.sharding.Sharding:
@@ -35,6 +42,14 @@ class Options:
     def within(self, name: str) -> Options:
         """For a method or a delegate, whose code the cache keeps under that name."""
         return replace(self, cache=self.cache.within(name)) if self.cache else self
+
+    def code(self, what: Any, make: Callable[[], Made]) -> Made:
+        """The code that `make` compiles, or that the cache has for `what`.
+
+        Code outlives the call that needed it first, so the settings around that call must not reach it.
+        """
+        with using_settings(self.settings):
+            return self.cache.code(what, make) if self.cache else make()
 
     def abstract(self, array: Any) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=self.sharding)

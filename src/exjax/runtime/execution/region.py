@@ -70,7 +70,7 @@ class Region:
             return compile_graph(self.graph, self.options, args, key, self.donated)
 
         try:
-            executable = self.options.cache.code(sizes, make) if self.options.cache else make()
+            executable = self.options.code(sizes, make)
         except (jax.errors.JaxRuntimeError, TypeError, ValueError, OverflowError) as error:
             raise ExecutionError(f"XLA cannot compile the program for these inputs: {error}") from error
         # An accelerator refuses what does not fit. A host hands it out, and kills the process when it is used.

@@ -3,10 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import hashlib
 import json
-import os
-import platform
 import statistics
 import time
 from collections import defaultdict
@@ -19,8 +16,9 @@ import numpy as np
 
 from exjax._support.atomic import replacing
 from exjax._support.progress import progress
-from exjax._support.store import cache_directory
+from exjax._support.store import cache_directory, digest
 from exjax.passes.rewrite import extract
+from exjax.runtime.cache.keys import machine_key, thread_count
 from exjax.runtime.execution.executable import Executable
 from exjax.runtime.execution.options import Options
 from exjax.runtime.execution.tracing import compile_graph
@@ -28,6 +26,7 @@ from exjax.runtime.tuning.examples import made_up
 from exjax_ir.errors import ExjaxError, InputError
 from exjax_ir.graph import Graph, Node, map_args
 from exjax_kernels.dtypes import is_inexact
+from exjax_kernels.registry import users_kernels
 
 # A graph's inputs, and the random key.
 Call = tuple[Sequence[Any], Any]
@@ -53,9 +52,13 @@ class Tuner:
     def tune(self, graph: Graph, options: Options, args: Sequence[Any], key: Any) -> Options:
         if not any(_has_choice(node, options) for node in graph.nodes):
             return options
-        path = cache_directory() / "tuning" / f"{_fingerprint(graph, options, args)}.json"
-        with contextlib.suppress(OSError, ValueError, TypeError, KeyError, RecursionError):
-            return _choosing(options, dict(json.loads(path.read_bytes())["kernels"]))
+        name = f"{_fingerprint(graph, options, args)}.json"
+        if (variants := _recall(name)) is not None:
+            recalled = _choosing(options, variants)
+            # A user's kernel may have been rewritten since it was chosen.
+            needs_check = variants and users_kernels(options.target.registry)
+            if not needs_check or _gives_same_answer(graph, options, recalled, (args, key)):
+                return recalled
         self._deadline = time.monotonic() + self._left
         try:
             best = self._search(graph, options, (args, key))
@@ -64,11 +67,7 @@ class Tuner:
         finally:
             self._left = self._deadline - time.monotonic()
         if self._left > 0:  # a search that was cut short can be bettered
-            with contextlib.suppress(OSError, ExjaxError):
-                cache_directory().mkdir(0o700, parents=True, exist_ok=True)
-                path.parent.mkdir(0o700, exist_ok=True)
-                with replacing(path) as file:
-                    file.write(json.dumps({"kernels": best.target.variants}).encode())
+            _remember(name, best.target.variants)
         return best
 
     def _search(self, graph: Graph, options: Options, call: Call) -> Options:
@@ -103,6 +102,30 @@ class Tuner:
                     times[index] += _time(executable, call)
         best = min(times, key=lambda i: statistics.median(times[i]) * (1 if i else _MARGIN), default=0)
         return trials[best]
+
+
+def _recall(name: str) -> dict[str, str] | None:
+    try:
+        return dict(json.loads((cache_directory() / "tuning" / name).read_bytes())["kernels"])
+    except (OSError, ValueError, TypeError, KeyError, RecursionError):
+        return None
+
+
+def _remember(name: str, variants: Mapping[str, str]) -> None:
+    with contextlib.suppress(OSError, ExjaxError):
+        folder = cache_directory() / "tuning"
+        folder.parent.mkdir(0o700, parents=True, exist_ok=True)
+        folder.mkdir(0o700, exist_ok=True)
+        with replacing(folder / name) as file:
+            file.write(json.dumps({"kernels": variants}).encode())
+
+
+def _gives_same_answer(graph: Graph, reference: Options, trial: Options, call: Call) -> bool:
+    try:
+        expected, results = (compile_graph(graph, options, *call).run(*call)[0] for options in (reference, trial))
+    except (ExjaxError, jax.errors.JaxRuntimeError):
+        return False
+    return all(map(_agrees, results, expected))
 
 
 def _choosing(options: Options, variants: Mapping[str, str]) -> Options:
@@ -142,6 +165,5 @@ def _agrees(result: Any, expected: Any) -> bool:
 def _fingerprint(graph: Graph, options: Options, args: Sequence[Any]) -> str:
     target = options.target
     nodes = [(node.name, node.op, node.args, node.types, target.candidates(node)) for node in graph.walk()]
-    machine = options.device.device_kind, platform.node(), os.cpu_count()
-    described = nodes, [getattr(arg, "shape", arg) for arg in args], target.precision, machine, jax.__version__
-    return hashlib.sha256(repr(described).encode()).hexdigest()
+    inputs = [(value.type, getattr(arg, "shape", arg)) for value, arg in zip(graph.inputs, args)]
+    return digest(nodes, inputs, target.precision, machine_key(options.device), thread_count(options.device))
