@@ -11,6 +11,7 @@ import numpy as np
 
 from exjax_ir.errors import SpecViolationError
 from exjax_ir.op_def import OpDef, op_def
+from exjax_ir.paths import short_path
 from exjax_ir.shape.sizes import Expr
 from exjax_ir.traits import Trait
 from exjax_ir.types import TensorType, Type
@@ -28,13 +29,19 @@ Argument: TypeAlias = "Value | Graph | Constant | tuple[Argument, ...]"
 
 @dataclass(frozen=True, slots=True)
 class Source:
-    """Where in the user's model a node comes from. `origin` is the name that it had in torch's graph."""
+    """Where in the user's model a node comes from. `origin` is the name that it had in torch's graph.
+
+    Programs are shared, so `file` keeps only the part of a path that lies within its package or project.
+    """
 
     file: str = ""
     line: int = 0
     code: str = ""
     module: str = ""
     origin: str = field(default="", compare=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "file", short_path(self.file))
 
     def __str__(self) -> str:
         place = f"{self.file}:{self.line}" if self.file else ""

@@ -1,5 +1,6 @@
 """Ways to damage a file: blindly, and inside a structure that stays sound, which gets past the first checks."""
 
+import contextlib
 import functools
 import io
 import json
@@ -14,6 +15,7 @@ import numpy as np
 from exjax.frontends.pte.container import Container
 from exjax.frontends.pte.model import read_pte
 from exjax.frontends.pte.tables import Table
+from exjax.saving.file import checksum
 
 INTEGERS = [0, 1, 2, 3, -1, -2, 7, 64, 255, 1000, 2**16, 2**24, 2**28, 2**31 - 1, -(2**31)]
 ODD_VALUES = [
@@ -30,7 +32,16 @@ def damage(reader, seed, rng):
         start, end = rng.choice(xnnpack_graphs(content))
         return content[:start] + rng.choice([in_place, flatbuffer_offset])(content[start:end], rng) + content[end:]
     structured = {"pt2": zipped_json, "pte": flatbuffer_offset, "exjax": safetensors_json}[reader]
-    return rng.choices([resized, in_place, structured], [1, 3, 2 if reader == "pte" else 6])[0](content, rng)
+    damaged = rng.choices([resized, in_place, structured], [1, 3, 2 if reader == "pte" else 6])[0](content, rng)
+    return with_new_checksum(damaged) if reader == "exjax" and rng.random() < 0.95 else damaged
+
+
+def with_new_checksum(content):
+    """An .exjax file whose damage gets past the checksum of its graph, if its header is still JSON."""
+    with contextlib.suppress(ValueError, LookupError, TypeError, AttributeError):
+        metadata = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])["__metadata__"]
+        return content.replace(f'"{metadata["crc32"]}"'.encode(), f'"{checksum(metadata)}"'.encode(), 1)
+    return content
 
 
 def resized(content, rng):

@@ -1,6 +1,11 @@
 """The file as a whole: valid safetensors, replaced atomically, and refused with its cause when it is bad."""
 
+import contextlib
 import json
+import os
+import shutil
+import time
+from dataclasses import replace
 from pathlib import Path
 
 import jax.numpy as jnp
@@ -11,6 +16,7 @@ import safetensors.numpy
 
 import exjax
 from exjax.ir import InputKind, ProgramBuilder, ops
+from exjax.saving.file import checksum, read_exjax
 from exjax.saving.tensors import DTYPES
 
 WEIGHT = np.array([1, 2, 3], "float32")
@@ -37,6 +43,7 @@ def edit(path, change):
     program = json.loads(header["__metadata__"]["program"])
     change(header, program)
     header["__metadata__"]["program"] = json.dumps(program)
+    header["__metadata__"]["crc32"] = checksum(header["__metadata__"])
     text = json.dumps(header).encode()
     path.write_bytes(len(text).to_bytes(8, "little") + text + content[end:])
 
@@ -50,13 +57,40 @@ def test_version_1_always_loads():
     assert (first["rows"], run.state["calls"].item(), first["scale"].dtype) == (3, 2, jnp.bfloat16)
 
 
+def test_version_3_always_loads():
+    program = exjax.load(Path(__file__).with_name("version_3.exjax"), verify=True)
+    assert program.attachments == {"notes": "é\n"}
+    assert exjax.compile(program)(WEIGHT).tolist() == [1, 4, 9]
+
+
+@pytest.mark.parametrize("has_weight", [True, False])
+def test_every_flipped_bit_of_the_header_is_noticed(tmp_path, has_weight):
+    b = ProgramBuilder()
+    b.output(b.placeholder("é", WEIGHT, InputKind.PARAMETER if has_weight else InputKind.USER_INPUT))
+    exjax.save(replace(b.get_program(), attachments={"é": "\n"}), path := tmp_path / "m.exjax")
+    content = np.fromfile(path, np.uint8)
+    assert read_exjax(content)
+    for bit in range(8 * (len(content) - WEIGHT.nbytes * has_weight)):
+        damaged = content.copy()
+        damaged[bit // 8] ^= 1 << bit % 8
+        # `load` turns any error into a `FormatError`, and takes `None` for a file of another kind.
+        with contextlib.suppress(exjax.FormatError, ValueError, KeyError, TypeError):
+            assert read_exjax(damaged) is None, bit
+
+
+def test_a_changed_graph_is_refused_by_default(path):
+    path.write_bytes(path.read_bytes().replace(b"aten.mul.", b"aten.div."))
+    with pytest.raises(exjax.FormatError, match="graph is damaged: it does not match its checksum"):
+        exjax.load(path)
+
+
 def test_safetensors_reads_it(tmp_path):
     b = ProgramBuilder()
     names = {**{name: name for name in DTYPES}, "__metadata__": "int8", "\ud800": "int8"}
     b.output([b.placeholder(name, np.ones(3, DTYPES[dtype]), InputKind.BUFFER) for name, dtype in names.items()])
     exjax.save(b.get_program(), tmp_path / "all.exjax")
     with safetensors.safe_open(tmp_path / "all.exjax", "pt") as file:
-        assert file.metadata()["format_version"] == "2"
+        assert file.metadata()["format_version"] == "3"
         assert len(file.keys()) == len(names)
         for name in DTYPES.keys() - {"complex128", "int4", "uint4"}:
             tensor = file.get_tensor(name)
@@ -77,6 +111,36 @@ def test_saving_over_the_file_that_was_loaded(path):
     exjax.save(scaling(-WEIGHT), path)
     assert exjax.compile(program)(WEIGHT).tolist() == [1, 4, 9]
     assert exjax.compile(exjax.load(path))(WEIGHT).tolist() == [-1, -4, -9]
+
+
+def as_saved_and_without_checksums(path, weight):
+    exjax.save(scaling(weight), path)
+    with safetensors.safe_open(path, "np") as file:
+        safetensors.numpy.save_file({"w": weight}, plain := path.with_suffix(".plain"), file.metadata())
+    return path, plain
+
+
+def test_a_file_that_is_overwritten_with_its_size_and_time_kept(tmp_path):
+    olds, news = (as_saved_and_without_checksums(tmp_path / str(sign), sign * WEIGHT) for sign in (1, -1))
+    time.sleep(0.02)  # a tick of the file system's clock
+    for old, new in zip(olds, news):
+        program, before = exjax.load(old, verify=True), old.stat()
+        shutil.copyfile(new, old)
+        os.utime(old, ns=(before.st_atime_ns, before.st_mtime_ns))
+        with pytest.raises(exjax.FormatError, match="overwritten since it was loaded"):
+            exjax.compile(program)
+
+
+def test_a_file_may_be_protected_linked_renamed_and_removed_after_loading(tmp_path):
+    for path in as_saved_and_without_checksums(tmp_path / "m", WEIGHT):
+        program, link, moved = exjax.load(path), tmp_path / "link", tmp_path / "moved"
+        for change, *args in [(os.chmod, path, 0o400), (os.link, path, link), (os.rename, path, moved)]:
+            time.sleep(0.02)
+            change(*args)
+            assert program.weights["w"].tolist() == [1, 2, 3]
+        link.unlink()
+        moved.unlink()
+        assert program.weights["w"].tolist() == [1, 2, 3]
 
 
 def test_a_failed_save_leaves_the_old_file(path):
@@ -121,7 +185,7 @@ DEEP_SIZE = nested(101, lambda size: {"call": ["+", size, 1]}, {"symbol": "n"})
 DEEP_TREE = nested(65, lambda tree: {"kind": "list", "children": [tree], "keys": [], "type_name": ""}, None)
 DEEP_GRAPH = nested(33, in_a_branch, {"inputs": [], "nodes": [], "outputs": []})
 DAMAGE = {
-    "format version is 3.*upgrade exjax": lambda h, p: (h["__metadata__"].update(format_version="3"), p.clear()),
+    "format version is 4.*upgrade exjax": lambda h, p: (h["__metadata__"].update(format_version="4"), p.clear()),
     "bare safetensors": lambda h, p: h["__metadata__"].pop("format"),
     "'w' is missing": lambda h, p: h.pop("w"),
     r"'w' is I32\[3\]": lambda h, p: h["w"].update(dtype="I32"),

@@ -1,6 +1,8 @@
 """Writing and reading a whole `.exjax` file."""
 
 import json
+import zlib
+from collections.abc import Mapping
 from os import PathLike
 from typing import IO, Any
 
@@ -16,7 +18,7 @@ from exjax_ir.types import TensorType
 from exjax_ir.verifier import verify
 
 FORMAT = "exjax"
-VERSION = 2
+VERSION = 3
 
 
 def save(program: Program, path: str | PathLike[str]) -> None:
@@ -56,7 +58,14 @@ def write_exjax(program: Program, file: IO[bytes]) -> None:
         return {name: store(name, method.weights[name], value.tensor) for name, value in weights.items()}
 
     text = json.dumps(encode_program(program, keys), separators=(",", ":"), allow_nan=False)
-    write_tensors(file, tensors, {"format": FORMAT, "format_version": str(VERSION), "program": text})
+    metadata = {"format": FORMAT, "format_version": str(VERSION), "program": text}
+    write_tensors(file, tensors, {**metadata, "crc32": checksum(metadata)})
+
+
+def checksum(metadata: Mapping[str, str]) -> str:
+    """Of the texts and not of the header's bytes, so that it still holds once another tool has rewritten the file."""
+    text = metadata["format_version"] + metadata["program"]
+    return f"{zlib.crc32(text.encode(errors='surrogatepass')):08x}"
 
 
 def read_exjax(content: np.ndarray) -> Program | None:
@@ -67,4 +76,11 @@ def read_exjax(content: np.ndarray) -> Program | None:
     version = tensors.metadata["format_version"]
     if version not in map(str, range(1, VERSION + 1)):
         raise FormatError(f"its format version is {version}, and this exjax reads 1 to {VERSION}; upgrade exjax")
-    return decode_program(json.loads(tensors.metadata["program"]), tensors)
+    # One flipped bit turns the digit 3 into 2 or 1, so a checksum counts in any version.
+    has_checksum = int(version) >= 3 or "crc32" in tensors.metadata
+    if has_checksum and tensors.metadata.get("crc32") != checksum(tensors.metadata):
+        raise FormatError("the graph is damaged: it does not match its checksum; copy or save the file again")
+    program = decode_program(json.loads(tensors.metadata["program"]), tensors)
+    if has_checksum:
+        tensors.check_entries()
+    return program

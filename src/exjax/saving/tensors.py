@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import re
 import zlib
 from collections.abc import Mapping
 from typing import IO, Any
@@ -33,6 +34,8 @@ _CODES = {
 }
 DTYPES = {name: jnp.dtype(name) for name in (*_CODES, "complex128", "int4", "uint4")}
 _ALIGNMENT = 64
+_FIELDS = {"dtype", "shape", "data_offsets", "crc32"}
+_CRC32 = re.compile("[0-9a-f]{8}")
 
 
 def _entry(dtype: np.dtype, shape: tuple[int, ...]) -> dict[str, Any]:
@@ -63,7 +66,7 @@ def write_tensors(file: IO[bytes], tensors: Mapping[str, Any], metadata: Mapping
 
 
 def _write_header(file: IO[bytes], header: Mapping[str, Any]) -> None:
-    text = json.dumps(header, separators=(",", ":")).encode()
+    text = json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode()
     text += b" " * (-(8 + len(text)) % _ALIGNMENT)
     if len(text) > MAX_HEADER_BYTES:
         raise UnsupportedError(f"the graph takes {len(text)} bytes as JSON, past the limit of {MAX_HEADER_BYTES}")
@@ -99,3 +102,12 @@ class Tensors:
         if "crc32" in entry:
             expect_checksum(self._data[start:end], int(entry["crc32"], 16), f"the weight {key!r}")
         return self._views.setdefault((key, dtype), self._data[start:end].view(dtype).reshape(shape))
+
+    def check_entries(self) -> None:
+        """Finds the damage that `get` cannot: to a checksum's own key or spelling, or to the header's length."""
+        for key, entry in self._header.items():
+            if entry.keys() - _FIELDS or ("crc32" in entry and not _CRC32.fullmatch(entry["crc32"])):
+                raise FormatError(f"the header's entry for {key!r} is damaged; copy or save the file again")
+        end = max((entry["data_offsets"][1] for entry in self._header.values()), default=0)
+        if end != len(self._data):
+            raise FormatError(f"the file is damaged: its tensors end at byte {end} of {len(self._data)}; copy it again")

@@ -55,8 +55,10 @@ def _instruction(ops: list[str], kind: int, table: Table) -> Instruction:
 
 def _source(trace: Table) -> Source:
     """The innermost frame that is not in torch itself."""
-    frames = [Source(frame.text(0), frame.number(1, "i"), frame.text(3)) for frame in trace.tables(0)]
-    return next((frame for frame in reversed(frames) if "/torch/" not in frame.file), Source())
+    for frame in reversed(trace.tables(0)):
+        if "/torch/" not in frame.text(0).replace("\\", "/"):
+            return Source(frame.text(0), frame.number(1, "i"), frame.text(3))
+    return Source()
 
 
 class Interpreter:
