@@ -63,7 +63,8 @@ class Trait(enum.Enum):
     NEEDS_RANGE = "may leave the range of a half type, or sums many terms"
     READS_BITS = "means something else in another floating type"
 
-    SELECTS = "gives no integers but those of its operands, and positions in them"
+    SELECTS = "gives no numbers but those of its operands"
+    FINDS_POSITIONS = "gives positions as its last result, and before them no integers but those of its operands"
     MULTIPLIES = "multiplies its two operands"
     DIVIDES = "divides its first operand by its second"
     SHIFTS_LEFT = "multiplies its first operand by a power of two"
@@ -273,10 +274,12 @@ MEMBERS = {
     Trait.SELECTS: (
         "cat concat concatenate select select_copy narrow chunk split split_copy split_with_sizes unbind unbind_copy "
         "split_with_sizes_copy flip roll pad constant_pad_nd index_select gather take take_along_dim masked_select "
-        "where masked_fill.Scalar max min amax amin maximum minimum clamp argmax argmin sort argsort topk kthvalue "
-        "nonzero searchsorted bucketize one_hot multinomial embedding_bag _embedding_bag _embedding_bag_forward_only "
-        "max_pool1d_with_indices max_pool2d_with_indices max_pool3d_with_indices adaptive_max_pool1d "
-        "adaptive_max_pool2d adaptive_max_pool3d"
+        "where masked_fill.Scalar max.default min.default amax amin maximum minimum clamp"
+    ),
+    Trait.FINDS_POSITIONS: (
+        "argmax argmin max.dim min.dim sort argsort topk kthvalue nonzero searchsorted bucketize multinomial one_hot "
+        "embedding_bag _embedding_bag _embedding_bag_forward_only max_pool1d_with_indices max_pool2d_with_indices "
+        "max_pool3d_with_indices adaptive_max_pool1d adaptive_max_pool2d adaptive_max_pool3d"
     ),
     Trait.MULTIPLIES: "mul multiply",
     Trait.DIVIDES: "div divide floor_divide true_divide",
