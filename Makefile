@@ -17,6 +17,24 @@ test: .venv/installed
 test-newest: .venv-newest/installed
 	.venv-newest/bin/pytest -p tests.without_torch --replay-every $(REPLAY_EVERY) -n 2 -q $(ARGS)
 
+# Each extra, with the newest libraries that it admits and without torch, does its main job.
+EXTRAS = $(patsubst tests/extras/check_%.py,%,$(wildcard tests/extras/check_*.py))
+.PHONY: test-extras extras-recording
+.PRECIOUS: .cache/extras/%/installed
+test-extras: $(EXTRAS:%=test-extra-%)
+
+test-extra-%: .cache/extras/%/installed
+	.cache/extras/$*/bin/pytest -q tests/extras/check_$*.py $(ARGS)
+
+test-extra-generate: extras-recording
+extras-recording: .venv/installed
+	$(BIN)/python -m tests.extras.record .cache/extras/recording
+
+.cache/extras/%/installed: pyproject.toml
+	$(NEWEST_PYTHON) -m venv --clear $(@D)
+	$(@D)/bin/pip install -q --no-compile -e ".[$*]" pytest
+	touch $@
+
 lint: .venv/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .

@@ -1,8 +1,8 @@
 """Installs into a fresh environment without torch, and runs the command outside the checkout."""
 
-import shutil
 import subprocess
 import sys
+import tomllib
 import venv
 from pathlib import Path
 
@@ -29,10 +29,6 @@ def test_an_install_runs_a_model(tmp_path, source):
     assert (np.load(tmp_path / "outputs.npz")["output"].argmax(1) == digits["labels"]).mean() > 0.98
 
 
-@pytest.mark.slow
-def test_the_flax_extra_imports_on_the_newest_python(tmp_path):
-    python = shutil.which("python3.13")
-    if not python or subprocess.run([python, "-m", "venv", tmp_path], capture_output=True).returncode:
-        pytest.skip("needs python3.13")
-    subprocess.run([tmp_path / "bin/pip", "install", "--no-compile", f"{ROOT}[flax]"], check=True)
-    subprocess.run([tmp_path / "bin/python", "-c", "from exjax.flax import Trainable"], check=True, cwd=tmp_path)
+def test_each_extra_has_a_check():
+    extras = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]["optional-dependencies"]
+    assert {path.stem.removeprefix("check_") for path in ROOT.glob("tests/extras/check_*.py")} == set(extras)
