@@ -6,6 +6,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import TypeVar
 
+from exjax_kernels.workers import start_thread
+
 Item = TypeVar("Item")
 
 
@@ -32,13 +34,13 @@ def waiting(description: str) -> Iterator[None]:
             while not done.wait(0.25):
                 clock.update()
 
-    thread = threading.Thread(target=tick, daemon=True)
-    thread.start()
+    thread = start_thread(tick)
     try:
         yield
     finally:
         done.set()
-        thread.join()
+        if thread:
+            thread.join()
 
 
 def _is_watched() -> bool:

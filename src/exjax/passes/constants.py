@@ -1,10 +1,9 @@
 """Compute, once, what depends only on weights that never change."""
 
-import contextlib
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import wait
 from functools import partial
 from typing import Any
 
@@ -23,6 +22,7 @@ from exjax_ir.traits import Trait
 from exjax_ir.types import TensorType
 from exjax_kernels.context import Context, Effects, no_failure
 from exjax_kernels.on_host import host_registry
+from exjax_kernels.workers import Workers
 
 # A result may outgrow its operands only up to this size: a broadcast is cheaper computed.
 _SMALL_BYTES = 2**20
@@ -61,16 +61,18 @@ def fold_constants(program: Program, target: Target) -> Program:
 
 def _computed(parts: Mapping[Any, tuple[Graph, list[Any]]], target: Target) -> dict[Any, list[Any]]:
     """NumPy's parts run on other threads while this one has XLA compile the rest. A key starts with the structure."""
-    with ThreadPoolExecutor(_THREADS) as pool, contextlib.ExitStack() as stack:
-        stack.callback(pool.shutdown, cancel_futures=True)
-        started = {key: pool.submit(run, *arrays) for key, (part, arrays) in parts.items() if (run := _in_numpy(part))}
-        compiled: dict[Any, Callable[..., list[Any]]] = {}  # a model repeats its layers
+    workers = Workers(_THREADS)
+    started = {key: workers.submit(run, *arrays) for key, (part, arrays) in parts.items() if (run := _in_numpy(part))}
+    compiled: dict[Any, Callable[..., list[Any]]] = {}  # a model repeats its layers
+    try:
         return {
             key: started[key].result()
             if key in started
             else compiled.setdefault(key[0], _runner(parts[key][0], target))(*parts[key][1])
             for key in progress(sorted(parts, key=started.__contains__), "Preparing weights")
         }
+    finally:
+        wait([future for future in started.values() if not future.cancel()])
 
 
 def foldable_nodes(program: Program, target: Target) -> dict[Node, None]:
