@@ -11,7 +11,8 @@ import jax
 import llvmlite.binding as llvm
 import pytest
 
-from exjax_kernels.native import cpu, ffi, launch, runtime
+from exjax_kernels.native import cpu, ffi, jit, launch, runtime
+from exjax_kernels.native.normalization import Softmax
 
 HEADER = "xla/ffi/api/c_api.h"
 
@@ -55,7 +56,8 @@ def test_an_unknown_interface_gives_a_reason(call, pattern, replacement, reason)
     assert reason in call(reason_with_header, pattern, replacement)
 
 
-def describe(monkeypatch, triple, features, flags=""):
+def describe(monkeypatch, triple, features, flags="", name="generic"):
+    monkeypatch.setattr(llvm, "get_host_cpu_name", lambda: name)
     monkeypatch.setenv("XLA_FLAGS", flags)
     monkeypatch.setattr(llvm, "get_process_triple", lambda: f"{triple}-unknown-linux-gnu")
     monkeypatch.setattr(llvm, "get_host_cpu_features", lambda: llvm.FeatureMap(dict.fromkeys(features.split(), True)))
@@ -89,3 +91,35 @@ def test_the_processor_sets_the_vectors(monkeypatch, triple, features, flags, la
 )
 def test_an_unknown_processor_gives_a_reason(monkeypatch, triple, features, flags, reason):
     assert reason in describe(monkeypatch, triple, features, flags)
+
+
+def assembly_for(monkeypatch, *description, **more):
+    """Of a kernel with masked loads and stores, for which LLVM takes SVE or AVX-512 if it may."""
+    host = describe(monkeypatch, *description, **more)
+    monkeypatch.undo()
+    return jit.assembly(Softmax((5, 3), False, cpu=host)) + jit.assembly(Softmax((5, 99), False, cpu=host))
+
+
+@pytest.mark.parametrize("name", ["neoverse-v1", "neoverse-v2", "neoverse-n2", "a64fx", "apple-m4"])
+def test_the_name_of_a_core_does_not_turn_on_sve(monkeypatch, name):
+    code = assembly_for(monkeypatch, "aarch64", "neon sve sve2 sme", name=name)
+    assert re.search(r"\bv\d+\.4s", code)
+    assert not re.search(r"\b(z\d+|p\d+|smstart)\b", code)
+
+
+@pytest.mark.parametrize(("features", "flags"), [("avx2 fma avx512vnni", ""), (AVX512, "--xla_cpu_max_isa=AVX2")])
+def test_the_name_of_a_core_does_not_turn_on_avx512(monkeypatch, features, flags):
+    code = assembly_for(monkeypatch, "x86_64", features, flags, name="sapphirerapids")
+    assert "%ymm" in code
+    assert not re.search(r"%zmm|%k\d|\{1to", code)
+
+
+@pytest.mark.parametrize(
+    ("limit", "used"),
+    [("AVX2", ""), ("AVX512", ""), ("AVX512_VNNI", "avx512vnni"), ("AMX_FP16", "avx512vnni avx512bf16")],
+)
+def test_only_features_that_are_tested_and_allowed_are_used(monkeypatch, limit, used):
+    more = "avx512vnni avx512bf16 avx512fp16 avx10.1 avxvnniint8 amx-int8 egpr"
+    host = describe(monkeypatch, "x86_64", f"{AVX512} {more}", f"--xla_cpu_max_isa={limit}")
+    assert list(filter(host.has, more.split())) == used.split()
+    assert bool(host.byte_dot) == bool(used)

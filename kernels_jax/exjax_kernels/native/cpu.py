@@ -5,7 +5,7 @@ import functools
 import math
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -14,10 +14,21 @@ from exjax_ir.errors import ExjaxError
 
 MAX_THREADS = 128
 
+# The features of x86-64 that kernels are tested with, by the lowest value of --xla_cpu_max_isa that allows them.
+_X86_LEVELS = {
+    "AVX2": ("avx2", "fma", "f16c", "bmi", "bmi2", "lzcnt", "popcnt", "movbe"),
+    "AVX512": ("avx512f", "avx512vl", "avx512dq", "avx512bw", "avx512cd"),
+    "AVX512_VNNI": ("avx512vnni", "avxvnni"),
+    "AVX512_BF16": ("avx512bf16", "avx512vbmi", "avx512vbmi2", "gfni"),
+}
+
 
 @dataclass(frozen=True)
 class Cpu:
     """`triple`, `name` and `features` are LLVM's. A vector has `lanes` floats. Cache sizes are one core's, in bytes.
+
+    Only `features` allow instructions, and `name` only orders them: a name alone would turn on all that such a core
+    can have, such as SVE.
 
     `byte_dot` is the dtype that one instruction multiplies by int8, four to a lane: "uint8" with VNNI, "int8" with
     NEON's dot product, and otherwise empty.
@@ -37,15 +48,26 @@ class Cpu:
     def is_x86(self) -> bool:
         return self.triple.startswith("x86_64")
 
+    @property
+    def baseline(self) -> str:
+        """LLVM's name for the architecture without any feature."""
+        return "x86-64" if self.is_x86 else "generic"
+
     def has(self, feature: str) -> bool:
         return f"+{feature}" in self.features.split(",")
 
 
-AVX2 = Cpu("x86_64-unknown-linux-gnu", "x86-64-v3", "", lanes=8, registers=16)
-AVX512 = Cpu("x86_64-unknown-linux-gnu", "x86-64-v4", "+avx512bw", lanes=16, registers=32, l2=1 << 20)
+def _turned_on(features: Iterable[str]) -> str:
+    return ",".join(f"+{feature}" for feature in features)
+
+
+AVX2 = Cpu("x86_64-unknown-linux-gnu", "x86-64-v3", _turned_on(_X86_LEVELS["AVX2"]), lanes=8, registers=16)
+AVX512 = Cpu(
+    AVX2.triple, "x86-64-v4", f"{AVX2.features},{_turned_on(_X86_LEVELS['AVX512'])}", lanes=16, registers=32, l2=1 << 20
+)
 NEON = Cpu("aarch64-unknown-linux-gnu", "generic", "+neon", lanes=4, registers=32, l1=64 << 10, l2=1 << 20)
-AVX_VNNI = replace(AVX2, features="+avxvnni", byte_dot="uint8")
-AVX512_VNNI = replace(AVX512, features="+avx512bw,+avx512vnni", byte_dot="uint8")
+AVX_VNNI = replace(AVX2, features=f"{AVX2.features},+avxvnni", byte_dot="uint8")
+AVX512_VNNI = replace(AVX512, features=f"{AVX512.features},+avx512vnni", byte_dot="uint8")
 NEON_DOT = replace(NEON, features="+neon,+dotprod", byte_dot="int8")
 
 _chosen: ContextVar[Cpu | None] = ContextVar("cpu", default=None)
@@ -74,8 +96,6 @@ def host() -> Cpu | str:
     import llvmlite.binding as llvm
 
     triple, name, features = llvm.get_process_triple(), llvm.get_host_cpu_name(), llvm.get_host_cpu_features()
-    limits = re.findall(r"--xla_cpu_max_isa=[\"']?(\w+)", os.environ.get("XLA_FLAGS", ""))
-    limit = limits[-1].upper() if limits else ""
     if os.name != "posix":
         return "the operating system is not Linux or macOS"
     if triple.startswith(("aarch64", "arm64")):
@@ -83,17 +103,34 @@ def host() -> Cpu | str:
         flags = like.features
     elif not triple.startswith("x86_64"):
         return f"the architecture is {triple}, not x86-64 or AArch64"
-    elif not (features.get("avx2") and features.get("fma")) or limit in ("SSE4_2", "AVX"):
-        return "the processor lacks AVX2 and FMA, or --xla_cpu_max_isa rules them out"
-    elif all(features.get(f"avx512{part}") for part in ("f", "vl", "dq", "bw")) and limit != "AVX2":
-        like, flags = AVX512_VNNI if features.get("avx512vnni") else AVX512, features.flatten()
     else:
-        masked = ("avx512", "avx10", "amx", *(["avxvnni"] if limit == "AVX2" else []))
-        features.update({feature: False for feature in features if feature.startswith(masked)})
-        like, flags = AVX_VNNI if features.get("avxvnni") else AVX2, features.flatten()
+        usable = _usable_on_x86(features)
+        if not {"avx2", "fma"}.issubset(usable):
+            return "the processor lacks AVX2 and FMA, or --xla_cpu_max_isa rules them out"
+        if "avx512f" in usable:
+            like = AVX512_VNNI if "avx512vnni" in usable else AVX512
+        else:
+            like = AVX_VNNI if "avxvnni" in usable else AVX2
+        flags = _turned_on(usable)
     caches = _cache_sizes()
     l1, l2 = caches.get(1, like.l1), caches.get(2, like.l2)
     return Cpu(triple, name, flags, like.lanes, like.registers, l1, l2, available_threads(), like.byte_dot)
+
+
+def _usable_on_x86(features: Mapping[str, bool]) -> list[str]:
+    """Those that are tested, that the machine reports, and that XLA_FLAGS allow."""
+    limits = re.findall(r"--xla_cpu_max_isa=[\"']?(\w+)", os.environ.get("XLA_FLAGS", ""))
+    limit = limits[-1].upper() if limits else ""
+    if limit in ("SSE4_2", "AVX"):
+        return []
+    usable = []
+    for level, names in _X86_LEVELS.items():
+        usable += [name for name in names if features.get(name)]
+        if level == limit:
+            break
+    # One part of AVX-512 turns on those that it builds on, so it is used whole or not at all.
+    has_avx512 = all(f"avx512{part}" in usable for part in ("f", "vl", "dq", "bw"))
+    return [name for name in usable if has_avx512 or not name.startswith("avx512")]
 
 
 def available_threads() -> int:

@@ -42,7 +42,7 @@ class Module:
         """Gives the names of parameters of these types. A function that has a result returns it itself."""
         names = [self.fresh() for _ in parameters]
         signature = ", ".join(f"{type} {name}" for type, name in zip(parameters, names))
-        self.do(f"define {result} @{name}({signature}) {_ATTRIBUTES} {{")
+        self.do(f'define {result} @{name}({signature}) {_ATTRIBUTES} "tune-cpu"="{self.cpu.name}" {{')
         self.start(self.fresh())
         token = _active.set(self)
         try:

@@ -56,12 +56,12 @@ def compile_kernel(kernel: Kernel) -> ObjectCode:
 def compile_text(text: str, cpu: Cpu) -> bytes:
     """Kernels are written as they should run, so only LLVM's code generator sees them, and none of its optimizer."""
     with _parse(text) as parsed:
-        return _machine(cpu.triple, cpu.name, cpu.features).emit_object(parsed)
+        return _machine(cpu.triple, cpu.baseline, cpu.features).emit_object(parsed)
 
 
 def assembly(kernel: Kernel) -> str:
     with _parse(source(kernel)[1]) as parsed:
-        return _machine(kernel.cpu.triple, kernel.cpu.name, kernel.cpu.features).emit_assembly(parsed)
+        return _machine(kernel.cpu.triple, kernel.cpu.baseline, kernel.cpu.features).emit_assembly(parsed)
 
 
 @functools.cache
