@@ -1,4 +1,4 @@
-// driver.py for a processor that is emulated. A request with threads goes through the kernel's handler and the thread
+// driver.py for a processor that is emulated. A request with threads goes through the table of kernels and the thread
 // runtime, which the first argument names, and this file stands in for XLA and its pool.
 #include <assert.h>
 #include <dlfcn.h>
@@ -14,6 +14,7 @@
 enum { GUARD = 1 << 22, SECONDS = 120, MOST_BUFFERS = 64 };
 
 static long threads;
+static void *state;
 
 static XLA_FFI_Error *count_threads(XLA_FFI_ThreadPool_NumThreads_Args *args) {
   *args->num_threads = threads;
@@ -26,7 +27,23 @@ static XLA_FFI_Error *schedule(XLA_FFI_ThreadPool_Schedule_Args *args) {
   return NULL;
 }
 
-static void call_as_xla(XLA_FFI_Handler *handler, char **data, long *size, long operands, long count) {
+static XLA_FFI_Error *set_state(XLA_FFI_State_Set_Args *args) {
+  state = args->state;
+  return NULL;
+}
+
+static XLA_FFI_Error *get_state(XLA_FFI_State_Get_Args *args) {
+  args->state = state;
+  return NULL;
+}
+
+static void *find(void *library, const char *name) {
+  void *address = dlsym(library, name);
+  assert(library && address);
+  return address;
+}
+
+static void call_as_xla(void *runtime, char *name, char **data, long *size, long operands, long count) {
   XLA_FFI_Buffer buffers[MOST_BUFFERS];
   void *table[MOST_BUFFERS];
   int64_t floats[MOST_BUFFERS];
@@ -35,24 +52,25 @@ static void call_as_xla(XLA_FFI_Handler *handler, char **data, long *size, long 
     buffers[i] = (XLA_FFI_Buffer){.data = data[i], .rank = 1, .dims = &floats[i]};
     table[i] = &buffers[i];
   }
-  XLA_FFI_Api api = {.XLA_FFI_ThreadPool_NumThreads = count_threads, .XLA_FFI_ThreadPool_Schedule = schedule};
-  XLA_FFI_CallFrame frame = {
-      .api = &api, .args = {.size = operands, .args = table}, .rets = {.size = count - operands, .rets = table + operands}};
-  assert(!handler(&frame));
+  XLA_FFI_Api api = {.XLA_FFI_ThreadPool_NumThreads = count_threads, .XLA_FFI_ThreadPool_Schedule = schedule,
+                     .XLA_FFI_State_Set = set_state, .XLA_FFI_State_Get = get_state};
+  void *attribute = &(XLA_FFI_ByteSpan){name, strlen(name)};
+  XLA_FFI_CallFrame frame = {.api = &api, .attrs = {.size = 1, .attrs = &attribute},
+                             .args = {.size = operands, .args = table},
+                             .rets = {.size = count - operands, .rets = table + operands}};
+  XLA_FFI_Handler *instantiate = find(runtime, "instantiate"), *execute = find(runtime, "execute");
+  void (*release)(void *) = find(runtime, "release");
+  long (*remove_entry)(char *) = find(runtime, "remove_entry");
+  assert(!instantiate(&frame) && !execute(&frame) && remove_entry(name) == 1);
+  release(state);
+  assert(!remove_entry(name));
 }
 
 static void protect(char *start, long size, int rights) { assert(!size || !mprotect(start, size, rights)); }
 
-static void *find(void *library, const char *name, const char *suffix) {
-  char whole[256];
-  snprintf(whole, sizeof whole, "%s%s", name, suffix);
-  void *address = dlsym(library, whole);
-  assert(library && address);
-  return address;
-}
-
 int main(int argc, char **argv) {
-  void *dispatch = find(dlopen(argv[1], RTLD_NOW), "dispatch", "");
+  void *runtime = dlopen(argv[1], RTLD_NOW);
+  void (*add_entry)(char *, void *, long, long, long) = find(runtime, "add_entry");
   char path[4096], name[128], *base[MOST_BUFFERS], *data[MOST_BUFFERS];
   long items, at_end, operands, size[MOST_BUFFERS], room[MOST_BUFFERS], page = getpagesize();
   while (scanf("%4095s %127s %ld %ld %ld %ld", path, name, &items, &threads, &at_end, &operands) == 6) {
@@ -70,13 +88,12 @@ int main(int argc, char **argv) {
     }
 
     void *library = dlopen(path, RTLD_NOW);
-    void (*work)(char **, long, char *) = find(library, name, "");
+    void (*work)(char **, long, char *) = find(library, name);
     long last = count - 1;
     char *scratch = memcpy(malloc(size[last] + 1), data[last], size[last]);
     if (threads) {
-      long plan[] = {(long)dispatch, (long)work, items, threads, size[last] / threads};
-      memcpy(find(library, name, "_plan"), plan, sizeof plan);
-      call_as_xla(find(library, name, "_handler"), data, size, operands, count);
+      add_entry(name, work, items, threads, size[last] / threads);
+      call_as_xla(runtime, name, data, size, operands, count);
     } else {
       for (long i = 0; i < items; i++) {
         if (!at_end) memcpy(data[last], scratch, size[last]);

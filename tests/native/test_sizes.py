@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from exjax_kernels.native import cpu, jit, launch, normalization, pooling
+from exjax_kernels.native import cpu, jit, launch, linking, normalization, pooling
 from exjax_kernels.native.attention import attention
 from exjax_kernels.native.convolution import convolution, convolution_packing
 from exjax_kernels.native.depthwise import depthwise, depthwise_packing
@@ -164,7 +164,9 @@ def run_last_items(kernel, *arrays):
     scratch[:1] = np.nan
     buffers = [np.ascontiguousarray(array) for array in (*arrays, *results)]
     table = (ctypes.c_void_p * len(buffers))(*(array.ctypes.data for array in buffers))
-    work = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p)(jit.load(kernel))
+    code = jit.compile_kernel(kernel)
+    library = linking.link(code.data, [code.name])
+    work = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p)(library[code.name])
     for item in range(max(0, kernel.items - 128), kernel.items):
         work(table, item, scratch.ctypes.data)
     return results

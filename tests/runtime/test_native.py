@@ -115,3 +115,9 @@ def test_inspect_shows_the_choice(tmp_path, capsys, flags, native):
     assert (
         "exjax.convolution native: aten.convolution.default, aten.relu.default" in capsys.readouterr().out
     ) == native
+
+
+def test_an_export_of_native_kernels_is_refused():
+    apply, params, state = exjax.to_jax(network(), trainable=False, platform="cpu")
+    with pytest.raises(exjax.UnsupportedError, match="native=False"):
+        jax.export.export(jax.jit(apply), platforms=["cpu"])(params, state, X)

@@ -9,6 +9,8 @@ from typing import Any
 
 import jax
 
+TARGET = "exjax_kernel"  # of every call. Its attribute "kernel" has the name
+
 _SCALARS = {"size_t": ctypes.c_size_t, "int64_t": ctypes.c_int64, "uint64_t": ctypes.c_uint64}
 _SCALARS |= dict.fromkeys(["int", "int32_t", "uint32_t"], ctypes.c_int32)
 
@@ -21,6 +23,7 @@ class UnknownInterface(Exception):
 def _header() -> str:
     text = (Path(jax.ffi.include_dir()) / "xla/ffi/api/c_api.h").read_text()
     text = re.sub(r"//[^\n]*|/\*.*?\*/", "", text, flags=re.DOTALL)
+    text = re.sub(r"void \(\*(\w+)\)\([^)]*\);", r"void* \1;", text)  # a pointer to a function
     return re.sub(r"_XLA_FFI_API_STRUCT_FIELD\((\w+)\);", r"void* \1;", text).replace("XLA_FFI_", "")
 
 
@@ -96,10 +99,19 @@ def check() -> None:
     jax.devices("cpu")  # until there is a backend, JAX puts registrations off
     _probes.append(_Handler(probe))
     with contextlib.suppress(RuntimeError):  # XLA refuses a probe that gave up, and `seen` says why
-        register(f"exjax_probe{len(_probes)}", ctypes.cast(_probes[-1], ctypes.c_void_p).value or 0)
+        register(f"exjax_probe{len(_probes)}", execute=ctypes.cast(_probes[-1], ctypes.c_void_p).value or 0)
     if seen != (header := expected | {"version": version()}):
         raise UnknownInterface(f"XLA's interface is {seen}, but its header says {header}")
 
 
-def register(name: str, handler: int) -> None:
-    jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(_Handler(handler)), platform="cpu")
+def register(name: str, **handlers: int) -> None:
+    """`handlers` has the address of one for each stage."""
+    capsules = {stage: jax.ffi.pycapsule(address) for stage, address in handlers.items()}
+    jax.ffi.register_ffi_target(name, capsules, platform="cpu")
+
+
+def register_type(name: str, type_id: int, deleter: int) -> None:
+    """For a call's state. XLA writes the type's number at `type_id`, and calls `deleter` with each state that ends."""
+    info = struct("TypeInfo")(struct_size=size("TypeInfo"), deleter=deleter)
+    capsules: Any = {"type_id": jax.ffi.pycapsule(type_id), "type_info": jax.ffi.pycapsule(ctypes.addressof(info))}
+    jax.ffi.register_ffi_type(name, capsules, platform="cpu")

@@ -1,9 +1,9 @@
 """From a kernel to object code."""
 
-import ctypes
+import contextlib
 import functools
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import llvmlite.binding as llvm
@@ -12,17 +12,15 @@ from exjax_kernels.native.cpu import Cpu
 from exjax_kernels.native.emitter import Module
 from exjax_kernels.native.kernel import Kernel, dtype_of
 from exjax_kernels.native.language import Int, Pointer
-from exjax_kernels.native.linking import link
-
-PLAN_WORDS = 8
+from exjax_kernels.native.table import NAME_BYTES
 
 
 @dataclass(frozen=True)
 class ObjectCode:
-    """An object file that needs no other. It defines:
+    """An object file that needs no other.
 
-    - `void <name>(float **buffers, int64_t item, float *scratch)`: the buffers are the operands, then the results.
-    - `<name>_handler`, for XLA. It passes its argument and `<name>_plan` to the function in the plan's first word.
+    It defines `void <name>(float **buffers, int64_t item, float *scratch)`. The buffers are the operands, then the
+    results.
     """
 
     name: str
@@ -37,13 +35,9 @@ def source(kernel: Kernel) -> tuple[str, str]:
         slots = [code.assign(f"getelementptr ptr, ptr {table}, i64 {i}") for i in range(len(shapes))]
         buffers = [Pointer.emit(f"load ptr, ptr {slot}").view(dtype_of(shape)) for slot, shape in zip(slots, shapes)]
         kernel.emit(Int(item), buffers[:count], buffers[count:], Pointer(scratch))
-    code.declarations["plan"] = f"@NAME_plan = dso_local global [{PLAN_WORDS} x i64] zeroinitializer"
-    with code.function("NAME_handler", "ptr", result="ptr") as (frame,):
-        dispatch = code.assign("load ptr, ptr @NAME_plan")
-        code.do("ret ptr " + code.assign(f"tail call ptr {dispatch}(ptr {frame}, ptr @NAME_plan)"))
     text = str(code)
     identity = repr((text, kernel.cpu, kernel.operands, kernel.results, kernel.items, kernel.threads, kernel.scratch))
-    name = f"exjax_{hashlib.sha256(identity.encode()).hexdigest()[:32]}"
+    name = f"exjax_{hashlib.sha256(identity.encode()).hexdigest()}"[:NAME_BYTES]
     return name, text.replace("@NAME", f"@{name}")
 
 
@@ -64,27 +58,12 @@ def assembly(kernel: Kernel) -> str:
         return _machine(kernel.cpu.triple, kernel.cpu.baseline, kernel.cpu.features).emit_assembly(parsed)
 
 
-@functools.cache
-def load(kernel: Kernel) -> int:
-    """The address of the function for one item."""
-    code = compile_kernel(kernel)
-    return link(code.data, [code.name])[0]
-
-
-def run(kernel: Kernel, buffers: Sequence[int], scratch: int = 0) -> None:
-    """Runs every item on this thread, without XLA. `buffers` has the addresses of the operands, then the results."""
-    work = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p)(load(kernel))
-    table = (ctypes.c_void_p * (len(kernel.operands) + len(kernel.results)))(*buffers)
-    if kernel.scratch:
-        ctypes.c_float.from_address(scratch).value = float("nan")
-    for item in range(kernel.items):
-        work(table, item, scratch)
-
-
-def _parse(text: str) -> llvm.ModuleRef:
-    parsed = llvm.parse_assembly(text)
-    parsed.verify()
-    return parsed
+@contextlib.contextmanager
+def _parse(text: str) -> Iterator[llvm.ModuleRef]:
+    """In a context of its own: the global one would keep every type and constant for good."""
+    with llvm.create_context() as context, llvm.parse_assembly(text, context) as parsed:
+        parsed.verify()
+        yield parsed
 
 
 @functools.cache

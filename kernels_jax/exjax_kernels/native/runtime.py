@@ -11,9 +11,8 @@ from the far end of the other shares.
 
 import functools
 import mmap
-from concurrent.futures import Future, ThreadPoolExecutor
 
-from exjax_kernels.native import cpu, ffi, jit, linking
+from exjax_kernels.native import cpu, ffi, frames, jit, table
 from exjax_kernels.native.control import branch, fold, loop, repeat, when
 from exjax_kernels.native.emitter import Module
 from exjax_kernels.native.functions import smaller, where
@@ -46,8 +45,8 @@ _APART = 128  # bytes between words that different threads write
 _CLOSED = 1  # in place of a job that has no items left; zero is a free place
 _FROM_END = 1 << 32  # a share counts the items taken from its start in the low half of a word, and the rest above
 
-# The words of a plan, and of a job, in bytes. The job's shares follow it.
-_WORK, _ITEMS, _THREADS, _SCRATCH_BYTES, _BUFFERS, _SCRATCH = range(WORD, 7 * WORD, WORD)
+# The words of a job, in bytes. Its shares follow it.
+_WORK, _ITEMS, _THREADS, _SCRATCH_BYTES, _BUFFERS, _SCRATCH = range(0, 6 * WORD, WORD)
 
 
 def scratch_shape(kernel: Kernel) -> tuple[int, int]:
@@ -55,24 +54,11 @@ def scratch_shape(kernel: Kernel) -> tuple[int, int]:
     return kernel.threads, round_up(kernel.scratch, LINE)
 
 
-def register(kernel: Kernel) -> tuple[str, Future[None]]:
-    """The name by which `jax.ffi` calls the kernel, and its compilation, which goes on while Python writes the next."""
+def plan(kernel: Kernel) -> tuple[int, int, int]:
+    """The kernel's items, its threads and a thread's scratch bytes."""
     if not 0 < kernel.items < _FROM_END // 2:
         raise ValueError(f"A kernel cannot have {kernel.items} items")
-    if kernel not in _registered:
-        name, text = jit.source(kernel)
-        plan = kernel.items, kernel.threads, 4 * scratch_shape(kernel)[1]
-
-        def install() -> None:
-            if name not in linking.installed:
-                linking.install([linking.Handler(name, jit.compile_text(text, kernel.cpu), plan)], object_code())
-
-        _registered[kernel] = name, _compiler.submit(install)
-    return _registered[kernel]
-
-
-_registered: dict[Kernel, tuple[str, Future[None]]] = {}
-_compiler = ThreadPoolExecutor(1, "exjax-llvm")  # llvmlite lets one thread in at a time
+    return kernel.items, kernel.threads, 4 * scratch_shape(kernel)[1]
 
 
 @functools.cache
@@ -89,9 +75,8 @@ def source(processor: cpu.Cpu) -> str:
         _work(Int(job), Int(seat))
     with code.function("help", "i64") as (seat,):
         _help(Int(seat))
-    with code.function("dispatch", "i64", "i64", result="ptr") as (frame, plan):
-        branch(_is_question(Int(frame)), lambda: _answer(Int(frame)), lambda: _execute(Int(frame), Int(plan)))
-        code.do("ret ptr null")
+    frames.define_handler(code, "execute", _execute)
+    table.define_functions(code)
     return str(code)
 
 
@@ -145,36 +130,27 @@ def _help(seat: Int) -> None:
     atomic_write(_occupied(seat), 0)
 
 
-def _is_question(frame: Int) -> Bool:
-    """On registering a handler, XLA calls it to ask which version of the interface it was written for."""
-    extension = read(frame + ffi.offset("CallFrame", "extension_start"))
-    kind = extension + ffi.offset("Metadata_Extension", "extension_base", "type")
-    return branch(
-        extension.equals(0), lambda: False, lambda: read_int32(kind).equals(ffi.constant("Extension_Metadata"))
-    )
+def _execute(frame: Int) -> Int:
+    error, entry = table.entry_of_call(frame)
+    with when(error.equals(0)):
+        _run(frame, entry)
+    return error
 
 
-def _answer(frame: Int) -> None:
-    extension = read(frame + ffi.offset("CallFrame", "extension_start"))
-    metadata = read(extension + ffi.offset("Metadata_Extension", "metadata"))
-    for field, number in zip(["major_version", "minor_version"], ffi.version()):
-        write_int32(metadata + ffi.offset("Metadata", "api_version", field), number)
-
-
-def _execute(frame: Int, plan: Int) -> None:
+def _run(frame: Int, entry: Int) -> None:
     operands, results = (read(frame + ffi.offset("CallFrame", side, "size")) for side in ("args", "rets"))
     buffers = stack((operands + results) * WORD)
-    for side, count, table in [("args", operands, buffers), ("rets", results, buffers + operands * WORD)]:
+    for side, count, addresses in [("args", operands, buffers), ("rets", results, buffers + operands * WORD)]:
         for i in loop(0, count):
             buffer = read(read(frame + ffi.offset("CallFrame", side, side)) + i * WORD)
-            write(table + i * WORD, read(buffer + ffi.offset("Buffer", "data")))
+            write(addresses + i * WORD, read(buffer + ffi.offset("Buffer", "data")))
             if side == "rets" and hasattr(mmap, "MADV_HUGEPAGE"):
                 _ask_for_huge_pages(buffer)
 
-    threads = read(plan + _THREADS)
+    threads = read(entry + table.THREADS)
     job = stack((threads + 1) * _APART)
-    for field in (_WORK, _ITEMS, _THREADS, _SCRATCH_BYTES):
-        write(job + field, read(plan + field))
+    for field, planned in zip((_WORK, _ITEMS, _THREADS, _SCRATCH_BYTES), table.PLAN):
+        write(job + field, read(entry + planned))
     write(job + _BUFFERS, buffers)
     write(job + _SCRATCH, read(buffers + (operands + results - 1) * WORD))
     for share in loop(0, threads):
@@ -208,32 +184,12 @@ def _ask_for_huge_pages(buffer: Int) -> None:
 def _wake(frame: Int, threads: Int) -> None:
     size = stack(WORD)
     write(size, 0)  # stays so if XLA has no pool
-    _ask(frame, "ThreadPool_NumThreads", num_threads=size)
+    frames.ask(frame, "ThreadPool_NumThreads", num_threads=size)
     for seat in loop(1, smaller(threads, read(size))):
         with when(atomic_read(_occupied(seat)).equals(0)), when(claim(_occupied(seat), 1)):
-            failed = _ask(frame, "ThreadPool_Schedule", task=symbol("help"), data=seat)
+            failed = frames.ask(frame, "ThreadPool_Schedule", task=symbol("help"), data=seat)
             with when(failed):
                 atomic_write(_occupied(seat), 0)
-
-
-def _ask(frame: Int, function: str, **arguments: Int) -> Bool:
-    """Calls one of XLA's functions, and says whether it failed."""
-    context = read(frame + ffi.offset("CallFrame", "ctx"))
-    error = _call_api(frame, function, ctx=context, **arguments)
-    with when(error > 0):
-        _call_api(frame, "Error_Destroy", error=error)
-    return error > 0
-
-
-def _call_api(frame: Int, function: str, **arguments: Int) -> Int:
-    name = f"{function}_Args"
-    request = stack(ffi.size(name))
-    for at in range(0, ffi.size(name), WORD):
-        write(request + at, 0)
-    for field, value in {"struct_size": Int.of(ffi.size(name)), **arguments}.items():
-        write(request + ffi.offset(name, field), value)
-    api = read(frame + ffi.offset("CallFrame", "api"))
-    return call(read(api + ffi.offset("Api", function)), request)
 
 
 def _wait_for_zero(address: Int) -> None:

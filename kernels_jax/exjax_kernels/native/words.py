@@ -18,7 +18,13 @@ def symbol(name: str) -> Int:
 
 def static(name: str, size: int) -> Int:
     """Bytes that start as zeros, and are never freed."""
-    module().declarations[name] = f"@{name} = internal global [{size} x i8] zeroinitializer, align 128"
+    module().declarations[name] = f"@{name} = dso_local global [{size} x i8] zeroinitializer, align 128"
+    return symbol(name)
+
+
+def text(name: str, characters: str) -> Int:
+    """A C string."""
+    module().declarations[name] = f'@{name} = internal constant [{len(characters) + 1} x i8] c"{characters}\\00"'
     return symbol(name)
 
 
@@ -68,8 +74,9 @@ def call(function: Int, *arguments: Index) -> Int:
 
 
 def libc(name: str) -> Int:
-    module().declarations[name] = f"declare i64 @{name}()"
-    return symbol(name)
+    """The address lies with the object's own data. A linker would give it a table, and that a memory map of its own."""
+    module().declarations[name] = f"declare i64 @{name}()\n@{name}.address = internal global ptr @{name}"
+    return read(symbol(f"{name}.address"))
 
 
 def nanoseconds(timespec: Int) -> Int:

@@ -18,13 +18,13 @@ Call = Callable[[Sequence[Any]], list[jax.Array]]
 
 @dataclass(frozen=True)
 class StoredCode:
-    """`calls` names the functions outside XLA's code, and `handlers` holds those that are native kernels."""
+    """`calls` names the functions outside XLA's code, and `kernels` has the code of the native kernels."""
 
     data: bytes
     operands: tuple[Sizes, ...]
     results: tuple[Sizes, ...]
     calls: tuple[str, ...]
-    handlers: tuple[Any, ...] = ()
+    kernels: tuple[Any, ...] = ()
     runtime: bytes = b""
 
 
@@ -38,9 +38,11 @@ class Code:
         operands: Sequence[Sizes],
         results: Sequence[Sizes],
         calls: Sequence[str],
+        holds: Sequence[Any],
         compiled: jax.stages.Compiled | None = None,
     ) -> None:
-        self._compiled = compiled
+        """`holds` has a `linking.Hold` for each native kernel."""
+        self._holds, self._compiled = holds, compiled
         self.loaded, self._sharding, self._devices = loaded, sharding, list(sharding.device_set)
         self._described = tuple(operands), tuple(results), tuple(calls)
         self._types = [jax.core.ShapedArray(*sizes) for sizes in operands]
@@ -89,27 +91,28 @@ class Code:
         return call
 
     def stored(self) -> StoredCode:
-        data, calls = self.loaded.client.serialize_executable(self.loaded), self._described[2]
-        if not any(name.startswith("exjax_") for name in calls):
+        data = self.loaded.client.serialize_executable(self.loaded)
+        if not self._holds:
             return StoredCode(data, *self._described)
-        from exjax_kernels.native import linking, runtime
+        from exjax_kernels.native import runtime
 
-        handlers = tuple(linking.installed[name] for name in calls if name in linking.installed)
-        return StoredCode(data, *self._described, handlers, runtime.object_code())
+        return StoredCode(data, *self._described, tuple(hold.code for hold in self._holds), runtime.object_code())
 
     @classmethod
     def restore(cls, stored: StoredCode, sharding: jax.sharding.Sharding) -> Code:
-        if stored.handlers:
+        holds = []
+        if stored.kernels:
             from exjax_kernels.native import linking
 
-            linking.install(stored.handlers, stored.runtime)
+            linking.start(stored.runtime)
+            holds = linking.load(stored.kernels)
         if any(name.startswith(("lapack_", "blas_")) for name in stored.calls):
             from jaxlib import lapack
 
             lapack.prepare_lapack_call("getrf_ffi", np.float32)  # JAX finds all the routines while it lowers a call
         device: Any = next(iter(sharding.device_set))
         loaded = device.client.deserialize_executable(stored.data, _jax.DeviceList((device,)))
-        return cls(loaded, sharding, stored.operands, stored.results, stored.calls)
+        return cls(loaded, sharding, stored.operands, stored.results, stored.calls, holds)
 
 
 class CodeInJax:

@@ -20,7 +20,7 @@ from exjax.runtime.sharding.meshes import Placement
 from exjax_ir.graph import Graph, Node, Value, values_in
 from exjax_ir.types import TensorType
 from exjax_kernels.context import Effects, no_failure
-from exjax_kernels.native.launch import compiled_meanwhile
+from exjax_kernels.native.launch import compiled_meanwhile, kernels_in
 
 _HEAVY_WORK = ("stablehlo.dot_general", "stablehlo.convolution", "custom_call @exjax_")
 
@@ -93,16 +93,14 @@ def lower(
 
 
 def to_code(lowered: jax.stages.Lowered, flags: Mapping[str, Any], sharding: jax.sharding.Sharding) -> Code | CodeInJax:
-    compiled, calls = (
-        lowered.compile(dict(flags)),
-        sorted(set(re.findall(r"custom_call @([\w.$]+)", lowered.as_text()))),
-    )
+    compiled, text = lowered.compile(dict(flags)), lowered.as_text()
+    calls = sorted(set(re.findall(r"custom_call @([\w.$]+)", text)))
     if isinstance(sharding, jax.sharding.NamedSharding) or any("callback" in name for name in calls):
         return CodeInJax(compiled)
     operands, results = (
         [(a.shape, a.dtype) for a in jax.tree.leaves(x)] for x in (lowered.args_info, lowered.out_info)
     )
-    return Code(compiled.runtime_executable(), sharding, operands, results, calls, compiled)
+    return Code(compiled.runtime_executable(), sharding, operands, results, calls, kernels_in(text), compiled)
 
 
 class _OnMesh:
