@@ -101,3 +101,9 @@ def test_an_op_without_a_kernel_stays_outside_unless_the_registry_has_one(tmp_pa
     registry.register("exjax_backend_test.triple.default")(lambda x: x * 3)
     program = loaded(lower(model, (x,), JaxPartitioner(registry)), tmp_path)
     assert_same(exjax.compile(program, registry=registry)(x), model(x))
+
+
+def test_one_tensor_as_two_examples_is_refused():
+    x = torch.ones(2)
+    with pytest.raises(exjax.UnsupportedError, match="one tensor as both"):
+        lower(Fn(torch.sub), (x, x))

@@ -140,3 +140,43 @@ def test_written_memory_of_two_dtypes_is_refused():
     whole = torch.zeros(4)
     with pytest.raises(exjax.UnsupportedError, match="'a' and 'b' share written memory, but not a dtype"):
         exjax.from_torch(Fn(lambda a, b: a.add_(1).sum() + b.sum(), a=whole, b=whole.view(torch.int32)), ())
+
+
+OVERLAPPING = [
+    lambda y: y.unfold(0, 3, 1).index_fill_(1, torch.tensor([1]), 0.0),
+    lambda y: y.as_strided((5, 4), (2, 1), 1).t().masked_fill_(torch.eye(4, 5, dtype=torch.bool), -1.0),
+    lambda y: y.unfold(0, 4, 2)[1:].index_put_((torch.tensor([0, 3]),), torch.tensor(torch.nan)),
+    lambda y: y.unfold(0, 3, 1).scatter_(1, torch.tensor([[2], [2]]), y[-2:, None] * 3),
+    lambda y: y.expand(3, 16).detach()[:2].index_fill_(0, torch.tensor([0]), 7.0),
+    lambda y: y.unfold(0, 3, 1).clamp_(2, 5),
+    lambda y: y.unfold(0, 3, 1)[::3].add_(1),
+    lambda y: y.as_strided((3, 2), (2, 3)).mul_(2),
+]
+
+
+@pytest.mark.filterwarnings("ignore:Use of .* on expanded tensors")
+def test_a_write_to_some_of_the_windows_that_hold_an_element_reaches_it():
+    def model(x):
+        copies = [x + 1 for _ in OVERLAPPING]
+        return [(write(y) * 1, y) for write, y in zip(OVERLAPPING, copies)]
+
+    assert_matches_torch(model, X.flatten())
+
+
+def test_a_write_whose_result_depends_on_its_order_is_refused():
+    with pytest.raises(exjax.UnsupportedError, match="elements overlap in memory"):
+        exjax.from_torch(lambda x: (x + 1).unfold(0, 3, 1).add_(1), (X,))
+    with pytest.raises(exjax.UnsupportedError, match="writes to 'b', whose elements overlap"):
+        exjax.from_torch(Fn(lambda b: b[0].add_(1), b=torch.zeros(2).expand(3, 2)), ())
+    with pytest.raises(exjax.InputError, match="writes to `x`, whose elements overlap"):
+        exjax.compile(exjax.from_torch(lambda x: x[0].add_(1), (X.clone(),)))(torch.zeros(4).expand(4, 4))
+
+
+def test_a_write_that_reaches_a_buffer_for_a_batch_of_one_lasts():
+    def make():
+        return Fn(lambda x, b: b[: x.shape[0], :2].contiguous().add_(x) * 1, b=X.clone())
+
+    program = exjax.from_torch(make(), (X[:2, :2].clone(),), dynamic_shapes=(({0: Dim("batch", max=3)},),))
+    model, run = make(), exjax.compile(program)
+    for rows in 3, 1, 2:
+        assert_same(run(torch.ones(rows, 2)), model(torch.ones(rows, 2)))

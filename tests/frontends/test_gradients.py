@@ -11,6 +11,7 @@ from torch.export import Dim
 from torch.utils.checkpoint import checkpoint
 
 import exjax
+from exjax.kernels import Registry
 from tests.support import Fn, assert_gradients_match_torch, assert_same, ops_of
 
 X = torch.linspace(-1, 2, 6).view(2, 3)
@@ -141,34 +142,86 @@ class Branching(Function):
         return gradient if gradient.sum() > 0 else -gradient
 
 
-def test_a_backward_that_cannot_be_traced_is_named_and_the_others_are_kept():
-    with pytest.warns(UserWarning, match="backward of Branching cannot be traced") as caught:
-        program = exjax.from_torch(lambda x: Branching.apply(reverse(x, 3.0)), (X,))
-    assert "Reverse" not in str([str(warning.message) for warning in caught])
-    apply, params, state = exjax.to_jax(program)
-    assert_same(jax.grad(lambda x: apply(params, state, x)[0].sum())(X.numpy()), torch.full_like(X, -6))
+def gradient_of_input(program, **options):
+    apply, params, state = exjax.to_jax(program, **options)
+    return jax.grad(lambda x: apply(params, state, x)[0].sum())(X.numpy())
+
+
+def test_a_backward_that_cannot_be_traced_is_refused_by_name_and_the_others_are_kept():
+    program = exjax.from_torch(lambda x: Branching.apply(reverse(x, 3.0)), (X,))
+    with pytest.raises(
+        exjax.UnsupportedError, match=r"backward of Branching cannot be traced.*forward_derivative=True"
+    ):
+        gradient_of_input(program)
+    assert_same(gradient_of_input(program, forward_derivative=True), torch.full_like(X, -6))
 
 
 def test_a_backward_that_needs_the_host_is_refused_only_for_a_gradient():
     class Masked(Branching):
         backward = staticmethod(lambda ctx, gradient: gradient * gradient[gradient > 0].sum())
 
-    apply, params, state = exjax.to_jax(exjax.from_torch(Fn(Masked.apply), (X,)))
+    apply, params, state = exjax.to_jax(program := exjax.from_torch(Fn(Masked.apply), (X,)))
     assert_same(apply(params, state, X)[0], X * 2)
     with pytest.raises(exjax.UnsupportedError, match=r"backward of .*Masked"):
-        jax.grad(lambda x: apply(params, state, x)[0].sum())(X.numpy())
+        gradient_of_input(program)
+    assert_same(gradient_of_input(program, forward_derivative=True), torch.full_like(X, 2))
 
 
-def test_a_backward_in_a_branch_is_warned_of():
-    with pytest.warns(UserWarning, match="backward of Exp cannot be traced in a branch"):
-        exjax.from_torch(lambda x: torch.cond(x.sum() > 0, lambda x: Exp.apply(x), torch.sin, (x,)), (X,))
+def test_a_backward_in_a_branch_is_kept():
+    program = exjax.from_torch(lambda x: torch.cond(x.sum() > 0, lambda x: Exp.apply(x), torch.sin, (x,)), (X,))
+    assert_same(gradient_of_input(program), 3 * X.exp())
 
 
-def test_a_gradient_hook_is_warned_of():
-    model = nn.Linear(3, 3)
-    model.register_full_backward_hook(lambda module, inputs, outputs: None)
-    with pytest.warns(UserWarning, match="gradient hooks are not exported"):
-        exjax.from_torch(nn.Sequential(nn.Linear(3, 3), model), (X,))
+class Calling(Function):
+    forward = staticmethod(lambda ctx, x, function: function(x))
+    backward = staticmethod(lambda ctx, gradient: (-gradient, None))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("branch", [lambda x: Branching.apply(x), lambda x: Calling.apply(x, lambda x: x * 2)])
+def test_a_backward_in_a_branch_that_cannot_be_kept_is_refused(branch):
+    program = exjax.from_torch(lambda x: torch.cond(x.sum() > 0, branch, torch.sin, (x,)), (X,))
+    assert_same(exjax.compile(program)(X), X * 2)
+    with pytest.raises(exjax.UnsupportedError, match=r"backward of (Branching|Calling)"):
+        gradient_of_input(program)
+
+
+@torch.library.custom_op("gradients::rounded", mutates_args=())
+def rounded(x: torch.Tensor, step: float = 0.5) -> torch.Tensor:
+    return (x / step).round() * step
+
+
+rounded.register_fake(lambda x, step=0.5: torch.empty_like(x))
+rounded.register_autograd(
+    lambda ctx, gradient: (gradient * ctx.saved_tensors[0], None),
+    setup_context=lambda ctx, inputs, output: ctx.save_for_backward(inputs[0]),
+)
+
+
+def test_a_custom_op_has_the_backward_that_it_registers():
+    registry = Registry()
+    registry.register("gradients.rounded.default")(lambda x, step=0.5: (x / step).round() * step)
+    program = exjax.from_torch(lambda x: rounded(x) + torch.ops.gradients.rounded(x, step=0.25), (X,))
+    assert_same(gradient_of_input(program, registry=registry), 2 * X)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_the_callers_mode_leaves_the_models_own_regions_as_they_are(mode):
+    with mode():
+        layer = nn.Linear(3, 3)
+        program = exjax.from_torch(lambda x: x * torch.no_grad()(layer)(x) + reverse(x, 2.0), (X.clone(),))
+        expected = layer(X) - 2
+        assert not torch.is_grad_enabled()
+    assert_same(gradient_of_input(program), expected)
+
+
+def test_a_model_that_runs_only_without_gradients_has_none():
+    layer = nn.Linear(3, 3)
+    with torch.no_grad():
+        program = exjax.from_torch(lambda x: torch.add(layer(x), 1, out=torch.empty(2, 3)), (X,))
+    assert_same(exjax.compile(program)(X), layer(X) + 1)
+    with pytest.raises(exjax.UnsupportedError, match="only under no_grad"):
+        gradient_of_input(program)
 
 
 def test_compare_checks_gradients_and_leaves_none_behind():
@@ -182,11 +235,12 @@ def test_compare_checks_gradients_and_leaves_none_behind():
 def test_compare_names_the_last_parameter_whose_gradient_differs():
     class Model(nn.Sequential):
         def forward(self, x):
-            return self[2](self[1](Branching.apply(self[0](x))))
+            return self[2](self[1](self[0](x).sin()))
 
     model = Model(nn.Linear(3, 3), nn.BatchNorm1d(3).eval(), nn.Linear(3, 3))
-    with pytest.warns(UserWarning, match="Branching"):
-        assert exjax.compare(model, (X,), gradients=True).first.name == "gradient of 0.bias"
+    registry = Registry()
+    registry.register("aten.sin.default")(lambda self: jax.lax.stop_gradient(jax.numpy.sin(self)))
+    assert exjax.compare(model, (X,), gradients=True, registry=registry).first.name == "gradient of 0.bias"
     assert exjax.compare(
         nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3)), (X.repeat(2, 1) + torch.eye(4, 3),), gradients=True
     ).ok

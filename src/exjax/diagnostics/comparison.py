@@ -12,6 +12,7 @@ import jax
 import numpy as np
 
 from exjax.diagnostics.gradients import gradient_pairs
+from exjax.frontends.pt2.examples import apart
 from exjax.frontends.pt2.live import from_torch
 from exjax.frontends.pt2.tracing import as_module, export
 from exjax.lowering.evaluator import Evaluator
@@ -152,7 +153,7 @@ def compare(
         # Only the module itself has the backwards of its custom functions.
         module = model.module() if model is exported else as_module(model)
         trainable = program if model is exported else from_torch(module, args, kwargs)
-        nodes += _gradient_differences(gradient_pairs(module, trainable, args, kwargs, registry), tolerance)
+        nodes += _gradient_differences(gradient_pairs(module, trainable, *apart((args, kwargs)), registry), tolerance)
     return Report(tuple(nodes))
 
 

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from exjax.frontends.pt2.examples import copy_hooks
 from exjax.frontends.pt2.tracing import as_module
 from exjax.runtime.calling import randomness
 from exjax.runtime.calling.structure import Binder, flatten, unflatten
@@ -55,6 +56,10 @@ def _in_torch(
     named = {**dict(module.named_parameters()), **dict(module.named_buffers())}
     weights = {name: x.detach().clone().requires_grad_(x.requires_grad) for name, x in named.items()}
     leaves = {id(x): x.detach().clone().requires_grad_() for x in inputs.values()}
+    for name, weight in weights.items():
+        copy_hooks(named[name], weight)
+    for x in inputs.values():
+        copy_hooks(x, leaves[id(x)])
     generator = torch.Generator().manual_seed(0)
 
     def differentiate() -> dict[int, Any]:

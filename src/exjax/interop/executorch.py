@@ -10,11 +10,14 @@ from dataclasses import replace
 from typing import Any
 
 from exjax.frontends.pt2.live import from_torch
+from exjax.frontends.pt2.merged import merged_examples
 from exjax.lowering.target import Target
 from exjax.saving.file import write_exjax
-from exjax_ir.op_def import find_schema
+from exjax_ir.errors import UnsupportedError
+from exjax_ir.op_def import find_schema, op_def
 from exjax_ir.shape.parse import parse_size
 from exjax_ir.shape.sizes import Expr
+from exjax_ir.traits import Trait
 from exjax_kernels.registry import Registry
 
 try:
@@ -23,6 +26,7 @@ try:
     from executorch.exir.backend.backend_details import BackendDetails, PreprocessResult
     from executorch.exir.backend.partitioner import DelegationSpec, Partitioner, PartitionResult
     from executorch.exir.dialects.edge._ops import EdgeOpOverload
+    from torch.utils._pytree import tree_leaves
 except ImportError as error:
     raise ImportError("exjax.executorch needs torch and executorch; exjax.load reads a .pte without them") from error
 
@@ -63,6 +67,7 @@ class JaxPartitioner(Partitioner):
 
     def ops_to_not_decompose(self, ep: Any) -> tuple[list[Any], Callable[[Any], bool] | None]:
         """A kernel for the whole op is faster than those of its parts."""
+        _check_examples(ep)
         table = torch.export.default_decompositions()
         ours = {node.target for node in _walk(ep.graph_module) if self._has_functional_kernel(node.target)}
         kept = [op for op in ours if op in table]
@@ -104,6 +109,20 @@ class JaxPartitioner(Partitioner):
     def _supports(self, node: Any) -> bool:
         inner = (inner for body in _bodies(node).values() for inner in _walk(body))
         return all(item.target is operator.getitem or _op_name(item.target) in self._ops for item in (node, *inner))
+
+
+def _check_examples(exported: Any) -> None:
+    """A `.pte` will not show that one tensor was two examples, and only the export before `to_edge` still has them."""
+    examples, weights = iter(tree_leaves(exported.example_inputs or ())), exported.state_dict | exported.constants
+    unread = {}
+    for spec, node in zip(exported.graph_signature.input_specs, exported.graph.find_nodes(op="placeholder")):
+        tensor, name = (weights.get(spec.target), spec.target) if spec.target else (next(examples, None), node.name)
+        if not isinstance(tensor, torch.Tensor):
+            continue
+        if all(op_def(str(user.target)).has(Trait.SIZE) for user in node.users):
+            unread[id(tensor)] = name
+        elif id(tensor) in unread and not spec.target:
+            raise UnsupportedError(merged_examples(unread[id(tensor)], name))
 
 
 def _guards(exported: Any) -> tuple[Expr, ...]:

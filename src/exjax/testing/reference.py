@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from exjax.frontends.pt2.tracing import export
 from exjax.runtime.compiled import compile
 from exjax.testing.stages import Quantize
 from exjax_ir.arrays import is_torch, to_numpy
@@ -15,7 +16,6 @@ from exjax_kernels.registry import Kernel, Registry
 
 
 def quantize_in_torch(module: Any, inputs: Sequence[Any], stage: Quantize, samples: Iterable[Any], shapes: Any) -> Any:
-    import torch
     from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
     quantizer = stage.quantizer
@@ -25,7 +25,7 @@ def quantize_in_torch(module: Any, inputs: Sequence[Any], stage: Quantize, sampl
         quantizer = XNNPACKQuantizer()
     if stage.quantization_config is not None:
         quantizer.set_global(stage.quantization_config)
-    prepared = prepare_pt2e(torch.export.export(module, tuple(inputs), dynamic_shapes=shapes).module(), quantizer)
+    prepared = prepare_pt2e(export(module, inputs, None, shapes).module(), quantizer)
     for sample in samples:
         prepared(*sample)
     return convert_pt2e(prepared)

@@ -13,6 +13,7 @@ import jax
 import numpy as np
 
 import exjax
+from exjax.frontends.pt2.examples import apart
 from exjax.lowering.target import Target
 from exjax.passes.pipeline import CANONICAL, run_passes
 from exjax.runtime.execution.options import find_device
@@ -163,7 +164,7 @@ class Tester:
             expect = copy.deepcopy(self._module) if exported.mutated(OutputKind.BUFFER_MUTATION) else self._module
         first = self._inputs if inputs is None else tuple(inputs)
         for number in range(num_runs):
-            args = draw_inputs(exported, first, number) if number else first
+            args = draw_inputs(exported, apart(first), number) if number else first
             ours, theirs = (torch.utils._pytree.tree_map_only(torch.Tensor, _cloned, args) for _ in range(2))
             with torch.no_grad():
                 results, expected = _leaves(run(*ours)), _leaves(expect(*theirs))

@@ -27,7 +27,12 @@ class ImportBuilder(ProgramBuilder):
 
     def written(self) -> dict[Variable, InputSpec]:
         tracked = ((variable, self._specs[input]) for variable, input in self._tracked.items())
-        return {v: spec for v, spec in tracked if v.is_written or v.doubt or self._is_rearranged(v, spec)}
+        return {v: spec for v, spec in tracked if self._is_written(v, spec)}
+
+    def _is_written(self, variable: Variable, spec: InputSpec) -> bool:
+        """A buffer is state also if a write reaches it only at some sizes."""
+        may_be_written = spec.kind is InputKind.BUFFER and variable.version > 0
+        return variable.is_written or may_be_written or bool(variable.doubt) or self._is_rearranged(variable, spec)
 
     def _is_rearranged(self, variable: Variable, spec: InputSpec) -> bool:
         """Whether `t_` or its kin has left other elements in an input's places. A caller's array keeps its shape."""

@@ -7,11 +7,13 @@ from dataclasses import replace
 from typing import Any
 
 from exjax.frontends.common import sharing, storage
+from exjax.frontends.common.overwriting import written_elements
 from exjax.frontends.common.strides import Strides
 from exjax.frontends.common.variables import Variable, Variables, variables_in
 from exjax.frontends.common.views import DETACH, View
 from exjax.lowering.casts import add_stored
 from exjax_ir.errors import UnsupportedError
+from exjax_ir.graph import Value
 from exjax_ir.op_def import find_schema, op_def
 from exjax_ir.schema import Schema, functional_schema
 from exjax_ir.traits import Trait
@@ -83,7 +85,7 @@ class Functionalizer(Variables):
             for index, result in enumerate(variables):
                 paired = args[key][index : index + 1] if is_list and record.rule is not sharing.unknown else args[key]
                 for base in variables_in(paired):
-                    variables[index] = _related(record, args, base, result, View(op, key, others, types, index))
+                    variables[index] = _related(self, record, args, base, result, View(op, key, others, types, index))
         return variables
 
     def _call_writing(
@@ -111,8 +113,9 @@ class Functionalizer(Variables):
             is_out = schema.parameters[schema.written[0]].keyword_only
             # A copy converts by itself, which spares its kernel a trace.
             cast = functional.op != "aten.copy.default"
+            mask = None if is_out else written_elements(self, functional.op, inputs, targets[0])
             variables = self._add(functional.op, inputs, results if is_out else written, name, cast)
-            return [self._store(schema.op, target, new) for target, new in zip(targets, variables, strict=True)]
+            return [self._store(schema.op, target, new, mask) for target, new in zip(targets, variables, strict=True)]
         # The functional form returns the new values after the op's own results.
         own = results if schema.returns else []
         variables = self._add(functional.op, inputs, [*own, *written], name, cast=True)
@@ -120,12 +123,12 @@ class Functionalizer(Variables):
             self.write(target, new.value)
         return variables[: len(own)]
 
-    def _store(self, op: str, target: Variable, new: Variable) -> Variable:
+    def _store(self, op: str, target: Variable, new: Variable, mask: Value | None) -> Variable:
         """An out-variant first resizes its target."""
         if new.value.type != target.value.type:
             fitted = storage.resized(self, target, new.value.tensor, new.strides, op)
             target = fitted or _moved(target, new, op)
-        self.write(target, new.value)
+        self.write(target, new.value, mask)
         return target
 
     def _resize(self, op: str, functional: str, args: Mapping[str, Any], result: Result, name: str) -> Variable:
@@ -159,7 +162,7 @@ class Functionalizer(Variables):
 
 
 def _related(
-    record: sharing.Sharing, args: Mapping[str, Any], base: Variable, result: Variable, view: View
+    tensors: Variables, record: sharing.Sharing, args: Mapping[str, Any], base: Variable, result: Variable, view: View
 ) -> Variable:
     """The variable of a result that may be a view of `base`."""
     if not result.strides:  # a number, or from a file whose ops all copy
@@ -177,6 +180,7 @@ def _related(
     if not shares:
         return result
     if record.returns_operand and result.value.type == base.value.type:
+        tensors.originals[result.value] = tensors.originals.get(base.value, base.value)
         base.value = result.value
         return base
     return Variable(result.value, result.strides, base, view)

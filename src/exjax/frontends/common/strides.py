@@ -5,10 +5,11 @@ from __future__ import annotations
 import itertools
 import math
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from exjax._support.overlap import has_overlap
 from exjax_ir.shape.sizes import Size, substitute, symbols_of
 
 # The dims of each memory format, from the innermost out.
@@ -91,6 +92,11 @@ class Strides:
         order = tuple(sorted(range(len(self.sizes)), key=lambda dim: -(self.strides[dim] or 0)))
         return order if self.is_dense(order) else None
 
+    def overlaps(self) -> bool | None:
+        """Whether two elements lie at one address, at the export's sizes or at others."""
+        answers = [_overlap(strides.sizes, strides.strides) for strides in (self, self.at({}))]
+        return any(answers) or (None if None in answers else False)
+
     def suggested_format(self) -> str | None:
         """The memory format that PyTorch takes the tensor to have: channels-last only if its strides rise that way."""
         if len(self.sizes) not in _CHANNELS_LAST:
@@ -109,6 +115,10 @@ class Strides:
     @property
     def count(self) -> int | None:
         return None if None in self.sizes else math.prod(size or 0 for size in self.sizes)
+
+
+def _overlap(sizes: Sequence[Any], strides: Sequence[Any]) -> bool | None:
+    return None if None in (*sizes, *strides) else has_overlap(sizes, strides)
 
 
 def _evaluate(formula: Size, values: Mapping[str, int]) -> int | None:

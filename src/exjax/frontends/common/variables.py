@@ -15,6 +15,8 @@ from exjax_ir.graph import Argument, Value
 from exjax_ir.graph_builder import GraphBuilder
 from exjax_ir.types import Type
 
+next_serial = itertools.count().__next__
+
 
 @dataclass(eq=False, repr=False)
 class Variable:
@@ -35,7 +37,7 @@ class Variable:
     peers: dict[Variable, str] = field(default_factory=dict)
     doubt: str = ""
     layout_readers: set[str] = field(default_factory=set)
-    serial: int = field(default_factory=itertools.count().__next__)
+    serial: int = field(default_factory=next_serial)
     root: Variable = field(init=False)
     is_lazy: bool = field(init=False)
 
@@ -82,6 +84,8 @@ class Variables:
     def __init__(self, builder: GraphBuilder) -> None:
         self.builder = builder
         self.writes: list[Variable] = []
+        # For the result of an op that gave back its very operand, as `float()` does a float: the tensor's first value.
+        self.originals: dict[Value, Value] = {}
         self._refreshed: list[tuple[Variable, Value, int]] = []
 
     @contextmanager
@@ -123,7 +127,8 @@ class Variables:
             variable.version = variable.root.version
         return argument.value
 
-    def write(self, variable: Variable, value: Value) -> None:
+    def write(self, variable: Variable, value: Value, mask: Value | None = None) -> None:
+        """For a view that repeats elements, `mask` may tell which of them are written."""
         self.read(variable)
         root, written, is_sure = variable.root, value, True
         root.version += 1
@@ -135,8 +140,8 @@ class Variables:
                 item.value, item.version, is_sure = value, root.version, False
             elif view.stops_gradient:
                 item.value, item.is_written = value, True
-            if place == depth > 0:
-                value = write_by_position(self.builder, [link[1:] for link in chain[depth::-1]], written)
+            if place == depth and (depth > 0 or mask is not None):
+                value = write_by_position(self.builder, [link[1:] for link in chain[depth::-1]], written, mask)
             else:
                 value = view.write_back(self.builder, base, value)
         root.value = value

@@ -114,16 +114,21 @@ class View:
         return _put(builder, [self], base, new)
 
 
-def write_by_position(builder: GraphBuilder, chain: Sequence[tuple[View, Value]], new: Value) -> Value:
-    """The first base, after a write through these views, each of which is beside its own base."""
+def write_by_position(
+    builder: GraphBuilder, chain: Sequence[tuple[View, Value]], new: Value, mask: Value | None
+) -> Value:
+    """The first base, after a write through these views, each of which is beside its own base.
+
+    With a `mask`, only those elements of `new` are written.
+    """
     base = chain[0][1]
-    value = _put(builder, [view for view, _ in chain], base, new)
+    value = _put(builder, [view for view, _ in chain], base, new, mask)
     for view, own_base in chain:
         value = view._seen(builder, own_base, base, value)
     return value
 
 
-def _put(builder: GraphBuilder, views: Sequence[View], base: Value, new: Value) -> Value:
+def _put(builder: GraphBuilder, views: Sequence[View], base: Value, new: Value, mask: Value | None = None) -> Value:
     """Views that only pick elements, applied in turn to the positions in `base`, tell where those of `new` go."""
     index = builder.add("exjax.positions", TensorType(_POSITION, base.tensor.shape), self=base)
     for view in views:
@@ -135,4 +140,6 @@ def _put(builder: GraphBuilder, views: Sequence[View], base: Value, new: Value) 
         types[view.index] = types[view.index].with_dtype(_POSITION)
         siblings = types if view.base_name in view.args else [type.with_dtype(_POSITION) for type in types]
         index = replace(view, types=tuple(siblings)).apply(builder, index)
+    if mask is not None:
+        return builder.add("exjax.put_where", base.tensor, self=base, index=index, source=new, mask=mask)
     return builder.add("aten.put.default", base.tensor, self=base, index=index, source=new)

@@ -1,19 +1,23 @@
 """The `.pt2` archive: a zip that holds a graph as JSON and weights as raw storages."""
 
+import io
 import json
 import re
 import struct
 import zipfile
 import zlib
+from collections.abc import Collection, Hashable, Mapping
 from typing import Any
 
 import numpy as np
 
 from exjax._support.mapped import MappedFile, expect_checksum
 from exjax.frontends.pt2.importer import import_program
+from exjax.frontends.pt2.merged import guard_merged_inputs
+from exjax.frontends.pt2.samples import identify_saved
 from exjax.frontends.pt2.serde import DTYPES, WITHOUT_VALUES, Json
 from exjax_ir.errors import FormatError, UnsupportedError
-from exjax_ir.program import Program
+from exjax_ir.program import InputSpec, Program
 
 SCHEMA_MAJOR = 8
 MAX_JSON_BYTES = 512 * 2**20
@@ -46,7 +50,7 @@ def read_pt2(file: MappedFile) -> Program:
                     "exported.run_decompositions({}), which has plain tensors, or use exjax.from_torch and exjax.save"
                 )
             weights[name] = _tensor(name, entry["tensor_meta"], archive.bytes(f"data/{folder}/{entry['path_name']}"))
-    return import_program(exported, weights)
+    return guard_merged_inputs(import_program(exported, weights), archive.identify_samples)
 
 
 class _Archive:
@@ -119,6 +123,14 @@ class _Archive:
             else:
                 self._read[name] = np.frombuffer(self._unzip(info), np.uint8)
         return self._read[name]
+
+    def identify_samples(self, program: Program, specs: Collection[InputSpec]) -> Mapping[InputSpec, Hashable]:
+        name = f"data/sample_inputs/{self.model}.pt"
+        if not self.has(name) or not (info := self._info(name)).file_size:
+            return {}
+        is_stored = info.compress_type == zipfile.ZIP_STORED
+        with self._zip.open(info) if is_stored else io.BytesIO(self._unzip(info)) as file:
+            return identify_saved(file, program, specs)
 
     def _unzip(self, info: zipfile.ZipInfo) -> Any:
         self._budget -= info.file_size

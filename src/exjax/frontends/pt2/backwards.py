@@ -6,44 +6,16 @@ from typing import Any
 from unittest import mock
 
 import torch
-from torch._dynamo.variables.misc import AutogradFunctionVariable
+from torch._dynamo.utils import proxy_args_kwargs
+from torch._dynamo.variables.builder import wrap_fx_proxy
+from torch._dynamo.variables.misc import AutogradFunctionVariable, produce_trampoline_autograd_apply
+from torch._library.custom_ops import OPDEFS
 from torch.autograd.function import Function, FunctionCtx, _SingleLevelFunction
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
-from exjax.frontends.pt2.grad_modes import recording_grad_modes
-from exjax.frontends.pt2.transforms import MARKERS
-from exjax_ir.errors import ExjaxError, warn
-from exjax_ir.program import Program
-
-
-def keeping_backwards(convert: Callable[[], Program]) -> Program:
-    """`convert` exports a model and imports it. If a backward makes it fail, it is run again without that one."""
-    lost: dict[type, str] = {}
-    while True:
-        tracer = _Tracer(lost)
-        try:
-            with tracer.installed(), recording_grad_modes():
-                program = convert()
-            break
-        except ExjaxError as error:
-            if not tracer.traced:
-                raise
-            suspects = tracer.failed or [cls for cls in tracer.traced if f" {cls.__qualname__} " in str(error)]
-            cause = str(error.__cause__ or error).strip().partition("\n")[0]
-            lost |= dict.fromkeys(suspects or tracer.traced, cause[:200])
-    for cls, cause in lost.items():
-        _warn(
-            f"the backward of {cls.__qualname__} cannot be traced, so gradients will be those of its forward: {cause}"
-        )
-    for cls in tracer.in_bodies:
-        _warn(f"the backward of {cls.__qualname__} cannot be traced in a branch or a loop, and its gradient is lost")
-    if tracer.has_hooks:
-        _warn("the model's gradient hooks are not exported; write an autograd.Function for one that changes a gradient")
-    return program
-
-
-def _warn(message: str) -> None:
-    warn(message)
+from exjax.frontends.pt2 import markers
+from exjax.frontends.pt2.attempts import Attempt, is_differentiable
+from exjax_ir.op_def import op_def
 
 
 class _Context(FunctionCtx):
@@ -53,87 +25,124 @@ class _Context(FunctionCtx):
     dirty_tensors = non_differentiable = ()
 
     def __init__(self, args: Sequence[Any]) -> None:
-        self.needs_input_grad = tuple(map(_is_differentiable, args))
+        self.needs_input_grad = tuple(map(is_differentiable, args))
 
 
-class _Tracer:
-    def __init__(self, lost: dict[type, str]) -> None:
-        self.lost, self.has_hooks, self.was_enabled = lost, False, torch.is_grad_enabled()
-        self.traced: list[type] = []
-        self.failed: list[type] = []
-        self.in_bodies: dict[type, None] = {}
+class BackwardTracer:
+    def __init__(self, attempt: Attempt) -> None:
+        self._attempt = attempt
 
     @contextmanager
     def installed(self) -> Iterator[None]:
         """`Function.apply` calls on to its base class, also where the model has bound it to a name."""
-        register_hook, call_apply = torch.Tensor.register_hook, AutogradFunctionVariable.call_apply
-
-        def note_in_body(function: Any, *args: Any) -> Any:
-            """Dynamo traces the bodies of control flow, and makes no call of `apply`."""
-            self.in_bodies[function.fn_cls] = None
-            return call_apply(function, *args)
-
-        def note_hook(tensor: Any, hook: Any) -> Any:
-            self.has_hooks = True
-            return register_hook(tensor, hook)
-
+        call_apply = AutogradFunctionVariable.call_apply
         apply = classmethod(lambda cls, *args, **kwargs: self._apply(cls, args, kwargs))
         with (
             mock.patch.object(_SingleLevelFunction, "apply", apply),
-            mock.patch.object(torch.Tensor, "register_hook", note_hook),
-            mock.patch.object(AutogradFunctionVariable, "call_apply", note_in_body),
+            mock.patch.object(AutogradFunctionVariable, "call_apply", lambda *args: self._in_body(call_apply, *args)),
         ):
             yield
 
     def _apply(self, cls: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         plain, is_enabled = super(_SingleLevelFunction, cls).apply, torch.is_grad_enabled()  # type: ignore[misc]
-        if get_proxy_mode() is None or cls.__module__.startswith("torch._"):
+        if get_proxy_mode() is None or cls.__module__.startswith("torch._") or cls.__name__ == "BackwardHookFunction":
             return plain(*args, **kwargs)
         if cls.__module__ == "torch.utils.checkpoint":
             return args[0](*args[2:])
-        is_hook = cls.__name__ == "BackwardHookFunction"
-        self.has_hooks |= is_hook
-        is_wanted = (is_enabled or not self.was_enabled) and any(map(_is_differentiable, args))
+        attempt, name, inputs = self._attempt, cls.__qualname__, [*filter(is_differentiable, (*args, *kwargs.values()))]
         has_backward = (cls.backward, cls.vjp) != (Function.backward, Function.vjp)
-        if self.failed or cls in self.lost or is_hook or not (is_wanted and has_backward):
-            results = plain(*args, **kwargs)
-            # The export has not seen `apply` switch gradients off and on, so it takes a `no_grad` in there to last.
-            torch._C._set_grad_enabled(is_enabled)
-            return results
-        self.traced.append(cls)
-        self.failed = [cls]  # until it has come through
-        results = _trace(cls, args, kwargs, len(self.traced))
-        self.failed = []
-        return results
-
-
-def _trace(cls: Any, args: tuple[Any, ...], kwargs: dict[str, Any], key: int) -> Any:
-    ctx = _Context(args)
-    with torch.no_grad():
-        if cls.setup_context is _SingleLevelFunction.setup_context:
-            result = cls.forward(ctx, *args, **kwargs)
-        else:
-            cls.setup_context(ctx, args, result := cls.forward(*args, **kwargs))
-    results = list(result) if isinstance(result, tuple) else [result]
-    places = [i for i, y in enumerate(results) if _is_differentiable(y) and not _is_in(y, ctx.non_differentiable)]
-    if not places:
+        is_wanted = is_enabled and has_backward and inputs and not attempt.open
+        if is_wanted and name not in attempt.lost:
+            with attempt.tracing(name):
+                return self._trace(cls, args, kwargs)
+        if is_wanted:
+            markers.begin_lost(inputs[0], inputs, f"the backward of {name} {attempt.why_lost(name)}")
+        result = plain(*args, **kwargs)
+        # The export has not seen `apply` switch gradients off and on, so it takes a `no_grad` in there to last.
+        torch._C._set_grad_enabled(is_enabled)
+        if is_wanted:
+            markers.end_lost(inputs[0])
         return result
-    outputs = [results[place] for place in places]
-    stand_ins = _begin(outputs, key)
-    saved_as = dict(zip(map(id, outputs), stand_ins))
-    cotangents = dict(zip(places, stand_ins[len(places) :]))
-    # Copies, since a backward may write to what it has saved.
-    saved = [saved_as.get(id(x), x) for x in ctx.to_save]
-    ctx.saved_tensors = ctx.saved_variables = tuple(x if x is None else x.clone() for x in saved)
-    given = [cotangents.get(i, torch.zeros_like(y) if torch.is_tensor(y) else None) for i, y in enumerate(results)]
-    with mock.patch.object(torch.autograd, "backward", side_effect=RuntimeError("it calls backward() itself")):
-        gradients = (cls.vjp if cls.backward is Function.backward else cls.backward)(ctx, *given)
-    pairs = zip(args, gradients if isinstance(gradients, tuple) else [gradients])
-    found = [(x, _fitted(gradient, x)) for x, gradient in pairs if _is_differentiable(x) and gradient is not None]
-    attached = _end(outputs, [x for x, _ in found], [gradient for _, gradient in found], key, cls.__qualname__)
-    for place, old, new in zip(places, outputs, attached):
-        results[place] = old.copy_(new) if _is_in(old, ctx.dirty_tensors) else new
-    return tuple(results) if isinstance(result, tuple) else results[0]
+
+    def _in_body(self, call_apply: Any, function: Any, translator: Any, args: Any, kwargs: Any) -> Any:
+        """Dynamo reads the bodies of branches and loops. Have it leave a call of `apply` for the export to make."""
+        attempt, output = self._attempt, translator.output
+        name = f"{function.fn_cls.__qualname__} in a branch or a loop"
+        if name not in attempt.lost:
+            with attempt.tracing(name):
+                apply = produce_trampoline_autograd_apply(function.fn_cls)
+                call = output.create_proxy("call_function", apply, *proxy_args_kwargs(args, kwargs))
+                return wrap_fx_proxy(translator, call)
+        inputs = [x.as_proxy() for x in args if issubclass(x.python_type(), torch.Tensor)]
+        cause = f"the backward of {name} {attempt.why_lost(name)}"
+        output.create_proxy("call_function", markers.begin_lost, (inputs[0], inputs, cause), {})
+        result = call_apply(function, translator, args, kwargs)
+        output.create_proxy("call_function", markers.end_lost, (inputs[0],), {})
+        return result
+
+    def _trace(self, cls: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        ctx = _Context(args)
+        with torch.no_grad():
+            if cls.setup_context is _SingleLevelFunction.setup_context:
+                result = cls.forward(ctx, *args, **kwargs)
+            else:
+                cls.setup_context(ctx, args, result := cls.forward(*args, **kwargs))
+        backward = cls.vjp if cls.backward is Function.backward else cls.backward
+        return self._with_backward(result, backward, ctx, args, cls.__qualname__)
+
+    def after_op(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> Any:
+        """The result of any op, with the backward of `register_autograd` if it is a custom one.
+
+        Where that cannot be traced, the op keeps the derivative of the kernel that the user gives it.
+        """
+        attempt, name = self._attempt, getattr(op, "_qualified_op_name", None) or getattr(op, "_name", None)
+        definition = OPDEFS.get(name) if isinstance(name, str) else None
+        if not definition or not definition._backward_fn or not op_def(str(definition._opoverload)).is_custom:
+            return result
+        if not torch.is_grad_enabled() or attempt.open or name in attempt.lost:
+            return result
+        parameters = definition._opoverload._schema.arguments
+        given = dict(zip((parameter.name for parameter in parameters), args)) | kwargs
+        inputs = tuple(given.get(p.name, p.default_value) for p in parameters if not p.kwarg_only)
+        keywords = {p.name: given.get(p.name, p.default_value) for p in parameters if p.kwarg_only}
+        with attempt.tracing(str(name)):
+            if isinstance(result, list) or any(
+                isinstance(x, list | tuple) and any(map(torch.is_tensor, x)) for x in inputs
+            ):
+                raise RuntimeError("it takes or gives a list of tensors")
+            ctx = _Context(inputs)
+            if definition._setup_context_fn:
+                others = {"keyword_only_inputs": keywords} if keywords else {}
+                definition._setup_context_fn(ctx=ctx, inputs=inputs, output=result, **others)
+            return self._with_backward(result, definition._backward_fn, ctx, inputs, str(name))
+
+    def _with_backward(
+        self, result: Any, backward: Callable[..., Any], ctx: Any, args: tuple[Any, ...], name: str
+    ) -> Any:
+        results = list(result) if isinstance(result, tuple) else [result]
+        places = [i for i, y in enumerate(results) if is_differentiable(y) and not _is_in(y, ctx.non_differentiable)]
+        if not places:
+            return result
+        outputs, key = [results[place] for place in places], self._attempt.new_key()
+        stand_ins = markers.begin_backward(outputs, key)
+        saved_as = dict(zip(map(id, outputs), stand_ins))
+        cotangents = dict(zip(places, stand_ins[len(places) :]))
+        # Copies, since a backward may write to what it has saved.
+        saved = [saved_as.get(id(x), x) for x in ctx.to_save]
+        ctx.saved_tensors = ctx.saved_variables = tuple(x if x is None else x.clone() for x in saved)
+        given = [cotangents.get(i, torch.zeros_like(y) if torch.is_tensor(y) else None) for i, y in enumerate(results)]
+        calls_backward = RuntimeError("it calls backward() itself")
+        with (
+            mock.patch.object(torch.autograd, "backward", side_effect=calls_backward),
+            self._attempt.with_own_tensors(),
+        ):
+            gradients = backward(ctx, *given)
+        pairs = zip(args, gradients if isinstance(gradients, tuple) else [gradients])
+        found = [(x, _fitted(gradient, x)) for x, gradient in pairs if is_differentiable(x) and gradient is not None]
+        attached = markers.end_backward(outputs, [x for x, _ in found], [gradient for _, gradient in found], key, name)
+        for place, old, new in zip(places, outputs, attached):
+            results[place] = old.copy_(new) if _is_in(old, ctx.dirty_tensors) else new
+        return tuple(results) if isinstance(result, tuple) else results[0]
 
 
 def _fitted(gradient: Any, x: Any) -> Any:
@@ -142,28 +151,5 @@ def _fitted(gradient: Any, x: Any) -> Any:
     return gradient.sum_to_size(x.shape).to(x.dtype)
 
 
-def _is_differentiable(x: Any) -> bool:
-    return torch.is_tensor(x) and (x.is_floating_point() or x.is_complex())
-
-
 def _is_in(x: Any, tensors: Sequence[Any]) -> bool:
     return any(x is tensor for tensor in tensors)
-
-
-def _only_traced(*args: Any) -> Any:
-    raise NotImplementedError
-
-
-def _marker(name: str, parameters: str, fake: Callable[..., Any]) -> Any:
-    schema = f"(Tensor[] outputs, {parameters}) -> Tensor[]"
-    op = torch.library.custom_op(f"{MARKERS}::{name}", _only_traced, mutates_args=(), schema=schema)
-    op.register_fake(fake)
-    return op
-
-
-_begin = _marker("begin_backward", "int key", lambda outputs, _: [torch.empty_like(y) for y in outputs * 2])
-_end = _marker(
-    "end_backward",
-    "Tensor[] inputs, Tensor[] gradients, int key, str name",
-    lambda outputs, *_: [y.new_empty_strided(y.shape, y.stride()) for y in outputs],
-)

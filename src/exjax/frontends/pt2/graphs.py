@@ -18,6 +18,7 @@ from exjax.frontends.pt2 import serde
 from exjax.frontends.pt2.autocast import OFF, Autocast, autocast_dtype
 from exjax.frontends.pt2.control import Body, call_with_bodies
 from exjax.frontends.pt2.custom import AUTO_FUNCTIONALIZED, call_custom, call_functionalized
+from exjax.frontends.pt2.grad_regions import SET_GRAD_ENABLED, UNCLEAR_REGION, Losses, Meaning
 from exjax.frontends.pt2.retyping import Retyping
 from exjax.frontends.pt2.serde import Json
 from exjax.frontends.pt2.transforms import Transforms
@@ -27,20 +28,19 @@ from exjax_ir.op_def import find_schema, op_def
 from exjax_ir.traits import Trait
 from exjax_ir.types import TensorType
 
+_AUTOCAST = "higher_order.wrap_with_autocast"
+
 
 @dataclass(frozen=True)
 class Scope:
     """What the regions around a graph have set. `prefix` goes before the names of a graph that has its own."""
 
     transforms: Transforms
+    losses: Losses
     depth: int = 0
     autocast: Autocast = OFF
     prefix: str = ""
     retyping: Retyping = field(default_factory=Retyping)
-
-    @classmethod
-    def of(cls, builder: ImportBuilder) -> Scope:
-        return cls(Transforms(builder))
 
 
 class GraphImporter:
@@ -52,6 +52,12 @@ class GraphImporter:
         self.graph, self.scope = graph, scope
         self.tensors, self.builder = scope.transforms.tensors, scope.transforms.builder
         self.variables: dict[str, Any] = {}
+
+    def run_whole(self, inputs: Sequence[Any]) -> list[Any]:
+        """`run`, for a graph that no stretch with a lost backward reaches out of."""
+        outputs = self.run(inputs)
+        self.scope.transforms.lost.follow(None)
+        return outputs
 
     def run(self, inputs: Sequence[Any]) -> list[Any]:
         """Import every node, given a variable or a constant for each input. Returns the same for each output."""
@@ -80,11 +86,13 @@ class GraphImporter:
         hide = transforms.hides_strides and not (op.endswith("._remove_batch_dim") and transforms.is_outermost)
         results: list[Result] = [(type, s.hidden() if s and hide else s) for _, type, s in outputs]
         names, inputs = [name for name, _, _ in outputs], [named["arg"] for named in node["inputs"]]
+        if op not in (SET_GRAD_ENABLED, _AUTOCAST):  # whose own nodes tell
+            transforms.lost.follow(self.scope.losses.at(node))
         if op in transforms.handlers:
             variables = transforms.handlers[op](results, *map(self._decode, inputs)) or []
-        elif op == "higher_order.wrap_with_set_grad_enabled":
-            variables = self._inline_grad_mode(*inputs)
-        elif op == "higher_order.wrap_with_autocast":
+        elif op == SET_GRAD_ENABLED:
+            variables = self._inline_grad_mode(self.scope.losses.meaning(node), inputs[1], inputs[2:])
+        elif op == _AUTOCAST:
             autocast = self.scope.autocast.within(*map(self._decode, inputs[:3]))
             variables = self._inline(inputs[4], inputs[5:], autocast=autocast)
         elif op == "higher_order.invoke_subgraph":
@@ -94,6 +102,7 @@ class GraphImporter:
                 op = operator_named(op.rpartition(".")[2])
             args = dict(zip(_argument_names(op, node["inputs"]), map(self._argument, inputs)))
             variables = self._call(op, args, results, names)
+        transforms.lost.note(variables)
         self.variables.update(zip(names, variables))
 
     def _call(self, op: str, args: dict[str, Any], results: list[Result], names: list[str]) -> Sequence[Any]:
@@ -136,19 +145,27 @@ class GraphImporter:
         inner = GraphImporter(graph, replace(self.scope, transforms=Transforms(builder), depth=self.scope.depth + 1))
         declared = [serde.declared(graph, argument) for argument in graph["inputs"]]
         inputs = [Variable(builder.add_input(name or "arg", type), strides) for name, type, strides in declared]
-        return Body(builder, inputs, inner.run(inputs))
+        return Body(builder, inputs, inner.run_whole(inputs))
 
     def _inline(self, graph: Json, operands: Sequence[Json], **changes: Any) -> list[Any]:
         inner = GraphImporter(graph["as_graph"]["graph"], replace(self.scope, depth=self.scope.depth + 1, **changes))
         return inner.run([self._decode(operand) for operand in serde.flatten(list(operands))])
 
-    def _inline_grad_mode(self, enabled: Json, graph: Json, *operands: Json) -> list[Any]:
+    def _inline_grad_mode(self, meaning: Meaning, graph: Json, operands: Sequence[Json]) -> list[Any]:
         """Inlined, so that passes see through it: a no-grad region leaves a stop-gradient on what it makes."""
-        if self._decode(enabled):
+        lost = self.scope.transforms.lost
+        if meaning is Meaning.DIFFERENTIABLE:
             return self._inline(graph, operands)
+        lost.follow(None)
+        if meaning is Meaning.UNCLEAR:
+            lost.begin(UNCLEAR_REGION)
+            outputs = self._inline(graph, operands)
+            lost.end()
+            return outputs
         given = variables_in(list(map(self._decode, serde.flatten(list(operands)))))
         history = self.tensors.history(given)
         outputs = self._inline(graph, operands)
+        lost.follow(None)
         self.tensors.restore_derivatives(history)
         made = [v for v in dict.fromkeys(variables_in(outputs)) if v not in given and is_differentiable(v.value)]
         for variable in made:

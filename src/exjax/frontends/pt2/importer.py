@@ -6,15 +6,19 @@ from dataclasses import replace
 
 import numpy as np
 
+from exjax._support.overlap import has_overlap
 from exjax.frontends.common.builder import ImportBuilder
 from exjax.frontends.common.trees import read_call
 from exjax.frontends.common.variables import Variable
 from exjax.frontends.pt2 import serde
 from exjax.frontends.pt2.effects import without_tokens
+from exjax.frontends.pt2.grad_regions import Losses
 from exjax.frontends.pt2.graphs import GraphImporter, Scope
 from exjax.frontends.pt2.guards import read_constraints
+from exjax.frontends.pt2.hooked import Hooks
 from exjax.frontends.pt2.overlaps import Window, find_windows
 from exjax.frontends.pt2.serde import Json
+from exjax.frontends.pt2.transforms import Transforms
 from exjax_ir.errors import FormatError, UnsupportedError
 from exjax_ir.graph import Argument, Value
 from exjax_ir.program import InputKind, InputSpec, Program
@@ -28,26 +32,33 @@ _WEIGHT_KINDS = {
 _MUTATIONS = ("buffer_mutation", "parameter_mutation", "user_input_mutation")
 
 
-def import_program(exported: Json, weights: Mapping[str, np.ndarray]) -> Program:
+def import_program(exported: Json, weights: Mapping[str, np.ndarray], has_backwards: bool = False) -> Program:
+    """`has_backwards`: `from_torch` has made the export, and put its custom backwards and its hooks between markers."""
     module = without_tokens(exported["graph_module"])
     specs = _input_specs(module["signature"]["input_specs"], module["graph"], weights)
-    builder = _import_graph(module, specs, weights, {}, {})
+    losses = Losses(module["graph"], has_backwards)
+    builder, hooks = _import_graph(module, specs, weights, losses, {}, {})
     written = {spec.name for spec in builder.written().values() if _is_weight(spec)}
     windows, spans = find_windows(written, {spec.name: weights[spec.name] for spec in specs if _is_weight(spec)})
+    for name in sorted(written - windows.keys()):
+        if has_overlap(weights[name].shape, weights[name].strides):
+            raise UnsupportedError(f"the model writes to {name!r}, whose elements overlap in memory; register a clone")
     if windows:
-        builder = _import_graph(module, specs, weights, windows, spans)
+        builder, hooks = _import_graph(module, specs, weights, losses, windows, spans)
     call, inputs = read_call(module), zip(specs, module["graph"]["inputs"])
     types = [serde.declared(module["graph"], argument)[1] for spec, argument in inputs if not _is_weight(spec)]
-    return builder.get_program(call, read_constraints(exported, call, types))
+    program = builder.get_program(call, read_constraints(exported, call, types))
+    return replace(program, graph=hooks.moved(program.graph))
 
 
 def _import_graph(
     module: Json,
     specs: Sequence[InputSpec],
     weights: Mapping[str, np.ndarray],
+    losses: Losses,
     windows: Mapping[str, Window],
     spans: Mapping[str, np.ndarray],
-) -> ImportBuilder:
+) -> tuple[ImportBuilder, Hooks]:
     graph, builder = module["graph"], ImportBuilder()
     own = {InputSpec(InputKind.BUFFER, name, persistent=False): span for name, span in spans.items()}
     inputs = {spec: builder.track(builder.declare(spec, TensorType(a.dtype, a.shape), a)) for spec, a in own.items()}
@@ -65,12 +76,13 @@ def _import_graph(
         if owner.kind is InputKind.PARAMETER and spec.kind is not InputKind.PARAMETER:
             inputs[spec] = builder.tensors.detach(inputs[spec])
     variables = [inputs[spec] for spec in specs]
-    results = list(map(builder.tensors.read, GraphImporter(graph, Scope.of(builder)).run(variables)))
+    scope = Scope(Transforms(builder), losses)
+    results = list(map(builder.tensors.read, GraphImporter(graph, scope).run_whole(variables)))
     for spec in views:
         if inputs[spec].latest.strides != inputs[spec].strides:
             raise UnsupportedError(f"{spec.name!r} shares memory, and is given other strides in place; clone it")
     builder.finish(_user_outputs(builder, module["signature"], results, variables))
-    return builder
+    return builder, scope.transforms.hooks
 
 
 def _is_weight(spec: InputSpec) -> bool:

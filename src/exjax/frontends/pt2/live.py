@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ import numpy as np
 from exjax._support.weights import owned
 from exjax.frontends.common.nibbles import with_nibbles
 from exjax.frontends.pt2.importer import import_program
+from exjax.frontends.pt2.merged import guard_merged_inputs, identify_live
 from exjax.frontends.pt2.serde import WITHOUT_VALUES
 from exjax.frontends.pt2.serialize import serialize_program
 from exjax.frontends.pt2.subclasses import open_int4_products, with_plain_tensors
@@ -28,11 +30,18 @@ def from_torch(
     """
     if not is_torch(model, "export.ExportedProgram"):
         module = as_module(model)
-        from exjax.frontends.pt2.backwards import keeping_backwards
+        from exjax.frontends.pt2.keeping import keeping_gradients
 
-        return keeping_backwards(lambda: from_torch(export(module, args, kwargs, dynamic_shapes)))
+        def convert() -> Program:
+            return _import(export(module, args, kwargs, dynamic_shapes), has_backwards=True)
+
+        return keeping_gradients(module, (args, kwargs or {}), convert)
     if len(args) or kwargs or dynamic_shapes:
         raise InputError("an ExportedProgram already has its example inputs and shapes; pass it alone")
+    return _import(model, has_backwards=False)
+
+
+def _import(model: Any, has_backwards: bool) -> Program:
     model = with_plain_tensors(model)
     tensors = {name: tensor for name, tensor in (model.state_dict | model.constants).items() if is_torch(tensor)}
     for name, tensor in tensors.items():
@@ -46,6 +55,7 @@ def from_torch(
     for name, key in keys.items():
         if key not in arrays:
             arrays[key] = to_numpy(tensors[name])
-    program = import_program(serialize_program(model), {name: arrays[key] for name, key in keys.items()})
+    program = import_program(serialize_program(model), {name: arrays[key] for name, key in keys.items()}, has_backwards)
+    program = guard_merged_inputs(program, partial(identify_live, model))
     program = with_nibbles(open_int4_products(program, tensors))
     return replace(program, weights={name: owned(weight) for name, weight in program.weights.items()})

@@ -8,6 +8,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from exjax.frontends.pt2.examples import apart
 from exjax_ir.arrays import is_torch
 from exjax_ir.errors import InputError, UnsupportedError
 from exjax_ir.program import Program
@@ -17,6 +18,8 @@ TRACE_FIRST = (
     "To run it, export torch.fx.experimental.proxy_tensor.make_fx(model)(*args) in the model's place"
 )
 _LOST_A_TENSOR = re.compile("fake tensor in the exported program|functorch|has no attribute 'constant'|meta and cpu")
+# An attribute of the module that stands for a method or a function.
+IS_WRAPPER = "_exjax_wrapper"
 _HOLDERS = ("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set")
 
 
@@ -32,7 +35,7 @@ def as_module(model: Any) -> Any:
         )
     name = getattr(model, "__qualname__", type(model).__name__)
     forward = model if inspect.isfunction(model) or inspect.ismethod(model) else lambda *args, **kw: model(*args, **kw)
-    module = type(name, (sys.modules["torch"].nn.Module,), {"forward": staticmethod(forward)})()
+    module = type(name, (sys.modules["torch"].nn.Module,), {"forward": staticmethod(forward), IS_WRAPPER: True})()
     used = _used_by(model)
     if len(used) == 1 and is_torch(only := next(iter(used.values())), "nn.Module"):
         vars(module).update({key: vars(only)[key] for key in _HOLDERS}, training=only.training)
@@ -62,7 +65,7 @@ def export(model: Any, args: Sequence[Any], kwargs: Mapping[str, Any] | None = N
     module = as_module(model)
     try:
         call = (args,) if is_torch(args) else tuple(args), dict(kwargs or {})
-        run = functools.partial(sys.modules["torch"].export.export, module, *call, dynamic_shapes=dynamic_shapes)
+        run = functools.partial(_export, module, *call, dynamic_shapes)
         try:
             return run()
         except Exception as error:
@@ -74,3 +77,10 @@ def export(model: Any, args: Sequence[Any], kwargs: Mapping[str, Any] | None = N
     except Exception as error:
         remedy = f"\n{TRACE_FIRST}" if _LOST_A_TENSOR.search(str(error)) else ""
         raise UnsupportedError(f"torch cannot export {type(module).__name__}: {error}{remedy}") from error
+
+
+def _export(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any], dynamic_shapes: Any) -> Any:
+    torch = sys.modules["torch"]
+    if isinstance(dynamic_shapes, torch.export.ShapesCollection):  # which knows the examples by their identity
+        dynamic_shapes = dynamic_shapes.dynamic_shapes(module, args, kwargs)
+    return torch.export.export(module, *apart((args, kwargs)), dynamic_shapes=dynamic_shapes)

@@ -1,4 +1,4 @@
-"""`vmap`, forward-mode derivatives and custom backwards.
+"""`vmap`, forward-mode derivatives, custom backwards and hooks.
 
 An export has their ops in line with the others, between markers. Each becomes one node that holds a graph.
 """
@@ -12,12 +12,14 @@ from typing import Any
 from exjax.frontends.common.builder import ImportBuilder
 from exjax.frontends.common.functionalize import Result
 from exjax.frontends.common.variables import Variable, variables_in
+from exjax.frontends.pt2.hooked import Hooks
+from exjax.frontends.pt2.lost import Loss, LostBackwards
 from exjax.passes.rewrite import extract
 from exjax_ir.errors import FormatError, UnsupportedError
 from exjax_ir.graph import Argument, Graph, Node, Value, values_in
 
 _FUNCTORCH = "torch._functorch.predispatch."
-# The namespace of the markers that `from_torch` puts around a backward.
+# The namespace of the markers that `from_torch` puts around backwards and hooks.
 MARKERS = "exjax_markers"
 MAX_TRANSFORM_NESTING = 10
 
@@ -38,6 +40,7 @@ class Transforms:
 
     def __init__(self, builder: ImportBuilder) -> None:
         self.builder, self.tensors = builder, builder.tensors
+        self.lost, self.hooks = LostBackwards(builder), Hooks(builder)
         self._batches: list[_Batch] = []
         self._unannounced: dict[int, _Batch] = {}
         # For each level: where it began, and the tangent of each dual tensor.
@@ -57,15 +60,23 @@ class Transforms:
             "_unwrap_for_grad": lambda results, tensor, level: [tensor],
             "lazy_load_decompositions": lambda results: None,
         }
+        markers: dict[str, Callable[..., Any]] = {
+            "begin_backward": self._begin_backward,
+            "end_backward": self._end_backward,
+            "begin_lost": lambda results, anchor, inputs, cause: self.lost.begin(Loss(cause), inputs),
+            "end_lost": lambda results, anchor: self.lost.end(),
+            "point": self._point,
+            "operand_point": lambda results, anchor, *args: self.hooks.add_operand_point(*args),
+            "end_hook": self._end_hook,
+            "lost_hook": lambda results, anchor, point, cause: self.hooks.refuse(point, cause),
+        }
         self.handlers: dict[str, Callable[..., Any]] = {
-            _FUNCTORCH + name: handler for name, handler in functorch.items()
-        } | {
+            **{_FUNCTORCH + name: handler for name, handler in functorch.items()},
+            **{f"{MARKERS}.{name}.default": handler for name, handler in markers.items()},
             "aten._make_dual.default": self._make_dual,
             "aten._unpack_dual.default": self._unpack_dual,
             "aten._add_batch_dim.default": self._unannounced_item,
             "aten._remove_batch_dim.default": self._unannounced_result,
-            f"{MARKERS}.begin_backward.default": self._begin_backward,
-            f"{MARKERS}.end_backward.default": self._end_backward,
         }
 
     @property
@@ -183,6 +194,24 @@ class Transforms:
     def _end_backward(
         self, results: Sequence[Result], outputs: Any, inputs: Any, gradients: Any, key: int, name: str
     ) -> list[Variable]:
+        graph, operands = self._cut_backward(gradients, key, name)
+        args = {"backward": graph, "outputs": outputs, "inputs": inputs, "operands": operands, "name": name}
+        attached = self.tensors.call("exjax.custom_backward", args, [(v.value.type, None) for v in outputs])
+        return [self.tensors.with_derivative(old, new.value) for old, new in zip(variables_in(outputs), attached)]
+
+    def _point(self, results: Sequence[Result], tensor: Variable, key: int) -> list[Variable]:
+        self.hooks.add_point(key, value := self.tensors.read(tensor))
+        return [Variable(value, results[0][1])]
+
+    def _end_hook(
+        self, results: Sequence[Result], anchor: Any, points: Any, targets: Any, gradients: Any, key: int, name: str
+    ) -> None:
+        """A hook that changes no gradient has no points."""
+        graph, operands = self._cut_backward(gradients, key, name)
+        if points:
+            self.hooks.add(points, targets, name, backward=graph, operands=operands)
+
+    def _cut_backward(self, gradients: Any, key: int, name: str) -> tuple[Graph, tuple[Value, ...]]:
         start, writes, serial, stand_ins = self._backwards.pop(key)
         gradients, own = self.tensors.read(gradients), self.builder.since(start)
         if any(root.serial < serial for root in self.tensors.writes[writes:]):
@@ -191,9 +220,7 @@ class Transforms:
         self.builder.discard(
             start, [*own[: len(stand_ins)], *self.builder.dependents(start, stand_ins, lambda node: node.draws)]
         )
-        args = {"backward": graph, "outputs": outputs, "inputs": inputs, "operands": operands, "name": name}
-        attached = self.tensors.call("exjax.custom_backward", args, [(v.value.type, None) for v in outputs])
-        return [self.tensors.with_derivative(old, new.value) for old, new in zip(variables_in(outputs), attached)]
+        return graph, operands
 
 
 def _needed(nodes: Sequence[Node], outputs: Sequence[Argument]) -> list[Node]:

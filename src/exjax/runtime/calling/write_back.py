@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from exjax._support.overlap import has_overlap
 from exjax_ir.arrays import is_torch, to_numpy
 from exjax_ir.errors import InputError
 
@@ -16,6 +17,8 @@ def check_writable(names: Sequence[str], leaves: Sequence[Any], written: Collect
     for index in arrays.keys() & written:
         if not arrays[index].flags.writeable:
             raise InputError(f"the program writes to `{names[index]}`, which is read-only; pass a copy")
+        if has_overlap(arrays[index].shape, arrays[index].strides):
+            raise InputError(f"the program writes to `{names[index]}`, whose elements overlap in memory; pass a copy")
         for other, array in arrays.items():
             if other != index and np.shares_memory(array, arrays[index]):
                 raise InputError(f"the program writes to `{names[index]}`, which shares memory with `{names[other]}`")

@@ -1,0 +1,132 @@
+"""The custom `autograd.Function`s and reentrant checkpoints that the stack traces of an export's nodes show.
+
+A plain export keeps only the frames of functions named `forward`. Each module on the node's stack accounts for one,
+and so does each call that is spelled `forward(`. One that is left over is the forward of a custom function.
+"""
+
+import functools
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from exjax.frontends.pt2.lost import Loss
+from exjax.frontends.pt2.serde import Json
+
+_FRAME = re.compile(r'File "(.*)", line (\d+), in (.*)\n(?: {4}(.*))?')
+_CHECKPOINT = "torch/utils/checkpoint.py"
+# Dynamo, which traces strict exports and the bodies of branches, runs a custom function from here.
+_DYNAMO_FUNCTION = "torch/_functorch/autograd_function.py"
+_SCAFFOLDING = re.compile(rf"^<eval_with_key>|torch/_dynamo/|{_CHECKPOINT}$")
+_TORCH_MODULE = re.compile(r"(^|/)torch/(ao/)?nn/(?!.*_functions\.py)")
+_CALLS_FORWARD, _CALLS_APPLY = re.compile(r"\bforward\("), re.compile(r"\.apply\(")
+_CALLS_APPLY_OF_A_CLASS = re.compile(r"\b_*[A-Z]\w*\.apply\(")
+_SELF, _CONTEXT = re.compile(r"\bself\b"), re.compile(r"\bctx\b")
+_REMEDY = "exjax.from_torch on the module keeps it"
+
+
+class _Frame(NamedTuple):
+    file: str
+    line: str
+    function: str
+    code: str
+
+
+class _Stack(NamedTuple):
+    frames: tuple[_Frame, ...]
+    modules: str
+
+    @property
+    def call(self) -> tuple[object, ...]:
+        """The same for all nodes that one call of the innermost function makes itself."""
+        return self.frames[:-1], self.modules
+
+
+class Traces:
+    def __init__(self, graph: Json) -> None:
+        stacks = (_stack_of(node) for node in walk(graph))
+        # The forward of a custom function is static.
+        self._methods = {stack.call for stack in stacks if stack.frames and _SELF.search(stack.frames[-1].code)}
+        self._function_call = functools.cache(self._find_function_call)
+
+    def function_around(self, node: Json) -> Loss | None:
+        """The call of a custom function that the node is a part of."""
+        stack = _stack_of(node)
+        callers = self._function_call(stack) or (stack.frames if _is_returned_input(node, stack) else ())
+        if not callers:
+            return None
+        own = [frame for frame in callers if not re.search(r"^<eval_with_key>|(^|/)torch/", frame.file)]
+        file, line, _, code = (own or callers)[-1]
+        place = f"{file.rpartition('/')[2]}:{line}" + f", `{code}`" * bool(code)
+        cause = f"the export has lost the backward of a custom autograd.Function or a hook ({place}); {_REMEDY}"
+        return Loss(cause, (callers, stack.modules))
+
+    def _find_function_call(self, stack: _Stack) -> tuple[_Frame, ...]:
+        """The frames that lead to the outermost custom function; none if there is none."""
+        frames = stack.frames
+        for place, frame in enumerate(frames):
+            if frame.file.endswith(_DYNAMO_FUNCTION):
+                return frames[:place]
+        forwards = [p for p, frame in enumerate(frames) if frame.function == "forward"]
+        forwards = [place for place in forwards if not _SCAFFOLDING.search(frames[place].file)]
+        surplus = len(forwards) - len(stack.modules.split(";")) if stack.modules else 0
+        callers = {place: frames[place - 1].code for place in forwards[1:]}
+        unexplained = surplus - sum(map(_spells_forward, callers.values()))
+        for place, caller in callers.items():
+            frame, is_innermost = frames[place], place == forwards[-1]
+            is_method = stack.call in self._methods if place == len(frames) - 1 else _SELF.search(frame.code)
+            if _TORCH_MODULE.search(frame.file) or _spells_forward(caller):
+                is_function = False
+            elif is_method:  # older functions name their context `self`
+                is_function = unexplained > 0 and bool(_CALLS_APPLY_OF_A_CLASS.search(caller))
+            elif _CALLS_APPLY.search(caller):
+                is_function = surplus > 0
+            else:  # called through a helper, or by another name
+                is_function = unexplained > 0 and (is_innermost or bool(_CONTEXT.search(frame.code)))
+            if is_function:
+                return frames[:place]
+        return ()
+
+
+def is_in_checkpoint(node: Json) -> bool:
+    """Only the reentrant kind has a frame named `forward`."""
+    return any(frame.file.endswith(_CHECKPOINT) and frame.function == "forward" for frame in _stack_of(node).frames)
+
+
+def is_in_dynamo_function(node: Json) -> bool:
+    return any(frame.file.endswith(_DYNAMO_FUNCTION) for frame in _stack_of(node).frames)
+
+
+def walk(graph: Json) -> Iterator[Json]:
+    """Every node, nested ones included."""
+    for node in graph["nodes"]:
+        yield node
+        for nested in nested_graphs(node):
+            yield from walk(nested["graph"])
+
+
+def nested_graphs(node: Json) -> list[Json]:
+    return [named["arg"]["as_graph"] for named in node["inputs"] if "as_graph" in named["arg"]]
+
+
+def _spells_forward(code: str) -> bool:
+    return bool(_CALLS_FORWARD.search(code)) and not _CALLS_APPLY.search(code)
+
+
+def _is_returned_input(node: Json, stack: _Stack) -> bool:
+    """Where a custom function returns its input, autograd adds `x.view_as(x)`, which no line of the model has."""
+    if not node["metadata"].get("torch_fn", "").endswith(".view_as") or not stack.frames:
+        return False
+    code, operands = stack.frames[-1].code, [named["arg"] for named in node["inputs"]]
+    is_decomposed = "as_tensor" not in operands[-1]
+    return "view_as" not in code and (bool(_CALLS_APPLY.search(code)) if is_decomposed else operands[0] == operands[-1])
+
+
+def _stack_of(node: Json) -> _Stack:
+    metadata = node["metadata"]
+    return _Stack(_frames(metadata.get("stack_trace", "")), metadata.get("nn_module_stack", ""))
+
+
+@functools.lru_cache(maxsize=1024)
+def _frames(stack_trace: str) -> tuple[_Frame, ...]:
+    found = _FRAME.findall(stack_trace + "\n")
+    return tuple(_Frame(file.replace("\\", "/"), line, function, code.strip()) for file, line, function, code in found)

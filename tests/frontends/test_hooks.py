@@ -1,0 +1,169 @@
+"""Gradient hooks are kept, or a gradient through them is refused."""
+
+import jax
+import pytest
+import torch
+from torch import nn
+from torch.autograd.graph import get_gradient_edge, save_on_cpu, saved_tensors_hooks
+from torch.export import Dim
+from torch.nn.modules import module as modules
+
+import exjax
+from tests.frontends.gradient_checks import Layers, X, assert_gradients, assert_refused_before_the_head, cases
+from tests.support import assert_same, ops_of
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*(non-full backward hook|Full backward hook is firing)")
+
+
+def hooked(register):
+    def make():
+        model = Layers()
+        model.handle = register(model)
+        return model
+
+    return make
+
+
+def inside(register):
+    """On an intermediate, part of whose uses come before."""
+
+    def middle(self, h):
+        y = h.tanh()
+        early = y * 3
+        register(y.float())
+        return self.second(y) + early
+
+    return lambda: Layers(middle)
+
+
+def under(context):
+    def middle(self, h):
+        with context():
+            return self.second(h).sin()
+
+    return lambda: Layers(middle)
+
+
+def on_accumulator(model):
+    node = get_gradient_edge(model.first.bias).node
+    return node, node.register_prehook(lambda gradients: (gradients[0] * 3,))
+
+
+def halve_grad(parameter):
+    parameter.grad.data.mul_(0.5)
+
+
+def mask_of_itself(y):
+    mask = (y > 0).float()
+    y.register_hook(lambda g: g * mask)
+
+
+def of_every_kind(model):
+    model.first.weight.register_hook(lambda g: g * torch.eye(3))
+    model.first.weight.register_hook(lambda g: g + model.first.weight)
+    model.first.weight.register_post_accumulate_grad_hook(halve_grad)
+    model.act.register_backward_hook(lambda module, inputs, outputs: (inputs[0] + outputs[0].abs(),))
+    model.second.register_full_backward_pre_hook(lambda module, outputs: (outputs[0].clamp(-0.1, 0.1),))
+    model.second.register_full_backward_hook(lambda module, inputs, outputs: (inputs[0] * outputs[0].sum(),))
+
+
+KEPT = {
+    "of_every_kind": hooked(of_every_kind),
+    "intermediate": inside(lambda y: (y.grad_fn.register_prehook(lambda g: (g[0] + 1,)), y.register_hook(torch.sign))),
+}
+MORE_KEPT = {
+    "own_weight": hooked(lambda m: (p := m.first.weight).register_hook(lambda g: g + p.data * m.head.weight.sum())),
+    "accumulator": hooked(on_accumulator),
+    "root": hooked(lambda m: m.register_full_backward_pre_hook(lambda module, outputs: (-outputs[0],))),
+    "no_gradient": hooked(lambda m: m.act.register_full_backward_hook(lambda _, i, o: (torch.zeros_like(i[0]),))),
+    "removed": inside(lambda y: y.register_hook(torch.neg).remove()),
+    "mask": inside(mask_of_itself),
+    "node": inside(lambda y: y.grad_fn.register_hook(lambda inputs, outputs: (inputs[0] * outputs[0],))),
+    "legacy_observer": hooked(lambda m: m.second.register_backward_hook(lambda *_: None)),
+    "lossless_saving": under(lambda: saved_tensors_hooks(lambda x: [x.detach().clone()], lambda box: box[0])),
+    "saved_on_cpu": under(save_on_cpu),
+}
+
+
+@pytest.mark.parametrize("make", cases(KEPT, MORE_KEPT))
+def test_a_hook_is_kept_in_a_file_for_any_size(make, tmp_path):
+    model = make()
+    exjax.save(exjax.from_torch(model, (X,), dynamic_shapes=({0: Dim("batch")},)), tmp_path / "model.exjax")
+    assert_gradients(exjax.load(tmp_path / "model.exjax"), model, x=torch.cat([X, -X[:1]]))
+
+
+def branching(gradient):
+    return gradient if gradient.sum() > 0 else -gradient
+
+
+def counting(model):
+    steps = 0
+
+    def hook(gradient):
+        nonlocal steps
+        steps += 1
+        return gradient / steps
+
+    model.first.bias.register_hook(hook)
+
+
+def later_value(y):
+    later = y.exp()
+    y.register_hook(lambda g: g * later)
+
+
+REFUSED = {"branching": inside(lambda y: y.register_hook(branching))}
+MORE_REFUSED = {
+    "stateful": hooked(counting),
+    "later_value": inside(later_value),
+    "module": hooked(lambda m: m.act.register_full_backward_hook(lambda _, i, o: (branching(i[0]),))),
+    "legacy": hooked(lambda m: m.second.register_backward_hook(lambda _, i, o: tuple(g * 2 for g in i))),
+    "writes": hooked(lambda m: m.first.bias.register_hook(lambda g: m.first.weight.data.mul_(1)[0] * g)),
+    "lossy_saving": under(lambda: saved_tensors_hooks(lambda x: x.half(), lambda x: x.float())),
+}
+
+
+@pytest.mark.parametrize("make", cases(REFUSED, MORE_REFUSED))
+def test_a_hook_that_cannot_be_kept_refuses_the_gradients_that_pass_it(make, tmp_path):
+    model = make()
+    assert_refused_before_the_head(exjax.from_torch(model, (X,)), model, r"the hook .*test_hooks.py", tmp_path)
+
+
+@pytest.mark.slow
+def test_a_hook_on_an_inner_node_refuses_every_gradient():
+    model = inside(lambda y: y.grad_fn.next_functions[0][0].register_prehook(lambda g: (-g[0],)))()
+    with pytest.raises(exjax.UnsupportedError, match="on a node of autograd"):
+        assert_gradients(exjax.from_torch(model, (X,)), model)
+
+
+def test_hooks_that_only_look_leave_the_model_and_the_graph_as_they_were():
+    model, norms, seen = Layers(), [], {}
+    model.first.weight.register_hook(lambda g: norms.append(g.norm().item()))
+    model.act.register_full_backward_hook(lambda module, inputs, outputs: setattr(module, "gradient", outputs[0]))
+    model.first.bias.register_hook(lambda g: seen.update(bias=g))
+    program = exjax.from_torch(model, (X,))
+    assert (norms, seen, hasattr(model.act, "gradient"), len(model.first.weight._backward_hooks)) == ([], {}, False, 1)
+    assert not {"exjax.custom_backward", "exjax.lost_backward", "aten.item.default"} & set(ops_of(program))
+    assert_gradients(program, model)
+
+
+@pytest.mark.slow
+def test_global_hooks_reach_the_models_modules_alone(monkeypatch):
+    monkeypatch.setattr(modules, "_global_is_full_backward_hook", None)
+    model = Layers()
+    with modules.register_module_full_backward_pre_hook(lambda module, outputs: (outputs[0] / 2,)):
+        assert_gradients(exjax.from_torch(lambda x: model(x), (X,)), model)
+
+
+@pytest.mark.slow
+def test_hooks_on_an_example_and_on_a_buffer_are_kept_and_compared():
+    model, x = nn.Linear(3, 3), X.clone().requires_grad_()
+    model.register_buffer("scale", torch.ones(3, requires_grad=True))
+    model.scale.register_hook(torch.neg)
+    x.register_hook(lambda g: g * 5)
+    apply, params, state = exjax.to_jax(exjax.from_torch(lambda x: model(x) * model.scale, (x,)))
+    ours = jax.grad(lambda state, x: apply(params, state, x)[0].sum(), (0, 1))(state, X.numpy())
+    (model(x) * model.scale).sum().backward()
+    assert_same(ours, [model.scale.grad, x.grad])
+    model.weight.register_hook(torch.neg)
+    assert exjax.compare(model, (x,), gradients=True).ok
