@@ -10,7 +10,8 @@ import jax
 
 from exjax.lowering.evaluator import Evaluator
 from exjax.lowering.infer import to_jax_size
-from exjax_ir.errors import UnsupportedError, warn
+from exjax.lowering.whole_guards import as_range, has_floats, in_integers
+from exjax_ir.errors import UnsupportedError
 from exjax_ir.graph import Argument, Node, Value
 from exjax_ir.program import Program
 from exjax_ir.shape.manager import SymbolicDimManager
@@ -57,6 +58,7 @@ def shape_of(type: TensorType, symbols: Mapping[str, Any]) -> tuple[Any, ...]:
 
 def symbolic_dims(program: Program, smallest: int) -> dict[str, Any]:
     """One of JAX's dims for each symbol in the shapes of the inputs, all in one scope that holds the constraints."""
+    _check_scaled_sizes(program)
     types = [value.type for value in program.user_inputs.values()]
     known = {name for type in types if isinstance(type, TensorType) for size in type.shape for name in symbols_of(size)}
     conditions = [c for c in dict.fromkeys(_conditions(program)) if symbols_of(c) and symbols_of(c) <= known]
@@ -69,13 +71,30 @@ def symbolic_dims(program: Program, smallest: int) -> dict[str, Any]:
 
     bounded = dims()
     rewritten: set[str] = set()
+
+    def require(condition: Expr) -> None:
+        # JAX's syntax has only sums of products, so its own dims multiply an expression out.
+        constraints.update(dict.fromkeys(_constraints(condition, lambda size: str(_dim(size, bounded)), rewritten)))
+
     for condition in conditions:
         try:
-            # JAX's syntax has only sums of products, so its own dims multiply an expression out.
-            constraints.update(dict.fromkeys(_constraints(condition, lambda size: str(_dim(size, bounded)), rewritten)))
-        except _Inexpressible:
-            warn(f"the export will not check that {condition}: JAX cannot express it")
+            require(in_integers(condition))
+        except _Inexpressible as error:
+            if (allowed := as_range(condition)) is None:
+                raise UnsupportedError(
+                    f"the program is right only if {condition}, which JAX cannot check at each call; "
+                    "export the model with those dims fixed, or run it with exjax.compile"
+                ) from error
+            require(allowed)
     return dims()
+
+
+def _check_scaled_sizes(program: Program) -> None:
+    """A kernel scales a symbolic size by the nearest ratio, which for some factors is not what PyTorch gets."""
+    for node in program.graph.walk():
+        for size in (size for type in node.types if isinstance(type, TensorType) for size in type.shape):
+            if has_floats(size) and has_floats(in_integers(size)):
+                raise _Inexpressible(f"{node!r}: JAX cannot express the size {size}; export with that dim fixed")
 
 
 def _conditions(program: Program) -> Iterator[Any]:
