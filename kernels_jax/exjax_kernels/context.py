@@ -38,15 +38,24 @@ def _recorded(failure: Array, ok: Array, values: Array, number: int) -> Array:
     return jnp.where((failure[0] != 0) | (holds != 0), failure, jnp.stack([number, culprit]).astype(failure.dtype))
 
 
+@jax.jit
+def _recorded_without_value(failure: Array, ok: Array, number: int) -> Array:
+    return jnp.where((failure[0] != 0) | ok.all(), failure, jnp.array([number, 0], failure.dtype))
+
+
 @dataclass
 class Context:
-    """Checks on arrays are only made when `effects.failure` is there to record them."""
+    """Checks on arrays are only made when `effects.failure` is there to record them.
+
+    `can_raise` is false where the caller only traces. The value at fault is then not looked for, which saves time.
+    """
 
     platform: str = "cpu"
     precision: lax.Precision = lax.Precision.HIGHEST
     effects: Effects = field(default_factory=Effects)
     node: Node | None = None
     checks: list[tuple[str, Node | None]] = field(default_factory=list)
+    can_raise: bool = True
 
     def next_key(self) -> Array:
         """A fresh random key."""
@@ -63,7 +72,11 @@ class Context:
                 raise ExecutionError(message.replace("{}", str(values)))
         elif (failure := self.effects.failure) is not None and jnp.size(ok):
             self.checks.append((message, self.node))
-            self.effects = self.effects._replace(failure=_recorded(failure, ok, values, len(self.checks)))
+            if self.can_raise:
+                failure = _recorded(failure, ok, values, len(self.checks))
+            else:
+                failure = _recorded_without_value(failure, ok, len(self.checks))
+            self.effects = self.effects._replace(failure=failure)
 
     def raise_failure(self, failure: Any) -> None:
         """Raise what `check` recorded, if anything, once the computation has given its value."""

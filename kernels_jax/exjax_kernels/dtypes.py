@@ -10,8 +10,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from exjax_ir.errors import UnsupportedError
-
 Scalar = bool | int | float | complex
 Operand = Array | Scalar
 
@@ -85,8 +83,6 @@ def cast(operand: Operand | np.ndarray, dtype: Any) -> Array:
     if is_inexact(dtype) and dtype.itemsize == 1 and getattr(operand, "dtype", None) != dtype:
         return _to_float8(cast(operand, np.float32), dtype)
     if isinstance(operand, Scalar):
-        if type(operand) is int and dtype == index_dtype() == np.int32 and not -(2**31) <= operand < 2**31:
-            raise UnsupportedError(f"{operand} does not fit in 32 bits; turn on jax_enable_x64, or use exjax.compile")
         with np.errstate(over="ignore", invalid="ignore"):
             return jnp.asarray(np.asarray(operand).astype(dtype))
     x = jnp.asarray(operand) if _is_symbolic(operand) else operand

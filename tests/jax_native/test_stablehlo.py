@@ -1,5 +1,6 @@
 import collections
 import copy
+import math
 import subprocess
 import sys
 
@@ -86,6 +87,38 @@ def test_ranges_and_guards_are_checked_at_each_call():
         with pytest.raises(ValueError, match="refining shapes") as caught:
             call(exported, torch.ones(size))
         assert reason in str(caught.value.__cause__)
+
+
+@pytest.mark.parametrize(
+    ("holds", "allowed", "excluded"),
+    [
+        (lambda n: n / 3 > 2.5, 8, 7),
+        (lambda n: math.ceil(n / 4) == 3, 9, 13),
+        (lambda n: int(n * 0.3) == 3, 10, 9),
+        (lambda n: int(n * 0.7) == 8, 12, 13),
+    ],
+    ids=["quotient", "ceiling", "ratio", "no ratio"],
+)
+def test_guards_on_floats_are_checked_at_each_call(holds, allowed, excluded):
+    exported = reloaded(dynamic(lambda x: x + 1 if holds(x.shape[0]) else x - 1, torch.ones(12)), ["cpu"])
+    assert_same(call(exported, torch.ones(allowed)), torch.full([allowed], 2.0))
+    with pytest.raises(ValueError, match="shape"):
+        call(exported, torch.ones(excluded))
+
+
+def test_a_guard_or_a_size_that_jax_cannot_express_is_refused():
+    program = dynamic(lambda x, y: x + 1 if x.shape[0] * 0.7 > y.shape[0] else x - 1, torch.ones(12), torch.ones(3))
+    with pytest.raises(exjax.UnsupportedError, match=r"0\.7.*JAX cannot check"):
+        exjax.to_stablehlo(program)
+    program = dynamic(lambda x: F.interpolate(x[None, None], scale_factor=1.4), torch.ones(12))
+    with pytest.raises(exjax.UnsupportedError, match=r"upsample.*cannot express the size"):
+        exjax.to_stablehlo(program)
+
+
+def test_a_failed_check_shows_in_the_results():
+    x, index = torch.ones(3), torch.tensor([1])
+    exported = reloaded(exjax.from_torch(Fn(lambda x, i: x.index_fill(0, i, 5.0)), (x, index)))
+    assert call(exported, x, index).tolist() == [1, 5, 1] and np.isnan(call(exported, x, index + 2)).all()
 
 
 def test_sizes_start_at_two_where_an_op_needs_that():

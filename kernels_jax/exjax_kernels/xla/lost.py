@@ -16,14 +16,14 @@ from exjax_kernels.registry import kernel
 
 @kernel("exjax.require_equal")
 def require_equal(self: Array, other: Array, cause: str, ctx: Context) -> None:
-    """Unlike other checks, this one is not passed over in a pure function, where no failure can be recorded."""
+    """Unlike other checks, this one refuses a traced function, which could not raise if it failed."""
     if self is other:
         return
     is_equal = jnp.array_equal(self, other, equal_nan=True)
     if not isinstance(is_equal, jax.core.Tracer):
         if not is_equal:
             raise InputError(f"the two differ, and {cause}")
-    elif ctx.effects.failure is not None:
+    elif ctx.effects.failure is not None and ctx.can_raise:
         ctx.check(is_equal, f"the two differ, and {cause}")
     else:
         raise UnsupportedError(f"two traced arrays cannot be shown to be equal, and {cause}")

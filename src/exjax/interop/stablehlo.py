@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from exjax._support.weights import owned
+from exjax.lowering.failures import show_failure
 from exjax.lowering.polymorphism import PolymorphicEvaluator, shape_of, symbolic_dims
 from exjax.lowering.target import Target
 from exjax.passes.pipeline import run_passes
@@ -16,7 +17,7 @@ from exjax_ir.errors import ExecutionError, InputError, UnsupportedError
 from exjax_ir.graph import DELEGATE, Graph
 from exjax_ir.program import InputKind, OutputKind, Program, Tree
 from exjax_ir.types import FixedType, TensorType
-from exjax_kernels.context import Effects
+from exjax_kernels.context import Effects, no_failure
 from exjax_kernels.registry import Ability, Registry
 
 # The entry of a state that is false in a state of zeros, which therefore starts from the program's saved values.
@@ -74,10 +75,11 @@ def _export(lowered: Program, target: Target, platforms: Sequence[str], symbols:
             else (user_inputs if spec.kind is InputKind.USER_INPUT else held)[spec.name]
             for spec, value in zip(signature.input_specs, lowered.graph.inputs)
         ]
-        ctx = target.context(Effects(state.get(randomness.KEY)))
+        ctx = target.context(Effects(state.get(randomness.KEY), no_failure()))
+        ctx.can_raise = False
         outputs: dict[OutputKind, dict[Any, Any]] = {kind: {} for kind in OutputKind}
         results = PolymorphicEvaluator(target, ctx, symbols=symbols).run(lowered.graph, *inputs)
-        for index, (spec, output) in enumerate(zip(signature.output_specs, results)):
+        for index, (spec, output) in enumerate(zip(signature.output_specs, show_failure(lowered, results, ctx))):
             outputs[spec.kind][spec.target or index] = None if output is None else jnp.asarray(output)
         out = _nested(lowered.call.result, iter(outputs[OutputKind.USER_OUTPUT].values()))
         state |= outputs[OutputKind.BUFFER_MUTATION] | {RESUME: jnp.asarray(True)} if saved else {}

@@ -13,6 +13,8 @@ import numpy as np
 
 from exjax.lowering.layouts import Layouts, in_one_order, layouts_of, renumbered, works_along_dim
 from exjax.lowering.target import Target
+from exjax.lowering.widths import needs_x64, widened
+from exjax.lowering.x64 import with_x64
 from exjax_ir.errors import ExecutionError, ExjaxError
 from exjax_ir.graph import CHECKPOINT, DELEGATE, Graph, Node, Value, map_args, map_values
 from exjax_ir.layout import Order, convert
@@ -20,7 +22,7 @@ from exjax_ir.traits import Trait
 from exjax_ir.types import TensorType, Type
 from exjax_ir.verifier import verify_size
 from exjax_kernels.call import call_kernel
-from exjax_kernels.context import Context
+from exjax_kernels.context import Context, Effects
 from exjax_kernels.dtypes import canonical, cast
 from exjax_kernels.registry import Kernel, is_ours
 from exjax_kernels.settings import standard_settings
@@ -47,20 +49,34 @@ class Evaluator:
         if node.op == CHECKPOINT:  # like a delegate, it takes and gives arrays in their own layouts
             graph, operands = partial(self.run, node.args["graph"]), map_values(env.__getitem__, node.args["operands"])
             return self.target.kernel(node).fn(graph, operands, self.ctx)
+        results = self._results_with_x64(node, env) if needs_x64(node, env) else self._results(node, env)
+        if self.observe:
+            self.observe(node, results)
+        return results
+
+    def _results_with_x64(self, node: Node, env: Mapping[Value, Any]) -> list[Any]:
+        def compute() -> tuple[Effects, list[Any]]:
+            operands = {value: widened(env[value], value.type) for value in node.inputs}
+            return self.ctx.threaded(self._results)(self.ctx.effects, node, operands)
+
+        if node.has(Trait.STOPS_GRADIENT):  # `with_x64` would give it a gradient of zeros, in place of none
+            with jax.enable_x64(True):
+                return compute()[1]
+        self.ctx.effects, results = with_x64(compute)
+        return results
+
+    def _results(self, node: Node, env: Mapping[Value, Any]) -> list[Any]:
         try:
             with jax.named_scope(node.name), standard_settings():
                 kernel = self.target.kernel(node)
                 results, order = self.call(node, kernel, env)
                 if len(results) != len(node.types):
                     raise ExecutionError(f"its kernel gave {len(results)} results, not {len(node.types)}")
-                results = [_conform(node, kernel, result, order, type) for result, type in zip(results, node.types)]
+                return [_conform(node, kernel, result, order, type) for result, type in zip(results, node.types)]
         except ExjaxError as error:
             raise type(error)(f"{node!r}: {error.args[0]}") from error
         except Exception as error:
             raise ExecutionError(f"{node!r} cannot run{_cause(node, env, error)}") from error
-        if self.observe:
-            self.observe(node, results)
-        return results
 
     def call(self, node: Node, kernel: Kernel, env: Mapping[Value, Any]) -> tuple[list[Any], Order]:
         """The kernel's results as it gave them, and their dim order: `()` for the logical one."""

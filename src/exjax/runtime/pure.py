@@ -8,13 +8,13 @@ from typing import Any
 import jax
 import numpy as np
 
-from exjax._support.weights import owned
 from exjax.lowering.target import Target
+from exjax.lowering.widths import is_wide
 from exjax.passes.blocks import matching_modules, repeated_blocks
 from exjax.passes.pipeline import check_is_program, run_passes
 from exjax.passes.rewrite import constant_weights
 from exjax.runtime.calling import randomness
-from exjax.runtime.calling.inputs import checked
+from exjax.runtime.calling.narrowing import held_weight, wide_weights
 from exjax.runtime.pure_function import Arrays, PureFunction, entry, in_torch_order, without_values
 from exjax_ir.arrays import to_dtype
 from exjax_ir.errors import InputError, warn
@@ -61,7 +61,7 @@ def to_jax(
     else:
         lowered = run_passes(program, target)
         params, state = _prepared(lowered)
-        function = PureFunction(lowered, target, params, state)
+        function = PureFunction(lowered, target, params, state, wide_weights(lowered))
     if function.draws:
         state[randomness.KEY] = jax.device_put(randomness.initial_key())
     frozen, written = (_frozen_parameters(program), _written_parameters(program)) if trainable else (set(), set())
@@ -89,11 +89,13 @@ class Differentiable:
     def __init__(self, program: Program, target: Target) -> None:
         params, state = program.inputs(InputKind.PARAMETER), program.inputs(InputKind.BUFFER)
         skeleton = without_values(program, params | state)
+        # An optimizer narrows the parameters that it changes, and those are then the user's values.
+        exact = wide_weights(program) - set(params)
 
         @functools.cache
         def lowered(dtype: np.dtype | None) -> PureFunction:
             typed = replace(target, dtype=dtype)
-            return PureFunction(run_passes(skeleton, typed), typed, params, state)
+            return PureFunction(run_passes(skeleton, typed), typed, params, state, exact)
 
         self._lowered, self._dtype = lowered, target.dtype
         self._floats = {name: value.tensor.dtype for name, value in params.items() if value.tensor.dtype in FLOATS}
@@ -181,9 +183,11 @@ def without_gradient(array: Any) -> Any:
 
 def master_weight(program: Program, spec: InputSpec, value: Value, target: Target) -> jax.Array:
     """With a `dtype`, a parameter that trains is float32 at least, or small steps would be lost."""
-    array = _placed(program, spec.name, value)
-    trains = spec.trainable and spec.kind is InputKind.PARAMETER and array.dtype in FLOATS
-    return array.astype(compute_type(array.dtype)) if trains and target.dtype is not None else array
+    array = in_torch_order(held_weight(program, spec.name), value)
+    if target.dtype is not None and array.dtype in FLOATS:
+        trains = spec.trainable and spec.kind is InputKind.PARAMETER
+        array = array.astype(canonical(compute_type(array.dtype) if trains else array.dtype), copy=False)
+    return _placed(array)
 
 
 def _master_weights(program: Program, kind: InputKind, target: Target) -> Arrays:
@@ -191,22 +195,20 @@ def _master_weights(program: Program, kind: InputKind, target: Target) -> Arrays
     return {spec.name: master_weight(program, spec, value, target) for spec, value in pairs if spec.kind is kind}
 
 
-def _placed(program: Program, name: str, value: Value) -> jax.Array:
-    """With x64 off, a 64-bit weight is narrowed, provided that its values fit."""
-    return jax.device_put(checked(name, value.type, in_torch_order(owned(program.weights[name]), value)))
+def _placed(array: Any) -> jax.Array:
+    with jax.enable_x64(True):  # or a weight that needs its 64 bits would be narrowed
+        return jax.device_put(array)
 
 
 def _prepared(lowered: Program) -> tuple[Arrays, Arrays]:
     """The weights that are never written, as their kernels take them; and the others, as PyTorch holds them."""
-    weights, constant = (
-        lowered.inputs(InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR),
-        constant_weights(lowered),
-    )
-    params = {}
-    for name, value in weights.items():
-        if value in constant:
-            array = constant[value] if isinstance(constant[value], jax.Array) else owned(constant[value])
-            is_wide = canonical(array.dtype) != array.dtype
-            type = value.tensor.with_shape(array.shape)
-            params[name] = jax.device_put(checked(name, type, np.asarray(array) if is_wide else array))
-    return params, {name: _placed(lowered, name, value) for name, value in weights.items() if value not in constant}
+    constant = constant_weights(lowered)
+    params, state = {}, {}
+    for name, value in lowered.inputs(InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR).items():
+        if value not in constant:
+            state[name] = _placed(in_torch_order(held_weight(lowered, name), value))
+        elif isinstance(constant[value], jax.Array) and not is_wide(value.type):
+            params[name] = constant[value]
+        else:
+            params[name] = _placed(held_weight(lowered, name))
+    return params, state

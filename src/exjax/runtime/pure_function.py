@@ -1,7 +1,7 @@
 """A lowered program as a pure function of its weights and arguments."""
 
 import contextlib
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,19 +11,22 @@ import numpy as np
 from exjax._support.weights import owned
 from exjax.lowering.concrete import ConcreteEvaluator, read_on_host
 from exjax.lowering.evaluator import Evaluator
+from exjax.lowering.failures import show_failure, visible_outputs
 from exjax.lowering.target import Target
+from exjax.lowering.widths import has_x64
 from exjax.runtime.calling import randomness
 from exjax.runtime.calling.inputs import InputChecker, checked
+from exjax.runtime.calling.narrowing import Narrowing
 from exjax.runtime.calling.structure import Binder, leaf_names, unflatten
 from exjax.runtime.sharding.explicit_axes import run_with_automatic_axes
 from exjax_ir.arrays import is_torch, to_dtype, to_numpy
 from exjax_ir.errors import InputError, UnsupportedError
-from exjax_ir.graph import Graph, Value
+from exjax_ir.graph import Value
 from exjax_ir.layout import convert
 from exjax_ir.program import InputKind, OutputKind, OutputSpec, Program
 from exjax_ir.types import TensorType, Type
-from exjax_kernels.context import Effects
-from exjax_kernels.dtypes import FLOATS, canonical
+from exjax_kernels.context import Context, Effects, no_failure
+from exjax_kernels.dtypes import FLOATS, canonical, is_inexact
 
 Arrays = dict[str, Any]
 
@@ -32,9 +35,12 @@ class PureFunction:
     """Reads the weights named in `params` and `state` from a call's dicts, and keeps copies of the others.
 
     Weights come as PyTorch holds them, except that a target which does not train has `params` in their kernels' forms.
+    Those in `exact` must keep their 64 bits even with x64 off.
     """
 
-    def __init__(self, lowered: Program, target: Target, params: Collection[str], state: Collection[str]) -> None:
+    def __init__(
+        self, lowered: Program, target: Target, params: Collection[str], state: Collection[str], exact: Collection[str]
+    ) -> None:
         self._sources = dict.fromkeys(params, "params") | dict.fromkeys(state, "state")
         self._constants = {name: owned(w) for name, w in lowered.weights.items() if name not in self._sources}
         self._in_own_layout = {*self._constants, *(() if target.is_trainable else params)}
@@ -42,7 +48,7 @@ class PureFunction:
         self._target, self._bind, self._check = target, Binder(self._program), InputChecker(self._program)
         self.draws = randomness.draws(lowered.graph)
         self._written = [_name_in_state(spec, state) for spec in lowered.graph_signature.output_specs]
-        self._too_large = _beyond_float32(lowered.graph)
+        self._narrowing = Narrowing(self._program, exact, self._constants)
         self._has_host_ops = any(map(target.needs_host, lowered.graph.nodes))
         self._read_on_host = read_on_host(lowered.graph, target) if self._has_host_ops else set()
         self.inputs_on_host = {name for name, v in lowered.inputs(*InputKind).items() if v in self._read_on_host}
@@ -50,10 +56,12 @@ class PureFunction:
     def __call__(
         self, params: Mapping[str, Any], state: Mapping[str, Any], args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> tuple[Any, Arrays]:
-        self._check_x64()
+        if self._target.dtype == np.float64 and not has_x64():
+            raise UnsupportedError("dtype=float64 needs JAX's 64-bit mode; turn on jax_enable_x64")
         # Under jit, even the cast of a concrete array would make a tracer of it.
         with jax.ensure_compile_time_eval() if self._has_host_ops else contextlib.nullcontext():
             inputs = self._inputs({"params": params, "state": state}, self._bind(args, kwargs))
+        inputs = self._narrowing.inputs(inputs, self._input_names())
         if not self._target.is_trainable:
             inputs = [_no_gradient(x) if isinstance(x, jax.core.Tracer) else x for x in inputs]
         outputs, key = run_with_automatic_axes(self._run, self._program, inputs, _key(state) if self.draws else None)
@@ -62,16 +70,6 @@ class PureFunction:
             written[name] = written[name].astype(canonical(to_dtype(state[name].dtype)))
         result = unflatten(self._program.call.result, (out for name, out in zip(self._written, outputs) if not name))
         return result, {**state, **written, **({randomness.KEY: key} if self.draws else {})}
-
-    def _check_x64(self) -> None:
-        if canonical(np.float64) == np.float64:
-            return
-        if self._target.dtype == np.float64:
-            raise UnsupportedError("dtype=float64 needs JAX's 64-bit mode; turn on jax_enable_x64")
-        if self._too_large:
-            raise UnsupportedError(
-                f"{self._too_large} does not fit in float32; turn on jax_enable_x64, or use exjax.compile"
-            )
 
     def _inputs(self, dicts: Mapping[str, Any], leaves: Sequence[Any]) -> list[Any]:
         types = (value.type for value in self._program.user_inputs.values())
@@ -100,12 +98,26 @@ class PureFunction:
         return array
 
     def _run(self, inputs: Sequence[Any], key: Any) -> tuple[list[Any], Any]:
-        ctx, graph = self._target.context(Effects(key)), self._program.graph
+        ctx, graph = self._target.context(Effects(key, no_failure())), self._program.graph
+        ctx.can_raise = not _is_traced(inputs)
         evaluator = Evaluator(self._target, ctx)
         if self._has_host_ops:
             evaluator = ConcreteEvaluator(self._target, ctx, self._read_on_host, zip(self._input_names(), inputs))
-        outputs = evaluator.run(graph, *inputs)
-        return [_as_jax(in_torch_order(*pair)) for pair in zip(outputs, graph.outputs)], ctx.effects.key
+        outputs = [in_torch_order(*pair) for pair in zip(evaluator.run(graph, *inputs), graph.outputs)]
+        self._raise_failure(ctx)
+        outputs = [_as_jax(output) for output in self._narrowing.outputs(outputs, inputs, ctx)]
+        return show_failure(self._program, outputs, ctx), ctx.effects.key
+
+    def _raise_failure(self, ctx: Context) -> None:
+        """NaN shows a failed check in floats. For other results the call raises, unless it is being traced."""
+        dtypes = visible_outputs(self._program).values()
+        if not ctx.checks or (dtypes and all(map(is_inexact, dtypes))):
+            return
+        if ctx.can_raise:
+            ctx.raise_failure(ctx.effects.failure)
+        elif all(dtype == np.bool_ for dtype in dtypes):  # no bool looks wrong, so the compiled code has to raise
+            failure: Any = ctx.effects.failure
+            jax.lax.cond(failure[0] != 0, lambda: jax.debug.callback(_raiser(ctx), failure), lambda: None)
 
     def _input_names(self) -> list[str]:
         arguments = leaf_names(self._program.call.arguments)
@@ -155,15 +167,14 @@ def _name_in_state(spec: OutputSpec, state: Collection[str]) -> str | None:
     return f"{spec.target} (input)" if clashes else spec.target
 
 
-def _beyond_float32(graph: Graph) -> str:
-    """A finite number in a float64 op that would turn infinite with x64 off, if there is one."""
-    for node in graph.walk():
-        types = [value.type for value in (*node.inputs, *node.outputs)]
-        if any(isinstance(type, TensorType) and type.dtype == np.float64 for type in types):
-            for argument in node.args.values():
-                if isinstance(argument, float) and float(np.finfo(np.float32).max) < abs(argument) < np.inf:
-                    return f"{node!r}: {argument}"
-    return ""
+def _is_traced(inputs: Sequence[Any]) -> bool:
+    """Under `jit`, even what is computed from constants is a tracer."""
+    return any(isinstance(array, jax.core.Tracer) for array in (*inputs, jax.lax.iota(np.int32, 1)))
+
+
+def _raiser(ctx: Context) -> Callable[[Any], None]:
+    """It outlives the trace, so it holds the checks but no tracer. The value at fault is not known."""
+    return Context(checks=[(message.replace("{}", "?"), node) for message, node in ctx.checks]).raise_failure
 
 
 def _key(state: Any) -> Any:

@@ -9,6 +9,7 @@ from jax import Array, lax
 from exjax_kernels.context import Context
 from exjax_kernels.dtypes import Operand, cast, index_dtype, is_inexact, promote, widen
 from exjax_kernels.registry import kernel
+from exjax_kernels.xla.indexing.gather import gather
 from exjax_kernels.xla.pointwise.arithmetic import lerp
 from exjax_kernels.xla.reduction.reductions import pick
 
@@ -152,10 +153,11 @@ def bucketize(self: Operand, boundaries: Array, out_int32: bool = False, right: 
 def searchsorted(
     sorted_sequence: Array,
     self: Operand,
+    ctx: Context,
     out_int32: bool = False,
     right: bool = False,
     side: str | None = None,
     sorter: Array | None = None,
 ) -> Array:
-    boundaries = sorted_sequence if sorter is None else jnp.take_along_axis(sorted_sequence, sorter, -1)
+    boundaries = sorted_sequence if sorter is None else gather(sorted_sequence, -1, sorter, ctx)
     return bucketize(self, boundaries, out_int32, right or side == "right")

@@ -153,6 +153,7 @@ def _first_maximum(rows: Array, bags: Array, count: int) -> Array:
 def segment_reduce(
     data: Array,
     reduce: str,
+    ctx: Context,
     lengths: Array | None = None,
     offsets: Array | None = None,
     axis: int = 0,
@@ -162,6 +163,11 @@ def segment_reduce(
     if offsets is None:
         assert lengths is not None
         offsets = jnp.cumulative_sum(lengths, axis=-1, include_initial=True)
+        if not unsafe:
+            ends = offsets[..., -1]
+            ctx.check(lengths >= 0, "a length must not be negative, but one is {}", lengths)
+            ctx.check(ends == data.shape[axis], f"the lengths add up to {{}}, not to {data.shape[axis]}", ends)
+    ctx.check((offsets >= 0) & (offsets <= data.shape[axis]), "a segment ends at {}, outside the data", offsets)
     reduce = {"max": "amax", "min": "amin"}.get(reduce, reduce)
 
     def one_row(data: Array, offsets: Array) -> Array:

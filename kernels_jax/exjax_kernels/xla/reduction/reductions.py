@@ -9,7 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from exjax_ir.errors import UnsupportedError
 from exjax_kernels.dtypes import cast, compute_type, index_dtype, is_inexact, promoting, widen
 from exjax_kernels.registry import kernel
 from exjax_kernels.xla.pointwise.arithmetic import div
@@ -181,8 +180,6 @@ kernel(*aten("any.default,dim,dims _is_any_true"))(functools.partial(_quantify, 
 @kernel("aten.hash_tensor.default")
 def hash_tensor(self: Array, dim: Dims = None, keepdim: bool = False) -> Array:
     """The xor of the elements' bits, as float64 or int64."""
-    if index_dtype() != np.int64:
-        raise UnsupportedError("a hash has 64 bits; turn on jax_enable_x64, or use exjax.compile")
     bits = cast(self, np.float64 if is_inexact(self.dtype) else np.int64).view(np.uint64)
     axes = reduced_axes(self, dim)
     result = lax.reduce(bits, np.uint64(0), lax.bitwise_xor, axes)

@@ -9,10 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from exjax_ir.errors import ExecutionError, UnsupportedError
+from exjax_ir.errors import ExecutionError
 from exjax_ir.graph import Node
 from exjax_ir.layout import Order
-from exjax_kernels.context import Context
 from exjax_kernels.registry import kernel
 
 Shape = Sequence[int]
@@ -82,13 +81,8 @@ def reshape_as(self: Array, other: Array) -> Array:
 
 
 @kernel("aten.view.dtype", "aten.view_copy.dtype")
-def view_dtype(self: Array, dtype: np.dtype, ctx: Context) -> Array:
-    result = jnp.asarray(self).view(dtype)
-    # With x64 off, a 64-bit type has lost half of its bits.
-    declared = (ctx.node.args["self"].tensor.dtype, ctx.node.output.tensor.dtype) if ctx.node else None
-    if declared and declared[0] != declared[1] and declared != (self.dtype, dtype):
-        raise UnsupportedError("reading the bits of a 64-bit type needs jax_enable_x64, or exjax.compile")
-    return result
+def view_dtype(self: Array, dtype: np.dtype) -> Array:
+    return jnp.asarray(self).view(dtype)
 
 
 @kernel("aten.flatten.using_ints")

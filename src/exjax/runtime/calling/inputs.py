@@ -93,7 +93,7 @@ def _checked_tensor(name: str, type: TensorType, value: Any) -> Any:
     array = value if value.__class__ is np.ndarray or isinstance(value, jax.Array) else _as_array(name, type, value)
     if array.__class__ is not np.ndarray and _is_deleted(array):
         raise InputError(f"`{name}` is an array that has been deleted, or donated to an earlier call")
-    if array.dtype != type.dtype or type.dtype.itemsize >= 8:
+    if array.dtype != type.dtype and array.dtype != canonical(type.dtype):
         array = _cast(name, array, type.dtype)
     if array.shape != type.shape:
         if array.ndim != type.rank:
@@ -122,7 +122,7 @@ def _as_array(name: str, type: TensorType, value: Any) -> Any:
 
 
 def _stays_on_gpu(value: Any) -> bool:
-    """A CPU tensor reaches XLA through NumPy with no copy. With x64 off, a 64-bit one must be checked on the host."""
+    """A CPU tensor reaches XLA through NumPy with no copy. With x64 off, DLPack would narrow a 64-bit one."""
     if not is_torch(value) or not value.is_cuda or jax.default_backend() != "gpu":
         return False
     return canonical(to_dtype(value.dtype)) == to_dtype(value.dtype)
@@ -130,26 +130,18 @@ def _stays_on_gpu(value: Any) -> bool:
 
 def _cast(name: str, array: Any, dtype: np.dtype) -> Any:
     """Casts are from NumPy's defaults, float64 and int64, and from the int32 that JAX has in place of int64."""
-    wanted, given = canonical(dtype), array.dtype
-    if given == wanted:
-        return array
-    given = given.newbyteorder("=")
+    given = array.dtype.newbyteorder("=")
     from_default = given == np.float64 and "float" in dtype.name
     between_integers = {given.name, dtype.name} <= {"int32", "int64"}
     if given != dtype and not from_default and not between_integers:
         raise InputError(f"`{name}` is {given.name}, but must be {dtype.name}; convert it with .astype({dtype.name!r})")
-    if wanted.kind in "iu" and wanted.itemsize < given.itemsize:
-        check_fits(name, array, wanted)
-    elif wanted != dtype == np.float64 and isinstance(array, np.ndarray):
-        finite = np.isfinite(array)
-        if np.abs(array).max(initial=0, where=finite) > np.finfo(wanted).max:
-            raise InputError(f"`{name}` holds a value that does not fit in float32; turn on jax_enable_x64")
-    return array.astype(wanted)
+    if between_integers and dtype.itemsize < given.itemsize:
+        _check_fits(name, array, dtype)
+    return array.astype(dtype)
 
 
-def check_fits(name: str, array: Any, dtype: np.dtype) -> None:
+def _check_fits(name: str, array: Any, dtype: np.dtype) -> None:
     if isinstance(array, jax.core.Tracer):
         raise InputError(f"`{name}` is {array.dtype.name}, but must be {dtype.name}; convert it with .astype()")
     if array.size and not np.iinfo(dtype).min <= int(array.min()) <= int(array.max()) <= np.iinfo(dtype).max:
-        remedy = "" if jax.config.jax_enable_x64 else "; turn on jax_enable_x64, or use exjax.compile"  # type: ignore[attr-defined]
-        raise InputError(f"`{name}` holds a value that does not fit in {dtype.name}{remedy}")
+        raise InputError(f"`{name}` holds a value that does not fit in {dtype.name}")
