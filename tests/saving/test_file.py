@@ -4,7 +4,9 @@ import contextlib
 import json
 import os
 import shutil
+import struct
 import time
+import zipfile
 from dataclasses import replace
 from pathlib import Path
 
@@ -233,3 +235,17 @@ def test_a_damaged_weight_is_noticed_when_it_is_first_read(tmp_path, suffix):
     for read in (*reads, lambda _: exjax.load(path, verify=True)):
         with pytest.raises(exjax.FormatError, match=rf"model\{suffix}: .*weight.* does not match its checksum"):
             read(program)
+
+
+def test_verify_covers_every_entry_of_a_pt2(tmp_path):
+    torch, path = pytest.importorskip("torch"), tmp_path / "m.pt2"
+    torch.export.save(torch.export.export(torch.nn.PReLU(), (torch.ones(3),)), path, extra_files={"notes": "some"})
+    exjax.load(path, verify=True)
+    content = path.read_bytes()
+    with zipfile.ZipFile(path) as archive:
+        headers = [info.header_offset for info in archive.infolist()]
+    for header in headers:
+        start = header + 30 + sum(struct.unpack_from("<HH", content, header + 26))
+        path.write_bytes(content[:start] + bytes([content[start] ^ 1]) + content[start + 1 :])
+        with pytest.raises(exjax.FormatError, match="damaged"):
+            exjax.load(path, verify=True)

@@ -36,7 +36,7 @@ def load(
         for each in files:
             each.check_unchanged()
         with _blaming(file.path):
-            program = read_program(file, method, _external(external))
+            program = read_program(file, method, _external(external), verify)
         for each in files:
             each.check_unchanged()
         return MappedProgram.of(program)

@@ -9,9 +9,9 @@ from exjax_ir.errors import FormatError, InputError
 from exjax_ir.program import Program
 
 
-def read_program(file: MappedFile, method: str | None, external: dict[str, np.ndarray] | None) -> Program:
+def read_program(file: MappedFile, method: str | None, external: dict[str, np.ndarray] | None, verify: bool) -> Program:
     if file[:2] == b"PK" and file[8:9] != b"{":
-        program = read_pt2(file)
+        program = read_pt2(file, verify)
     else:
         from exjax.frontends.pte.container import Container, is_pte
         from exjax.frontends.pte.model import read_pte

@@ -29,8 +29,11 @@ _AT_ROOT = re.compile(r"(.*/|)(?:models/([^./][^/]*)\.json|archive_format)")
 _PICKLED = "which exjax never opens. Export again with torch 2.9 or newer"
 
 
-def read_pt2(file: MappedFile) -> Program:
+def read_pt2(file: MappedFile, verify: bool) -> Program:
+    """With `verify`, the entries that a program does not need are checked along with its weights."""
     archive = _Archive(file)
+    if verify:
+        _Archive(file).expect_all_checksums()  # with an allowance of its own for inflating
     exported = archive.json(f"models/{archive.model}.json")
     version = exported["schema_version"]
     if version["major"] != SCHEMA_MAJOR:
@@ -67,7 +70,7 @@ class _Archive:
         self._root, self.model = self._find_model()
         self._budget = INFLATION_BYTES + INFLATION_RATIO * len(file)
         self._read: dict[str, np.ndarray] = {}
-        if self.has("byteorder") and self.bytes("byteorder").tobytes() != b"little":
+        if self.has("byteorder") and self.bytes("byteorder").tobytes() == b"big":
             raise UnsupportedError("it was written on a big-endian machine")
 
     def _find_model(self) -> tuple[str, str]:
@@ -131,6 +134,11 @@ class _Archive:
         is_stored = info.compress_type == zipfile.ZIP_STORED
         with self._zip.open(info) if is_stored else io.BytesIO(self._unzip(info)) as file:
             return identify_saved(file, program, specs)
+
+    def expect_all_checksums(self) -> None:
+        for name, info in self._entries.items():
+            if name.startswith(self._root) and info.file_size:
+                self.bytes(name.removeprefix(self._root))
 
     def _unzip(self, info: zipfile.ZipInfo) -> Any:
         self._budget -= info.file_size
