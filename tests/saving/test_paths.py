@@ -51,6 +51,12 @@ def test_an_old_file_loses_its_paths_when_it_is_saved_again(tmp_path):
     assert str(exjax.load(path).graph.nodes[0].source) == "train.py:7 `x * w`"
 
 
+def test_stablehlo_names_its_nodes_and_no_file():
+    exported = exjax.to_stablehlo(scaling())
+    assert "/mul" in exported.mlir_module()
+    assert ".py" not in exported.mlir_module() and b".py" not in exported.serialize()
+
+
 @pytest.mark.parametrize("through_file", [False, True])
 def test_an_export_keeps_the_path_within_its_project(tmp_path, monkeypatch, request, through_file):
     torch = pytest.importorskip("torch")

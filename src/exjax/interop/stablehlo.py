@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from exjax._support.jax_settings import using_settings
 from exjax._support.weights import owned
 from exjax.lowering.failures import show_failure
 from exjax.lowering.polymorphism import PolymorphicEvaluator, shape_of, symbolic_dims
@@ -24,6 +25,8 @@ from exjax_kernels.registry import Ability, Registry
 RESUME = "_resume"
 # JAX serializes to a FlatBuffer, whose offsets have 31 bits.
 MAX_WEIGHT_BYTES = 2**31 - 2**24
+# An op's location then has its node's name, and none of this machine's paths. Without "full", JAX would keep one frame.
+_WITHOUT_TRACEBACKS = {"jax_include_full_tracebacks_in_locations": True, "jax_traceback_in_locations_limit": 0}
 _REFUSALS = (ExecutionError, ValueError, TypeError, NotImplementedError, jax.errors.InconclusiveDimensionOperation)
 
 
@@ -92,7 +95,8 @@ def _export(lowered: Program, target: Target, platforms: Sequence[str], symbols:
     args, kwargs = jax.tree.map(lambda type: jax.ShapeDtypeStruct(shape_of(type, symbols), type.dtype), types)
     if saved:
         args = (saved | {RESUME: np.False_}, *args)
-    return jax.export.export(jax.jit(exported), platforms=platforms)(*args, **kwargs)
+    with using_settings(_WITHOUT_TRACEBACKS):
+        return jax.export.export(jax.jit(exported), platforms=platforms)(*args, **kwargs)
 
 
 def _target(registry: Registry | None, platforms: Sequence[str], precision: str) -> Target:
