@@ -88,7 +88,7 @@ def test_without_the_ops_definition_a_write_is_made_or_refused(tmp_path, monkeyp
             exjax.compile(programs[0], registry=registry_of(scale_writes=None))
         with pytest.raises(exjax.UnsupportedError, match="writes `store`, and the export does not record that"):
             exjax.compile(programs[2], registry=registry_of())
-        with pytest.warns(UserWarning, match="writing.remember.default takes a buffer"):
+        with pytest.raises(exjax.UnsupportedError, match=r"writing.remember.default.* takes a buffer"):
             exjax.compile(programs[2], registry=registry_of(writes=None))
     assert_runs_as_in_torch(runs[0], silent)
     assert_runs_as_in_torch(runs[1], model())

@@ -152,3 +152,11 @@ def test_a_flax_that_is_missing_is_told_from_one_that_does_not_import(monkeypatc
     monkeypatch.setitem(sys.modules, module, None)
     with pytest.raises(exjax.UnsupportedError, match=message):
         exjax.to_flax(None)
+
+
+def test_a_mutated_input_is_written_back_or_refused():
+    layer, x = exjax.to_flax(exjax.from_torch(lambda x: x.add_(1) * 2, (torch.ones(2),))), np.ones(2, np.float32)
+    assert layer(x).tolist() == [4, 4] and x.tolist() == [2, 2]
+    assert jax.jit(lambda x: layer(x))(x).tolist() == [6, 6] and x.tolist() == [2, 2]
+    with pytest.raises(exjax.InputError, match="writes to `x`, and its new value is traced"):
+        jax.jit(lambda: layer(x))()

@@ -101,7 +101,7 @@ def test_a_model_whose_modes_have_other_weights_is_refused():
 
 
 @pytest.mark.parametrize("nested", [False, True])
-def test_an_export_in_eval_mode_warns_that_it_cannot_train(both, nested):
+def test_an_export_in_eval_mode_refuses_to_run_in_training_mode(both, nested):
     module, x, _ = both
     layer = exjax.to_flax(exjax.from_torch(module, (torch.from_numpy(x),)))
     layer = Holder(layer) if nested else layer
@@ -110,6 +110,9 @@ def test_an_export_in_eval_mode_warns_that_it_cannot_train(both, nested):
     with pytest.warns(UserWarning, match="dropout and batch norm stay as exported") as caught:
         layer.train()
     assert [warning.filename for warning in caught] == [__file__]
+    with pytest.raises(exjax.UnsupportedError, match=r"train\(\) cannot switch on"):
+        call(layer, x)
+    layer.eval()
     assert_same(call(layer, x), module(torch.from_numpy(x)))
     exjax.to_flax(exjax.from_torch(nn.Linear(2, 2).eval(), (torch.ones(2),))).train()
 

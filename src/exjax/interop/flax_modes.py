@@ -23,6 +23,7 @@ class Modes:
         # Whether the program's own method is in training mode.
         self.trains = program.name == TRAINING_METHOD if has_both else bool(self._dropout or self._batch_norm)
         self.ignores_train = not has_both and not self.trains and any(map(_may_have_modes, nodes))
+        self._stays_off = next(filter(_is_switched_off, nodes), None) if self.ignores_train else None
         on_host = {name for function in self._functions.values() for name in function.inputs_on_host}
         self.buffers_on_host = [
             name
@@ -41,6 +42,12 @@ class Modes:
                     "train(), or export it in eval mode. For both modes, pass the torch module itself: "
                     "exjax.to_flax(model, args)"
                 )
+            if self._stays_off and not deterministic:
+                raise UnsupportedError(
+                    f"train() cannot switch on {self._stays_off!r}: the export fixed the model in eval mode. To train "
+                    "it so, call eval() on this module. For both modes, pass the torch module itself: "
+                    "exjax.to_flax(model, args)"
+                )
             return next(iter(self._functions.items()))
         if 0 < len(switched_off) < len(active):
             raise UnsupportedError(
@@ -49,6 +56,12 @@ class Modes:
             )
         name = DEFAULT_METHOD if (switched_off if active else deterministic) else TRAINING_METHOD
         return name, self._functions[name]
+
+
+def _is_switched_off(node: Node) -> bool:
+    """Whether it is a dropout, or a norm with running statistics, in eval mode."""
+    is_dropout = node.args.get("train") is False and bool(node.args.get("p") or node.args.get("dropout"))
+    return is_dropout or node.args.get("running_mean") is not None
 
 
 def _may_have_modes(node: Node) -> bool:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,6 +14,8 @@ from exjax.interop.flax_modes import Modes
 from exjax.interop.flax_scopes import Path, Scope, find, nest
 from exjax.lowering.target import Target
 from exjax.runtime.calling import randomness
+from exjax.runtime.calling.structure import Binder
+from exjax.runtime.calling.write_back import check_writable, write_back
 from exjax.runtime.pure import master_weight, without_gradient
 from exjax.runtime.pure_function import without_values
 from exjax_ir.errors import InputError, warn
@@ -79,9 +81,27 @@ class ImportedModule(Scope):
         if function.draws:
             arrays[randomness.KEY] = jax.random.bits(self.rngs(), (2,), "uint32")
         output, state = function(arrays, arrays, args, kwargs)
-        for name in self._imported.program.method(method).mutated(OutputKind.BUFFER_MUTATION):
+        program = self._imported.program.method(method)
+        if program.mutated(OutputKind.USER_INPUT_MUTATION):
+            _write_inputs(program, Binder(program)(args, kwargs), state)
+        for name in program.mutated(OutputKind.BUFFER_MUTATION):
             variables[name].set_value(state[name])
         return output
+
+
+def _write_inputs(program: Program, leaves: Sequence[Any], state: Mapping[str, Any]) -> None:
+    """As `compile` does: into NumPy arrays and torch tensors. A JAX array cannot change."""
+    names, mutated = list(program.user_inputs), program.mutated(OutputKind.USER_INPUT_MUTATION)
+    places = [i for i, name in enumerate(names) if name in mutated and not isinstance(leaves[i], jax.Array)]
+    check_writable(names, leaves, places)
+    new = {i: state.get(f"{names[i]} (input)", state.get(names[i])) for i in places}
+    if traced := [names[i] for i, value in new.items() if isinstance(value, jax.core.Tracer)]:
+        raise InputError(
+            f"the model writes to `{traced[0]}`, and its new value is traced, so it cannot be written back. "
+            "Pass a JAX array, which stays as it is, or use to_jax, which returns the new value"
+        )
+    for place, value in new.items():
+        write_back(leaves[place], value)
 
 
 def _variables(program: Program, target: Target) -> dict[str, Any]:

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Collection
 
 from exjax.lowering.target import Target
-from exjax_ir.errors import UnsupportedError, warn
+from exjax_ir.errors import UnsupportedError
 from exjax_ir.graph import MAY_WRITE, Node, Value, values_in
 from exjax_ir.program import InputKind, Program
 from exjax_ir.schema import Schema, parse_schema
@@ -46,5 +46,7 @@ def _check(node: Node, kernel: Kernel, buffers: Collection[Value]) -> None:
             f"writes=[...], of {', '.join(recorded)}, and return their new values"
         )
     if not schema and not recorded and any(value in buffers for value in node.inputs):
-        advice = "Register its kernel with writes=[] if it does not"
-        warn(f"{node.op} takes a buffer, and a file does not say if it writes. {advice}")
+        raise UnsupportedError(
+            f"{node!r} takes a buffer, and the export does not record whether it writes to it. Register its kernel "
+            "with writes=[] if it does not, or else define the op in PyTorch before exjax.load"
+        )
