@@ -110,6 +110,19 @@ class Scaler:
         return x * getattr(self, "factor", 2)
 
 
+class Swish(nn.Module):
+    def forward(self, x):
+        return x * x.sigmoid()
+
+
+class Wrapper(nn.Module):
+    def forward(self, *args, **kwargs):
+        return torch.sin(*args, **kwargs)
+
+
+unregistered = Wrapper()
+
+
 class Others(nn.Module):
     """Calls of `apply` and of `forward` that belong to no custom function."""
 
@@ -120,6 +133,8 @@ class Others(nn.Module):
     def forward(self, x):
         x = Scaler().forward(x)
         x = Scaler().apply(x)
+        x = Swish()(x)
+        x = unregistered(x)
         x = self.layer.apply(lambda module: None)(x)
         x = self.layer.forward(x).view_as(x)
         return checkpoint(self.layer, x, use_reentrant=False)

@@ -1,7 +1,8 @@
 """The custom `autograd.Function`s and reentrant checkpoints that the stack traces of an export's nodes show.
 
 A plain export keeps only the frames of functions named `forward`. Each module on the node's stack accounts for one,
-and so does each call that is spelled `forward(`. One that is left over is the forward of a custom function.
+and so does each call that is spelled `forward(`. One that is left over is the forward of a custom function, unless its
+lines show a module that the model has not registered.
 """
 
 import functools
@@ -20,7 +21,9 @@ _SCAFFOLDING = re.compile(rf"^<eval_with_key>|torch/_dynamo/|{_CHECKPOINT}$")
 _TORCH_MODULE = re.compile(r"(^|/)torch/(ao/)?nn/(?!.*_functions\.py)")
 _CALLS_FORWARD, _CALLS_APPLY = re.compile(r"\bforward\("), re.compile(r"\.apply\(")
 _CALLS_APPLY_OF_A_CLASS = re.compile(r"\b_*[A-Z]\w*\.apply\(")
-_SELF, _CONTEXT = re.compile(r"\bself\b"), re.compile(r"\bctx\b")
+_CALLS_A_NEW_MODULE = re.compile(r"\b_*[A-Z]\w*\([^()]*\)\(")
+# The forward of a custom function is static, and has no keywords to pass on.
+_IN_A_METHOD, _IN_A_FUNCTION = re.compile(r"\bself\b|\(\*args, \*\*kwargs\)"), re.compile(r"\bctx\b")
 _REMEDY = "exjax.from_torch on the module keeps it"
 
 
@@ -44,8 +47,7 @@ class _Stack(NamedTuple):
 class Traces:
     def __init__(self, graph: Json) -> None:
         stacks = (_stack_of(node) for node in walk(graph))
-        # The forward of a custom function is static.
-        self._methods = {stack.call for stack in stacks if stack.frames and _SELF.search(stack.frames[-1].code)}
+        self._methods = {stack.call for stack in stacks if stack.frames and _IN_A_METHOD.search(stack.frames[-1].code)}
         self._function_call = functools.cache(self._find_function_call)
 
     def function_around(self, node: Json) -> Loss | None:
@@ -73,7 +75,7 @@ class Traces:
         unexplained = surplus - sum(map(_spells_forward, callers.values()))
         for place, caller in callers.items():
             frame, is_innermost = frames[place], place == forwards[-1]
-            is_method = stack.call in self._methods if place == len(frames) - 1 else _SELF.search(frame.code)
+            is_method = stack.call in self._methods if place == len(frames) - 1 else _IN_A_METHOD.search(frame.code)
             if _TORCH_MODULE.search(frame.file) or _spells_forward(caller):
                 is_function = False
             elif is_method:  # older functions name their context `self`
@@ -81,7 +83,8 @@ class Traces:
             elif _CALLS_APPLY.search(caller):
                 is_function = surplus > 0
             else:  # called through a helper, or by another name
-                is_function = unexplained > 0 and (is_innermost or bool(_CONTEXT.search(frame.code)))
+                may_be_module = not is_innermost or _CALLS_A_NEW_MODULE.search(caller)
+                is_function = unexplained > 0 and (not may_be_module or bool(_IN_A_FUNCTION.search(frame.code)))
             if is_function:
                 return frames[:place]
         return ()
