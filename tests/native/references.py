@@ -106,12 +106,14 @@ def softmax(x, safe):
     return weights / (np.where(total == 0, 1, total) if safe else total)
 
 
-def attention(query, key, value, mask, scale, is_causal):
+def attention(query, key, value, mask, scale, is_causal, fills=False):
     key, value = (np.repeat(x, query.shape[1] // x.shape[1], 1) for x in (key, value))
     scale = max(query.shape[-1], 1) ** -0.5 if scale is None else scale
     scores = product(query * scale, key.mT).astype(np.float32)  # which a mask of the lowest float swallows
     if is_causal:
         scores = np.where(np.tri(*scores.shape[-2:], dtype=bool), scores, -np.inf)
-    if mask is not None:
-        scores = np.where(mask, scores, -np.inf) if mask.dtype == bool else scores + mask
+    if mask is not None and mask.dtype == bool:
+        scores = np.where(mask, scores, -np.inf if fills else scores - np.inf)
+    elif mask is not None:
+        scores = scores + mask
     return product(softmax(scores, safe=True), value)

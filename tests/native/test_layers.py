@@ -26,13 +26,11 @@ def test_attention(draw):
     queries, keys = draw.size(draw.one_of(70, 70, draw.lanes // 2, 300)), draw.size(draw.one_of(40, 150))
     width, value_width = draw.size(40), draw.size(draw.one_of(40, 40, 20 * draw.lanes))
     mask = draw_mask(draw, (batch, shared * group, queries, keys)) if draw.flag() else None
-    options = {"scale": draw.one_of(None, 0.5, -0.25), "is_causal": draw.flag()}
+    options = {"scale": draw.one_of(None, 0.5, -0.25), "is_causal": draw.flag(), "fills": draw.flag()}
     query = draw.array(batch, shared * group, queries, width)
     key = draw.array(draw.one_of(batch, 1), shared, keys, width)
-    hides = mask is not None or options["is_causal"]  # a hidden value may be skipped, even if it is NaN
-    value = draw.array(
-        draw.one_of(batch, 1), draw.one_of(shared, 1), keys, value_width, **{"specials": ()} if hides else {}
-    )
+    finite = {"specials": ()} if options["is_causal"] else {}  # a later value may be skipped, even if it is NaN
+    value = draw.array(draw.one_of(batch, 1), draw.one_of(shared, 1), keys, value_width, **finite)
     expected, by_position = references.attention(query, key, value, mask, **options), [draw.flag() for _ in range(4)]
     *arrays, expected = (x.swapaxes(1, 2) if flag else x for x, flag in zip((query, key, value, expected), by_position))
     with draw.running():

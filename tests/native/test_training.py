@@ -102,3 +102,12 @@ def test_embedding(draw):
     size = draw.one_of(5, 3000)
     indices = draw.rng.integers(0, 5, draw.sizes(2, 9, 1), np.int32)
     check(draw, Embedding(draw.one_of(2, -1)), finite(draw, size, draw.size(70, 1)), indices, differentiated=1)
+
+
+def test_a_mask_that_fills_hides_a_nan(machine):
+    ones, mask = np.ones((1, 3, 1, 2), np.float32), np.array([[[[0, 0, -np.inf]]]], np.float32)
+    key = np.where(np.arange(3)[:, None, None] == 2, np.nan, ones)
+    with machine.running():
+        filled, added = (Attention(1.0, fills=fills).forward(ones, key, ones, mask, None) for fills in (True, False))
+    assert_close(filled, ones)
+    assert np.isnan(added).all()

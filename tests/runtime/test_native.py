@@ -121,3 +121,23 @@ def test_an_export_of_native_kernels_is_refused():
     apply, params, state = exjax.to_jax(network(), trainable=False, platform="cpu")
     with pytest.raises(exjax.UnsupportedError, match="native=False"):
         jax.export.export(jax.jit(apply), platforms=["cpu"])(params, state, X)
+
+
+def spelled_attention(b, query, key, value, seen):
+    scores = b.call_operator("aten.matmul", (query, b.call_operator("aten.transpose.int", (key, 2, 3))))
+    scores = b.call_operator("aten.masked_fill.Scalar", (scores, b.call_operator("aten.logical_not", (seen,)), -np.inf))
+    return b.call_operator("aten.matmul", (b.call_operator("aten.softmax.int", (scores, -1)), value))
+
+
+@pytest.mark.parametrize("native", [True, False])
+@pytest.mark.parametrize("queries", [1, 40])
+def test_a_masked_nan_reaches_what_it_does_in_pytorch(native, queries):
+    """A value's spoils its column. A key's spoils everything in PyTorch's op, and nothing after `masked_fill`."""
+    query, key, value = (np.ones((1, 1, length, 4), np.float32) for length in (queries, 90, 90))
+    seen, b = np.arange(90)[None] < 20, ProgramBuilder()
+    inputs = [b.placeholder(name, array) for name, array in zip("qkvm", (query, key, value, seen))]
+    b.output((b.call_operator("aten.scaled_dot_product_attention", tuple(inputs)), spelled_attention(b, *inputs)))
+    run, spoiled = on_cpu(b.get_program(), native=native), value.copy()
+    spoiled[0, 0, -1, 0] = np.nan
+    np.testing.assert_allclose(run(query, key, spoiled, seen), [query * [np.nan, 1, 1, 1]] * 2, 1e-6)
+    np.testing.assert_allclose(run(query, spoiled, value, seen), [query * np.nan, query], 1e-6)

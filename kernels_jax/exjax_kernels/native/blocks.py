@@ -1,13 +1,15 @@
-"""How a product is cut up, for the caches and for the threads. No choice here changes the order of any sum."""
+"""How a product is cut up, for the caches and for the threads. The threads do not change the order of any sum."""
 
 from dataclasses import dataclass
 
 from exjax_kernels.native.cpu import Cpu
 from exjax_kernels.native.kernel import LINE, ceil_div, even_part, round_up
+from exjax_kernels.native.sweeps import LONG_SUM
 from exjax_kernels.native.tiles import tile_height
 
 # For each thread. With many items, a thread that starts late or is held up leaves the others little to wait for.
 _ITEMS, _FEWEST_ITEMS = 32, 8
+_LONG_SUMS_SLICE = 512  # products that are added one by one
 
 
 @dataclass(frozen=True)
@@ -34,11 +36,13 @@ def choose_blocks(cpu: Cpu, rows: int, panels: int, width: int, taps: int, run: 
     items, fewest = (ceil_div(cpu.threads * count, parts) for count in (_ITEMS, _FEWEST_ITEMS))
 
     # Small weights stay in half of L2, while the input and the result pass by once, in order.
-    if depth * columns <= cache // 2 and tiles >= fewest:
+    if depth * columns <= cache // 2 and tiles >= fewest and depth <= LONG_SUM:
         return Blocks(height, even_part(tiles, max(1, tiles // items)), panels, taps, run, streams_weights=False)
 
     # Otherwise a slice of a panel takes an eighth of L2, and the rows that it meets take half.
     deepest = max(LINE, cache // 8 // width)
+    if depth > LONG_SUM:
+        deepest = min(deepest, _LONG_SUMS_SLICE)
     slice_run = run if run <= deepest else round_up(even_part(run, deepest), LINE)
     slice_taps = even_part(taps, max(1, deepest // slice_run))
     item_tiles = even_part(tiles, max(1, cache // 2 // (height * max(slice_run, width))))

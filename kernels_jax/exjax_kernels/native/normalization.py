@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from exjax_kernels.native.control import fold, loop
+from exjax_kernels.native.control import loop
 from exjax_kernels.native.elementwise import RowKernel, shapes
 from exjax_kernels.native.epilogue import IDENTITY, Epilogue
 from exjax_kernels.native.functions import exp, fma, lane_sum, larger, smaller, sqrt, where
@@ -17,7 +17,7 @@ from exjax_kernels.native.kernel import Kernel, Shape, check_sizes
 from exjax_kernels.native.language import Index, Int, Mask, Pointer, Vector
 from exjax_kernels.native.launch import launch
 from exjax_kernels.native.pooling import ChannelSums
-from exjax_kernels.native.sweeps import fold_vectors, reduce_row, share, vectors
+from exjax_kernels.native.sweeps import cascade, reduce_row, share, sum_vectors, vectors
 
 
 def layer_norm(x: Array, weight: Array | None, bias: Array | None, eps: float, axes: int = 1) -> Array:
@@ -165,7 +165,7 @@ class GroupStatistics(Kernel):
                 count = smaller(sums.positions - part * sums.step, sums.step)
                 return fma(value(part * self.channels), Vector.of(count), total)
 
-            return fold(0, sums.parts, add, 0.0) * (1 / sums.positions)
+            return cascade(0, sums.parts, add, 0.0, 1, sums.parts) * (1 / sums.positions)
 
         def spread(at: Int) -> Vector:
             distance = means.load(at, mask) - mean
@@ -217,7 +217,7 @@ class Softmax(RowKernel):
             weights[at] = weight = exp(x.load(at, mask, -np.inf) - peak)
             return total + weight
 
-        total = lane_sum(fold_vectors(self.width, weigh, 0.0))
+        total = lane_sum(sum_vectors(self.width, weigh, 0.0))
         factor = 1.0 / (where(total.equals(0.0), 1.0, total) if self.safe else total)
         for at, mask in vectors(self.width):
             result.store(at, weights[at] * factor, mask)

@@ -14,7 +14,7 @@ from exjax_kernels.native.functions import fma, larger, maximum, smaller
 from exjax_kernels.native.kernel import Kernel, Shape, ceil_div, check_sizes, dtype_of, shape_of, typed
 from exjax_kernels.native.language import Index, Int, Mask, Pointer, Vector
 from exjax_kernels.native.launch import launch
-from exjax_kernels.native.sweeps import CHAINS, bundles, even_step, rows_per_item, share
+from exjax_kernels.native.sweeps import CHAINS, bundles, cascade, even_step, rows_per_item, share
 from exjax_kernels.xla.windows import Sizes, Window, sliding_windows
 
 _PART = 128  # positions that are summed at a time: few enough to round little, and to stay in the cache
@@ -130,7 +130,14 @@ class Pool(Kernel):
             combine: Callable[[Vector, Vector], Vector] = operator.add if self.is_average else maximum
             return [combine(x.load(at, mask), vector) for at, vector in zip(columns, so_far)]
         (start, stop, step), *inner = spans
-        return fold(start, stop, lambda at, so_far: self._reduce(x + at, inner, columns, mask, so_far), so_far, step)
+
+        def add(at: Int, so_far: list[Vector]) -> list[Vector]:
+            return self._reduce(x + at, inner, columns, mask, so_far)
+
+        if not self.is_average or math.prod(window.size for window in self.windows) <= _PART:
+            return fold(start, stop, add, so_far, step)
+        sums = cascade(start, stop, add, [0.0] * len(columns), step, self.windows[-len(spans)].size)
+        return list(map(operator.add, sums, so_far))
 
 
 @dataclass(frozen=True)
@@ -188,7 +195,7 @@ class ChannelSums(Kernel):
         def add(row: Int, sums: list[Vector]) -> list[Vector]:
             return [total + column.load(row * self.shape[-1], mask) for column, total in zip(columns, sums)]
 
-        return [[total * self.factor for total in fold(0, count, add, [0.0] * len(columns))]]
+        return [[total * self.factor for total in cascade(0, count, add, [0.0] * len(columns), 1, self.step)]]
 
     def _moments(self, columns: list[Pointer], mask: Mask | None, count: Int) -> list[list[Vector]]:
         """In one pass. Distances are from the part's first value, so little cancels however large the mean is."""

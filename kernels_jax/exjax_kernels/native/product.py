@@ -14,7 +14,8 @@ from exjax_kernels.native.kernel import Kernel, Shape, ceil_div, unravel
 from exjax_kernels.native.language import Bool, Index, Int, Pointer
 from exjax_kernels.native.output import Columns, Output, Writer, for_panel
 from exjax_kernels.native.rows import Matrix, Rows
-from exjax_kernels.native.tiles import Ahead, Sums, check_width, multiply, resume_sums, store_sums
+from exjax_kernels.native.sweeps import LONG_SUM
+from exjax_kernels.native.tiles import Ahead, Sums, add_sums, check_width, multiply, resume_sums, store_sums
 
 _PAGE = 1024  # floats
 _SHORT = 256  # products in a sum
@@ -163,8 +164,12 @@ class _Item:
             return branch(rows.uses(tap, self.phase), lambda: add_tap(tap, sums), lambda: sums)
 
         self.prefetch_result(top, panel)
-        sums = resume_sums(slot, height, kernel.tile_width // kernel.cpu.lanes, is_first)
+        # In a long product each slice starts from zero, so that its terms are not rounded to the size of the total.
+        is_long, vectors = kernel.depth > LONG_SUM, kernel.tile_width // kernel.cpu.lanes
+        sums = resume_sums(slot, height, vectors, is_long or is_first)
         sums = add_if_used(first_tap, sums) if blocks.taps == 1 else fold(first_tap, last_tap, add_if_used, sums)
+        if is_long:
+            sums = branch(is_first, lambda: sums, lambda: add_sums(sums, resume_sums(slot, height, vectors, False)))
         if kernel.writes_from_registers:
             self.writers[0].write_tile(top, self.first_panel + panel, sums)
             return

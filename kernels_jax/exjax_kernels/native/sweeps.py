@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable, Iterator
 from typing import Any
+
+import jax
 
 from exjax_kernels.native.control import fold, loop
 from exjax_kernels.native.cpu import Cpu
@@ -15,6 +18,10 @@ from exjax_kernels.native.language import Index, Int, Mask, Vector
 
 # Independent sums that hide most of an addition's latency.
 CHAINS = 4
+# A sum's rounding error grows with the terms that are added one by one. Up to so many are; more go in short runs.
+_SHORT_SUM, _RUN = 128, 32
+# Likewise in a product, whose registers have no room for the sums of runs.
+LONG_SUM = 8192
 
 
 def vectors(size: int, start: Index = 0, stop: Index | None = None) -> Iterator[tuple[Index, Mask | None]]:
@@ -49,13 +56,48 @@ def fold_vectors(size: int, body: Callable[[Index, Mask | None, Any], Any], init
     return body(whole, first_lanes(size % lanes), carried) if size % lanes else carried
 
 
+def cascade(
+    start: Index,
+    stop: Index,
+    body: Callable[[Int, Any], Any],
+    initial: Any,
+    step: int,
+    terms: int,
+    combine: Callable[[Vector, Vector], Vector] = operator.add,
+) -> Any:
+    """Like `fold`, for a body that adds up to `terms` times, from zeros. Many terms are summed in runs of runs."""
+
+    def in_runs(start: Index, stop: Index, terms_in_run: int) -> Any:
+        if terms_in_run == 1:
+            return fold(start, stop, body, initial, step)
+
+        def add_run(first: Int, sums: Any) -> Any:
+            run = in_runs(first, smaller(first + terms_in_run * step, stop), terms_in_run // _RUN)
+            return jax.tree.map(combine, sums, run)
+
+        return fold(start, stop, add_run, initial, terms_in_run * step)
+
+    terms_in_run = 1
+    while terms > _SHORT_SUM and terms_in_run * _RUN < terms:
+        terms_in_run *= _RUN
+    return in_runs(start, stop, terms_in_run)
+
+
+def sum_vectors(size: int, body: Callable[[Index, Mask | None, Any], Any], zeros: Any) -> Any:
+    """`fold_vectors` for a body that adds, by a `cascade`."""
+    lanes = module().cpu.lanes
+    whole = size - size % lanes
+    sums = cascade(0, whole, lambda at, sums: body(at, None, sums), zeros, lanes, size // lanes) if whole else zeros
+    return body(whole, first_lanes(size % lanes), sums) if size % lanes else sums
+
+
 def reduce_row(
     size: int,
     body: Callable[[Index, Mask | None, Vector], Vector],
     combine: Callable[[Vector, Vector], Vector],
     initial: float,
 ) -> Vector:
-    """Like `fold_vectors`, in several chains. It then combines the chains and the lanes."""
+    """Like `sum_vectors`, in several chains. It then combines the chains and the lanes."""
     lanes = module().cpu.lanes
     chains = [Vector.of(initial)] * min(CHAINS, ceil_div(size, lanes))
     whole = size - size % (CHAINS * lanes)
@@ -63,7 +105,8 @@ def reduce_row(
     def step(at: Int, chains: list[Vector]) -> list[Vector]:
         return [body(at + i * lanes, None, chain) for i, chain in enumerate(chains)]
 
-    chains = fold(0, whole, step, chains, CHAINS * lanes) if whole else chains
+    if whole:
+        chains = cascade(0, whole, step, chains, CHAINS * lanes, whole // (CHAINS * lanes), combine)
     for i, at in enumerate(range(whole, size, lanes)):
         chains[i] = body(at, first_lanes(size - at), chains[i])
     return across_lanes(combine, functools.reduce(combine, chains))

@@ -9,6 +9,7 @@ from exjax_kernels.native.emitter import module
 from exjax_kernels.native.functions import fma
 from exjax_kernels.native.kernel import LINE, check_sizes, round_up
 from exjax_kernels.native.language import Bool, Index, Int, Pointer, Vector
+from exjax_kernels.native.sweeps import LONG_SUM, cascade
 
 Sums = list[list[Vector]]
 
@@ -63,6 +64,10 @@ def resume_sums(at: Pointer, rows: int, vectors: int, is_first: Bool | bool) -> 
     return branch(is_first, lambda: zero_sums(rows, vectors), load)
 
 
+def add_sums(first: Sums, second: Sums) -> Sums:
+    return [[a + b for a, b in zip(*rows)] for rows in zip(first, second)]
+
+
 def store_sums(at: Pointer, sums: Sums) -> None:
     for number, value in enumerate(value for row in sums for value in row):
         at[number * module().cpu.lanes] = value
@@ -105,6 +110,9 @@ def multiply(
 
     if not isinstance(length, Int) and length == unroll:
         return steps(0, sums)
+    if isinstance(length, int) and length > LONG_SUM:
+        added = cascade(0, length, steps, zero_sums(len(sums), len(sums[0])), unroll, length // unroll)
+        return add_sums(sums, added)
     return fold(0, length, steps, sums, step=unroll)
 
 

@@ -20,6 +20,7 @@ def attention(
     scale: float | None = None,
     is_causal: bool = False,
     safe: bool = True,
+    fills: bool = False,
     by_position: tuple[bool, ...] = (False, False, False, False),
     spans: tuple[Array, Array] | None = None,
     softcap: float | None = None,
@@ -28,7 +29,8 @@ def attention(
 
     Arrays are [B, H, S, D], or [B, S, H, D] where `by_position` says so, for the query, key, value and result in turn.
     The key and the value may have a divisor of the query's heads, and a batch of one. The mask broadcasts to
-    [B, H, queries, keys]. Values that `is_causal` or a bool mask hides may be skipped, even if they are NaN.
+    [B, H, queries, keys]. A bool mask adds -inf to a score, or with `fills` replaces it. Values that `is_causal` hides
+    may be skipped, even if they are NaN.
 
     With `spans`, which broadcast to [B, queries], a query sees the keys from the first up to the second, and keys that
     no query sees cost nothing. With `softcap`, scores pass through a tanh of that height before the mask.
@@ -49,7 +51,7 @@ def attention(
     scale = max(q.width, 1) ** -0.5 if scale is None else float(scale)
     bounds = [jnp.broadcast_to(bound, (q.batch, q.length)).astype(np.int32) for bound in spans or ()]
     layouts = q, k, v, result, Heads.of(masks[0].shape) if masks else None
-    options = *layouts, is_bool, bool(is_causal), scale, bool(safe), bool(spans), float(softcap or 0)
+    options = *layouts, is_bool, is_bool and fills, bool(is_causal), scale, bool(safe), bool(spans), float(softcap or 0)
     kernel: Kernel = PanelAttention(*options)
     if 2 * q.length <= kernel.cpu.lanes:  # most of a panel's lanes would idle
         kernel = RowAttention(*options)

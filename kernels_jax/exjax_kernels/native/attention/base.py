@@ -7,7 +7,6 @@ import numpy as np
 
 from exjax_kernels.native.control import fold
 from exjax_kernels.native.functions import (
-    any_lane,
     exp,
     first_lanes,
     larger,
@@ -17,6 +16,7 @@ from exjax_kernels.native.functions import (
 )
 from exjax_kernels.native.kernel import Kernel, Shape, typed
 from exjax_kernels.native.language import Index, Int, Mask, Pointer, Vector
+from exjax_kernels.native.sweeps import LONG_SUM, cascade
 from exjax_kernels.native.words import read_int32
 
 HIDDEN = -np.inf
@@ -62,7 +62,7 @@ class Heads:
 
 @dataclass(frozen=True)
 class Attention(Kernel):
-    """A bool mask has become 0 and -inf."""
+    """A bool mask has become 0 and -inf. A mask is added to the scores, unless it `fills` those that it hides."""
 
     query: Heads
     key: Heads
@@ -70,6 +70,7 @@ class Attention(Kernel):
     result: Heads
     mask: Heads | None
     mask_is_bool: bool
+    fills: bool
     is_causal: bool
     scale: float
     safe: bool
@@ -98,6 +99,11 @@ class Attention(Kernel):
         pairs = self.heads * self.query.length * self.key.length
         return pairs * (self.key.width + self.value.width + 20) // self.cpu.lanes
 
+    @property
+    def is_long(self) -> bool:
+        """Each block of keys then has sums of its own, which it adds to those before."""
+        return self.key.length > LONG_SUM
+
     def locate(self, head: Int, buffers: Sequence[Pointer]) -> list[Pointer]:
         """One head of the result, the query, the key, the value and the mask."""
         return [buffer + layout.head(self.query, head) for buffer, layout in zip(buffers, self.layouts)]
@@ -122,39 +128,22 @@ class Attention(Kernel):
     def capped(self, score: Vector) -> Vector:
         return tanh(score * (1 / self.softcap)) * self.softcap if self.softcap else score
 
-    def visible(self, mask: Pointer, rows: Index, count: Int) -> Int:
-        """`count`, less the keys at the end that a bool mask hides from all these rows, such as an unfilled cache's."""
-        layout = self.mask
-        if not (layout and self.mask_is_bool):
-            return count
-
-        def step(at: Int, stop: Int) -> Int:
-            lanes = self.inside(at, count)
-
-            def highest(row: Int, so_far: Vector) -> Vector:
-                return larger(mask.load(row * layout.stride + at, lanes, HIDDEN), so_far)
-
-            is_seen = any_lane(fold(0, rows if layout.stride else 1, highest, HIDDEN).equals(0.0))
-            return where(is_seen, at + self.cpu.lanes, stop)
-
-        return smaller(fold(0, count, step, 0, self.cpu.lanes), count)
-
     def inside(self, at: Int, count: Int) -> Mask | None:
         """Keeps a load from running past the end of a row of the mask."""
         return first_lanes(count - at) if self.key.length % self.cpu.lanes or self.has_spans else None
 
     def masked(self, score: Vector, mask: Vector) -> Vector:
-        return where(mask.equals(0.0), score, mask) if self.mask_is_bool else score + mask
+        return where(mask.equals(0.0), score, mask) if self.fills else score + mask
 
 
-def exponentiate(scores: Pointer, stop: Int, step: int, peak: Vector) -> Vector:
-    """Turns scores into weights in place, and gives their total."""
+def exponentiate(scores: Pointer, stop: Int, step: int, peak: Vector, most: int) -> Vector:
+    """Turns at most `most` vectors of scores into weights in place, and gives their total."""
 
     def weigh(at: Int, total: Vector) -> Vector:
         scores[at] = weights = exp(scores[at] - peak)
         return total + weights
 
-    return fold(0, stop, weigh, 0.0, step)
+    return cascade(0, stop, weigh, 0.0, step, most)
 
 
 def reciprocal(total: Vector, safe: bool) -> Vector:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from exjax_kernels.native.attention.base import HIDDEN, LOWEST_PEAK, Attention, exponentiate, reciprocal
 from exjax_kernels.native.control import fold, loop, when
 from exjax_kernels.native.functions import (
+    any_lane,
     exp,
     first_lanes,
     fma,
@@ -18,8 +19,8 @@ from exjax_kernels.native.functions import (
     where,
 )
 from exjax_kernels.native.kernel import LINE, ceil_div, round_up
-from exjax_kernels.native.language import Index, Int, Ints, Mask, Pointer, Vector
-from exjax_kernels.native.sweeps import even_step, pieces, vectors
+from exjax_kernels.native.language import Bool, Index, Int, Ints, Mask, Pointer, Vector
+from exjax_kernels.native.sweeps import even_step, fold_vectors, pieces, vectors
 from exjax_kernels.native.tiles import multiply, store_sums, tile_height, zero_sums
 
 
@@ -103,15 +104,20 @@ class PanelAttention(Attention):
         earliest, latest = self.reach(spans, first, stop)
         for start in loop(earliest, latest, self.block):
             # In place, the rows of one head can be so far apart that they evict each other.
-            for row in loop(0, smaller(latest - start, self.block)):
+            for row in loop(0, copied := smaller(latest - start, self.block)):
                 for source, copy, layout in [(key, keys, self.key), (value, values, self.value)]:
                     for at, lanes in vectors(layout.width):
                         copy[row * self.pitch + at] = source.load((start + row) * layout.stride + at, lanes)
+            # A hidden NaN or infinity has a weight of zero, and that product makes the result NaN.
+            may_skip = self.mask_is_bool and (
+                self._is_finite(keys, copied, self.key.width) & self._is_finite(values, copied, self.value.width)
+            )
             for position in loop(first, stop, self.panel):
                 panel, end = panel_at(position), smaller(position + self.panel, stop)
                 count = smaller(self.reach(spans, position, end)[1] - start, self.block)
-                if self.mask:
-                    count = self.visible(mask[0] + (position * self.mask.stride + start), end - position, count)
+                if self.mask and self.mask_is_bool:
+                    corner = mask[0] + (position * self.mask.stride + start)
+                    count = where(may_skip, self._visible(corner, self.mask.stride, end - position, count), count)
                 with when(count > 0):
                     self._score(panel, keys, count, scores)
                     if self.is_causal:
@@ -124,6 +130,29 @@ class PanelAttention(Attention):
                     self._mix(panel, values, count, scores)
         for position in loop(first, stop, self.panel):
             self._finish(panel_at(position), result, position)
+
+    def _is_finite(self, block: Pointer, count: Int, width: int) -> Bool:
+        def add_row(row: Int, total: Vector) -> Vector:
+            def add(at: Index, mask: Mask | None, zeros: Vector) -> Vector:
+                return fma(block.load(row * self.pitch + at, mask), 0.0, zeros)
+
+            return total + fold_vectors(width, add, Vector.of(0.0))
+
+        return ~any_lane(fold(0, count, add_row, 0.0).is_nan())
+
+    def _visible(self, mask: Pointer, stride: int, rows: Index, count: Int) -> Int:
+        """`count`, less the keys at the end that a bool mask hides from all these rows, such as padding."""
+
+        def step(at: Int, stop: Int) -> Int:
+            lanes = self.inside(at, count)
+
+            def highest(row: Int, so_far: Vector) -> Vector:
+                return larger(mask.load(row * stride + at, lanes, HIDDEN), so_far)
+
+            is_seen = any_lane(fold(0, rows if stride else 1, highest, HIDDEN).equals(0.0))
+            return where(is_seen, at + self.cpu.lanes, stop)
+
+        return smaller(fold(0, count, step, 0, self.cpu.lanes), count)
 
     def _rows(self, position: Int) -> list[Int]:
         """A vector's queries. Past the end, the last one repeats."""
@@ -191,15 +220,21 @@ class PanelAttention(Attention):
         # One vector at a time leaves registers for the constants of `exp`.
         for left in loop(0, self.panel, self.cpu.lanes):
             panel.factors[left] = factor = exp(panel.factors[left])
-            total = exponentiate(scores + left, count * self.panel, self.panel, panel.peaks[left])
+            total = exponentiate(scores + left, count * self.panel, self.panel, panel.peaks[left], self.block)
             panel.totals[left] = fma(panel.totals[left], factor, total)
 
     def _mix(self, panel: _Panel, values: Pointer, count: Int, weights: Pointer) -> None:
         for top, height in pieces(self.value.width, self.height(self.value.width)):
             sums, factors = panel.sums + top * self.panel, {at: panel.factors[at] for at in self.columns}
-            tile = [[sums[i * self.panel + at] * factor for at, factor in factors.items()] for i in range(height)]
             rows = [values + top + i for i in range(height)]
-            store_sums(sums, multiply(tile, rows, [weights], count, 1, spacing=self.pitch))
+            if self.is_long:
+                tile = multiply(zero_sums(height, len(factors)), rows, [weights], count, 1, spacing=self.pitch)
+                for i, row in enumerate(tile):
+                    for (at, factor), total in zip(factors.items(), row):
+                        sums[i * self.panel + at] = fma(sums[i * self.panel + at], factor, total)
+            else:
+                tile = [[sums[i * self.panel + at] * factor for at, factor in factors.items()] for i in range(height)]
+                store_sums(sums, multiply(tile, rows, [weights], count, 1, spacing=self.pitch))
 
     def _finish(self, panel: _Panel, result: Pointer, position: Int) -> None:
         width, lanes = self.value.width, self.cpu.lanes

@@ -46,9 +46,9 @@ class RowAttention(Attention):
 
     @property
     def group(self) -> int:
-        """As many heads as leave an item for each thread. A bool mask may hide other keys from each."""
+        """As many heads as leave an item for each thread."""
         sharing = math.gcd(self.query.heads // self.key.heads, self.query.heads // self.value.heads)
-        most = 1 if self.mask_is_bool else max(1, self.heads * self.query.length // self.cpu.threads)
+        most = max(1, self.heads * self.query.length // self.cpu.threads)
         return max(size for size in range(1, min(sharing, most) + 1) if sharing % size == 0)
 
     @property
@@ -72,7 +72,6 @@ class RowAttention(Attention):
         result, query = result + position * self.result.stride, query + position * self.query.stride
         if self.mask:
             mask[0] += position * self.mask.stride + first
-            count = self.visible(mask[0], 1, count)
 
         def prefetch(array: Pointer, layout: Heads, start: Index, size: int, head: _Head) -> None:
             """Each head of the group asks for a share of the positions, since a burst of requests would stall."""
@@ -107,7 +106,8 @@ class RowAttention(Attention):
                 head.peak[0] = larger(score, head.peak[0])
         for head in heads():
             prefetch(value, self.value, 0, _AHEAD, head)
-            total = lane_sum(exponentiate(head.scores, count, lanes, across_lanes(larger, head.peak[0])))
+            peak = across_lanes(larger, head.peak[0])
+            total = lane_sum(exponentiate(head.scores, count, lanes, peak, ceil_div(self.key.length, lanes)))
             head.peak[0] = reciprocal(total, self.safe)
         for start in loop(0, count, _BLOCK):
             for head in heads():
@@ -138,5 +138,5 @@ class RowAttention(Attention):
             weight, values = weights.splat(row), value + row * self.value.stride
             return [fma(weight, values.load(at, mask), total) for (at, mask), total in zip(masks.items(), totals)]
 
-        for at, total in zip(masks, fold(start, stop, step, [sums[at] for at in masks])):
-            sums[at] = total
+        for at, total in zip(masks, fold(start, stop, step, [0.0 if self.is_long else sums[at] for at in masks])):
+            sums[at] = total + sums[at] if self.is_long else total

@@ -66,7 +66,6 @@ def attention_layout(node: Node) -> Declared:
 
 @native(
     "aten.scaled_dot_product_attention.default",
-    "exjax.attention",
     layout=attention_layout,
     condition=_on_float32(_is_plain_attention),
 )
@@ -79,11 +78,21 @@ def scaled_dot_product_attention(
     ctx: Context,
     is_causal: bool = False,
     safe: bool = True,
+    fills: bool = False,
     **_: Any,
 ) -> Array:
     assert ctx.node
     flags: Any = (*by_position(ctx.node).values(), True)
-    return attention(query, key, value, attn_mask, scale=scale, is_causal=is_causal, safe=safe, by_position=flags)
+    return attention(
+        query, key, value, attn_mask, scale=scale, is_causal=is_causal, safe=safe, fills=fills, by_position=flags
+    )
+
+
+@native("exjax.attention", layout=attention_layout, condition=_on_float32(_is_plain_attention))
+def spelled_attention(
+    query: Array, key: Array, value: Array, attn_mask: Array | None, scale: float, safe: bool, ctx: Context
+) -> Array:
+    return scaled_dot_product_attention(query, key, value, attn_mask, scale, ctx, safe=safe, fills=True)
 
 
 @native("aten.layer_norm.default", layout=_logical, condition=_on_float32())

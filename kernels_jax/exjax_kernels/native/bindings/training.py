@@ -77,7 +77,7 @@ def _has_heads(node: Node) -> bool:
     return {_rank(node, name) for name in ("query", "key", "value")} == {4} and node.args.get("dropout_p", 0) != 1
 
 
-@training("aten.scaled_dot_product_attention.default", "exjax.attention", when=_has_heads)
+@training("aten.scaled_dot_product_attention.default", when=_has_heads)
 def scaled_dot_product_attention(
     query: Array,
     key: Array,
@@ -89,11 +89,15 @@ def scaled_dot_product_attention(
     is_causal: bool = False,
     enable_gqa: bool = False,
     safe: bool = True,
+    fills: bool = False,
 ) -> Array:
     (batch, heads, queries, width), keys = query.shape, key.shape[2]
     is_large = _reaches(FEWEST_PRODUCTS, *query.shape, keys) and _reaches(1, *key.shape, *value.shape)
     if not is_large or any(len(x) != batch or heads % x.shape[1] for x in (key, value)):
-        return attention.attention(query, key, value, ctx, attn_mask, dropout_p, is_causal, scale, enable_gqa, safe)
+        return attention.attention(
+            query, key, value, ctx, attn_mask, dropout_p, is_causal, scale, enable_gqa, safe, fills
+        )
+    fills = is_causal if attn_mask is None else fills and attn_mask.dtype == bool
     mask = attn_mask if attn_mask is None or attn_mask.dtype != bool else jnp.where(attn_mask, 0, np.float32(-np.inf))
     if is_causal:
         mask = jnp.where(jnp.tri(queries, keys, dtype=bool), 0 if mask is None else mask, np.float32(-np.inf))
@@ -104,8 +108,15 @@ def scaled_dot_product_attention(
         jnp.repeat(x.swapaxes(1, 2), heads // x.shape[1], 2) if x.shape[1] < heads else x.swapaxes(1, 2)
         for x in (query, key, value)
     )
-    layer = Attention(width**-0.5 if scale is None else float(scale), safe, 1 / (1 - dropout_p))
+    layer = Attention(width**-0.5 if scale is None else float(scale), safe, 1 / (1 - dropout_p), fills)
     return layer(*by_position, mask, kept).swapaxes(1, 2)
+
+
+@training("exjax.attention", when=_has_heads)
+def spelled_attention(
+    query: Array, key: Array, value: Array, attn_mask: Array | None, scale: float, safe: bool, ctx: Context
+) -> Array:
+    return scaled_dot_product_attention(query, key, value, attn_mask, scale, ctx, safe=safe, fills=True)
 
 
 @training("aten.layer_norm.default", when=lambda node: _rank(node, "weight") == 1)

@@ -14,7 +14,7 @@ from exjax_kernels.native.functions import exp, fma, lane_sum, larger, where
 from exjax_kernels.native.kernel import LINE, Kernel, Shape, ceil_div, check_sizes, even_part, round_up, shape_of
 from exjax_kernels.native.language import Index, Int, Mask, Pointer, Vector
 from exjax_kernels.native.launch import launch
-from exjax_kernels.native.sweeps import fold_vectors, pieces, reduce_row, vectors
+from exjax_kernels.native.sweeps import fold_vectors, pieces, reduce_row, sum_vectors, vectors
 from exjax_kernels.native.tiles import panel_width, tile_height
 from exjax_kernels.native.training.matrices import Matrix, multiply_into, pack
 from exjax_kernels.native.training.pages import ask_for_huge_pages_around
@@ -28,16 +28,18 @@ _QUERIES = 72  # in a block: enough to outweigh adding its part to the gradients
 class Attention(Layer):
     """Of (batch, positions, heads, width). `mask` is added to the scores, and dropout leaves the weights in `kept`.
 
-    A row that is wholly masked gives zeros; unless `safe`, NaN.
+    A row that is wholly masked gives zeros; unless `safe`, NaN. With `fills`, the mask's -inf replaces even a NaN.
     """
 
     scale: float
     safe: bool = True
     kept_scale: float = 1.0
+    fills: bool = False
 
     def plain(self, q: Array, k: Array, v: Array, mask: Array | None, kept: Array | None) -> Array:
         scores = jnp.einsum("bqhd,bkhd->bhqk", q * self.scale, k, precision=lax.Precision.HIGHEST)
-        scores = scores if mask is None else scores + mask
+        if mask is not None:
+            scores = (jnp.where(jnp.isneginf(mask), 0, scores) if self.fills else scores) + mask
         weights = jnp.exp(scores - lax.stop_gradient(scores.max(-1, keepdims=True, initial=_LOWEST)))
         total = weights.sum(-1, keepdims=True)
         weights = weights if kept is None else weights * kept.astype(np.float32) * self.kept_scale
@@ -180,7 +182,9 @@ class _Head:
         layer, keys, added, kept = self.kernel.layer, self.key.rows, self.mask_row(query), self.dropout(query)
 
         def score(at: Index, mask: Mask | None, peak: Vector) -> Vector:
-            x = fma(scores.load(at, mask), layer.scale, added(at, mask))
+            bias = added(at, mask)
+            x = fma(scores.load(at, mask), layer.scale, bias)
+            x = where(bias.equals(-math.inf), bias, x) if layer.fills else x
             scores.store(at, x, mask)
             return larger(peak, x if mask is None else where(mask, x, peak))
 
@@ -199,7 +203,7 @@ class _Head:
                 slopes.store(at, (kept(slopes.load(at, mask), at, mask) - mean) * (weight * layer.scale), mask)
 
         peak = reduce_row(keys, score, larger, _LOWEST)
-        total, mean = map(lane_sum, fold_vectors(keys, raised, [Vector.of(0.0)] * 2))
+        total, mean = map(lane_sum, sum_vectors(keys, raised, [Vector.of(0.0)] * 2))
         inverse = 1.0 / (where(total.equals(0.0), 1.0, total) if layer.safe else total)
         mean = mean * inverse
         fold_vectors(keys, finish, None)

@@ -15,13 +15,14 @@ from exjax_kernels.native.functions import erf, exp, fma, lane_sum, sqrt, tanh
 from exjax_kernels.native.kernel import Kernel, Shape, ceil_div, check_sizes, even_part
 from exjax_kernels.native.language import Index, Int, Mask, Pointer, Vector
 from exjax_kernels.native.launch import launch
-from exjax_kernels.native.sweeps import fold_vectors, share, stretch, stretch_count, vectors
+from exjax_kernels.native.sweeps import share, stretch, stretch_count, sum_vectors, vectors
 from exjax_kernels.native.training.primitive import Gradients, Layer, Wanted
 from exjax_kernels.xla.nn.embedding import embedding, table_rows
 from exjax_kernels.xla.nn.normalization import layer_norm
 from exjax_kernels.xla.pointwise.activations import gelu
 
 _PARTS = 32  # of the rows, whatever the threads, so that sums have the same bits
+_MOST_ROWS = 512  # of a part, which are added one by one
 _STRETCH = 8192  # floats
 
 
@@ -54,7 +55,7 @@ class LayerNormGradient(Kernel):
 
     operands = property(lambda self: [self.shape, self.shape, self.shape[1:]])
     results = property(lambda self: [self.shape, (self.items, 2, self.shape[1])])
-    step = property(lambda self: even_part(self.shape[0], max(16, ceil_div(self.shape[0], _PARTS))))
+    step = property(lambda self: even_part(self.shape[0], min(max(16, ceil_div(self.shape[0], _PARTS)), _MOST_ROWS)))
     items = property(lambda self: ceil_div(self.shape[0], self.step))
     cost = property(lambda self: 24 * math.prod(self.shape) // self.cpu.lanes)
 
@@ -79,7 +80,7 @@ class LayerNormGradient(Kernel):
             scaled = given * weight.load(at, mask)
             return [totals[0] + scaled, fma(scaled, unit, totals[1])]
 
-        shift, slope = (lane_sum(total) * (-1 / width) for total in fold_vectors(width, add, [Vector.of(0.0)] * 2))
+        shift, slope = (lane_sum(total) * (-1 / width) for total in sum_vectors(width, add, [Vector.of(0.0)] * 2))
         for at, mask in vectors(width):
             centred = fma(gradient.load(at, mask), weight.load(at, mask), shift)
             result.store(at, fma((x.load(at, mask) - mean) * scale, slope, centred) * scale, mask)

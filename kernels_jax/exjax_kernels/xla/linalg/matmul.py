@@ -11,6 +11,8 @@ from exjax_kernels.registry import kernel, keys
 
 # A linear layer's input of any usual rank, its weight held as K × N, and perhaps a bias.
 _K_BY_N = [[tuple(range(rank)), (1, 0), *bias] for rank in range(1, 6) for bias in ([], [(0,)])]
+# XLA adds the products of one row and a matrix one by one, so a longer row is multiplied in pieces.
+_LONG_ROW, _PIECE = 2**15, 2**10
 
 
 def accumulate(a: Array, b: Array, ctx: Context) -> Array:
@@ -26,13 +28,23 @@ def _is_one_row(a: Array) -> bool:
 
 def _rows_times(a: Array, b: Array, contracted: int, ctx: Context) -> Array:
     dtype = compute_type(a.dtype)
-    if ctx.platform == "cpu" and _is_one_row(a):
+    is_vector_on_cpu = ctx.platform == "cpu" and _is_one_row(a)
+    if is_vector_on_cpu and contracted == 0 and isinstance(a.shape[-1], int) and a.shape[-1] > _LONG_ROW:
+        total = _in_pieces(a.ravel(), b, dtype)[None]
+    elif is_vector_on_cpu:
         # A CPU has only full precision, but asking for it makes JAX 0.12 run this four times slower, in a plain loop.
         total = lax.dot_general(b, a.ravel(), (((contracted,), (0,)), ((), ())), lax.Precision.DEFAULT, dtype)[None]
     else:
         rows = a.reshape(math.prod(a.shape[:-1]), a.shape[-1])
         total = lax.dot_general(rows, b, (((1,), (contracted,)), ((), ())), ctx.precision, dtype)
     return total.reshape((*a.shape[:-1], *total.shape[1:]))
+
+
+def _in_pieces(row: Array, b: Array, dtype: jnp.dtype) -> Array:
+    whole = len(row) - len(row) % _PIECE
+    pieces = row[:whole].reshape(-1, _PIECE), b[:whole].reshape(whole // _PIECE, _PIECE, *b.shape[1:])
+    sums = jnp.einsum("pk,pk...->p...", *pieces, preferred_element_type=dtype)
+    return sums.sum(0) + jnp.matmul(row[whole:], b[whole:], preferred_element_type=dtype)
 
 
 @kernel("aten.matmul.default", "aten.linalg_matmul.default")

@@ -16,7 +16,7 @@ from exjax_kernels.xla.nn.dropout import keep_mask
 _FEW_QUERIES = 16
 
 
-@kernel("aten.scaled_dot_product_attention.default", "exjax.attention")
+@kernel("aten.scaled_dot_product_attention.default")
 def attention(
     query: Array,
     key: Array,
@@ -28,8 +28,14 @@ def attention(
     scale: float | None = None,
     enable_gqa: bool = False,
     safe: bool = True,
+    fills: bool = False,
 ) -> Array:
-    """A row that is wholly masked gives zeros, as in PyTorch's op; unless `safe`, NaN, as a plain softmax does."""
+    """A row that is wholly masked gives zeros, as in PyTorch's op; unless `safe`, NaN, as a plain softmax does.
+
+    PyTorch's op adds -inf where a bool mask hides a score, so a NaN stays. With `fills`, -inf replaces the score.
+    """
+    if attn_mask is not None and attn_mask.dtype == bool and not fills:
+        attn_mask = jnp.where(attn_mask, 0, jnp.asarray(-jnp.inf, query.dtype))
     scores = masked_scores(query, key, ctx, attn_mask, is_causal, scale, enable_gqa)
     peak = lax.stop_gradient(scores.max(-1, keepdims=True, initial=jnp.finfo(scores.dtype).min))
     weights = jnp.exp(scores - peak)
@@ -40,6 +46,14 @@ def attention(
         per_group(accumulate, weights, widen(value), enable_gqa, ctx) / jnp.where(total == 0, int(safe), total),
         query.dtype,
     )
+
+
+@kernel("exjax.attention")
+def spelled_attention(
+    query: Array, key: Array, value: Array, attn_mask: Array | None, scale: float, safe: bool, ctx: Context
+) -> Array:
+    """Its bool mask stands for the model's `masked_fill`."""
+    return attention(query, key, value, ctx, attn_mask, scale=scale, safe=safe, fills=True)
 
 
 def masked_scores(
