@@ -40,6 +40,7 @@ MIXED = {
     "numbers": lambda x: x + torch.arange(x.shape[0])[:, None, None],
     "gathered": lambda x: TABLE.gather(1, x[:, :, 0].argmax(1, keepdim=True)),
     "picked": lambda x: x[x[:, :1, 0].argmax(1)],
+    "picked from merged rows": lambda x: x.flatten(0, 1)[torch.arange(x.shape[0])[:, None].expand(-1, 3).flatten()],
     "shuffled": lambda x: x.transpose(0, 1).reshape(x.shape),
     "interleaved": lambda x: x.transpose(0, 1).reshape(-1, 4),
     "tiled": lambda x: x.repeat(2, 1, 1),

@@ -45,10 +45,10 @@ def test_after_warm_up_no_size_compiles(encoder, work):
     model, program = encoder
     run = exjax.compile(program, pad=PAD, buckets=[12, 40], native=False)
     run.warm_up()
-    assert work.count("compile") == 5  # two batches of each, and one size to check against
+    assert work.count("compile") == 4  # two batches of each
     for sizes in [(1, 3), (1, 12), (3, 13), (8, 40), (21, 7), (32, 39)]:
         assert_same(run(*(inputs := texts(*sizes))), model(*inputs))
-    assert work.count("compile") == 5
+    assert work.count("compile") == 4
 
 
 def test_a_bucket_is_compiled_at_its_first_call(encoder, work):
@@ -57,7 +57,7 @@ def test_a_bucket_is_compiled_at_its_first_call(encoder, work):
     for length in (16, 9, 13, 17):
         assert_same(run(*(inputs := texts(1, length))), model(*inputs))
         counts.append(work.count("compile"))
-    assert counts == [1, 2, 2, 3]
+    assert counts == [1, 1, 1, 2]
     with pytest.raises(exjax.InputError, match="is 41, but must be at most 40"):
         run(*texts(1, 41))
 
@@ -94,7 +94,7 @@ def test_both_sides_of_an_image_are_padded(work):
     run.warm_up()
     for shape in [(3, 3), (16, 9), (7, 8)]:
         assert_same(run(x := torch.randn(1, 1, *shape)), model(x))
-    assert work.count("compile") == 3
+    assert work.count("compile") == 2
 
 
 @pytest.mark.parametrize(
@@ -151,6 +151,6 @@ def test_a_mask_with_symbols_of_its_own_follows_the_tokens(work):
     assert len(program.constraints.ranges) == 4
     run = exjax.compile(program, pad={"args_0": 1, "args_1": 0}, buckets=[16])
     run.warm_up()
-    for shapes, count in [([(3, 5), (3, 5)], 3), ([(9, 11), (9, 11)], 3), ([(2, 5), (3, 7)], 4)]:
+    for shapes, count in [([(3, 5), (3, 5)], 2), ([(9, 11), (9, 11)], 2), ([(2, 5), (3, 7)], 3)]:
         assert_same(run(*(inputs := [*map(torch.randn, shapes)])), fn(*inputs))
         assert work.count("compile") == count

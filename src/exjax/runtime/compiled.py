@@ -22,6 +22,7 @@ from exjax.runtime.calling.structure import unflatten
 from exjax.runtime.execution.executor import Executor
 from exjax.runtime.execution.options import Options, find_device
 from exjax.runtime.method import Method, MethodOnMesh
+from exjax.runtime.sizes.proof.outcome import Proof
 from exjax.runtime.training_mode import warn_of_training
 from exjax_ir.errors import InputError, UnsupportedError
 from exjax_ir.program import Program, check_is_program, with_methods
@@ -34,6 +35,7 @@ if TYPE_CHECKING:
     from exjax.runtime.tuning.tuner import Tuner
 
 Lowered = tuple[Program, Options]
+Fills = Mapping[str, Any] | None
 
 
 def compile(
@@ -75,8 +77,12 @@ def compile(
         if cache is not False:
             from exjax.runtime.cache.entry import Entry
 
-            options = replace(options, cache=Entry.of(cache, program, options, bool(tuner)))
-        first, others = _lower_or_find(program, options) if options.cache else _lower(program, options, mesh, rules)
+            fills = sorted(map(repr, pad.items())) if isinstance(pad, Mapping) else []
+            options = replace(options, cache=Entry.of(cache, program, options, bool(tuner), fills))
+        if options.cache:
+            first, others = _lower_or_find(program, options, pad)
+        else:
+            first, others = _lower(program, options, pad, mesh, rules)
         run = CompiledProgram(*first, tuner, others, pad, buckets)
     warn_of_training(run.program)
     # Other programs are tuned at their first call: on its shapes, and on values for which a loop ends.
@@ -96,7 +102,7 @@ def _tuner(tune: bool | float) -> Tuner | None:
 
 @collector_paused()
 def _lower(
-    program: Program, options: Options, mesh: jax.sharding.Mesh | None = None, rules: Rules | None = None
+    program: Program, options: Options, pad: Fills, mesh: jax.sharding.Mesh | None = None, rules: Rules | None = None
 ) -> tuple[Lowered, dict[str, Lowered | str]]:
     from exjax.passes.pipeline import run_passes
     from exjax.runtime.sharding.meshes import lower_for_mesh
@@ -104,11 +110,16 @@ def _lower(
     target = replace(options.target, folded={})
 
     def lower(method: Program) -> Lowered:
+        proof = Proof()
+        if isinstance(pad, Mapping) and pad:
+            from exjax.runtime.sizes.proof.prove import prove
+
+            method, proof = prove(method, target, pad, splits_batches=mesh is None)
         if mesh is None:
             lowered, placement = run_passes(method, target), None
         else:
             lowered, placement = lower_for_mesh(method, target, mesh, rules or {})
-        return replace(lowered, methods={}), replace(options, placement=placement)
+        return replace(lowered, methods={}), replace(options, placement=placement, proof=proof)
 
     first, others = lower(program), dict[str, Lowered | str]()
     for name in program.methods:
@@ -120,17 +131,22 @@ def _lower(
     return first, others
 
 
-def _lower_or_find(program: Program, options: Options) -> tuple[Lowered, dict[str, Lowered | str]]:
-    def make() -> tuple[Program, dict[str, Program | str]]:
-        (first, _), others = _lower(program, options)
-        return first, {name: other if isinstance(other, str) else other[0] for name, other in others.items()}
+def _lower_or_find(program: Program, options: Options, pad: Fills) -> tuple[Lowered, dict[str, Lowered | str]]:
+    """Of a method's options, the cache keeps the proof."""
+
+    def kept(method: Lowered | str) -> Any:
+        return method if isinstance(method, str) else (method[0], method[1].proof)
+
+    def restored(method: Any) -> Any:
+        return method if isinstance(method, str) else (method[0], replace(options, cache=entry, proof=method[1]))
+
+    def make() -> tuple[Any, dict[str, Any]]:
+        first, others = _lower(program, options, pad)
+        return kept(first), {name: kept(other) for name, other in others.items()}
 
     assert options.cache
     (first, others), entry = options.cache.program(make, program)
-    options = replace(options, cache=entry)
-    return (first, options), {
-        name: other if isinstance(other, str) else (other, options) for name, other in others.items()
-    }
+    return restored(first), {name: restored(other) for name, other in others.items()}
 
 
 class CompiledProgram:
@@ -188,7 +204,7 @@ class CompiledProgram:
     def warm_up(self, /, *args: Any, **kwargs: Any) -> None:
         """Compile for the shapes of these inputs, arrays or `jax.ShapeDtypeStruct`s; with none, for every bucket.
 
-        It runs nothing, except once to check that `pad=` leaves the answer as it is.
+        It runs nothing. It raises if `pad=` may change the answer at any of those sizes.
         """
         begin_using_jax()
         self._method.warm_up(self._state, args, kwargs)

@@ -21,6 +21,7 @@ from exjax.runtime.calling.write_back import check_writable, write_back
 from exjax.runtime.execution.code import Call, adopt
 from exjax.runtime.execution.executor import Executor
 from exjax.runtime.execution.options import Options
+from exjax.runtime.sizes.proof.outcome import as_called
 from exjax_ir.errors import ExecutionError, InputError
 from exjax_ir.program import InputKind, OutputKind, Program
 from exjax_ir.types import FixedType, TensorType
@@ -59,7 +60,7 @@ class Method:
             for spec, value in zip(lowered.graph_signature.input_specs, lowered.graph.inputs)
             if spec.kind is not InputKind.USER_INPUT
         }
-        self.program = replace(lowered, weights=owned, methods={})
+        self.program = as_called(replace(lowered, weights=owned, methods={}), options.proof)
         self._writes = lowered.mutated(OutputKind.BUFFER_MUTATION)
         self._draws = randomness.draws(lowered.graph)
         read, written = ([buffers[name] for name in names] for names in (self._reads, self._writes))
@@ -72,10 +73,10 @@ class Method:
         self._prepares_apart = bool(initial_state) and not tuner
         self._prepared: set[Any] = set()
         self._shortcuts: list[tuple[list[Any], Call]] = []
-        self._gives_leaf = lowered.call.result.kind == "leaf"
+        self._gives_leaf = self.program.call.result.kind == "leaf"
 
         positions = {name: index for index, name in enumerate(lowered.user_inputs)}
-        specs = list(enumerate(lowered.graph_signature.output_specs))
+        specs = list(enumerate(self.program.graph_signature.output_specs))
         self._results = [index for index, spec in specs if spec.kind is OutputKind.USER_OUTPUT]
         self._new_state = [index for index, spec in specs if spec.kind is OutputKind.BUFFER_MUTATION]
         self._written = {
@@ -83,7 +84,7 @@ class Method:
             for index, spec in specs
             if spec.kind is OutputKind.USER_INPUT_MUTATION and spec.target
         }
-        self._is_plain = not (self._reads or self._draws or self._written or options.placement)
+        self._is_plain = not (self._reads or self._draws or self._written or options.placement or options.proof.lengths)
 
     def call(self, state: State, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         leaves = args if len(args) == self.bind.flat_count and not kwargs else self.bind(args, kwargs)
@@ -126,7 +127,7 @@ class Method:
         with jax.enable_x64(True):
             inputs = self._check([*map(_stand_in, self.bind(args, kwargs))]) if args or kwargs else None
             if self._sizer:
-                self._sizer.warm_up(prepare, partial(self._execute, state, True), inputs)
+                self._sizer.warm_up(prepare, inputs)
             else:
                 types = (value.type for value in self.program.user_inputs.values())
                 prepare(inputs or [type.value if isinstance(type, FixedType) else _stand_in(type) for type in types])
@@ -212,7 +213,7 @@ def _sizer(program: Program, options: Options, pad: Mapping[str, Any], buckets: 
 
     # A mesh splits a batch itself.
     unknown_ops = None if options.placement else {kernel.name for kernel in users_kernels(options.target.registry)}
-    return Sizer(program, pad, buckets, unknown_ops)
+    return Sizer(program, pad, buckets, unknown_ops, options.proof)
 
 
 def _wait_for(outputs: Sequence[Any]) -> None:

@@ -11,6 +11,7 @@ import jax
 
 from exjax._support.jax_settings import current_settings, using_settings
 from exjax.lowering.target import Target
+from exjax.runtime.sizes.proof.outcome import Proof
 from exjax_ir.errors import InputError
 from exjax_ir.graph import Value
 
@@ -23,12 +24,13 @@ Made = TypeVar("Made")
 
 @dataclass(frozen=True)
 class Options:
-    """`settings` are JAX's, as they were when the program was compiled."""
+    """`settings` are JAX's, as they were when the program was compiled. `proof` is what `pad=` rests on."""
 
     target: Target
     device: jax.Device
     placement: Placement | None = None
     cache: Entry | None = None
+    proof: Proof = field(default_factory=Proof)
     settings: Mapping[str, Any] = field(default_factory=current_settings)
 
     @cached_property

@@ -36,9 +36,14 @@ class Plan:
     """
 
     def __init__(
-        self, program: Program, pad: Mapping[str, Any], buckets: Buckets | None, unknown_ops: Collection[str] | None
+        self,
+        program: Program,
+        pad: Mapping[str, Any],
+        buckets: Buckets | None,
+        unknown_ops: Collection[str] | None,
+        proven: Collection[str] | None = None,
     ) -> None:
-        """Batches are not split if `unknown_ops` is `None`."""
+        """Batches are not split if `unknown_ops` is `None`. Once there is a proof, only its symbols are padded."""
         self._program, positions = program, _positions(program)
         self.names, self.types = (
             list(leaf_names(program.call.arguments)),
@@ -61,6 +66,7 @@ class Plan:
         # A batch that is shared with an input that has no value is left as it is.
         padded = [name for name in padded if name != self.batch and not (inner and name in leading and name in others)]
         self._check_paddable(padded)
+        padded = [name for name in padded if proven is None or name in proven]
         self.ladders = {name: self._ladder(name, name in leading, len(padded) == 1) for name in padded}
         self.batch_ladder = self._ladder(self.batch, True, False) if self.batch else None
         if buckets is not None:

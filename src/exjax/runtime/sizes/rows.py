@@ -103,7 +103,7 @@ class _Analysis:
             # What every row shares may be broadcast, or take the type of a tensor that has rows.
             return [self.fresh(node.output)]
         if node.has(Trait.INDEXES):
-            tensors = _without_counter(node, tensors)
+            tensors = _without_counter(node, tensors, self._batch)
         _require(tensors and not any(rows.counts for rows in tensors.values()) and _keeps_apart(node, tensors))
         layouts = {(value.tensor.shape[rows.axis], rows.outer) for value, rows in tensors.items()}
         _require(len(layouts) == 1)
@@ -138,12 +138,14 @@ def _slices_nothing(node: Node) -> bool:
     return is_slice and node.output.tensor.shape == node.args["self"].tensor.shape
 
 
-def _without_counter(node: Node, tensors: dict[Value, Rows]) -> dict[Value, Rows]:
+def _without_counter(node: Node, tensors: dict[Value, Rows], batch: Size) -> dict[Value, Rows]:
     """`x[arange(batch), i]` picks from each row what `i` has for it."""
     source, indices = node.args["self"], node.args["indices"]
     _require(all(index is None or index.tensor.dtype.kind == "i" for index in indices))
     if source in tensors and tensors[source].axis < len(indices) and (index := indices[tensors[source].axis]):
         _require(index in tensors and tensors[index].counts and indices.count(index) == 1)
+        # Where a row takes up several places of the dim, its number is not its place.
+        _require(source.tensor.shape[tensors[source].axis] == batch)
         return tensors | {index: tensors[index]._replace(counts=False)}
     return tensors
 
@@ -161,7 +163,10 @@ def _keeps_apart(node: Node, tensors: dict[Value, Rows]) -> bool:
         return True
     if node.has(Trait.EINSUM):
         terms = args["equation"].replace(" ", "").partition("->")[0].split(",")
-        return len({_label(term, v, tensors[v].axis) for term, v in zip(terms, args["tensors"]) if v in tensors}) == 1
+        return (
+            len({einsum_labels(term, v)[tensors[v].axis] for term, v in zip(terms, args["tensors"]) if v in tensors})
+            == 1
+        )
     if node.has(Trait.ONLY_ALONG_DIM):
         dims = args.get("dim", args.get("dims", args.get("dimension")))
         dims = (dims,) if isinstance(dims, int) else dims
@@ -184,10 +189,10 @@ def _keeps_apart(node: Node, tensors: dict[Value, Rows]) -> bool:
     return per_sample and tensors[first].axis == 0
 
 
-def _label(term: str, value: Value, axis: int) -> Any:
-    """An einsum's letter for the axis; within an ellipsis, its place from the end of that."""
+def einsum_labels(term: str, value: Value) -> list[Any]:
+    """An einsum's letter for each dim; within an ellipsis, its place from the end of that."""
     labels: list[Any] = re.findall(r"\.\.\.|.", term)
     if "..." in labels:
         at = labels.index("...")
         labels[at : at + 1] = range(len(labels) - 1 - value.tensor.rank, 0)
-    return labels[axis]
+    return labels

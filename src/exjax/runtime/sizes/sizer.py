@@ -15,6 +15,7 @@ from exjax.runtime.sizes import padding
 from exjax.runtime.sizes.batches import Batches, Execute
 from exjax.runtime.sizes.buckets import Buckets
 from exjax.runtime.sizes.plan import Plan
+from exjax.runtime.sizes.proof.outcome import Proof
 from exjax.runtime.sizes.ties import find_ties, tied
 from exjax_ir.errors import ExecutionError, InputError, warn
 from exjax_ir.program import OutputKind, Program
@@ -27,60 +28,74 @@ SHAPES_BEFORE_WARNING = 8
 _WARM_BATCHES = (1, 8)
 # How many buckets of a dim are tried for one that the export's guards allow.
 _TRIES = 4
+# How far below each bucket `warm_up` looks for a size that would be refused.
+_GAPS = range(1, 33)
+
+
+class _UnfitData(Exception):
+    """The proof does not cover this run: it has a NaN that may come from the padding, or an index that goes there."""
 
 
 class Sizer:
     """Its outputs are NumPy arrays where they were cut or joined."""
 
     def __init__(
-        self, program: Program, pad: Mapping[str, Any], buckets: Buckets | None, unknown_ops: Collection[str] | None
+        self,
+        program: Program,
+        pad: Mapping[str, Any],
+        buckets: Buckets | None,
+        unknown_ops: Collection[str] | None,
+        proof: Proof,
     ) -> None:
         program = tied(program, ties) if (ties := find_ties(program)) else program
-        plan, check = Plan(program, pad, buckets, unknown_ops), InputChecker(program)
+        plan, check = Plan(program, pad, buckets, unknown_ops, proof.symbols), InputChecker(program)
         self._plan, self._check, self._outputs = plan, check, program.graph.outputs
         self._batches = Batches(plan.batch, plan.axes, check.allows) if plan.batch else None
         self.has_buckets = bool(plan.ladders or plan.batch)
-        self._unchecked = set(plan.ladders)
+        self._proof = proof
         self._unserved = [name for name in plan.symbols if name not in plan.ladders and name != plan.batch]
         self._met: set[Hashable] | None = None if program.mutated(OutputKind.BUFFER_MUTATION) else set()
         self._prepared: set[Hashable] = set()
 
     def __call__(self, execute: Execute, inputs: Sequence[Any]) -> list[Any]:
+        def unpadded(part: Sequence[Any]) -> list[Any]:
+            return execute([*part, *self._proof.extra_inputs()])
+
         if (sizes := self._sizes(inputs)) is None:
             self._count(tuple([getattr(value, "shape", value) for value in inputs]))
-            return execute(inputs)
+            return unpadded(inputs)
         larger = self._bucket(sizes)
         if frozenset((larger or sizes).items()) not in self._prepared:
             names = self._unserved if larger else [*self._unserved, *self._plan.ladders]
             self._count(tuple([sizes.get(name) for name in names]))
         if larger is None or larger == sizes:
-            return self._in_batches(execute, inputs, sizes)
-        outputs = self._padded(execute, inputs, sizes, larger)
-        if grown := {name for name in self._unchecked if larger[name] != sizes[name]}:
-            self._compare(outputs, execute(inputs), sizes, larger)
-            # The caller's inputs may be such, as all zeros, that padding makes no difference to them alone.
-            self._check_on_made_up(execute, sizes, larger, inputs)
-            self._unchecked = self._unchecked - grown
-        return outputs
+            return self._in_batches(unpadded, inputs, sizes)
+        self._require_proven(sizes, larger)
+        # The padding alone may fail a run, as a position past the end of a table does.
+        with contextlib.suppress(_UnfitData, ExecutionError):
+            return self._padded(execute, inputs, sizes, larger)
+        return self._in_batches(unpadded, inputs, sizes)
 
-    def warm_up(self, prepare: Callable[[Sequence[Any]], None], execute: Execute, inputs: Sequence[Any] | None) -> None:
+    def warm_up(self, prepare: Callable[[Sequence[Any]], None], inputs: Sequence[Any] | None) -> None:
         """For the bucket of these inputs, or without them for all buckets."""
+        if self._proof.refusal:
+            raise self._refusal(self._proof.refusal, self._plan.ladders)
         if inputs is None:
             every = self._every_bucket()
+            for larger in every if self._proof.conditions else ():
+                self._require_proven_below(larger)
         elif (sizes := self._sizes(inputs)) is not None:
             every = [self._bucket(sizes) or sizes]
+            self._require_proven(sizes, every[0])
         else:
-            return prepare(inputs)
+            return prepare([*inputs, *self._proof.extra_inputs()])
         for sizes in progress(every, "Compiling"):
-            prepare(self._stand_ins(sizes, inputs))
+            prepare([*self._stand_ins(sizes, inputs), *self._proof.extra_inputs()])
             self._prepared.add(frozenset(sizes.items()))
             if self._batches:
                 self._batches.note(sizes)
         if self._batches and inputs is None:
             self._batches.may_compile = False
-        for larger in every:
-            if (sizes := self._just_below(larger)) and self._check_on_made_up(execute, sizes, larger, inputs):
-                self._unchecked = set()
 
     def has_code_for(self, inputs: Sequence[Any]) -> bool:
         """Whether these inputs, which have been served, ran at their own sizes."""
@@ -119,13 +134,24 @@ class Sizer:
             filter(self._check.allows, (dict(zip(options, sizes)) for sizes in itertools.product(*options.values())))
         )
 
-    def _just_below(self, larger: Sizes) -> Sizes | None:
-        """Sizes that are padded to these along every dim that has not been checked. Odd ones meet a stride's edge."""
-        for gap in (3, 1, 2, 4, 8, 16, 32) if self._unchecked else ():
-            sizes = {**larger, **{name: larger[name] - gap for name in self._unchecked}}
-            if min(sizes[name] for name in self._unchecked) >= 2 and self._check.allows(sizes):
-                return sizes
-        return None
+    def _require_proven(self, sizes: Sizes, larger: Sizes) -> None:
+        grown = [name for name in self._plan.ladders if larger[name] != sizes[name]]
+        if grown and (reason := self._proof.objection(sizes, larger)):
+            raise self._refusal(reason, grown)
+
+    def _require_proven_below(self, larger: Sizes) -> None:
+        """So that a server learns at its start that some requests would be refused."""
+        for name, gap in itertools.product(self._plan.ladders, _GAPS):
+            sizes = {**larger, name: larger[name] - gap}
+            if sizes[name] >= 2 and self._proof.objection(sizes, larger) and self._check.allows(sizes):
+                self._require_proven(sizes, larger)
+
+    def _refusal(self, reason: str, names: Collection[str]) -> InputError:
+        return InputError(
+            "pad= is refused, since nothing rules out that it changes this model's answer: with "
+            f"{' and '.join(map(self._plan.place_of, names))} padded, {reason}. Padding is right only where a model "
+            "masks it; check the values in pad=, or leave it out"
+        )
 
     def _in_batches(self, execute: Execute, inputs: Sequence[Any], sizes: Sizes) -> list[Any]:
         return self._batches(execute, inputs, sizes) if self._batches else execute(inputs)
@@ -134,28 +160,17 @@ class Sizer:
         filled, shapes = list(inputs), self._check.shapes(larger)
         for position, value in self._plan.fills.items():
             filled[position] = padding.padded(inputs[position], shapes[position], value)
-        results = self._in_batches(execute, filled, larger)
+        own = {name: sizes[name] for name in self._plan.ladders}
+
+        def checked(part: Sequence[Any]) -> list[Any]:
+            real = {**self._check.sizes(part), **own}
+            outputs = execute([*part, *self._proof.extra_inputs(real)])
+            if not self._proof.passes(outputs, real):
+                raise _UnfitData
+            return outputs
+
+        results = self._in_batches(checked, filled, larger)
         return [padding.cut(result, output, sizes) for result, output in zip(results, self._outputs)]
-
-    def _check_on_made_up(self, execute: Execute, sizes: Sizes, larger: Sizes, given: Sequence[Any] | None) -> bool:
-        """False if the model does not take such inputs."""
-        plan, inputs = self._plan, self._stand_ins(sizes, given)
-        for position, type in enumerate(plan.types):
-            if isinstance(type, TensorType):
-                inputs[position] = padding.made_up(plan.names[position], type, sizes, plan.fills.get(position))
-        with contextlib.suppress(ExecutionError):
-            expected = execute(inputs)
-            self._compare(self._padded(execute, inputs, sizes, larger), expected, sizes, larger)
-            return True
-        return False
-
-    def _compare(self, outputs: Sequence[Any], expected: Sequence[Any], sizes: Sizes, larger: Sizes) -> None:
-        if found := padding.difference(outputs, expected):
-            grown = [name for name in self._plan.ladders if larger[name] != sizes[name]]
-            raise InputError(
-                f"pad= changes this model's answer: with {' and '.join(map(self._plan.place_of, grown))} padded, "
-                f"{found}. Padding is right only where a model masks it; check the values in pad=, or leave it out"
-            )
 
     def _stand_ins(self, sizes: Sizes, given: Sequence[Any] | None) -> list[Any]:
         def stand_in(position: int, shape: Any) -> Any:
