@@ -14,7 +14,7 @@ from torch.export import Dim, ShapesCollection
 import exjax
 from exjax.frontends.pt2 import samples
 from exjax.testing import Tester
-from tests.support import assert_same, save
+from tests.support import assert_same, ops_of, save
 
 X = torch.tensor([1.0, 2.0])
 Both = namedtuple("Both", "a b")
@@ -94,6 +94,12 @@ def test_a_file_without_samples_loads_and_too_many_are_refused(merged, tmp_path,
     monkeypatch.setattr(samples, "MAX_PICKLE_BYTES", 10)
     with pytest.raises(exjax.FormatError, match="sample inputs is larger than the limit"):
         exjax.load(merged, verify=True)
+
+
+def test_samples_without_checksums_are_read(tmp_path):
+    with torch.utils.serialization.config.patch({"save.compute_crc32": False}):
+        path = save(Difference(), (X, X), tmp_path / "model.pt2")
+    assert "exjax.require_equal" in ops_of(exjax.load(path))
 
 
 def programs(model, args, kwargs, folder):

@@ -115,6 +115,11 @@ class Swish(nn.Module):
         return x * x.sigmoid()
 
 
+class Square(nn.Module):
+    def forward(self, x):
+        return x * x
+
+
 class Wrapper(nn.Module):
     def forward(self, *args, **kwargs):
         return torch.sin(*args, **kwargs)
@@ -128,13 +133,14 @@ class Others(nn.Module):
 
     def __init__(self):
         super().__init__()
-        self.layer = nn.Linear(3, 3)
+        self.layer, self.square, self.in_a_list = nn.Linear(3, 3), Square(), [Square()]
 
     def forward(self, x):
         x = Scaler().forward(x)
         x = Scaler().apply(x)
         x = Swish()(x)
         x = unregistered(x)
+        x = self.in_a_list[0](self.square(x))
         x = self.layer.apply(lambda module: None)(x)
         x = self.layer.forward(x).view_as(x)
         return checkpoint(self.layer, x, use_reentrant=False)

@@ -14,7 +14,7 @@ import numpy as np
 from exjax._support.mapped import MappedFile, expect_checksum
 from exjax.frontends.pt2.importer import import_program
 from exjax.frontends.pt2.merged import guard_merged_inputs
-from exjax.frontends.pt2.samples import identify_saved
+from exjax.frontends.pt2.samples import identify_saved, open_entry
 from exjax.frontends.pt2.serde import DTYPES, WITHOUT_VALUES, Json
 from exjax_ir.errors import FormatError, UnsupportedError
 from exjax_ir.program import InputSpec, Program
@@ -132,7 +132,7 @@ class _Archive:
         if not self.has(name) or not (info := self._info(name)).file_size:
             return {}
         is_stored = info.compress_type == zipfile.ZIP_STORED
-        with self._zip.open(info) if is_stored else io.BytesIO(self._unzip(info)) as file:
+        with open_entry(self._zip, info) if is_stored else io.BytesIO(self._unzip(info)) as file:
             return identify_saved(file, program, specs)
 
     def expect_all_checksums(self) -> None:

@@ -6,6 +6,7 @@ holds what, in which a name is a string and a call is a list of its arguments.
 
 from __future__ import annotations
 
+import copy
 import pickletools
 import zipfile
 from collections.abc import Collection, Hashable, Iterator
@@ -39,7 +40,7 @@ def identify_saved(file: IO[bytes], program: Program, specs: Collection[InputSpe
         pickle = next(info for info in archive.infolist() if info.filename.endswith("/data.pkl"))
         if pickle.file_size > MAX_PICKLE_BYTES:
             raise FormatError(f"the list of its sample inputs is larger than the limit of {MAX_PICKLE_BYTES >> 20} MiB")
-        with archive.open(pickle) as entry:
+        with open_entry(archive, pickle) as entry:
             args, kwargs = _outline(entry.read(pickle.file_size)).items
         arguments = _Outline(entries={**dict(zip(program.call.arguments.keys, args.items)), **kwargs.entries})
         samples = dict(zip(program.user_inputs, _leaves(program.call.arguments, arguments)))
@@ -73,9 +74,17 @@ def _equal_samples(
     return {spec: by_content[content] for spec, content in contents.items() if content in by_content}
 
 
+def open_entry(archive: zipfile.ZipFile, info: zipfile.ZipInfo) -> IO[bytes]:
+    """torch writes a checksum of 0 when it is told to skip them, and zipfile skips one only if there is none."""
+    if not info.CRC:
+        info = copy.copy(info)
+        del info.CRC
+    return archive.open(info)
+
+
 def _digest(archive: zipfile.ZipFile, info: zipfile.ZipInfo) -> bytes:
     hasher = xxhash.xxh3_128()
-    with archive.open(info) as entry:
+    with open_entry(archive, info) as entry:
         while chunk := entry.read(_CHUNK_BYTES):
             hasher.update(chunk)
     return hasher.digest()

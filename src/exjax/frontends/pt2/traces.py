@@ -43,10 +43,23 @@ class _Stack(NamedTuple):
         """The same for all nodes that one call of the innermost function makes itself."""
         return self.frames[:-1], self.modules
 
+    @property
+    def forwards(self) -> list[int]:
+        """The places of the frames that run a model's `forward`."""
+        frames = enumerate(self.frames)
+        return [p for p, frame in frames if frame.function == "forward" and not _SCAFFOLDING.search(frame.file)]
+
+    @property
+    def surplus(self) -> int:
+        """How many more of those there are than modules. A node in a branch has no modules to count."""
+        return len(self.forwards) - len(self.modules.split(";")) if self.modules else 0
+
 
 class Traces:
     def __init__(self, graph: Json) -> None:
-        stacks = (_stack_of(node) for node in walk(graph))
+        stacks = {_stack_of(node) for node in walk(graph)}
+        plain = [stack for stack in stacks if stack.modules and stack.surplus == 0]
+        self._in_modules = {stack.frames[place] for stack in plain for place in stack.forwards}
         self._methods = {stack.call for stack in stacks if stack.frames and _IN_A_METHOD.search(stack.frames[-1].code)}
         self._function_call = functools.cache(self._find_function_call)
 
@@ -68,15 +81,13 @@ class Traces:
         for place, frame in enumerate(frames):
             if frame.file.endswith(_DYNAMO_FUNCTION):
                 return frames[:place]
-        forwards = [p for p, frame in enumerate(frames) if frame.function == "forward"]
-        forwards = [place for place in forwards if not _SCAFFOLDING.search(frames[place].file)]
-        surplus = len(forwards) - len(stack.modules.split(";")) if stack.modules else 0
+        forwards, surplus = stack.forwards, stack.surplus
         callers = {place: frames[place - 1].code for place in forwards[1:]}
         unexplained = surplus - sum(map(_spells_forward, callers.values()))
         for place, caller in callers.items():
             frame, is_innermost = frames[place], place == forwards[-1]
             is_method = stack.call in self._methods if place == len(frames) - 1 else _IN_A_METHOD.search(frame.code)
-            if _TORCH_MODULE.search(frame.file) or _spells_forward(caller):
+            if frame in self._in_modules or _TORCH_MODULE.search(frame.file) or _spells_forward(caller):
                 is_function = False
             elif is_method:  # older functions name their context `self`
                 is_function = unexplained > 0 and bool(_CALLS_APPLY_OF_A_CLASS.search(caller))
