@@ -42,7 +42,6 @@ WIDER = [
     ("linalg.pinv.hermitian", "gradient", Tolerance(of_largest=3e-5), "it multiplies the inverse's error twice over"),
     ("atanh|asin", "gradient", Tolerance(rtol=2e-5), "PyTorch's 1 - x * x cancels near 1; (1 - x) * (1 + x) does not"),
     ("erfinv", "gradient", Tolerance(rtol=5e-5), "it is exp(result²), which magnifies the last bits of XLA's erfinv"),
-    ("float_power", "gradient", Tolerance(rtol=2e-5), "PyTorch computes it in float64, and gradients run without x64"),
     ("logsumexp", "gradient", Tolerance(rtol=2e-5), "PyTorch's exp(input - result) has the result's rounding error"),
     (
         "logcumsumexp",

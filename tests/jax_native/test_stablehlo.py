@@ -115,6 +115,15 @@ def test_a_guard_or_a_size_that_jax_cannot_express_is_refused():
         exjax.to_stablehlo(program)
 
 
+def test_a_factor_that_leaves_a_dynamic_size_as_it_is():
+    def fn(x):
+        return [F.interpolate(x[None, None], scale_factor=1.125, mode=mode) for mode in ("nearest", "bilinear")]
+
+    exported = reloaded(dynamic(fn, torch.ones(20, 8)), ["cpu"])
+    for x in (torch.randn(6, 8), torch.randn(17, 8)):
+        assert_same(call(exported, x), fn(x))
+
+
 def test_a_failed_check_shows_in_the_results():
     x, index = torch.ones(3), torch.tensor([1])
     exported = reloaded(exjax.from_torch(Fn(lambda x, i: x.index_fill(0, i, 5.0)), (x, index)))

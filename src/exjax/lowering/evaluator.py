@@ -14,7 +14,7 @@ import numpy as np
 from exjax.lowering.layouts import Layouts, in_one_order, layouts_of, renumbered, works_along_dim
 from exjax.lowering.target import Target
 from exjax.lowering.widths import needs_x64, widened
-from exjax.lowering.x64 import with_x64
+from exjax.lowering.x64 import is_traced, with_x64
 from exjax_ir.errors import ExecutionError, ExjaxError
 from exjax_ir.graph import CHECKPOINT, DELEGATE, Graph, Node, Value, map_args, map_values
 from exjax_ir.layout import Order, convert
@@ -59,10 +59,12 @@ class Evaluator:
             operands = {value: widened(env[value], value.type) for value in node.inputs}
             return self.ctx.threaded(self._results)(self.ctx.effects, node, operands)
 
-        if node.has(Trait.STOPS_GRADIENT):  # `with_x64` would give it a gradient of zeros, in place of none
+        # `with_x64` would give a detached value a gradient of zeros, in place of none.
+        if is_traced([self.ctx.effects, [env[value] for value in node.inputs]]) and not node.has(Trait.STOPS_GRADIENT):
+            self.ctx.effects, results = with_x64(compute)
+        else:
             with jax.enable_x64(True):
-                return compute()[1]
-        self.ctx.effects, results = with_x64(compute)
+                self.ctx.effects, results = compute()
         return results
 
     def _results(self, node: Node, env: Mapping[Value, Any]) -> list[Any]:

@@ -21,6 +21,11 @@ from exjax_kernels.settings import standard_settings
 Tree = TypeVar("Tree")
 
 
+def is_traced(operands: Any) -> bool:
+    """Whether what is computed from a pytree would be a tracer. Under `jit`, that holds even for constants."""
+    return any(isinstance(leaf, Tracer) for leaf in (*jax.tree.leaves(operands), jax.lax.iota("int32", 1)))
+
+
 def with_x64(compute: Callable[[], Tree]) -> Tree:
     """`compute()` with x64 on, under any transformation. It closes over its operands, and may give any pytree."""
     found: list[Any] = []

@@ -14,6 +14,7 @@ from exjax.lowering.evaluator import Evaluator
 from exjax.lowering.failures import show_failure, visible_outputs
 from exjax.lowering.target import Target
 from exjax.lowering.widths import has_x64
+from exjax.lowering.x64 import is_traced
 from exjax.runtime.calling import randomness
 from exjax.runtime.calling.inputs import InputChecker, checked
 from exjax.runtime.calling.narrowing import Narrowing
@@ -99,7 +100,7 @@ class PureFunction:
 
     def _run(self, inputs: Sequence[Any], key: Any) -> tuple[list[Any], Any]:
         ctx, graph = self._target.context(Effects(key, no_failure())), self._program.graph
-        ctx.can_raise = not _is_traced(inputs)
+        ctx.can_raise = not is_traced(inputs)
         evaluator = Evaluator(self._target, ctx)
         if self._has_host_ops:
             evaluator = ConcreteEvaluator(self._target, ctx, self._read_on_host, zip(self._input_names(), inputs))
@@ -165,11 +166,6 @@ def _name_in_state(spec: OutputSpec, state: Collection[str]) -> str | None:
     """A mutated input must not take the place of a buffer that has the same name."""
     clashes = spec.kind is OutputKind.USER_INPUT_MUTATION and spec.target in {*state, randomness.KEY}
     return f"{spec.target} (input)" if clashes else spec.target
-
-
-def _is_traced(inputs: Sequence[Any]) -> bool:
-    """Under `jit`, even what is computed from constants is a tracer."""
-    return any(isinstance(array, jax.core.Tracer) for array in (*inputs, jax.lax.iota(np.int32, 1)))
 
 
 def _raiser(ctx: Context) -> Callable[[Any], None]:

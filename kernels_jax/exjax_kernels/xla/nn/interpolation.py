@@ -17,10 +17,15 @@ from exjax_kernels.xla.channels_last import along, register_channels_last, spati
 from exjax_kernels.xla.windows import Sizes, Table, namespace, per_axis, take
 
 Taps = tuple[Table, Table]
+# The largest sum of height and width that PyTorch resizes with its kernel for small images.
+_SMALL_IMAGE = 128
 
 
 class Resize(NamedTuple):
-    """An `axis` goes from `length` items to `count`, with coordinates computed in `dtype`."""
+    """An `axis` goes from `length` items to `count`, with coordinates computed in `dtype`.
+
+    With symbolic sizes, only the call can tell whether PyTorch `ignores_factor`.
+    """
 
     axis: int
     length: int
@@ -28,6 +33,7 @@ class Resize(NamedTuple):
     factor: float | None
     align_corners: bool
     dtype: np.dtype
+    ignores_factor: Array | None = None
 
     def number(self, value: float) -> Table:
         return namespace(self.length, self.count).asarray(value, self.dtype)
@@ -38,7 +44,16 @@ class Resize(NamedTuple):
     def scale(self) -> Table:
         if self.align_corners:
             return self.number(self.length - 1) / self.number(self.count - 1).clip(min=1) * (self.count != 1)
+        if self.factor and self.ignores_factor is not None:
+            return jnp.where(self.ignores_factor, self._replace(factor=None).scale(), self.number(1 / self.factor))
         return self.number(1 / self.factor) if self.factor else self.number(self.length) / self.number(self.count)
+
+    def may_ignore_factor(self) -> bool:
+        """Whether the sizes are symbolic, and their ratio may differ from the factor."""
+        return not isinstance(self.count, int) and self.factor is not None and not float(self.factor).is_integer()
+
+    def grows(self, times: int) -> Array:
+        return jnp.asarray(self.count) == times * jnp.asarray(self.length)
 
     def sources(self) -> Table:
         """The input coordinate of each output."""
@@ -113,6 +128,8 @@ def _filtered(taps: Callable[[Resize], Taps], x: Array, resizes: list[Resize]) -
             taps is not _cubic_taps or resize.factor in (None, 1) or dtype == np.uint8
         ):
             continue
+        if resize.may_ignore_factor() and taps is not _cubic_taps:
+            resize = resize._replace(ignores_factor=resize.grows(1))
         if is_inexact(dtype):
             positions, weights = taps(resize)
             if taps is not _linear_taps or len(resizes) != 2:  # only PyTorch's bilinear kernel keeps wide weights
@@ -131,6 +148,9 @@ def _nearest(offset: float, x: Array, resizes: list[Resize]) -> Array:
         # PyTorch's kernel for small images goes by the sizes, not the factor, when they stay the same or double.
         if not offset and len(resizes) == 2 and count in (length, 2 * length) and _is_small(resizes):
             resize = resize._replace(factor=None)
+        elif not offset and len(resizes) == 2 and resize.may_ignore_factor():
+            is_small = jnp.asarray(sum(other.count for other in resizes)) <= _SMALL_IMAGE
+            resize = resize._replace(ignores_factor=is_small & (resize.grows(1) | resize.grows(2)))
         positions = resize.clamped((resize.steps() + offset) * resize.scale())
         if isinstance(positions, np.ndarray) and np.array_equal(positions, np.arange(length).repeat(count // length)):
             x = jnp.repeat(x, count // length, axis)
@@ -141,7 +161,7 @@ def _nearest(offset: float, x: Array, resizes: list[Resize]) -> Array:
 
 def _is_small(resizes: list[Resize]) -> bool:
     total = sum(resize.count for resize in resizes)
-    return isinstance(total, int) and total <= 128
+    return isinstance(total, int) and total <= _SMALL_IMAGE
 
 
 def _scaled(length: int, factor: float) -> int:
