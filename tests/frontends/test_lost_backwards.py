@@ -210,3 +210,11 @@ def test_frozen_layers_before_a_lost_backward_need_no_gradient(tmp_path):
     model = around(Direct())
     model.first.requires_grad_(False)
     assert_gradients(load(model, tmp_path), model, remat="act")
+
+
+@pytest.mark.slow
+def test_a_hook_on_a_weight_of_an_exported_program_is_refused(tmp_path):
+    model = Layers()
+    model.first.bias.register_hook(torch.neg)
+    program = exjax.from_torch(torch.export.export(model, (X,)))
+    assert_refused_before_the_head(program, model, "hook on `first.bias`", tmp_path)

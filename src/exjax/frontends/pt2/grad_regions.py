@@ -8,7 +8,7 @@ and a false one that holds the code after it.
 import enum
 import itertools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 from exjax.frontends.pt2.lost import Loss
 from exjax.frontends.pt2.serde import Json
@@ -35,7 +35,8 @@ class Meaning(enum.Enum):
 class Losses:
     """What an export shows that it has lost of its gradients. With `has_backwards`, only decomposing it lost any."""
 
-    def __init__(self, graph: Json, has_backwards: bool) -> None:
+    def __init__(self, graph: Json, has_backwards: bool, hooked: Collection[str]) -> None:
+        self._hooked = hooked
         nodes = list(walk(graph))
         self._is_strict = any("source_fn_stack" in node["metadata"] for node in nodes)
         self._traces = None if has_backwards else Traces(graph)
@@ -47,13 +48,17 @@ class Losses:
     def at(self, node: Json) -> Loss | None:
         return _dropped_region(node, self._is_strict) or (self._traces.function_around(node) if self._traces else None)
 
+    def of_weight(self, name: str) -> Loss | None:
+        cause = f"the export has lost the hook on `{name}`; exjax.from_torch on the module keeps it"
+        return Loss(cause) if name in self._hooked else None
+
     def meaning(self, region: Json) -> Meaning:
         return self._meanings.get(id(region), Meaning.NO_GRAD if _is_region(region) else Meaning.DIFFERENTIABLE)
 
 
 def _region_meanings(graph: Json, traces: Traces) -> dict[int, Meaning]:
     """For each region among the graph's own nodes, by the `id` of its node."""
-    meanings = {}
+    meanings: dict[int, Meaning] = {}
     # Nodes on sizes are put in later, and may stand between two regions.
     nodes = [node for node in graph["nodes"] if _is_region(node) or _gives_a_tensor(node)]
     for is_region, neighbours in itertools.groupby(nodes, _is_region):

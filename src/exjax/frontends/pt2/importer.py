@@ -1,7 +1,7 @@
 """From torch's export schema to a `Program`. Files and live modules both come through here."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -32,11 +32,16 @@ _WEIGHT_KINDS = {
 _MUTATIONS = ("buffer_mutation", "parameter_mutation", "user_input_mutation")
 
 
-def import_program(exported: Json, weights: Mapping[str, np.ndarray], has_backwards: bool = False) -> Program:
-    """`has_backwards`: `from_torch` has made the export, and put its custom backwards and its hooks between markers."""
+def import_program(
+    exported: Json, weights: Mapping[str, np.ndarray], has_backwards: bool = False, hooked: Collection[str] = ()
+) -> Program:
+    """`has_backwards`: `from_torch` has made the export, and put its custom backwards and its hooks between markers.
+
+    The weights in `hooked` have gradient hooks that the export lacks.
+    """
     module = without_tokens(exported["graph_module"])
     specs = _input_specs(module["signature"]["input_specs"], module["graph"], weights)
-    losses = Losses(module["graph"], has_backwards)
+    losses = Losses(module["graph"], has_backwards, hooked)
     builder, hooks = _import_graph(module, specs, weights, losses, {}, {})
     written = {spec.name for spec in builder.written().values() if _is_weight(spec)}
     windows, spans = find_windows(written, {spec.name: weights[spec.name] for spec in specs if _is_weight(spec)})
@@ -77,6 +82,9 @@ def _import_graph(
             inputs[spec] = builder.tensors.detach(inputs[spec])
     variables = [inputs[spec] for spec in specs]
     scope = Scope(Transforms(builder), losses)
+    for spec, variable in inputs.items():
+        if _is_weight(spec) and (loss := losses.of_weight(spec.name)):
+            scope.transforms.lost.mark(variable, loss)
     results = list(map(builder.tensors.read, GraphImporter(graph, scope).run_whole(variables)))
     for spec in views:
         if inputs[spec].latest.strides != inputs[spec].strides:

@@ -55,7 +55,9 @@ def _import(model: Any, has_backwards: bool) -> Program:
     for name, key in keys.items():
         if key not in arrays:
             arrays[key] = to_numpy(tensors[name])
-    program = import_program(serialize_program(model), {name: arrays[key] for name, key in keys.items()}, has_backwards)
+    weights = {name: arrays[key] for name, key in keys.items()}
+    hooked = [name for name, t in tensors.items() if t._backward_hooks or t._post_accumulate_grad_hooks]
+    program = import_program(serialize_program(model), weights, has_backwards, () if has_backwards else hooked)
     program = guard_merged_inputs(program, partial(identify_live, model))
     program = with_nibbles(open_int4_products(program, tensors))
     return replace(program, weights={name: owned(weight) for name, weight in program.weights.items()})

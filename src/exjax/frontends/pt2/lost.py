@@ -62,6 +62,10 @@ class LostBackwards:
         for stretch in filter(None, [*self._marked, self._followed]):
             stretch.results += [result for result in variables_in(results) if result.serial > stretch.serial]
 
+    def mark(self, variable: Variable, loss: Loss) -> None:
+        """One tensor alone."""
+        variable.value = self._mark(variable.value, (), loss)
+
     def _open(self, loss: Loss, inputs: Sequence[Variable]) -> _Stretch:
         values = list(map(self._tensors.read, inputs))
         return _Stretch(loss, self._builder.position, len(self._tensors.writes), next_serial(), values)
