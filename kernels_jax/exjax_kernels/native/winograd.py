@@ -202,8 +202,8 @@ class Winograd(Kernel):
             following = window + where(part < self.channels // size - 1, size * width, 8 * tap + size * width)
             for at in loop(0, size * width, lanes):
                 taps = [(window + number * tap)[at] for number in range(9)]
-                for j, column in enumerate(columns):
-                    _scatter(column + at, room, window_to_points(taps[j::3]))
+                for across, column in enumerate(columns):
+                    _scatter(column + at, room, window_to_points(taps[across::3]))
                 _scatter(bounds + at, room, screen.weight_bounds(taps))
             for number in loop(0, _PRODUCTS - _POINTS):
                 self.multiply_at(_POINTS + number, part, inputs, bounds + number * room, sums)
