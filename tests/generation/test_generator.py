@@ -73,6 +73,10 @@ def with_attachments(generator, file, **texts):
     return other
 
 
+def with_settings(generator, file, **settings):
+    return with_attachments(generator, file, **{"generation.json": json.dumps({"vocabulary": 259, **settings})})
+
+
 def test_each_prompt_of_a_list_gets_its_own_answer(generator, model):
     prompts = prompts_of(20, 1, 47, 33, 2, 17, 44, 20)
     assert generator.generate(prompts, 8) == [greedy(model, p, min(8, MAX_LENGTH - len(p))) for p in prompts]
@@ -127,6 +131,53 @@ def test_a_seed_gives_a_prompt_the_same_draw_in_any_batch(generator):
     assert generator.generate(prompts, 10, temperature=5.0, top_k=1) == generator.generate(prompts, 10)
 
 
+@pytest.mark.parametrize("seed", [None, 1])
+def test_equal_prompts_get_different_samples(generator, seed):
+    drawn = generator.generate([[5, 6]] * 6, 10, temperature=3.0, seed=seed)  # in two batches
+    assert len({*map(tuple, drawn)}) == 6
+    assert (generator.generate([[5, 6]] * 6, 10, temperature=3.0, seed=seed) == drawn) == (seed is not None)
+
+
+@pytest.mark.parametrize("options", [{"top_k": 40}, {"top_p": 0.95}])
+def test_top_k_and_top_p_sample_unless_the_temperature_is_zero(generator, options):
+    best, drawn = generator.generate([5], 20), generator.generate([5], 20, seed=0, **options)
+    assert drawn == generator.generate([5], 20, seed=0, temperature=1, **options) != best
+    assert generator.generate([5], 20, temperature=0, **options) == best
+
+
+@pytest.mark.parametrize(
+    ("limits", "count"),
+    [
+        ({}, MAX_LENGTH - 2),
+        ({"max_length": 9}, 7),
+        ({"max_length": 9, "max_new_tokens": 11}, 11),
+        ({"max_new_tokens": 99}, MAX_LENGTH - 2),
+    ],
+)
+def test_an_answer_runs_to_the_models_own_limit(generator, model, file, limits, count):
+    limited = with_settings(generator, file, **limits)
+    assert limited.generate([5, 6]) == list(limited.stream([5, 6])) == greedy(model, [5, 6], count)
+    assert limited.generate([5, 6], 14) == greedy(model, [5, 6], 14)
+
+
+def test_the_models_own_stops_apply(generator, model, tokenizer, file):
+    prompt = tokenizer("abc").input_ids
+    stop = next(text for text in map(tokenizer.decode, greedy(model, prompt, 20)[3:]) if text.isascii())
+    expected = greedy(model, prompt, 20, stop_strings=[stop], tokenizer=tokenizer)
+    assert with_settings(generator, file, stop_strings=[stop]).generate(prompt) == expected
+    assert with_settings(generator, file, max_time=0).generate(prompt) == greedy(model, prompt, 20, max_time=0)
+    with pytest.raises(exjax.InputError, match="generation_config has max_length=3"):
+        with_settings(generator, file, max_length=3).generate(prompt)
+
+
+def test_a_string_is_continued_with_its_space_and_a_reply_starts_anew(generator, model, file):
+    words = Tokenizer(models.WordLevel({f"▁w{number}": number for number in range(259)}, "▁w0"))
+    words.pre_tokenizer, words.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
+    worded = with_attachments(generator, file, **{"tokenizer.json": words.to_str(), "chat_template.jinja": "w5 w6"})
+    reply = words.decode(greedy(model, [5, 6], 3))
+    assert worded.generate(["w5 w6", CHAT], 3) == [" " + reply, reply]
+
+
 def test_the_models_own_rules_apply(generator, model, file):
     prompts = prompts_of(1, 9, 20)
     free = [greedy(model, prompt, 20) for prompt in prompts]
@@ -135,14 +186,15 @@ def test_the_models_own_rules_apply(generator, model, file):
     ours |= {"end_tokens": [free[1][0]], "forced_first": 9, "forced_last": [11]}
     names = "suppress_tokens begin_suppress_tokens bad_words_ids eos_token_id forced_bos_token_id forced_eos_token_id"
     expected = [greedy(model, prompt, 20, **same, **dict(zip(names.split(), ours.values()))) for prompt in prompts]
-    ruled = with_attachments(generator, file, **{"generation.json": json.dumps({"vocabulary": 259, **same, **ours})})
-    assert ruled.generate(prompts, 20) == expected != free
+    assert with_settings(generator, file, **same, **ours).generate(prompts, 20) == expected != free
 
 
 @pytest.mark.parametrize(
     ("prompt", "options", "message"),
     [
         ([5] * MAX_LENGTH, {}, "48 tokens, and max_length is 48"),
+        pytest.param("a" * 10**7, {}, "over 47 tokens, and max_length is 48", id="huge"),
+        ([{"role": "user", "content": [{"type": "image"}]}], {}, "not text"),
         ("", {}, "empty"),
         ([], {}, "empty"),
         ([5, 259], {}, "259 is outside the vocabulary"),
@@ -226,8 +278,8 @@ def test_the_command_streams_an_answer(generator, file, capsys, monkeypatch):
     monkeypatch.setattr(exjax, "Generator", lambda *args, **options: generator)
     monkeypatch.setattr(sys, "stdin", io.StringIO("héllo\n"))
     for arguments, prompt in [(["héllo"], CHAT), (["-", "--raw"], "héllo")]:
-        assert main(["generate", str(file), *arguments, "-n", "30"]) == 0
-        text = generator.generate(prompt, 30)
+        assert main(["generate", str(file), *arguments]) == 0
+        text = generator.generate(prompt)
         assert capsys.readouterr().out == "".join(c if c >= " " or c in "\t\n" else ascii(c)[1:-1] for c in text) + "\n"
     assert main(["generate", str(file), ""]) == 1
     assert capsys.readouterr().err == "exjax: the prompt is empty\n"

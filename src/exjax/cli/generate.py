@@ -20,8 +20,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "model", type=Path, help="an .exjax file from `exjax convert`, or a Hugging Face name or folder"
     )
     parser.add_argument("prompt", help="text; - to read it; ids, without a tokenizer; for Whisper, a .npy of features")
-    parser.add_argument("-n", "--max-new-tokens", type=int, default=256, metavar="N", help="256 by default")
-    parser.add_argument("--temperature", type=float, default=0.0, help="0, the default, is greedy")
+    parser.add_argument("-n", "--max-new-tokens", type=int, metavar="N", help="by default, as many as the model allows")
+    parser.add_argument("--temperature", type=float, help="0 is greedy; by default 0, or 1 with --top-k or --top-p")
     parser.add_argument("--top-k", type=int, metavar="K", help="draw from the K likeliest tokens")
     parser.add_argument("--top-p", type=float, metavar="P", help="draw from the likeliest tokens that add up to P")
     parser.add_argument("--seed", type=int, help="repeats a draw")
@@ -56,13 +56,17 @@ def main(args: argparse.Namespace) -> None:
 
 
 def _prompt(kinds: set[str], args: argparse.Namespace) -> Any:
+    from exjax.generation.chat import MOST_CHARACTERS
+
     if "features" in kinds:
         return arrays.read_one(Path(args.prompt))
     try:
-        text = sys.stdin.read().removesuffix("\n") if args.prompt == "-" else args.prompt
+        text = sys.stdin.read(MOST_CHARACTERS + 2).removesuffix("\n") if args.prompt == "-" else args.prompt
     except UnicodeError as error:
         raise InputError(f"the prompt is not valid text: {error}") from error
-    if "text" not in kinds and re.fullmatch(r"[\s,]*(\d{1,18}([\s,]+|$))+", text):
+    if len(text) > MOST_CHARACTERS:
+        raise InputError(f"the prompt passes the limit of {MOST_CHARACTERS:,} characters")
+    if "text" not in kinds and re.fullmatch(r"[\s,]*(?:\d{1,18}(?:[\s,]+|$))++", text):
         return [int(word) for word in re.findall(r"\d+", text)]
     if text and not args.raw and (args.system or "chat" in kinds):
         return [{"role": "system", "content": args.system}] * bool(args.system) + [{"role": "user", "content": text}]

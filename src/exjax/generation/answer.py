@@ -2,129 +2,93 @@
 
 from __future__ import annotations
 
+import time
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from exjax.generation.decoding import AnswerText, StopStrings
 from exjax.generation.model import Model, Source
-from exjax.generation.sampling import BANNED, FREE, PENALIZED
-from exjax.generation.settings import Request, Settings, is_whole
-from exjax_ir.arrays import to_numpy
+from exjax.generation.prompt import Prompt
+from exjax.generation.rules import rules_for
+from exjax.generation.settings import Request
 from exjax_ir.errors import InputError
 
 
 class Answer:
-    """`tokens` are the decoder's: the prompt, or an opening for the `source`, and then the new ones."""
+    """`tokens` are the decoder's: the prompt, or an opening for the `source`, and then the new ones.
 
-    def __init__(self, prompt: Any, opening: Sequence[Any], request: Request, model: Model) -> None:
-        self.request, self._settings, self._text = request, model.settings, model.text
-        if model.features:
-            given, self.as_text = _features(prompt, model), model.text.has_tokenizer
-        else:
-            given, self.as_text = _tokens(prompt, model)
-        if self.as_text or request.stop_texts:
-            model.text.decode([])  # fails now if it would later
-        self.source = Source(given) if model.source_length else None
-        self.tokens: list[int] = list(opening) if self.source else given.tolist()
-        self._start, self._hash = len(self.tokens), zlib.crc32(given.tobytes())
-        self._end = min(self._start + request.max_new_tokens, model.max_length)
+    Answers to one prompt draw different samples if they differ in their `draw`.
+    """
+
+    def __init__(self, prompt: Prompt, opening: Sequence[Any], request: Request, model: Model, draw: int = 0) -> None:
+        settings = model.settings
+        self.request, self.as_text = request, prompt.wants_text
+        self.source = Source(prompt.array) if model.source_length else None
+        self.tokens: list[int] = list(opening) if self.source else prompt.array.tolist()
+        self._start, self._end = len(self.tokens), _end(len(self.tokens), request, model)
+        self._hash = zlib.crc32(prompt.array.tobytes(), draw)
+        self._rules = list(rules_for(settings, None if model.features else prompt.array, self._start, self._end))
+        self._max_time, self._first_token_time = settings.max_time, 0.0
         self.is_done = self._start >= self._end
 
-    @property
-    def new(self) -> list[int]:
-        return self.tokens[self._start :]
+        self._text = self._stop_strings = None
+        if self.as_text or request.stop_texts:
+            context = [] if self.source or prompt.is_chat else self.tokens
+            cleans_up = settings.cleans_up_spaces
+            self._text = AnswerText(model.text, context, request.stop_texts, request.end_tokens, cleans_up)
+        if settings.stop_strings:
+            known = [token for token in self.tokens if token is not None]
+            self._stop_strings = StopStrings(model.text, known, settings.stop_strings)
 
     @property
     def seed(self) -> list[int]:
         """Of the next token. It is the same in any batch, and other prompts have others."""
         return [*divmod(self.request.seed, 2**32), self._hash, len(self.tokens)]
 
+    @property
+    def has_rules(self) -> bool:
+        """For the next token."""
+        return any(len(self.tokens) in rule.lengths for rule in self._rules)
+
+    def apply_rules(self, logits: np.ndarray) -> None:
+        tokens = np.array(self.tokens)
+        with np.errstate(all="ignore"):  # infinite logits are expected
+            for rule in self._rules:
+                if len(tokens) in rule.lengths:
+                    rule.apply(logits, tokens)
+
     def add(self, token: int) -> None:
         self.tokens.append(token)
         self.is_done = token in self.request.end_tokens or len(self.tokens) >= self._end
-        if self.request.stop_texts and not self.is_done:
-            text = self._text.decode(self.new)
-            self.is_done = any(stop in text for stop in self.request.stop_texts)
+        if self._text:
+            self._text.add(token)
+            self.is_done |= self._text.has_stop()
+        if self._stop_strings:
+            self.is_done |= self._stop_strings.ends_with(token)
+        if self._max_time is not None:  # from the first token on, so that compiling does not count
+            self._first_token_time = self._first_token_time or time.perf_counter()
+            self.is_done |= time.perf_counter() - self._first_token_time >= self._max_time
 
     def shown(self) -> str | list[int]:
         """What is certain so far. Text leaves out its end token, and everything from a stop text on."""
-        if not self.as_text:
-            return self.new
-        text, stops = (
-            self._text.decode([t for t in self.new if t not in self.request.end_tokens]),
-            self.request.stop_texts,
-        )
-        if self.is_done:
-            return text[: min((text.index(stop) for stop in stops if stop in text), default=None)]
-        text = text.rstrip("\N{REPLACEMENT CHARACTER}")  # some of a character's bytes
-        begun = (size for stop in stops for size in range(min(len(stop), len(text) + 1)) if text.endswith(stop[:size]))
-        return text[: len(text) - max(begun, default=0)]
-
-    def marks(self, size: int) -> np.ndarray | None:
-        """What the model's rules say of each token that could come next, unless they say nothing."""
-        rules, tokens = self._settings, self.tokens
-        forced = [rules.forced_first] if len(tokens) == 1 and rules.forced_first is not None else []
-        forced = [*rules.forced_last] if rules.forced_last and len(tokens) == self._end - 1 else forced
-        banned = _banned(rules, tokens, len(tokens) - self._start)
-        if not (forced or banned or rules.repetition_penalty != 1):
-            return None
-        marks = np.full(size, BANNED if forced else FREE, np.int8)
-        for chosen, mark in [(forced, FREE)] if forced else [(tokens, PENALIZED), (banned, BANNED)]:
-            marks[[token for token in chosen if 0 <= token < size]] = mark
-        return marks
+        if self._text and self.as_text:
+            return self._text.whole() if self.is_done else self._text.certain()
+        return self.tokens[self._start :]
 
 
-def _banned(rules: Settings, tokens: list[int], new: int) -> list[int]:
-    banned = [*rules.suppressed, *(() if new else rules.suppressed_first)]
-    if len(tokens) < rules.min_length or new < rules.min_new_tokens:
-        banned += rules.end_tokens
-    phrases = [phrase for phrase in rules.banned_phrases if len(phrase) > 1 or phrase[0] not in rules.end_tokens]
-    if (size := rules.no_repeat_ngram_size) > 0:
-        phrases += [tokens[at : at + size] for at in range(len(tokens) - size + 1)]
-    return banned + [last for *begin, last in phrases if not begin or tokens[-len(begin) :] == begin]
-
-
-def is_one_prompt(given: Any, model: Model) -> bool:
-    """Or else it is a list of prompts."""
-    if hasattr(given, "ndim"):
-        return given.ndim <= (len(model.features) if model.features else 1)
-    return not isinstance(given, list | tuple) or any(is_whole(x) or isinstance(x, Mapping) for x in given[:1])
-
-
-def _tokens(prompt: Any, model: Model) -> tuple[np.ndarray, bool]:
-    """Also says whether the prompt was text."""
-    prompt = prompt.tolist() if hasattr(prompt, "tolist") else prompt
-    if not isinstance(prompt, str | list | tuple):
-        raise InputError(f"a prompt is a string, a list of chat messages or a list of ids, not {type(prompt).__name__}")
-    if isinstance(prompt, str):
-        tokens: Sequence[Any] = model.text.encode(prompt) if prompt else []
-    else:
-        tokens = model.text.encode_chat(prompt) if prompt and all(isinstance(x, Mapping) for x in prompt) else prompt
-    if not tokens:
-        raise InputError("the prompt is empty")
-    if len(tokens) > (model.source_length or model.max_length - 1):
-        room = "" if model.source_length else ", with the answer"
+def _end(start: int, request: Request, model: Model) -> int:
+    """The most tokens that the decoder gets, with the `start` that it has before the answer."""
+    configured = model.settings.max_length
+    if request.max_new_tokens is not None:
+        return min(start + request.max_new_tokens, model.max_length)
+    if configured is None:
+        return model.max_length
+    if start >= configured:
         raise InputError(
-            f"the prompt has {len(tokens):,} tokens, and max_length is {model.source_length or model.max_length}"
-            f"{room}; shorten it, or convert the model with a larger max_length"
+            f"the prompt has {start:,} tokens, and the model's generation_config has max_length={configured}, "
+            "with the answer; give max_new_tokens="
         )
-    for token in tokens:
-        if not is_whole(token) or not 0 <= token < model.settings.vocabulary:
-            raise InputError(f"the token {token!r:.40} is outside the vocabulary, 0 to {model.settings.vocabulary - 1}")
-    return np.array(tokens, np.int32), tokens is not prompt
-
-
-def _features(prompt: Any, model: Model) -> np.ndarray:
-    wanted = f"this model takes input features, as floats of the shape {model.features}"
-    try:
-        features = to_numpy(prompt)
-    except (ValueError, TypeError) as error:
-        raise InputError(f"{wanted}: {error}") from error
-    features = features[0] if features.shape == (1, *model.features) else features
-    if features.shape != model.features or "float" not in features.dtype.name:
-        raise InputError(f"{wanted}, not {type(prompt).__name__} of the shape {features.shape}")
-    if not np.isfinite(features := features.astype(np.float32)).all():
-        raise InputError("the input features hold a NaN or an infinity")
-    return features
+    return min(configured, model.max_length)

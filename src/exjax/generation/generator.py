@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import itertools
 import threading
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from os import PathLike
 from typing import Any
@@ -15,10 +16,11 @@ from jax import Array
 
 from exjax._support.memory import host_memory
 from exjax._support.process import begin_using_jax
-from exjax.generation.answer import Answer, is_one_prompt
+from exjax.generation.answer import Answer
 from exjax.generation.cache import Cache, row_bytes
 from exjax.generation.model import Model
-from exjax.generation.sampling import FREE, apply_rules, sample
+from exjax.generation.prompt import is_one_prompt, read_prompt
+from exjax.generation.sampling import sample
 from exjax.generation.settings import Request, is_whole
 from exjax.lowering.target import Target
 from exjax.runtime.execution.options import Options, find_device
@@ -67,9 +69,9 @@ class Generator:
     def generate(
         self,
         prompts: Any,
-        max_new_tokens: int = 64,
+        max_new_tokens: int | None = None,
         *,
-        temperature: float = 0.0,
+        temperature: float | None = None,
         top_k: int | None = None,
         top_p: float | None = None,
         stop: Stop = None,
@@ -77,18 +79,22 @@ class Generator:
         language: str | None = None,
         task: str | None = None,
     ) -> Any:
-        """The answer to each of a list of prompts, or to one: the same that it would get alone.
+        """The answer to each of a list of prompts, or to one. A greedy answer is the same that it would get alone.
 
         A prompt is a string, a list of chat messages, a list of token ids, or Whisper's input features. The answer is
-        text, or ids for ids, and ends at an end token, at one of the texts or ids in `stop`, after `max_new_tokens`,
-        or at `max_length`. A `temperature` of 0 is greedy. `language` and `task` are Whisper's.
+        text, or ids for ids, and ends at an end token, at one of the texts or ids in `stop`, after `max_new_tokens`
+        or else the model's own limit, or at `max_length`. A `temperature` of 0 is greedy, which is the default
+        without `top_k` and `top_p`; with either, the default is 1. `language` and `task` are Whisper's.
         """
+        begin_using_jax()
         request = Request.of(self._model.settings, max_new_tokens, temperature, top_k, top_p, stop, seed)
         opening, is_one = self._model.settings.opening_for(language, task), is_one_prompt(prompts, self._model)
-        answers = []
-        for number, prompt in enumerate([prompts] if is_one else prompts):
+        answers, repeats = [], Counter[int]()
+        for number, given in enumerate([prompts] if is_one else prompts):
             try:
-                answers.append(Answer(prompt, opening, request, self._model))
+                prompt = read_prompt(given, self._model)
+                answers.append(Answer(prompt, opening, request, self._model, draw=repeats[prompt.checksum]))
+                repeats[prompt.checksum] += 1
             except InputError as error:
                 raise error if is_one else InputError(f"prompt {number}: {error.args[0]}") from None
         for batch in self._batches([answer for answer in answers if not answer.is_done]):
@@ -98,9 +104,9 @@ class Generator:
     def stream(
         self,
         prompt: Any,
-        max_new_tokens: int = 64,
+        max_new_tokens: int | None = None,
         *,
-        temperature: float = 0.0,
+        temperature: float | None = None,
         top_k: int | None = None,
         top_p: float | None = None,
         stop: Stop = None,
@@ -109,10 +115,12 @@ class Generator:
         task: str | None = None,
     ) -> Iterator[Any]:
         """`generate`'s answer to one prompt, as it is made: pieces of text, or ids one by one."""
+        begin_using_jax()
         request = Request.of(self._model.settings, max_new_tokens, temperature, top_k, top_p, stop, seed)
         if not is_one_prompt(prompt, self._model) and len(prompt) and not self._model.features:
             raise InputError("stream takes one prompt; for a list of them, use generate")
-        answer = Answer(prompt, self._model.settings.opening_for(language, task), request, self._model)
+        opening = self._model.settings.opening_for(language, task)
+        answer = Answer(read_prompt(prompt, self._model), opening, request, self._model)
 
         def pieces() -> Iterator[Any]:
             sent = 0
@@ -186,12 +194,14 @@ class Generator:
             self._single.copy_row(0, self._batch, row - 1)
         self._choose([answer], *self._single.read(tokens, source))
 
-    def _choose(self, answers: Sequence[Answer | None], logits: Array, chosen: Array) -> None:
+    def _choose(self, answers: Sequence[Answer | None], logits: Array | np.ndarray, chosen: Array | np.ndarray) -> None:
         request, size = next(filter(None, answers)).request, logits.shape[1]
-        marks = [answer.marks(size) if answer else None for answer in answers]
-        if any(row is not None for row in marks):
-            table = np.stack([np.full(size, FREE, np.int8) if row is None else row for row in marks])
-            logits, chosen = apply_rules(logits, table, np.float32(self._model.settings.repetition_penalty))
+        if any(answer and answer.has_rules for answer in answers):
+            logits = np.array(logits)
+            for answer, row in zip(answers, logits):
+                if answer:
+                    answer.apply_rules(row)
+            chosen = logits.argmax(1)
         if request.temperature:
             seeds = np.array([answer.seed if answer else [0] * 4 for answer in answers], np.uint32)
             options = np.array([min(request.temperature, 1e30), min(request.top_k, size), request.top_p], np.float32)

@@ -8,9 +8,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-# What the rules say of a token.
-FREE, PENALIZED, BANNED = range(3)
-
 _BLOCK = 256
 
 
@@ -24,14 +21,6 @@ def best(logits: Array) -> Array:
 
 def _argmax(values: Array) -> Array:
     return lax.argmax(values, values.ndim - 1, np.int32)
-
-
-@jax.jit
-def apply_rules(logits: Array, marks: Array, penalty: Array) -> tuple[Array, Array]:
-    """The new logits, and the best token of each row."""
-    logits = jnp.where(marks == PENALIZED, jnp.where(logits < 0, logits * penalty, logits / penalty), logits)
-    logits = jnp.where(marks == BANNED, -jnp.inf, logits)
-    return logits, best(logits)
 
 
 @jax.jit

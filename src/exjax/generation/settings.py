@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import math
 import numbers
@@ -23,22 +24,39 @@ class Settings:
 
     vocabulary: int
     aligned: bool = False  # whether the rows of a batch must be at one position
-    end_tokens: Sequence[int] = ()
+
     special_tokens: Mapping[str, str] = field(default_factory=dict)  # for the chat template
+    control_tokens: Sequence[str] = ()  # which no message may spell
+    splits_special_tokens: bool = False  # whether their names in a prompt are plain text
+    cleans_up_spaces: bool = False
+    timestamps: Sequence[int] = ()  # tokens that are not special, and yet no part of the text
 
     opening: Sequence[int | None] = ()  # what a decoder starts from; `None` stands for the language that it detects
     languages: Mapping[str, int] = field(default_factory=dict)
     tasks: Mapping[str, int] = field(default_factory=dict)
+    language: str | None = None  # this and `task` hold unless the caller names others
+    task: str | None = None
 
-    suppressed: Sequence[int] = ()
-    suppressed_first: Sequence[int] = ()
+    end_tokens: Sequence[int] = ()
+    stop_strings: Sequence[str] = ()
+    max_new_tokens: int | None = None
+    max_length: int | None = None
+    max_time: float | None = None
+
+    sequence_bias: Sequence[tuple[Sequence[int], float]] = ()
+    encoder_repetition_penalty: float = 1.0
+    repetition_penalty: float = 1.0
+    no_repeat_ngram_size: int = 0
+    encoder_no_repeat_ngram_size: int = 0
     banned_phrases: Sequence[Sequence[int]] = ()
+    min_length: int = 0
+    min_new_tokens: int | None = None
     forced_first: int | None = None
     forced_last: Sequence[int] = ()
-    min_length: int = 0
-    min_new_tokens: int = 0
-    no_repeat_ngram_size: int = 0
-    repetition_penalty: float = 1.0
+    remove_invalid_values: bool = False
+    length_decay: tuple[float, float] | None = None  # after how many new tokens it starts, and its factor
+    suppressed: Sequence[int] = ()
+    suppressed_first: Sequence[int] = ()
 
     @classmethod
     def of(cls, attachments: Mapping[str, str]) -> Settings:
@@ -46,22 +64,46 @@ class Settings:
             raise InputError("this program is not made for generating; make one with exjax.from_transformers")
         try:
             self = cls(**json.loads(attachments["generation.json"]))
-            counts: list[Any] = [self.vocabulary, self.forced_first or 0, self.min_length, self.min_new_tokens]
-            counts += [self.no_repeat_ngram_size, *self.end_tokens, *self.suppressed, *self.suppressed_first]
-            counts += [*self.forced_last, *self.languages.values(), *self.tasks.values()]
-            counts += [token for phrase in self.banned_phrases for token in (phrase[-1], *phrase)]
-            counts += [token for token in self.opening if token is not None or not self.languages]
-            if not all(map(is_whole, counts)) or not self.repetition_penalty > 0:
-                raise ValueError("a token or a count is not a whole number, or the penalty is not positive")
-        except (ValueError, TypeError, AttributeError, LookupError, RecursionError) as error:
+            self._check()
+        except (ValueError, TypeError, AttributeError, LookupError, RecursionError, OverflowError) as error:
             raise FormatError(f"the program's generation.json is damaged: {error}") from error
         return self
 
+    def _check(self) -> None:
+        phrases = [*self.banned_phrases, *(phrase for phrase, _ in self.sequence_bias)]
+        tokens: list[Any] = [self.vocabulary, self.forced_first or 0, *self.forced_last, *self.end_tokens]
+        tokens += [*self.suppressed, *self.suppressed_first, *self.timestamps]
+        tokens += [*self.languages.values(), *self.tasks.values(), *itertools.chain(*phrases)]
+        tokens += [token for token in self.opening if token is not None or not self.languages]
+        if not all(phrases) or not all(is_whole(token) and abs(token) < 2**31 for token in tokens):
+            raise ValueError("a token is not a whole number of 32 bits, or a phrase is empty")
+        counts = [self.min_length, self.no_repeat_ngram_size, self.encoder_no_repeat_ngram_size]
+        counts += [count for count in (self.min_new_tokens, self.max_new_tokens, self.max_length) if count is not None]
+        if not all(map(is_whole, counts)):
+            raise ValueError("a length is not a whole number")
+        penalties = [self.repetition_penalty, self.encoder_repetition_penalty]
+        after, factor = self.length_decay or (0, 1)
+        reals = [*penalties, after, factor, self.max_time or 0, *(bias for _, bias in self.sequence_bias)]
+        if any(map(math.isnan, reals)) or min(penalties) <= 0:
+            raise ValueError("a penalty is not positive, or a value is not a number")
+        if not all(isinstance(text, str) and text for text in (*self.stop_strings, *self.control_tokens)):
+            raise ValueError("a stop string or a control token is not a text")
+        if not isinstance(self.special_tokens, Mapping):
+            raise ValueError("the special tokens have no names")
+
     def opening_for(self, language: str | None, task: str | None) -> list[int | None]:
+        language, task = self.language if language is None else language, self.task if task is None else task
         if language is None and task is None:
             return list(self.opening)
-        chosen = None if language is None else _named("language", language, self.languages)
-        return [self.opening[0], chosen, _named("task", task or "transcribe", self.tasks), self.opening[-1]]
+        chosen: list[int | None] = []
+        if language is not None:
+            chosen.append(_named("language", language, self.languages))
+        elif self.languages:
+            chosen.append(None)
+        if task is not None or self.tasks:
+            chosen.append(_named("task", task or "transcribe", self.tasks))
+        replaced = {None, *self.languages.values(), *self.tasks.values()}
+        return [*self.opening[:1], *chosen, *(token for token in self.opening[1:] if token not in replaced)]
 
 
 def _named(kind: str, name: Any, tokens: Mapping[str, int]) -> int:
@@ -76,7 +118,7 @@ def _named(kind: str, name: Any, tokens: Mapping[str, int]) -> int:
 class Request:
     """The checked arguments of `generate` and `stream`. A `top_k` of 0 keeps every token."""
 
-    max_new_tokens: int
+    max_new_tokens: int | None
     temperature: float
     top_k: int
     top_p: float
@@ -88,10 +130,12 @@ class Request:
     def of(
         cls, settings: Settings, max_new_tokens: Any, temperature: Any, top_k: Any, top_p: Any, stop: Any, seed: Any
     ) -> Request:
+        if temperature is None:
+            temperature = 0.0 if top_k is None and top_p is None else 1.0
         top_k, top_p = 0 if top_k is None else top_k, 1.0 if top_p is None else top_p
         seed = secrets.randbits(63) if seed is None else seed
         for name, value in {"max_new_tokens": max_new_tokens, "top_k": top_k, "seed": seed}.items():
-            if not is_whole(value) or not 0 <= value < 2**64:
+            if value is not None and not (is_whole(value) and 0 <= value < 2**64):
                 raise InputError(f"{name} must be a whole number from 0 to 2**64 - 1, not {value!r}")
         if not _is_real(temperature) or not 0 <= temperature < math.inf:
             raise InputError(f"temperature must be a finite number, 0 or more, not {temperature!r}")
@@ -103,7 +147,8 @@ class Request:
                 raise InputError(f"stop takes texts that are not empty, and ids in the vocabulary, not {item!r}")
         texts = tuple(item for item in stops if isinstance(item, str))
         ends = frozenset([*settings.end_tokens, *map(int, filter(is_whole, stops))])
-        return cls(int(max_new_tokens), float(temperature), int(top_k), float(top_p), int(seed), texts, ends)
+        count = settings.max_new_tokens if max_new_tokens is None else int(max_new_tokens)
+        return cls(count, float(temperature), int(top_k), float(top_p), int(seed), texts, ends)
 
 
 def _is_real(value: Any) -> bool:

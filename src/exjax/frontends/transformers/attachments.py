@@ -4,48 +4,46 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
+from exjax.frontends.transformers.generation_config import generation_settings
+from exjax_ir.errors import InputError
+
 
 def attachments(model: Any, tokenizer: Any, facts: Mapping[str, Any]) -> dict[str, str]:
     """`generation.json` has the fields of `exjax.generation.settings.Settings`."""
-    config = model.generation_config
-    ends = config.eos_token_id
-    settings = {
-        **facts,
-        "end_tokens": [ends] if isinstance(ends, int) else ends,
-        "suppressed": config.suppress_tokens,
-        "suppressed_first": config.begin_suppress_tokens,
-        "banned_phrases": config.bad_words_ids,
-        "forced_first": config.forced_bos_token_id,
-        "forced_last": [last] if isinstance(last := config.forced_eos_token_id, int) else last,
-        "min_length": config.min_length,
-        "min_new_tokens": config.min_new_tokens,
-        "no_repeat_ngram_size": config.no_repeat_ngram_size,
-        "repetition_penalty": config.repetition_penalty,
-        **(_opening(model) if model.config.is_encoder_decoder else {}),
-    }
-    texts = {}
+    settings, texts = {**facts, **generation_settings(model)}, {}
     if tokenizer is not None:
-        settings["special_tokens"] = {k: v for k, v in tokenizer.special_tokens_map.items() if isinstance(v, str)}
         texts["tokenizer.json"] = tokenizer.backend_tokenizer.to_str()
         template = tokenizer.chat_template
         if template := template.get("default") if isinstance(template, dict) else template:
             texts["chat_template.jinja"] = template
-    return {"generation.json": json.dumps({k: v for k, v in settings.items() if v is not None}), **texts}
+        settings |= _text_settings(tokenizer, template or "")
+    elif settings["stop_strings"]:
+        raise InputError("the model's generation_config has stop_strings, which need a tokenizer; give tokenizer=")
+    given = {name: value for name, value in settings.items() if value is not None}
+    # A configuration may hold numbers and lists as NumPy's or torch's.
+    return {"generation.json": json.dumps(given, default=lambda value: value.tolist()), **texts}
 
 
-def _opening(model: Any) -> dict[str, Any]:
-    """The tokens that a decoder starts from. Whisper's name a language, with `None` to detect it, and a task."""
-    config = model.generation_config
-    starts = config.decoder_start_token_id, getattr(model.config, "decoder_start_token_id", None), config.bos_token_id
-    forced = getattr(config, "forced_decoder_ids", None) or ()
-    opening = [next((token for token in starts if token is not None), 0), *(token for _, token in forced)]
-    languages = {name.strip("<|>"): token for name, token in getattr(config, "lang_to_id", {}).items()}
-    if languages:
-        from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
+def _text_settings(tokenizer: Any, template: str) -> dict[str, Any]:
+    """What transformers does around the tokenizer that `tokenizer.json` describes."""
+    added = tokenizer.added_tokens_decoder
+    settings = {
+        "special_tokens": {key: name for key, name in tokenizer.special_tokens_map.items() if isinstance(name, str)},
+        "splits_special_tokens": tokenizer.split_special_tokens,
+        "cleans_up_spaces": _cleans_up_spaces(tokenizer),
+    }
+    if pattern := getattr(tokenizer, "timestamp_pat", None):
+        settings["timestamps"] = [number for number, token in added.items() if pattern.fullmatch(token.content)]
+    if getattr(tokenizer, "sanitize_control_tokens", False):
+        named = tokenizer.chat_control_tokens
+        if named is None:
+            named = [token.content for token in added.values() if token.content.strip() and token.content in template]
+        settings["control_tokens"] = [t.content for t in added.values() if t.special or t.content in named]
+    return settings
 
-        languages |= {name: languages[code] for name, code in TO_LANGUAGE_CODE.items() if code in languages}
-        opening += [None] * (len(opening) == 1)
-    plain = getattr(config, "no_timestamps_token_id", None)
-    opening += [plain] * (plain is not None and plain not in opening)
-    opening = [token for token in opening if languages or token is not None]
-    return {"opening": opening, "languages": languages, "tasks": getattr(config, "task_to_id", None)}
+
+def _cleans_up_spaces(tokenizer: Any) -> bool:
+    """Where transformers has the second option, it ignores the first for BPE, whose spaces are the text's own."""
+    is_bpe = type(tokenizer.backend_tokenizer.model).__name__ == "BPE"
+    insists = getattr(tokenizer, "clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output", True)
+    return bool(tokenizer.clean_up_tokenization_spaces and (insists or not is_bpe))
