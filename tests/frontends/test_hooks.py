@@ -1,5 +1,7 @@
 """Gradient hooks are kept, or a gradient through them is refused."""
 
+import collections
+
 import jax
 import pytest
 import torch
@@ -167,3 +169,12 @@ def test_hooks_on_an_example_and_on_a_buffer_are_kept_and_compared():
     assert_same(ours, [model.scale.grad, x.grad])
     model.weight.register_hook(torch.neg)
     assert exjax.compare(model, (x,), gradients=True).ok
+
+
+@pytest.mark.slow
+def test_a_hook_stays_with_its_keyword_in_any_mapping():
+    b = torch.ones((), requires_grad=True)
+    b.register_hook(torch.neg)
+    program = exjax.from_torch(lambda a, b: a + b, (), collections.UserDict(b=b, a=torch.ones(())))
+    apply, params, state = exjax.to_jax(program)
+    assert jax.grad(lambda a, b: apply(params, state, a=a, b=b)[0], (0, 1))(1.0, 1.0) == (1, -1)

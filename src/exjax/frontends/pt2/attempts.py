@@ -21,7 +21,7 @@ class Attempt:
         self.traced: dict[str, None] = {}
         # What is being traced; after an error, what it came from.
         self.open: Sequence[str] = ()
-        # What the export has in the place of each weight and example, by the id of the real tensor.
+        # What the export has in the place of each weight, by the id of the real tensor.
         self.fakes: dict[int, torch.Tensor] = {}
         self._keys = itertools.count()
 

@@ -120,9 +120,8 @@ class HookFinder:
             for hooks, point in self._tensor_hooks.values():
                 self._tracer.on_tensor(point, list(hooks.values()))
             if stray := next((hook for hooks in self._node_hooks.values() for hook in hooks.values()), None):
-                self.refuse(
-                    results, f"{hook_name(stray)} is on a node of autograd that gives no one tensor of the model"
-                )
+                cause = f"{hook_name(stray)} is on a node of autograd that is not the grad_fn of one tensor alone"
+                self.refuse(results, cause)
 
     def refuse(self, results: Sequence[Any], cause: str) -> None:
         """Every gradient of the model."""
@@ -170,8 +169,9 @@ def hooks_of(node: Any) -> tuple[dict[int, Hook], dict[int, Hook]]:
 
 def accumulator_hooks(tensors: Sequence[Any]) -> dict[int, tuple[list[Hook], list[Hook]]]:
     """The hooks on the node that gives each leaf its `.grad`, by the id of the leaf."""
-    leaves = [x for x in tensors if x.requires_grad and type(x) is torch.nn.Parameter]
-    found = {id(x): hooks_of(get_gradient_edge(x).node) for x in leaves if not x.is_inference()}
+    plain = [x for x in tensors if type(x) is torch.nn.Parameter and x.layout is torch.strided]
+    with torch.inference_mode(False):
+        found = {id(x): hooks_of(get_gradient_edge(x).node) for x in plain if x.requires_grad and not x.is_inference()}
     return {key: (list(before.values()), list(after.values())) for key, (before, after) in found.items()}
 
 

@@ -17,6 +17,7 @@ from exjax.frontends.pt2.backwards import BackwardTracer
 from exjax.frontends.pt2.grad_modes import recording_grad_modes
 from exjax.frontends.pt2.hooks import HookFinder, accumulator_hooks
 from exjax.frontends.pt2.saved_tensors import checking_saved_tensor_hooks
+from exjax.frontends.pt2.tracing import as_call
 from exjax_ir.errors import ExjaxError
 from exjax_ir.program import Program
 
@@ -61,15 +62,15 @@ def _tracing(attempt: Attempt, module: Any, examples: Any, refusal: str = "") ->
 
     def make_fx_with_hooks(forward: Callable[..., Any], **options: Any) -> Any:
         """The export traces a flat function of the weights and the examples, in this order."""
-        inputs = [(f"the input {keystr(path[1:])}", leaf) for path, leaf in tree_leaves_with_path(examples)]
+        inputs = [(f"the input {keystr(path[1:])}", leaf) for path, leaf in tree_leaves_with_path(as_call(*examples))]
         named = [*((f"`{name}`", weight) for name, weight in weights), *inputs]
 
         @functools.wraps(forward)
         def with_hooks(*fakes: Any) -> Any:
             hooks.begin()
+            attempt.fakes.update((id(weight), fake) for (_, weight), fake in zip(weights, fakes))
             for (place, real), fake in zip(named, fakes, strict=True):
                 if torch.is_tensor(real):
-                    attempt.fakes.setdefault(id(real), fake)
                     hooks.adopt(real, fake, place, *on_accumulators.get(id(real), ((), ())))
             hooks.finish(results := forward(*fakes))
             if refusal:

@@ -35,7 +35,7 @@ def from_torch(
         def convert() -> Program:
             return _import(export(module, args, kwargs, dynamic_shapes), has_backwards=True)
 
-        return keeping_gradients(module, (args, kwargs or {}), convert)
+        return keeping_gradients(module, (args, kwargs), convert)
     if len(args) or kwargs or dynamic_shapes:
         raise InputError("an ExportedProgram already has its example inputs and shapes; pass it alone")
     return _import(model, has_backwards=False)

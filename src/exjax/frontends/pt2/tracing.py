@@ -60,12 +60,16 @@ def _used_by(function: Any) -> dict[str, Any]:
     return {key: part for key, part in named.items() if is_torch(part, "nn.Module") or is_torch(part, "nn.Parameter")}
 
 
+def as_call(args: Any, kwargs: Mapping[str, Any] | None) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """One tensor will do for the arguments, and any mapping for the keywords."""
+    return (args,) if is_torch(args) else tuple(args), dict(kwargs or {})
+
+
 def export(model: Any, args: Sequence[Any], kwargs: Mapping[str, Any] | None = None, dynamic_shapes: Any = None) -> Any:
     """The `ExportedProgram` of what `as_module` takes."""
     module = as_module(model)
     try:
-        call = (args,) if is_torch(args) else tuple(args), dict(kwargs or {})
-        run = functools.partial(_export, module, *call, dynamic_shapes)
+        run = functools.partial(_export, module, *as_call(args, kwargs), dynamic_shapes)
         try:
             return run()
         except Exception as error:
