@@ -64,4 +64,9 @@ def with_derivative(formula: Formula, derivative: Callable[[Array, Array], Any])
 
 def only_tangent(x: Array) -> Array:
     """Zeros that carry the gradient of `x`, even where it is infinite."""
-    return with_derivative(jax.numpy.zeros_like, lambda x, result: 1)(x)
+
+    def zeros(x: Array) -> Array:
+        """Made from `x`: JAX cannot differentiate a `vmap` that batches the tangent but not the result."""
+        return cast((x != x) & False, x.dtype)
+
+    return with_derivative(zeros, lambda x, result: 1)(x)

@@ -43,6 +43,11 @@ class Window(NamedTuple):
         """Where each tap of each window falls, which may be outside the input."""
         return self.starts()[:, None] + namespace(*self).arange(self.size, dtype=index_dtype()) * self.dilation
 
+    def margins(self) -> tuple[int, int]:
+        """How far the windows reach beyond each end of the input. They may stop short of the second."""
+        covered = (self.count - 1) * self.stride + (self.size - 1) * self.dilation + 1
+        return self.padding, covered - self.length - self.padding
+
     def taps(self, padded: Array) -> list[Array]:
         """For each tap, what it reads in every window."""
         reach = (self.count - 1) * self.stride + 1
@@ -66,9 +71,8 @@ def sliding_windows(
 def pad_for(x: Array, windows: Sequence[Window], value: Any) -> Array:
     """`x`, padded or cropped to just what the windows cover."""
     widths = [(0, 0, 0)] * x.ndim
-    for w in windows:
-        covered = (w.count - 1) * w.stride + (w.size - 1) * w.dilation + 1
-        widths[w.axis] = w.padding, covered - w.length - w.padding, 0
+    for window in windows:
+        widths[window.axis] = *window.margins(), 0
     return lax.pad(x, np.asarray(value, x.dtype), widths)
 
 

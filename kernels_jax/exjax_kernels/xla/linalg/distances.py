@@ -8,6 +8,7 @@ from jax import Array, lax
 from exjax_kernels.context import Context
 from exjax_kernels.dtypes import cast, promote, widen
 from exjax_kernels.registry import kernel
+from exjax_kernels.xla.blocks import map_in_blocks
 from exjax_kernels.xla.linalg.vector_norms import vector_norm
 from exjax_kernels.xla.pointwise.arithmetic import add
 from exjax_kernels.xla.pointwise.elementary import absolute
@@ -37,6 +38,8 @@ def cosine_similarity(x1: Array, x2: Array, dim: int, eps: float) -> Array:
 
 
 def _lengths(differences: Array, p: float) -> Array:
+    if p == 0:  # a count, which unlike the norm's keeps a NaN
+        return total(jnp.minimum(jnp.ceil(abs(lax.stop_gradient(differences))), 1), -1)
     if p != math.inf or differences.shape[-1] == 0:
         return vector_norm(differences, 2 if p == math.inf else p, -1)
     # Each tied coordinate gets the whole gradient, where a norm would share it out.
@@ -58,10 +61,20 @@ def cdist(x1: Array, x2: Array, p: float, compute_mode: int | None, ctx: Context
     is_large = any(not isinstance(count, int) or count > 25 for count in rows)
     if p == 2 and (mode == _PRODUCT or (mode == _PRODUCT_IF_LARGE and is_large)):
         return euclidean_dist(x1, x2, ctx)
-    return _lengths(x1[..., None, :] - x2[..., None, :, :], p)
+
+    def distances(row: Array) -> Array:
+        differences = row[..., None, :] - x2
+        if p == math.inf:  # this maximum passes over a NaN, though that of `pdist` does not
+            differences = jnp.where(jnp.isnan(differences), 0, differences)
+        return _lengths(differences, p)
+
+    row_size = math.prod(jnp.broadcast_shapes(x1.shape[:-2], x2.shape[:-2])) * math.prod(x2.shape[-2:])
+    return jnp.moveaxis(map_in_blocks(distances, jnp.moveaxis(x1, -2, 0), row_size), 0, -2)
 
 
 @kernel("aten.pdist.default", "aten._pdist_forward.default")
 def pdist(self: Array, p: float) -> Array:
-    first, second = jnp.triu_indices(self.shape[0], 1)
-    return _lengths(self[first] - self[second], p)
+    if self.shape[0] == 0:  # which has no row to read
+        return jnp.zeros(0, self.dtype)
+    pairs = jnp.triu_indices(self.shape[0], 1)
+    return map_in_blocks(lambda pair: _lengths(self[pair[0]] - self[pair[1]], p), pairs, self.shape[1])

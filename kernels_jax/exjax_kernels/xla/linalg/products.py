@@ -9,8 +9,11 @@ from jax import Array
 from exjax_kernels.context import Context
 from exjax_kernels.dtypes import Scalar, cast, compute_type, index_dtype, is_inexact, promote, result_type, widen
 from exjax_kernels.registry import kernel
+from exjax_kernels.xla.blocks import map_in_blocks
 
 Axes = tuple[int, ...]
+# The rank and the dims with which PyTorch decomposes `bilinear`.
+_BILINEAR = 4, (1, 3), (0,), (1, 2), (2, 3)
 
 
 def _contract(equation: str, *operands: Array, ctx: Context) -> Array:
@@ -120,7 +123,10 @@ def addbmm(self: Array, batch1: Array, batch2: Array, beta: Scalar, alpha: Scala
 
 @kernel("aten.bilinear.default")
 def bilinear(input1: Array, input2: Array, weight: Array, bias: Array | None, ctx: Context) -> Array:
-    output = einsum("...oj,...j->...o", [einsum("...i,oij->...oj", [input1, weight], ctx), input2], ctx)
+    def feature(matrix: Array) -> Array:
+        return einsum("...j,...j->...", [einsum("...i,ij->...j", [input1, matrix], ctx), input2], ctx)
+
+    output = jnp.moveaxis(map_in_blocks(feature, weight, input2.size), 0, -1)
     return output if bias is None else output + bias
 
 
@@ -137,6 +143,8 @@ def trilinear(
     ctx: Context,
 ) -> Array:
     rank = i1.ndim + len(expand1)
+    if (rank, expand1, expand2, expand3, sumdim) == _BILINEAR:
+        return bilinear(i1, i3, i2, None, ctx)
 
     def labels(without: Axes) -> str:
         return "".join(string.ascii_letters[axis] for axis in range(rank) if {axis, axis - rank}.isdisjoint(without))

@@ -9,6 +9,7 @@ from jax import Array, lax
 from exjax_kernels.context import Context
 from exjax_kernels.dtypes import cast, index_dtype, is_inexact, widen
 from exjax_kernels.registry import kernel
+from exjax_kernels.xla.blocks import map_in_blocks
 from exjax_kernels.xla.channels_last import along
 from exjax_kernels.xla.linalg.matmul import linear
 from exjax_kernels.xla.nn.losses import MEAN, NONE, SUM, reduced
@@ -124,11 +125,18 @@ def multi_margin_loss(
 def multilabel_margin_loss_forward(self: Array, target: Array, reduction: int, ctx: Context) -> tuple[Array, Array]:
     scores, labels = jnp.atleast_2d(widen(self), target)
     ctx.check((labels >= -1) & (labels < scores.shape[1]), _BAD_TARGET, labels)
-    # The axes are sample, label and class. A sample's labels end at the first -1.
-    listed = (jnp.cumsum(labels < 0, axis=1) == 0)[..., None]
-    is_target = (listed & (labels[..., None] == jnp.arange(scores.shape[1]))).any(1, keepdims=True)
-    shortfall = jax.nn.relu(1 - jnp.take_along_axis(scores, labels, 1)[..., None] + scores[:, None])
-    loss = jnp.where(listed & ~is_target, shortfall, 0).sum(1).mean(1).reshape(self.shape[:-1])
+    listed = jnp.cumsum(labels < 0, axis=1) == 0  # a sample's labels end at the first -1
+    samples = jnp.arange(scores.shape[0])[:, None]
+    is_target = jnp.zeros(scores.shape, bool).at[samples, labels].max(listed, mode="drop")
+
+    def label_loss(label: tuple[Array, Array]) -> Array:
+        """That of the label at one place in every sample's list."""
+        score, is_listed = label
+        shortfall = jax.nn.relu(1 - score[:, None] + scores)
+        return jnp.where(is_listed[:, None] & ~is_target, shortfall, 0).mean(1)
+
+    by_label = map_in_blocks(label_loss, (jnp.take_along_axis(scores, labels, 1).T, listed.T), scores.size)
+    loss = by_label.sum(0).reshape(self.shape[:-1])
     return cast(reduced(loss, reduction), self.dtype), cast(is_target, self.dtype).reshape(target.shape)
 
 

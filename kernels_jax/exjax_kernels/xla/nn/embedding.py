@@ -11,10 +11,12 @@ from jax import Array, lax
 from exjax_kernels.context import Context
 from exjax_kernels.dtypes import Scalar, cast, index_dtype, is_inexact, widen
 from exjax_kernels.registry import kernel
+from exjax_kernels.xla.blocks import fits_a_block, map_in_blocks
 from exjax_kernels.xla.indexing.gather import checked, take_rows
 from exjax_kernels.xla.indexing.scatter import combine, identity
 
 _SUM, _MEAN, _MAX = range(3)
+_MOST_READS = 2  # for each row of a table, on average, up to which all that is read is held at once
 
 
 @jax.custom_jvp
@@ -48,7 +50,10 @@ def embedding(
     scale_grad_by_freq: bool = False,
     sparse: bool = False,
 ) -> Array:
-    rows = table_rows(indices, weight.shape[0], ctx)
+    return _looked_up(weight, table_rows(indices, weight.shape[0], ctx), padding_idx, scale_grad_by_freq)
+
+
+def _looked_up(weight: Array, rows: Array, padding_idx: int, scale_grad_by_freq: bool) -> Array:
     result = take_rows(weight, rows)
     if is_inexact(weight.dtype) and (padding_idx >= 0 or scale_grad_by_freq):
         return _scale_gradient(result, _gradient_scale(rows, weight.shape[0], padding_idx, scale_grad_by_freq))
@@ -111,24 +116,36 @@ def embedding_bag(
 
     bags = _segments(offsets, length)
     at = (jnp.where(indices == padding_idx, count, bags),)
-    rows = widen(embedding(weight, indices, ctx, scale_grad_by_freq=scale_grad_by_freq))
+    positions = table_rows(indices, weight.shape[0], ctx)
     sizes = combine(jnp.zeros(count, dtype), at, 1, "sum")
-    result, winners = jnp.zeros((count, weight.shape[1]), rows.dtype), sizes
-    if mode == _MAX:
+
+    def pool(table: Array) -> tuple[Array, Array | None]:
+        rows = widen(_looked_up(table, positions, -1, scale_grad_by_freq))
+        zeros = jnp.zeros((count, table.shape[1]), rows.dtype)
+        if mode != _MAX:
+            terms = rows if per_sample_weights is None else rows * per_sample_weights.reshape(-1, 1)
+            return combine(zeros, at, terms, "sum"), None
         first = _first_maximum(lax.stop_gradient(rows), at[0], count)
-        result = jnp.take_along_axis(rows, first, 0, mode="fill", fill_value=0) if length != 0 else result
-        winners = jnp.where(first < length, take_rows(indices, first), 0)
-    else:
-        result = combine(
-            result, at, rows if per_sample_weights is None else rows * per_sample_weights.reshape(-1, 1), "sum"
-        )
+        maxima = jnp.take_along_axis(rows, first, 0, mode="fill", fill_value=0) if length != 0 else zeros
+        return maxima, jnp.where(first < length, take_rows(indices, first), 0)
+
+    result, winners = _by_columns(pool, weight, length)
     if mode == _MEAN:
         result = result / cast(jnp.maximum(sizes, 1), result.dtype)[:, None]
-    extras = [bags, sizes, winners]
+    extras = [bags, sizes, sizes if winners is None else winners]
     if ctx.node and len(ctx.node.outputs) == 4:
         # Which of these PyTorch fills in depends on its device and code path; the export says which it took.
         extras = [_fitted(extra, value.tensor.shape) for extra, value in zip(extras, ctx.node.outputs[1:])]
     return cast(result, weight.dtype), *extras
+
+
+def _by_columns(pool: Callable[[Array], Any], table: Array, length: int) -> Any:
+    """`pool(table)`, which reads `length` rows. If they far outweigh the table, it gets a few columns at a time."""
+    size = length * table.shape[1]
+    if not isinstance(size, int) or fits_a_block(size) or length <= _MOST_READS * table.shape[0]:
+        return pool(table)
+    columns = map_in_blocks(pool, table.T[..., None], length)
+    return jax.tree.map(lambda results: results[..., 0].T, columns)
 
 
 def _fitted(x: Array, shape: tuple[Any, ...]) -> Array:

@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from exjax_kernels.context import Context
@@ -40,25 +41,53 @@ def _better(best: Array, tap: Array) -> Array:
     return jnp.where((tap > best) | (tap != tap), tap, best)
 
 
-def _max_with_indices(x: Array, axes: Sizes, tables: Sequence[Table]) -> tuple[Array, Array]:
-    """The maximum over the positions in each row of the tables, and its flat index within the pooled `axes`."""
+def _lowest(dtype: np.dtype) -> Any:
+    return -math.inf if is_inexact(dtype) else jnp.iinfo(dtype).min
+
+
+def _best_in_windows(x: Array, window: Window) -> Array:
+    """The position of each window's maximum. The padding counts as lying past the end, so it loses every tie."""
+
+    def better(a: tuple[Array, Array], b: tuple[Array, Array]) -> tuple[Array, Array]:
+        """As `_better`, but in whatever order XLA takes the taps."""
+        (best, place), (tap, position) = a, b
+        is_last_nan = (tap != tap) & ((best == best) | (position > place))
+        wins = is_last_nan | (tap > best) | ((tap == best) & (position < place))
+        return lax.select(wins, tap, best), lax.select(wins, position, place)
+
+    def on_axis(value: Any, others: Any) -> list[Any]:
+        return [value if axis == window.axis else others for axis in range(x.ndim)]
+
+    operands = lax.stop_gradient(x), lax.broadcasted_iota(index_dtype(), x.shape, window.axis)
+    padding = np.asarray(_lowest(x.dtype), x.dtype), np.asarray(jnp.iinfo(index_dtype()).max, index_dtype())
+    sizes, strides, widths = on_axis(window.size, 1), on_axis(window.stride, 1), on_axis(window.margins(), (0, 0))
+    dilation = on_axis(window.dilation, 1)
+    return lax.reduce_window(operands, padding, better, sizes, strides, widths, window_dilation=dilation)[1]
+
+
+def _best_in_table(x: Array, axis: int, table: Table) -> Array:
+    """The position of the maximum among those in each row of the table."""
+    taps = take(x, table, axis)
+    order = along(jnp.arange(table.shape[1], dtype=index_dtype()), axis + 1, taps.ndim)
+    last_nan = jnp.where(taps != taps, order, -1).max(axis + 1)
+    best = jnp.where(last_nan < 0, taps.argmax(axis + 1), last_nan)
+    return jnp.asarray(table)[along(jnp.arange(table.shape[0]), axis, x.ndim), best]
+
+
+def _max_with_indices(x: Array, axes: Sizes, best: Callable[[Array, int], Array]) -> tuple[Array, Array]:
+    """The maxima, at the positions that `best` finds along each axis, and their flat indices within the `axes`."""
     indices, stride = jnp.zeros(x.shape, index_dtype()), 1
-    for axis, table in reversed(list(zip(axes, tables))):
-        taps = take(x, table, axis)
-        order = along(jnp.arange(table.shape[1], dtype=index_dtype()), axis + 1, taps.ndim)
-        last_nan = jnp.where(taps != taps, order, -1).max(axis + 1)
-        best = jnp.where(last_nan < 0, taps.argmax(axis + 1), last_nan)
-        position = jnp.asarray(table)[along(jnp.arange(table.shape[0]), axis, x.ndim), best]
-        indices = jnp.take_along_axis(indices, position, axis, mode="clip") + position * stride
-        x, stride = jnp.take_along_axis(x, position, axis, mode="clip"), stride * x.shape[axis]
+    for axis in reversed(axes):
+        position, length = best(x, axis), x.shape[axis]
+        indices = jnp.take_along_axis(indices, position, axis, mode="clip") + position.clip(max=length) * stride
+        x = jnp.take_along_axis(x, position, axis, mode="fill", fill_value=_lowest(x.dtype))
+        stride *= length
     return x, indices
 
 
-def _positions_inside(window: Window) -> Table:
-    """A tap in the padding reads its window's nearest real tap again, which cannot change a maximum."""
-    xp, starts = namespace(*window), window.starts()[:, None]
-    first, last = starts % window.dilation, window.length - 1 - (window.length - 1 - starts) % window.dilation
-    return xp.maximum(xp.minimum(window.positions(), last), first)
+def _sliding_max(x: Array, windows: Sequence[Window]) -> tuple[Array, Array]:
+    by_axis = {window.axis: window for window in windows}
+    return _max_with_indices(x, tuple(by_axis), lambda x, axis: _best_in_windows(x, by_axis[axis]))
 
 
 def max_pool(
@@ -74,8 +103,8 @@ def max_pool(
     axes = spatial_axes(self, rank, channel_axis)
     windows = sliding_windows(self.shape, axes, kernel_size, stride, padding, dilation, ceil_mode)
     if not _is_small(windows):
-        return _max_with_indices(self, axes, [_positions_inside(window) for window in windows])[0]
-    x = pad_for(self, windows, -math.inf if is_inexact(self.dtype) else jnp.iinfo(self.dtype).min)
+        return _sliding_max(self, windows)[0]
+    x = pad_for(self, windows, _lowest(self.dtype))
     for window in reversed(windows):
         x = functools.reduce(_better, window.taps(x))
     return x
@@ -85,29 +114,37 @@ def max_pool_with_indices(
     self: Array, kernel_size: Sizes, stride: Sizes, padding: Sizes, dilation: Sizes, ceil_mode: bool, rank: int
 ) -> tuple[Array, Array]:
     axes, geometry = spatial_axes(self, rank), (kernel_size, stride, padding, dilation, ceil_mode)
-    tables = [_positions_inside(window) for window in sliding_windows(self.shape, axes, *geometry)]
-    return max_pool(self, *geometry, rank), _max_with_indices(self, axes, tables)[1]
+    return max_pool(self, *geometry, rank), _sliding_max(self, sliding_windows(self.shape, axes, *geometry))[1]
 
 
 def adaptive_max_pool(self: Array, output_size: Sizes, rank: int) -> tuple[Array, Array]:
     axes = spatial_axes(self, rank)
-    windows = (adaptive_windows(self.shape[axis], count) for axis, count in zip(axes, per_axis(output_size, rank)))
-    return _max_with_indices(self, axes, [positions.clip(max=ends - 1) for positions, ends in windows])
+    counts = dict(zip(axes, per_axis(output_size, rank)))
+
+    def best(x: Array, axis: int) -> Array:
+        positions, ends = adaptive_windows(x.shape[axis], counts[axis])
+        return _best_in_table(x, axis, positions.clip(max=ends - 1))
+
+    return _max_with_indices(self, axes, best)
 
 
 def fractional_max_pool(
     self: Array, kernel_size: Sizes, output_size: Sizes, random_samples: Array, rank: int
 ) -> tuple[Array, Array]:
-    def table(sample: Array, length: int, size: int, count: int) -> Array:
+    sizes, counts = per_axis(kernel_size, rank), per_axis(output_size, rank)
+
+    def best(samples: Array, x: Array, axis: int) -> Array:
+        """The windows are some of those with a stride of 1."""
+        sample, length, size, count = samples[axis], x.shape[axis], sizes[axis], counts[axis]
         step = cast((length - size) / max(count - 1, 1), sample.dtype)
         steps = jnp.arange(count, dtype=sample.dtype)
         starts = cast((steps + sample) * step, index_dtype()) - cast(sample * step, index_dtype())
-        return starts.at[-1].set(length - size)[:, None] + jnp.arange(size, dtype=index_dtype())
+        everywhere = _best_in_windows(x, Window(axis, length, size, 1, 0, 1, length - size + 1))
+        return take(everywhere, starts.at[-1].set(length - size), axis)
 
     def pool(plane: Array, samples: Array) -> tuple[Array, Array]:
         samples = samples[::-1] if rank == 2 else samples  # in two dimensions, the width's sample comes first
-        tables = list(map(table, samples, plane.shape, per_axis(kernel_size, rank), per_axis(output_size, rank)))
-        return _max_with_indices(plane, tuple(range(rank)), tables)
+        return _max_with_indices(plane, tuple(range(rank)), partial(best, samples))
 
     if self.ndim == rank + 1:
         return jax.vmap(pool)(self, random_samples[0])

@@ -87,19 +87,3 @@ def allclose(self: Array, other: Array, rtol: float = 1e-5, atol: float = 1e-8, 
 @kernel("aten.equal.default")
 def equal(self: Array, other: Array) -> bool:
     return self.shape == other.shape and bool(jnp.equal(*promote(self, other)).all())
-
-
-@kernel("aten.isin.Tensor_Tensor")
-@promoting("elements", "test_elements")
-def isin(elements: Array, test_elements: Array, assume_unique: bool = False, invert: bool = False) -> Array:
-    return jnp.isin(elements, test_elements, invert=invert)
-
-
-@kernel("aten.isin.Tensor_Scalar")
-def isin_scalar(elements: Array, test_element: Operand, assume_unique: bool = False, invert: bool = False) -> Array:
-    return isin(elements, test_element, invert=invert)
-
-
-@kernel("aten.isin.Scalar_Tensor")
-def scalar_isin(element: Operand, test_elements: Array, assume_unique: bool = False, invert: bool = False) -> Array:
-    return isin(element, test_elements, invert=invert)

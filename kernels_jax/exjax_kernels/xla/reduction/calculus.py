@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.core import max_dim
 
 from exjax_kernels.context import Context
 from exjax_kernels.dtypes import Operand, cast, float_type, promote, result_type
@@ -14,12 +15,19 @@ from exjax_kernels.xla.reduction.reductions import Dims, total
 from exjax_kernels.xla.reduction.scans import cumsum
 from exjax_kernels.xla.tables import aten
 
+_MOST_UNROLLED = 4
+
 
 @kernel("aten.diff.default")
 def diff(self: Array, n: int = 1, dim: int = -1, prepend: Array | None = None, append: Array | None = None) -> Array:
     if n == 0:
         return self
-    return jnp.diff(jnp.concatenate(promote(*(x for x in (prepend, self, append) if x is not None)), dim), n, dim)
+    x = jnp.concatenate(promote(*(x for x in (prepend, self, append) if x is not None)), dim)
+    if n <= _MOST_UNROLLED or x.shape[dim] == 0:
+        return jnp.diff(x, n, dim)
+    # A loop keeps its shape, so each step leaves one more element at the end that means nothing.
+    x = lax.fori_loop(0, n, lambda _, x: jnp.diff(x, axis=dim, append=jnp.zeros((), x.dtype)), x)
+    return lax.slice_in_dim(x, 0, max_dim(x.shape[dim] - n, 0), axis=dim % x.ndim)
 
 
 def _neighbours(x: Array, dim: int) -> tuple[Array, Array]:
