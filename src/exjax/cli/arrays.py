@@ -70,11 +70,6 @@ def input_names(program: Program) -> list[str]:
     return list(leaf_names(program.call.arguments))
 
 
-def output_names(program: Program) -> list[str]:
-    result = program.call.result
-    return list(leaf_names(result, "" if result.keys else "output"))
-
-
 def as_keywords(program: Program, leaves: Sequence[Any]) -> dict[str, Any]:
     return unflatten(program.call.arguments, iter(leaves))
 

@@ -11,6 +11,7 @@ from exjax._support.atomic import replacing
 from exjax.cli import arrays, common
 from exjax.frontends.files import methods
 from exjax.lowering.target import Target
+from exjax.runtime.calling.structure import output_names
 from exjax_ir.errors import UnsupportedError
 from exjax_ir.graph import DELEGATE, Graph
 from exjax_ir.program import InputKind, OutputKind, Program
@@ -49,9 +50,7 @@ def main(args: argparse.Namespace) -> None:
 
 def _print_interface(program: Program) -> None:
     common.print_table("Inputs", zip(arrays.input_names(program), (v.type for v in program.user_inputs.values())))
-    common.print_table(
-        "Outputs", zip(arrays.output_names(program), (getattr(v, "type", v) for v in program.user_outputs))
-    )
+    common.print_table("Outputs", zip(output_names(program), (getattr(v, "type", v) for v in program.user_outputs)))
     ranges, guards = program.constraints.ranges, program.constraints.guards
     if ranges or guards:
         rows = [

@@ -7,7 +7,7 @@ import numpy as np
 
 from exjax._support.progress import waiting
 from exjax.cli import arrays, common
-from exjax.runtime.calling.structure import flatten
+from exjax.runtime.calling.structure import flatten, output_names
 from exjax_ir.errors import InputError
 
 
@@ -32,7 +32,7 @@ def main(args: argparse.Namespace) -> None:
     keywords = arrays.as_keywords(program, arrays.read_leaves(program, args.inputs))
     with waiting("Compiling and running"):
         leaves = flatten(program.call.result, run(**keywords))
-    outputs = {name: np.asarray(leaf) for name, leaf in zip(arrays.output_names(program), leaves) if leaf is not None}
+    outputs = {name: np.asarray(leaf) for name, leaf in zip(output_names(program), leaves) if leaf is not None}
     if args.output:
         arrays.write_npz(args.output, outputs)
     rows = [

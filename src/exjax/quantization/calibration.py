@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -11,37 +11,56 @@ from exjax._support.progress import progress
 from exjax.lowering.target import Target
 from exjax.passes.fuse.quantized import Grid
 from exjax.passes.rewrite import with_graph
+from exjax.quantization.errors import relative_error
 from exjax.quantization.forms import Form, FormWriter
 from exjax.quantization.sites import Kind, Site
 from exjax.quantization.weights import Weights
 from exjax_ir.graph import Graph, Node, Value
 from exjax_ir.program import CallSpec, OutputKind, OutputSpec, Program
 from exjax_ir.types import TensorType
+from exjax_kernels.xla.quantized.probes import OCTAVES
 
-# Compiles a program into a function of its flat inputs, which carries its state from call to call.
-Compile = Callable[[Program], Callable[..., Any]]
+# Compiles a program into a function of its flat inputs, which carries its state from call to call until `reset`.
+Compile = Callable[[Program], Any]
 Sample = Sequence[Any]
 _PAIR = TensorType(np.dtype(np.float32), (2,))
+_HISTOGRAM = TensorType(np.dtype(np.float64), (len(OCTAVES), 3))
 # A mean of few pixels or tokens is mostly chance, so each also counts this many without error.
 _DOUBT = 16
+
+
+class Errors(NamedTuple):
+    """`by_vector` is the mean error of a token or a pixel; `by_value` also shows what huge values in one would hide."""
+
+    by_vector: float
+    by_value: float
+
+    @property
+    def worst(self) -> float:
+        return max(self)
 
 
 def measure_grids(
     program: Program, sites: Iterable[Site], samples: Iterable[Sample], compile: Compile
 ) -> dict[Value, Grid]:
-    """A grid that spans each activation on all samples; none for one that is not finite, such as a mask."""
+    """A grid that spans each activation on all samples; none for one that is not finite, or is always zero.
+
+    Either is likely a mask, and the samples do not show the range of the second.
+    """
     values = list(dict.fromkeys(value for site in sites for value in site.activations))
     probes = [Node(f"range of {value.name}", "exjax.extent", {"self": value}, [_PAIR]) for value in values]
     graph = replace(program.graph, nodes=(*program.graph.nodes, *probes))
-    run = compile(_returning(program, graph, [probe.output for probe in probes]))
+    run = compile(returning(program, graph, [probe.output for probe in probes]))
     extents = np.zeros((len(values), 2))
     for sample in samples:
         extents = np.maximum(extents, np.reshape(run(*sample), extents.shape))
-    return {value: _grid(*extent) for value, extent in zip(values, extents) if extent.sum() < np.finfo(np.float32).max}
+    spans = extents.sum(1)
+    is_known = (spans > 0) & (spans < np.finfo(np.float32).max)
+    return {value: _grid(*extent) for value, extent, known in zip(values, extents, is_known) if known}
 
 
 def _grid(below: float, above: float) -> Grid:
-    scale = float(max(np.float32((below + above) / 255), np.finfo(np.float32).tiny)) if below + above else 1.0
+    scale = float(max(np.float32((below + above) / 255), np.finfo(np.float32).tiny))
     return Grid(scale, round(below / scale) - 128, -128, 127, np.dtype(np.int8))
 
 
@@ -58,7 +77,8 @@ class _Trials(FormWriter):
     ) -> None:
         super().__init__(program, target, weights, dict.fromkeys(trials, Form.FLOAT), grids)
         self.trials = trials
-        self.errors: dict[tuple[Site, Form], Value] = {}
+        self.deviations: dict[tuple[Site, Form], Value] = {}
+        self.histograms: dict[tuple[Site, Form], Value] = {}
         self.drift_sums: dict[Site, Value] = {}
 
     def visit(self, node: Node) -> tuple[Value, ...] | None:
@@ -68,11 +88,21 @@ class _Trials(FormWriter):
         axis = 1 if site.kind is Kind.CONVOLUTION else None if site.kind in (Kind.WEIGHTLESS, Kind.HOLDER) else -1
         for form in self.trials[site]:
             actual = self.in_form(site, node, form)[0]
-            self.errors[site, form] = self.add("exjax.deviation", _PAIR, actual=actual, expected=expected, axis=axis)
+            pair = {"actual": actual, "expected": expected}
+            self.deviations[site, form] = self.add("exjax.deviation", _PAIR, **pair, axis=axis)
             if form is Form.STATIC and axis:
                 type = _PAIR.with_shape((actual.tensor.shape[axis],))
-                self.drift_sums[site] = self.add("exjax.drift", type, actual=actual, expected=expected, axis=axis)
+                self.drift_sums[site] = self.add("exjax.drift", type, **pair, axis=axis)
+            if site.result:  # which has a grid of its own
+                rounded = self.static(self._clamped(site, actual), self.grids[site.result])
+                pair = {"actual": rounded, "expected": self._clamped(site, expected)}
+            self.histograms[site, form] = self.add("exjax.error_histogram", _HISTOGRAM, **pair)
         return node.outputs
+
+    def _clamped(self, site: Site, value: Value) -> Value:
+        for clamp in site.clamps:
+            value = self.add(clamp.op, value.type, **{**clamp.args, "self": value})
+        return value
 
 
 def measure_errors(
@@ -83,27 +113,32 @@ def measure_errors(
     grids: Mapping[Value, Grid],
     samples: Sequence[Sample],
     compile: Compile,
-) -> tuple[dict[tuple[Site, Form], float], dict[Site, np.ndarray]]:
+) -> tuple[dict[Site, dict[Form, Errors]], dict[Site, np.ndarray]]:
     """The error of each site alone, on the float program's inputs to it; and each static layer's mean error by channel.
 
     Inputs have a mean, so the errors of rounded weights do not cancel. A bias can take that part back.
     """
     writer = _Trials(program, target, weights, trials, grids)
     graph = writer.copy(program.graph)
-    probes = [*writer.errors.values(), *writer.drift_sums.values()]
-    run = compile(_returning(with_graph(program, graph, writer.new_weights), graph, probes))
+    probes = [*writer.deviations.values(), *writer.histograms.values(), *writer.drift_sums.values()]
+    run = compile(returning(with_graph(program, graph, writer.new_weights), graph, probes))
     totals: dict[Value, Any] = dict.fromkeys(probes, 0.0)
     for sample in progress(samples, "Measuring errors"):
         totals = {probe: totals[probe] + np.asarray(x) for probe, x in zip(probes, jax.tree.leaves(run(*sample)))}
-    errors = {trial: float(totals[probe][0] / max(totals[probe][1], 1)) for trial, probe in writer.errors.items()}
-    counts = {site: totals[writer.errors[site, Form.STATIC]][1] + _DOUBT for site in writer.drift_sums}
+
+    def errors_of(site: Site, form: Form) -> Errors:
+        total, count = totals[writer.deviations[site, form]]
+        return Errors(float(total / max(count, 1)), relative_error(totals[writer.histograms[site, form]]))
+
+    errors = {site: {form: errors_of(site, form) for form in forms} for site, forms in trials.items()}
+    counts = {site: totals[writer.deviations[site, Form.STATIC]][1] + _DOUBT for site in writer.drift_sums}
     return errors, {
         site: np.nan_to_num(totals[probe], posinf=0, neginf=0) / counts[site]
         for site, probe in writer.drift_sums.items()
     }
 
 
-def _returning(program: Program, graph: Graph, values: Sequence[Value]) -> Program:
+def returning(program: Program, graph: Graph, values: Sequence[Value]) -> Program:
     """A program on `graph` that takes flat inputs, updates its buffers as before, and returns `values`."""
     pairs = zip(program.graph_signature.output_specs, graph.outputs)
     outputs = [(spec, value) for spec, value in pairs if spec.kind is OutputKind.BUFFER_MUTATION]

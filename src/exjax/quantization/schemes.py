@@ -1,5 +1,6 @@
-"""Choosing each site's form under a scheme."""
+"""Applying a scheme to each method of a program."""
 
+import functools
 import itertools
 import math
 from collections import Counter
@@ -13,16 +14,16 @@ from exjax.passes.fuse.quantized import Grid
 from exjax.passes.layers import as_layer
 from exjax.passes.pipeline import CANONICAL, check_supported, run_passes
 from exjax.quantization.calibration import Compile, Sample, measure_errors, measure_grids
+from exjax.quantization.choices import Forms, allowed_error, candidates, fall_back, first_that_suits
 from exjax.quantization.forms import Form, FormWriter
-from exjax.quantization.report import LayerReport, Report
+from exjax.quantization.report import LayerReport
+from exjax.quantization.results import Results
 from exjax.quantization.sites import Kind, Site, connected, find_sites, weight_origins
 from exjax.quantization.weights import Store, Weights
 from exjax_ir.graph import Value
 from exjax_ir.program import Program, with_methods
 
 SCHEMES = (Form.STATIC, Form.DYNAMIC, Form.WEIGHTS, Form.INT4)
-# Rounding that suits a layer costs it 1 to 3%. Outliers in its input cost it far more.
-TOLERANCE = 0.05
 # Ranges come from every sample, errors from the first few.
 _ERROR_SAMPLES = 16
 _VOCABULARY = 8192  # rows, from which a table is taken for one
@@ -32,17 +33,26 @@ _PREPARE = (*(step for step in CANONICAL if step is not check_supported), fold_b
 
 def apply_scheme(
     program: Program, target: Target, scheme: Form, skip: Collection[str], samples: Iterator[Sample], compile: Compile
-) -> tuple[Program, Report]:
-    """The samples are calls of the program's own method. The others take forms that need none."""
+) -> tuple[Program, list[LayerReport], dict[int, float]]:
+    """Also gives the errors of the results that were measured, by their places.
+
+    The samples are calls of the program's own method. The others take forms that need none.
+    """
     methods = [_Method(program.method(name), target, scheme, skip) for name in (program.name, *program.methods)]
-    in_bytes = _sensitive(methods) if scheme is Form.INT4 else set()
-    store, written, rows = Store(), list[Program](), list[LayerReport]()
-    for method in methods:
-        quantized, report = method.quantized(in_bytes, store, iter(()) if written else samples, compile)
+    own, *others = methods
+    in_bytes, store = _sensitive(methods) if scheme is Form.INT4 else set(), Store()
+    first, written = list(itertools.islice(samples, _ERROR_SAMPLES)), []
+    if first and own.sites:
+        quantized, rows, errors = own.calibrated(in_bytes, store, first, samples, compile)
+    else:
+        quantized, rows = own.without_samples(in_bytes, store)
+        errors = {}
+    for method in others:
+        other, other_rows = method.without_samples(in_bytes, store)
         known = {row.name for row in rows}
-        rows += [row for row in report if row.name not in known]
-        written.append(quantized)
-    return with_methods(written[0], written[1:]), Report(rows)
+        rows += [row for row in other_rows if row.name not in known]
+        written.append(other)
+    return with_methods(quantized, written), rows, errors
 
 
 class _Method:
@@ -55,35 +65,67 @@ class _Method:
     def weight_name(self, site: Site) -> str | None:
         return self.origins[site.weights[0]].name if site.weights else None
 
-    def quantized(
-        self, in_bytes: Collection[str | None], store: Store, samples: Iterator[Sample], compile: Compile
-    ) -> tuple[Program, list[LayerReport]]:
-        program, target, sites = self.program, self.target, self.sites
-        biases = [layer.bias for site in sites if (layer := as_layer(site.node)) and layer.bias in self.origins]
-        wanted = [*(weight for site in sites for weight in site.weights), *filter(None, biases)]
-        weights = Weights(program, target, self.origins, wanted, store)
+    def without_samples(self, in_bytes: Collection[str | None], store: Store) -> tuple[Program, list[LayerReport]]:
+        weights = self._weights(store)
+        forms = {
+            site: Form.FLOAT if weights.would_be_lost(site) else choices[0]
+            for site, choices in self._candidates(in_bytes, {}).items()
+            if choices
+        }
+        rows = [self._row(site, form, None) for site, form in forms.items()]
+        return FormWriter(self.program, self.target, weights, forms, {}).write(), rows
 
-        first, grids = list(itertools.islice(samples, _ERROR_SAMPLES)), {}
-        if self.scheme is Form.STATIC and first:
-            grids = measure_grids(program, sites, itertools.chain(first, samples), compile)
-        schemes = {site: Form.WEIGHTS if self.weight_name(site) in in_bytes else self.scheme for site in sites}
-        choices = {site: _choices(site, scheme, grids) for site, scheme in schemes.items()}
-        trials = {site: [form for form in forms if form is not Form.FLOAT] for site, forms in choices.items()}
-        errors, drifts = (
-            measure_errors(program, target, weights, trials, grids, first, compile) if first and sites else ({}, {})
-        )
+    def calibrated(
+        self,
+        in_bytes: Collection[str | None],
+        store: Store,
+        first: Sequence[Sample],
+        rest: Iterator[Sample],
+        compile: Compile,
+    ) -> tuple[Program, list[LayerReport], dict[int, float]]:
+        program, target, weights, grids = self.program, self.target, self._weights(store), {}
+        if self.scheme is Form.STATIC:
+            grids = measure_grids(program, self.sites, itertools.chain(first, rest), compile)
+        trials = self._candidates(in_bytes, grids)
+        errors, drifts = measure_errors(program, target, weights, trials, grids, first, compile)
+        results = Results(program, {site.node for site in self.sites}, first, compile)
 
-        forms = {site: _best(site, choices[site], errors) for site in sites}
-        kept = set(connected(program, [site for site in sites if forms[site] is Form.STATIC]))
-        forms = {site: form for site, form in forms.items() if site.weights or site in kept}
+        @functools.cache
+        def errors_with(*forms: tuple[Site, Form]) -> dict[Value, float]:
+            return results.errors(FormWriter(results.program, target, weights, dict(forms), grids, drifts).write())
+
+        def is_close(attempt: Forms) -> bool:
+            forms = self._connected(attempt)
+            found, allowed = errors_with(*forms.items()), allowed_error(forms, errors)
+            return all(found[value] <= allowed for value in results.judged)
+
+        wanted = self._connected({site: first_that_suits(site, errors[site]) for site in self.sites})
+        forms = self._connected(fall_back(wanted, is_close))
         rows = [
-            LayerReport(self._name(site), site.node.op.split(".")[1], form.value, errors.get((site, form)))
+            self._row(site, form, 0.0 if form is Form.FLOAT else errors[site][form].worst)
             for site, form in forms.items()
         ]
-        return FormWriter(program, target, weights, forms, grids, drifts).write(), rows
+        found = errors_with(*forms.items())
+        by_place = {place: found[value] for place, value in enumerate(program.user_outputs) if value in found}
+        return FormWriter(program, target, weights, forms, grids, drifts).write(), rows, by_place
 
-    def _name(self, site: Site) -> str:
-        return site.node.source.module or self.weight_name(site) or site.node.name
+    def _weights(self, store: Store) -> Weights:
+        biases = [layer.bias for site in self.sites if (layer := as_layer(site.node)) and layer.bias in self.origins]
+        wanted = [*(weight for site in self.sites for weight in site.weights), *filter(None, biases)]
+        return Weights(self.program, self.target, self.origins, wanted, store)
+
+    def _candidates(self, in_bytes: Collection[str | None], grids: Mapping[Value, Grid]) -> dict[Site, list[Form]]:
+        schemes = {site: Form.WEIGHTS if self.weight_name(site) in in_bytes else self.scheme for site in self.sites}
+        return {site: candidates(site, scheme, grids) for site, scheme in schemes.items()}
+
+    def _connected(self, forms: Forms) -> Forms:
+        """Without the weightless sites that are float, or that a float op reads."""
+        kept = set(connected(self.program, [site for site, form in forms.items() if form is Form.STATIC]))
+        return {site: form for site, form in forms.items() if site.weights or site in kept}
+
+    def _row(self, site: Site, form: Form, error: float | None) -> LayerReport:
+        name = site.node.source.module or self.weight_name(site) or site.node.name
+        return LayerReport(name, site.node.op.split(".")[1], form.value, error)
 
 
 def _sensitive(methods: Sequence[_Method]) -> set[str | None]:
@@ -104,19 +146,3 @@ def _sensitive(methods: Sequence[_Method]) -> set[str | None]:
         for site, name in sites
         if site in shapes and (shapes[site] in heads or 2 * math.prod(shapes[site]) <= largest[site.inputs[0]])
     }
-
-
-def _choices(site: Site, scheme: Form, grids: Mapping[Value, Grid]) -> list[Form]:
-    """The forms that the site may take, the fastest first."""
-    if scheme is Form.INT4:
-        return [scheme]
-    static = [Form.STATIC] * (bool(site.activations) and all(value in grids for value in site.activations))
-    dynamic = [Form.DYNAMIC] * (site.kind is Kind.LINEAR and scheme is not Form.WEIGHTS)
-    forms = [*static, *dynamic, Form.WEIGHTS if site.weights else Form.FLOAT]
-    return forms if scheme is Form.STATIC else forms[:1]
-
-
-def _best(site: Site, choices: list[Form], errors: Mapping[tuple[Site, Form], float]) -> Form:
-    """The first form whose activations add little to the error that its weights alone have."""
-    floor = errors.get((site, choices[-1]), 0)
-    return next(form for form in choices if errors.get((site, form), 0) <= floor + TOLERANCE)

@@ -31,13 +31,22 @@ class Kind(enum.Enum):
 
 @dataclass(frozen=True, eq=False)
 class Site:
-    """`activations` are what a static form quantizes: the op's inputs, and `result` if there is one."""
+    """`activations` are what a static form quantizes: the op's inputs, and `result` if there is one.
+
+    A weightless site has one. It comes after any `clamps`, such as a ReLU, that alone read the op. It
+    `is_returned` if that reaches the program's caller through no layer.
+    """
 
     node: Node
     kind: Kind
     weights: tuple[Value, ...] = ()
     inputs: tuple[Value, ...] = ()
-    result: Value | None = None
+    clamps: tuple[Node, ...] = ()
+    is_returned: bool = False
+
+    @property
+    def result(self) -> Value | None:
+        return (self.node, *self.clamps)[-1].output if self.kind is Kind.WEIGHTLESS else None
 
     @property
     def activations(self) -> tuple[Value, ...]:
@@ -59,9 +68,9 @@ def weight_origins(program: Program, target: Target) -> dict[Value, Value]:
 
 def find_sites(program: Program, origins: Mapping[Value, Value], skip: Collection[str]) -> list[Site]:
     users, parameters = _users(program), set(program.inputs(InputKind.PARAMETER).values())
-    sites = []
+    returned, sites = _returned(program), []
     for node in program.graph.nodes:
-        site = _weighted(node, origins, parameters) or _weightless(node, origins, users)
+        site = _weighted(node, origins, parameters) or _weightless(node, origins, users, returned)
         if site and not _is_skipped(site, origins, skip):
             sites.append(site)
     return connected(program, sites)
@@ -84,16 +93,30 @@ def _weighted(node: Node, origins: Mapping[Value, Value], parameters: Collection
     return None
 
 
-def _weightless(node: Node, origins: Mapping[Value, Value], users: Mapping[Value, list[Node | None]]) -> Site | None:
-    has_integer_form = (
-        PLAIN_SUM.matches(node) or node.has(Trait.MAX_POOL) or node.op in AVERAGES or pad_fill(node) is not None
-    )
-    if not has_integer_form or not _is_float(node.output) or node.output in origins:
+def _has_integer_form(node: Node) -> bool:
+    return PLAIN_SUM.matches(node) or node.has(Trait.MAX_POOL) or node.op in AVERAGES or pad_fill(node) is not None
+
+
+def _weightless(
+    node: Node, origins: Mapping[Value, Value], users: Mapping[Value, list[Node | None]], returned: Collection[Value]
+) -> Site | None:
+    if not _has_integer_form(node) or not _is_float(node.output) or node.output in origins:
         return None
-    result = node.output
+    result, clamps = node.output, []
     while len(users[result]) == 1 and (user := users[result][0]) and clamp_bounds(user):
+        clamps.append(user)
         result = user.output
-    return Site(node, Kind.WEIGHTLESS, (), tuple(node.tensors), result)
+    return Site(node, Kind.WEIGHTLESS, (), tuple(node.tensors), tuple(clamps), result in returned)
+
+
+def _returned(program: Program) -> set[Value]:
+    values = set(values_in(tuple(program.user_outputs)))
+    for node in reversed(program.graph.nodes):
+        if not values.isdisjoint(node.outputs) and (
+            _has_integer_form(node) or MOVE.matches(node) or clamp_bounds(node)
+        ):
+            values.update(node.inputs)
+    return values
 
 
 def _users(program: Program) -> dict[Value, list[Node | None]]:

@@ -13,7 +13,10 @@ import numpy as np
 from exjax._support.weights import owned, place
 from exjax.lowering.evaluator import Evaluator
 from exjax.lowering.target import Target
+from exjax.passes.layers import as_layer
 from exjax.passes.rewrite import constant_weights, extract
+from exjax.quantization.errors import RUINED, histogram_of, relative_error
+from exjax.quantization.sites import Site
 from exjax_ir.errors import InputError
 from exjax_ir.graph import Value
 from exjax_ir.layout import convert
@@ -27,6 +30,8 @@ _REACHES = (7.0, 7.5, 8.0, 8.5, 9.0)
 # With a zero point, the ranges that are tried for a group, as parts of its own.
 _SHRINKS = (1.0, 0.95, 0.9)
 _AT_ONCE = 1024  # groups
+# Trained weights are smaller, as a rule, and so are spared the time of a check.
+_HUGE = 32
 
 
 class Rounded(NamedTuple):
@@ -134,6 +139,18 @@ class Weights:
 
     def _logical(self, value: Value) -> np.ndarray:
         return convert(np.asarray(self._arrays[value]), value.tensor.layout, (), value.tensor.shape)
+
+    def would_be_lost(self, site: Site) -> bool:
+        """Whether huge weights, as in a table of masks, leave no steps for the others in their channels."""
+        axis = layer.axis if (layer := as_layer(site.node)) else 0
+        for value in site.weights:
+            weight = np.moveaxis(np.asarray(self._logical(value), np.float32), axis, 0)
+            if _HUGE < max(weight.max(), -weight.min()) < np.inf:
+                rows = weight.reshape(len(weight), -1)
+                integers, scales, _ = to_int8(rows, 0)
+                if relative_error(histogram_of(integers * scales[:, None], rows)) > RUINED:
+                    return True
+        return False
 
     def rounded(self, value: Value, axis: int, bits: int) -> Rounded:
         """A matrix always has its channels first. Rows that do not divide into groups get 8 bits."""

@@ -13,11 +13,11 @@ from exjax.lowering.target import Target
 from exjax.passes.pipeline import check_is_program
 from exjax.quantization.calibration import Sample
 from exjax.quantization.forms import Form
-from exjax.quantization.report import Report, show
+from exjax.quantization.report import Report, ResultReport, show
 from exjax.quantization.schemes import SCHEMES, apply_scheme
 from exjax.quantization.sites import check_module_names
 from exjax.runtime.calling.inputs import InputChecker
-from exjax.runtime.calling.structure import Binder
+from exjax.runtime.calling.structure import Binder, output_names
 from exjax.runtime.compiled import compile
 from exjax_ir.errors import InputError
 from exjax_ir.program import Program
@@ -36,7 +36,8 @@ def quantize(
     """A copy of the program with integer weights: `int8`, `int8-dynamic`, `int8-weights` or `int4-weights`.
 
     `calibration` yields typical calls, each a tuple of arguments or a dict of them by name; only `int8` needs it.
-    The modules in `skip` stay in float. `report` gets each layer's form and error, and by default prints them.
+    The modules in `skip` stay in float. With samples, so does whatever would spoil the results. `report` gets each
+    layer's form and error, and the errors of the results; by default it prints them.
     """
     target = Target.of(registry, "cpu")
     check_is_program(program)
@@ -47,9 +48,11 @@ def quantize(
     modules = list(skip) if isinstance(skip, Iterable) and not isinstance(skip, str) else [skip]
     check_module_names(program, modules)
     samples = _samples(program, calibration, required=scheme == Form.STATIC)
-    result, rows = apply_scheme(program, target, Form(scheme), modules, samples, partial(compile, registry=registry))
+    run = partial(compile, registry=registry)
+    result, rows, errors = apply_scheme(program, target, Form(scheme), modules, samples, run)
     if report:
-        report(rows)
+        names = output_names(program)
+        report(Report(rows, (ResultReport(names[place], error) for place, error in errors.items())))
     return result
 
 

@@ -75,6 +75,11 @@ def leaf_names(tree: Tree, prefix: str = "") -> Iterator[str]:
         yield from leaf_names(child, f"{prefix}.{key}" if prefix else str(key))
 
 
+def output_names(program: Program) -> list[str]:
+    result = program.call.result
+    return list(leaf_names(result, "" if result.keys else "output"))
+
+
 class Binder:
     """Flattens a call into one leaf for each user input. An argument that the export fixed may be left out."""
 
