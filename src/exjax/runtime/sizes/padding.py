@@ -41,7 +41,7 @@ def padded(array: Any, shape: tuple[int, ...], value: np.ndarray) -> Any:
 def cut(result: Any, output: Argument, sizes: Mapping[str, int]) -> Any:
     """Sizes that depend on data are left as they are."""
     type = getattr(output, "type", None)
-    if isinstance(type, ScalarType) and isinstance(number := substitute(type.expr, sizes), int):
+    if isinstance(type, ScalarType) and isinstance(number := substitute(type.expr, sizes), int | float):
         return number
     if not isinstance(type, TensorType) or result.shape == (shape := shape_at(type, sizes)):
         return result

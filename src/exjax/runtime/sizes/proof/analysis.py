@@ -10,7 +10,7 @@ from exjax.runtime.sizes.proof import indexing, layers, pointwise, products, red
 from exjax.runtime.sizes.proof.facts import READS_PADDING, Facts, Unproven
 from exjax.runtime.sizes.proof.intervals import ANYTHING, held_as, of_array
 from exjax.runtime.sizes.proof.outcome import when_padded
-from exjax.runtime.sizes.proof.step import Demand, Ledger, Rule, Step, by_op, entry_for, real_extents, stated
+from exjax.runtime.sizes.proof.step import Demand, Ledger, Rule, Step, is_one_of, real_extents, stated
 from exjax_ir.graph import Node, Value, values_in
 from exjax_ir.program import InputKind, Program
 from exjax_ir.shape.sizes import Expr, symbols_of
@@ -21,10 +21,8 @@ _RULES = [module.rules for module in (views, slices, indexing, reductions, produ
 # Weights up to this size are read, since a model may keep the value of its mask in one.
 _SMALL = 64
 # Beside ops that give integers, these may give a number for a NaN.
-_DROPS_NAN = by_op(
-    {"nan_to_num fmax fmin sign sgn heaviside threshold hardshrink softshrink copysign pow.Scalar": True}
-)
-_TAKES_ONLY_TYPE = by_op({"type_as expand_as view_as reshape_as to.other": "other"})
+_DROPS_NAN = "nan_to_num fmax fmin sign sgn heaviside threshold hardshrink softshrink copysign pow.Scalar"
+_READS_TYPE_OF_OTHER = "type_as expand_as view_as reshape_as to.other"
 
 
 class _Number(enum.Enum):
@@ -95,27 +93,27 @@ class Analysis:
             return [self._number(value, _Number.VARIES in known) for value in node.outputs]
         if not node.outputs:
             return []
+        return self._minding_nan(node, [value for value in operands if isinstance(value.type, TensorType)])
+
+    def _minding_nan(self, node: Node, tensors: Sequence[Value]) -> list[Any]:
+        """Most ops pass on a NaN from the padding, which then shows in an output. Others need a witness before them."""
         rule = None if node.op in self._unknown_ops else _rule_for(node)
-        tensors = [value for value in operands if isinstance(value.type, TensorType)]
-        step = Step(node, self.ledger)
-        keeps_nan = rule is not None and _keeps_nan(node)
-        if keeps_nan:
-            step.risks_nan = not self._at_risk.isdisjoint(tensors)
-        else:
-            step.free_of_nan = list(filter(self._must_have_no_nan, tensors))
+        if rule and _keeps_nan(node):
+            results = self._apply(rule, step := Step(node, self.ledger), tensors)
+            if step.risks_nan or not self._at_risk.isdisjoint(tensors):
+                self._at_risk.update(node.outputs)
+            return results
+        step = Step(node, self.ledger, free_of_nan=list(filter(self._must_have_no_nan, tensors)))
         results = self._apply(rule, step, tensors)
-        if step.risks_nan and keeps_nan:
-            self._at_risk.update(node.outputs)
-        else:
-            # The op would hide a NaN, so the run has to show that it meets none.
-            for value in filter(_is_inexact, tensors) if step.risks_nan else step.free_of_nan:
-                self.ledger.demand(Demand(value, (None,) * value.tensor.rank))
+        for value in filter(_is_inexact, tensors) if step.risks_nan else step.free_of_nan:
+            self.ledger.demand(Demand(value, (None,) * value.tensor.rank))
         return results
 
     def _operands(self, node: Node) -> list[Value]:
         """Without a tensor of which the op reads only the type, unless its shape depends on data."""
-        name = "self" if node.has(Trait.FILLS) else entry_for(node, _TAKES_ONLY_TYPE)
-        if name in node.args and _symbols(node.args[name]) <= self._given:
+        name = "self" if node.has(Trait.FILLS) else "other"
+        reads_type = node.has(Trait.FILLS) or is_one_of(node, _READS_TYPE_OF_OTHER)
+        if reads_type and name in node.args and _symbols(node.args[name]) <= self._given:
             return values_in(tuple(argument for other, argument in node.args.items() if other != name))
         return node.inputs
 
@@ -167,7 +165,7 @@ class Analysis:
         if isinstance(argument, tuple):
             for item in argument:
                 yield from self._varying_numbers(item)
-        elif self._known[argument] is _Number.VARIES if isinstance(argument, Value) else self.ledger.varies(argument):
+        elif self.ledger.varies(argument) or (isinstance(argument, Value) and self._known[argument] is _Number.VARIES):
             yield argument
 
     def _must_have_no_nan(self, value: Value) -> bool:
@@ -182,7 +180,7 @@ def _rule_for(node: Node) -> Rule | None:
 
 
 def _keeps_nan(node: Node) -> bool:
-    return all(map(_is_inexact, node.outputs)) and not node.has(Trait.QUANTIZED) and not entry_for(node, _DROPS_NAN)
+    return all(map(_is_inexact, node.outputs)) and not node.has(Trait.QUANTIZED) and not is_one_of(node, _DROPS_NAN)
 
 
 def _is_inexact(value: Value) -> bool:

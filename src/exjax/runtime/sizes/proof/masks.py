@@ -12,7 +12,7 @@ from collections.abc import Collection
 
 from exjax.runtime.sizes.proof.facts import Facts, Unproven
 from exjax.runtime.sizes.proof.intervals import Interval
-from exjax.runtime.sizes.proof.step import Hiding, Step, by_op, entry_for
+from exjax.runtime.sizes.proof.step import Hiding, Step, is_one_of
 from exjax_ir.graph import Value
 from exjax_ir.traits import Trait
 
@@ -21,7 +21,6 @@ NOT_HIDDEN = "reads the padded places, which no mask is known to hide"
 # The weakest mask in use is -10,000, which bfloat16 rounds to -9,984.
 _WEAKEST_MASK = 9000
 _CARRIES_MASK = (Trait.POINTWISE, Trait.ELEMENTWISE, Trait.RESHAPE, Trait.EXPAND, Trait.COPY, Trait.PERMUTE)
-_ADDS_BIAS, _MULTIPLIES = by_op({"addmm baddbmm": True}), by_op({"mul multiply": True})
 
 
 def hidden(step: Step, value: Value, dims: Collection[int], fill: float = -math.inf) -> Facts:
@@ -46,7 +45,7 @@ def hidden(step: Step, value: Value, dims: Collection[int], fill: float = -math.
 def _is_cleared(value: Value, padding: Interval) -> bool:
     """As in `x.relu() * mask`, whose zeros are meant to lose to any real element."""
     node = value.node
-    return bool(node and entry_for(node, _MULTIPLIES) and len(node.tensors) > 1 and padding.is_only(0))
+    return bool(node and is_one_of(node, "mul multiply") and len(node.tensors) > 1 and padding.is_only(0))
 
 
 def _is_masked(step: Step, value: Value) -> bool:
@@ -60,7 +59,7 @@ def _is_masked(step: Step, value: Value) -> bool:
         paddings = (held.numeric for region, held in facts.held.items() if region)
         if any(held.high <= -_WEAKEST_MASK or held.low >= _WEAKEST_MASK for held in paddings):
             return True
-        if node and (node.has(*_CARRIES_MASK) or entry_for(node, _ADDS_BIAS)):
+        if node and (node.has(*_CARRIES_MASK) or is_one_of(node, "addmm baddbmm")):
             pending += [operand for operand in node.tensors if operand not in seen]
             seen.update(node.tensors)
     return False

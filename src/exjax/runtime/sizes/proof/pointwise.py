@@ -27,7 +27,7 @@ from exjax.runtime.sizes.proof.intervals import (
     monotone,
     truth,
 )
-from exjax.runtime.sizes.proof.step import Rules, Step, by_op, entry_for
+from exjax.runtime.sizes.proof.step import Rules, Step, by_op, entry_for, is_one_of
 from exjax_ir.graph import Value
 from exjax_ir.shape.sizes import Expr
 from exjax_ir.traits import Trait
@@ -201,7 +201,7 @@ def _one_hot(step: Step) -> Facts:
 def _triangle(step: Step) -> Facts:
     facts, rank = step.facts(step.args["self"]), len(step.shape)
     diagonal = step.facts(step.args["diagonal"])
-    keeps_lower = entry_for(step.node, _KEEPS_LOWER)
+    keeps_lower = is_one_of(step.node, "tril")
 
     def positions(dim: int) -> Facts:
         axis = facts.along(dim)
@@ -214,6 +214,3 @@ def _triangle(step: Step) -> Facts:
         return choice(at_most(column, edge) if keeps_lower else at_most(edge, column), held, ZERO)
 
     return combined([facts, positions(rank - 2), positions(rank - 1), diagonal], compute)
-
-
-_KEEPS_LOWER = by_op({"tril": True, "triu": False})

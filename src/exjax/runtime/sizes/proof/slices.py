@@ -10,13 +10,14 @@ import numpy as np
 
 from exjax.runtime.sizes.proof.facts import READS_PADDING, REAL, Axis, Facts, Unproven, any_of, combined, padded_places
 from exjax.runtime.sizes.proof.intervals import ANYTHING, ZERO, Interval, choice, hull, of_array
-from exjax.runtime.sizes.proof.step import Rules, Step, by_op, entry_for, stated
+from exjax.runtime.sizes.proof.step import Rules, Step, is_one_of, stated
 from exjax_ir.graph import Value
 from exjax_ir.shape.sizes import Size, call
 from exjax_ir.traits import Trait
 
 rules = Rules()
 
+_REFLECTIONS = "reflection_pad1d reflection_pad2d reflection_pad3d"
 _FROM_THE_END = "counts from the end of a padded dim"
 
 
@@ -72,7 +73,7 @@ def _above_diagonal(step: Step, value: Value) -> Interval | None:
         source = node.args["self"]
         is_corner = node.has(Trait.SLICES) and stated(node.args["start"] or 0) == 0 and node.args["step"] == 1
         is_same = node.has(Trait.RESHAPE, Trait.EXPAND) and source.tensor.shape[-2:] == value.tensor.shape[-2:]
-        if entry_for(node, _LOWER) and node.args["diagonal"] == 0:
+        if is_one_of(node, "tril") and node.args["diagonal"] == 0:
             return ZERO
         if not is_corner and not is_same:
             return None
@@ -82,9 +83,6 @@ def _above_diagonal(step: Step, value: Value) -> Interval | None:
     matrix = np.asarray(step.ledger.weights[value])
     rows, columns = np.triu_indices(matrix.shape[-2], 1, matrix.shape[-1])
     return of_array(matrix[..., rows, columns])
-
-
-_LOWER = by_op({"tril": True})
 
 
 @rules.on("select.int select_copy.int")
@@ -143,9 +141,7 @@ def _pad(step: Step) -> Facts:
     return facts
 
 
-@rules.on(
-    "pad reflection_pad1d reflection_pad2d reflection_pad3d replication_pad1d replication_pad2d replication_pad3d"
-)
+@rules.on(_REFLECTIONS, "pad replication_pad1d replication_pad2d replication_pad3d")
 def _pad_with_edge(step: Step) -> Facts:
     facts = step.facts(step.args["self"])
     for dim, before, _ in _margins(step, step.args.get("pad", step.args.get("padding"))):
@@ -155,13 +151,10 @@ def _pad_with_edge(step: Step) -> Facts:
                 raise Unproven(_FROM_THE_END)
             step.require(0, before)
             # A reflection reads this far. A replication reads only the first element.
-            reflects = step.args.get("mode") == "reflect" or entry_for(step.node, _REFLECTS)
+            reflects = step.args.get("mode") == "reflect" or is_one_of(step.node, _REFLECTIONS)
             step.require(before + 1 if reflects else 1, axis.real, cause=axis.cause)
             facts = facts.with_axis(axis.resized(step.shape[dim], before + axis.real, step.node))
     return facts.mapped(lambda _: ANYTHING)
-
-
-_REFLECTS = by_op({"reflection_pad1d reflection_pad2d reflection_pad3d": True})
 
 
 def _margins(step: Step, pad: Sequence[Any]) -> list[tuple[int, Any, Any]]:

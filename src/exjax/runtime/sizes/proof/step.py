@@ -176,6 +176,10 @@ def entry_for(node: Node, table: Mapping[str, Any]) -> Any:
     return table.get(node.op, table.get(node.op.rpartition(".")[0]))
 
 
+def is_one_of(node: Node, ops: str) -> bool:
+    return not {node.op, node.op.rpartition(".")[0]}.isdisjoint(listed(ops))
+
+
 def stated(argument: Any) -> Any:
     """A constant, or the expression that the graph states for a number, or `None`."""
     return getattr(argument.type, "expr", None) if isinstance(argument, Value) else argument

@@ -8,7 +8,7 @@ from typing import Any
 
 from exjax.runtime.sizes.proof.facts import READS_PADDING, REAL, Axis, Facts, Unproven, combined
 from exjax.runtime.sizes.proof.intervals import ANYTHING, EITHER, ONE, ZERO, Interval
-from exjax.runtime.sizes.proof.step import Rules, Step, by_op, entry_for, stated
+from exjax.runtime.sizes.proof.step import Rules, Step, by_op, entry_for, is_one_of, stated
 from exjax_ir.shape.sizes import Size, call, quotient, symbols_of
 from exjax_ir.traits import Trait
 
@@ -55,16 +55,13 @@ def _permute(step: Step) -> Facts:
     order = list(range(rank))
     if "dims" in step.args:
         order = step.dims(source, step.args["dims"])
-    elif entry_for(step.node, _REVERSES):
+    elif is_one_of(step.node, "numpy_T"):
         order.reverse()
     elif rank > 1:
         pair = [argument for name, argument in step.args.items() if name != "self"]
         first, second = step.dims(source, pair or (-2, -1))
         order[first], order[second] = second, first
     return step.facts(source).moved({old: new for new, old in enumerate(order)})
-
-
-_REVERSES = by_op({"numpy_T": True})
 
 
 @rules.on("movedim moveaxis")
