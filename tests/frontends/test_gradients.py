@@ -224,6 +224,16 @@ def test_a_model_that_runs_only_without_gradients_has_none():
         gradient_of_input(program)
 
 
+def test_a_quantized_program_refuses_the_backward_that_it_has_dropped():
+    layer = nn.Linear(3, 3)
+    program = exjax.from_torch(lambda x: reverse(layer(x), 1.0), (X,))
+    quantized = exjax.quantize(program, scheme="int8-weights", report=None)
+    with pytest.raises(exjax.UnsupportedError, match="quantize has dropped"):
+        gradient_of_input(quantized)
+    expected = layer.weight.sum(0).expand(2, 3)
+    assert_same(gradient_of_input(quantized, forward_derivative=True), expected, atol=0.02, rtol=0)
+
+
 def test_compare_checks_gradients_and_leaves_none_behind():
     model = Custom()
     report = exjax.compare(model, (X,), gradients=True)

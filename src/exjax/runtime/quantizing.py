@@ -13,6 +13,7 @@ from exjax.lowering.target import Target
 from exjax.passes.pipeline import check_is_program
 from exjax.quantization.calibration import Sample
 from exjax.quantization.forms import Form
+from exjax.quantization.gradients import refuse_dropped_gradients
 from exjax.quantization.report import Report, ResultReport, show
 from exjax.quantization.schemes import SCHEMES, apply_scheme
 from exjax.quantization.sites import check_module_names
@@ -53,7 +54,7 @@ def quantize(
     if report:
         names = output_names(program)
         report(Report(rows, (ResultReport(names[place], error) for place, error in errors.items())))
-    return result
+    return refuse_dropped_gradients(program, result)
 
 
 def _samples(program: Program, calibration: Iterable[Any] | None, required: bool) -> Iterator[Sample]:

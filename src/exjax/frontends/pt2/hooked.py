@@ -10,7 +10,7 @@ from typing import Any
 
 from exjax.frontends.common.builder import ImportBuilder
 from exjax.frontends.common.views import is_differentiable
-from exjax.frontends.pt2.lost import LOST_BACKWARD
+from exjax.passes.canonicalize.backwards import CUSTOM_BACKWARD, LOST_BACKWARD
 from exjax_ir.errors import UnsupportedError
 from exjax_ir.graph import Graph, Node, Value, map_args, map_values
 from exjax_ir.graph_builder import GraphBuilder
@@ -47,7 +47,7 @@ class Hooks:
         """A backward from the gradients at `points` to those at `targets`."""
         outputs, inputs = tuple(map(self._current, points)), tuple(map(self._current, targets))
         args |= {"outputs": outputs, "inputs": inputs, "name": name}
-        self._attach(self._builder.add_node("exjax.custom_backward", args, [v.type for v in outputs]), points, name)
+        self._attach(self._builder.add_node(CUSTOM_BACKWARD, args, [v.type for v in outputs]), points, name)
 
     def refuse(self, point: int, cause: str) -> None:
         args: dict[str, Any] = {"self": (value := self._current(point)), "inputs": (), "cause": cause}

@@ -7,10 +7,9 @@ from typing import Any
 from exjax.frontends.common.builder import ImportBuilder
 from exjax.frontends.common.variables import Variable, next_serial, variables_in
 from exjax.frontends.common.views import is_differentiable
+from exjax.passes.canonicalize.backwards import LOST_BACKWARD
 from exjax_ir.graph import Value
 from exjax_ir.traits import Trait
-
-LOST_BACKWARD = "exjax.lost_backward"
 
 
 @dataclass(frozen=True)

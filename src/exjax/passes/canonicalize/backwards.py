@@ -10,6 +10,8 @@ from exjax_ir.graph import Graph, Node, Value
 from exjax_ir.program import Program
 from exjax_ir.traits import Trait
 
+CUSTOM_BACKWARD, LOST_BACKWARD = BACKWARDS = "exjax.custom_backward", "exjax.lost_backward"
+
 rules = Rules()
 # What a function's forward leaves around its results, since it runs without gradients.
 _WITHOUT_GRADIENT = op(Trait.STOPS_GRADIENT, self=Var("result")), op("exjax.write_detached", value=Var("result"))
@@ -20,16 +22,14 @@ def prune_backwards(program: Program, target: Target) -> Program:
     return program if pruned is program else remove_dead_code(pruned, target)
 
 
-@rules.on(op("exjax.lost_backward", self=Var("result")))
+@rules.on(op(LOST_BACKWARD, self=Var("result")))
 def _prune_lost(b: Rewriter, node: Node, result: Value) -> Value | None:
-    return result if b.target.forward_derivative or not b.target.is_trainable else None
+    return None if _refuses(b.target) else result
 
 
-@rules.on(op("exjax.custom_backward", outputs=Var("outputs")))
+@rules.on(op(CUSTOM_BACKWARD, outputs=Var("outputs")))
 def _prune(b: Rewriter, node: Node, outputs: Sequence[Value]) -> Sequence[Value] | None:
-    if not b.target.is_trainable:
-        return outputs
-    if _can_run(node.args["backward"], b.target):
+    if b.target.is_trainable and _can_run(node.args["backward"], b.target):
         return None
     return [_without_backward(b, node, output) for output in outputs]
 
@@ -43,8 +43,12 @@ def _without_backward(b: Rewriter, node: Node, output: Value) -> Value:
     is_computed = output not in inputs  # a hook's output is its input
     if is_computed and output.node and output.node.definition.is_custom:
         return output  # the kernel of a custom op has a derivative of its own
-    if b.target.forward_derivative:
+    if not _refuses(b.target):
         matches = (pattern.match(output, b) for pattern in _WITHOUT_GRADIENT if is_computed)
         return next((match["result"] for match in matches if match), output)
     cause = f"the backward of {node.args['name']} has an op with no kernel, or one that needs the host"
-    return b.add("exjax.lost_backward", output.type, self=output, inputs=inputs, cause=cause)
+    return b.add(LOST_BACKWARD, output.type, self=output, inputs=inputs, cause=cause)
+
+
+def _refuses(target: Target) -> bool:
+    return target.is_trainable and not target.forward_derivative
