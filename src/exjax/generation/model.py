@@ -26,6 +26,11 @@ from exjax_ir.program import InputKind, Program
 _CHUNKS = (1, 16, 64, 256)
 
 
+def is_encoder(method: str) -> bool:
+    """A model whose encoder takes other paths for longer sources has more than one, as in `encode_768`."""
+    return method.partition("_")[0] == "encode"
+
+
 class Source:
     """What an encoder reads: tokens or features."""
 
@@ -64,7 +69,7 @@ class Model:
             specs = method.graph_signature.input_specs
             self._methods[name] = replace(method, weights=weights)
             self._weights[name] = [weights[spec.name] for spec in specs if spec.kind is not InputKind.USER_INPUT]
-        self._compiled: dict[tuple[int, ...], Any] = {}  # by rows, or 0 for the encoder, and tokens
+        self._compiled: dict[tuple[Any, ...], Any] = {}
         self._lock = threading.Lock()
 
     def _describe(self, methods: Mapping[str, Program], attachments: Mapping[str, str]) -> None:
@@ -81,24 +86,38 @@ class Model:
         self._types = Arrays(types[3 : 3 + count], types[3 + count : -1])
         self.max_length = int(self._types.own[0].shape[2])
         self.chunks = sorted({min(size, self.max_length) for size in _CHUNKS})
-        self.source_length, self.features, self._source_sizes = 0, tuple[Any, ...](), []
+        self.source_length, self.features = 0, tuple[Any, ...]()
+        self._encoders: dict[int, str] = {}  # the method for each size that a source is padded to
         if self._types.source:
             self.source_length = int(self._types.source[0].shape[2])
             source = methods["encode"].user_inputs["source"].tensor
             self.features = source.shape[1:] if source.is_floating else ()
-            sizes = {min(32 << 2 * power, self.source_length) for power in range(self.source_length.bit_length())}
-            self._source_sizes = [self.source_length] if self.features else sorted(sizes)
+            self._encoders = {self.source_length: "encode"} if self.features else self._text_encoders(methods)
+
+    def _text_encoders(self, methods: Mapping[str, Program]) -> dict[int, str]:
+        """Either one method takes any size, or each takes its own."""
+        sizes = {methods[name].user_inputs["source"].tensor.shape[1]: name for name in filter(is_encoder, methods)}
+        if all(isinstance(size, int) for size in sizes):
+            if max(sizes) != self.source_length:
+                raise ValueError(f"the longest source has {self.source_length} tokens, and the encoders take {[*sizes]}")
+            return {int(size): name for size, name in sizes.items()}
+        return {min(32 << 2 * power, self.source_length): "encode" for power in range(self.source_length.bit_length())}
 
     def shapes(self, rows: int) -> Arrays:
         return Arrays(*([jax.ShapeDtypeStruct((rows, *t.shape[1:]), t.dtype) for t in types] for types in self._types))
 
     def prepare(self, rows: int) -> None:
-        """Compiles all that a batch of so many rows can need, so that no length of prompt compiles anything later."""
-        for shape in [*((0, size) for size in self._source_sizes), *((1, size) for size in self.chunks), (rows, 1)]:
-            if shape not in self._compiled:
-                with self._lock:
-                    make, cache = partial(self._compile, *shape), self.options.cache
-                    self._compiled[shape] = self._compiled.get(shape) or (cache.code(shape, make) if cache else make())
+        """Compiles all that a batch of so many rows can need, so that no length of prompt compiles anything later.
+
+        Encoders after the first are left until a source needs them, since there may be dozens.
+        """
+        for size, name in self._encoders.items():
+            if name == "encode":
+                self._code("encode", size)
+        self._code("clear")
+        for size in self.chunks:
+            self._code("step", 1, size)
+        self._code("step", rows, 1)
 
     def step(
         self, tokens: np.ndarray, start: Sequence[int], last: int, arrays: Arrays, source_lengths: Sequence[int]
@@ -107,24 +126,42 @@ class Model:
         numbers = np.empty((len(tokens), 3 + tokens.shape[1]), np.int32)
         numbers[:, 0], numbers[:, 1], numbers[:, 2], numbers[:, 3:] = start, source_lengths, last, tokens
         operands = [numbers, *arrays.own, *arrays.source, *self._weights["forward"]]
-        logits, chosen, *own = self._compiled[tokens.shape](operands)
+        logits, chosen, *own = self._code("step", *tokens.shape)(operands)
         return logits, chosen, Arrays(own, arrays.source)
 
-    def encode(self, source: Source, arrays: Arrays) -> tuple[Arrays, int]:
-        """The arrays in place of those given, and how many of the source's positions are filled."""
+    def encode(self, source: Source, arrays: Arrays, written: int) -> tuple[Arrays, int]:
+        """The arrays in place of those given, and how many positions the source fills. The rest are zeros."""
         length = self.source_length if self.features else len(source.array)
-        size = next(size for size in self._source_sizes if size >= length)
-        padded = source.array if self.features else np.pad(source.array, (0, size - length))
-        operands = [padded[None], np.array([length], np.int32), *arrays.source, *self._weights["encode"]]
-        return Arrays(arrays.own, self._compiled[0, size](operands)), length
+        size = min(size for size in self._encoders if size >= length)
+        # Another token than the source's own might give a NaN, which a mask does not hide.
+        padded = source.array if self.features else np.pad(source.array, (0, size - length), "edge")
+        numbers = np.array([length, max(size, written)], np.int32)
+        operands = [padded[None], numbers, *arrays.source, *self._weights[self._encoders[size]]]
+        return Arrays(arrays.own, self._code("encode", size)(operands)), length
 
-    def _compile(self, rows: int, size: int) -> Any:
-        from exjax.generation.compiling import compile_encoder, compile_step
+    def clear(self, arrays: Arrays, start: int, stop: int) -> tuple[Arrays, Array]:
+        """Zeros in place of the decoder's positions from `start` to `stop`, and whether the one before is finite."""
+        is_finite, *own = self._code("clear")([np.array([start, stop], np.int32), *arrays.own])
+        return Arrays(own, arrays.source), is_finite
+
+    def _code(self, *key: Any) -> Any:
+        if key not in self._compiled:
+            with self._lock:
+                make, cache = partial(self._compile, *key), self.options.cache
+                self._compiled[key] = self._compiled.get(key) or (cache.code(key, make) if cache else make())
+        return self._compiled[key]
+
+    def _compile(self, kind: str, *sizes: int) -> Any:
+        from exjax.generation.compiling import compile_clear, compile_encoder, compile_step
 
         try:
-            if rows:
+            if kind == "step":
+                rows, size = sizes
                 return compile_step(self._methods["forward"], self.options, *self.shapes(rows), size)
-            source = jax.ShapeDtypeStruct((1, *(self.features or [size])), np.float32 if self.features else np.int32)
-            return compile_encoder(self._methods["encode"], self.options, source, self.shapes(1).source)
+            if kind == "clear":
+                return compile_clear(self.options, self.shapes(1).own)
+            source = jax.ShapeDtypeStruct((1, *(self.features or sizes)), np.float32 if self.features else np.int32)
+            method = self._methods[self._encoders[sizes[0]]]
+            return compile_encoder(method, self.options, source, self.shapes(1).source)
         except (TypeError, ValueError) as error:
             raise ExecutionError(f"XLA cannot compile the model: {error}") from error
