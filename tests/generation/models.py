@@ -27,8 +27,17 @@ CONFIGS = {
     "gpt2": {"n_embd": 32, "n_layer": 2, "n_head": 4, "n_positions": 300},
     "opt": {**_DECODER, "ffn_dim": 48, "word_embed_proj_dim": 32, "init_std": 0.5},
     "bloom": {"hidden_size": 32, "n_layer": 2, "n_head": 4},
+    "gpt_neo": {
+        "hidden_size": 32,
+        "num_layers": 2,
+        "num_heads": 4,
+        "attention_types": [[["global", "local"], 1]],
+        "window_size": 12,
+    },
     "t5": {"d_model": 32, "d_kv": 8, "d_ff": 48, "num_layers": 2, "num_heads": 4, "decoder_start_token_id": 0},
     "bart": _BOTH,
+    "bigbird_pegasus": {**_BOTH, "encoder_layers": 1, "block_size": 4, "num_random_blocks": 0},
+    "pegasus_x": {**_BOTH, "block_size": 8, "num_global_tokens": 4},
     "whisper": {**_BOTH, "num_mel_bins": 8, "max_source_positions": 15, "begin_suppress_tokens": [5, 7]},
 }
 

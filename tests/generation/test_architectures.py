@@ -42,14 +42,6 @@ def test_a_recurrent_model_is_refused():
         exjax.from_transformers(transformers.MambaForCausalLM(config))
 
 
-@pytest.mark.slow
-def test_a_model_whose_logits_depend_on_the_chunks_is_refused():
-    model = tiny("llama")
-    model.model.norm.register_forward_hook(lambda _, args, states: states.cumsum(1))
-    with pytest.raises(exjax.UnsupportedError, match="gives other logits"):
-        exjax.from_transformers(model, max_length=16)
-
-
 @pytest.mark.parametrize(
     ("model", "options", "message"),
     [

@@ -8,8 +8,11 @@ from tests.generation.models import greedy, prompts_of, tiny
 
 BAD = 0  # also what a generator gives to a row that rests
 CASES = [
-    ("bloom", True),
-    *(pytest.param(kind, True, marks=pytest.mark.slow) for kind in ("llama", "mixtral", "gemma2", "t5", "bart")),
+    ("gpt_neo", True),
+    *(
+        pytest.param(kind, True, marks=pytest.mark.slow)
+        for kind in ("bloom", "llama", "mixtral", "gemma2", "t5", "bart")
+    ),
     *(pytest.param(kind, False, marks=pytest.mark.slow) for kind in ("bloom", "llama", "t5")),
 ]
 

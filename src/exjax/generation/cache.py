@@ -1,6 +1,6 @@
 """The keys and values of some rows, and the record of which tokens they stand for.
 
-A mask gives a value the weight zero, which does not hide a NaN. So what one prompt leaves in a row is cleared for the next.
+A mask gives a value a weight of zero, which does not hide a NaN, so a row is cleared for each new prompt.
 """
 
 from __future__ import annotations
@@ -142,7 +142,7 @@ class Cache:
 
 def _chunk(count: int, sizes: Sequence[int], may_pad: bool) -> int:
     """The size to read next, of `count` tokens."""
-    if not may_pad:
+    if not may_pad or len(sizes) == 1:
         return max(size for size in sizes if count >= size)
     return max(size for size in sizes if count >= (size * _WORTH_PADDING if size > sizes[1] else min(size, 2)))
 

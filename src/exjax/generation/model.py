@@ -85,7 +85,8 @@ class Model:
         count = len(methods["forward"].user_outputs) - 1
         self._types = Arrays(types[3 : 3 + count], types[3 + count : -1])
         self.max_length = int(self._types.own[0].shape[2])
-        self.chunks = sorted({min(size, self.max_length) for size in _CHUNKS})
+        longest, _ = self.settings.prompt_limit or (self.max_length, "")
+        self.chunks = sorted({min(size, longest, self.max_length) for size in _CHUNKS})
         self.source_length, self.features = 0, tuple[Any, ...]()
         self._encoders: dict[int, str] = {}  # the method for each size that a source is padded to
         if self._types.source:
@@ -99,7 +100,9 @@ class Model:
         sizes = {methods[name].user_inputs["source"].tensor.shape[1]: name for name in filter(is_encoder, methods)}
         if all(isinstance(size, int) for size in sizes):
             if max(sizes) != self.source_length:
-                raise ValueError(f"the longest source has {self.source_length} tokens, and the encoders take {[*sizes]}")
+                raise ValueError(
+                    f"the longest source has {self.source_length} tokens, and the encoders take {[*sizes]}"
+                )
             return {int(size): name for size, name in sizes.items()}
         return {min(32 << 2 * power, self.source_length): "encode" for power in range(self.source_length.bit_length())}
 

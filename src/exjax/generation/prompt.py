@@ -65,7 +65,8 @@ def _tokens(tokens: Sequence[Any], model: Model) -> np.ndarray:
 
 def _room(model: Model) -> int:
     """The most tokens that a prompt can have."""
-    return model.source_length or model.max_length - 1
+    room = model.source_length or model.max_length - 1
+    return min(room, model.settings.prompt_limit[0]) if model.settings.prompt_limit else room
 
 
 def _check_length(count: int, model: Model) -> None:
@@ -74,6 +75,9 @@ def _check_length(count: int, model: Model) -> None:
 
 
 def _too_long(count: str, model: Model) -> InputError:
+    if model.settings.prompt_limit:
+        cause = model.settings.prompt_limit[1]
+        return InputError(f"the prompt has {count} tokens, and this model takes at most {_room(model):,}: {cause}")
     limit = model.source_length or f"{model.max_length}, with the answer"
     return InputError(
         f"the prompt has {count} tokens, and max_length is {limit}; "

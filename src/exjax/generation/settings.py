@@ -24,6 +24,7 @@ class Settings:
 
     vocabulary: int
     aligned: bool = False  # whether the rows of a batch must be at one position
+    prompt_limit: tuple[int, str] | None = None  # the most tokens, where the cache has room for more, and the cause
 
     special_tokens: Mapping[str, str] = field(default_factory=dict)  # for the chat template
     control_tokens: Sequence[str] = ()  # which no message may spell
@@ -81,6 +82,9 @@ class Settings:
         counts += [count for count in (self.min_new_tokens, self.max_new_tokens, self.max_length) if count is not None]
         if not all(map(is_whole, counts)):
             raise ValueError("a length is not a whole number")
+        longest, cause = self.prompt_limit or (1, "")
+        if not is_whole(longest) or longest < 1 or not isinstance(cause, str):
+            raise ValueError("the limit on prompts is not a length and a text")
         penalties = [self.repetition_penalty, self.encoder_repetition_penalty]
         after, factor = self.length_decay or (0, 1)
         reals = [*penalties, after, factor, self.max_time or 0, *(bias for _, bias in self.sequence_bias)]

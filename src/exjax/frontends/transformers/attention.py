@@ -16,10 +16,14 @@ from transformers.cache_utils import DynamicLayer
 IMPLEMENTATION = "exjax"
 
 
+def write_to_cache(cache: Tensor, new: Tensor, start: Tensor) -> Tensor:
+    places = start[:, None] + torch.arange(new.shape[2], device=start.device)
+    return cache.scatter_(2, places[:, None, :, None].expand_as(new), new)
+
+
 @torch.library.custom_op("exjax::update_cache", mutates_args=())
 def update_cache(cache: Tensor, new: Tensor, start: Tensor) -> Tensor:
-    places = start[:, None] + torch.arange(new.shape[2], device=start.device)
-    return cache.scatter(2, places[:, None, :, None].expand_as(new), new)
+    return write_to_cache(cache.clone(), new, start)
 
 
 @torch.library.custom_op("exjax::cached_attention", mutates_args=())
@@ -34,10 +38,13 @@ def cached_attention(
     softcap: float | None,
     sinks: Tensor | None,
 ) -> Tensor:
-    key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], 1).float() for x in (key, value))
-    scores, at = query.float() @ key.mT * scale, torch.arange(key.shape[2], device=key.device)
-    scores = (torch.tanh(scores / softcap) * softcap if softcap else scores) + (0 if bias is None else bias)
-    scores = scores.masked_fill((at < first[:, None, :, None]) | (at >= stop[:, None, :, None]), -torch.inf)
+    seen = int(stop.max())
+    key, value = (x[:, :, :seen].repeat_interleave(query.shape[1] // x.shape[1], 1).float() for x in (key, value))
+    scores, at = query.float() * scale @ key.mT, torch.arange(key.shape[2], device=key.device)
+    scores = torch.tanh(scores / softcap) * softcap if softcap else scores
+    if bias is not None:
+        scores += bias[..., :seen]
+    scores.masked_fill_((at < first[:, None, :, None]) | (at >= stop[:, None, :, None]), -torch.inf)
     if sinks is not None:
         scores = torch.cat([scores, sinks.view(-1, 1, 1).expand(*scores.shape[:3], 1)], -1)
     return (scores.softmax(-1)[..., : len(at)] @ value).to(query.dtype)
@@ -49,14 +56,30 @@ cached_attention.register_fake(lambda query, key, value, *_: query.new_empty(*qu
 
 @dataclass
 class Call:
-    """One call of a model. `start` has each row's first position, and `source_length` the encoder's real tokens."""
+    """One call of a model. `start` has each row's first position, and `source_length` the encoder's real tokens.
+
+    With `left_padding`, the model sees each row's keys that many places on, as in a batch that is padded on the left.
+    """
 
     start: Tensor
     source_length: Tensor | None = None
+    left_padding: Tensor | None = None
     spans: list[tuple[Tensor, Tensor, Tensor]] = field(default_factory=list)  # a mask, and the keys that it shows
 
     def positions(self, length: int) -> Tensor:
         return self.start[:, None] + torch.arange(length, device=self.start.device)
+
+    def key_positions(self, capacity: int) -> Tensor:
+        """Of the keys as the model sees them, by row or for all rows. Padding has negative ones."""
+        places = torch.arange(capacity, device=self.start.device)[None]
+        return places if self.left_padding is None else places - self.left_padding
+
+    def arranged(self, cache: Tensor) -> Tensor:
+        if self.left_padding is None:
+            return cache
+        rows, heads = (torch.arange(size, device=cache.device) for size in cache.shape[:2])
+        positions = self.key_positions(cache.shape[2]).clamp(min=0)
+        return cache[rows[:, None, None], heads[:, None], positions[:, None]]
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -78,9 +101,10 @@ class Layer(DynamicLayer):
         self.keys, self.values, self.is_initialized = keys, values, True
 
     def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-        start = _call.get().start
-        self.keys, self.values = update_cache(self.keys, keys, start), update_cache(self.values, values, start)
-        return self.keys, self.values
+        call = _call.get()
+        self.keys = update_cache(self.keys, keys, call.start)
+        self.values = update_cache(self.values, values, call.start)
+        return call.arranged(self.keys), call.arranged(self.values)
 
     def get_seq_length(self) -> Tensor:
         """One number for all rows. A model that computes with it can only run rows that are at one position."""
@@ -104,13 +128,17 @@ def _mask(kv_length: int, mask_function: Callable[..., Tensor], dtype: torch.dty
     queries = call.positions(options["q_length"] if "q_length" in options else options["cache_position"].shape[0])
     rows, keys = (torch.arange(size, device=queries.device) for size in (queries.shape[0], kv_length))
     head, is_causal = rows.new_zeros(()), "allow_is_bidirectional_skip" not in options
-    shown = mask_function(rows[:, None, None], head, queries[..., None], keys[None, None])
-    shown = shown.expand(*queries.shape, kv_length)
+    is_moved = is_causal and call.left_padding is not None
+    keys = call.key_positions(kv_length)[:, None] if is_moved else keys[None, None]
+    shown = mask_function(rows[:, None, None], head, queries[..., None], keys)
+    shown = (shown & (keys >= 0) if is_moved else shown).expand(*queries.shape, kv_length)
     first, stop = rows.new_zeros(1, 1), queries + 1 if is_causal else rows.new_full((1, 1), kv_length)
     if not is_causal and call.source_length is not None:
         stop = call.source_length[:, None]
         shown = shown & (keys < stop[..., None])
     mask = torch.zeros_like(shown, dtype=dtype).masked_fill(~shown, torch.finfo(dtype).min)[:, None]
+    if is_moved:
+        return mask
     if mask_function in (masking_utils.causal_mask_function, masking_utils.bidirectional_mask_function):
         call.spans.append((mask, first, stop))
     elif is_causal and (size := options.get("local_size")) and not options.get("use_vmap"):

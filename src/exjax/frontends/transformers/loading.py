@@ -1,6 +1,5 @@
 """`exjax.from_transformers`: from a name, a folder or a model to a program with its tokenizer."""
 
-import copy
 import numbers
 from dataclasses import replace
 from os import PathLike, fspath
@@ -37,7 +36,7 @@ def from_transformers(model: Any, max_length: int = 2048, *, tokenizer: Any = No
             f"not {type(model).__name__}; for other modules, use exjax.from_torch"
         )
     tokenizer = _load_tokenizer(tokenizer, model.name_or_path)
-    program, facts = export(_with_same_weights(model).eval(), int(max_length))
+    program, facts = export(model, int(max_length))
     return replace(program, attachments=attachments(model, tokenizer, facts))
 
 
@@ -76,8 +75,3 @@ def _load_tokenizer(given: Any, origin: str) -> Any:
             f"tokenizer= needs a vocabulary and the `tokenizers` backend; {type(tokenizer).__name__} lacks one"
         )
     return None
-
-
-def _with_same_weights(model: Any) -> Any:
-    """A copy whose modules and settings can be changed."""
-    return copy.deepcopy(model, {id(weight): weight for weight in model.parameters()})

@@ -1,0 +1,15 @@
+"""Copies of a model, each for one use, since a call can change it: a short source makes BigBird's attention dense."""
+
+import copy
+from typing import Any
+
+
+def copy_of(model: Any, attention: str) -> Any:
+    """It has the same weights, and modules and settings of its own."""
+    model = copy.deepcopy(model, {id(weight): weight for weight in model.parameters()}).eval()
+    for module in model.modules():
+        if hasattr(getattr(module, "config", None), "_attn_implementation"):
+            module.config._attn_implementation = attention
+            # The plain loop over experts depends on the data.
+            module.config._experts_implementation = "eager" if attention == "eager" else "grouped_mm"
+    return model

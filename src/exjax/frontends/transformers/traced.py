@@ -1,0 +1,104 @@
+"""An exported method: its program, the lengths that its graph stands for, and ways to run it in torch."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from jax.tree import leaves
+from torch import Tensor
+from torch.export.graph_signature import InputKind
+from torch.overrides import TorchFunctionMode
+
+from exjax.frontends.pt2.live import from_torch
+from exjax.frontends.pt2.tracing import export
+from exjax.frontends.transformers.attention import write_to_cache
+from exjax.frontends.transformers.reference import distance
+from exjax.frontends.transformers.widening import HALF_TYPES, Widened
+from exjax.lowering.target import Target
+from exjax.passes.canonicalize.dead_code import remove_dead_code
+from exjax.passes.rewrite import Rewriter, with_graph
+from exjax_ir.errors import UnsupportedError
+from exjax_ir.graph import Node, Value
+from exjax_ir.program import Program, ShapeConstraints
+from exjax_ir.shape.sizes import may_hold
+
+_EVERY_LENGTH = 2**14  # guards are tried on each length up to this, and on as many of the longer ones
+
+
+class Traced:
+    """`make` gives the module, on a new copy of the model each time. Its first argument holds the tokens."""
+
+    def __init__(self, make: Callable[[], Any], args: Sequence[Any], dynamic: Sequence[Any] | None) -> None:
+        self._make, module = make, make()
+        self._dtype = module.whole.dtype
+        try:
+            self._exported = export(module, tuple(args), dynamic_shapes=dynamic and tuple(dynamic))
+            self._program = from_torch(self._exported)
+        except UnsupportedError as error:
+            raise UnsupportedError(f"{type(module.whole).__name__} cannot be exported with a cache: {error}") from error
+
+    def program(self, name: str, weights: dict[str, Any]) -> Program:
+        """`weights` has the model's own that other methods hold, and gets those that only this one does."""
+        program = with_graph(self._program, Rewriter(_own_name, Target(), {}).copy(self._program.graph))
+        # torch assumes that a dynamic size is not 1, which is no condition of the graph's. The checks have sizes of 1.
+        ranges = {symbol: (1, most) for symbol, (_, most) in program.constraints.ranges.items()}
+        program = remove_dead_code(program, Target())
+        own = program.weights.keys() & self._exported.state_dict.keys()
+        shared = {key: weights.setdefault(key, program.weights[key]) for key in own}
+        return replace(program, name=name, constraints=ShapeConstraints(ranges), weights={**program.weights, **shared})
+
+    def other_path(self, first: int, most: int) -> int | None:
+        """The first number of tokens in this range for which the model's Python takes another path than the graph's."""
+        constraints = self._program.constraints
+        size = next(iter(self._program.user_inputs.values())).tensor.shape[1]
+        assert not isinstance(size, int) and size.name
+        least, largest = constraints.ranges[size.name]
+        every = range(first, min(most, _EVERY_LENGTH) + 1)
+        for length in [*every, *range(most, every.stop - 1, -(most // _EVERY_LENGTH + 1))[::-1]]:
+            sizes = {**dict.fromkeys(constraints.ranges, 2), size.name: length}  # for two rows
+            is_in_range = (least or 0) <= length <= (largest or length)
+            if not is_in_range or not all(may_hold(guard, sizes) for guard in constraints.guards):
+                return length
+        return None
+
+    def run(self, *args: Any) -> list[Tensor]:
+        """The results in float32, in a flat list. It writes over the cache that it is given.
+
+        A graph in a half type holds constants that are rounded to it, so there the module stands in for the graph.
+        """
+        with _InPlace():
+            if self._dtype not in HALF_TYPES:
+                return leaves(self._run_graph(*args))
+            module = self._make()
+            with Widened():
+                return leaves(module(*args))
+
+    def matches_module(self, *args: Any) -> bool:
+        """Whether the module may stand in for the graph. Both have the same ops, so they round alike."""
+        with _InPlace():
+            actual, expected = (leaves(method(*args))[0].flatten(1) for method in (self._run_graph, self._make()))
+        return distance(actual, expected) <= 8 * torch.finfo(self._dtype).eps
+
+    def _run_graph(self, *args: Any) -> Any:
+        given, held = iter(leaves(args)), self._exported.state_dict | self._exported.constants
+        specs = self._exported.graph_signature.input_specs
+        return self._exported.graph_module(
+            *(next(given) if spec.kind is InputKind.USER_INPUT else held[spec.target] for spec in specs)
+        )
+
+
+def _own_name(b: Rewriter, node: Node) -> Sequence[Value] | None:
+    if not node.op.startswith("exjax."):
+        return None
+    return b.append(replace(node, op=node.op.removesuffix(".default"))).outputs
+
+
+class _InPlace(TorchFunctionMode):
+    """A copy of a whole cache would take more time and memory than the rest of a step."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        function = write_to_cache if function is torch.ops.exjax.update_cache.default else function
+        return function(*args, **(kwargs or {}))
