@@ -150,8 +150,7 @@ class Model:
     def _code(self, *key: Any) -> Any:
         if key not in self._compiled:
             with self._lock:
-                make, cache = partial(self._compile, *key), self.options.cache
-                self._compiled[key] = self._compiled.get(key) or (cache.code(key, make) if cache else make())
+                self._compiled[key] = self._compiled.get(key) or self.options.code(key, partial(self._compile, *key))
         return self._compiled[key]
 
     def _compile(self, kind: str, *sizes: int) -> Any:
