@@ -50,4 +50,4 @@ def text_of(tokenizer):
     model = SimpleNamespace(generation_config=transformers.GenerationConfig(), config=transformers.LlamaConfig())
     texts = attachments(model, tokenizer, {"vocabulary": len(tokenizer)})
     settings = Settings.of(texts)
-    return Text(texts, settings.special_tokens), settings
+    return Text(texts, settings), settings

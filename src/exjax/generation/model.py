@@ -74,7 +74,7 @@ class Model:
 
     def _describe(self, methods: Mapping[str, Program], attachments: Mapping[str, str]) -> None:
         self.settings = Settings.of(attachments)
-        self.text = Text(attachments, self.settings.special_tokens)
+        self.text = Text(attachments, self.settings)
         try:
             self._read_shapes(methods)
         except (LookupError, ValueError, TypeError) as error:

@@ -22,9 +22,8 @@ _BYTE_TOKEN = re.compile(r"<0x[0-9A-Fa-f]{2}>")
 class Text:
     """Reads its attachments when they are first needed, so that ids need no extra."""
 
-    def __init__(self, attachments: Mapping[str, str], special_tokens: Mapping[str, str]) -> None:
-        self._description, self._settings = attachments.get("tokenizer.json"), Settings.of(attachments)
-        self._special_tokens = special_tokens
+    def __init__(self, attachments: Mapping[str, str], settings: Settings) -> None:
+        self._description, self._settings = attachments.get("tokenizer.json"), settings
         self._template = Template(attachments["chat_template.jinja"]) if "chat_template.jinja" in attachments else None
 
     @property
@@ -40,7 +39,7 @@ class Text:
         chat = plain_messages(messages, self._settings.control_tokens)
         if self._template is None:
             raise InputError("this model has no chat template; give the prompt as a string")
-        variables = {"tools": None, "documents": None, **self._special_tokens}
+        variables = {"tools": None, "documents": None, **self._settings.special_tokens}
         return self._template.render({**variables, "messages": chat, "add_generation_prompt": True})
 
     def is_surely_longer(self, text: str, count: int) -> bool:
