@@ -75,7 +75,8 @@ def test_a_hash_and_float64_under_every_transformation(hashed):
 
     assert_same(run(params, ids), expected)
     assert_same(jax.vmap(jax.jit(run), (None, 0))(params, ids[None]), expected[None])
-    found = jax.grad(jax.jit(loss))(params)
+    with jax.checking_leaks():
+        found = jax.grad(jax.jit(loss))(params)
     assert_same(
         [found["table.weight"], found["scale"]], [module.table.weight.grad, module.scale.grad], atol=1e-6, rtol=0
     )

@@ -31,8 +31,10 @@ def with_x64(compute: Callable[[], Tree]) -> Tree:
     found: list[Any] = []
 
     def traced() -> dict[int, Any]:
-        found[:] = jax.tree.flatten(compute())
-        return {index: leaf for index, leaf in enumerate(found[0]) if isinstance(leaf, Tracer)}
+        leaves, structure = jax.tree.flatten(compute())
+        tracers = {index: leaf for index, leaf in enumerate(leaves) if isinstance(leaf, Tracer)}
+        found[:] = [None if index in tracers else leaf for index, leaf in enumerate(leaves)], structure
+        return tracers
 
     with jax.enable_x64(True), standard_settings():
         closed, places = jax.make_jaxpr(traced, return_shape=True)()
@@ -66,12 +68,12 @@ def _restricted(
 def _jvp(operands: Sequence[Any], tangents: Sequence[Any], *, jaxpr: Jaxpr) -> tuple[list[Any], list[Any]]:
     """Two calls: one gives the results and the residuals, and the other is linear, so that it can be transposed."""
     inputs = [index for index, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero)]
-    outputs = [index for index, variable in enumerate(jaxpr.outvars) if is_inexact(variable.aval.dtype)]
+    types: list[Any] = [variable.aval for variable in jaxpr.outvars]
+    outputs = [index for index, type in enumerate(types) if is_inexact(type.dtype)]
     function = _restricted(jaxpr, operands, inputs, outputs)
     _, linear, results = with_x64(lambda: jax.linearize(function, *(operands[i] for i in inputs), has_aux=True))
     found = dict(zip(outputs, with_x64(lambda: linear(*(tangents[i] for i in inputs)))))
-    zeros = [ad.Zero(variable.aval.to_tangent_aval()) for variable in jaxpr.outvars]
-    return results, [found.get(index, zero) for index, zero in enumerate(zeros)]
+    return results, [found.get(index, ad.Zero(type.to_tangent_aval())) for index, type in enumerate(types)]
 
 
 def _transpose(cotangents: Sequence[Any], *operands: Any, jaxpr: Jaxpr) -> list[Any]:
