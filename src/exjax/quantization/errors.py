@@ -47,7 +47,7 @@ def relative_error(histogram: np.ndarray) -> float:
 
 def _groups(counts: np.ndarray) -> Iterator[slice]:
     """The runs of octaves between the gaps, without the zeros."""
-    occupied, start = 1 + np.flatnonzero(counts[1:]), 1
+    occupied, start = (1 + np.flatnonzero(counts[1:])).tolist(), 1
     for below, above in itertools.pairwise(occupied):
         in_gap = counts[below + 1 : below + 1 + _GAP].max()
         has_group_below = counts[start : below + 1].sum() * (above - below) >= _EXCESS * in_gap + _FEWEST

@@ -106,7 +106,8 @@ class _Method:
             for site, form in forms.items()
         ]
         found = errors_with(*forms.items())
-        by_place = {place: found[value] for place, value in enumerate(program.user_outputs) if value in found}
+        outputs = enumerate(program.user_outputs)
+        by_place = {place: found[value] for place, value in outputs if isinstance(value, Value) and value in found}
         return FormWriter(program, target, weights, forms, grids, drifts).write(), rows, by_place
 
     def _weights(self, store: Store) -> Weights:
