@@ -36,7 +36,7 @@ CONFIGS = {
     },
     "t5": {"d_model": 32, "d_kv": 8, "d_ff": 48, "num_layers": 2, "num_heads": 4, "decoder_start_token_id": 0},
     "bart": _BOTH,
-    "bigbird_pegasus": {**_BOTH, "encoder_layers": 1, "block_size": 4, "num_random_blocks": 0},
+    "bigbird_pegasus": {**_BOTH, "encoder_layers": 1, "block_size": 3, "num_random_blocks": 1},
     "pegasus_x": {**_BOTH, "block_size": 8, "num_global_tokens": 4},
     "whisper": {**_BOTH, "num_mel_bins": 8, "max_source_positions": 15, "begin_suppress_tokens": [5, 7]},
 }

@@ -4,10 +4,9 @@ import copy
 
 import pytest
 import torch
-import transformers
 
 import exjax
-from tests.generation.models import VOCABULARY, greedy, prompts_of, tiny
+from tests.generation.models import greedy, prompts_of, tiny
 
 slow = pytest.mark.slow
 
@@ -22,7 +21,7 @@ def assert_greedy(generator, model, *lengths):
 def test_a_small_difference_at_a_late_position_is_found(dtype):
     """The model's own cache forgets a few keys that its mask would show."""
     model = tiny("llama", num_hidden_layers=1, initializer_range=0.02, sliding_window=1015).to(dtype)
-    with pytest.raises(exjax.UnsupportedError, match="other logits on a cache of 1,024 positions .* after 1,020"):
+    with pytest.raises(exjax.UnsupportedError, match=r"other logits on a cache of 1,024 positions .* after 1,020"):
         exjax.from_transformers(model, max_length=1024)
 
 
@@ -54,9 +53,9 @@ def test_rounding_is_no_difference(kind, dtype):
 @slow
 def test_block_sparse_attention_has_an_encoder_for_each_number_of_blocks():
     model = tiny("bigbird_pegasus")
-    program = exjax.from_transformers(model, max_length=30)
-    assert list(program.methods) == ["encode", "encode_24", "encode_28", "encode_30"]
-    assert_greedy(exjax.Generator(program), model, 2, 20, 21, 24, 27, 29, 30)
+    program = exjax.from_transformers(model, max_length=26)
+    assert list(program.methods) == ["encode", "encode_24", "encode_26"]
+    assert_greedy(exjax.Generator(program), model, 2, 21, 22, 24, 25)
 
 
 @slow
@@ -64,25 +63,27 @@ def test_an_encoder_takes_its_own_path_for_middling_sources():
     model = tiny("bart", encoder_layers=1, decoder_layers=1)
     norm = model.model.encoder.layernorm_embedding
     norm.register_forward_hook(lambda _, args, states: -states if 40 < states.shape[1] < 50 else states)
-    assert_greedy(exjax.Generator(exjax.from_transformers(model, max_length=128)), model, 40, 41, 49, 50)
+    program = exjax.from_transformers(model, max_length=128)
+    assert list(program.methods) == ["encode", "encode_40", "encode_49", "encode_128"]
+    assert_greedy(exjax.Generator(program), model, 40, 41, 49, 50)
 
 
 @slow
 def test_sources_past_the_last_encoder_are_refused(monkeypatch):
     monkeypatch.setattr("exjax.frontends.transformers.encoder.MOST_SIZES", 1)
     generator = exjax.Generator(exjax.from_transformers(tiny("bigbird_pegasus"), max_length=30))
-    with pytest.raises(exjax.InputError, match=r"21 tokens.* at most 20.* more than 1 exports"):
-        generator.generate(prompts_of(21))
+    with pytest.raises(exjax.InputError, match=r"22 tokens.* at most 21.* more than 1 exports"):
+        generator.generate(prompts_of(22))
 
 
 @slow
 def test_only_the_prompts_that_steps_cannot_follow_are_refused():
     """BigBird's sparse attention is not causal, and it is used only for a long prompt."""
-    model = tiny("big_bird", is_decoder=True, block_size=4, num_random_blocks=0, sep_token_id=1)
+    model = tiny("big_bird", is_decoder=True, block_size=3, num_random_blocks=1, sep_token_id=1)
     generator = exjax.Generator(exjax.from_transformers(model, max_length=96))
-    assert_greedy(generator, model, 3, 20)
-    with pytest.raises(exjax.InputError, match=r"21 tokens.* at most 20.* BigBirdForCausalLM takes a path"):
-        generator.generate(prompts_of(21))
+    assert_greedy(generator, model, 3, 21)
+    with pytest.raises(exjax.InputError, match=r"22 tokens.* at most 21.* BigBirdForCausalLM takes a path"):
+        generator.generate(prompts_of(22))
 
 
 @slow
@@ -95,8 +96,8 @@ def test_rope_has_its_short_frequencies_after_a_long_call():
 
 @slow
 def test_a_source_is_bounded_by_the_encoders_own_positions():
-    sizes = {"vocab_size": VOCABULARY, "hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 4}
-    parts = (transformers.BertConfig(**sizes, max_position_embeddings=count) for count in (20, 40))
-    config = transformers.EncoderDecoderConfig.from_encoder_decoder_configs(*parts, decoder_start_token_id=1)
-    program = exjax.from_transformers(transformers.EncoderDecoderModel(config))
+    model = tiny("bart", encoder_layers=1, decoder_layers=1, max_position_embeddings=40)
+    table = model.model.encoder.embed_positions
+    table.weight = torch.nn.Parameter(table.weight[: table.offset + 20].clone())
+    program = exjax.from_transformers(model)
     assert [program.user_inputs[name].tensor.shape[2] for name in ("source_0", "cache_0")] == [20, 40]

@@ -3,11 +3,14 @@
 import copy
 from typing import Any
 
+from exjax.frontends.transformers.rope import fix_frequencies
+
 
 def copy_of(model: Any, attention: str) -> Any:
     """It has the same weights, and modules and settings of its own."""
     model = copy.deepcopy(model, {id(weight): weight for weight in model.parameters()}).eval()
     for module in model.modules():
+        fix_frequencies(module)
         if hasattr(getattr(module, "config", None), "_attn_implementation"):
             module.config._attn_implementation = attention
             # The plain loop over experts depends on the data.

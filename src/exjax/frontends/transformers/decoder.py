@@ -14,7 +14,7 @@ from torch import Tensor
 from exjax.frontends.transformers.attention import IMPLEMENTATION
 from exjax.frontends.transformers.copies import copy_of
 from exjax.frontends.transformers.methods import Step
-from exjax.frontends.transformers.positions import PromptLimit, with_fixed_frequencies
+from exjax.frontends.transformers.positions import PromptLimit
 from exjax.frontends.transformers.reference import Reference, passes
 from exjax.frontends.transformers.traced import Traced
 from exjax_ir.errors import UnsupportedError
@@ -76,8 +76,7 @@ def _export(
 
 def _trace(reference: Reference, max_length: int, source_length: int, pads_left: bool) -> Traced:
     def make() -> Step:
-        model = with_fixed_frequencies(copy_of(reference.model, IMPLEMENTATION))
-        return Step(model, reference.has_keys, reference.source_width, pads_left)
+        return Step(copy_of(reference.model, IMPLEMENTATION), reference.has_keys, reference.source_width, pads_left)
 
     rows, tokens = torch.export.Dim("rows"), reference.tokens(2, min(3, max_length))
     args = [tokens, tokens.new_zeros(2), tokens.new_zeros(1), _zeros(reference.own, 2, max_length)]

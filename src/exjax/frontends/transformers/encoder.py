@@ -12,7 +12,7 @@ from torch import Tensor
 from exjax.frontends.transformers.attention import IMPLEMENTATION
 from exjax.frontends.transformers.copies import copy_of
 from exjax.frontends.transformers.methods import Encode
-from exjax.frontends.transformers.positions import PromptLimit, largest, with_fixed_frequencies
+from exjax.frontends.transformers.positions import PromptLimit, largest
 from exjax.frontends.transformers.reference import FAILURES, Reference, passes
 from exjax.frontends.transformers.traced import Traced
 from exjax_ir.errors import UnsupportedError
@@ -44,7 +44,7 @@ def export_encoders(reference: Reference, longest: int, weights: dict[str, Any])
 
 def _trace(reference: Reference, size: int, is_dynamic: bool) -> Traced:
     def make() -> Encode:
-        return Encode(with_fixed_frequencies(copy_of(reference.model, IMPLEMENTATION)))
+        return Encode(copy_of(reference.model, IMPLEMENTATION))
 
     args = reference.source(size), reference.tokens(1).fill_(1)
     return Traced(make, args, [{1: torch.export.Dim.DYNAMIC}, None] if is_dynamic else None)
@@ -81,8 +81,11 @@ def _export_sizes(reference: Reference, longest: int, changes: Sequence[int], we
             return Encoders(methods, covered, PromptLimit(covered, cause))
         first, most = covered + 1, min(max(32, 4 * covered), longest)
         ignores_padding = partial(_ignores_padding, reference.widened(), first, changes)
-        size = largest(ignores_padding, first, min(most, covered + block))
-        block = longest if size == most else size - covered  # the next is likely to be as long, and each try is slow
+        guess = min(most, covered + block)  # blocks are likely to be alike, and each try is slow
+        size = largest(ignores_padding, first, guess)
+        if size == guess < most and ignores_padding(guess + 1):
+            size = largest(ignores_padding, guess + 1, most)
+        block = longest if size == most else size - covered
         name = f"encode_{size}" if methods else "encode"
         try:
             methods[name] = _export_size(reference, name, first, size, weights)

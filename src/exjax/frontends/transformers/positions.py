@@ -2,9 +2,10 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from exjax.frontends.transformers.reference import FAILURES, Reference
+from exjax.frontends.transformers.rope import changes_frequencies, rope_types
 
 
 class PromptLimit(NamedTuple):
@@ -19,14 +20,14 @@ def fit_positions(reference: Reference, max_length: int) -> tuple[int, int]:
     model = reference.model
     config = model.config.get_text_config(decoder=True)
     limit = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None) or max_length
-    rotary = [module for module in model.modules() if _rope_types(module)]
+    rotary = [module for module in model.modules() if rope_types(module)]
     limits = [] if rotary else [limit]
     for module in rotary:
-        for layer_type, kind in _rope_types(module).items():
+        for layer_type, kind in rope_types(module).items():
             if kind == "longrope":
                 parameters = module.config.rope_parameters[layer_type] if layer_type else module.config.rope_parameters
                 limits.append(parameters.get("original_max_position_embeddings", limit))
-            elif _changes_frequencies(kind):
+            elif changes_frequencies(kind):
                 limits.append(limit)
     source_length = min([max_length, *limits])
     length = min(source_length, getattr(config, "max_target_positions", None) or source_length)
@@ -39,18 +40,6 @@ def fit_positions(reference: Reference, max_length: int) -> tuple[int, int]:
     return source_length, largest(partial(_decodes, reference.widened()), 2, length)
 
 
-def with_fixed_frequencies(model: Any) -> Any:
-    """Keeps RoPE at the frequencies for short sequences, whatever the model was last called with."""
-    for module in model.modules():
-        for layer_type, kind in _rope_types(module).items():
-            if not _changes_frequencies(kind):
-                continue
-            prefix = f"{layer_type}_" if layer_type else ""
-            setattr(module, f"{prefix}inv_freq", getattr(module, f"{prefix}original_inv_freq").clone())
-            module.rope_type = {**module.rope_type, layer_type: "default"} if layer_type else "default"
-    return model
-
-
 def largest(holds: Callable[[int], bool], least: int, most: int) -> int:
     """The last number for which a condition holds, which it does for `least`. It is likely to be `most`."""
     if most <= least or holds(most):
@@ -59,17 +48,6 @@ def largest(holds: Callable[[int], bool], least: int, most: int) -> int:
         middle = (least + most) // 2
         least, most = (middle, most) if holds(middle) else (least, middle)
     return least
-
-
-def _rope_types(module: Any) -> dict[str, str]:
-    """By the type of layer, which is empty where all have one kind."""
-    kinds = getattr(module, "rope_type", None)
-    return {"": kinds} if isinstance(kinds, str) else kinds if isinstance(kinds, dict) else {}
-
-
-def _changes_frequencies(kind: str) -> bool:
-    """Once a sequence is long, and with them the keys that are in the cache."""
-    return "dynamic" in kind or kind == "longrope"
 
 
 def _encodes(reference: Reference, length: int) -> bool:
