@@ -61,16 +61,18 @@ def test_filtered_boxes_are_scaled_as_in_torch_for_any_count(take, tmp_path):
         assert_same(run(X, score), model(X, torch.tensor(score)))
 
 
-def test_a_copy_that_is_a_view_for_a_batch_of_one_leaves_the_input_alone():
+def test_a_copy_that_is_a_view_for_a_batch_of_one_writes_to_the_input():
     def model(x):
         return x.t().contiguous().mul_(2), x + 1
 
     program = exjax.from_torch(Fn(model), (X,), dynamic_shapes=(({0: Dim("batch")},),))
     run, (apply, params, state) = exjax.compile(program), exjax.to_jax(program)
     for x in X[:3].clone(), X[1:2].clone():
-        before, expected = x.clone(), model(x.clone())
-        assert_same([run(x), apply(params, state, x)[0]], [expected] * 2)
-        assert torch.equal(x, before)
+        expected = model(after := x.clone())
+        result, new_state = apply(params, state, x)
+        assert_same([run(x), result], [expected] * 2)
+        assert_same(new_state, [after])
+        assert torch.equal(x, after)
 
 
 def test_a_move_between_devices_copies():
@@ -180,3 +182,17 @@ def test_a_write_that_reaches_a_buffer_for_a_batch_of_one_lasts():
     model, run = make(), exjax.compile(program)
     for rows in 3, 1, 2:
         assert_same(run(torch.ones(rows, 2)), model(torch.ones(rows, 2)))
+
+
+def test_a_write_that_reaches_a_parameter_for_a_batch_of_one_refuses_that_call():
+    weight = torch.nn.Parameter(X.clone())
+
+    def model(x):
+        return weight[: x.shape[0], :2].contiguous().add_(x) * 1
+
+    program = exjax.from_torch(model, (torch.ones(2, 2),), dynamic_shapes=({0: Dim("batch", max=3)},))
+    run = exjax.compile(program)
+    assert list(exjax.to_jax(program)[1]) == ["weight"]
+    assert_same(run(torch.ones(3, 2)), model(torch.ones(3, 2)))
+    with pytest.raises(exjax.ExjaxError, match="a copy of the parameter `weight` is a view"):
+        run(torch.ones(1, 2))

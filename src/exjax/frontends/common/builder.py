@@ -2,6 +2,9 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from typing import Any
+
+import numpy as np
 
 from exjax.frontends.common.functionalize import Functionalizer
 from exjax.frontends.common.storage import AS_STRIDED
@@ -11,6 +14,7 @@ from exjax_ir.builder import ProgramBuilder
 from exjax_ir.errors import UnsupportedError
 from exjax_ir.graph import Argument, Node, Value
 from exjax_ir.program import InputKind, InputSpec, OutputKind
+from exjax_ir.types import TensorType
 
 
 class ImportBuilder(ProgramBuilder):
@@ -27,11 +31,12 @@ class ImportBuilder(ProgramBuilder):
 
     def written(self) -> dict[Variable, InputSpec]:
         tracked = ((variable, self._specs[input]) for variable, input in self._tracked.items())
-        return {v: spec for v, spec in tracked if self._is_written(v, spec)}
+        reached = set(self.tensors.writes)
+        return {v: spec for v, spec in tracked if self._is_written(v, spec, v in reached)}
 
-    def _is_written(self, variable: Variable, spec: InputSpec) -> bool:
-        """A buffer is state also if a write reaches it only at some sizes."""
-        may_be_written = spec.kind is InputKind.BUFFER and variable.version > 0
+    def _is_written(self, variable: Variable, spec: InputSpec, is_reached: bool) -> bool:
+        """A write that reaches it only at some sizes counts too, except that a parameter must stay one to train."""
+        may_be_written = spec.kind is not InputKind.PARAMETER and is_reached
         return variable.is_written or may_be_written or bool(variable.doubt) or self._is_rearranged(variable, spec)
 
     def _is_rearranged(self, variable: Variable, spec: InputSpec) -> bool:
@@ -55,6 +60,9 @@ class ImportBuilder(ProgramBuilder):
     def finish(self, results: Sequence[Argument]) -> None:
         """Output the results, and the last value of each input that was written. A weight that was written is state."""
         written, values, kinds = self.written(), list(results), [OutputKind.USER_OUTPUT] * len(results)
+        for variable in dict.fromkeys(self.tensors.writes):
+            if variable in self._tracked and variable not in written:
+                self._require_unchanged(variable)
         for variable, spec in written.items():
             values.append(self.tensors.read(variable.latest if self._is_rearranged(variable, spec) else variable))
             if spec.kind is InputKind.USER_INPUT:
@@ -64,6 +72,18 @@ class ImportBuilder(ProgramBuilder):
                 was_parameter = spec.kind is InputKind.PARAMETER
                 self._specs[self._tracked[variable]] = replace(spec, kind=InputKind.BUFFER, was_parameter=was_parameter)
         self.output(values, kinds, [self._tracked[variable] for variable in written])
+
+    def _require_unchanged(self, parameter: Variable) -> None:
+        """Refuse a call at whose sizes a write reaches the parameter."""
+        old, flag = self._tracked[parameter], TensorType(np.dtype(np.bool_), ())
+        args: dict[str, Any] = {"self": old, "other": parameter.value, "rtol": 0.0, "atol": 0.0, "equal_nan": True}
+        same = self.add("aten.isclose.default", old.tensor.with_dtype(np.bool_), **args)
+        message = (
+            f"at these sizes a copy of the parameter `{self._specs[old].name}` is a view of it, and the model writes "
+            "to that; call .clone() before the write"
+        )
+        all_same = self.add("aten.all.default", flag, self=same)
+        self.add_node("aten._assert_async.msg", {"self": all_same, "assert_msg": message}, ())
 
     @property
     def position(self) -> int:

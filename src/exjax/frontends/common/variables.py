@@ -22,7 +22,7 @@ next_serial = itertools.count().__next__
 class Variable:
     """A tensor as PyTorch sees it. A view's `value` is current while its `version` is that of its root.
 
-    `is_written`: a write has reached it, at any size. `successor` is the same tensor after `t_` or its kin.
+    `is_written`: a write has reached it at every size. `successor` is the same tensor after `t_` or its kin.
     A root has `peers` that it may share memory with, each with the op at fault, and is in `doubt` once one is written.
     `layout_readers` are the ops whose meaning has depended on its strides. A later variable has a higher `serial`.
     """
