@@ -128,6 +128,10 @@ class Wrapper(nn.Module):
 unregistered = Wrapper()
 
 
+def forward(x):
+    return x.cos()
+
+
 class Others(nn.Module):
     """Calls of `apply` and of `forward` that belong to no custom function."""
 
@@ -143,6 +147,7 @@ class Others(nn.Module):
         x = self.in_a_list[0](self.square(x))
         x = self.layer.apply(lambda module: None)(x)
         x = self.layer.forward(x).view_as(x)
+        x = checkpoint(forward, x, use_reentrant=False)
         return checkpoint(self.layer, x, use_reentrant=False)
 
 
@@ -218,3 +223,10 @@ def test_a_hook_on_a_weight_of_an_exported_program_is_refused(tmp_path):
     model.first.bias.register_hook(torch.neg)
     program = exjax.from_torch(torch.export.export(model, (X,)))
     assert_refused_before_the_head(program, model, "hook on `first.bias`", tmp_path)
+
+
+@pytest.mark.slow
+def test_an_unregistered_activation_of_transformers_is_no_custom_function(tmp_path):
+    activations = pytest.importorskip("transformers.activations").ACT2FN
+    model = Layers(lambda self, h: activations["silu"](h))
+    assert_gradients(load(model, tmp_path), model)

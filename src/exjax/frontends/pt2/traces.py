@@ -1,8 +1,8 @@
 """The custom `autograd.Function`s and reentrant checkpoints that the stack traces of an export's nodes show.
 
 A plain export keeps only the frames of functions named `forward`. Each module on the node's stack accounts for one,
-and so does each call that is spelled `forward(`. One that is left over is the forward of a custom function, unless its
-lines show a module that the model has not registered.
+and so does each line that calls or passes `forward` by name. One that is left over is the forward of a custom function,
+unless its lines show a module that the model has not registered.
 """
 
 import functools
@@ -18,8 +18,9 @@ _CHECKPOINT = "torch/utils/checkpoint.py"
 # Dynamo, which traces strict exports and the bodies of branches, runs a custom function from here.
 _DYNAMO_FUNCTION = "torch/_functorch/autograd_function.py"
 _SCAFFOLDING = re.compile(rf"^<eval_with_key>|torch/_dynamo/|{_CHECKPOINT}$")
-_TORCH_MODULE = re.compile(r"(^|/)torch/(ao/)?nn/(?!.*_functions\.py)")
-_CALLS_FORWARD, _CALLS_APPLY = re.compile(r"\bforward\("), re.compile(r"\.apply\(")
+# Files in which every `forward` is a module's. Models call transformers' activations without registering them.
+_ONLY_MODULES = re.compile(r"(^|/)(torch/(ao/)?nn/(?!.*_functions\.py)|transformers/activations\.py$)")
+_CALLS_FORWARD, _CALLS_APPLY = re.compile(r"\bforward[(,]"), re.compile(r"\.apply\(")
 _CALLS_APPLY_OF_A_CLASS = re.compile(r"\b_*[A-Z]\w*\.apply\(")
 _CALLS_A_NEW_MODULE = re.compile(r"\b_*[A-Z]\w*\([^()]*\)\(")
 # The forward of a custom function is static, and has no keywords to pass on.
@@ -87,7 +88,7 @@ class Traces:
         for place, caller in callers.items():
             frame, is_innermost = frames[place], place == forwards[-1]
             is_method = stack.call in self._methods if place == len(frames) - 1 else _IN_A_METHOD.search(frame.code)
-            if frame in self._in_modules or _TORCH_MODULE.search(frame.file) or _spells_forward(caller):
+            if frame in self._in_modules or _ONLY_MODULES.search(frame.file) or _spells_forward(caller):
                 is_function = False
             elif is_method:  # older functions name their context `self`
                 is_function = unexplained > 0 and bool(_CALLS_APPLY_OF_A_CLASS.search(caller))
