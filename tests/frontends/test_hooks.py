@@ -11,6 +11,7 @@ from torch.export import Dim
 from torch.nn.modules import module as modules
 
 import exjax
+from exjax.frontends.pt2.observers import only_looks
 from tests.frontends.gradient_checks import Layers, X, assert_gradients, assert_refused_before_the_head, cases
 from tests.support import assert_same, ops_of
 
@@ -69,12 +70,19 @@ def of_every_kind(model):
     model.second.register_full_backward_hook(lambda module, inputs, outputs: (inputs[0] * outputs[0].sum(),))
 
 
+def beside_a_log(model):
+    model.log, model.factor = [], 3
+    model.head.weight.register_hook(lambda g: model.log.append(g))
+    model.first.weight.register_hook(lambda g: g * model.factor)
+
+
 KEPT = {
     "of_every_kind": hooked(of_every_kind),
     "intermediate": inside(lambda y: (y.grad_fn.register_prehook(lambda g: (g[0] + 1,)), y.register_hook(torch.sign))),
 }
 MORE_KEPT = {
     "own_weight": hooked(lambda m: (p := m.first.weight).register_hook(lambda g: g + p.data * m.head.weight.sum())),
+    "beside_a_log": hooked(beside_a_log),
     "accumulator": hooked(on_accumulator),
     "root": hooked(lambda m: m.register_full_backward_pre_hook(lambda module, outputs: (-outputs[0],))),
     "no_gradient": hooked(lambda m: m.act.register_full_backward_hook(lambda _, i, o: (torch.zeros_like(i[0]),))),
@@ -114,9 +122,23 @@ def later_value(y):
     y.register_hook(lambda g: g * later)
 
 
+def through_an_attribute(model):
+    model.largest = 1.0
+    model.head.weight.register_hook(lambda g: setattr(model, "largest", g.abs().max()))
+    model.first.weight.register_hook(lambda g: g / model.largest)
+
+
+def through_a_dict(y):
+    seen = {}
+    y.register_hook(lambda g: seen.update(first=g))
+    y.register_hook(lambda g: g + seen.get("first", 0))
+
+
 REFUSED = {"branching": inside(lambda y: y.register_hook(branching))}
 MORE_REFUSED = {
     "stateful": hooked(counting),
+    "attribute_of_another": hooked(through_an_attribute),
+    "dict_of_another": inside(through_a_dict),
     "later_value": inside(later_value),
     "module": hooked(lambda m: m.act.register_full_backward_hook(lambda _, i, o: (branching(i[0]),))),
     "legacy": hooked(lambda m: m.second.register_backward_hook(lambda _, i, o: tuple(g * 2 for g in i))),
@@ -178,3 +200,65 @@ def test_a_hook_stays_with_its_keyword_in_any_mapping():
     program = exjax.from_torch(lambda a, b: a + b, (), collections.UserDict(b=b, a=torch.ones(())))
     apply, params, state = exjax.to_jax(program)
     assert jax.grad(lambda a, b: apply(params, state, a=a, b=b)[0], (0, 1))(1.0, 1.0) == (1, -1)
+
+
+def report_nan(gradient):
+    if gradient.isnan().any():
+        print("NaN")
+
+
+def test_a_hook_that_reads_values_to_log_them_stops_no_derivative():
+    model = Layers()
+    model.first.weight.register_hook(report_nan)
+    program = exjax.from_torch(model, (X,))
+    assert not {"exjax.custom_backward", "exjax.lost_backward"} & set(ops_of(program))
+    assert_gradients(program, model)
+
+
+def test_a_hook_that_may_change_a_gradient_is_not_taken_for_a_log():
+    log, norms = [], {}
+
+    def passes_on(g):
+        norms["first"] = float(g.norm())
+        return g
+
+    def clips(g):
+        if g.norm() > 1:
+            g.div_(g.norm())
+
+    def scales(g):
+        g /= float(g.norm())
+
+    def zeroes(g):
+        g[0] = float(g[1])
+
+    def replaces(g):
+        if g.norm() > 1:
+            g = g / 2
+        return g
+
+    def delegates(g):
+        clips(g)
+
+    logs = [report_nan, passes_on, lambda g: log.append(g.numpy()), lambda module, i, o: print(f"{o[0].sum():.2f}")]
+    others = [clips, scales, zeroes, replaces, delegates, branching, torch.neg, lambda g: g * 2 if g.any() else None]
+    others += [lambda g: print(g) or g.neg(), lambda g: g.div(float(g.sum())), lambda g: print(torch.neg(g, out=g))]
+    assert [hook for hook in logs + others if only_looks(hook)] == logs
+
+
+def test_forward_mode_through_a_hook_is_refused_by_name():
+    model = Layers()
+    model.act.register_full_backward_pre_hook(lambda module, outputs: (-outputs[0],))
+    apply, params, state = exjax.to_jax(exjax.from_torch(model, (X,)))
+
+    def total(x):
+        return apply(params, state, x)[0].sum()
+
+    def jvp(x):
+        return jax.jvp(total, (x,), (x,))
+
+    for derivative in jvp, jax.jit(jvp), jax.jacfwd(jax.jit(total)), jax.jit(jax.hessian(total)):
+        with pytest.raises(exjax.UnsupportedError, match=r"forward mode.*the hook <lambda>"):
+            derivative(X.numpy())
+    model(x := X.clone().requires_grad_()).sum().backward()
+    assert_same(jax.grad(lambda x: jax.vmap(total)(x[None]).sum())(X.numpy()), x.grad)

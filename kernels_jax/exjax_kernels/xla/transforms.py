@@ -11,6 +11,7 @@ from jax import Array
 from exjax_kernels.context import Context, Effects
 from exjax_kernels.registry import kernel
 from exjax_kernels.xla.control_flow import Body, Values
+from exjax_kernels.xla.reverse_only import reverse_only
 
 
 @kernel("exjax.vmap")
@@ -65,8 +66,11 @@ def custom_backward(
     def attach(outputs: Values, inputs: Values, saved: Any) -> Values:
         return outputs
 
+    def guarded(*arguments: Any) -> Values:
+        return attach(*reverse_only(arguments, name))
+
     def forward(outputs: Values, inputs: Values, saved: Any) -> tuple[Values, Any]:
-        results = attach(outputs, inputs, saved)  # so that a second derivative of a saved result is custom too
+        results = guarded(outputs, inputs, saved)  # so that a second derivative of a saved result is custom too
         return results, (results, saved)
 
     def reverse(residuals: Any, cotangents: Values) -> tuple[None, Values, None]:
@@ -78,4 +82,4 @@ def custom_backward(
         return None, [jnp.conj(gradient).astype(dtype) for gradient, dtype in zip(gradients, dtypes)], None
 
     attach.defvjp(forward, reverse)
-    return attach(list(outputs), list(inputs), (key, arrays))
+    return guarded(list(outputs), list(inputs), (key, arrays))

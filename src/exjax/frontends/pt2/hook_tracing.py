@@ -1,6 +1,7 @@
 """Tracing hooks, on stand-ins for the gradients at their points. A hook that only looks leaves nothing in the graph."""
 
 import functools
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -9,7 +10,8 @@ from torch.utils.hooks import BackwardHook
 
 from exjax.frontends.pt2 import markers
 from exjax.frontends.pt2.attempts import Attempt, hook_name
-from exjax.frontends.pt2.side_effects import Snapshot
+from exjax.frontends.pt2.observers import only_looks
+from exjax.frontends.pt2.side_effects import Place, Snapshot, can_read
 
 Hook = Callable[..., Any]
 Gradients = tuple[torch.Tensor | None, ...]
@@ -31,6 +33,9 @@ Points = Sequence[Point | None]
 class HookTracer:
     def __init__(self, attempt: Attempt) -> None:
         self._attempt = attempt
+        # Where the hooks that only look have stored something, and the hooks that change a gradient.
+        self._stored: set[Place] = set()
+        self._changing: list[Hook] = []
 
     def point(self, tensor: torch.Tensor, place: str) -> Point:
         key = self._attempt.new_key()
@@ -57,7 +62,7 @@ class HookTracer:
         An op may be several such nodes, so they can be changed only where it is pointwise, with one operand.
         """
         for hook in reversed(hooks):
-            if self._is_refused(hook, [result]):
+            if self._is_left_out(hook, [result]):
                 continue
             with self._attempt.tracing(name := hook_name(hook)):
                 described = [maker and maker._input_metadata[index] for maker, index in node.next_functions]
@@ -71,9 +76,19 @@ class HookTracer:
 
             self._trace(hook, lambda hook, *gradients: hook(*gradients), operands, [result], locate)
 
-    def _is_refused(self, hook: Hook, points: Points) -> bool:
+    def require_independence(self) -> None:
+        """After the last hook. Each was traced alone, so none has seen what another would have stored for it."""
+        for hook in self._changing:
+            if self._stored and can_read(inspect.unwrap(hook), self._stored):
+                with self._attempt.tracing(hook_name(hook)):
+                    raise RuntimeError("it reads what another hook stores")
+
+    def _is_left_out(self, hook: Hook, points: Points) -> bool:
+        """Whether it cannot be traced. The gradients at its points are then refused, unless it only looks."""
         if (name := hook_name(hook)) not in self._attempt.lost:
             return False
+        if only_looks(hook):
+            return True
         for point in filter(None, points):
             markers.lost_hook(point.like, point.key, f"{name} on {point.place} {self._attempt.why_lost(name)}")
         return True
@@ -83,7 +98,7 @@ class HookTracer:
     ) -> None:
         """A hook that may replace the gradients at `points`, and also sees those at the later points `seen`."""
         own, later = list(filter(None, points)), list(filter(None, seen))
-        if not own or self._is_refused(hook, own):
+        if not own or self._is_left_out(hook, own):
             return
         attempt, name, key = self._attempt, hook_name(hook), self._attempt.new_key()
         with attempt.tracing(name):
@@ -111,14 +126,16 @@ class HookTracer:
             with self._attempt.with_own_tensors():
                 returned = call(hook, given, others)
         finally:
-            has_state = snapshot.restore()
+            changes = snapshot.restore()
         results = given if returned is None else tuple(returned)
         if _versions(others) != versions[len(given) :]:
             raise RuntimeError("it writes to the gradient of a result")
         if _versions(given) == versions[: len(given)] and all(a is b for a, b in zip(results, given, strict=True)):
+            self._stored |= changes.places
             return None
-        if has_state:
+        if changes.has_state:
             raise RuntimeError("it keeps state from one call to the next")
+        self._changing.append(hook)
         return results
 
 

@@ -119,6 +119,7 @@ class HookFinder:
                 self._tracer.on_module(call.hooks, call.inputs, call.outputs)
             for hooks, point in self._tensor_hooks.values():
                 self._tracer.on_tensor(point, list(hooks.values()))
+            self._tracer.require_independence()
             if stray := next((hook for hooks in self._node_hooks.values() for hook in hooks.values()), None):
                 cause = f"{hook_name(stray)} is on a node of autograd that is not the grad_fn of one tensor alone"
                 self.refuse(results, cause)

@@ -1,4 +1,4 @@
-"""Undoing what a hook stores in Python's objects while it is traced, which would be tensors without values."""
+"""What a hook stores in Python's objects while it is traced: tensors without values, which must be taken out again."""
 
 import contextlib
 import functools
@@ -6,33 +6,35 @@ import itertools
 import logging
 import types
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
+from typing import Any, NamedTuple
 
 import torch
 
 # The objects nearest to the hook are looked at first.
 _MAX_OBJECTS = 2000
 _ABSENT: Any = object()
+# Where a hook may store something: the id of a container, with the name of an entry if it is a dict.
+Place = tuple[int, Hashable]
+
+
+class Changes(NamedTuple):
+    """What was only added to a list or a set is a log, and no state."""
+
+    places: set[Place]
+    has_state: bool
 
 
 class Snapshot:
     """The variables, attributes and containers that some functions can reach."""
 
     def __init__(self, *roots: Any) -> None:
-        self._undos: list[Callable[[], bool]] = []
-        seen: dict[int, Any] = {}
-        pending = deque(roots)
-        while pending and len(seen) < _MAX_OBJECTS:
-            item = pending.popleft()
-            if id(item) not in seen:
-                seen[id(item)] = item
-                pending += itertools.islice(self._visit(item), max(_MAX_OBJECTS - len(pending), 0))
+        self._undos: list[Callable[[], Changes]] = []
+        _walk(roots, self._visit)
 
-    def restore(self) -> bool:
-        """Whether there was state to undo. What was only added to a list or a set is a log, and no state."""
-        had_state = [undo() for undo in self._undos]
-        return any(had_state)
+    def restore(self) -> Changes:
+        changes = [undo() for undo in self._undos]
+        return Changes({place for each in changes for place in each.places}, any(each.has_state for each in changes))
 
     def _visit(self, item: Any) -> Iterable[Any]:
         match item:
@@ -64,6 +66,51 @@ class Snapshot:
         return getattr(item, "__dict__", None), type(item).__call__
 
 
+def can_read(hook: Any, places: Collection[Place]) -> bool:
+    """Whether the names in a hook's code lead to one of the places."""
+    names: set[str] = set()
+    containers: set[int] = set()
+    entries: set[Place] = set()
+
+    def named_in(namespace: dict[str, Any]) -> list[Any]:
+        entries.update((id(namespace), name) for name in names)
+        return [namespace[name] for name in names if name in namespace]
+
+    def visit(item: Any) -> Iterable[Any]:
+        match item:
+            case torch.Tensor() | type() | types.ModuleType() | logging.Logger():
+                return ()
+            case types.FunctionType():
+                names.update(_names_in(item.__code__))
+                return *(item.__closure__ or ()), *named_in(item.__globals__), *(item.__defaults__ or ())
+            case types.MethodType():
+                return item.__func__, item.__self__
+            case functools.partial():
+                return item.func, *item.args, *item.keywords.values()
+            case types.CellType():
+                containers.add(id(item))
+                with contextlib.suppress(ValueError):  # it is empty
+                    return (item.cell_contents,)
+                return ()
+            case dict() | list() | deque() | set():
+                containers.add(id(item))
+                return item.values() if isinstance(item, dict) else item
+        return named_in(getattr(item, "__dict__", {}))
+
+    _walk([hook], visit)
+    return any(place[0] in containers or place in entries for place in places)
+
+
+def _walk(roots: Iterable[Any], visit: Callable[[Any], Iterable[Any]]) -> None:
+    seen: dict[int, Any] = {}
+    pending = deque(roots)
+    while pending and len(seen) < _MAX_OBJECTS:
+        item = pending.popleft()
+        if id(item) not in seen:
+            seen[id(item)] = item
+            pending += itertools.islice(visit(item), max(_MAX_OBJECTS - len(pending), 0))
+
+
 def _names_in(code: types.CodeType) -> Iterator[str]:
     yield from code.co_names
     for constant in code.co_consts:
@@ -71,28 +118,29 @@ def _names_in(code: types.CodeType) -> Iterator[str]:
             yield from _names_in(constant)
 
 
-def _restore_cell(cell: types.CellType, before: Any) -> bool:
+def _restore_cell(cell: types.CellType, before: Any) -> Changes:
     is_changed, cell.cell_contents = cell.cell_contents is not before, before
-    return is_changed
+    return Changes({(id(cell), None)} if is_changed else set(), is_changed)
 
 
-def _restore_dict(entries: dict[Any, Any], before: dict[Any, Any]) -> bool:
+def _restore_dict(entries: dict[Any, Any], before: dict[Any, Any]) -> Changes:
     return _restore_entries(entries, dict.fromkeys(entries, _ABSENT) | before)
 
 
-def _restore_entries(entries: dict[Any, Any], before: dict[Any, Any]) -> bool:
+def _restore_entries(entries: dict[Any, Any], before: dict[Any, Any]) -> Changes:
     changed = {key: value for key, value in before.items() if entries.get(key, _ABSENT) is not value}
     for key, value in changed.items():
         if value is _ABSENT:
             del entries[key]
         else:
             entries[key] = value
-    return bool(changed)
+    return Changes({(id(entries), key) for key in changed}, bool(changed))
 
 
-def _restore_items(items: Any, before: list[Any]) -> bool:
+def _restore_items(items: Any, before: list[Any]) -> Changes:
     has_all = len(items) >= len(before) and (isinstance(items, set) or all(a is b for a, b in zip(items, before)))
-    if not has_all or len(items) != len(before):
-        items.clear()
-        (items.update if isinstance(items, set) else items.extend)(before)
-    return not has_all
+    if has_all and len(items) == len(before):
+        return Changes(set(), False)
+    items.clear()
+    (items.update if isinstance(items, set) else items.extend)(before)
+    return Changes({(id(items), None)}, not has_all)
