@@ -11,7 +11,6 @@ from torch.export import Dim
 from torch.nn.modules import module as modules
 
 import exjax
-from exjax.frontends.pt2.observers import only_looks
 from tests.frontends.gradient_checks import Layers, X, assert_gradients, assert_refused_before_the_head, cases
 from tests.support import assert_same, ops_of
 
@@ -134,9 +133,14 @@ def through_a_dict(y):
     y.register_hook(lambda g: g + seen.get("first", 0))
 
 
+def through_numpy(gradient):
+    gradient.numpy().fill(0)
+
+
 REFUSED = {"branching": inside(lambda y: y.register_hook(branching))}
 MORE_REFUSED = {
     "stateful": hooked(counting),
+    "through_numpy": inside(lambda y: y.register_hook(through_numpy)),
     "attribute_of_another": hooked(through_an_attribute),
     "dict_of_another": inside(through_a_dict),
     "later_value": inside(later_value),
@@ -200,50 +204,6 @@ def test_a_hook_stays_with_its_keyword_in_any_mapping():
     program = exjax.from_torch(lambda a, b: a + b, (), collections.UserDict(b=b, a=torch.ones(())))
     apply, params, state = exjax.to_jax(program)
     assert jax.grad(lambda a, b: apply(params, state, a=a, b=b)[0], (0, 1))(1.0, 1.0) == (1, -1)
-
-
-def report_nan(gradient):
-    if gradient.isnan().any():
-        print("NaN")
-
-
-def test_a_hook_that_reads_values_to_log_them_stops_no_derivative():
-    model = Layers()
-    model.first.weight.register_hook(report_nan)
-    program = exjax.from_torch(model, (X,))
-    assert not {"exjax.custom_backward", "exjax.lost_backward"} & set(ops_of(program))
-    assert_gradients(program, model)
-
-
-def test_a_hook_that_may_change_a_gradient_is_not_taken_for_a_log():
-    log, norms = [], {}
-
-    def passes_on(g):
-        norms["first"] = float(g.norm())
-        return g
-
-    def clips(g):
-        if g.norm() > 1:
-            g.div_(g.norm())
-
-    def scales(g):
-        g /= float(g.norm())
-
-    def zeroes(g):
-        g[0] = float(g[1])
-
-    def replaces(g):
-        if g.norm() > 1:
-            g = g / 2
-        return g
-
-    def delegates(g):
-        clips(g)
-
-    logs = [report_nan, passes_on, lambda g: log.append(g.numpy()), lambda module, i, o: print(f"{o[0].sum():.2f}")]
-    others = [clips, scales, zeroes, replaces, delegates, branching, torch.neg, lambda g: g * 2 if g.any() else None]
-    others += [lambda g: print(g) or g.neg(), lambda g: g.div(float(g.sum())), lambda g: print(torch.neg(g, out=g))]
-    assert [hook for hook in logs + others if only_looks(hook)] == logs
 
 
 def test_forward_mode_through_a_hook_is_refused_by_name():

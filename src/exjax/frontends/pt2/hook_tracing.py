@@ -10,7 +10,6 @@ from torch.utils.hooks import BackwardHook
 
 from exjax.frontends.pt2 import markers
 from exjax.frontends.pt2.attempts import Attempt, hook_name
-from exjax.frontends.pt2.observers import only_looks
 from exjax.frontends.pt2.side_effects import Place, Snapshot, can_read
 
 Hook = Callable[..., Any]
@@ -62,7 +61,7 @@ class HookTracer:
         An op may be several such nodes, so they can be changed only where it is pointwise, with one operand.
         """
         for hook in reversed(hooks):
-            if self._is_left_out(hook, [result]):
+            if self._is_refused(hook, [result]):
                 continue
             with self._attempt.tracing(name := hook_name(hook)):
                 described = [maker and maker._input_metadata[index] for maker, index in node.next_functions]
@@ -83,12 +82,10 @@ class HookTracer:
                 with self._attempt.tracing(hook_name(hook)):
                     raise RuntimeError("it reads what another hook stores")
 
-    def _is_left_out(self, hook: Hook, points: Points) -> bool:
-        """Whether it cannot be traced. The gradients at its points are then refused, unless it only looks."""
+    def _is_refused(self, hook: Hook, points: Points) -> bool:
+        """Whether it cannot be traced. The gradients at its points are then refused."""
         if (name := hook_name(hook)) not in self._attempt.lost:
             return False
-        if only_looks(hook):
-            return True
         for point in filter(None, points):
             markers.lost_hook(point.like, point.key, f"{name} on {point.place} {self._attempt.why_lost(name)}")
         return True
@@ -98,7 +95,7 @@ class HookTracer:
     ) -> None:
         """A hook that may replace the gradients at `points`, and also sees those at the later points `seen`."""
         own, later = list(filter(None, points)), list(filter(None, seen))
-        if not own or self._is_left_out(hook, own):
+        if not own or self._is_refused(hook, own):
             return
         attempt, name, key = self._attempt, hook_name(hook), self._attempt.new_key()
         with attempt.tracing(name):
