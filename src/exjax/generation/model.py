@@ -97,13 +97,11 @@ class Model:
 
     def _text_encoders(self, methods: Mapping[str, Program]) -> dict[int, str]:
         """Either one method takes any size, or each takes its own."""
-        sizes = {methods[name].user_inputs["source"].tensor.shape[1]: name for name in filter(is_encoder, methods)}
-        if all(isinstance(size, int) for size in sizes):
-            if max(sizes) != self.source_length:
-                raise ValueError(
-                    f"the longest source has {self.source_length} tokens, and the encoders take {[*sizes]}"
-                )
-            return {int(size): name for size, name in sizes.items()}
+        sizes = {name: methods[name].user_inputs["source"].tensor.shape[1] for name in filter(is_encoder, methods)}
+        if fixed := {size: name for name, size in sizes.items() if isinstance(size, int)}:
+            if max(fixed) != self.source_length:
+                raise ValueError(f"a source has up to {self.source_length} tokens, and the encoders take {[*fixed]}")
+            return fixed
         return {min(32 << 2 * power, self.source_length): "encode" for power in range(self.source_length.bit_length())}
 
     def shapes(self, rows: int) -> Arrays:
