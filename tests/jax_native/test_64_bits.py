@@ -152,7 +152,8 @@ def test_positions_labels_and_indices_are_returned_under_jit():
     def fn(ids, mask, x):
         bits = ((x > 0) * 2 ** torch.arange(4)).sum()
         indices = [x.argmax() * 640 + ids, (x * 255).long(), x.masked_fill(x < 0, -1e30).topk(2).indices, bits]
-        return mask.cumsum(0) * mask + 1, ids * mask - 100 * (1 - mask), indices
+        masked = [ids * mask * mask.flip(0), (ids * 4 + 1) * mask, (mask.cumsum(0) * mask + 1) * mask]
+        return mask.cumsum(0) * mask + 1, ids * mask - 100 * (1 - mask), indices, masked
 
     args = IDS, torch.tensor([1, 1, 1, 0]), torch.tensor([0.5, -1.25, 3, -0.75])
     assert_same(jax.jit(pure(fn, *args))(*(arg.numpy() for arg in args)), in_32_bits(fn(*args)))

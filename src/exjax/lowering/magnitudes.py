@@ -15,24 +15,29 @@ from exjax_ir.traits import Trait
 from exjax_ir.types import TensorType, Type
 from exjax_kernels.dtypes import is_inexact
 
-# The largest whose square fits in 32 bits: the product of two inputs is most often that of ids and their mask.
+# The largest whose square fits in 32 bits, which is about the size of a vocabulary.
 _ORDINARY_INTEGER = math.isqrt(2**31)
 _ORDINARY_SIZE = 1024
 _ORDINARY_FLOAT = 16
 
 
 class Magnitude(NamedTuple):
-    """The largest absolute value, and the node that last made it grow."""
+    """The largest absolute value, and the node that last made it grow. An integer input `may_be_mask` until then."""
 
     size: float
     cause: Node | None = None
+    may_be_mask: bool = False
 
 
 def estimate_magnitudes(graph: Graph, constants: Mapping[Value, np.ndarray]) -> list[Magnitude]:
     """One for each output."""
-    given = [Magnitude(_largest(constants[v]) if v in constants else _ordinary(v.type)) for v in graph.inputs]
+    given = [Magnitude(_largest(constants[v])) if v in constants else _of_input(v.type) for v in graph.inputs]
     with np.errstate(all="ignore"):
         return _of_outputs(graph, given)
+
+
+def _of_input(type: Type) -> Magnitude:
+    return Magnitude(_ordinary(type), may_be_mask=isinstance(type, TensorType) and type.dtype.kind in "iu")
 
 
 def _of_outputs(graph: Graph, inputs: list[Magnitude]) -> list[Magnitude]:
@@ -51,10 +56,20 @@ def _of_outputs(graph: Graph, inputs: list[Magnitude]) -> list[Magnitude]:
             continue
         operands = [magnitude(argument) for argument in node.args.values()]
         largest = magnitude(tuple(node.tensors))
+        if _may_apply_mask(node, operands):
+            known[node.output] = largest
+            continue
         for value in node.outputs:
             size = _size_of(value, node, [np.float64(operand.size) for operand in operands], largest.size)
-            known[value] = Magnitude(size, node if size > largest.size else largest.cause)
+            known[value] = Magnitude(size, node) if size > largest.size else largest._replace(size=size)
     return [magnitude(output) for output in graph.outputs]
+
+
+def _may_apply_mask(node: Node, operands: list[Magnitude]) -> bool:
+    """Whether it multiplies an input by what follows from another, as `positions * mask` does."""
+    if not node.has(Trait.MULTIPLIES) or is_inexact(node.output.tensor.dtype):
+        return False
+    return any(a.may_be_mask and (b.may_be_mask or b.cause) for a, b in (operands[:2], operands[1::-1]))
 
 
 def _size_of(result: Value, node: Node, arguments: list[np.float64], largest_tensor: float) -> Any:

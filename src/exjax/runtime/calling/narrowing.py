@@ -79,7 +79,7 @@ class Narrowing:
             return array
         result, fits = with_x64(partial(_convert, array, dtype))
         if isinstance(fits, jax.core.Tracer):
-            size, cause = self._magnitudes[index]
+            size, cause, _ = self._magnitudes[index]
             if size > _largest(dtype):
                 subject = repr(cause) if cause else "a constant"
                 raise UnsupportedError(f"{subject} makes a result grow so that it does not fit in {dtype}; {_REMEDY}")
