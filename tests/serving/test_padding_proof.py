@@ -93,10 +93,14 @@ def pooled(x, mask):
     labels = F.pad(torch.where(mask > 0, 2, -100), (0, 1), value=-100)[:, 1:]
     return (
         x[:, 0],
+        x[:, -x.shape[1] :],
         (x * wide).sum(1) / wide.sum(1).clamp(min=1),
         torch.einsum("bnd,bn->bd", x, mask.float()),
         written(x, wide.expand(x.shape) == 0, -1e9).max(1),
         (x.relu() * wide).amax(1),
+        (cleared := x * wide).amax(1) + cleared.amin(1) + cleared.sum(1),
+        x[torch.arange(2), (torch.arange(x.shape[1]) * mask).argmax(-1)],
+        x.masked_fill(wide == 0, -1e4).topk(2, 1).values,
         x[torch.arange(2), (mask.sum(1) - 1).clamp(min=0)],
         convolved(x * wide, stride=2, padding=1),
         F.cross_entropy(x.flatten(0, 1), labels.flatten()),
@@ -154,8 +158,9 @@ def test_a_stride_is_served_at_the_sizes_that_are_safe():
         lambda x, mask: (linear(x / x.norm(dim=2, keepdim=True)) * mask[..., None]).sum(1).argmax(-1),
         lambda x, mask: linear(x)[torch.arange(2), mask.sum(1) - 4],
         lambda x, mask: x + F.embedding(torch.arange(x.shape[1]), TABLE),
+        lambda x, mask: (mask * -2 - mask.flip(0)).argmax(-1),
     ],
-    ids=["NaN times zero", "NaN behind a label", "negative index", "end of a table"],
+    ids=["NaN times zero", "NaN behind a label", "negative index", "end of a table", "negative ids"],
 )
 def test_a_run_that_padding_spoils_is_done_again_without_it(fn):
     run = exjax.compile(exported(fn), pad=PAD, buckets=[16], native=False)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections import ChainMap
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
@@ -24,11 +25,15 @@ def instrumented(graph: Graph, ledger: Ledger, lengths: Sequence[Size], inner: C
     """
     builder = _Builder(graph, lengths)
     current = {value.name: value for value in graph.inputs}
+    # In front lie the changes that only the node in hand sees.
+    seen: ChainMap[str, Value] = ChainMap({}, current)
     for node in graph.nodes:
         builder.source = node.source
+        seen.maps[0].clear()
         for hiding in ledger.hidings.get(node.name, ()):
-            current[hiding.value.name] = builder.hide(current[hiding.value.name], hiding)
-        copy = builder.append(replace(node, args=map_args(lambda value: current[value.name], node.args)))
+            name = hiding.value.name
+            (current if hiding.lasts else seen)[name] = builder.hide(seen[name], hiding)
+        copy = builder.append(replace(node, args=map_args(lambda value: seen[value.name], node.args)))
         current.update((value.name, value) for value in copy.outputs)
     witnesses = [builder.witness(current[demand.value.name], demand, inner) for demand in ledger.demands]
     return builder.get_graph([*map_values(lambda value: current[value.name], graph.outputs), *witnesses])

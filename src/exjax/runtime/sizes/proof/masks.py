@@ -24,20 +24,26 @@ _CARRIES_MASK = (Trait.POINTWISE, Trait.ELEMENTWISE, Trait.RESHAPE, Trait.EXPAND
 
 
 def hidden(step: Step, value: Value, dims: Collection[int], fill: float = -math.inf) -> Facts:
-    """The value's facts once its padding along these dims holds `fill`, as this node and later ones will see it."""
+    """The value's facts once its padding along these dims holds `fill`.
+
+    Later nodes see that too in place of a mask's huge number. They still see zeros, which a sum may count on.
+    """
     facts = step.facts(value)
     places = set(facts.places(dims))
     if not places:
         return facts
     step.require_whole(facts, dims)
     if not facts.padding(dims).is_only(fill):
-        if not value.tensor.is_floating or not (_is_masked(step, value) or _is_cleared(value, facts.padding(dims))):
+        is_cleared = _is_cleared(value, facts.padding(dims))
+        if not value.tensor.is_floating or not (is_cleared or _is_masked(step, value)):
             raise Unproven(NOT_HIDDEN)
-        hidings = [Hiding(value, dim, axis.real, fill) for dim in dims if (axis := facts.along(dim))]
+        hidings = [Hiding(value, dim, axis.real, fill, not is_cleared) for dim in dims if (axis := facts.along(dim))]
         step.ledger.hidings.setdefault(step.node.name, []).extend(hidings)
         # The infinity may go into a mask that is then added to anything, which can give NaN.
         filled, held = Interval(fill, fill, nan=True), facts.held
-        facts = step.ledger.known[value] = Facts.of(facts.axes, lambda r: filled if r & places else held[r])
+        facts = Facts.of(facts.axes, lambda region: filled if region & places else held[region])
+        if not is_cleared:
+            step.ledger.known[value] = facts
     step.risks_nan |= facts.padding(dims).nan
     return facts
 

@@ -6,10 +6,12 @@ import math
 from collections.abc import Collection
 from dataclasses import replace
 
+import numpy as np
+
 from exjax.runtime.sizes.proof.facts import READS_PADDING, REAL, Facts, Unproven, combined
 from exjax.runtime.sizes.proof.intervals import ANYTHING, ONE, ZERO, Interval, exactly, truth
 from exjax.runtime.sizes.proof.masks import hidden
-from exjax.runtime.sizes.proof.step import Rules, Step, by_op, entry_for
+from exjax.runtime.sizes.proof.step import Demand, Rules, Step, by_op, entry_for, real_extents
 from exjax_ir.graph import Value
 
 rules = Rules()
@@ -95,13 +97,28 @@ def _extreme(step: Step) -> list[Facts]:
         real, padding = ((held if sign > 0 else -held).numeric for held in (facts.held[REAL], facts.padding(dims)))
         # Of equal elements the first wins, which is a real one.
         if padding.high > real.low:
-            facts = hidden(step, source, dims, -sign * math.inf)
+            if sign > 0 and source.tensor.dtype.kind == "i" and padding.high <= 0:
+                # Ids and positions are not negative, but only a run can show that.
+                step.ledger.demand(Demand(source, real_extents(source, facts), np.iinfo(source.tensor.dtype).max))
+            else:
+                facts = hidden(step, source, dims, -sign * math.inf)
         step.risks_nan |= facts.padding(dims).nan
     results = [_closed_up(step, facts.collapsed(dims), dims)] * len(step.node.outputs)
     if position is not None:
         last = math.prod(source.tensor.shape[dim] for dim in dims) - 1
         results[position] = Facts.of(results[0].axes, lambda region: Interval(0) if region else Interval(0, last))
     return results
+
+
+@rules.on("topk")
+def _top(step: Step) -> list[Facts]:
+    """Of equal elements the first is taken, so padding that is hidden comes after all the real ones."""
+    source, dims = _reduced_dims(step)
+    for dim in dims:
+        if axis := step.facts(source).along(dim):
+            step.require(step.number(step.args["k"]), axis.real)
+    facts = hidden(step, source, dims, -math.inf if step.args["largest"] else math.inf)
+    return [Facts.of(facts.without(dims).axes, ANYTHING)] * len(step.node.outputs)
 
 
 @rules.on("softmax _softmax _safe_softmax")

@@ -21,10 +21,14 @@ _REFLECTIONS = "reflection_pad1d reflection_pad2d reflection_pad3d"
 _FROM_THE_END = "counts from the end of a padded dim"
 
 
-@rules.on(Trait.SLICES, "narrow.default narrow_copy", sizes=("end", "length"))
+@rules.on(Trait.SLICES, "narrow.default narrow_copy", sizes=("start", "end", "length"))
 def _slice(step: Step) -> Facts:
     source = step.args["self"]
     (dim,) = step.dims(source, step.args["dim"])
+    if step.ledger.varies(stated(step.args["start"])):
+        if step.shape[dim] != source.tensor.shape[dim]:
+            raise Unproven(_FROM_THE_END)
+        return step.facts(source)  # `x[-n:]` takes all of its `n` elements
     facts = _range(step, step.facts(source), dim, step.args["start"] or 0, step.args.get("step", 1), step.shape[dim])
     rows, columns = len(step.shape) - 2, len(step.shape) - 1
     is_square = sorted(axis.dim for axis in facts.axes) == [rows, columns] and step.shape[rows] == step.shape[columns]

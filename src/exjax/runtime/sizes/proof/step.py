@@ -27,12 +27,16 @@ class Demand(NamedTuple):
 
 
 class Hiding(NamedTuple):
-    """The places of a value from `real` on along `dim` are to be filled with an infinity."""
+    """The places of a value from `real` on along `dim` are to be filled with an infinity.
+
+    If the change `lasts`, later nodes see it too.
+    """
 
     value: Value
     dim: int
     real: Size
     fill: float
+    lasts: bool
 
 
 @dataclass
