@@ -119,6 +119,11 @@ def test_fields_that_leave_greedy_tokens_alone_are_accepted(model):
     assert settings_of(configured(model, **fields)) == settings_of(model)
 
 
+def test_tokens_may_be_given_as_arrays(model):
+    settings = settings_of(configured(model, eos_token_id=torch.tensor([3, 4]), suppress_tokens=np.array([5, 6])))
+    assert (settings.end_tokens, settings.suppressed) == ([3, 4], [5, 6])
+
+
 @pytest.fixture(scope="module")
 def whisper():
     return configured(tiny("whisper"), **WHISPER)

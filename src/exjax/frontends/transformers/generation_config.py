@@ -70,11 +70,12 @@ def _refused(model: Any) -> Iterator[str]:
     """
     config, known = model.generation_config, {*_APPLIED, *_OPENING, *_HARMLESS}
     for name, default in vars(type(config)()).items():
-        value = getattr(config, name, None)
-        is_set = value not in (None, default, _OFF.get(name, False))
+        if name in known or name.startswith("_"):
+            continue
+        is_set = getattr(config, name, None) not in (None, default, _OFF.get(name, False))
         if name == "penalty_alpha":  # contrastive search needs candidates, and gives way to beams
             is_set = is_set and config.top_k not in (0, 1) and config.num_beams in (None, 1)
-        if is_set and name not in known and not name.startswith("_"):
+        if is_set:
             yield name
     if config.cache_implementation == "quantized":
         yield "cache_implementation"
