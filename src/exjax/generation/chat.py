@@ -18,6 +18,7 @@ _MEDIA = ("image", "audio", "video")
 _MEDIA_KEYS = [form.format(medium) for medium in _MEDIA for form in ("{}", "{}s", "{}_url", "input_{}")]
 _TEXT_PARTS = ("text", "input_text", "output_text", "refusal", "thinking", "reasoning")
 _TOOL_PARTS = ("tool_call", "tool_use", "tool_response", "tool_result")
+_TOOL_ROLES = ("tool", "tool_results", "function", "ipython", "observation")
 
 
 def is_record(value: Any) -> bool:
@@ -35,7 +36,7 @@ def plain_messages(messages: Sequence[Any], control_tokens: Sequence[str]) -> li
         if not isinstance(message.get("role"), str) or not ("content" in message or "tool_calls" in message):
             raise InputError(f'a message is like {{"role": "user", "content": "Hello"}}, not {message!r:.80}')
         _refuse_media_keys(message)
-        _refuse_other_than_text(_fields(given).get("content"), is_data=message["role"] in ("tool", "ipython"))
+        _refuse_other_than_text(_fields(given).get("content"), is_data=message["role"] in _TOOL_ROLES)
         message = {key: value for key, value in message.items() if value is not None}
         if names := [name for name in _REASONING if name in message]:
             message["reasoning_content"] = message[names[0]]
