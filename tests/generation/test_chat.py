@@ -58,6 +58,7 @@ def tokenizer():
         {"role": "assistant", "content": "a", "reasoning": "b", "thinking": None},
         {"role": "user", "content": [{"type": "text", "text": "a", "image": None}, "b"]},
         {"role": "tool", "content": 22.5},
+        {"role": "function", "content": [{"temperature": 22.5}]},
         {"role": "tool", "content": {"type": "weather", "image": "sun", "values": (np.float32(1.5), True)}},
         {"role": Role.USER, "content": "a", "picture": Picture(), "nested": [{"picture": Picture()}]},
         Message("user", "a"),
@@ -151,6 +152,22 @@ def test_an_interrupted_chat_does_not_answer_the_next(monkeypatch):
         echo.render({"messages": [0]})
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(echo.render, [{"messages": [n]} for n in range(1, 9)])) == [f"[{n}]" for n in range(1, 9)]
+
+
+def test_a_chat_is_answered_after_the_process_was_killed():
+    echo = Template("{{ messages }}")
+    assert echo.render({"messages": [0]}) == "[0]"
+    echo._idle._child.kill()
+    assert echo.render({"messages": [1]}) == "[1]"
+
+
+def test_the_callers_modules_do_not_reach_the_templates_process(tmp_path, monkeypatch):
+    for name in ("random", "resource", "datetime"):
+        (tmp_path / f"{name}.py").write_text("raise SystemExit(3)")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    assert Template("{{ messages }}").render({"messages": [0]}) == "[0]"
 
 
 def test_a_huge_text_is_known_to_be_too_long_from_its_beginning(monkeypatch):
