@@ -93,6 +93,10 @@ def pooled(x, mask):
     labels = F.pad(torch.where(mask > 0, 2, -100), (0, 1), value=-100)[:, 1:]
     return (
         x[:, 0],
+        F.adaptive_max_pool1d(x.masked_fill(wide == 0, -1e9).mT, 1),
+        (F.mse_loss(x, x.relu(), reduction="none") * wide).sum(1),
+        F.binary_cross_entropy_with_logits(x, x.sigmoid(), wide.float(), pos_weight=BIAS.abs(), reduction="none"),
+        torch.bucketize(x, torch.arange(3.0)) * torch.isin(wide, torch.arange(1, 3)),
         x[:, -x.shape[1] :],
         (x * wide).sum(1) / wide.sum(1).clamp(min=1),
         torch.einsum("bnd,bn->bd", x, mask.float()),
@@ -127,6 +131,9 @@ REFUSED = {
     "matmul": lambda x, mask: scores(linear(x)).tril(1) @ linear(x),
     "sum": lambda x, mask: (x.abs().log() * mask[..., None]).sum(1),
     "cat": lambda x, mask: torch.cat([x, BIAS.expand(2, 1, 4)], 1),
+    "mse_loss": lambda x, mask: F.mse_loss(x, linear(x)),
+    "isin": lambda x, mask: torch.isin(mask - 1, mask),
+    "adaptive_max_pool1d": lambda x, mask: F.adaptive_max_pool1d((x * mask[..., None]).mT, 2),
     "sort": lambda x, mask: x.sort(1)[0],
 }
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from exjax.runtime.sizes.proof.facts import Facts, Unproven, any_of, combined
+from exjax.runtime.sizes.proof.facts import READS_PADDING, Facts, Unproven, any_of, combined
 from exjax.runtime.sizes.proof.intervals import (
     ANYTHING,
     EITHER,
@@ -27,7 +27,7 @@ from exjax.runtime.sizes.proof.intervals import (
     monotone,
     truth,
 )
-from exjax.runtime.sizes.proof.step import Rules, Step, by_op, entry_for, is_one_of
+from exjax.runtime.sizes.proof.step import Results, Rules, Step, by_op, entry_for, is_one_of
 from exjax_ir.graph import Value
 from exjax_ir.shape.sizes import Expr
 from exjax_ir.traits import Trait
@@ -143,7 +143,7 @@ _BOUNDS = _COMPARISONS | by_op(
 )
 
 
-@rules.on(Trait.POINTWISE, Trait.ELEMENTWISE, "polar complex real imag")
+@rules.on(Trait.POINTWISE, Trait.ELEMENTWISE, "polar complex real imag isclose")
 @rules.on("quantized_decomposed::quantize_per_tensor quantized_decomposed::dequantize_per_tensor")
 def _pointwise(step: Step) -> list[Facts]:
     if step.node.has(Trait.HOST) or not isinstance(step.node.types[0], TensorType):
@@ -182,6 +182,22 @@ def _as_compared(step: Step, other: Facts) -> Facts:
         return other
     rounded = other.mapped(lambda held: held_as(held, first.tensor.dtype))
     return combined([rounded, other], any_of) if rest else rounded
+
+
+@rules.on("mse_loss l1_loss smooth_l1_loss huber_loss kl_div soft_margin_loss poisson_nll_loss")
+@rules.on("binary_cross_entropy binary_cross_entropy_with_logits")
+def _unreduced_loss(step: Step) -> Results:
+    if step.args["reduction"]:
+        raise Unproven(READS_PADDING)
+    return _pointwise(step)
+
+
+@rules.on("isin.Tensor_Tensor bucketize.Tensor")
+def _search(step: Step) -> Facts:
+    """Each element is looked for in all of a table."""
+    elements, table = step.node.tensors
+    step.require_unpadded(step.facts(table), range(table.tensor.rank))
+    return step.facts(elements).mapped(lambda _: ANYTHING)
 
 
 @rules.on("bitwise_not")

@@ -110,6 +110,16 @@ def _extreme(step: Step) -> list[Facts]:
     return results
 
 
+@rules.on("adaptive_max_pool1d adaptive_max_pool2d adaptive_max_pool3d")
+def _global_maximum(step: Step) -> list[Facts | Unproven]:
+    """A padded dim must be pooled to one element, since other windows follow from its size."""
+    source = step.args["self"]
+    dims = range(source.tensor.rank - len(step.args["output_size"]), source.tensor.rank)
+    step.require_unpadded(step.facts(source), [dim for dim in dims if step.shape[dim] != 1])
+    values = Facts.of(hidden(step, source, dims).without(dims).axes, ANYTHING)
+    return [values, Unproven("counts the padded places") if step.facts(source).places(dims) else values]
+
+
 @rules.on("topk")
 def _top(step: Step) -> list[Facts]:
     """Of equal elements the first is taken, so padding that is hidden comes after all the real ones."""
