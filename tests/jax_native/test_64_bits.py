@@ -142,6 +142,12 @@ def test_a_result_that_does_not_fit_is_refused(fn):
             call(np.array([17, 50000, 49999, 3]))
 
 
+def test_a_buffer_is_not_taken_for_a_mask():
+    run = pure(Fn(lambda ids, prime: (ids * prime + 1) * prime, prime=torch.tensor(50257)), IDS)
+    with pytest.raises(exjax.UnsupportedError, match=r"aten.mul.*does not fit in int32"):
+        jax.jit(run)(IDS.numpy())
+
+
 def test_a_traced_result_that_overflows_unforeseen_is_marked():
     run = jax.jit(pure(lambda a: a * a.flip(0), IDS))
     chex.assert_trees_all_equal(run(IDS.numpy()), jnp.full(4, -(2**31)))

@@ -4,7 +4,7 @@ It is no bound, since an input may hold anything. It tells a hash, which leaves 
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,22 +22,26 @@ _ORDINARY_FLOAT = 16
 
 
 class Magnitude(NamedTuple):
-    """The largest absolute value, and the node that last made it grow. An integer input `may_be_mask` until then."""
+    """The largest absolute value, and the node that last made it grow. An integer argument `may_be_mask` until then."""
 
     size: float
     cause: Node | None = None
     may_be_mask: bool = False
 
 
-def estimate_magnitudes(graph: Graph, constants: Mapping[Value, np.ndarray]) -> list[Magnitude]:
+def estimate_magnitudes(
+    graph: Graph, constants: Mapping[Value, np.ndarray], arguments: Collection[Value]
+) -> list[Magnitude]:
     """One for each output."""
-    given = [Magnitude(_largest(constants[v])) if v in constants else _of_input(v.type) for v in graph.inputs]
+
+    def of_input(value: Value) -> Magnitude:
+        if value in constants:
+            return Magnitude(_largest(constants[value]))
+        is_integer = isinstance(value.type, TensorType) and value.type.dtype.kind in "iu"
+        return Magnitude(_ordinary(value.type), may_be_mask=is_integer and value in arguments)
+
     with np.errstate(all="ignore"):
-        return _of_outputs(graph, given)
-
-
-def _of_input(type: Type) -> Magnitude:
-    return Magnitude(_ordinary(type), may_be_mask=isinstance(type, TensorType) and type.dtype.kind in "iu")
+        return _of_outputs(graph, [*map(of_input, graph.inputs)])
 
 
 def _of_outputs(graph: Graph, inputs: list[Magnitude]) -> list[Magnitude]:
@@ -66,7 +70,7 @@ def _of_outputs(graph: Graph, inputs: list[Magnitude]) -> list[Magnitude]:
 
 
 def _may_apply_mask(node: Node, operands: list[Magnitude]) -> bool:
-    """Whether it multiplies an input by what follows from another, as `positions * mask` does."""
+    """Whether it multiplies an argument by another, or by what has grown, as `positions * mask` does."""
     if not node.has(Trait.MULTIPLIES) or is_inexact(node.output.tensor.dtype):
         return False
     return any(a.may_be_mask and (b.may_be_mask or b.cause) for a, b in (operands[:2], operands[1::-1]))

@@ -94,7 +94,7 @@ class Narrowing:
     def _magnitudes(self) -> list[Magnitude]:
         weights = self._program.inputs(InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
         constants = {weights[name]: array for name, array in self._constants.items() if name in weights}
-        return estimate_magnitudes(self._program.graph, constants)
+        return estimate_magnitudes(self._program.graph, constants, set(self._program.user_inputs.values()))
 
 
 def _narrowed_integers(array: Any) -> Any:
