@@ -168,11 +168,11 @@ def test_a_mask_that_does_not_fit_the_values_raises():
         run(grid(3) + 1)
 
 
-def test_without_checks_a_bad_read_is_nan_and_a_bad_write_is_dropped():
+def test_in_a_pure_function_a_bad_read_spoils_its_row_and_a_bad_write_the_whole():
     fn = pure(lambda x, i: (x.index_select(0, i), x.index_copy(0, i, x + 5)), grid(3), t([0, 1, 2]))
     read, write = fn(np.float32([0, 1, 2]), np.int32([-1, 1, 3]))
     np.testing.assert_array_equal(read, [NAN, 1, NAN])
-    np.testing.assert_array_equal(write, [0, 6, 2])
+    np.testing.assert_array_equal(write, [NAN] * 3)
 
 
 GRADIENTS = {
