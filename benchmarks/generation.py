@@ -17,7 +17,7 @@ import numpy as np
 import exjax
 from benchmarks import llama_cpp, models
 from benchmarks.prepare import Case
-from exjax_kernels.native.cpu import available_threads
+from exjax_kernels.native.runtime.cpu import available_threads
 
 FORMATS = {"float32": "f32", "int8-weights": "Q8_0", "int4-weights": "Q4_0"}
 PROMPT, NEW, BATCH, SHORT_PROMPT = 256, 64, 8, 16

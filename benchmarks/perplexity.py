@@ -15,7 +15,7 @@ import numpy as np
 
 import exjax
 from benchmarks import llama_cpp, models
-from exjax_kernels.native.cpu import available_threads
+from exjax_kernels.native.runtime.cpu import available_threads
 
 CHUNKS, LENGTH = 10, 512
 PEERS = {"float32": "f32", "int8-weights": "Q8_0", "int8-dynamic": "Q8_0", "int4-weights": "Q4_0"}

@@ -16,7 +16,7 @@ import exjax
 from benchmarks import models
 from benchmarks.engines import onnx_session
 from benchmarks.prepare import Case, prepare, quantize_onnx
-from exjax_kernels.native.cpu import available_threads
+from exjax_kernels.native.runtime.cpu import available_threads
 
 SCHEMES = ("int8", "int8-dynamic", "int8-weights", "int4-weights")
 DIGITS = Path(__file__).parent.parent / "examples/digits"

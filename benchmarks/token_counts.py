@@ -9,7 +9,7 @@ import numpy as np
 
 import exjax
 from benchmarks import models
-from exjax_kernels.native.cpu import available_threads
+from exjax_kernels.native.runtime.cpu import available_threads
 
 COUNTS = (1, 4, 16, 64, 512)
 SCHEMES = ("int8", "int8-dynamic", "int8-weights", "int4-weights")

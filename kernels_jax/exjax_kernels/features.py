@@ -23,7 +23,7 @@ def compute_capability() -> float:
 
 @functools.cache
 def runs_native_code() -> bool:
-    from exjax_kernels.native import launch
+    from exjax_kernels.native.runtime import launch
 
     if reason := launch.why_unavailable():
         warn(f"exjax's native kernels are off, and XLA's serve in their place: {reason}")

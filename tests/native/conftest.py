@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from exjax_kernels.native import launch
+from exjax_kernels.native.runtime import launch
 from tests.native.harness import TARGETS, Emulated, Machine, new_process, processor
 
 

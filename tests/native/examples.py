@@ -8,7 +8,7 @@ import numpy as np
 from hypothesis import HealthCheck, Phase, event, given, note, settings
 from hypothesis import strategies as st
 
-from exjax_kernels.native.epilogue import FORMULAS, IDENTITY, Epilogue, Step
+from exjax_kernels.native.gemm.epilogue import FORMULAS, IDENTITY, Epilogue, Step
 
 # `make test` runs the same few examples every time. `make test-native` runs this many times more, and new ones.
 EFFORT = int(os.environ.get("NATIVE_EFFORT", 1))

@@ -16,8 +16,8 @@ from unittest import mock
 import jax
 import numpy as np
 
-from exjax_kernels.native import cpu, jit, launch, runtime
-from exjax_kernels.native.kernel import dtype_of
+from exjax_kernels.native.language.kernel import dtype_of
+from exjax_kernels.native.runtime import cpu, jit, launch, threads
 
 # Shapes of vectors, one of which is this machine's own. `make test-aarch64` has "qemu" in their place.
 TARGETS = os.environ.get("NATIVE_TARGETS", "avx2 avx512 neon").split()
@@ -115,7 +115,7 @@ class Emulated(Machine):
         super().__init__(cpu.NEON_DOT if has_dot else cpu.NEON, folder)
         include = f"-I{jax.ffi.include_dir()}"
         subprocess.run([self.compiler, "-O1", include, FOLDER / "driver.c", "-o", folder / "driver"], check=True)
-        library = self.loadable("runtime", jit.compile_text(runtime.source(self.cpu), self.cpu))
+        library = self.loadable("runtime", jit.compile_text(threads.source(self.cpu), self.cpu))
         model = "neoverse-n1" if has_dot else "cortex-a72"
         self.command = ["qemu-aarch64", "-cpu", model, "-L", "/usr/aarch64-linux-gnu", "driver", library]
 

@@ -3,16 +3,16 @@
 import math
 from unittest import mock
 
-from exjax_kernels.native import normalization, pooling
-from exjax_kernels.native.attention import attention
-from exjax_kernels.native.convolution import convolution, convolution_packing
-from exjax_kernels.native.depthwise import depthwise, depthwise_packing
-from exjax_kernels.native.elementwise import elementwise
-from exjax_kernels.native.epilogue import Epilogue, Step
-from exjax_kernels.native.expansion import Expansion, Stage, expansion
-from exjax_kernels.native.geometry import Geometry
-from exjax_kernels.native.linear import Layer, linear, linear_packing
-from exjax_kernels.native.transposed import transposed, transposed_packing
+from exjax_kernels.native.gemm.epilogue import Epilogue, Step
+from exjax_kernels.native.layers import normalization, pooling
+from exjax_kernels.native.layers.attention import attention
+from exjax_kernels.native.layers.convolution import convolution, convolution_packing
+from exjax_kernels.native.layers.depthwise import depthwise, depthwise_packing
+from exjax_kernels.native.layers.elementwise import elementwise
+from exjax_kernels.native.layers.expansion import Expansion, Stage, expansion
+from exjax_kernels.native.layers.geometry import Geometry
+from exjax_kernels.native.layers.linear import Layer, linear, linear_packing
+from exjax_kernels.native.layers.transposed import transposed, transposed_packing
 from tests.native.harness import normal
 
 CHANNELS = 64

@@ -7,14 +7,15 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from exjax_kernels.native import cpu, jit, launch, pooling
-from exjax_kernels.native.elementwise import elementwise
-from exjax_kernels.native.epilogue import Epilogue, Step
-from exjax_kernels.native.geometry import Geometry
-from exjax_kernels.native.quantized import layers
-from exjax_kernels.native.quantized.finish import Terms
-from exjax_kernels.native.quantized.steps import ADD, BYTES, DEQUANTIZE, QUANTIZE
-from exjax_kernels.native.quantized.winograd import ByteWinograd
+from exjax_kernels.native.gemm.epilogue import Epilogue, Step
+from exjax_kernels.native.gemm.quantized.finish import Terms
+from exjax_kernels.native.gemm.quantized.steps import ADD, BYTES, DEQUANTIZE, QUANTIZE
+from exjax_kernels.native.layers import byte_layers as layers
+from exjax_kernels.native.layers import pooling
+from exjax_kernels.native.layers.elementwise import elementwise
+from exjax_kernels.native.layers.geometry import Geometry
+from exjax_kernels.native.layers.winograd.integers import ByteWinograd
+from exjax_kernels.native.runtime import cpu, jit, launch
 from exjax_kernels.registry import default_registry
 from exjax_kernels.xla.quantized.layers import finish
 from tests.native import references

@@ -7,12 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from exjax_kernels.native import cpu, jit
-from exjax_kernels.native.dots import INT8, NIBBLE, SYMMETRIC, UINT8, dot_bytes, dot_pairs, load_pairs, nibbles
-from exjax_kernels.native.kernel import Kernel, dtype_of, shape_of, typed
-from exjax_kernels.native.language import Ints
-from exjax_kernels.native.launch import launch
-from exjax_kernels.native.sweeps import pieces, vectors
+from exjax_kernels.native.language.dots import INT8, NIBBLE, SYMMETRIC, UINT8, dot_bytes, dot_pairs, load_pairs, nibbles
+from exjax_kernels.native.language.kernel import Kernel, dtype_of, shape_of, typed
+from exjax_kernels.native.language.sweeps import pieces, vectors
+from exjax_kernels.native.language.values import Ints
+from exjax_kernels.native.runtime import cpu, jit
+from exjax_kernels.native.runtime.launch import launch
 from tests.native.harness import TARGETS
 
 DTYPES = [np.int8, np.uint8, np.int16, np.int32, np.float16, jnp.bfloat16]

@@ -7,8 +7,8 @@ import pytest
 
 from exjax_ir.graph_builder import GraphBuilder
 from exjax_ir.types import TensorType
-from exjax_kernels.native.elementwise import elementwise
-from exjax_kernels.native.epilogue import Epilogue, Step
+from exjax_kernels.native.gemm.epilogue import Epilogue, Step
+from exjax_kernels.native.layers.elementwise import elementwise
 from tests.native import references
 from tests.native.examples import BINARY_STEPS, EFFORT, UNARY_STEPS
 

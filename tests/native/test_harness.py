@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 import pytest
 
-from exjax_kernels.native.kernel import Kernel
-from exjax_kernels.native.launch import launch
+from exjax_kernels.native.language.kernel import Kernel
+from exjax_kernels.native.runtime.launch import launch
 from tests.native.harness import TARGETS, assert_same_bits, normal
 
 

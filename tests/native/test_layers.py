@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from exjax_kernels.native import normalization, pooling
-from exjax_kernels.native.attention import attention
-from exjax_kernels.native.elementwise import elementwise
+from exjax_kernels.native.layers import normalization, pooling
+from exjax_kernels.native.layers.attention import attention
+from exjax_kernels.native.layers.elementwise import elementwise
 from tests.native import references
 from tests.native.examples import examples
 from tests.native.harness import assert_close, normal

@@ -10,9 +10,10 @@ import numpy as np
 import pytest
 from jax.experimental import serialize_executable
 
-from exjax_kernels.native import linking, words
-from exjax_kernels.native.kernel import Kernel
-from exjax_kernels.native.launch import launch
+from exjax_kernels.native.language import words
+from exjax_kernels.native.language.kernel import Kernel
+from exjax_kernels.native.runtime import linking
+from exjax_kernels.native.runtime.launch import launch
 
 ONE = np.ones(1, np.float32)
 

@@ -6,11 +6,11 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from exjax_kernels.native.convolution import convolution, convolution_packing
-from exjax_kernels.native.depthwise import depthwise, depthwise_packing
-from exjax_kernels.native.expansion import Expansion, Stage, expansion
-from exjax_kernels.native.geometry import Geometry
-from exjax_kernels.native.lines import Lines
+from exjax_kernels.native.layers.convolution import convolution, convolution_packing
+from exjax_kernels.native.layers.depthwise import depthwise, depthwise_packing
+from exjax_kernels.native.layers.expansion import Expansion, Stage, expansion
+from exjax_kernels.native.layers.geometry import Geometry
+from exjax_kernels.native.layers.lines import Lines
 from tests.native import references
 from tests.native.examples import examples
 from tests.native.harness import assert_close, normal

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 from exjax_kernels.context import Context
-from exjax_kernels.native import normalization, pooling
-from exjax_kernels.native.attention import attention
-from exjax_kernels.native.linear import Layer, linear, linear_packing
-from exjax_kernels.native.training.rows import LayerNorm
+from exjax_kernels.native.gradients.rows import LayerNorm
+from exjax_kernels.native.layers import normalization, pooling
+from exjax_kernels.native.layers.attention import attention
+from exjax_kernels.native.layers.linear import Layer, linear, linear_packing
 from exjax_kernels.xla.linalg.matmul import accumulate
 from tests.native import references
 from tests.native.harness import assert_close

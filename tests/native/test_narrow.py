@@ -10,17 +10,17 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from exjax_kernels.native import cpu, jit
-from exjax_kernels.native.epilogue import IDENTITY
-from exjax_kernels.native.linear import Layer
-from exjax_kernels.native.memory import aligned_zeros
-from exjax_kernels.native.narrow import arithmetic
-from exjax_kernels.native.narrow.filters import matrix_packing, widen
-from exjax_kernels.native.narrow.linear import narrow_linear, plan
-from exjax_kernels.native.narrow.packing import Format
-from exjax_kernels.native.narrow.product import NarrowProduct
-from exjax_kernels.native.output import Output
-from exjax_kernels.native.packing import Panels
+from exjax_kernels.native.gemm.epilogue import IDENTITY
+from exjax_kernels.native.gemm.narrow import arithmetic
+from exjax_kernels.native.gemm.narrow.packing import Format
+from exjax_kernels.native.gemm.narrow.product import NarrowProduct
+from exjax_kernels.native.gemm.packing import Panels
+from exjax_kernels.native.gemm.store import Output
+from exjax_kernels.native.layers.linear import Layer
+from exjax_kernels.native.layers.narrow_filters import matrix_packing, widen
+from exjax_kernels.native.layers.narrow_linear import narrow_linear, plan
+from exjax_kernels.native.runtime import cpu, jit
+from exjax_kernels.native.runtime.memory import aligned_zeros
 from exjax_kernels.xla.quantized.narrow import dequantized, round_groups
 from tests.native import references
 from tests.native.examples import examples

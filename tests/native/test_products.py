@@ -6,11 +6,11 @@ import jax
 import numpy as np
 import pytest
 
-from exjax_kernels.native.convolution import convolution, convolution_packing
-from exjax_kernels.native.depthwise import depthwise, depthwise_packing
-from exjax_kernels.native.geometry import Geometry
-from exjax_kernels.native.linear import Layer, linear, linear_packing
-from exjax_kernels.native.transposed import transposed, transposed_packing
+from exjax_kernels.native.layers.convolution import convolution, convolution_packing
+from exjax_kernels.native.layers.depthwise import depthwise, depthwise_packing
+from exjax_kernels.native.layers.geometry import Geometry
+from exjax_kernels.native.layers.linear import Layer, linear, linear_packing
+from exjax_kernels.native.layers.transposed import transposed, transposed_packing
 from tests.native import references
 from tests.native.examples import examples
 from tests.native.harness import assert_close, normal

@@ -8,18 +8,19 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from exjax_kernels.native import cpu, jit, launch, linking, normalization, pooling
-from exjax_kernels.native.attention import attention
-from exjax_kernels.native.convolution import convolution, convolution_packing
-from exjax_kernels.native.depthwise import depthwise, depthwise_packing
-from exjax_kernels.native.elementwise import elementwise
-from exjax_kernels.native.emitter import Module
-from exjax_kernels.native.epilogue import Epilogue, Step
-from exjax_kernels.native.geometry import Geometry
-from exjax_kernels.native.language import Int, Vector
-from exjax_kernels.native.linear import Layer, linear, linear_packing
-from exjax_kernels.native.packing import Panels
-from exjax_kernels.native.transposed import transposed, transposed_packing
+from exjax_kernels.native.gemm.epilogue import Epilogue, Step
+from exjax_kernels.native.gemm.packing import Panels
+from exjax_kernels.native.language.emitter import Module
+from exjax_kernels.native.language.values import Int, Vector
+from exjax_kernels.native.layers import normalization, pooling
+from exjax_kernels.native.layers.attention import attention
+from exjax_kernels.native.layers.convolution import convolution, convolution_packing
+from exjax_kernels.native.layers.depthwise import depthwise, depthwise_packing
+from exjax_kernels.native.layers.elementwise import elementwise
+from exjax_kernels.native.layers.geometry import Geometry
+from exjax_kernels.native.layers.linear import Layer, linear, linear_packing
+from exjax_kernels.native.layers.transposed import transposed, transposed_packing
+from exjax_kernels.native.runtime import cpu, jit, launch, linking
 from tests.native.harness import assert_close, normal
 from tests.native.layers import LAYERS, SAMPLE
 

@@ -11,8 +11,8 @@ import jax
 import llvmlite.binding as llvm
 import pytest
 
-from exjax_kernels.native import cpu, ffi, jit, launch, runtime
-from exjax_kernels.native.normalization import Softmax
+from exjax_kernels.native.layers.normalization import Softmax
+from exjax_kernels.native.runtime import cpu, ffi, jit, launch, threads
 
 HEADER = "xla/ffi/api/c_api.h"
 
@@ -20,7 +20,7 @@ HEADER = "xla/ffi/api/c_api.h"
 @contextlib.contextmanager
 def uncached():
     with contextlib.ExitStack() as stack:
-        for module, name in [(ffi, "_header"), (ffi, "struct"), (runtime, "object_code"), (launch, "why_unavailable")]:
+        for module, name in [(ffi, "_header"), (ffi, "struct"), (threads, "object_code"), (launch, "why_unavailable")]:
             stack.enter_context(mock.patch.object(module, name, functools.cache(getattr(module, name).__wrapped__)))
         yield
 

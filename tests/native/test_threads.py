@@ -12,12 +12,13 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from exjax_kernels.native import cpu, words
-from exjax_kernels.native.convolution import convolution, convolution_packing
-from exjax_kernels.native.geometry import Geometry
-from exjax_kernels.native.kernel import Kernel
-from exjax_kernels.native.language import Vector
-from exjax_kernels.native.launch import intercept, launch
+from exjax_kernels.native.language import words
+from exjax_kernels.native.language.kernel import Kernel
+from exjax_kernels.native.language.values import Vector
+from exjax_kernels.native.layers.convolution import convolution, convolution_packing
+from exjax_kernels.native.layers.geometry import Geometry
+from exjax_kernels.native.runtime import cpu
+from exjax_kernels.native.runtime.launch import intercept, launch
 from tests.native.examples import EFFORT
 from tests.native.harness import Machine, assert_close, assert_same_bits, new_process, normal
 from tests.native.layers import CHANNELS, LAYERS, SAMPLE, dense, weight

@@ -3,13 +3,13 @@
 import jax
 import numpy as np
 
-from exjax_kernels.native.geometry import Geometry
-from exjax_kernels.native.training.attention import Attention
-from exjax_kernels.native.training.convolution import Convolution
-from exjax_kernels.native.training.images import BatchNorm, MaxPool
-from exjax_kernels.native.training.linear import product, weight_gradient
-from exjax_kernels.native.training.panels import Straight
-from exjax_kernels.native.training.rows import Embedding, Gelu, LayerNorm
+from exjax_kernels.native.gradients.attention import Attention
+from exjax_kernels.native.gradients.convolution import Convolution
+from exjax_kernels.native.gradients.images import BatchNorm, MaxPool
+from exjax_kernels.native.gradients.linear import product, weight_gradient
+from exjax_kernels.native.gradients.panels import Straight
+from exjax_kernels.native.gradients.rows import Embedding, Gelu, LayerNorm
+from exjax_kernels.native.layers.geometry import Geometry
 from tests.native import references
 from tests.native.examples import examples
 from tests.native.harness import assert_close

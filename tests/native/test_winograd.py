@@ -5,9 +5,9 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from exjax_kernels.native.geometry import Geometry
-from exjax_kernels.native.training.convolution import Convolution
-from exjax_kernels.native.winograd import Winograd
+from exjax_kernels.native.gradients.convolution import Convolution
+from exjax_kernels.native.layers.geometry import Geometry
+from exjax_kernels.native.layers.winograd.floats import Winograd
 from tests.native import references
 from tests.native.examples import examples
 

@@ -13,7 +13,7 @@ import exjax
 from exjax import cli
 from exjax.ir import InputKind, ProgramBuilder
 from exjax_kernels import features
-from exjax_kernels.native import jit, launch
+from exjax_kernels.native.runtime import jit, launch
 
 X = np.random.default_rng(0).standard_normal((2, 16, 24, 24), np.float32)
 

@@ -19,7 +19,7 @@ from exjax._support.mapped import UnreadProgram
 from exjax.ir import InputKind, OutputKind, ProgramBuilder, TensorType, ops, symbol
 from exjax.passes import pipeline
 from exjax_ir.program import with_methods
-from exjax_kernels.native import cpu
+from exjax_kernels.native.runtime import cpu
 
 RANDOM = np.random.default_rng(0)
 TABLE, WEIGHT = RANDOM.standard_normal((9, 40), "f"), RANDOM.standard_normal((24, 40), "f")

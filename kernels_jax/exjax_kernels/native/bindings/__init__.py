@@ -6,7 +6,7 @@ from typing import Any
 from exjax_ir.graph import Node
 from exjax_ir.layout import Order
 from exjax_ir.shape.sizes import Size
-from exjax_kernels.native.epilogue import can_read
+from exjax_kernels.native.gemm.epilogue import can_read
 from exjax_kernels.registry import Ability, Declared, Function, kernel
 
 # An image has too few channels to fill a vector, so a first layer reads it as it comes.

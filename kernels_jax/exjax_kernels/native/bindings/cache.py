@@ -5,9 +5,9 @@ from jax import Array
 
 from exjax_ir.graph import Node
 from exjax_kernels.context import Context
-from exjax_kernels.native.attention import attention
 from exjax_kernels.native.bindings import native
 from exjax_kernels.native.bindings.single import attention_layout, by_position
+from exjax_kernels.native.layers.attention import attention
 
 
 def _is_plain(node: Node) -> bool:

@@ -21,16 +21,16 @@ from exjax_kernels.native.bindings.graphs import (
     unpadded,
 )
 from exjax_kernels.native.bindings.narrow import PACKED, format_of, layouts_for, pixel_plan
-from exjax_kernels.native.convolution import convolution, convolution_packing
-from exjax_kernels.native.depthwise import depthwise, depthwise_packing
-from exjax_kernels.native.elementwise import elementwise
-from exjax_kernels.native.expansion import Stage, expansion
-from exjax_kernels.native.linear import Layer, linear, linear_packing
-from exjax_kernels.native.narrow.filters import matrix_packing, widen
-from exjax_kernels.native.narrow.linear import Plan, narrow_linear
-from exjax_kernels.native.normalization import group_norm
-from exjax_kernels.native.packing import Panels
-from exjax_kernels.native.transposed import transposed, transposed_packing
+from exjax_kernels.native.gemm.packing import Panels
+from exjax_kernels.native.layers.convolution import convolution, convolution_packing
+from exjax_kernels.native.layers.depthwise import depthwise, depthwise_packing
+from exjax_kernels.native.layers.elementwise import elementwise
+from exjax_kernels.native.layers.expansion import Stage, expansion
+from exjax_kernels.native.layers.linear import Layer, linear, linear_packing
+from exjax_kernels.native.layers.narrow_filters import matrix_packing, widen
+from exjax_kernels.native.layers.narrow_linear import Plan, narrow_linear
+from exjax_kernels.native.layers.normalization import group_norm
+from exjax_kernels.native.layers.transposed import transposed, transposed_packing
 from exjax_kernels.registry import Declared
 from exjax_kernels.xla.nn.convolution import per_dim
 

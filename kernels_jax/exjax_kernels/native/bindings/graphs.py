@@ -10,8 +10,8 @@ from exjax_ir.graph import Graph, Node, Value, values_in
 from exjax_ir.layout import Layout, Order, convert
 from exjax_ir.traits import Trait
 from exjax_kernels.context import Context
-from exjax_kernels.native.epilogue import Epilogue
-from exjax_kernels.native.geometry import Geometry
+from exjax_kernels.native.gemm.epilogue import Epilogue
+from exjax_kernels.native.layers.geometry import Geometry
 from exjax_kernels.registry import Declared
 from exjax_kernels.xla.nn.convolution import per_dim
 

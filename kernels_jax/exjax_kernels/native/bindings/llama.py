@@ -7,8 +7,8 @@ from jax import Array
 
 from exjax_ir.graph import Node
 from exjax_kernels.context import Context
-from exjax_kernels.native.attention import attention
 from exjax_kernels.native.bindings import native
+from exjax_kernels.native.layers.attention import attention
 from exjax_kernels.xla.nn.llama import spans
 
 

@@ -13,9 +13,9 @@ from exjax_ir.layout import Layout
 from exjax_kernels.context import Context
 from exjax_kernels.native.bindings import native
 from exjax_kernels.native.bindings.graphs import Result, arrays_of, declare, results_of
-from exjax_kernels.native.linear import Layer
-from exjax_kernels.native.narrow.linear import Plan, narrow_linear, plan
-from exjax_kernels.native.narrow.packing import Format
+from exjax_kernels.native.gemm.narrow.packing import Format
+from exjax_kernels.native.layers.linear import Layer
+from exjax_kernels.native.layers.narrow_linear import Plan, narrow_linear, plan
 from exjax_kernels.registry import Declared
 from exjax_kernels.xla.indexing.gather import take_rows
 from exjax_kernels.xla.nn.embedding import table_rows

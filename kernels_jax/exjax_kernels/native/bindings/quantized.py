@@ -12,9 +12,9 @@ from exjax_ir.traits import Trait
 from exjax_kernels.context import Context
 from exjax_kernels.native.bindings import channels_last, native
 from exjax_kernels.native.bindings.graphs import arrays_of, declare, geometry_of, in_order, results_of, unpadded
-from exjax_kernels.native.quantized import layers
-from exjax_kernels.native.quantized.depthwise import MOST_TAPS
-from exjax_kernels.native.quantized.finish import Terms
+from exjax_kernels.native.gemm.quantized.finish import Terms
+from exjax_kernels.native.layers import byte_layers as layers
+from exjax_kernels.native.layers.byte_depthwise import MOST_TAPS
 from exjax_kernels.registry import Declared
 
 

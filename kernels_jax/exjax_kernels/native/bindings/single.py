@@ -11,10 +11,10 @@ from exjax_ir.graph import Node
 from exjax_ir.op_def import ops_with
 from exjax_ir.traits import Trait
 from exjax_kernels.context import Context
-from exjax_kernels.native import normalization, pooling
-from exjax_kernels.native.attention import attention
 from exjax_kernels.native.bindings import channels_last, native
-from exjax_kernels.native.quantized.steps import BYTES
+from exjax_kernels.native.gemm.quantized.steps import BYTES
+from exjax_kernels.native.layers import normalization, pooling
+from exjax_kernels.native.layers.attention import attention
 from exjax_kernels.registry import Declared
 from exjax_kernels.xla.nn.embedding import table_rows
 from exjax_kernels.xla.quantized.affine import quantize_per_tensor

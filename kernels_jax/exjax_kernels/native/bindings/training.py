@@ -11,12 +11,12 @@ from jax import Array, lax
 from exjax_ir.graph import Node
 from exjax_kernels.context import Context
 from exjax_kernels.native.bindings import channels_last
-from exjax_kernels.native.geometry import Geometry
-from exjax_kernels.native.training.attention import Attention
-from exjax_kernels.native.training.convolution import Convolution
-from exjax_kernels.native.training.images import BatchNorm, MaxPool, Moments
-from exjax_kernels.native.training.linear import Linear
-from exjax_kernels.native.training.rows import Embedding, Gelu, LayerNorm
+from exjax_kernels.native.gradients.attention import Attention
+from exjax_kernels.native.gradients.convolution import Convolution
+from exjax_kernels.native.gradients.images import BatchNorm, MaxPool, Moments
+from exjax_kernels.native.gradients.linear import Linear
+from exjax_kernels.native.gradients.rows import Embedding, Gelu, LayerNorm
+from exjax_kernels.native.layers.geometry import Geometry
 from exjax_kernels.registry import Declared, Function, kernel
 from exjax_kernels.xla.linalg import matmul
 from exjax_kernels.xla.nn import attention, convolution, dropout, embedding, normalization

@@ -12,8 +12,8 @@ from exjax.passes.patterns import op
 from exjax_ir.graph import Graph, Node, Value, values_in
 from exjax_ir.traits import Trait
 from exjax_kernels.native.bindings import IMAGE_CHANNELS, can_read_in, channels_last, narrow
-from exjax_kernels.native.epilogue import supports
-from exjax_kernels.native.quantized import steps as on_bytes
+from exjax_kernels.native.gemm.epilogue import supports
+from exjax_kernels.native.gemm.quantized import steps as on_bytes
 
 LINEAR, BYTE_LAYER, NARROW_LAYER = "exjax.linear", "exjax.byte_layer", "exjax.narrow_layer"
 FUSED_OPS = {

@@ -31,7 +31,7 @@ from exjax_ir.graph import Argument, Node, Value
 from exjax_ir.program import Program
 from exjax_ir.traits import Trait
 from exjax_ir.types import TensorType
-from exjax_kernels.native.narrow.linear import can_round, longest_span
+from exjax_kernels.native.layers.narrow_linear import can_round, longest_span
 from exjax_kernels.xla.quantized.affine import quantized
 from exjax_kernels.xla.quantized.narrow import EMBEDDING, FILTER, LINEAR, ROUND
 

@@ -21,7 +21,7 @@ from exjax._support.mapped import file_of, origin_of
 from exjax._support.store import Store, digest, own_version
 from exjax.runtime.cache.codec import Encoder
 from exjax_ir.program import Program
-from exjax_kernels.native import cpu
+from exjax_kernels.native.runtime import cpu
 from exjax_kernels.registry import Registry, users_kernels
 
 _VARIABLES = ("XLA_FLAGS", "LIBTPU_INIT_ARGS", "NVIDIA_TF32_OVERRIDE")

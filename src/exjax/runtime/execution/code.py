@@ -94,15 +94,15 @@ class Code:
         data = self.loaded.client.serialize_executable(self.loaded)
         if not self._holds:
             return StoredCode(data, *self._described)
-        from exjax_kernels.native import runtime
+        from exjax_kernels.native.runtime import threads
 
-        return StoredCode(data, *self._described, tuple(hold.code for hold in self._holds), runtime.object_code())
+        return StoredCode(data, *self._described, tuple(hold.code for hold in self._holds), threads.object_code())
 
     @classmethod
     def restore(cls, stored: StoredCode, sharding: jax.sharding.Sharding) -> Code:
         holds = []
         if stored.kernels:
-            from exjax_kernels.native import linking
+            from exjax_kernels.native.runtime import linking
 
             linking.start(stored.runtime)
             holds = linking.load(stored.kernels)

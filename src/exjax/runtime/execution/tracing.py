@@ -20,7 +20,7 @@ from exjax.runtime.sharding.meshes import Placement
 from exjax_ir.graph import Graph, Node, Value, values_in
 from exjax_ir.types import TensorType
 from exjax_kernels.context import Effects, no_failure
-from exjax_kernels.native.launch import compiled_meanwhile, kernels_in
+from exjax_kernels.native.runtime.launch import compiled_meanwhile, kernels_in
 
 _HEAVY_WORK = ("stablehlo.dot_general", "stablehlo.convolution", "custom_call @exjax_")
 

@@ -1,0 +1,67 @@
+"""Weights in the order in which products read them."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from exjax_kernels.native.language.kernel import Shape, ceil_div
+from exjax_kernels.native.runtime.memory import aligned_zeros
+
+
+@dataclass(frozen=True)
+class Panels:
+    """An array of (groups, panels, depth, width): each panel has all the weights of `width` output channels.
+
+    Depth runs over the window and then the input channels, or with `channels_first` the other way round. The last
+    panel of a group is filled with zeros. A weight is (outputs, inputs / groups, *window), as PyTorch has it, or with
+    `transposed` (inputs, outputs / groups, *window).
+    """
+
+    width: int
+    groups: int = 1
+    channels_first: bool = False
+    transposed: bool = False
+
+    def array_shape(self, shape: Shape) -> Shape:
+        groups, columns, *depth = self._ordered_shape(shape)
+        return groups, ceil_div(columns, self.width), math.prod(depth), self.width
+
+    def pack(self, weight: Any) -> Any:
+        groups, panels, depth, width = shape = self.array_shape(weight.shape)
+        ordered = weight.reshape(self._grouped_shape(weight.shape)).transpose(self._order(weight.shape))
+        _, columns, *rest = ordered.shape
+        if not isinstance(weight, np.ndarray):
+            padded = jnp.pad(ordered.reshape(groups, columns, depth), [(0, 0), (0, -columns % width), (0, 0)])
+            return padded.reshape(groups, panels, width, depth).swapaxes(2, 3)
+        # Through views alone, so that the only array made is the result.
+        packed = aligned_zeros(shape, weight.dtype)
+        target = np.moveaxis(packed.reshape(groups, panels, *rest, width), -1, 2)
+        whole, left = divmod(columns, width)
+        target[:, :whole] = ordered[:, : whole * width].reshape(groups, whole, width, *rest)
+        target[:, whole:, :left] = ordered[:, None, whole * width :]
+        return packed
+
+    def unpack(self, array: Any, shape: Shape) -> Any:
+        groups, panels, depth, width = self.array_shape(shape)
+        ordered = self._ordered_shape(shape)
+        columns = array.swapaxes(2, 3).reshape(groups, panels * width, depth)[:, : ordered[1]]
+        return columns.reshape(ordered).transpose(np.argsort(self._order(shape)).tolist()).reshape(shape)
+
+    def rows(self, array: Any, numbers: Any, shape: Shape) -> Any:
+        """Of a matrix."""
+        return array[0, numbers // self.width, :, numbers % self.width]
+
+    def _grouped_shape(self, shape: Shape) -> Shape:
+        return self.groups, shape[0] // self.groups, *shape[1:]
+
+    def _order(self, shape: Shape) -> Shape:
+        outputs, inputs = (2, 1) if self.transposed else (1, 2)
+        window = range(3, len(shape) + 1)
+        return (0, outputs, inputs, *window) if self.channels_first else (0, outputs, *window, inputs)
+
+    def _ordered_shape(self, shape: Shape) -> Shape:
+        grouped = self._grouped_shape(shape)
+        return tuple(grouped[axis] for axis in self._order(shape))

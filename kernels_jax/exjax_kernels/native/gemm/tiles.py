@@ -1,0 +1,122 @@
+"""The inner loop of every product: a tile of sums that stays in registers. And the rules for its shape."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from exjax_kernels.native.language.control import branch, fold
+from exjax_kernels.native.language.emitter import module
+from exjax_kernels.native.language.functions import fma
+from exjax_kernels.native.language.kernel import LINE, check_sizes, round_up
+from exjax_kernels.native.language.sweeps import LONG_SUM, cascade
+from exjax_kernels.native.language.values import Bool, Index, Int, Pointer, Vector
+from exjax_kernels.native.runtime.cpu import Cpu
+
+Sums = list[list[Vector]]
+
+_MOST_ROWS = 8  # each has a pointer, and x86-64 has few registers for those
+_BUSY_SUMS = 8  # two multipliers, of four stages each
+
+
+def panel_width(cpu: Cpu, columns: Sequence[int], meeting: int = 1) -> int:
+    """In floats, for weights of these widths. When two weights meet in one tile, each has half of it."""
+    # How slow a tile of so many vectors is. A narrow one loads more inputs, and a wide one more weights.
+    slowness = {4: 1.0, 3: 1.02, 2: 1.06, 1: 1.5} if cpu.registers >= 32 else {2: 1.0, 3: 1.04, 1: 1.5}
+    widths = {vectors // meeting * cpu.lanes: time for vectors, time in slowness.items() if vectors % meeting == 0}
+    return min(widths, key=lambda width: widths[width] * sum(round_up(count, width) for count in columns))
+
+
+def check_width(cpu: Cpu, width: int) -> None:
+    """A tile reads whole vectors, so panels that were packed for another processor may not do."""
+    check_sizes("Panels' widths", width, least=cpu.lanes, most=4 * cpu.lanes)
+    if width % cpu.lanes:
+        raise ValueError(f"Panels of {width} floats are not whole vectors of {cpu.lanes}")
+
+
+def tile_height(cpu: Cpu, rows: int, vectors: int) -> int:
+    """The last tile overlaps the one before, so a lower tile is better where it divides the rows more evenly."""
+    heights = range(min(rows, _most_rows(cpu, vectors)), 0, -1)
+    return min(heights, key=lambda height: round_up(rows, height) * _time_per_sum(height, vectors))
+
+
+def _most_rows(cpu: Cpu, vectors: int) -> int:
+    """The registers hold the sums, a row of the panel, and a value of the input. On NEON, one for each row."""
+    room = cpu.registers - vectors
+    return min(_MOST_ROWS, (room - 1) // vectors if cpu.is_x86 else room // (vectors + 1))
+
+
+def _time_per_sum(rows: int, vectors: int) -> float:
+    """Multipliers stall with too few sums. Loads cost a little, and the weights' more, since they come from further."""
+    sums = rows * vectors
+    return (max(sums, _BUSY_SUMS + 1) + 0.1 * rows + 0.25 * vectors) / sums
+
+
+def zero_sums(rows: int, vectors: int) -> Sums:
+    return [[Vector.of(0.0)] * vectors for _ in range(rows)]
+
+
+def resume_sums(at: Pointer, rows: int, vectors: int, is_first: Bool | bool) -> Sums:
+    """Zeros for the first slice of the depth, and for the others what `store_sums` left."""
+    lanes = module().cpu.lanes
+
+    def load() -> Sums:
+        return [[at[(row * vectors + v) * lanes] for v in range(vectors)] for row in range(rows)]
+
+    return branch(is_first, lambda: zero_sums(rows, vectors), load)
+
+
+def add_sums(first: Sums, second: Sums) -> Sums:
+    return [[a + b for a, b in zip(*rows)] for rows in zip(first, second)]
+
+
+def store_sums(at: Pointer, sums: Sums) -> None:
+    for number, value in enumerate(value for row in sums for value in row):
+        at[number * module().cpu.lanes] = value
+
+
+@dataclass(frozen=True)
+class Ahead:
+    """Memory to prefetch during a product: `pace` floats more at each step, in lines that start `apart`."""
+
+    start: Pointer
+    pace: int
+    apart: int = LINE
+
+
+def multiply(
+    sums: Sums,
+    rows: Sequence[Pointer],
+    panels: Sequence[Pointer],
+    length: Index,
+    divisor: int,
+    spacing: int = 1,
+    ahead: Sequence[Ahead] = (),
+) -> Sums:
+    """sums[r] += rows[r][k * spacing] * panels[k], for k up to `length`, which is a multiple of `divisor`."""
+    lanes = module().cpu.lanes
+    width = len(sums[0]) // len(panels) * lanes
+    unroll = _unrolling(divisor, len(sums) * len(sums[0]))
+
+    def steps(k: Index, sums: Sums) -> Sums:
+        values, weights = [row + k * spacing for row in rows], [panel + k * width for panel in panels]
+        for stream in ahead:
+            at = stream.start + k * stream.pace
+            for line in range(0, unroll * stream.pace, stream.apart):
+                at.prefetch(line)
+        for step in range(unroll):
+            columns = [panel[step * width + column] for panel in weights for column in range(0, width, lanes)]
+            inputs = (row.splat(step * spacing) for row in values)
+            sums = [[fma(x, w, total) for w, total in zip(columns, row)] for x, row in zip(inputs, sums)]
+        return sums
+
+    if not isinstance(length, Int) and length == unroll:
+        return steps(0, sums)
+    if isinstance(length, int) and length > LONG_SUM:
+        added = cascade(0, length, steps, zero_sums(len(sums), len(sums[0])), unroll, length // unroll)
+        return add_sums(sums, added)
+    return fold(0, length, steps, sums, step=unroll)
+
+
+def _unrolling(length: int, sums: int) -> int:
+    """Steps to write out: all of a short run, or else as many as hide the loop's own instructions."""
+    most = 7 if length <= 7 else min(4, max(2, 48 // sums))
+    return max(count for count in range(1, most + 1) if length % count == 0)

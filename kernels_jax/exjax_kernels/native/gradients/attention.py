@@ -1,0 +1,237 @@
+"""Attention and its gradient. An item is one head, whose scores exist only in scratch, a block of queries at a time."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from exjax_kernels.native.gemm.tiles import panel_width, tile_height
+from exjax_kernels.native.gradients.matrices import Matrix, multiply_into, pack
+from exjax_kernels.native.gradients.pages import ask_for_huge_pages_around
+from exjax_kernels.native.gradients.primitive import Gradients, Layer, Wanted
+from exjax_kernels.native.language.control import loop
+from exjax_kernels.native.language.functions import exp, fma, lane_sum, larger, where
+from exjax_kernels.native.language.kernel import (
+    LINE,
+    Kernel,
+    Shape,
+    ceil_div,
+    check_sizes,
+    even_part,
+    round_up,
+    shape_of,
+)
+from exjax_kernels.native.language.sweeps import fold_vectors, pieces, reduce_row, sum_vectors, vectors
+from exjax_kernels.native.language.values import Index, Int, Mask, Pointer, Vector
+from exjax_kernels.native.runtime.launch import launch
+
+_LOWEST = float(np.finfo(np.float32).min)
+_QUERIES = 72  # in a block: enough to outweigh adding its part to the gradients of all keys
+
+
+@dataclass(frozen=True)
+class Attention(Layer):
+    """Of (batch, positions, heads, width). `mask` is added to the scores, and dropout leaves the weights in `kept`.
+
+    A row that is wholly masked gives zeros; unless `safe`, NaN. With `fills`, the mask's -inf replaces even a NaN.
+    """
+
+    scale: float
+    safe: bool = True
+    kept_scale: float = 1.0
+    fills: bool = False
+
+    def plain(self, q: Array, k: Array, v: Array, mask: Array | None, kept: Array | None) -> Array:
+        scores = jnp.einsum("bqhd,bkhd->bhqk", q * self.scale, k, precision=lax.Precision.HIGHEST)
+        if mask is not None:
+            scores = (jnp.where(jnp.isneginf(mask), 0, scores) if self.fills else scores) + mask
+        weights = jnp.exp(scores - lax.stop_gradient(scores.max(-1, keepdims=True, initial=_LOWEST)))
+        total = weights.sum(-1, keepdims=True)
+        weights = weights if kept is None else weights * kept.astype(np.float32) * self.kept_scale
+        sums = jnp.einsum("bhqk,bkhd->bhqd", weights, v, precision=lax.Precision.HIGHEST)
+        return (sums / jnp.where(total == 0, int(self.safe), total)).swapaxes(1, 2)
+
+    def forward(self, *inputs: Array | None) -> Array:
+        return self._launch(None, *inputs)[0]
+
+    def backward(self, wanted: Wanted, gradient: Array, *inputs: Array | None) -> Gradients:
+        return [*self._launch(gradient, *inputs), None, None]
+
+    def _launch(self, gradient: Array | None, *inputs: Array | None) -> list[Array]:
+        query, key, value, mask, kept = (None if array is None else shape_of(array) for array in inputs)
+        assert query and key and value
+        kernel = Heads(self, query, key[1], value[3], mask, kept, is_backward=gradient is not None)
+        return launch(kernel, *(array for array in (*inputs, gradient) if array is not None))
+
+
+@dataclass(frozen=True)
+class Heads(Kernel):
+    """The mask is (batch, heads, queries, keys), where any size but the last may be one."""
+
+    layer: Attention
+    query: Shape
+    keys: int
+    value_width: int
+    mask: Shape | None
+    kept: Shape | None
+    is_backward: bool
+
+    def __post_init__(self) -> None:
+        check_sizes("Attention's sizes", *self.query, self.keys, self.value_width, least=1)
+        batch, queries, heads, _ = self.query
+        scores = batch, heads, queries, self.keys
+        fits = self.mask is None or all(size in (1, whole) for size, whole in zip(self.mask, scores, strict=True))
+        if not fits or (self.mask or scores)[3] != self.keys or tuple(self.kept or scores) != scores:
+            raise ValueError(f"A mask {self.mask} and dropout's {self.kept} do not fit the scores {scores}")
+
+    @property
+    def operands(self) -> list[Shape]:
+        batch, queries, heads, width = self.query
+        inputs = [self.query, (batch, self.keys, heads, width), (batch, self.keys, heads, self.value_width)]
+        gradient = (batch, queries, heads, self.value_width) if self.is_backward else None
+        return [*inputs, *filter(None, [self.mask, self.kept, gradient])]
+
+    @property
+    def results(self) -> list[Shape]:
+        return self.operands[:3] if self.is_backward else [(*self.query[:3], self.value_width)]
+
+    @property
+    def items(self) -> int:
+        return self.query[0] * self.query[2]
+
+    @property
+    def cost(self) -> int:
+        return math.prod(self.query[:3]) * self.keys * (self.query[3] + self.value_width + 16) // self.cpu.lanes
+
+    @cached_property
+    def width(self) -> int:
+        return panel_width(self.cpu, [self.query[3], self.value_width, self.keys])
+
+    @property
+    def stride(self) -> int:
+        """Of the scores' rows: an odd number of lines, so that a column spreads over the cache's sets."""
+        return (ceil_div(self.keys, LINE) | 1) * LINE
+
+    @cached_property
+    def block(self) -> int:
+        height = tile_height(self.cpu, _QUERIES, self.width // self.cpu.lanes)
+        most = max(height, min(_QUERIES, self.cpu.l2 // 16 // self.stride))
+        return min(round_up(even_part(self.query[1], most), height), self.query[1])
+
+    @property
+    def parts(self) -> list[int]:
+        """Of the scratch: three packed matrices of keys, one of queries, the scores and their gradient."""
+        widest, scores = round_up(max(self.query[3], self.value_width), self.width), self.block * self.stride
+        return [*[round_up(self.keys, self.width) * widest] * 3, self.block * widest, scores, scores]
+
+    @property
+    def scratch(self) -> int:
+        return sum(self.parts)
+
+    def emit(self, item: Int, operands: Sequence[Pointer], results: Sequence[Pointer], scratch: Pointer) -> None:
+        for result, shape in zip(results, self.results):
+            ask_for_huge_pages_around(result, shape, item)
+        head = _Head(self, item, operands, results, scratch)
+        head.backward() if self.is_backward else head.forward()
+
+
+class _Head:
+    def __init__(
+        self, kernel: Heads, item: Int, operands: Sequence[Pointer], results: Sequence[Pointer], scratch: Pointer
+    ) -> None:
+        self.kernel, self.item, heads = kernel, item, kernel.query[2]
+        self.batch, self.head = item // heads, item % heads
+
+        def matrix(array: Pointer, shape: Shape) -> Matrix:
+            _, rows, _, width = shape
+            return Matrix(array + (self.batch * (rows * heads) + self.head) * width, rows, width, heads * width)
+
+        self.query, self.key, self.value = map(matrix, operands[:3], kernel.operands)
+        self.mask, self.kept = (
+            operands[3] if kernel.mask else None,
+            operands[3 + bool(kernel.mask)] if kernel.kept else None,
+        )
+        self.gradient = matrix(operands[-1], (*kernel.query[:3], kernel.value_width))
+        self.results = list(map(matrix, results, kernel.results))
+        *self.packed, self.scores, self.slopes = (scratch + sum(kernel.parts[:index]) for index in range(6))
+
+    def forward(self) -> None:
+        keys, values = self.pack(self.packed[0], self.key.transposed), self.pack(self.packed[1], self.value)
+        for top, rows in pieces(self.query.rows, self.kernel.block):
+            weights = Matrix(self.scores, rows, self.key.rows, self.kernel.stride)
+            self.multiply(self.query.part(top, rows), keys, weights)
+            for row in loop(0, rows):
+                self.weigh(top + row, self.scores + row * weights.stride)
+            self.multiply(weights, values, self.results[0].part(top, rows))
+
+    def backward(self) -> None:
+        by_key, by_value, keys = map(self.pack, self.packed, [self.key.transposed, self.value.transposed, self.key])
+        for_query, for_key, for_value = self.results
+        for result in (for_key, for_value):
+            for row in loop(0, result.rows):
+                for at, mask in vectors(result.columns):
+                    result.start.store(row * result.stride + at, 0.0, mask)
+        for top, rows in pieces(self.query.rows, self.kernel.block):
+            query, gradient = self.query.part(top, rows), self.gradient.part(top, rows)
+            weights, slopes = (Matrix(at, rows, self.key.rows, self.kernel.stride) for at in (self.scores, self.slopes))
+            self.multiply(query, by_key, weights)
+            self.multiply(gradient, by_value, slopes)
+            for row in loop(0, rows):
+                self.weigh(top + row, self.scores + row * weights.stride, self.slopes + row * slopes.stride)
+            self.multiply(slopes, keys, for_query.part(top, rows))
+            self.multiply(slopes.transposed, self.pack(self.packed[3], query), for_key, adds=True)
+            self.multiply(weights.transposed, self.pack(self.packed[3], gradient), for_value, adds=True)
+
+    def weigh(self, query: Index, scores: Pointer, slopes: Pointer | None = None) -> None:
+        """Turns a row of scores into weights; and the gradient of the weights into that of the scores."""
+        layer, keys, added, kept = self.kernel.layer, self.key.rows, self.mask_row(query), self.dropout(query)
+
+        def score(at: Index, mask: Mask | None, peak: Vector) -> Vector:
+            bias = added(at, mask)
+            x = fma(scores.load(at, mask), layer.scale, bias)
+            x = where(bias.equals(-math.inf), bias, x) if layer.fills else x
+            scores.store(at, x, mask)
+            return larger(peak, x if mask is None else where(mask, x, peak))
+
+        def raised(at: Index, mask: Mask | None, sums: list[Vector]) -> list[Vector]:
+            weight = exp(scores.load(at, mask, -math.inf) - peak)
+            scores.store(at, weight, mask)
+            return [
+                sums[0] + weight,
+                fma(weight, kept(slopes.load(at, mask), at, mask), sums[1]) if slopes is not None else sums[1],
+            ]
+
+        def finish(at: Index, mask: Mask | None, _: None) -> None:
+            weight = scores.load(at, mask) * inverse
+            scores.store(at, kept(weight, at, mask), mask)
+            if slopes is not None:
+                slopes.store(at, (kept(slopes.load(at, mask), at, mask) - mean) * (weight * layer.scale), mask)
+
+        peak = reduce_row(keys, score, larger, _LOWEST)
+        total, mean = map(lane_sum, sum_vectors(keys, raised, [Vector.of(0.0)] * 2))
+        inverse = 1.0 / (where(total.equals(0.0), 1.0, total) if layer.safe else total)
+        mean = mean * inverse
+        fold_vectors(keys, finish, None)
+
+    def mask_row(self, query: Index) -> Callable[[Index, Mask | None], Vector]:
+        if self.mask is None or not (shape := self.kernel.mask):
+            return lambda at, mask: Vector.of(0.0)
+        places = enumerate([self.batch, self.head, query])
+        row = self.mask + sum(at * math.prod(shape[axis + 1 :]) for axis, at in places if shape[axis] > 1)
+        return row.load
+
+    def dropout(self, query: Index) -> Callable[[Vector, Index, Mask | None], Vector]:
+        if self.kept is None:
+            return lambda x, at, mask: x
+        row = self.kept + (self.item * self.query.rows + query) * self.key.rows
+        return lambda x, at, mask: x * (row.load(at, mask) * self.kernel.layer.kept_scale)
+
+    def pack(self, packed: Pointer, right: Matrix) -> Pointer:
+        return pack(packed, right, self.kernel.width)
+
+    def multiply(self, left: Matrix, packed: Pointer, result: Matrix, adds: bool = False) -> None:
+        multiply_into(result, left, packed, self.kernel.width, adds)

@@ -1,0 +1,103 @@
+"""A dense 2-D convolution. Its value and its input's gradient come from the kernels of inference."""
+
+import math
+from dataclasses import dataclass
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from exjax_kernels.native.gradients.linear import weight_gradient
+from exjax_kernels.native.gradients.panels import Right
+from exjax_kernels.native.gradients.primitive import Gradients, Layer, Wanted
+from exjax_kernels.native.language.control import loop
+from exjax_kernels.native.language.emitter import module
+from exjax_kernels.native.language.functions import smaller
+from exjax_kernels.native.language.kernel import Shape, ceil_div, round_up, unravel
+from exjax_kernels.native.language.values import Index, Pointer
+from exjax_kernels.native.layers.convolution import convolution, convolution_packing
+from exjax_kernels.native.layers.geometry import Axis, Geometry, pixel
+from exjax_kernels.native.layers.transposed import transposed, transposed_packing
+from exjax_kernels.native.runtime import cpu
+
+
+@dataclass(frozen=True)
+class Convolution(Layer):
+    """Of (batch, height, width, channels), with a weight as PyTorch holds it."""
+
+    geometry: Geometry
+
+    def plain(self, x: Array, weight: Array, bias: Array | None) -> Array:
+        geometry, layout = self.geometry, ("NHWC", "HWIO", "NHWC")
+        sizes = geometry.stride, geometry.padding, None, geometry.dilation
+        total = lax.conv_general_dilated(x, weight.transpose(2, 3, 1, 0), *sizes, layout, precision="highest")
+        return total if bias is None else total + bias
+
+    def forward(self, x: Array, weight: Array, bias: Array | None) -> Array:
+        return _convolve(x, weight, bias, self.geometry)
+
+    def backward(self, wanted: Wanted, gradient: Array, x: Array, weight: Array, bias: Array | None) -> Gradients:
+        axes = self.geometry.axes(x.shape[1:3], weight.shape[2:])
+        for_x = self._for_input(gradient, weight, axes) if wanted[0] else None
+        return [for_x, _for_weight(gradient, x, axes, for_x) if wanted[1] else None, gradient.sum((0, 1, 2))]
+
+    def _for_input(self, gradient: Array, weight: Array, axes: tuple[Axis, ...]) -> Array:
+        if all(axis.stride == 1 and max(axis.low, axis.high) < axis.span for axis in axes):  # Winograd's may serve
+            padding = tuple((axis.span - 1 - axis.low, axis.span - 1 - axis.high) for axis in axes)
+            mirrored = weight[:, :, ::-1, ::-1].swapaxes(0, 1)
+            return _convolve(gradient, mirrored, None, Geometry((1, 1), padding, self.geometry.dilation))
+        packing = transposed_packing(weight.shape, self.geometry)
+        unread = [(axis.low + axis.size + axis.high - axis.span) % axis.stride for axis in axes]
+        packed = packing.pack(jnp.asarray(weight))
+        return transposed(gradient, packed, None, weight.shape, self.geometry, packing, output_padding=unread)
+
+
+def _convolve(x: Array, weight: Array, bias: Array | None, geometry: Geometry) -> Array:
+    packing = convolution_packing(weight.shape, geometry)
+    return convolution(x, packing.pack(weight), bias, weight.shape, geometry, packing)
+
+
+def _for_weight(gradient: Array, x: Array, axes: tuple[Axis, ...], for_x: Array | None) -> Array:
+    """The product of the transposed gradient and the input's windows."""
+    (down, across), channels, lanes = axes, x.shape[-1], cpu.current().lanes
+    pixels = across.window if across.dilation == 1 else 1
+    run = round_up(pixels * channels, lanes)
+    beyond = ceil_div(run, channels) - pixels
+    padded = jnp.pad(x, [(0, 0), (down.low, down.high), (across.low, across.high + beyond), (0, 0)])
+    windows = Windows(tuple(padded.shape), axes, across.window // pixels, run)
+    outputs = gradient.shape[-1]
+    sums = weight_gradient(gradient.reshape(-1, outputs), padded, windows, for_x)
+    by_tap = sums.reshape(outputs, -1, run)[..., : pixels * channels]
+    return by_tap.reshape(outputs, down.window, across.window, channels).transpose(0, 3, 1, 2)
+
+
+@dataclass(frozen=True)
+class Windows(Right):
+    """A line for each window of an input that has its padding. Each row of a window is `runs` runs of whole vectors."""
+
+    array: Shape
+    axes: tuple[Axis, ...]
+    runs: int
+    run: int
+
+    @property
+    def grid(self) -> list[int]:
+        return [self.array[0], *(axis.outputs for axis in self.axes)]
+
+    @property
+    def shape(self) -> Shape:
+        return math.prod(self.grid), self.axes[0].window * self.runs * self.run
+
+    def pack(self, packed: Pointer, x: Pointer, k: Index, length: int, width: int, first: Index, stop: Index) -> None:
+        (down, across), (_, *space, channels), lanes = self.axes, self.array, module().cpu.lanes
+        for panel in loop(first, stop):
+            offsets = []
+            for start in range(0, width, lanes):
+                column = smaller(panel * width + start, self.shape[1] - lanes)
+                row, run, at = unravel(column, [down.window, self.runs, self.run])
+                offsets.append(pixel(0, [row * down.dilation, run * across.dilation], space) * channels + at)
+            for step in loop(0, length):
+                image, top, left = unravel(k + step, self.grid)
+                corner = x + pixel(image, [top * down.stride, left * across.stride], space) * channels
+                line = packed + ((panel - first) * length + step) * width
+                for number, offset in enumerate(offsets):
+                    line[number * lanes] = corner[offset]

@@ -1,0 +1,65 @@
+"""Products of matrices that are small enough for one item, and lie anywhere."""
+
+from dataclasses import dataclass
+
+from exjax_kernels.native.gemm.store import Columns, for_panel
+from exjax_kernels.native.gemm.tiles import multiply, tile_height, zero_sums
+from exjax_kernels.native.gradients.panels import pack_columns, pack_lines
+from exjax_kernels.native.language.control import loop, when
+from exjax_kernels.native.language.emitter import module
+from exjax_kernels.native.language.functions import smaller
+from exjax_kernels.native.language.kernel import ceil_div
+from exjax_kernels.native.language.values import Index, Int, Pointer, Vector
+
+
+@dataclass(frozen=True)
+class Matrix:
+    start: Pointer
+    rows: int
+    columns: int
+    stride: int
+    spacing: int = 1
+
+    def part(self, top: Index, rows: int) -> "Matrix":
+        return Matrix(self.start + top * self.stride, rows, self.columns, self.stride)
+
+    @property
+    def transposed(self) -> "Matrix":
+        return Matrix(self.start, self.columns, self.rows, self.spacing, self.stride)
+
+
+def pack(packed: Pointer, right: Matrix, width: int) -> Pointer:
+    sizes = right.rows, right.columns, width, 0, ceil_div(right.columns, width)
+    if right.spacing == 1:
+        pack_lines(packed, lambda k, column: right.start + (k * right.stride + column), *sizes)
+    else:
+        pack_columns(packed, right.start, right.spacing, *sizes)
+    return packed
+
+
+def multiply_into(result: Matrix, left: Matrix, packed: Pointer, width: int, adds: bool = False) -> None:
+    cpu, depth = module().cpu, left.columns
+    height = tile_height(cpu, left.rows, width // cpu.lanes)
+    for panel in loop(0, ceil_div(result.columns, width)):
+        for own in loop(0, left.rows, height):
+            top = smaller(own, left.rows - height)  # the last tile moves up, so as to be whole
+            corner = left.start + top * left.stride
+            starts, weights = (
+                [corner + row * left.stride for row in range(height)],
+                packed + panel * (depth * width),
+            )
+            sums = multiply(zero_sums(height, width // cpu.lanes), starts, [weights], depth, depth, left.spacing)
+            _write(result, top, own, panel, width, sums, adds)
+
+
+def _write(result: Matrix, top: Index, own: Int, panel: Int, width: int, sums: list[list[Vector]], adds: bool) -> None:
+    corner, repeated = result.start + (top * result.stride + panel * width), -result.rows % len(sums)
+
+    def write(present: Columns) -> None:
+        for row, totals in enumerate(sums):
+            with when(not adds or row >= repeated or own.equals(top)):
+                for (start, mask), total in zip(present, totals):
+                    at = row * result.stride + start
+                    corner.store(at, total + corner.load(at, mask) if adds else total, mask)
+
+    for_panel(panel, width, result.columns, write)

@@ -1,0 +1,1 @@
+"""The language that kernels are written in: values, loops, masks, functions and dot products."""

@@ -1,0 +1,1 @@
+"""Linear layers, convolutions, attention, norms and pooling."""

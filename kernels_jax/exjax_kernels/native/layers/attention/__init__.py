@@ -1,0 +1,58 @@
+"""Scaled dot-product attention in one kernel, so that the scores never leave the cache."""
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from exjax_kernels.native.language.kernel import Kernel
+from exjax_kernels.native.layers.attention.base import HIDDEN, Heads
+from exjax_kernels.native.layers.attention.panels import PanelAttention
+from exjax_kernels.native.layers.attention.rows import RowAttention
+from exjax_kernels.native.runtime.launch import launch
+
+
+def attention(
+    query: Array,
+    key: Array,
+    value: Array,
+    mask: Array | None = None,
+    *,
+    scale: float | None = None,
+    is_causal: bool = False,
+    safe: bool = True,
+    fills: bool = False,
+    by_position: tuple[bool, ...] = (False, False, False, False),
+    spans: tuple[Array, Array] | None = None,
+    softcap: float | None = None,
+) -> Array:
+    """softmax(scale · query · keyᵀ + mask) · value, as in PyTorch.
+
+    Arrays are [B, H, S, D], or [B, S, H, D] where `by_position` says so, for the query, key, value and result in turn.
+    The key and the value may have a divisor of the query's heads, and a batch of one. The mask broadcasts to
+    [B, H, queries, keys]. A bool mask adds -inf to a score, or with `fills` replaces it. Values that `is_causal` hides
+    may be skipped, even if they are NaN.
+
+    With `spans`, which broadcast to [B, queries], a query sees the keys from the first up to the second, and keys that
+    no query sees cost nothing. With `softcap`, scores pass through a tanh of that height before the mask.
+    """
+    q, k, v = (Heads.of(x.shape, flag) for x, flag in zip((query, key, value), by_position))
+    result = Heads(q.batch, q.heads, q.length, v.width, by_position[3])
+    if (k.width, k.length) != (q.width, v.length) or not (k.serves(q) and v.serves(q)):
+        raise ValueError(f"A query {query.shape}, a key {key.shape} and a value {value.shape} do not fit together")
+    if 0 in (*result.shape, k.length):
+        return jnp.zeros(result.shape, np.float32)
+    masks, is_bool = [], mask is not None and mask.dtype == bool
+    if mask is not None:
+        scores = (q.batch, q.heads, q.length, k.length)
+        if np.broadcast_shapes(mask.shape, scores) != scores:
+            raise ValueError(f"A mask {mask.shape} does not broadcast to the scores {scores}")
+        mask = jnp.where(mask, np.float32(0), np.float32(HIDDEN)) if is_bool else mask
+        masks = [jnp.broadcast_to(mask, np.broadcast_shapes(mask.shape, (1, 1, 1, k.length)))]
+    scale = max(q.width, 1) ** -0.5 if scale is None else float(scale)
+    bounds = [jnp.broadcast_to(bound, (q.batch, q.length)).astype(np.int32) for bound in spans or ()]
+    layouts = q, k, v, result, Heads.of(masks[0].shape) if masks else None
+    options = *layouts, is_bool, is_bool and fills, bool(is_causal), scale, bool(safe), bool(spans), float(softcap or 0)
+    kernel: Kernel = PanelAttention(*options)
+    if 2 * q.length <= kernel.cpu.lanes:  # most of a panel's lanes would idle
+        kernel = RowAttention(*options)
+    return launch(kernel, query, key, value, *masks, *bounds)[0]

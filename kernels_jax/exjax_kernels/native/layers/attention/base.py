@@ -1,0 +1,151 @@
+"""What the kernels of attention share: where the heads lie, which keys a query sees, and the softmax."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from exjax_kernels.native.language.control import fold
+from exjax_kernels.native.language.functions import (
+    exp,
+    first_lanes,
+    larger,
+    smaller,
+    tanh,
+    where,
+)
+from exjax_kernels.native.language.kernel import Kernel, Shape, typed
+from exjax_kernels.native.language.sweeps import LONG_SUM, cascade
+from exjax_kernels.native.language.values import Index, Int, Mask, Pointer, Vector
+from exjax_kernels.native.language.words import read_int32
+
+HIDDEN = -np.inf
+LOWEST_PEAK = float(np.finfo(np.float32).min)  # finite, so that a row that is wholly hidden has weights of zero
+
+
+@dataclass(frozen=True)
+class Heads:
+    batch: int
+    heads: int
+    length: int
+    width: int
+    by_position: bool
+
+    @classmethod
+    def of(cls, shape: Shape, by_position: bool = False) -> "Heads":
+        batch, second, third, width = shape
+        return cls(batch, third, second, width, True) if by_position else cls(batch, second, third, width, False)
+
+    @property
+    def shape(self) -> Shape:
+        middle = (self.length, self.heads) if self.by_position else (self.heads, self.length)
+        return self.batch, *middle, self.width
+
+    @property
+    def stride(self) -> int:
+        """From one position to the next. A single position stands for all."""
+        return 0 if self.length == 1 else self.width * (self.heads if self.by_position else 1)
+
+    @property
+    def pitch(self) -> int:
+        """From one head to the next. A single head stands for all."""
+        return 0 if self.heads == 1 else self.width * (1 if self.by_position else self.length)
+
+    def serves(self, query: "Heads") -> bool:
+        return self.batch in (1, query.batch) and (query.heads % self.heads if self.heads else query.heads) == 0
+
+    def head(self, query: "Heads", number: Int) -> Int:
+        """Where the head starts that serves one of the query's, which are numbered through the batch."""
+        sample, head = number // query.heads % self.batch, number % query.heads // (query.heads // self.heads)
+        return sample * (self.heads * self.length * self.width) + head * self.pitch
+
+
+@dataclass(frozen=True)
+class Attention(Kernel):
+    """A bool mask has become 0 and -inf. A mask is added to the scores, unless it `fills` those that it hides."""
+
+    query: Heads
+    key: Heads
+    value: Heads
+    result: Heads
+    mask: Heads | None
+    mask_is_bool: bool
+    fills: bool
+    is_causal: bool
+    scale: float
+    safe: bool
+    has_spans: bool = False
+    softcap: float = 0.0
+
+    @property
+    def layouts(self) -> list[Heads]:
+        return [self.result, self.query, self.key, self.value, *([self.mask] if self.mask else [])]
+
+    @property
+    def operands(self) -> Sequence[Shape]:
+        bound = typed((self.query.batch, self.query.length), np.int32)
+        return [*(layout.shape for layout in self.layouts[1:]), *[bound] * 2 * self.has_spans]
+
+    @property
+    def results(self) -> Sequence[Shape]:
+        return [self.result.shape]
+
+    @property
+    def heads(self) -> int:
+        return self.query.batch * self.query.heads
+
+    @property
+    def cost(self) -> int:
+        pairs = self.heads * self.query.length * self.key.length
+        return pairs * (self.key.width + self.value.width + 20) // self.cpu.lanes
+
+    @property
+    def is_long(self) -> bool:
+        """Each block of keys then has sums of its own, which it adds to those before."""
+        return self.key.length > LONG_SUM
+
+    def locate(self, head: Int, buffers: Sequence[Pointer]) -> list[Pointer]:
+        """One head of the result, the query, the key, the value and the mask."""
+        return [buffer + layout.head(self.query, head) for buffer, layout in zip(buffers, self.layouts)]
+
+    def spans(self, head: Int, operands: Sequence[Pointer]) -> list[Pointer]:
+        """The first key of each of the head's queries, and the key after its last."""
+        return [bound + head // self.query.heads * self.query.length for bound in operands[len(self.layouts) - 1 :]]
+
+    def reach(self, spans: Sequence[Pointer], start: Int, stop: Int) -> tuple[Index, Index]:
+        """The bounds of the keys that these queries can see."""
+        end = smaller(stop, self.key.length) if self.is_causal else self.key.length
+        if not spans:
+            return 0, end
+
+        def widen(position: Int, bounds: list[Int]) -> list[Int]:
+            first, last = (read_int32(Int.emit(f"ptrtoint {bound + position} to i64")) for bound in spans)
+            return [smaller(first, bounds[0]), larger(last, bounds[1])]
+
+        first, last = fold(start, stop, widen, [self.key.length, 0])
+        return larger(first, 0), smaller(last, end)
+
+    def capped(self, score: Vector) -> Vector:
+        return tanh(score * (1 / self.softcap)) * self.softcap if self.softcap else score
+
+    def inside(self, at: Int, count: Int) -> Mask | None:
+        """Keeps a load from running past the end of a row of the mask."""
+        return first_lanes(count - at) if self.key.length % self.cpu.lanes or self.has_spans else None
+
+    def masked(self, score: Vector, mask: Vector) -> Vector:
+        return where(mask.equals(0.0), score, mask) if self.fills else score + mask
+
+
+def exponentiate(scores: Pointer, stop: Int, step: int, peak: Vector, most: int) -> Vector:
+    """Turns at most `most` vectors of scores into weights in place, and gives their total."""
+
+    def weigh(at: Int, total: Vector) -> Vector:
+        scores[at] = weights = exp(scores[at] - peak)
+        return total + weights
+
+    return cascade(0, stop, weigh, 0.0, step, most)
+
+
+def reciprocal(total: Vector, safe: bool) -> Vector:
+    """A row that is wholly hidden gives zeros if `safe`, and otherwise NaN."""
+    return 1.0 / (where(total.equals(0.0), 1.0, total) if safe else total)

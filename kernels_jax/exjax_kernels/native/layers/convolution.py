@@ -1,0 +1,185 @@
+"""Convolutions, as products whose rows are windows of the input."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from exjax_kernels.native.gemm.driver import Product
+from exjax_kernels.native.gemm.epilogue import IDENTITY, Epilogue
+from exjax_kernels.native.gemm.packing import Panels
+from exjax_kernels.native.gemm.rows import Matrix, Reader, Rows
+from exjax_kernels.native.gemm.store import Output, arrays
+from exjax_kernels.native.gemm.tiles import panel_width
+from exjax_kernels.native.language.functions import filled, where
+from exjax_kernels.native.language.kernel import Kernel, Shape, unravel
+from exjax_kernels.native.language.values import Index, Int, Pointer
+from exjax_kernels.native.layers.geometry import Axis, Geometry, pixel
+from exjax_kernels.native.layers.lines import Lines
+from exjax_kernels.native.layers.winograd.floats import Winograd
+from exjax_kernels.native.runtime import cpu
+from exjax_kernels.native.runtime.launch import launch
+
+FEW_CHANNELS = 8  # below this, a tap is too short to pay for checking its bounds
+
+
+def convolution_packing(shape: Shape, geometry: Geometry, *, channels_first: bool = False) -> Panels:
+    """For a weight (outputs, inputs / groups, *window), and an input of any size.
+
+    With `channels_first` the input is (batch, channels, *space). That suits a first layer, which has few channels.
+    """
+    return Panels(panel_width(cpu.current(), [shape[0] // geometry.groups]), geometry.groups, channels_first)
+
+
+def convolution(
+    x: Any,
+    weight: Any,
+    bias: Any,
+    shape: Shape,
+    geometry: Geometry,
+    packing: Panels,
+    epilogue: Epilogue = IDENTITY,
+    extras: Sequence[Any] = (),
+) -> jax.Array:
+    """`weight` is packed, and `shape` is what it was before. The result is (batch, *space, channels)."""
+    lines = convolution_lines(x.shape, bias, shape, geometry, packing, epilogue, extras)
+    first, axes, output = packing.channels_first, lines.axes, lines.output
+    is_padded = any(axis.is_padded for axis in axes)
+    if first and is_padded and lines.applies:
+        return launch(lines, x, *arrays([weight], [bias], extras))[0]
+    if (first or x.shape[-1] < FEW_CHANNELS) and is_padded:
+        pads = [(axis.low, axis.high) for axis in axes]
+        x = jax.lax.pad(
+            x, jnp.float32(0), [(*p, 0) for p in ([(0, 0), (0, 0), *pads] if first else [(0, 0), *pads, (0, 0)])]
+        )
+        axes = tuple(axis.after_padding() for axis in axes)
+    kernel = _kernel(tuple(x.shape), axes, packing, output)
+    return launch(kernel, x, *arrays([weight], [bias], extras))[0]
+
+
+def convolution_lines(
+    input: Shape,
+    bias: Any,
+    shape: Shape,
+    geometry: Geometry,
+    packing: Panels,
+    epilogue: Epilogue,
+    extras: Sequence[Any],
+) -> Lines:
+    """The convolution line by line. Ask whether that `applies`."""
+    groups = geometry.groups
+    channels, space = (input[1], input[2:]) if packing.channels_first else (input[-1], input[1:-1])
+    if channels != shape[1] * groups or shape[0] % groups or (packing.groups, packing.transposed) != (groups, False):
+        raise ValueError(f"An input {input} and a weight {shape} in {packing} do not make a convolution {geometry}")
+    axes = geometry.axes(space, shape[2:])
+    output = Output.of((input[0], *(axis.outputs for axis in axes), shape[0]), [bias], epilogue, extras)
+    return Lines(tuple(input), axes, packing, output)
+
+
+def _kernel(input: Shape, axes: tuple[Axis, ...], packing: Panels, output: Output) -> Kernel:
+    if packing.channels_first:
+        return Product(Planes(input, axes, packing.groups), packing.width, (output,))
+    if packing.groups == 1 and all(axis == Axis(axis.size, 1) for axis in axes):
+        return Product(Matrix(input), packing.width, (output,))
+    if packing.groups == 1 and [(axis.window, axis.stride, axis.dilation) for axis in axes] == [(3, 1, 1)] * 2:
+        winograd = Winograd(input, axes, packing.width, output)
+        if winograd.pays:
+            return winograd
+    return Product(Windows(input, axes, packing.groups), packing.width, (output,))
+
+
+@dataclass(frozen=True)
+class _Sliding(Rows):
+    input: Shape
+    axes: tuple[Axis, ...]
+    groups: int = 1
+
+    @property
+    def grid(self) -> list[int]:
+        return [self.input[0], *(axis.outputs for axis in self.axes)]
+
+    @property
+    def count(self) -> int:
+        return math.prod(self.grid)
+
+    def corner(self, row: Index) -> tuple[Index, list[Index]]:
+        """The batch item, and where the row's window starts."""
+        item, *position = unravel(row, self.grid)
+        return item, [at * axis.stride - axis.low for at, axis in zip(position, self.axes)]
+
+    def pixel(self, image: Index, position: Sequence[Index]) -> Index:
+        return pixel(image, position, [axis.size for axis in self.axes])
+
+
+@dataclass(frozen=True)
+class Windows(_Sliding):
+    """Of an input (batch, *space, channels). A run is a pixel's channels, or a line of pixels where they adjoin."""
+
+    fill: int = 0  # the padding of bytes
+
+    @property
+    def tap_grid(self) -> list[int]:
+        *outer, last = self.axes
+        adjoin = self.groups == last.dilation == 1 and not last.is_padded
+        return [*(axis.window for axis in outer), 1 if adjoin else last.window]
+
+    @property
+    def taps(self) -> int:
+        return math.prod(self.tap_grid)
+
+    @property
+    def run(self) -> int:
+        return self.input[-1] // self.groups * self.axes[-1].window // self.tap_grid[-1]
+
+    def reader(self, x: Pointer, top: Index, height: int, group: Index, phase: Index) -> Reader:
+        channels = self.input[-1]
+        corners = [self.corner(top + row) for row in range(height)]
+        starts = [x + (self.pixel(*corner) * channels + group * self.run) for corner in corners]
+
+        def read(tap: Index) -> list[Pointer]:
+            shifts = [at * axis.dilation for at, axis in zip(unravel(tap, self.tap_grid), self.axes)]
+            offset = self.pixel(0, shifts) * channels
+            pointers = [start + offset for start in starts]
+            for number, (axis, shift) in enumerate(zip(self.axes, shifts)):
+                if axis.is_padded:
+                    inside = [Int.of(position[number] + shift).within(axis.size) for _, position in corners]
+                    padding = filled(self.run, self.fill, x.dtype)
+                    pointers = [where(ok, pointer, padding) for ok, pointer in zip(inside, pointers)]
+            return pointers
+
+        return read
+
+
+@dataclass(frozen=True)
+class Planes(_Sliding):
+    """Of an input (batch, channels, *space) that has its padding. A run is one line of the window, in one channel."""
+
+    @property
+    def tap_grid(self) -> list[int]:
+        return [max(1, self.input[1] // self.groups), *(axis.window for axis in self.axes[:-1]), 1]
+
+    @property
+    def taps(self) -> int:
+        return math.prod(self.tap_grid)
+
+    @property
+    def run(self) -> int:
+        return self.axes[-1].window if self.input[1] else 0
+
+    @property
+    def spacing(self) -> int:
+        return self.axes[-1].dilation
+
+    def reader(self, x: Pointer, top: Index, height: int, group: Index, phase: Index) -> Reader:
+        corners = [self.corner(top + row) for row in range(height)]
+        starts = [x + self.pixel(item * self.input[1] + group * self.tap_grid[0], at) for item, at in corners]
+
+        def read(tap: Index) -> list[Pointer]:
+            channel, *position = unravel(tap, self.tap_grid)
+            offset = self.pixel(channel, [at * axis.dilation for at, axis in zip(position, self.axes)])
+            return [start + offset for start in starts]
+
+        return read

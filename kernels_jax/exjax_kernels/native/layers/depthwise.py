@@ -1,0 +1,243 @@
+"""Depthwise convolution of arrays (batch, *space, channels), in one or two dimensions."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import jax.numpy as jnp
+from jax import Array
+
+from exjax_kernels.native.gemm.epilogue import IDENTITY, Epilogue
+from exjax_kernels.native.gemm.packing import Panels
+from exjax_kernels.native.language.control import branch, fold
+from exjax_kernels.native.language.functions import fma, larger, smaller, where, zeros
+from exjax_kernels.native.language.kernel import Kernel, Shape, ceil_div
+from exjax_kernels.native.language.sweeps import even_step, rows_per_item, share, vectors
+from exjax_kernels.native.language.values import Index, Int, Mask, Pointer, Vector
+from exjax_kernels.native.layers.elementwise import shapes, storing
+from exjax_kernels.native.layers.geometry import Axis, Geometry
+from exjax_kernels.native.runtime import cpu
+from exjax_kernels.native.runtime.launch import launch
+
+# Where a line of the input starts, from its image and its number there.
+Place = Callable[[Int, Int], Pointer]
+
+_MOST_TAPS = 7  # of a row of the window, in registers at once
+_MOST_EDGES = 3  # tiles that get their own code
+
+
+def depthwise_packing(shape: Shape) -> Panels:
+    """For a weight (outputs, 1, *window). Each vector's taps lie together, unless the last vector overlaps another."""
+    lanes = cpu.current().lanes
+    return Panels(shape[0] if shape[0] % lanes else lanes)
+
+
+def depthwise(
+    x: Array,
+    weight: Array,
+    bias: Array | None,
+    shape: Shape,
+    geometry: Geometry,
+    packing: Panels,
+    epilogue: Epilogue = IDENTITY,
+    extras: Sequence[Array] = (),
+) -> Array:
+    """`weight` is packed, and `shape` is what it was before. `geometry.groups` is the input's channels."""
+    kernel = depthwise_kernel(x.shape, bias, shape, geometry, packing, epilogue, extras)
+    if shape[0] != x.shape[-1]:
+        x = jnp.repeat(x, shape[0] // x.shape[-1], -1)
+    return launch(kernel, x, weight, *([] if bias is None else [bias]), *extras)[0]
+
+
+def depthwise_kernel(
+    input: Shape,
+    bias: Array | None,
+    shape: Shape,
+    geometry: Geometry,
+    packing: Panels,
+    epilogue: Epilogue,
+    extras: Sequence[Array],
+) -> Depthwise:
+    channels = input[-1]
+    if len(input) not in (3, 4) or (shape[1], geometry.groups) != (1, channels) or shape[0] % max(channels, 1):
+        raise ValueError(f"An input {input} and a weight {shape} do not make a depthwise convolution {geometry}")
+    if packing != depthwise_packing(shape):
+        raise ValueError(f"A depthwise convolution cannot read a weight {shape} in {packing}")
+    axes = geometry.axes(input[1:-1], shape[2:])
+    return Depthwise(input[0], axes, shape[0], packing.width, bias is not None, epilogue, shapes(extras))
+
+
+@dataclass(frozen=True)
+class Depthwise(Kernel):
+    """A tile is neighbouring outputs of one row, for one vector of channels.
+
+    It holds a row of taps in registers, so it loads each input once for all the outputs that use it.
+    """
+
+    batch: int
+    axes: tuple[Axis, ...]
+    channels: int
+    panel: int
+    has_bias: bool
+    epilogue: Epilogue
+    extras: tuple[Shape, ...]
+
+    @property
+    def down(self) -> Axis:
+        return self.axes[0] if len(self.axes) == 2 else Axis(1, 1)
+
+    @property
+    def across(self) -> Axis:
+        return self.axes[-1]
+
+    @property
+    def taps(self) -> int:
+        return math.prod(axis.window for axis in self.axes)
+
+    @property
+    def operands(self) -> Sequence[Shape]:
+        x = self.batch, *(axis.size for axis in self.axes), self.channels
+        weight = 1, self.channels // self.panel, self.taps, self.panel
+        return [x, weight, *[(self.channels,)] * self.has_bias, *self.extras]
+
+    @property
+    def results(self) -> Sequence[Shape]:
+        return [(self.batch, *(axis.outputs for axis in self.axes), self.channels)]
+
+    @property
+    def held(self) -> int:
+        """The taps in registers. A wider window takes several turns."""
+        return even_step(self.across.window, _MOST_TAPS)
+
+    @property
+    def width(self) -> int:
+        """A tile's outputs, which share the registers with the taps and one input. Eight sums hide an FMA's latency."""
+        return even_step(self.across.outputs, min(8, self.cpu.registers - self.held - 1))
+
+    @property
+    def tiles_in_row(self) -> int:
+        return ceil_div(self.across.outputs, self.width)
+
+    @property
+    def tiles(self) -> int:
+        return self.batch * self.down.outputs * self.tiles_in_row
+
+    @property
+    def step(self) -> int:
+        return rows_per_item(self.cpu, self.tiles, self.width * self.channels)
+
+    @property
+    def items(self) -> int:
+        return ceil_div(self.tiles, self.step)
+
+    @property
+    def cost(self) -> int:
+        each = 2 * self.taps + 8 * len(self.epilogue.steps)
+        return self.tiles * self.width * ceil_div(self.channels, self.cpu.lanes) * each
+
+    @functools.cached_property
+    def inner(self) -> range:
+        """The tiles of a row that touch no padding."""
+        axis = self.across
+        first = min(ceil_div(max(axis.low, 0), axis.stride * self.width), self.tiles_in_row)
+        inside = min((axis.low + axis.size - axis.span) // axis.stride + 1, axis.outputs)
+        return range(first, max(first, inside // self.width))
+
+    def left(self, tile: Index) -> Index:
+        """A tile's first output. The last tile overlaps the one before it, and stores the same values again."""
+        return smaller(tile * self.width, self.across.outputs - self.width)
+
+    def emit(self, item: Int, operands: Sequence[Pointer], results: Sequence[Pointer], scratch: Pointer) -> None:
+        def place(image: Int, y: Int) -> Pointer:
+            return operands[0] + (image * self.down.size + y) * (self.across.size * self.channels)
+
+        for number in share(item, self.step, self.tiles):
+            self.write(number // self.tiles_in_row, number % self.tiles_in_row, place, operands[1:], results[0])
+
+    def write(self, row: Int, tile: Int, place: Place, parameters: Sequence[Pointer], result: Pointer) -> None:
+        """One tile. `row` counts through all the images, and `parameters` are the operands after the input."""
+        down, across, channels = self.down, self.across, self.channels
+        extras = zip(parameters[1 + self.has_bias :], self.extras)
+        store = storing(result, self.results[0], self.epilogue, list(extras))
+        image, top, left = row // down.outputs, row % down.outputs * down.stride - down.low, self.left(tile)
+        corner = (left * across.stride - across.low) * channels
+        first, stop = ((larger(edge - top, 0) + down.dilation - 1) // down.dilation for edge in (0, down.size))
+        inside = first, smaller(stop, down.window)  # the window's rows that are not padding
+        for channel, mask in vectors(channels):
+
+            def x(i: Int, offset: Index = corner + channel) -> Pointer:
+                return place(image, top + i * down.dilation) + offset
+
+            weights = parameters[0] + (channel if self.panel == channels else channel * self.taps)
+            bias = parameters[1].load(channel, mask) if self.has_bias else Vector.of(0.0)
+            sums = self._by_edge(tile, functools.partial(self._window, x, weights, bias, mask, inside))
+            for j, total in enumerate(sums):
+                store(row * across.outputs + left + j, channel, mask, total)
+
+    def _by_edge(self, tile: Int, write: Callable[[Index | None], list[Vector]]) -> list[Vector]:
+        """Calls `write` with the first output of a tile that may touch padding, and with None for one that does not.
+
+        A few edges each get their own code, which leaves the padding out. Otherwise loads are checked as they run.
+        """
+        edges = [range(self.inner.start), range(self.inner.stop, self.tiles_in_row)]
+        if self.held < self.across.window or sum(map(len, edges)) > _MOST_EDGES:
+            return write(self.left(tile))
+
+        def choose(edge: int | None, *others: int | None) -> list[Vector]:
+            if edge is None:
+                return write(None)
+            return branch(
+                tile.equals(edge) if others else True, lambda: write(self.left(edge)), lambda: choose(*others)
+            )
+
+        return choose(*edges[0], *edges[1], *[None] * bool(self.inner))
+
+    def _window(
+        self,
+        x: Callable[[Int], Pointer],
+        weights: Pointer,
+        bias: Vector,
+        mask: Mask | None,
+        rows: tuple[Int, Int],
+        left: Index | None,
+    ) -> list[Vector]:
+        start = None if left is None else left * self.across.stride - self.across.low
+
+        def add_row(i: Int, sums: list[Vector]) -> list[Vector]:
+            return self._row(x(i), weights + i * (self.across.window * self.panel), start, mask, sums)
+
+        return fold(*rows, add_row, [bias] * self.width)
+
+    def _row(
+        self, x: Pointer, taps: Pointer, start: Index | None, mask: Mask | None, sums: list[Vector]
+    ) -> list[Vector]:
+        """Adds one row of the window. `start` is the column that `x` is at, if any of the tile's may be padding."""
+        axis = self.across
+
+        def load(column: Index) -> Vector | None:
+            address = x + column * self.channels
+            if start is None:
+                return address.load(0, mask)
+            if isinstance(at := start + column, int):
+                return address.load(0, mask) if 0 <= at < axis.size else None
+            return where(at.within(axis.size), address, zeros(self.cpu.lanes)).load(0, mask)
+
+        def turn(first: Index, count: int, sums: list[Vector]) -> list[Vector]:
+            sums, held = list(sums), [taps.load((first + k) * self.panel, mask) for k in range(count)]
+            uses = sorted((j * axis.stride + k * axis.dilation, j, k) for j in range(len(sums)) for k in range(count))
+            for offset, group in itertools.groupby(uses, lambda use: use[0]):
+                if (value := load(first * axis.dilation + offset)) is not None:
+                    for _, j, k in group:
+                        sums[j] = fma(value, held[k], sums[j])
+            return sums
+
+        whole = axis.window - axis.window % self.held
+        if whole == self.held:
+            sums = turn(0, self.held, sums)
+        else:
+            sums = fold(0, whole, lambda first, sums: turn(first, self.held, sums), sums, self.held)
+        return turn(whole, axis.window - whole, sums)

@@ -1,0 +1,143 @@
+"""A convolution that widens its input, a depthwise one, and one that narrows it, without the wide arrays between."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from jax import Array
+
+from exjax_kernels.native.gemm.epilogue import IDENTITY, Epilogue
+from exjax_kernels.native.gemm.packing import Panels
+from exjax_kernels.native.gemm.store import arrays
+from exjax_kernels.native.language.control import loop
+from exjax_kernels.native.language.functions import any_lane, larger, smaller, where
+from exjax_kernels.native.language.kernel import LINE, Kernel, Shape, ceil_div, round_up
+from exjax_kernels.native.language.sweeps import even_step, share
+from exjax_kernels.native.language.values import Int, Pointer, Vector
+from exjax_kernels.native.layers.convolution import convolution, convolution_lines
+from exjax_kernels.native.layers.depthwise import Depthwise, depthwise, depthwise_kernel
+from exjax_kernels.native.layers.geometry import Geometry
+from exjax_kernels.native.layers.lines import Lines
+from exjax_kernels.native.runtime.launch import launch
+
+_ITEMS = 16  # for each thread
+
+
+class Stage(NamedTuple):
+    """The arguments of `convolution` or `depthwise`, after the input."""
+
+    weight: Any
+    bias: Any
+    shape: Shape
+    geometry: Geometry
+    packing: Panels
+    epilogue: Epilogue = IDENTITY
+    extras: Sequence[Any] = ()
+
+
+def expansion(x: Any, first: Stage, second: Stage, third: Stage | None = None) -> Array:
+    """`convolution`, `depthwise` and perhaps `convolution`, in as few kernels as pay. That does not change the bits."""
+    lines = convolution_lines(x.shape, *first[1:])
+    kernel = Expansion(lines, depthwise_kernel(lines.output.shape, *second[1:]))
+    if third:
+        whole = replace(kernel, third=convolution_lines(kernel.results[0], *third[1:]))
+        if whole.pays:
+            return _launch(whole, x, first, second, third)
+    x = _launch(kernel, x, first, second) if kernel.pays else depthwise(convolution(x, *first), *second)
+    return convolution(x, *third) if third else x
+
+
+def _launch(kernel: Kernel, x: Any, *stages: Stage) -> Array:
+    operands = [array for stage in stages for array in arrays([stage.weight], [stage.bias], stage.extras)]
+    return launch(kernel, x, *operands)[0]
+
+
+@dataclass(frozen=True)
+class Expansion(Kernel):
+    """Scratch has a ring of the wide array's lines: those under the depthwise window. An item is lines of the result.
+
+    A thread mostly takes items in order, and then finds in the ring the lines that they share. A third
+    convolution reads each line of the depthwise result from scratch too.
+    """
+
+    first: Lines
+    second: Depthwise
+    third: Lines | None = None
+
+    @property
+    def pays(self) -> bool:
+        """If a thread's share of each wide array would not stay in its L2, and is several times the ring."""
+        first, third, cache = self.first, self.third, self.cpu.l2 // 4
+        if not first.applies or self.second.channels != first.output.shape[-1]:
+            return False
+        if third:
+            fits = third.applies and not third.packing.channels_first and first.weights + third.weights <= cache // 2
+            if not fits or self.count * self.line // self.cpu.threads <= cache:
+                return False
+        return first.count * first.length // self.cpu.threads > max(cache, 3 * self.ring)
+
+    @property
+    def line(self) -> int:
+        """The floats in a line of the depthwise result."""
+        return self.second.across.outputs * self.second.channels
+
+    @property
+    def ring(self) -> int:
+        return round_up(self.second.down.span * self.first.length, LINE)
+
+    @property
+    def operands(self) -> list[Shape]:
+        return [*self.first.operands, *self.second.operands[1:], *(self.third.operands[1:] if self.third else ())]
+
+    @property
+    def results(self) -> Sequence[Shape]:
+        return (self.third or self.second).results
+
+    @property
+    def count(self) -> int:
+        return self.second.batch * self.second.down.outputs
+
+    @property
+    def step(self) -> int:
+        return even_step(self.count, ceil_div(self.count, _ITEMS * self.cpu.threads))
+
+    @property
+    def items(self) -> int:
+        return ceil_div(self.count, self.step)
+
+    @property
+    def cost(self) -> int:
+        return sum(stage.cost for stage in (self.first, self.second, self.third) if stage)
+
+    @property
+    def scratch(self) -> int:
+        """The item for which the ring is ready, the ring, the first convolution's own, and the third's input."""
+        return LINE + self.ring + self.first.scratch + (self.line if self.third else 0)
+
+    def emit(self, item: Int, operands: Sequence[Pointer], results: Sequence[Pointer], scratch: Pointer) -> None:
+        first, second, down = self.first, self.second, self.second.down
+        rest = iter(operands)
+        firsts, seconds = [next(rest) for _ in first.operands], [next(rest) for _ in second.operands[1:]]
+        ring = scratch + LINE
+        own = ring + self.ring
+        is_ready = any_lane(scratch.splat().equals(Vector.of(item)))
+        scratch.store_first(0, Vector.of(item + 1))
+
+        def place(image: Int, y: Int) -> Pointer:
+            # LLVM takes longer to analyse a remainder in a loop than to compile all the rest.
+            return ring + (y.opaque() % down.span * first.length).opaque()
+
+        for row in share(item, self.step, self.count):
+            image, position = row // down.outputs, row % down.outputs
+            top = position * down.stride - down.low
+            follows = (is_ready | (row > item * self.step)) & (position > 0)
+            held = where(follows, max(0, down.span - down.stride), 0)
+            for y in loop(larger(top + held, 0), smaller(top + down.span, down.size)):
+                line = image * down.size + y
+                # Where the whole array would start, if this line were part of it.
+                first.write(line, firsts, place(image, y) + line * -first.length, own)
+            target = own + (first.scratch - row * self.line) if self.third else results[0]
+            for tile in loop(0, second.tiles_in_row):
+                second.write(row, tile, place, seconds, target)
+            if self.third:
+                self.third.write(row, [target, *rest], results[0], own)

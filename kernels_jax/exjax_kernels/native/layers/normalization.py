@@ -1,0 +1,223 @@
+"""Layer, RMS and group norm, and softmax."""
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from exjax_kernels.native.gemm.epilogue import IDENTITY, Epilogue
+from exjax_kernels.native.language.control import loop
+from exjax_kernels.native.language.functions import exp, fma, lane_sum, larger, smaller, sqrt, where
+from exjax_kernels.native.language.kernel import Kernel, Shape, check_sizes
+from exjax_kernels.native.language.sweeps import cascade, reduce_row, share, sum_vectors, vectors
+from exjax_kernels.native.language.values import Index, Int, Mask, Pointer, Vector
+from exjax_kernels.native.layers.elementwise import RowKernel, shapes
+from exjax_kernels.native.layers.pooling import ChannelSums
+from exjax_kernels.native.runtime.launch import launch
+
+
+def layer_norm(x: Array, weight: Array | None, bias: Array | None, eps: float, axes: int = 1) -> Array:
+    """Over the last `axes` axes, whose shape the weight and the bias have."""
+    return _row_norm(x, weight, bias, eps, axes, centred=True)
+
+
+def rms_norm(x: Array, weight: Array | None, eps: float, axes: int = 1) -> Array:
+    return _row_norm(x, weight, None, eps, axes, centred=False)
+
+
+def _row_norm(x: Array, weight: Array | None, bias: Array | None, eps: float, axes: int, centred: bool) -> Array:
+    check_sizes("A norm's axes", axes, most=x.ndim)
+    shape = math.prod(x.shape[: x.ndim - axes]), math.prod(x.shape[x.ndim - axes :])
+    kernel = RowNorm(shape, centred, weight is not None, bias is not None, float(eps))
+    parameters = [array.ravel() for array in (weight, bias) if array is not None]
+    return launch(kernel, x.reshape(shape), *parameters)[0].reshape(x.shape)
+
+
+def group_norm(
+    x: Array,
+    groups: int,
+    weight: Array | None,
+    bias: Array | None,
+    eps: float,
+    epilogue: Epilogue = IDENTITY,
+    extras: Sequence[Array] = (),
+) -> Array:
+    """Of (batch, *space, channels)."""
+    channels = x.shape[-1]
+    check_sizes("A norm's groups", groups, least=1)
+    if channels % groups:
+        raise ValueError(f"{channels} channels do not make {groups} groups")
+    if not x.size:
+        return jnp.zeros(x.shape, np.float32)
+    weight = jnp.ones(channels, np.float32) if weight is None else weight
+    bias = jnp.zeros(channels, np.float32) if bias is None else bias
+    sums = ChannelSums.in_parts(x.shape, moments=True)
+    mean, scale = launch(GroupStatistics(sums, groups, float(eps)), *launch(sums, x), weight)
+    kernel = ChannelNorm(tuple(x.shape), epilogue=epilogue, extras=shapes(extras))
+    return launch(kernel, x, mean, scale, bias, *extras)[0]
+
+
+def softmax(x: Array, *, safe: bool = False) -> Array:
+    """Over the last axis. With `safe`, a row that is all -inf gives zeros, not NaN."""
+    return launch(Softmax(tuple(x.shape), safe), x)[0]
+
+
+@dataclass(frozen=True)
+class RowNorm(RowKernel):
+    """The mean comes before the variance, since E[x²] − E[x]² cancels when the mean is large."""
+
+    centred: bool
+    has_weight: bool
+    has_bias: bool
+    eps: float
+
+    @property
+    def parameters(self) -> Sequence[Shape]:
+        return [(self.width,)] * (self.has_weight + self.has_bias)
+
+    @property
+    def cost(self) -> int:
+        return 2 * super().cost
+
+    def emit(self, item: Int, operands: Sequence[Pointer], results: Sequence[Pointer], scratch: Pointer) -> None:
+        store = self.storing(operands, results[0])
+        for row in share(item, self.step, self.rows):
+            x = operands[0] + row * self.width
+            mean = row_mean(x, self.width) if self.centred else Vector.of(0.0)
+            scale = 1.0 / sqrt(row_variance(x, self.width, mean) + self.eps)
+            for at, mask in vectors(self.width):
+                y = (x.load(at, mask) - mean) * scale
+                y = y * operands[1].load(at, mask) if self.has_weight else y
+                store(row, at, mask, y + operands[1 + self.has_weight].load(at, mask) if self.has_bias else y)
+
+
+def row_mean(x: Pointer, size: int) -> Vector:
+    origin = x.splat()  # distances from a typical value add up with less rounding
+    total = reduce_row(size, lambda at, mask, total: total + (x.load(at, mask, origin) - origin), operator.add, 0.0)
+    return fma(total, 1 / size, origin)
+
+
+def row_variance(x: Pointer, size: int, mean: Vector) -> Vector:
+    def add(at: Index, mask: Mask | None, total: Vector) -> Vector:
+        distance = x.load(at, mask, mean) - mean
+        return fma(distance, distance, total)
+
+    return reduce_row(size, add, operator.add, 0.0) * (1 / size)
+
+
+@dataclass(frozen=True)
+class GroupStatistics(Kernel):
+    """From the moments of parts of channels, and the weight: each batch item's mean and scale for each channel.
+
+    A whole's variance is that within its parts plus that between them, so nothing cancels.
+    """
+
+    sums: ChannelSums
+    groups: int
+    eps: float
+
+    @property
+    def channels(self) -> int:
+        return self.sums.shape[-1]
+
+    @property
+    def operands(self) -> Sequence[Shape]:
+        return [*self.sums.results, (self.channels,)]
+
+    @property
+    def results(self) -> Sequence[Shape]:
+        return [(self.items, self.channels)] * 2
+
+    @property
+    def items(self) -> int:
+        return self.sums.shape[0]
+
+    @property
+    def cost(self) -> int:
+        return self.items * (8 * self.sums.parts * self.channels // self.cpu.lanes + 60 * self.groups)
+
+    @property
+    def scratch(self) -> int:
+        return 2 * self.channels
+
+    def emit(self, item: Int, operands: Sequence[Pointer], results: Sequence[Pointer], scratch: Pointer) -> None:
+        means, variances, size = scratch, scratch + self.channels, self.channels // self.groups
+        for at, mask in vectors(self.channels):
+            first = item * (self.sums.parts * self.channels) + at
+            for target, moment in zip((means, variances), self._merge(operands[0] + first, operands[1] + first, mask)):
+                target.store(at, moment, mask)
+        for group in loop(0, self.channels, size):
+            mean = row_mean(means + group, size)
+            scale = 1.0 / sqrt(row_mean(variances + group, size) + row_variance(means + group, size, mean) + self.eps)
+            for at, mask in vectors(size):
+                for result, vector in zip(results, [mean, scale * operands[2].load(group + at, mask)]):
+                    result.store(item * self.channels + group + at, vector, mask)
+
+    def _merge(self, means: Pointer, variances: Pointer, mask: Mask | None) -> tuple[Vector, Vector]:
+        sums, origin = self.sums, means.load(0, mask)
+
+        def average(value: Callable[[Int], Vector]) -> Vector:
+            def add(part: Int, total: Vector) -> Vector:
+                count = smaller(sums.positions - part * sums.step, sums.step)
+                return fma(value(part * self.channels), Vector.of(count), total)
+
+            return cascade(0, sums.parts, add, 0.0, 1, sums.parts) * (1 / sums.positions)
+
+        def spread(at: Int) -> Vector:
+            distance = means.load(at, mask) - mean
+            return fma(distance, distance, variances.load(at, mask))
+
+        mean = origin + average(lambda at: means.load(at, mask) - origin)
+        return mean, average(spread)
+
+
+@dataclass(frozen=True)
+class ChannelNorm(RowKernel):
+    """(x − mean) · scale + bias, with a mean and a scale for each batch item and channel."""
+
+    @property
+    def parameters(self) -> Sequence[Shape]:
+        return [(self.shape[0], self.width), (self.shape[0], self.width), (self.width,)]
+
+    def emit(self, item: Int, operands: Sequence[Pointer], results: Sequence[Pointer], scratch: Pointer) -> None:
+        store, (x, means, scales, biases) = self.storing(operands, results[0]), operands[:4]
+        for row in share(item, self.step, self.rows):
+            sample = row // (self.rows // self.shape[0]) * self.width
+            for at, mask in vectors(self.width):
+                centred = x.load(row * self.width + at, mask) - means.load(sample + at, mask)
+                store(row, at, mask, fma(centred, scales.load(sample + at, mask), biases.load(at, mask)))
+
+
+@dataclass(frozen=True)
+class Softmax(RowKernel):
+    safe: bool
+
+    @property
+    def cost(self) -> int:
+        return 3 * super().cost
+
+    @property
+    def scratch(self) -> int:
+        return self.width + self.cpu.lanes
+
+    def emit(self, item: Int, operands: Sequence[Pointer], results: Sequence[Pointer], scratch: Pointer) -> None:
+        for row in share(item, self.step, self.rows):
+            self._row(operands[0] + row * self.width, scratch, results[0] + row * self.width)
+
+    def _row(self, x: Pointer, weights: Pointer, result: Pointer) -> None:
+        # The peak is finite, so a row of -inf has a total of zero. It passes over a NaN, which reaches the total.
+        lowest = float(np.finfo(np.float32).min)
+        peak = reduce_row(self.width, lambda at, mask, top: larger(x.load(at, mask, lowest), top), larger, lowest)
+
+        def weigh(at: Index, mask: Mask | None, total: Vector) -> Vector:
+            weights[at] = weight = exp(x.load(at, mask, -np.inf) - peak)
+            return total + weight
+
+        total = lane_sum(sum_vectors(self.width, weigh, 0.0))
+        factor = 1.0 / (where(total.equals(0.0), 1.0, total) if self.safe else total)
+        for at, mask in vectors(self.width):
+            result.store(at, weights[at] * factor, mask)

@@ -1,0 +1,1 @@
+"""What runs a kernel: the processor, LLVM, XLA's foreign function interface, and threads."""
