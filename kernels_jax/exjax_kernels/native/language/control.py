@@ -46,19 +46,29 @@ def when(condition: Bool | bool) -> Iterator[None]:
     code.start(after)
 
 
+def either(condition: Bool | bool) -> Iterator[bool]:
+    """`for holds in either(condition):` writes its body for each case that can arise, like `if` and `else`."""
+    if isinstance(condition, bool):
+        yield condition
+        return
+    code = module()
+    then, otherwise, after = code.fresh(), code.fresh(), code.fresh()
+    code.do(f"br {condition}, label {then}, label {otherwise}")
+    for block, holds in [(then, True), (otherwise, False)]:
+        code.start(block)
+        yield holds
+        code.do(f"br label {after}")
+    code.start(after)
+
+
 def branch(condition: Bool | bool, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
     """The values of one of two functions, like `lax.cond`. For a Python bool, only that one is written."""
     if isinstance(condition, bool):
         return then() if condition else otherwise()
-    code = module()
-    blocks, after, arms = [code.fresh(), code.fresh()], code.fresh(), []
-    code.do(f"br {condition}, label {blocks[0]}, label {blocks[1]}")
-    for block, function in zip(blocks, [then, otherwise]):
-        code.start(block)
-        leaves, tree = _flatten(function())
-        arms.append([(as_value(leaf), code.block) for leaf in leaves])
-        code.do(f"br label {after}")
-    code.start(after)
+    arms = []
+    for holds in either(condition):
+        leaves, tree = _flatten(then() if holds else otherwise())
+        arms.append([(as_value(leaf), module().block) for leaf in leaves])
     return tree.unflatten([first[0].emit(_phi(first, second)) for first, second in zip(*arms, strict=True)])
 
 
