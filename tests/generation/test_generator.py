@@ -239,7 +239,7 @@ def test_an_interrupt_at_any_line_leaves_the_answers_right(generator, count):
     expected, seen = generator.generate(prompts, 3), set()
 
     def interrupt(frame, event, argument):
-        if "generation" not in frame.f_code.co_filename or "tests" in frame.f_code.co_filename:
+        if not frame.f_globals.get("__name__", "").startswith("exjax.generation."):
             return None
         if event == "line" and (place := (frame.f_code, frame.f_lineno)) not in seen:
             seen.add(place)

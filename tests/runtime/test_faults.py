@@ -44,11 +44,19 @@ def python(code, folder):
     return subprocess.run([sys.executable, "-c", head + code], cwd=folder, capture_output=True, text=True, timeout=120)
 
 
+@pytest.fixture
+def interruptible():
+    """A shell starts a background job with SIGINT ignored, and Python then sets no handler of its own."""
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, inherited)
+
+
 @collector_paused()  # Python drops what is raised in the collector's callbacks
-def test_the_state_is_whole_after_a_signal_at_any_line():
+def test_the_state_is_whole_after_a_signal_at_any_line(interruptible):
     run = exjax.compile(counter())
     run(X)
-    handler, counts, lines_left = signal.getsignal(signal.SIGINT), [1], 0
+    counts, lines_left = [1], 0
 
     def interrupt(frame, event, arg):
         nonlocal lines_left
@@ -71,7 +79,7 @@ def test_the_state_is_whole_after_a_signal_at_any_line():
         state = run._state.arrays
         assert state["n"].tolist() == state["m"].tolist()
         counts.append(state["n"].tolist()[0])
-        signal.signal(signal.SIGINT, handler)
+        signal.signal(signal.SIGINT, signal.default_int_handler)
     assert set(np.diff(counts)) == {0, 1}
 
 
