@@ -12,6 +12,7 @@ import numpy as np
 from exjax_ir.errors import SpecViolationError
 from exjax_ir.op_def import OpDef, op_def
 from exjax_ir.paths import short_path
+from exjax_ir.quantization import Quantization
 from exjax_ir.shape.sizes import Expr
 from exjax_ir.traits import Trait
 from exjax_ir.types import TensorType, Type
@@ -23,7 +24,7 @@ WRITES, MAY_WRITE = "_writes", "_may_write"
 # Ops that are tagged as random draw nothing when one of these arguments is false or zero.
 RANDOM_SWITCHES = ("train", "training", "dropout", "dropout_p")
 
-Constant: TypeAlias = bool | int | float | complex | str | np.dtype | Expr | None
+Constant: TypeAlias = bool | int | float | complex | str | np.dtype | Quantization | Expr | None
 Argument: TypeAlias = "Value | Graph | Constant | tuple[Argument, ...]"
 
 

@@ -12,6 +12,7 @@ from exjax_ir.errors import SpecViolationError
 from exjax_ir.graph import Argument, Graph, Node, Source, Value, values_in
 from exjax_ir.op_def import find_schema, op_def, unknown_op
 from exjax_ir.ops import op_name
+from exjax_ir.quantization import Quantization
 from exjax_ir.schema import Schema, functional_schema, parse_schema
 from exjax_ir.types import TensorType, Type
 from exjax_ir.verifier import verify_node, verify_value
@@ -28,6 +29,7 @@ _PYTHON_TYPES: dict[str, tuple[type, ...]] = {
     "float": (int, float),
     "str": (str,),
     "ScalarType": (np.dtype,),
+    "Quantization": (Quantization,),
     "Graph": (Graph,),
     "Any": (object,),
 }

@@ -7,12 +7,13 @@ import numpy as np
 from exjax_ir.errors import printable
 from exjax_ir.graph import Argument, Graph, Node
 from exjax_ir.op_def import find_schema
+from exjax_ir.quantization import Quantization
 
 
 def format_argument(argument: Argument) -> str:
     if isinstance(argument, tuple):
         return f"[{', '.join(map(format_argument, argument))}]"
-    return argument.name if isinstance(argument, np.dtype) else repr(argument)
+    return str(argument) if isinstance(argument, np.dtype | Quantization) else repr(argument)
 
 
 def format_node(node: Node) -> str:

@@ -29,6 +29,7 @@ from exjax_ir.program import (
     Tree,
     with_methods,
 )
+from exjax_ir.quantization import Quantization
 from exjax_ir.shape.sizes import FUNCTIONS, Expr, symbol, symbols_of
 from exjax_ir.types import FixedType, ScalarType, TensorType, Type
 
@@ -137,11 +138,22 @@ def _constant(item: Any, depth: int = 0) -> Any:
             return complex(_constant(real, depth + 1), _constant(imag, depth + 1))
         case {"dtype": str() as name} if name in DTYPES:
             return DTYPES[name]
+        case {"quantization": dict() as fields}:
+            return _quantization({name: _constant(field, depth + 1) for name, field in fields.items()})
         case {"symbol": str() as name} if name:
             return symbol(name)
         case {"call": [str() as op, *operands]} if op in FUNCTIONS and operands:
             return Expr(op, _all(_constant(operands, depth), Expr, int, float, bool))
     raise _damaged(item, "a constant")
+
+
+def _quantization(fields: Json) -> Quantization:
+    dtypes = [fields[name] for name in ("dtype", "scale_dtype", "zero_point_dtype")]
+    if dtypes[0] is None or not all(isinstance(dtype, np.dtype | None) for dtype in dtypes):
+        raise _damaged(dtypes, "the dtypes of a quantization")
+    integers = dtypes[0], _as(fields["bits"], int), _all(fields["limits"], int)
+    numbers = _as(fields["scale"], float, int), _as(fields["zero_point"], int)
+    return Quantization(*integers, *numbers, _all(fields["block"], int, _NONE), *dtypes[1:])
 
 
 def _type(item: Any, fresh: Iterator[Expr]) -> Type:

@@ -10,6 +10,7 @@ from exjax.saving.tensors import DTYPES
 from exjax_ir.errors import UnsupportedError
 from exjax_ir.graph import Argument, Graph, Node, Source, Value
 from exjax_ir.program import Program, Tree
+from exjax_ir.quantization import Quantization
 from exjax_ir.shape.sizes import Expr
 from exjax_ir.types import ScalarType, TensorType, Type
 
@@ -80,6 +81,8 @@ def _constant(item: Any) -> Any:
             return [_constant(element) for element in item]
         case np.dtype():
             return {"dtype": _dtype(item)}
+        case Quantization():
+            return {"quantization": {name: _constant(field) for name, field in vars(item).items()}}
         case Expr(op, args):
             return {"symbol": item.name} if op == "symbol" else {"call": [op, *_constant(args)]}
     raise UnsupportedError(f"an argument of the type {type(item).__name__} cannot be saved")

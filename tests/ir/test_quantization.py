@@ -1,0 +1,33 @@
+"""The type that says how integers stand for real numbers."""
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from exjax_ir.errors import SpecViolationError
+from exjax_ir.quantization import Quantization, pack_int4, unpack
+
+INT4 = Quantization(np.int8, 4).with_tables((1, 32), np.ones(1, jnp.bfloat16), None)
+
+
+def test_its_text():
+    assert str(INT4) == "int4<block=[1, 32], scales=bfloat16>"
+    fixed = Quantization(np.uint8, limits=(3, 255), scale=0.5, zero_point=3)
+    assert str(fixed) == "uint8<scale=0.5, zero_point=3, limits=[3, 255]>"
+
+
+def test_the_shapes_of_a_packed_matrix():
+    assert (INT4.limits, INT4.stored_dtype) == ((-8, 7), np.uint8)
+    assert INT4.counts(INT4.unpacked_shape((5, 64))) == (5, 4)
+
+
+@pytest.mark.parametrize("fields", [{"bits": 3}, {"limits": (1,)}, {"block": (1, 0)}])
+def test_an_impossible_one_is_refused(fields):
+    with pytest.raises(SpecViolationError):
+        Quantization(np.int8, **fields)
+
+
+def test_the_earlier_integer_takes_the_high_half_of_a_byte():
+    integers = np.array([[-8, 7, 0, -1]], np.int8)
+    assert pack_int4(integers).tolist() == [[0x0F, 0x87]]
+    np.testing.assert_array_equal(unpack(pack_int4(integers), 4), integers, strict=True)
