@@ -63,6 +63,10 @@ class Draw:
         self.rng = np.random.default_rng(self.integer(0, 255))
         self.has_specials = self.one_of(False, False, True)
 
+    @property
+    def cpu(self):
+        return self.machine.cpu
+
     def one_of(self, *options):
         return self.data.draw(st.sampled_from(options))
 
@@ -113,11 +117,11 @@ class Draw:
         return Epilogue(inputs, tuple(steps), inputs + len(steps) - 1), extras
 
     @contextlib.contextmanager
-    def running(self):
+    def running(self, **changes):
         """Small caches cut small arrays into blocks."""
         l1, l2 = self.one_of((32 << 10, 512 << 10), (1 << 10, 8 << 10), (4 << 10, 32 << 10), (256, 2 << 10))
         threads, other = self.one_of(1, 2, 3, 8), self.one_of(None, None, None, 5)
-        with self.machine.running(same_for_threads=other, l1=l1, l2=l2, threads=threads) as kernels:
+        with self.machine.running(same_for_threads=other, l1=l1, l2=l2, threads=threads, **changes) as kernels:
             yield kernels
         note(f"Launched {kernels}")
         event(" and ".join(sorted({type(kernel).__name__ for kernel in kernels})) or "nothing launched")

@@ -21,6 +21,7 @@ from exjax_kernels.native.runtime import cpu, jit, launch, threads
 
 # Shapes of vectors, one of which is this machine's own. `make test-aarch64` has "qemu" in their place.
 TARGETS = os.environ.get("NATIVE_TARGETS", "avx2 avx512 neon").split()
+HOST = cpu.host()
 FOLDER = Path(__file__).parent
 _UNWRITTEN = 0x7FC0DEAD  # a NaN that no arithmetic makes
 _LEFT_OVER = 0x7FC0BAD0, 0x7E000000  # in scratch: a NaN, which sums keep, and a huge number, which maxima keep
@@ -51,7 +52,7 @@ class Machine:
 
     @contextlib.contextmanager
     def running(self, same_for_threads=None, **changes):
-        """Gives a list of the kernels that are launched. `changes` are to the `Cpu`."""
+        """Gives a list of the kernels that are launched. `self.cpu` has the `changes` meanwhile."""
         kernels = []
 
         def launcher(kernel, *arrays):
@@ -63,7 +64,7 @@ class Machine:
                     np.testing.assert_array_equal(result, other, f"{same_for_threads} threads differ in {kernel}")
             return results
 
-        with cpu.using(replace(self.cpu, **changes)), launch.intercept(launcher):
+        with mock.patch.object(self, "cpu", replace(self.cpu, **changes)), launch.intercept(launcher):
             yield kernels
 
     def launch(self, kernel, *arrays):

@@ -24,46 +24,50 @@ def weight(*shape):
     return normal(*shape) / math.sqrt(math.prod(shape[1:]))
 
 
-def dense(x, matrix):
-    packing = linear_packing([matrix.shape])
-    return linear(x, [Layer(len(matrix), [packing.pack(matrix)], [None], SILU)], packing)[0]
+def dense(cpu, x, matrix):
+    packing = linear_packing(cpu, [matrix.shape])
+    return linear(cpu, x, [Layer(len(matrix), [packing.pack(matrix)], [None], SILU)], packing)[0]
 
 
 def sliding(function, choose, shape, stride=1, groups=1):
-    def layer(x):
+    def layer(cpu, x):
         geometry = Geometry((stride, stride), ((1, 1), (1, 1)), (1, 1), groups)
-        packing = choose(shape, geometry)
-        return function(x, packing.pack(weight(*shape)), normal(CHANNELS), shape, geometry, packing, SILU)
+        packing = choose(cpu, shape, geometry)
+        return function(cpu, x, packing.pack(weight(*shape)), normal(CHANNELS), shape, geometry, packing, SILU)
 
     return layer
 
 
-def bottleneck(x, wide=2 * CHANNELS):
+def bottleneck(cpu, x, wide=2 * CHANNELS):
     def stage(shape, groups=1):
         geometry = Geometry((1, 1), ((shape[-1] // 2,) * 2,) * 2, (1, 1), groups)
-        packing = depthwise_packing(shape) if groups > 1 else convolution_packing(shape, geometry)
+        packing = depthwise_packing(cpu, shape) if groups > 1 else convolution_packing(cpu, shape, geometry)
         return Stage(packing.pack(weight(*shape)), None, shape, geometry, packing, SILU)
 
     with mock.patch.object(Expansion, "pays", True):  # whatever the cache and the threads
-        return expansion(x, stage((wide, CHANNELS, 1, 1)), stage((wide, 1, 3, 3), wide), stage((CHANNELS, wide, 1, 1)))
+        return expansion(
+            cpu, x, stage((wide, CHANNELS, 1, 1)), stage((wide, 1, 3, 3), wide), stage((CHANNELS, wide, 1, 1))
+        )
 
 
-def self_attention(x):
+def self_attention(cpu, x):
     heads = x.reshape(len(x), 2, -1, CHANNELS)
-    return attention(heads, heads, heads, is_causal=True)
+    return attention(cpu, heads, heads, heads, is_causal=True)
 
 
 LAYERS = {
-    "linear": lambda x: dense(x, weight(70, CHANNELS)),
+    "linear": lambda cpu, x: dense(cpu, x, weight(70, CHANNELS)),
     "convolution": sliding(convolution, convolution_packing, (CHANNELS, CHANNELS, 3, 2), stride=2),
     "winograd": sliding(convolution, convolution_packing, (CHANNELS, CHANNELS, 3, 3)),
     "transposed": sliding(transposed, transposed_packing, (CHANNELS, CHANNELS, 3, 3), stride=2),
-    "depthwise": sliding(depthwise, lambda shape, _: depthwise_packing(shape), (CHANNELS, 1, 3, 3), groups=CHANNELS),
+    "depthwise": sliding(
+        depthwise, lambda cpu, shape, _: depthwise_packing(cpu, shape), (CHANNELS, 1, 3, 3), groups=CHANNELS
+    ),
     "expansion": bottleneck,
     "attention": self_attention,
-    "layer_norm": lambda x: normalization.layer_norm(x, normal(CHANNELS), None, 1e-5),
-    "group_norm": lambda x: normalization.group_norm(x, 4, None, None, 1e-5),
+    "layer_norm": lambda cpu, x: normalization.layer_norm(cpu, x, normal(CHANNELS), None, 1e-5),
+    "group_norm": lambda cpu, x: normalization.group_norm(cpu, x, 4, None, None, 1e-5),
     "softmax": normalization.softmax,
-    "max_pool": lambda x: pooling.max_pool(x, (3,), (1,), (1,), (1,), False),
-    "elementwise": lambda x: elementwise(x, SILU),
+    "max_pool": lambda cpu, x: pooling.max_pool(cpu, x, (3,), (1,), (1,), (1,), False),
+    "elementwise": lambda cpu, x: elementwise(cpu, x, SILU),
 }

@@ -1,7 +1,6 @@
 """Layers, pools and pointwise ops on bytes, against exact sums and the JAX kernels."""
 
 import math
-from dataclasses import replace
 from unittest import mock
 
 import numpy as np
@@ -101,7 +100,7 @@ def check_layer(draw, x, zero_point, weight, sums, run, per_row=False):
     bias, output = draw.array(channels, specials=()), draw_grid(draw) if draw.flag() else None
     epilogue, extras = draw_epilogue(draw, totals.shape, output)
     terms = scales, weight.reshape(channels, depth).sum(1, np.int32), bias, scale, zero_point, output, epilogue, extras
-    with draw.running(), cpu.using(replace(cpu.current(), **draw.one_of({}, {}, {"byte_dot": ""}))):
+    with draw.running(**draw.one_of({}, {}, {"byte_dot": ""})):
         result = run(Terms(*terms))
 
     def reference(totals, scales, bias, *extras):
@@ -117,9 +116,9 @@ def test_linear(draw):
     weight = draw_bytes(draw, np.int8, draw.size(12 * draw.lanes, least=1), x.shape[-1])
 
     def run(terms):
-        packing = layers.byte_packing(weight.shape, x.dtype, terms.zero_point)
+        packing = layers.byte_packing(draw.cpu, weight.shape, x.dtype, terms.zero_point)
         np.testing.assert_array_equal(packing.unpack(packing.pack(weight), weight.shape), weight)
-        return layers.linear(x, packing.pack(weight), terms, packing)
+        return layers.linear(draw.cpu, x, packing.pack(weight), terms, packing)
 
     check_layer(draw, x, zero_point, weight, lambda x, w: references.product(x, w.T), run, per_row=draw.flag())
 
@@ -136,9 +135,9 @@ def test_sums_at_the_edge_of_16_bits_are_exact(machine, zero_point, apart):
         row[[0, apart]] += total // 2, total - total // 2
     weight, ones = np.int8([[-128] * 64, [127] * 64]), np.ones(2, np.float32)
     with machine.running():
-        packing = layers.byte_packing(weight.shape, np.dtype(np.int8), zero_point)
+        packing = layers.byte_packing(machine.cpu, weight.shape, np.dtype(np.int8), zero_point)
         terms = Terms(ones, weight.sum(1, np.int32), 0 * ones, 1.0, zero_point)
-        result = layers.linear(x.astype(np.int8), packing.pack(weight), terms, packing)
+        result = layers.linear(machine.cpu, x.astype(np.int8), packing.pack(weight), terms, packing)
     np.testing.assert_array_equal(result, (x - zero_point) @ weight.T)
 
 
@@ -147,7 +146,7 @@ def check_convolution(draw, x, zero_point, shape, geometry, function, choose):
 
     def run(terms):
         packing = choose(terms)
-        return function(x, packing.pack(weight), terms, shape, geometry, packing)
+        return function(draw.cpu, x, packing.pack(weight), terms, shape, geometry, packing)
 
     check_layer(draw, x, zero_point, weight, lambda x, w: references.convolution(x, w, geometry), run)
 
@@ -160,7 +159,7 @@ def test_convolution(draw):
     shape = groups * draw.size(5 * draw.lanes, least=1), inputs, *window
 
     def choose(terms):
-        return layers.byte_packing(shape, x.dtype, terms.zero_point, groups)
+        return layers.byte_packing(draw.cpu, shape, x.dtype, terms.zero_point, groups)
 
     check_convolution(draw, x, zero_point, shape, geometry, layers.convolution, choose)
 
@@ -173,7 +172,7 @@ def test_winograd(draw):
     shape, geometry = (draw.size(3 * draw.lanes, least=1), channels, 3, 3), Geometry((1, 1), padding, (1, 1))
 
     def choose(terms):
-        return layers.byte_packing(shape, x.dtype, terms.zero_point)
+        return layers.byte_packing(draw.cpu, shape, x.dtype, terms.zero_point)
 
     with mock.patch.object(ByteWinograd, "pays", True):
         check_convolution(draw, x, zero_point, shape, geometry, layers.convolution, choose)
@@ -188,8 +187,8 @@ def test_winograd_holds_the_largest_sums(machine, channels):
     x, weight = patches[..., None].repeat(channels, -1), np.int8([-128, 127]).repeat(9 * channels).reshape(2, -1, 3, 3)
     terms, geometry = Terms(ones, ones.astype(np.int32), 0 * ones, 1.0, 0), Geometry((1, 1), ((0, 0),) * 2, (1, 1))
     with machine.running(), mock.patch.object(ByteWinograd, "pays", True):
-        packing = layers.byte_packing(weight.shape, x.dtype, 0)
-        result = layers.convolution(x, packing.pack(weight), terms, weight.shape, geometry, packing)
+        packing = layers.byte_packing(machine.cpu, weight.shape, x.dtype, 0)
+        result = layers.convolution(machine.cpu, x, packing.pack(weight), terms, weight.shape, geometry, packing)
     np.testing.assert_array_equal(result, np.float32(references.convolution(x, weight, geometry)))
 
 
@@ -212,7 +211,7 @@ def test_quantize_and_dequantize(draw):
     back = Epilogue(1, (step(DEQUANTIZE, {"input": 0}, grid),), 1)
     for epilogue in (there, back):
         with draw.running():
-            result = elementwise(x, epilogue)
+            result = elementwise(draw.cpu, x, epilogue)
         x = by_chunks(lambda x, epilogue=epilogue: in_jax(epilogue, x), x)
         np.testing.assert_array_equal(result, x, strict=True)
 
@@ -222,7 +221,10 @@ def test_max_pool(draw):
     x = draw_bytes(draw, draw.one_of(*BYTES), 2, draw.integer(3, 7), draw.integer(3, 7), draw.size(80, least=1))
     window = (3,), (draw.integer(1, 2),), (draw.integer(0, 1),), (1,), draw.flag()
     with draw.running():
-        result, floats = pooling.max_pool(x, *window), pooling.max_pool(x.astype(np.float32), *window)
+        result, floats = (
+            pooling.max_pool(draw.cpu, x, *window),
+            pooling.max_pool(draw.cpu, x.astype(np.float32), *window),
+        )
     np.testing.assert_array_equal(result, floats.astype(x.dtype), strict=True)
 
 
@@ -233,7 +235,7 @@ def test_max_pool(draw):
 def test_each_processor_multiplies_with_its_own_instruction(processor, instruction):
     x, weight, ones = np.zeros((1, 9, 9, 32), np.int8), np.zeros((64, 32, 3, 3), np.int8), np.ones(64, np.float32)
     terms, geometry = Terms(ones, ones.astype(np.int32), ones, 1.0, 3), Geometry((2, 2), ((1, 1),) * 2, (1, 1))
-    with cpu.using(processor), launch.intercept(lambda kernel, *_: [jit.assembly(kernel)]):
-        packing = layers.byte_packing(weight.shape, x.dtype, 3)
-        assembly = layers.convolution(x, packing.pack(weight), terms, weight.shape, geometry, packing)
+    with launch.intercept(lambda kernel, *_: [jit.assembly(kernel)]):
+        packing = layers.byte_packing(processor, weight.shape, x.dtype, 3)
+        assembly = layers.convolution(processor, x, packing.pack(weight), terms, weight.shape, geometry, packing)
     assert instruction in assembly

@@ -8,12 +8,13 @@ import numpy as np
 import pytest
 
 from exjax_kernels.native.language.dots import INT8, NIBBLE, SYMMETRIC, UINT8, dot_bytes, dot_pairs, load_pairs, nibbles
+from exjax_kernels.native.language.emitter import module
 from exjax_kernels.native.language.kernel import Kernel, dtype_of, shape_of, typed
 from exjax_kernels.native.language.sweeps import pieces, vectors
 from exjax_kernels.native.language.values import Ints
 from exjax_kernels.native.runtime import cpu, jit
 from exjax_kernels.native.runtime.launch import launch
-from tests.native.harness import TARGETS
+from tests.native.harness import HOST, TARGETS
 
 DTYPES = [np.int8, np.uint8, np.int16, np.int32, np.float16, jnp.bfloat16]
 RANGES = [(UINT8, INT8), (INT8, INT8), (INT8, SYMMETRIC), (NIBBLE, INT8), ((0, 127), INT8)]
@@ -31,16 +32,16 @@ class Once(Kernel):
         self.body(*operands, *results)
 
 
-def run(body, arrays, *results):
-    return launch(Once(body, tuple(map(shape_of, arrays)), results), *arrays)
+def run(processor, body, arrays, *results):
+    return launch(Once(body, tuple(map(shape_of, arrays)), results, cpu=processor), *arrays)
 
 
-def copy(x, dtype):
+def copy(processor, x, dtype):
     def body(source, result):
         for at, mask in vectors(x.size):
             result.store(at, source.load(at, mask), mask)
 
-    return run(body, [x], typed(x.shape, dtype))[0]
+    return run(processor, body, [x], typed(x.shape, dtype))[0]
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -53,28 +54,28 @@ def test_stores_round_and_saturate_and_loads_are_exact(machine, dtype):
         expected = np.nan_to_num(np.rint(x.astype(np.float64)), nan=low).clip(low, high).astype(dtype)
     with machine.running():
         for count in (1, 3, x.size):  # LLVM treats a mask of one lane in a way of its own
-            stored = copy(x[:count], dtype)
+            stored = copy(machine.cpu, x[:count], dtype)
             assert stored.dtype == dtype
             np.testing.assert_array_equal(stored.astype(np.float32), expected[:count].astype(np.float32))
-            np.testing.assert_array_equal(copy(stored, np.float32), expected[:count].astype(np.float32))
+            np.testing.assert_array_equal(copy(machine.cpu, stored, np.float32), expected[:count].astype(np.float32))
 
 
 def test_other_dtypes_pass_through_xla():
     x = jax.device_put(np.arange(-20, 20, dtype=np.int8), jax.devices("cpu")[0])
-    np.testing.assert_array_equal(copy(x, np.uint8), np.arange(-20, 20).clip(0).astype(np.uint8), strict=True)
+    np.testing.assert_array_equal(copy(HOST, x, np.uint8), np.arange(-20, 20).clip(0).astype(np.uint8), strict=True)
 
 
 def test_a_shape_tells_its_dtype():
     assert typed((2,), np.int8) == typed([2], "int8") != typed((2,), np.uint8) != (2,) == typed((2,), np.float32)
     assert dtype_of(typed((2, 3), np.int8)[1:]) == np.float32
     with pytest.raises(TypeError, match=r"int8\[2\]"):
-        launch(Once(None, ((2,),), ((2,),)), np.zeros(2, np.int8))
+        launch(Once(None, ((2,),), ((2,),), cpu=HOST), np.zeros(2, np.int8))
 
 
 @pytest.mark.parametrize("machine", TARGETS[:1], indirect=True)
 def test_a_byte_that_is_left_out_is_noticed(machine):
     with machine.running(), pytest.raises(AssertionError, match="depends on"):
-        run(lambda x, y: y.store_first(0, x.splat()), [np.float32([1])], typed((2,), np.int8))
+        run(machine.cpu, lambda x, y: y.store_first(0, x.splat()), [np.float32([1])], typed((2,), np.int8))
 
 
 def extremes(low, high, shape, seed):
@@ -87,7 +88,7 @@ def extremes(low, high, shape, seed):
 
 def dotting(count, a_range, b_range):
     def body(a, b, result):
-        for at, _ in pieces(SIZE, cpu.current().lanes):
+        for at, _ in pieces(SIZE, module().cpu.lanes):
             left, right = ([x.view(np.int32).load_ints(at + i * SIZE) for i in range(count)] for x in (a, b))
             result[at] = dot_bytes(Ints.of(7), left, right, a_range, b_range)
 
@@ -98,7 +99,7 @@ def dotting(count, a_range, b_range):
 def test_dot_products_of_bytes_are_exact(machine, ranges):
     a, b = (extremes(*range, (9, SIZE, 4), seed) for seed, range in enumerate(ranges))
     with machine.running():
-        (result,) = run(dotting(9, *ranges), [a, b], typed([SIZE], np.int32))
+        (result,) = run(machine.cpu, dotting(9, *ranges), [a, b], typed([SIZE], np.int32))
     np.testing.assert_array_equal(result, 7 + (a.astype(int) * b).sum((0, 2)))
 
 
@@ -106,13 +107,13 @@ def test_pairs_and_nibbles(machine):
     a, b = extremes(*UINT8, (1, SIZE, 2), 0), extremes(*INT8, (1, SIZE, 2), 1)
 
     def body(a, b, products, low, high):
-        for at, _ in pieces(SIZE, cpu.current().lanes):
+        for at, _ in pieces(SIZE, module().cpu.lanes):
             products[at] = dot_pairs(load_pairs(a, 2 * at), load_pairs(b, 2 * at))
-        for at, _ in pieces(SIZE // 2, cpu.current().lanes):
+        for at, _ in pieces(SIZE // 2, module().cpu.lanes):
             low.view(np.int32)[at], high.view(np.int32)[at] = nibbles(a.view(np.int32).load_ints(at))
 
     with machine.running():
-        products, low, high = run(body, [a, b], typed([SIZE], np.int32), shape_of(a), shape_of(a))
+        products, low, high = run(machine.cpu, body, [a, b], typed([SIZE], np.int32), shape_of(a), shape_of(a))
     np.testing.assert_array_equal(products, (a.astype(int) * b).sum((0, 2)))
     np.testing.assert_array_equal([low, high], [a & 15, a >> 4])
 
@@ -123,6 +124,5 @@ def test_pairs_and_nibbles(machine):
 )
 def test_each_processor_gets_its_own_instruction(processor, instruction):
     shapes = (typed((1, SIZE, 4), np.int8),) * 2, (typed([SIZE], np.int32),)
-    with cpu.using(processor):
-        for ranges in RANGES:
-            assert instruction in jit.assembly(Once(dotting(1, *ranges), *shapes))
+    for ranges in RANGES:
+        assert instruction in jit.assembly(Once(dotting(1, *ranges), *shapes, cpu=processor))

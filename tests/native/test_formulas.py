@@ -19,7 +19,7 @@ EDGES = np.float32([0.0, -0.0, np.nan, np.inf, -np.inf, 1e30, -1e30, 1e-30, 3, -
 def apply(machine, step, *inputs):
     epilogue = Epilogue(len(inputs), (step,), len(inputs))
     with machine.running():
-        return elementwise(inputs[0], epilogue, inputs[1:]), epilogue
+        return elementwise(machine.cpu, inputs[0], epilogue, inputs[1:]), epilogue
 
 
 def test_each_formula_agrees_with_its_jax_kernel(machine):
@@ -69,7 +69,7 @@ def test_an_epilogue_of_a_graph_keeps_the_sign_of_a_zero(machine):
     plus, minus = (Epilogue.of(graph_of("aten.div.Tensor", other=zero)) for zero in (0.0, -0.0))
     assert plus != minus  # or they would share their code
     with machine.running():
-        result = elementwise(np.float32([1, 2, 3]), minus, [np.float32([4, 4, 4])])
+        result = elementwise(machine.cpu, np.float32([1, 2, 3]), minus, [np.float32([4, 4, 4])])
     np.testing.assert_array_equal(result, [-np.inf, np.nan, np.inf])
 
 

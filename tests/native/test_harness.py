@@ -49,9 +49,9 @@ FAULTS = {
 def test_a_faulty_kernel_fails(machine, fault):
     message, body = FAULTS[fault]
     with machine.running(), pytest.raises(AssertionError, match=message):
-        launch(Pair(body), np.float32([1, 2]))
+        launch(Pair(body, cpu=machine.cpu), np.float32([1, 2]))
 
 
 def test_a_sound_kernel_passes(machine):
     with machine.running():
-        assert_same_bits(launch(Pair(copy), normal(2))[0], normal(2))
+        assert_same_bits(launch(Pair(copy, cpu=machine.cpu), normal(2))[0], normal(2))

@@ -34,7 +34,7 @@ def test_attention(draw):
     expected, by_position = references.attention(query, key, value, mask, **options), [draw.flag() for _ in range(4)]
     *arrays, expected = (x.swapaxes(1, 2) if flag else x for x, flag in zip((query, key, value, expected), by_position))
     with draw.running():
-        result = attention(*arrays, mask, by_position=tuple(by_position), **options)
+        result = attention(draw.cpu, *arrays, mask, by_position=tuple(by_position), **options)
     assert_close(result, expected)
 
 
@@ -51,7 +51,7 @@ def test_attention_to_spans_of_a_cache(draw):
         query, key, value, np.where(shown, 0 if bias is None else bias, -np.inf), None, False
     )
     with draw.running():
-        result = attention(query, key, value, bias, spans=(first, stop))
+        result = attention(draw.cpu, query, key, value, bias, spans=(first, stop))
     assert_close(result, expected)
 
 
@@ -70,9 +70,9 @@ def test_layer_and_rms_norm(draw):
     weight, bias = draw.optional(*x.shape[-axes:]), draw.optional(*x.shape[-axes:]) if centred else None
     with draw.running():
         result = (
-            normalization.layer_norm(x, weight, bias, eps, axes)
+            normalization.layer_norm(draw.cpu, x, weight, bias, eps, axes)
             if centred
-            else normalization.rms_norm(x, weight, eps, axes)
+            else normalization.rms_norm(draw.cpu, x, weight, eps, axes)
         )
     assert_close(result, affine(references.norm(x, tuple(range(-axes, 0)), eps, centred), weight, bias))
 
@@ -86,7 +86,7 @@ def test_group_norm(draw):
     weight, bias = draw.optional(x.shape[-1]), draw.optional(x.shape[-1])
     epilogue, extras = draw.epilogue(x.shape)
     with draw.running():
-        result = normalization.group_norm(x, groups, weight, bias, eps, epilogue, extras)
+        result = normalization.group_norm(draw.cpu, x, groups, weight, bias, eps, epilogue, extras)
     normed = references.norm(x.reshape(*x.shape[:-1], groups, each), (*range(1, x.ndim - 1), -1), eps)
     assert_close(result, references.epilogue(epilogue, affine(normed.reshape(x.shape), weight, bias), *extras))
 
@@ -96,7 +96,7 @@ def test_softmax(draw):
     x, safe = draw_rows(draw) * np.float32(draw.one_of(1, 100)), draw.flag()
     x[draw.rng.random(x.shape[:-1]) < 0.2] = -np.inf
     with draw.running():
-        result = normalization.softmax(x, safe=safe)
+        result = normalization.softmax(draw.cpu, x, safe=safe)
     assert_close(result, references.softmax(x, safe), 1e-6)
 
 
@@ -111,7 +111,7 @@ def test_pooling(draw):
     options = (ceil_mode, draw.flag(), draw.one_of(None, None, 3, -2)) if is_average else (dilation, ceil_mode)
     name = "avg_pool" if is_average else "max_pool"
     with draw.running():
-        result = getattr(pooling, name)(x, size, stride, padding, *options)
+        result = getattr(pooling, name)(draw.cpu, x, size, stride, padding, *options)
     assert_close(result, getattr(references, name)(x, size, stride, padding, *options), 1e-6 * is_average)
 
 
@@ -119,7 +119,7 @@ def test_pooling(draw):
 def test_spatial_mean(draw):
     x = draw.array(draw.size(3), draw.size(40), *draw.sizes(draw.one_of(1, 0), 40), draw.size(10 * draw.lanes))
     with draw.running():
-        result = pooling.spatial_mean(x)
+        result = pooling.spatial_mean(draw.cpu, x)
     assert_close(result, references.mean(x, tuple(range(1, x.ndim - 1)), keepdims=False))
 
 
@@ -128,14 +128,17 @@ def test_elementwise(draw):
     x = draw_rows(draw) if draw.one_of(True, True, False) else draw.array(draw.size(3), 8190 + draw.size(40))
     epilogue, extras = draw.epilogue(x.shape)
     with draw.running():
-        result = elementwise(x, epilogue, extras)
+        result = elementwise(draw.cpu, x, epilogue, extras)
     assert_close(result, references.epilogue(epilogue, x, *extras), 1e-6)
 
 
 def test_a_large_mean_does_not_cancel_the_variance(machine):
     x = normal(2, 700, 50) + np.float32(1000)
     with machine.running():
-        by_row, by_group = normalization.layer_norm(x, None, None, 0.0), normalization.group_norm(x, 1, None, None, 0.0)
+        by_row, by_group = (
+            normalization.layer_norm(machine.cpu, x, None, None, 0.0),
+            normalization.group_norm(machine.cpu, x, 1, None, None, 0.0),
+        )
     assert_close(by_row, references.norm(x, (2,), 0.0))
     assert_close(by_group, references.norm(x, (1, 2), 0.0))
 
@@ -146,5 +149,5 @@ def test_attention_to_scores_far_apart(machine):
     key = np.rint(normal(1, 1, 700, 4, seed=1) * np.arange(700, dtype=np.float32)[:, None])
     for queries in (query, query[:, :, :1]):
         with machine.running():
-            result = attention(queries, key, value, scale=1.0)
+            result = attention(machine.cpu, queries, key, value, scale=1.0)
         assert_close(result, references.attention(queries, key, value, None, 1.0, False))

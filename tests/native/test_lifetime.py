@@ -14,6 +14,7 @@ from exjax_kernels.native.language import words
 from exjax_kernels.native.language.kernel import Kernel
 from exjax_kernels.native.runtime import linking
 from exjax_kernels.native.runtime.launch import launch
+from tests.native.harness import HOST
 
 ONE = np.ones(1, np.float32)
 
@@ -34,7 +35,7 @@ class Add(Kernel):
 
 
 def adding(*numbers):
-    return jax.jit(lambda x: [launch(Add(number), x)[0] for number in numbers])
+    return jax.jit(lambda x: [launch(Add(number, cpu=HOST), x)[0] for number in numbers])
 
 
 def loaded_after_a_sweep():
@@ -90,7 +91,7 @@ def held_by_xla_alone():
 def still_running():
     """The product makes the call costly enough for XLA to run it on another thread."""
     ones = np.ones((200, 200), np.float32)
-    result = jax.jit(lambda x: launch(Add(802, 900_000), (x @ x).max().reshape(1))[0])(ones)
+    result = jax.jit(lambda x: launch(Add(802, 900_000, cpu=HOST), (x @ x).max().reshape(1))[0])(ones)
     loaded_after_a_sweep()
     return float(result[0])
 

@@ -36,7 +36,7 @@ def draw_first(draw, space, is_image):
     x = draw.array(draw.size(3, 1), *sizes, draw.size(4 if is_image else 40, 1))
     shape = draw.size(5 * draw.lanes, 1), x.shape[-1], *window
     stage, expected = draw_stage(
-        draw, x, shape, geometry, convolution_packing(shape, geometry, channels_first=is_image)
+        draw, x, shape, geometry, convolution_packing(draw.cpu, shape, geometry, channels_first=is_image)
     )
     return np.moveaxis(x, -1, 1) if is_image else x, stage, expected
 
@@ -45,7 +45,7 @@ def draw_first(draw, space, is_image):
 def test_first_layer(draw):
     with draw.running() as kernels, mock.patch.object(Lines, "applies", True):
         x, stage, expected = draw_first(draw, (draw.size(9, 1), draw.size(40, 1)), is_image=True)
-        assert_close(convolution(x, *stage), expected)
+        assert_close(convolution(draw.cpu, x, *stage), expected)
     if any(low for low, _ in stage.geometry.padding):
         assert [type(kernel) for kernel in kernels] == [Lines]
 
@@ -56,17 +56,17 @@ def test_expansion(draw):
     space = max(1, height) + draw.one_of(0, 30), max(1, width) + draw.one_of(0, 17)
     with draw.running(), mock.patch.object(Expansion, "pays", True):
         x, first, expected = draw_first(draw, space, is_image=draw.flag())
-        assert_close(wide := convolution(x, *first), expected)
+        assert_close(wide := convolution(draw.cpu, x, *first), expected)
         shape = wide.shape[-1], 1, *window
         geometry = Geometry(geometry.stride, geometry.padding, geometry.dilation, shape[0])
-        second, expected = draw_stage(draw, wide, shape, geometry, depthwise_packing(shape))
-        stages, apart = [first, second], depthwise(wide, *second)
+        second, expected = draw_stage(draw, wide, shape, geometry, depthwise_packing(draw.cpu, shape))
+        stages, apart = [first, second], depthwise(draw.cpu, wide, *second)
         assert_close(apart, expected)
         if draw.flag():
             shape = draw.size(5 * draw.lanes, 1), shape[0], 1, 1
-            third, expected = draw_stage(draw, apart, shape, POINTWISE, convolution_packing(shape, POINTWISE))
-            stages, apart = [*stages, third], convolution(apart, *third)
-        result = expansion(x, *stages)
+            third, expected = draw_stage(draw, apart, shape, POINTWISE, convolution_packing(draw.cpu, shape, POINTWISE))
+            stages, apart = [*stages, third], convolution(draw.cpu, apart, *third)
+        result = expansion(draw.cpu, x, *stages)
     assert_close(result, expected)
     np.testing.assert_array_equal(result, apart)  # since the number of threads decides how many kernels there are
 
@@ -74,10 +74,14 @@ def test_expansion(draw):
 @pytest.mark.parametrize(("l2", "count"), [(16 << 10, 1), (64 << 10, 2), (1 << 20, 3)])
 def test_only_arrays_that_would_leave_the_cache_are_fused_away(machine, l2, count):
     def stage(shape, geometry=POINTWISE):
-        packing = depthwise_packing(shape) if geometry.groups > 1 else convolution_packing(shape, geometry)
+        packing = (
+            depthwise_packing(machine.cpu, shape)
+            if geometry.groups > 1
+            else convolution_packing(machine.cpu, shape, geometry)
+        )
         return Stage(packing.pack(normal(*shape)), None, shape, geometry, packing)
 
     with machine.running(l2=l2, threads=2) as kernels:
         halving = stage((32, 1, 3, 3), Geometry((2, 2), ((1, 1), (1, 1)), (1, 1), 32))
-        expansion(normal(2, 40, 32, 4), stage((32, 4, 1, 1)), halving, stage((8, 32, 1, 1)))
+        expansion(machine.cpu, normal(2, 40, 32, 4), stage((32, 4, 1, 1)), halving, stage((8, 32, 1, 1)))
     assert len(kernels) == count

@@ -23,8 +23,14 @@ def two_values(*shape):
 def test_norms_and_softmax(machine):
     x = two_values(1, LENGTH)
     with machine.running():
-        by_layer, by_rms = normalization.layer_norm(x, None, None, 0.0), normalization.rms_norm(x, None, 0.0)
-        by_group, weights = normalization.group_norm(x[..., None], 1, None, None, 0.0), normalization.softmax(x)
+        by_layer, by_rms = (
+            normalization.layer_norm(machine.cpu, x, None, None, 0.0),
+            normalization.rms_norm(machine.cpu, x, None, 0.0),
+        )
+        by_group, weights = (
+            normalization.group_norm(machine.cpu, x[..., None], 1, None, None, 0.0),
+            normalization.softmax(machine.cpu, x),
+        )
     assert_close(by_layer, references.norm(x, (1,), 0.0), TOLERANCE)
     assert_close(by_group[..., 0], references.norm(x, (1,), 0.0), TOLERANCE)
     assert_close(by_rms, references.norm(x, (1,), 0.0, centred=False), TOLERANCE)
@@ -34,7 +40,10 @@ def test_norms_and_softmax(machine):
 def test_means_of_an_image(machine):
     x = np.full((1, 301, 1001, 1), 0.7, np.float32)
     with machine.running():
-        pooled, mean = pooling.avg_pool(x, x.shape[1:3], (1, 1), (0, 0), False, True), pooling.spatial_mean(x)
+        pooled, mean = (
+            pooling.avg_pool(machine.cpu, x, x.shape[1:3], (1, 1), (0, 0), False, True),
+            pooling.spatial_mean(machine.cpu, x),
+        )
     assert_close(np.concatenate([pooled.ravel(), mean.ravel()]), np.full(2, 0.7), TOLERANCE)
 
 
@@ -43,15 +52,15 @@ def test_the_gradient_of_a_layer_norm(machine):
     x = two_values(1, LENGTH)
     gradient = (references.norm(x, (1,), 0.0) + 0.7).astype(np.float32)
     with machine.running():
-        for_x, *_ = LayerNorm(0.0).backward([True] * 3, gradient, x, np.ones(LENGTH, np.float32), None)
+        for_x, *_ = LayerNorm(machine.cpu, 0.0).backward([True] * 3, gradient, x, np.ones(LENGTH, np.float32), None)
     assert_close(for_x, np.zeros(x.shape), 3 * TOLERANCE)
 
 
 def test_a_linear_layer(machine):
     x, weight = two_values(2, 70_001), np.full((3, 70_001), 0.3, np.float32)
     with machine.running():
-        packing = linear_packing([weight.shape])
-        (result,) = linear(x, [Layer(3, [packing.pack(weight)], [None])], packing)
+        packing = linear_packing(machine.cpu, [weight.shape])
+        (result,) = linear(machine.cpu, x, [Layer(3, [packing.pack(weight)], [None])], packing)
     assert_close(result, x.astype(np.float64) @ weight.T, 3 * TOLERANCE)
 
 
@@ -64,5 +73,5 @@ def test_one_row_times_a_matrix_in_xla():
 def test_attention_to_many_keys(machine, queries):
     query, value = np.zeros((1, 1, queries, 2), np.float32), two_values(1, 1, 70_001, 2)
     with machine.running():
-        result = attention(query, value, value)
+        result = attention(machine.cpu, query, value, value)
     assert_close(result, query + value.mean(2, np.float64), 3 * TOLERANCE)

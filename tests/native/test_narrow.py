@@ -70,7 +70,7 @@ def check_layers(draw, kind, bits):
     inputs = np.asarray(rounded(x, bits, group)) if bits and steps is None else x
     layers, parameters, expected = [], [], []
     with draw.running():
-        chosen = plan(format, widths, depth, bits, group if bits else 0)
+        chosen = plan(draw.cpu, format, widths, depth, bits, group if bits else 0)
         for width in widths:
             weights = [random_weight(draw.rng, format, width, depth) for _ in range(meeting)]
             biases = [draw.array(width).astype(format.biases) if draw.flag() else None for _ in weights]
@@ -81,7 +81,7 @@ def check_layers(draw, kind, bits):
             sums = [references.product(inputs, np.asarray(as_floats(*weight)).T) for weight in weights]
             sums = [total if bias is None else total + bias.astype(np.float32) for total, bias in zip(sums, biases)]
             expected.append(references.epilogue(epilogue, *sums, *extras))
-        results = narrow_linear(x, layers, parameters, chosen, steps)
+        results = narrow_linear(draw.cpu, x, layers, parameters, chosen, steps)
     for result, reference in zip(results, expected, strict=True):
         assert_close(result, reference)
 
@@ -130,9 +130,9 @@ def test_each_processor_gets_its_instruction(processor, format, bits, instructio
 def run(machine, x, weight, bits):
     format = Format.of(*weight)
     with machine.running():
-        chosen = plan(format, [len(weight[0])], x.shape[-1], bits)
+        chosen = plan(machine.cpu, format, [len(weight[0])], x.shape[-1], bits)
         words, parameters = packed(chosen, [weight])
-        return narrow_linear(x, [Layer(len(weight[0]), words, [None])], parameters, chosen)[0]
+        return narrow_linear(machine.cpu, x, [Layer(len(weight[0]), words, [None])], parameters, chosen)[0]
 
 
 @pytest.mark.parametrize("bits", [8, 16])
@@ -155,7 +155,7 @@ def test_packing_is_undone_and_the_same_in_numpy_and_jax(draw):
     format, depth = draw_format(draw, draw.one_of("int8", "int4", "bfloat16"))
     weight, _, _ = random_weight(draw.rng, format, draw.size(40, 1), depth)
     with draw.running():
-        packing = plan(format, [len(weight)], depth).weights
+        packing = plan(draw.cpu, format, [len(weight)], depth).weights
     array, rows = packing.pack(weight), np.array([[len(weight) - 1, 0]])
     assert array.shape == packing.array_shape(weight.shape)
     np.testing.assert_array_equal(jax.jit(packing.pack)(weight), array, strict=True)
@@ -184,5 +184,5 @@ def test_a_filter_is_widened_into_its_packing(draw):
     packing = Panels(draw.one_of(2 * draw.lanes, shape[0] // groups), groups, channels_first=draw.flag())
     with draw.running():
         parts = [None if array is None else matrix_packing(packing).pack(array) for array in arrays]
-        result = widen(parts, format, shape, packing, after=np.zeros(1, np.float32))
+        result = widen(draw.cpu, parts, format, shape, packing, after=np.zeros(1, np.float32))
     np.testing.assert_array_equal(result, packing.pack(np.asarray(as_floats(*arrays)).reshape(shape)))

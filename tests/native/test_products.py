@@ -27,7 +27,7 @@ def test_linear(draw):
     widths = draw.sizes(draw.one_of(1, 1, 2, 3), 9 * draw.lanes)
     layers, expected = [], []
     with draw.running():
-        packing = linear_packing([(width, depth) for width in widths] * meeting, gated=meeting == 2)
+        packing = linear_packing(draw.cpu, [(width, depth) for width in widths] * meeting, gated=meeting == 2)
         for width in widths:
             weights = [draw.array(width, depth, scale=max(depth, 1) ** -0.5) for _ in range(meeting)]
             biases = [draw.optional(width) for _ in weights]
@@ -35,7 +35,7 @@ def test_linear(draw):
             layers.append(Layer(width, [packing.pack(weight) for weight in weights], biases, epilogue, extras))
             sums = [biased(references.product(x, weight.T), bias) for weight, bias in zip(weights, biases)]
             expected.append(references.epilogue(epilogue, *sums, *extras))
-        results = linear(x, layers, packing)
+        results = linear(draw.cpu, x, layers, packing)
     for result, reference in zip(results, expected, strict=True):
         assert_close(result, reference)
 
@@ -62,9 +62,9 @@ def check_convolution(draw, x, shape, geometry, function=convolution, choose=con
     sums = biased(references.convolution(x, weight, geometry), bias)
     epilogue, extras = draw.epilogue(sums.shape)
     with draw.running():
-        packing = choose(shape, geometry, channels_first=first)
+        packing = choose(draw.cpu, shape, geometry, channels_first=first)
         x = np.moveaxis(x, -1, 1) if first else x
-        result = function(x, packing.pack(weight), bias, shape, geometry, packing, epilogue, extras)
+        result = function(draw.cpu, x, packing.pack(weight), bias, shape, geometry, packing, epilogue, extras)
     assert_close(result, references.epilogue(epilogue, sums, *extras))
 
 
@@ -91,7 +91,7 @@ def test_depthwise(draw):
     geometry, window, space = draw_geometry(draw, rank, channels, draw.one_of(3, 7, 9 if rank == 2 else 33))
     x = draw.array(draw.size(3), *space[:-1], space[-1] + draw.one_of(0, 17), channels)
     shape = channels * draw.one_of(1, 1, 1, 2), 1, *window
-    check_convolution(draw, x, shape, geometry, depthwise, lambda shape, *_, **__: depthwise_packing(shape))
+    check_convolution(draw, x, shape, geometry, depthwise, lambda cpu, shape, *_, **__: depthwise_packing(cpu, shape))
 
 
 @examples(8)
@@ -108,9 +108,9 @@ def test_transposed(draw):
     sums = biased(references.transposed(x, weight, geometry, more), bias)
     epilogue, extras = draw.epilogue(sums.shape)
     with draw.running():
-        packing = transposed_packing(shape, geometry)
+        packing = transposed_packing(draw.cpu, shape, geometry)
         packed = packing.pack(weight)
-        result = transposed(x, packed, bias, shape, geometry, packing, epilogue, extras, output_padding=more)
+        result = transposed(draw.cpu, x, packed, bias, shape, geometry, packing, epilogue, extras, output_padding=more)
     assert_close(result, references.epilogue(epilogue, sums, *extras))
 
 
@@ -121,11 +121,11 @@ def test_packing_is_undone_and_the_same_in_numpy_and_jax(draw):
     geometry = Geometry((1,) * len(window), ((0, 0),) * len(window), (1,) * len(window), groups)
     with draw.running():
         packing = draw.one_of(
-            convolution_packing(shape, geometry),
-            convolution_packing(shape, geometry, channels_first=True),
-            transposed_packing(shape, geometry),
-            linear_packing([shape]),
-            depthwise_packing(shape),
+            convolution_packing(draw.cpu, shape, geometry),
+            convolution_packing(draw.cpu, shape, geometry, channels_first=True),
+            transposed_packing(draw.cpu, shape, geometry),
+            linear_packing(draw.cpu, [shape]),
+            depthwise_packing(draw.cpu, shape),
         )
     weight = draw.array(*shape)
     packed = packing.pack(weight)
@@ -139,7 +139,7 @@ def test_packing_is_undone_and_the_same_in_numpy_and_jax(draw):
 def test_a_convolution_of_no_channels_gives_its_bias(machine, first):
     geometry, weight, bias = Geometry((1,), ((0, 0),), (1,)), normal(5, 0, 2), normal(5)
     with machine.running():
-        packing = convolution_packing(weight.shape, geometry, channels_first=first)
+        packing = convolution_packing(machine.cpu, weight.shape, geometry, channels_first=first)
         x = normal(1, 0, 4) if first else normal(1, 4, 0)
-        result = convolution(x, packing.pack(weight), bias, weight.shape, geometry, packing)
+        result = convolution(machine.cpu, x, packing.pack(weight), bias, weight.shape, geometry, packing)
     assert_close(result, np.broadcast_to(bias, (1, 3, 5)))

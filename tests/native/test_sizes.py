@@ -21,7 +21,7 @@ from exjax_kernels.native.layers.geometry import Geometry
 from exjax_kernels.native.layers.linear import Layer, linear, linear_packing
 from exjax_kernels.native.layers.transposed import transposed, transposed_packing
 from exjax_kernels.native.runtime import cpu, jit, launch, linking
-from tests.native.harness import assert_close, normal
+from tests.native.harness import HOST, assert_close, normal
 from tests.native.layers import LAYERS, SAMPLE
 
 X = normal(1, 9, 16)
@@ -31,26 +31,26 @@ def sliding(function, choose, shape, groups=1):
     """The weight is packed for the usual geometry."""
 
     def layer(stride=1, low=1, high=1, dilation=1, window=shape[-1], **more):
-        packing = choose(shape, Geometry((1,), ((1, 1),), (1,), groups))
+        packing = choose(HOST, shape, Geometry((1,), ((1, 1),), (1,), groups))
         geometry = Geometry((stride,), ((low, high),), (dilation,), groups)
         more = {name: [value] for name, value in more.items()}
-        return function(X, packing.pack(normal(*shape)), None, (*shape[:2], window), geometry, packing, **more)
+        return function(HOST, X, packing.pack(normal(*shape)), None, (*shape[:2], window), geometry, packing, **more)
 
     return layer
 
 
 def dense(columns):
-    packing = linear_packing([(1, 16)])
-    return linear(X, [Layer(columns, [packing.pack(normal(1, 16))], [None])], packing)
+    packing = linear_packing(HOST, [(1, 16)])
+    return linear(HOST, X, [Layer(columns, [packing.pack(normal(1, 16))], [None])], packing)
 
 
 def max_pool(size=3, stride=1, padding=1, dilation=1):
-    return pooling.max_pool(X, (size,), (stride,), (padding,), (dilation,), False)
+    return pooling.max_pool(HOST, X, (size,), (stride,), (padding,), (dilation,), False)
 
 
 _SLIDING = {
     "convolution": sliding(convolution, convolution_packing, (16, 16, 1)),
-    "depthwise": sliding(depthwise, lambda shape, _: depthwise_packing(shape), (16, 1, 1), groups=16),
+    "depthwise": sliding(depthwise, lambda cpu, shape, _: depthwise_packing(cpu, shape), (16, 1, 1), groups=16),
     "transposed": sliding(transposed, transposed_packing, (16, 16, 1)),
 }
 # Each takes one size, for which 1 is right.
@@ -66,8 +66,8 @@ USES = {
     },
     "transposed output_padding": lambda size: _SLIDING["transposed"](output_padding=size),
     "linear columns": dense,
-    "group_norm groups": lambda size: normalization.group_norm(X, size, None, None, 1e-5),
-    "layer_norm axes": lambda size: normalization.layer_norm(X, None, None, 1e-5, size),
+    "group_norm groups": lambda size: normalization.group_norm(HOST, X, size, None, None, 1e-5),
+    "layer_norm axes": lambda size: normalization.layer_norm(HOST, X, None, None, 1e-5, size),
 }
 NOT_SIZES = [1.0, 1.5, math.nan, True, np.int32(1), "1", "1\nret void", None, -1, -(2**63), 2**62, 2**64 + 1]
 
@@ -97,30 +97,30 @@ def test_only_integers_in_range_reach_llvm(use):
 @pytest.mark.parametrize("width", [4, 20])
 def test_panels_that_fit_no_tile_are_refused(width):
     packing = Panels(width)
-    with launch.intercept(stop_at_llvm), cpu.using(cpu.AVX2), pytest.raises(ValueError, match="Panels"):
-        linear(X, [Layer(5, [packing.pack(normal(5, 16))], [None])], packing)
+    with launch.intercept(stop_at_llvm), pytest.raises(ValueError, match="Panels"):
+        linear(cpu.AVX2, X, [Layer(5, [packing.pack(normal(5, 16))], [None])], packing)
 
 
 @pytest.mark.parametrize("x", [X[..., 1:], X.astype(np.float16), X.astype(np.int32)], ids=["narrow", "half", "int"])
 def test_operands_of_another_shape_or_dtype_are_refused(x):
     with launch.intercept(stop_at_llvm), pytest.raises(TypeError, match="takes arrays, float32 unless named, of"):
-        normalization.layer_norm(x, normal(16), None, 1e-5)
+        normalization.layer_norm(HOST, x, normal(16), None, 1e-5)
 
 
 ADD = Epilogue(2, (Step("aten.add.Tensor", (("other", 1), ("self", 0))),), 2)
 HEADS = normal(2, 4, 3, 8)
 MISFITS = {
-    "a short extra": lambda: elementwise(X, ADD, [normal(15)]),
-    "an extra with more axes": lambda: elementwise(X, ADD, [normal(2, 1, 9, 16)]),
-    "an extra with a gap": lambda: elementwise(HEADS, ADD, [normal(2, 1, 3, 8)]),
-    "no extra": lambda: elementwise(X, ADD),
+    "a short extra": lambda: elementwise(HOST, X, ADD, [normal(15)]),
+    "an extra with more axes": lambda: elementwise(HOST, X, ADD, [normal(2, 1, 9, 16)]),
+    "an extra with a gap": lambda: elementwise(HOST, HEADS, ADD, [normal(2, 1, 3, 8)]),
+    "no extra": lambda: elementwise(HOST, X, ADD),
     "more columns than weights": lambda: dense(100),
-    "a short mask": lambda: attention(HEADS, HEADS, HEADS, normal(3, 2)),
-    "fewer values than keys": lambda: attention(HEADS, HEADS, HEADS[:, :, :2]),
-    "heads that do not divide": lambda: attention(HEADS, HEADS[:, :3], HEADS[:, :3]),
+    "a short mask": lambda: attention(HOST, HEADS, HEADS, HEADS, normal(3, 2)),
+    "fewer values than keys": lambda: attention(HOST, HEADS, HEADS, HEADS[:, :, :2]),
+    "heads that do not divide": lambda: attention(HOST, HEADS, HEADS[:, :3], HEADS[:, :3]),
     "a window wider than the weight": lambda: _SLIDING["convolution"](window=2),
     "a window wider than the input": lambda: max_pool(size=20),
-    "groups that do not divide": lambda: normalization.group_norm(X, 3, None, None, 1e-5),
+    "groups that do not divide": lambda: normalization.group_norm(HOST, X, 3, None, None, 1e-5),
 }
 
 
@@ -139,12 +139,16 @@ def test_the_largest_steps(machine):
             normal(16, 16 // groups, 3, 3),
         )
         with machine.running():
-            packing = convolution_packing(weight.shape, geometry) if groups == 1 else depthwise_packing(weight.shape)
-            result = function(x, packing.pack(weight), None, weight.shape, geometry, packing)
+            packing = (
+                convolution_packing(machine.cpu, weight.shape, geometry)
+                if groups == 1
+                else depthwise_packing(machine.cpu, weight.shape)
+            )
+            result = function(machine.cpu, x, packing.pack(weight), None, weight.shape, geometry, packing)
         middle, first = weight[:, :, 1, 1].T, x[:, :1, :1]
         assert_close(result, first @ middle if groups == 1 else first * middle)
     with machine.running():
-        result = pooling.max_pool(x, (most,), (most,), (most // 2,), (1,), False)
+        result = pooling.max_pool(machine.cpu, x, (most,), (most,), (most // 2,), (1,), False)
     assert_close(result, x.max((1, 2), keepdims=True))
 
 
@@ -178,9 +182,8 @@ def last_sample(name):
     x = sparse((2**32 // math.prod(SAMPLE) + 2, *SAMPLE))
     x[-1] = normal(*SAMPLE)
     with launch.intercept(run_last_items):
-        alone = LAYERS[name](x[-1:])[0].copy()
-        with cpu.using(replace(cpu.host(), threads=1 << 14)):
-            return LAYERS[name](x)[-1].copy(), alone
+        alone = LAYERS[name](HOST, x[-1:])[0].copy()
+        return LAYERS[name](replace(HOST, threads=1 << 14), x)[-1].copy(), alone
 
 
 @pytest.mark.parametrize("name", [name for name in LAYERS if name != "group_norm"])  # which hands XLA the whole batch

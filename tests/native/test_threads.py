@@ -1,5 +1,6 @@
 """Kernels as XLA calls them, on its threads. All in other processes, so that a crash or a hang only fails a test."""
 
+import functools
 import itertools
 import os
 import threading
@@ -25,8 +26,8 @@ from tests.native.layers import CHANNELS, LAYERS, SAMPLE, dense, weight
 
 
 def compiled(function, threads, *arguments):
-    with cpu.using(replace(cpu.host(), threads=threads)):
-        return jax.jit(lambda *arguments: function(*arguments)).lower(*arguments).compile()
+    processor = replace(cpu.host(), threads=threads)
+    return jax.jit(lambda *arguments: function(processor, *arguments)).lower(*arguments).compile()
 
 
 def results_by_threads(name, counts):
@@ -42,7 +43,7 @@ def test_any_number_of_threads_gives_the_same_bits(call, name, tmp_path):
         assert_same_bits(result, alone)
     machine = Machine(cpu.host(), tmp_path)
     with machine.running():
-        assert_close(alone, LAYERS[name](x), 1e-6)
+        assert_close(alone, LAYERS[name](machine.cpu, x), 1e-6)
     machine.close()
 
 
@@ -52,10 +53,10 @@ def test_the_threads_do_not_choose_the_algorithm():
 
     def algorithm(host, side, channels):
         shape, x = (channels, channels, 3, 3), jax.ShapeDtypeStruct((1, side, side, channels), np.float32)
-        with cpu.using(host), intercept(lambda kernel, *_: [type(kernel)]):
-            packing = convolution_packing(shape, geometry)
+        with intercept(lambda kernel, *_: [type(kernel)]):
+            packing = convolution_packing(host, shape, geometry)
             packed = jax.ShapeDtypeStruct(packing.array_shape(shape), np.float32)
-            return convolution(x, packed, None, shape, geometry, packing)
+            return convolution(host, x, packed, None, shape, geometry, packing)
 
     cases = itertools.product([cpu.AVX2, cpu.AVX512, cpu.NEON], range(6, 120, 3), [16, 32, 48, 64, 128, 256, 512])
     for host, *sizes in cases:
@@ -99,7 +100,7 @@ class Census(Kernel):
 
 
 def count_threads(threads):
-    census = compiled(lambda: launch(Census())[0], threads)
+    census = compiled(lambda processor: launch(Census(cpu=processor))[0], threads)
     return max(len(np.unique(census())) for _ in range(3))
 
 
@@ -121,7 +122,7 @@ class Marker(Kernel):
 
 
 def marks():
-    return np.asarray(jax.lax.map(lambda x: launch(Marker(), x)[0], normal(4, 1)))
+    return np.asarray(jax.lax.map(lambda x: launch(Marker(cpu=cpu.host()), x)[0], normal(4, 1)))
 
 
 def test_no_call_finds_the_mark_of_the_one_before(call):
@@ -142,6 +143,7 @@ def test_no_thread_spins_while_idle(call):
 
 def on_one_core():
     os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+    cpu.host.cache_clear()
     return cpu.host().threads, results_by_threads("linear", [1, 8])[1]
 
 
@@ -156,16 +158,18 @@ def test_one_core_has_one_thread_and_more_do_no_harm():
 def transformed():
     xs, matrices = normal(3, 200, CHANNELS), weight(3 * CHANNELS, CHANNELS).reshape(3, CHANNELS, CHANNELS)
 
+    product = functools.partial(dense, cpu.host())
+
     def step(x, matrix):
-        return dense(x, matrix), x
+        return product(x, matrix), x
 
     return jax.device_get(
         {
-            "eager": jnp.stack([dense(x, matrices[0]) for x in xs]),
-            "activations": jax.jit(jax.vmap(dense, (0, None)))(xs, matrices[0]),
-            "weights": jax.jit(jax.vmap(dense, (None, 0)))(xs[0], matrices),
-            "both": jax.vmap(dense)(xs, matrices),
-            "none": jax.vmap(dense)(xs[:0], matrices[:0]),
+            "eager": jnp.stack([product(x, matrices[0]) for x in xs]),
+            "activations": jax.jit(jax.vmap(product, (0, None)))(xs, matrices[0]),
+            "weights": jax.jit(jax.vmap(product, (None, 0)))(xs[0], matrices),
+            "both": jax.vmap(product)(xs, matrices),
+            "none": jax.vmap(product)(xs[:0], matrices[:0]),
             "scan": jax.lax.scan(step, xs[0], matrices)[0],
         }
     ), (xs, matrices)

@@ -1,5 +1,7 @@
 """The layers of a training step: each value and gradient against its plain function's, in float64."""
 
+from dataclasses import replace
+
 import jax
 import numpy as np
 
@@ -28,9 +30,10 @@ def check(draw, layer, *inputs, differentiated=3, tolerance=3e-5):
         return result, pull_back(gradient)[0]
 
     with draw.running():
-        result = layer.forward(*inputs)
+        native = replace(layer, cpu=draw.cpu)  # with the caches and threads that were drawn
+        result = native.forward(*inputs)
         gradient = finite(draw, *result.shape)
-        gradients = layer.backward([True] * len(inputs), gradient, *inputs)
+        gradients = native.backward([True] * len(inputs), gradient, *inputs)
     with jax.enable_x64(True):
         wide = {index: inputs[index].astype(np.float64) for index in chosen}
         expected, slopes = jax.device_get(reference(wide, gradient.astype(np.float64)))
@@ -45,9 +48,9 @@ def test_product(draw):
     with draw.running():
         if draw.flag():
             transposed, bias = draw.flag(), draw.optional(columns)
-            result = product(left, right.T if transposed else right, bias, transposed=transposed)
+            result = product(draw.cpu, left, right.T if transposed else right, bias, transposed=transposed)
         else:
-            result = weight_gradient(left.T, right, Straight(right.shape), draw.optional(1))
+            result = weight_gradient(draw.cpu, left.T, right, Straight(right.shape), draw.optional(1))
     assert_close(result, references.product(left, right) + (0 if bias is None else bias))
 
 
@@ -64,7 +67,13 @@ def test_attention(draw):
     inputs = [
         finite(draw, batch, rows, heads, size) for rows, size in [(queries, width), (keys, width), (keys, values)]
     ]
-    check(draw, Attention(width**-0.5, kept_scale=1.25), *inputs, draw.one_of(mask, None), draw.one_of(kept, None))
+    check(
+        draw,
+        Attention(draw.cpu, width**-0.5, kept_scale=1.25),
+        *inputs,
+        draw.one_of(mask, None),
+        draw.one_of(kept, None),
+    )
 
 
 @examples(2)
@@ -74,19 +83,19 @@ def test_convolution(draw):
     space = [(taps - 1) * gap + draw.size(9, 1) for taps, gap in zip(window, dilation)]
     inputs, outputs = draw.sizes(2, 4 * draw.lanes, 1)
     x, weight = finite(draw, draw.size(3, 1), *space, inputs), finite(draw, outputs, inputs, *window)
-    check(draw, Convolution(Geometry(stride, padding, dilation)), x, weight, finite(draw, outputs))
+    check(draw, Convolution(draw.cpu, Geometry(stride, padding, dilation)), x, weight, finite(draw, outputs))
 
 
 @examples(2)
 def test_norms(draw):
     rows, width = draw.size(300, 4), draw.size(70, 4)
     x, weight, bias = finite(draw, rows, width) + draw.one_of(0, 30), finite(draw, width), finite(draw, width)
-    check(draw, draw.one_of(LayerNorm, BatchNorm)(1e-2), x, weight, bias, tolerance=1e-4)
+    check(draw, draw.one_of(LayerNorm, BatchNorm)(draw.cpu, 1e-2), x, weight, bias, tolerance=1e-4)
 
 
 @examples(2)
 def test_gelu(draw):
-    check(draw, Gelu(draw.one_of("none", "tanh")), 4 * finite(draw, draw.size(70, 1), draw.one_of(1, 7, 300)))
+    check(draw, Gelu(draw.cpu, draw.one_of("none", "tanh")), 4 * finite(draw, draw.size(70, 1), draw.one_of(1, 7, 300)))
 
 
 @examples(2)
@@ -94,20 +103,24 @@ def test_max_pool(draw):
     size, stride = draw.sizes(2, 3, 1), draw.sizes(2, 3, 1)
     padding = tuple(draw.integer(0, taps // 2) for taps in size)
     x = draw.array(draw.size(3, 1), *(taps + draw.size(7) for taps in size), draw.size(40, 1), specials=[np.nan])
-    check(draw, MaxPool(size, stride, padding, draw.flag()), x.round())
+    check(draw, MaxPool(draw.cpu, size, stride, padding, draw.flag()), x.round())
 
 
 @examples(1)
 def test_embedding(draw):
     size = draw.one_of(5, 3000)
     indices = draw.rng.integers(0, 5, draw.sizes(2, 9, 1), np.int32)
-    check(draw, Embedding(draw.one_of(2, -1)), finite(draw, size, draw.size(70, 1)), indices, differentiated=1)
+    check(
+        draw, Embedding(draw.cpu, draw.one_of(2, -1)), finite(draw, size, draw.size(70, 1)), indices, differentiated=1
+    )
 
 
 def test_a_mask_that_fills_hides_a_nan(machine):
     ones, mask = np.ones((1, 3, 1, 2), np.float32), np.array([[[[0, 0, -np.inf]]]], np.float32)
     key = np.where(np.arange(3)[:, None, None] == 2, np.nan, ones)
     with machine.running():
-        filled, added = (Attention(1.0, fills=fills).forward(ones, key, ones, mask, None) for fills in (True, False))
+        filled, added = (
+            Attention(machine.cpu, 1.0, fills=fills).forward(ones, key, ones, mask, None) for fills in (True, False)
+        )
     assert_close(filled, ones)
     assert np.isnan(added).all()

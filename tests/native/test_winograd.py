@@ -10,6 +10,7 @@ from exjax_kernels.native.layers.geometry import Geometry
 from exjax_kernels.native.layers.winograd.floats import Winograd
 from tests.native import references
 from tests.native.examples import examples
+from tests.native.harness import HOST
 
 # Of the sum of |input| × |weight| over an output's window. A direct sum of 576 products may err by 3.4e-5 of that.
 TOLERANCE = 2e-5
@@ -88,7 +89,7 @@ def test_values_and_gradients(draw):
     padding = [draw.one_of(1, 0, 2) for _ in range(2)]
     forward = Geometry((1, 1), tuple((p, p) for p in padding), (1, 1))
     backward = Geometry((1, 1), tuple((2 - p, 2 - p) for p in padding), (1, 1))
-    x, layer = images(rng, (1, draw.integer(7, 13), draw.integer(7, 13), channels)), Convolution(forward)
+    x, layer = images(rng, (1, draw.integer(7, 13), draw.integer(7, 13), channels)), Convolution(draw.cpu, forward)
     weight = filters(rng, (4 * draw.lanes, channels, 3, 3))
     bias = rng.integers(-2, 3, len(weight)).astype(np.float32)
     # The layer whose input's gradient is a convolution with `weight`.
@@ -105,7 +106,7 @@ def test_values_and_gradients(draw):
 @pytest.mark.parametrize("side", [13, 14])
 def test_ordinary_patches_pass_the_screen(side):
     """Or all would be done twice. A patch that is done directly has the bits of the direct kernel."""
-    rng, layer = np.random.default_rng(0), Convolution(Geometry((1, 1), ((1, 1), (1, 1)), (1, 1)))
+    rng, layer = np.random.default_rng(0), Convolution(HOST, Geometry((1, 1), ((1, 1), (1, 1)), (1, 1)))
     x = rng.standard_normal((2, side, side, 64), np.float32).clip(0)
     x[1] = x[1].round()
     weight = rng.standard_normal((64, 64, 3, 3), np.float32)

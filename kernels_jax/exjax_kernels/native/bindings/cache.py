@@ -8,6 +8,7 @@ from exjax_kernels.context import Context
 from exjax_kernels.native.bindings import native
 from exjax_kernels.native.bindings.single import attention_layout, by_position
 from exjax_kernels.native.layers.attention import attention
+from exjax_kernels.native.runtime.cpu import supported_host
 
 
 def _is_plain(node: Node) -> bool:
@@ -30,4 +31,6 @@ def cached_attention(
 ) -> Array:
     assert ctx.node
     flags = (*by_position(ctx.node).values(), True)
-    return attention(query, key, value, bias, scale=scale, by_position=flags, spans=(first, stop), softcap=softcap)
+    return attention(
+        supported_host(), query, key, value, bias, scale=scale, by_position=flags, spans=(first, stop), softcap=softcap
+    )

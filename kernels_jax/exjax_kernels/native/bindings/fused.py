@@ -31,13 +31,14 @@ from exjax_kernels.native.layers.narrow_filters import matrix_packing, widen
 from exjax_kernels.native.layers.narrow_linear import Plan, narrow_linear
 from exjax_kernels.native.layers.normalization import group_norm
 from exjax_kernels.native.layers.transposed import transposed, transposed_packing
+from exjax_kernels.native.runtime.cpu import supported_host
 from exjax_kernels.registry import Declared
 from exjax_kernels.xla.nn.convolution import per_dim
 
 
 def _linear_packing(results: Sequence[Result]) -> Panels:
     shapes = [layer.args["weight"].tensor.shape for result in results for layer in result.layers]
-    return linear_packing(shapes, gated=len(results[0].layers) > 1)
+    return linear_packing(supported_host(), shapes, gated=len(results[0].layers) > 1)
 
 
 def _linear_layout(node: Node) -> Declared:
@@ -55,7 +56,12 @@ def fused_linear(graph: Any, operands: Sequence[Array], ctx: Context) -> list[Ar
         columns = result.layers[0].args["weight"].tensor.shape[0]
         return Layer(columns, weights, biases, result.epilogue, [arrays[extra] for extra in result.extras])
 
-    return linear(arrays[results[0].layers[0].args["input"]], [*map(as_layer, results)], _linear_packing(results))
+    return linear(
+        supported_host(),
+        arrays[results[0].layers[0].args["input"]],
+        [*map(as_layer, results)],
+        _linear_packing(results),
+    )
 
 
 class _Convolution:
@@ -73,14 +79,14 @@ class _Convolution:
         self.order = self.input_order = channels_last(len(self.shape))
         if args["transposed"]:
             self.run: Any = transposed
-            self.packing = transposed_packing(self.shape, self.geometry)
+            self.packing = transposed_packing(supported_host(), self.shape, self.geometry)
         elif groups > 1 and self.shape[1] == 1:
-            self.run, self.packing = depthwise, depthwise_packing(self.shape)
+            self.run, self.packing = depthwise, depthwise_packing(supported_host(), self.shape)
         else:
             given = dict(zip(graph.inputs, node.args["operands"])).get(self.input)
             as_it_comes = bool(given and not given.tensor.is_permuted and self.shape[1] * groups <= IMAGE_CHANNELS)
             self.run, self.input_order = convolution, () if as_it_comes else self.order
-            self.packing = convolution_packing(self.shape, self.geometry, channels_first=as_it_comes)
+            self.packing = convolution_packing(supported_host(), self.shape, self.geometry, channels_first=as_it_comes)
         # Alone and of one tap, it is a linear layer, which can multiply the integers as they are.
         integers, is_alone = args["weight"].node, sum(each.has(Trait.CONVOLUTION) for each in graph.nodes) == 1
         has_one_tap = set(self.shape[2:]) | set(self.geometry.stride) == {groups} == {1}
@@ -101,12 +107,12 @@ class _Convolution:
         weight, *parameters = (arrays[self.args["weight"].node.args[name]] for name in PACKED)
         extras = [in_order(arrays[extra], self.order) for extra in self.result.extras]
         layer = Layer(self.shape[0], [weight], [arrays[self.args["bias"]]], self.result.epilogue, extras)
-        return narrow_linear(x, [layer], parameters, plan)[0]
+        return narrow_linear(supported_host(), x, [layer], parameters, plan)[0]
 
     def stage(self, arrays: Mapping[Value | None, Any], x: Array) -> Stage:
         if integers := self.args["weight"].node:
             parts = [arrays[integers.args[name]] for name in PACKED]
-            weight = widen(parts, format_of(integers), self.shape, self.packing, after=x)
+            weight = widen(supported_host(), parts, format_of(integers), self.shape, self.packing, after=x)
         else:
             weight = arrays[self.args["weight"]]
         bias = arrays[self.args["bias"]]
@@ -139,11 +145,11 @@ def fused_convolution(graph: Any, operands: Sequence[Array], ctx: Context) -> Ar
     if conv.plan:
         return conv.as_linear(arrays, x, conv.plan)
     if following:
-        return expansion(x, *(each.stage(arrays, x) for each in (conv, *following)))
+        return expansion(supported_host(), x, *(each.stage(arrays, x) for each in (conv, *following)))
     more = (
         {"output_padding": per_dim(conv.args["output_padding"], len(conv.shape) - 2)} if conv.args["transposed"] else {}
     )
-    return conv.run(x, *conv.stage(arrays, x), **more)
+    return conv.run(supported_host(), x, *conv.stage(arrays, x), **more)
 
 
 def _group_norm_layout(node: Node) -> Declared:
@@ -157,7 +163,9 @@ def fused_group_norm(graph: Any, operands: Sequence[Array], ctx: Context) -> Arr
     (((norm,), epilogue, extras),), order = results_of(node), channels_last(node.output.tensor.rank)
     input, weight, bias = (arrays[norm.args[name]] for name in ("input", "weight", "bias"))
     others = [in_order(arrays[extra], order) for extra in extras]
-    return group_norm(input, norm.args["num_groups"], weight, bias, norm.args["eps"], epilogue, others)
+    return group_norm(
+        supported_host(), input, norm.args["num_groups"], weight, bias, norm.args["eps"], epilogue, others
+    )
 
 
 def _pointwise_order(node: Node) -> Order:
@@ -179,4 +187,4 @@ def fused_pointwise(graph: Any, operands: Sequence[Array], ctx: Context) -> Arra
     node, arrays = arrays_of(ctx, operands)
     ((_, epilogue, extras),), order = results_of(node), _pointwise_order(node)
     first, *others = (in_order(arrays[extra], order) for extra in extras)
-    return elementwise(first, epilogue, others)
+    return elementwise(supported_host(), first, epilogue, others)

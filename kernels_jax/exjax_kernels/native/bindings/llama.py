@@ -9,6 +9,7 @@ from exjax_ir.graph import Node
 from exjax_kernels.context import Context
 from exjax_kernels.native.bindings import native
 from exjax_kernels.native.layers.attention import attention
+from exjax_kernels.native.runtime.cpu import supported_host
 from exjax_kernels.xla.nn.llama import spans
 
 
@@ -30,4 +31,4 @@ def custom_sdpa(
     ctx: Context,
 ) -> Array:
     seen = spans(query, key, start_pos, attn_mask, is_causal, ctx)
-    return attention(query, key, value, attn_mask, scale=scale, by_position=(True,) * 4, spans=seen)
+    return attention(supported_host(), query, key, value, attn_mask, scale=scale, by_position=(True,) * 4, spans=seen)

@@ -16,6 +16,7 @@ from exjax_kernels.native.bindings.graphs import Result, arrays_of, declare, res
 from exjax_kernels.native.gemm.narrow.packing import Format
 from exjax_kernels.native.layers.linear import Layer
 from exjax_kernels.native.layers.narrow_linear import Plan, narrow_linear, plan
+from exjax_kernels.native.runtime.cpu import supported_host
 from exjax_kernels.registry import Declared
 from exjax_kernels.xla.indexing.gather import take_rows
 from exjax_kernels.xla.nn.embedding import table_rows
@@ -38,14 +39,14 @@ def _plan(results: Sequence[Result]) -> Plan:
     first, columns = results[0].layers[0], [result.layers[0].args["weight"].tensor.shape[0] for result in results]
     weight = first.args["weight"].tensor
     depth = weight.shape[1] * weight.dtype.itemsize * 8 // format_of(first).bits
-    return plan(format_of(first), columns, depth, first.args["input_bits"], first.args["input_group"])
+    return plan(supported_host(), format_of(first), columns, depth, first.args["input_bits"], first.args["input_group"])
 
 
 def pixel_plan(filter: Node) -> Plan | None:
     """For a filter of one tap, if it is large enough to pay for the rounding of its input."""
     (columns, depth, *_), group = filter.args["shape"], filter.args["input_group"]
     return (
-        plan(format_of(filter), [columns], depth, 16, group)
+        plan(supported_host(), format_of(filter), [columns], depth, 16, group)
         if group and min(columns, depth) >= _LEAST_CHANNELS
         else None
     )
@@ -74,7 +75,7 @@ def narrow_layer(graph: Any, operands: Sequence[Array], ctx: Context) -> list[Ar
     parameters = [arrays[layer.args[name]] for result in results for layer in result.layers for name in _PARAMETERS]
     x, steps = (arrays[results[0].layers[0].args[name]] for name in ("input", "steps"))
     steps = None if steps is None else steps.reshape(*x.shape[:-1], 1)
-    return narrow_linear(x, [*map(as_layer, results)], parameters, _plan(results), steps)
+    return narrow_linear(supported_host(), x, [*map(as_layer, results)], parameters, _plan(results), steps)
 
 
 def _as_they_are(node: Node) -> Declared:

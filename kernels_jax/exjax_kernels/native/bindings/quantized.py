@@ -15,6 +15,7 @@ from exjax_kernels.native.bindings.graphs import arrays_of, declare, geometry_of
 from exjax_kernels.native.gemm.quantized.finish import Terms
 from exjax_kernels.native.layers import byte_layers as layers
 from exjax_kernels.native.layers.byte_depthwise import MOST_TAPS
+from exjax_kernels.native.runtime.cpu import supported_host
 from exjax_kernels.registry import Declared
 
 
@@ -32,7 +33,9 @@ def _packing(layer: Node) -> Any:
     args, shape = layer.args, layer.args["weight"].tensor.shape
     if _is_depthwise(layer):
         return layers.depthwise_packing(shape)
-    return layers.byte_packing(shape, args["input"].tensor.dtype, args["zero_point"], args.get("groups", 1))
+    return layers.byte_packing(
+        supported_host(), shape, args["input"].tensor.dtype, args["zero_point"], args.get("groups", 1)
+    )
 
 
 def _layout(node: Node) -> Declared:
@@ -51,6 +54,6 @@ def byte_layer(graph: Any, operands: Sequence[Array], ctx: Context) -> Array:
     terms = Terms(*given, args["output"] and tuple(args["output"]), epilogue, others)  # type: ignore[call-arg]
     x, weight = arrays[unpadded(layer)], arrays[args["weight"]]
     if layer.has(Trait.PRODUCT):
-        return layers.linear(x, weight, terms, _packing(layer))
+        return layers.linear(supported_host(), x, weight, terms, _packing(layer))
     run = layers.depthwise if _is_depthwise(layer) else layers.convolution
-    return run(x, weight, terms, args["weight"].tensor.shape, geometry_of(layer), _packing(layer))
+    return run(supported_host(), x, weight, terms, args["weight"].tensor.shape, geometry_of(layer), _packing(layer))

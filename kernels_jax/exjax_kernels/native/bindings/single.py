@@ -15,6 +15,7 @@ from exjax_kernels.native.bindings import channels_last, native
 from exjax_kernels.native.gemm.quantized.steps import BYTES
 from exjax_kernels.native.layers import normalization, pooling
 from exjax_kernels.native.layers.attention import attention
+from exjax_kernels.native.runtime.cpu import supported_host
 from exjax_kernels.registry import Declared
 from exjax_kernels.xla.nn.embedding import table_rows
 from exjax_kernels.xla.quantized.affine import quantize_per_tensor
@@ -84,7 +85,16 @@ def scaled_dot_product_attention(
     assert ctx.node
     flags: Any = (*by_position(ctx.node).values(), True)
     return attention(
-        query, key, value, attn_mask, scale=scale, is_causal=is_causal, safe=safe, fills=fills, by_position=flags
+        supported_host(),
+        query,
+        key,
+        value,
+        attn_mask,
+        scale=scale,
+        is_causal=is_causal,
+        safe=safe,
+        fills=fills,
+        by_position=flags,
     )
 
 
@@ -99,13 +109,13 @@ def spelled_attention(
 def layer_norm(
     input: Array, normalized_shape: Sizes, weight: Array | None, bias: Array | None, eps: float, **_: Any
 ) -> Array:
-    return normalization.layer_norm(input, weight, bias, eps, len(normalized_shape))
+    return normalization.layer_norm(supported_host(), input, weight, bias, eps, len(normalized_shape))
 
 
 @native("aten.rms_norm.default", layout=_logical, condition=_on_float32())
 def rms_norm(input: Array, normalized_shape: Sizes, weight: Array | None, eps: float | None) -> Array:
     eps = float(np.finfo(np.float32).eps) if eps is None else eps
-    return normalization.rms_norm(input, weight, eps, len(normalized_shape))
+    return normalization.rms_norm(supported_host(), input, weight, eps, len(normalized_shape))
 
 
 def _along_rows(node: Node) -> bool:
@@ -115,12 +125,12 @@ def _along_rows(node: Node) -> bool:
 
 @native("aten.softmax.int", "aten._softmax.default", layout=_logical, condition=_on_float32(_along_rows))
 def softmax(self: Array, **_: Any) -> Array:
-    return normalization.softmax(self)
+    return normalization.softmax(supported_host(), self)
 
 
 @native("aten._safe_softmax.default", layout=_logical, condition=_on_float32(_along_rows))
 def safe_softmax(self: Array, **_: Any) -> Array:
-    return normalization.softmax(self, safe=True)
+    return normalization.softmax(supported_host(), self, safe=True)
 
 
 def _is_image(node: Node) -> bool:
@@ -138,12 +148,14 @@ def _windows(size: Sizes, stride: Sizes, padding: Sizes) -> tuple[Sizes, Sizes, 
 
 @native("aten.max_pool2d.default", layout=_image_layout, condition=_on_float32(_is_image, *BYTES))
 def max_pool(self: Array, kernel_size: Sizes, stride: Sizes, padding: Sizes, dilation: Sizes, ceil_mode: bool) -> Array:
-    return pooling.max_pool(self, *_windows(kernel_size, stride, padding), per_axis(dilation, 2), ceil_mode)
+    return pooling.max_pool(
+        supported_host(), self, *_windows(kernel_size, stride, padding), per_axis(dilation, 2), ceil_mode
+    )
 
 
 @native("aten.avg_pool2d.default", layout=_image_layout, condition=_on_float32(_is_image))
 def avg_pool(self: Array, kernel_size: Sizes, stride: Sizes, padding: Sizes, **options: Any) -> Array:
-    return pooling.avg_pool(self, *_windows(kernel_size, stride, padding), **options)
+    return pooling.avg_pool(supported_host(), self, *_windows(kernel_size, stride, padding), **options)
 
 
 def _pools_all(node: Node) -> bool:
@@ -157,14 +169,14 @@ def _pools_all(node: Node) -> bool:
     condition=_on_float32(_pools_all),
 )
 def global_average(self: Array, keepdim: bool = True, **_: Any) -> Array:
-    means = pooling.spatial_mean(self)
+    means = pooling.spatial_mean(supported_host(), self)
     return means[:, None, None] if keepdim else means
 
 
 @native("exjax.quantized_adaptive_avg_pool2d", layout=_image_layout, condition=_on_float32(_pools_all, *BYTES))
 def global_average_of_bytes(self: Array, scale: float, zero_point: int, output: Any, **_: Any) -> Array:
     count = self.shape[1] * self.shape[2]
-    means = (pooling.spatial_sum(self) - float(count * zero_point)) / count
+    means = (pooling.spatial_sum(supported_host(), self) - float(count * zero_point)) / count
     return quantize_per_tensor(means * scale, *output)[:, None, None]
 
 

@@ -64,7 +64,7 @@ class Attention(Layer):
     def _launch(self, gradient: Array | None, *inputs: Array | None) -> list[Array]:
         query, key, value, mask, kept = (None if array is None else shape_of(array) for array in inputs)
         assert query and key and value
-        kernel = Heads(self, query, key[1], value[3], mask, kept, is_backward=gradient is not None)
+        kernel = Heads(self, query, key[1], value[3], mask, kept, is_backward=gradient is not None, cpu=self.cpu)
         return launch(kernel, *(array for array in (*inputs, gradient) if array is not None))
 
 

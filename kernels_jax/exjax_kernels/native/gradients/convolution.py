@@ -17,7 +17,7 @@ from exjax_kernels.native.language.values import Index, Pointer
 from exjax_kernels.native.layers.convolution import convolution, convolution_packing
 from exjax_kernels.native.layers.geometry import Axis, Geometry, pixel
 from exjax_kernels.native.layers.transposed import transposed, transposed_packing
-from exjax_kernels.native.runtime import cpu
+from exjax_kernels.native.runtime.cpu import Cpu
 
 
 @dataclass(frozen=True)
@@ -33,39 +33,39 @@ class Convolution(Layer):
         return total if bias is None else total + bias
 
     def forward(self, x: Array, weight: Array, bias: Array | None) -> Array:
-        return _convolve(x, weight, bias, self.geometry)
+        return _convolve(self.cpu, x, weight, bias, self.geometry)
 
     def backward(self, wanted: Wanted, gradient: Array, x: Array, weight: Array, bias: Array | None) -> Gradients:
         axes = self.geometry.axes(x.shape[1:3], weight.shape[2:])
         for_x = self._for_input(gradient, weight, axes) if wanted[0] else None
-        return [for_x, _for_weight(gradient, x, axes, for_x) if wanted[1] else None, gradient.sum((0, 1, 2))]
+        return [for_x, _for_weight(self.cpu, gradient, x, axes, for_x) if wanted[1] else None, gradient.sum((0, 1, 2))]
 
     def _for_input(self, gradient: Array, weight: Array, axes: tuple[Axis, ...]) -> Array:
         if all(axis.stride == 1 and max(axis.low, axis.high) < axis.span for axis in axes):  # Winograd's may serve
             padding = tuple((axis.span - 1 - axis.low, axis.span - 1 - axis.high) for axis in axes)
             mirrored = weight[:, :, ::-1, ::-1].swapaxes(0, 1)
-            return _convolve(gradient, mirrored, None, Geometry((1, 1), padding, self.geometry.dilation))
-        packing = transposed_packing(weight.shape, self.geometry)
+            return _convolve(self.cpu, gradient, mirrored, None, Geometry((1, 1), padding, self.geometry.dilation))
+        packing = transposed_packing(self.cpu, weight.shape, self.geometry)
         unread = [(axis.low + axis.size + axis.high - axis.span) % axis.stride for axis in axes]
         packed = packing.pack(jnp.asarray(weight))
-        return transposed(gradient, packed, None, weight.shape, self.geometry, packing, output_padding=unread)
+        return transposed(self.cpu, gradient, packed, None, weight.shape, self.geometry, packing, output_padding=unread)
 
 
-def _convolve(x: Array, weight: Array, bias: Array | None, geometry: Geometry) -> Array:
-    packing = convolution_packing(weight.shape, geometry)
-    return convolution(x, packing.pack(weight), bias, weight.shape, geometry, packing)
+def _convolve(cpu: Cpu, x: Array, weight: Array, bias: Array | None, geometry: Geometry) -> Array:
+    packing = convolution_packing(cpu, weight.shape, geometry)
+    return convolution(cpu, x, packing.pack(weight), bias, weight.shape, geometry, packing)
 
 
-def _for_weight(gradient: Array, x: Array, axes: tuple[Axis, ...], for_x: Array | None) -> Array:
+def _for_weight(cpu: Cpu, gradient: Array, x: Array, axes: tuple[Axis, ...], for_x: Array | None) -> Array:
     """The product of the transposed gradient and the input's windows."""
-    (down, across), channels, lanes = axes, x.shape[-1], cpu.current().lanes
+    (down, across), channels = axes, x.shape[-1]
     pixels = across.window if across.dilation == 1 else 1
-    run = round_up(pixels * channels, lanes)
+    run = round_up(pixels * channels, cpu.lanes)
     beyond = ceil_div(run, channels) - pixels
     padded = jnp.pad(x, [(0, 0), (down.low, down.high), (across.low, across.high + beyond), (0, 0)])
     windows = Windows(tuple(padded.shape), axes, across.window // pixels, run)
     outputs = gradient.shape[-1]
-    sums = weight_gradient(gradient.reshape(-1, outputs), padded, windows, for_x)
+    sums = weight_gradient(cpu, gradient.reshape(-1, outputs), padded, windows, for_x)
     by_tap = sums.reshape(outputs, -1, run)[..., : pixels * channels]
     return by_tap.reshape(outputs, down.window, across.window, channels).transpose(0, 3, 1, 2)
 

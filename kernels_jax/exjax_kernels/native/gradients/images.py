@@ -34,7 +34,7 @@ class Moments(Layer):
 
     def forward(self, x: Array) -> Array:
         rows = x.reshape(1, -1, x.shape[-1])
-        kernel = pooling.ChannelSums.in_parts(rows.shape, moments=True)
+        kernel = pooling.ChannelSums.in_parts(self.cpu, rows.shape, moments=True)
         (means,), (variances,) = launch(kernel, rows)
         shares = np.diff([*range(0, kernel.positions, kernel.step), kernel.positions])[:, None] / kernel.positions
         shares = shares.astype(np.float32)
@@ -55,13 +55,15 @@ class BatchNorm(Layer):
         return batch_norm(x, weight, bias, None, None, True, 0.0, self.eps, channel_axis=-1)
 
     def forward(self, x: Array, weight: Array, bias: Array) -> Array:
-        mean, variance = Moments().forward(x)
+        mean, variance = Moments(self.cpu).forward(x)
         return (x - mean) * (weight * lax.rsqrt(variance + self.eps)) + bias
 
     def backward(self, wanted: Wanted, gradient: Array, x: Array, weight: Array, bias: Array) -> Gradients:
-        mean, variance = Moments().forward(x)
+        mean, variance = Moments(self.cpu).forward(x)
         scale, shape = lax.rsqrt(variance + self.eps), (math.prod(x.shape[:-1]), x.shape[-1])
-        for_bias, products = launch(CentredSums(shape), gradient.reshape(shape), x.reshape(shape), mean)[0].sum(0)
+        for_bias, products = launch(CentredSums(shape, cpu=self.cpu), gradient.reshape(shape), x.reshape(shape), mean)[
+            0
+        ].sum(0)
         slope = products * scale * scale / shape[0]
         return [(gradient - for_bias / shape[0] - (x - mean) * slope) * (weight * scale), products * scale, for_bias]
 
@@ -110,11 +112,11 @@ class MaxPool(Layer):
         return max_pool(x, self.size, self.stride, self.padding, (1,), self.ceil_mode, channel_axis=-1)
 
     def forward(self, x: Array) -> Array:
-        return pooling.max_pool(x, self.size, self.stride, self.padding, (1,), self.ceil_mode)
+        return pooling.max_pool(self.cpu, x, self.size, self.stride, self.padding, (1,), self.ceil_mode)
 
     def backward(self, wanted: Wanted, gradient: Array, x: Array) -> Gradients:
         windows = sliding_windows(x.shape, (1, 2), self.size, self.stride, self.padding, (1,), self.ceil_mode)
-        return launch(MaxPoolGradient(tuple(x.shape), tuple(windows)), gradient, x)
+        return launch(MaxPoolGradient(tuple(x.shape), tuple(windows), cpu=self.cpu), gradient, x)
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import numpy as np
@@ -17,6 +17,7 @@ from jax import Array
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
+from exjax_kernels.native.runtime.cpu import Cpu
 from exjax_kernels.settings import standard_settings
 
 Chosen = tuple[int, ...]
@@ -24,6 +25,7 @@ Wanted = Sequence[bool]
 Gradients = Sequence[Array | None]
 
 
+@dataclass(frozen=True)
 class Layer:
     """A frozen dataclass of options. It keeps nothing for its gradient but its inputs, of which any may be None.
 
@@ -31,9 +33,11 @@ class Layer:
     where that is not wanted or is left to `plain`.
     """
 
-    plain: Callable[..., Array]
-    forward: Callable[..., Array]
-    backward: Callable[..., Gradients]
+    cpu: Cpu
+
+    plain: ClassVar[Callable[..., Array]]
+    forward: ClassVar[Callable[..., Array]]
+    backward: ClassVar[Callable[..., Gradients]]
 
     def __call__(self, *inputs: Any) -> Array:
         arrays = [array for array in inputs if array is not None]

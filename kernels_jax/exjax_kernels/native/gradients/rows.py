@@ -36,10 +36,10 @@ class LayerNorm(Layer):
         return layer_norm(x, x.shape[1:], weight, bias, self.eps)
 
     def forward(self, x: Array, weight: Array, bias: Array | None) -> Array:
-        return normalization.layer_norm(x, weight, bias, self.eps)
+        return normalization.layer_norm(self.cpu, x, weight, bias, self.eps)
 
     def backward(self, wanted: Wanted, gradient: Array, x: Array, weight: Array, bias: Array | None) -> Gradients:
-        for_x, parts = launch(LayerNormGradient(tuple(x.shape), self.eps), gradient, x, weight)
+        for_x, parts = launch(LayerNormGradient(tuple(x.shape), self.eps, cpu=self.cpu), gradient, x, weight)
         return [for_x, *parts.sum(0)]
 
 
@@ -95,10 +95,10 @@ class Gelu(Layer):
 
     def forward(self, x: Array) -> Array:
         step = Step("aten.gelu.default", (("self", 0),), (("approximate", self.approximate),))
-        return elementwise(x, Epilogue(1, (step,), 1))
+        return elementwise(self.cpu, x, Epilogue(1, (step,), 1))
 
     def backward(self, wanted: Wanted, gradient: Array, x: Array) -> Gradients:
-        kernel = GeluGradient(x.size, self.approximate == "tanh")
+        kernel = GeluGradient(x.size, self.approximate == "tanh", cpu=self.cpu)
         return [launch(kernel, gradient.ravel(), x.ravel())[0].reshape(x.shape)]
 
 
@@ -137,7 +137,7 @@ class Embedding(Layer):
     def backward(self, wanted: Wanted, gradient: Array, weight: Array, indices: Array) -> Gradients:
         size = len(weight)
         rows = table_rows(indices, size, Context())
-        table = jnp.reshape(launch(Zeros(weight.size, tuple(gradient.shape)), gradient)[0], weight.shape)
+        table = jnp.reshape(launch(Zeros(weight.size, tuple(gradient.shape), cpu=self.cpu), gradient)[0], weight.shape)
         return [jnp.asarray(table).at[jnp.where(rows == self.padding_idx, size, rows)].add(gradient, mode="drop"), None]
 
 

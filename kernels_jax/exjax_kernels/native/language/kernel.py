@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from exjax_kernels.native.language.values import Index, Int, Pointer
-from exjax_kernels.native.runtime.cpu import Cpu, current
+from exjax_kernels.native.runtime.cpu import Cpu
 
 Shape = tuple[int, ...]
 
@@ -62,7 +62,7 @@ class Kernel(abc.ABC):
     order and on any thread, so each writes its own part of the results.
     """
 
-    cpu: Cpu = field(default_factory=current, kw_only=True)
+    cpu: Cpu = field(kw_only=True)
 
     @property
     @abc.abstractmethod

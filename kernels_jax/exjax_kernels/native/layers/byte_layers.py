@@ -19,37 +19,39 @@ from exjax_kernels.native.layers.byte_depthwise import MOST_TAPS, ByteDepthwise
 from exjax_kernels.native.layers.convolution import FEW_CHANNELS, Windows
 from exjax_kernels.native.layers.geometry import Axis, Geometry
 from exjax_kernels.native.layers.winograd.integers import ByteWinograd
-from exjax_kernels.native.runtime import cpu
+from exjax_kernels.native.runtime.cpu import Cpu
 from exjax_kernels.native.runtime.launch import launch
 
 # A zero point so low, as after a SiLU, costs the screen less than it would to keep room for negative values.
 _NEAR_ZERO = 20
 
 
-def byte_packing(shape: Shape, dtype: np.dtype, zero_point: Any, groups: int = 1) -> BytePanels:
+def byte_packing(cpu: Cpu, shape: Shape, dtype: np.dtype, zero_point: Any, groups: int = 1) -> BytePanels:
     """For a weight (outputs, inputs / groups, *window), and an input of this dtype and zero point."""
     has_signs = not isinstance(zero_point, int) or zero_point > np.iinfo(dtype).min + _NEAR_ZERO
-    return BytePanels(panel_width(cpu.current(), [shape[0] // groups]), groups, _screens() and has_signs)
+    return BytePanels(panel_width(cpu, [shape[0] // groups]), groups, _screens(cpu) and has_signs)
 
 
-def _screens() -> bool:
-    return cpu.current().is_x86 and not cpu.current().byte_dot
+def _screens(cpu: Cpu) -> bool:
+    return cpu.is_x86 and not cpu.byte_dot
 
 
-def _product(x: Any, weight: Any, terms: Terms, rows: Rows, shape: Shape, packing: BytePanels) -> Array:
-    if packing.is_unsigned != byte_packing(shape[-1:], x.dtype, terms.zero_point).is_unsigned:
+def _product(cpu: Cpu, x: Any, weight: Any, terms: Terms, rows: Rows, shape: Shape, packing: BytePanels) -> Array:
+    if packing.is_unsigned != byte_packing(cpu, shape[-1:], x.dtype, terms.zero_point).is_unsigned:
         raise ValueError(f"This product cannot read a weight in {packing}")
     sizes = rows, packing.width, terms.finish(shape)
-    kernel = ScreenedProduct(*sizes, packing.is_unsigned) if _screens() else ByteProduct(*sizes)
+    kernel = ScreenedProduct(*sizes, packing.is_unsigned, cpu=cpu) if _screens(cpu) else ByteProduct(*sizes, cpu=cpu)
     return launch(kernel, x, weight, *terms.arrays)[0]
 
 
-def linear(x: Any, weight: Any, terms: Terms, packing: BytePanels) -> Array:
+def linear(cpu: Cpu, x: Any, weight: Any, terms: Terms, packing: BytePanels) -> Array:
     """Of (..., K). `weight` is packed."""
-    return _product(x, weight, terms, Matrix(shape_of(x)), (*x.shape[:-1], len(terms.sums)), packing)
+    return _product(cpu, x, weight, terms, Matrix(shape_of(x)), (*x.shape[:-1], len(terms.sums)), packing)
 
 
-def convolution(x: Any, weight: Any, terms: Terms, shape: Shape, geometry: Geometry, packing: BytePanels) -> Array:
+def convolution(
+    cpu: Cpu, x: Any, weight: Any, terms: Terms, shape: Shape, geometry: Geometry, packing: BytePanels
+) -> Array:
     """Of (batch, *space, channels), padded with the zero point. `shape` is the weight's, before it was packed."""
     groups, axes = geometry.groups, geometry.axes(x.shape[1:-1], shape[2:])
     if x.shape[-1] != shape[1] * groups or shape[0] % groups or packing.groups != groups:
@@ -58,11 +60,11 @@ def convolution(x: Any, weight: Any, terms: Terms, shape: Shape, geometry: Geome
         pads = [(0, 0, 0), *((axis.low, axis.high, 0) for axis in axes), (0, 0, 0)]
         x, axes = jax.lax.pad(x, x.dtype.type(terms.zero_point), pads), tuple(axis.after_padding() for axis in axes)
     result = x.shape[0], *(axis.outputs for axis in axes), shape[0]
-    if (winograd := ByteWinograd(shape_of(x), axes, packing, terms.finish(result))).pays:
+    if (winograd := ByteWinograd(shape_of(x), axes, packing, terms.finish(result), cpu=cpu)).pays:
         return launch(winograd, x, weight, *terms.arrays)[0]
     is_matrix = groups == 1 and all(axis == Axis(axis.size, 1) for axis in axes)
     rows: Rows = Matrix(shape_of(x)) if is_matrix else Windows(shape_of(x), axes, groups, terms.zero_point)
-    return _product(x, weight, terms, rows, result, packing)
+    return _product(cpu, x, weight, terms, rows, result, packing)
 
 
 def depthwise_packing(shape: Shape) -> Panels:
@@ -70,11 +72,11 @@ def depthwise_packing(shape: Shape) -> Panels:
     return Panels(shape[0])
 
 
-def depthwise(x: Any, weight: Any, terms: Terms, shape: Shape, geometry: Geometry, packing: Panels) -> Array:
+def depthwise(cpu: Cpu, x: Any, weight: Any, terms: Terms, shape: Shape, geometry: Geometry, packing: Panels) -> Array:
     """Like `convolution`, for a group to each channel of the input, and a window of at most `MOST_TAPS`."""
     channels, axes = x.shape[-1], geometry.axes(x.shape[1:-1], shape[2:])
     if (shape[1], geometry.groups) != (1, channels) or shape[0] % channels or math.prod(shape[2:]) > MOST_TAPS:
         raise ValueError(f"An input {x.shape} and a weight {shape} do not make a depthwise convolution {geometry}")
     x = x if shape[0] == channels else x.repeat(shape[0] // channels, -1)
     finish = terms.finish((x.shape[0], *(axis.outputs for axis in axes), shape[0]))
-    return launch(ByteDepthwise(shape_of(x), axes, finish), x, weight, *terms.arrays)[0]
+    return launch(ByteDepthwise(shape_of(x), axes, finish, cpu=cpu), x, weight, *terms.arrays)[0]

@@ -20,21 +20,22 @@ from exjax_kernels.native.language.values import Index, Int, Pointer
 from exjax_kernels.native.layers.geometry import Axis, Geometry, pixel
 from exjax_kernels.native.layers.lines import Lines
 from exjax_kernels.native.layers.winograd.floats import Winograd
-from exjax_kernels.native.runtime import cpu
+from exjax_kernels.native.runtime.cpu import Cpu
 from exjax_kernels.native.runtime.launch import launch
 
 FEW_CHANNELS = 8  # below this, a tap is too short to pay for checking its bounds
 
 
-def convolution_packing(shape: Shape, geometry: Geometry, *, channels_first: bool = False) -> Panels:
+def convolution_packing(cpu: Cpu, shape: Shape, geometry: Geometry, *, channels_first: bool = False) -> Panels:
     """For a weight (outputs, inputs / groups, *window), and an input of any size.
 
     With `channels_first` the input is (batch, channels, *space). That suits a first layer, which has few channels.
     """
-    return Panels(panel_width(cpu.current(), [shape[0] // geometry.groups]), geometry.groups, channels_first)
+    return Panels(panel_width(cpu, [shape[0] // geometry.groups]), geometry.groups, channels_first)
 
 
 def convolution(
+    cpu: Cpu,
     x: Any,
     weight: Any,
     bias: Any,
@@ -45,7 +46,7 @@ def convolution(
     extras: Sequence[Any] = (),
 ) -> jax.Array:
     """`weight` is packed, and `shape` is what it was before. The result is (batch, *space, channels)."""
-    lines = convolution_lines(x.shape, bias, shape, geometry, packing, epilogue, extras)
+    lines = convolution_lines(cpu, x.shape, bias, shape, geometry, packing, epilogue, extras)
     first, axes, output = packing.channels_first, lines.axes, lines.output
     is_padded = any(axis.is_padded for axis in axes)
     if first and is_padded and lines.applies:
@@ -56,11 +57,12 @@ def convolution(
             x, jnp.float32(0), [(*p, 0) for p in ([(0, 0), (0, 0), *pads] if first else [(0, 0), *pads, (0, 0)])]
         )
         axes = tuple(axis.after_padding() for axis in axes)
-    kernel = _kernel(tuple(x.shape), axes, packing, output)
+    kernel = _kernel(cpu, tuple(x.shape), axes, packing, output)
     return launch(kernel, x, *arrays([weight], [bias], extras))[0]
 
 
 def convolution_lines(
+    cpu: Cpu,
     input: Shape,
     bias: Any,
     shape: Shape,
@@ -76,19 +78,19 @@ def convolution_lines(
         raise ValueError(f"An input {input} and a weight {shape} in {packing} do not make a convolution {geometry}")
     axes = geometry.axes(space, shape[2:])
     output = Output.of((input[0], *(axis.outputs for axis in axes), shape[0]), [bias], epilogue, extras)
-    return Lines(tuple(input), axes, packing, output)
+    return Lines(tuple(input), axes, packing, output, cpu=cpu)
 
 
-def _kernel(input: Shape, axes: tuple[Axis, ...], packing: Panels, output: Output) -> Kernel:
+def _kernel(cpu: Cpu, input: Shape, axes: tuple[Axis, ...], packing: Panels, output: Output) -> Kernel:
     if packing.channels_first:
-        return Product(Planes(input, axes, packing.groups), packing.width, (output,))
+        return Product(Planes(input, axes, packing.groups), packing.width, (output,), cpu=cpu)
     if packing.groups == 1 and all(axis == Axis(axis.size, 1) for axis in axes):
-        return Product(Matrix(input), packing.width, (output,))
+        return Product(Matrix(input), packing.width, (output,), cpu=cpu)
     if packing.groups == 1 and [(axis.window, axis.stride, axis.dilation) for axis in axes] == [(3, 1, 1)] * 2:
-        winograd = Winograd(input, axes, packing.width, output)
+        winograd = Winograd(input, axes, packing.width, output, cpu=cpu)
         if winograd.pays:
             return winograd
-    return Product(Windows(input, axes, packing.groups), packing.width, (output,))
+    return Product(Windows(input, axes, packing.groups), packing.width, (output,), cpu=cpu)
 
 
 @dataclass(frozen=True)

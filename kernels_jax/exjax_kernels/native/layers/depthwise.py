@@ -20,7 +20,7 @@ from exjax_kernels.native.language.sweeps import even_step, rows_per_item, share
 from exjax_kernels.native.language.values import Index, Int, Mask, Pointer, Vector
 from exjax_kernels.native.layers.elementwise import shapes, storing
 from exjax_kernels.native.layers.geometry import Axis, Geometry
-from exjax_kernels.native.runtime import cpu
+from exjax_kernels.native.runtime.cpu import Cpu
 from exjax_kernels.native.runtime.launch import launch
 
 # Where a line of the input starts, from its image and its number there.
@@ -30,13 +30,13 @@ _MOST_TAPS = 7  # of a row of the window, in registers at once
 _MOST_EDGES = 3  # tiles that get their own code
 
 
-def depthwise_packing(shape: Shape) -> Panels:
+def depthwise_packing(cpu: Cpu, shape: Shape) -> Panels:
     """For a weight (outputs, 1, *window). Each vector's taps lie together, unless the last vector overlaps another."""
-    lanes = cpu.current().lanes
-    return Panels(shape[0] if shape[0] % lanes else lanes)
+    return Panels(shape[0] if shape[0] % cpu.lanes else cpu.lanes)
 
 
 def depthwise(
+    cpu: Cpu,
     x: Array,
     weight: Array,
     bias: Array | None,
@@ -47,13 +47,14 @@ def depthwise(
     extras: Sequence[Array] = (),
 ) -> Array:
     """`weight` is packed, and `shape` is what it was before. `geometry.groups` is the input's channels."""
-    kernel = depthwise_kernel(x.shape, bias, shape, geometry, packing, epilogue, extras)
+    kernel = depthwise_kernel(cpu, x.shape, bias, shape, geometry, packing, epilogue, extras)
     if shape[0] != x.shape[-1]:
         x = jnp.repeat(x, shape[0] // x.shape[-1], -1)
     return launch(kernel, x, weight, *([] if bias is None else [bias]), *extras)[0]
 
 
 def depthwise_kernel(
+    cpu: Cpu,
     input: Shape,
     bias: Array | None,
     shape: Shape,
@@ -65,10 +66,10 @@ def depthwise_kernel(
     channels = input[-1]
     if len(input) not in (3, 4) or (shape[1], geometry.groups) != (1, channels) or shape[0] % max(channels, 1):
         raise ValueError(f"An input {input} and a weight {shape} do not make a depthwise convolution {geometry}")
-    if packing != depthwise_packing(shape):
+    if packing != depthwise_packing(cpu, shape):
         raise ValueError(f"A depthwise convolution cannot read a weight {shape} in {packing}")
     axes = geometry.axes(input[1:-1], shape[2:])
-    return Depthwise(input[0], axes, shape[0], packing.width, bias is not None, epilogue, shapes(extras))
+    return Depthwise(input[0], axes, shape[0], packing.width, bias is not None, epilogue, shapes(extras), cpu=cpu)
 
 
 @dataclass(frozen=True)

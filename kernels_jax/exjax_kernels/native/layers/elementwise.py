@@ -10,6 +10,7 @@ from exjax_kernels.native.gemm.epilogue import IDENTITY, Epilogue, can_read, rea
 from exjax_kernels.native.language.kernel import Kernel, Shape, ceil_div, shape_of, typed
 from exjax_kernels.native.language.sweeps import rows_per_item, share, stretch, stretch_count, vectors
 from exjax_kernels.native.language.values import Index, Int, Mask, Pointer, Vector
+from exjax_kernels.native.runtime.cpu import Cpu
 from exjax_kernels.native.runtime.launch import launch
 
 Store = Callable[[Index, Index, Mask | None, Vector], None]
@@ -17,12 +18,12 @@ Store = Callable[[Index, Index, Mask | None, Vector], None]
 _STRETCH = 4096  # floats of a long row that are an item
 
 
-def elementwise(x: Array, epilogue: Epilogue, extras: Sequence[Array] = ()) -> Array:
+def elementwise(cpu: Cpu, x: Array, epilogue: Epilogue, extras: Sequence[Array] = ()) -> Array:
     """The epilogue of `x` and of extra operands, whose shapes `epilogue.can_read` accepts."""
     shape = x.shape
     if all(can_read(extra.shape, shape) and extra.size in (1, x.size) for extra in extras):  # rows do not matter
         x, extras = x.ravel(), [extra.ravel() for extra in extras]
-    kernel = Elementwise(shape_of(x), epilogue=epilogue, extras=shapes(extras))
+    kernel = Elementwise(shape_of(x), epilogue=epilogue, extras=shapes(extras), cpu=cpu)
     return launch(kernel, x, *extras)[0].reshape(shape)
 
 

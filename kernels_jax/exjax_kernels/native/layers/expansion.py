@@ -18,6 +18,7 @@ from exjax_kernels.native.layers.convolution import convolution, convolution_lin
 from exjax_kernels.native.layers.depthwise import Depthwise, depthwise, depthwise_kernel
 from exjax_kernels.native.layers.geometry import Geometry
 from exjax_kernels.native.layers.lines import Lines
+from exjax_kernels.native.runtime.cpu import Cpu
 from exjax_kernels.native.runtime.launch import launch
 
 _ITEMS = 16  # for each thread
@@ -35,16 +36,16 @@ class Stage(NamedTuple):
     extras: Sequence[Any] = ()
 
 
-def expansion(x: Any, first: Stage, second: Stage, third: Stage | None = None) -> Array:
+def expansion(cpu: Cpu, x: Any, first: Stage, second: Stage, third: Stage | None = None) -> Array:
     """`convolution`, `depthwise` and perhaps `convolution`, in as few kernels as pay. That does not change the bits."""
-    lines = convolution_lines(x.shape, *first[1:])
-    kernel = Expansion(lines, depthwise_kernel(lines.output.shape, *second[1:]))
+    lines = convolution_lines(cpu, x.shape, *first[1:])
+    kernel = Expansion(lines, depthwise_kernel(cpu, lines.output.shape, *second[1:]), cpu=cpu)
     if third:
-        whole = replace(kernel, third=convolution_lines(kernel.results[0], *third[1:]))
+        whole = replace(kernel, third=convolution_lines(cpu, kernel.results[0], *third[1:]))
         if whole.pays:
             return _launch(whole, x, first, second, third)
-    x = _launch(kernel, x, first, second) if kernel.pays else depthwise(convolution(x, *first), *second)
-    return convolution(x, *third) if third else x
+    x = _launch(kernel, x, first, second) if kernel.pays else depthwise(cpu, convolution(cpu, x, *first), *second)
+    return convolution(cpu, x, *third) if third else x
 
 
 def _launch(kernel: Kernel, x: Any, *stages: Stage) -> Array:

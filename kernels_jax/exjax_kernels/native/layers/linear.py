@@ -13,7 +13,7 @@ from exjax_kernels.native.gemm.rows import Matrix
 from exjax_kernels.native.gemm.store import Output, arrays
 from exjax_kernels.native.gemm.tiles import panel_width
 from exjax_kernels.native.language.kernel import Shape
-from exjax_kernels.native.runtime import cpu
+from exjax_kernels.native.runtime.cpu import Cpu
 from exjax_kernels.native.runtime.launch import launch
 
 
@@ -28,16 +28,16 @@ class Layer:
     extras: Sequence[Any] = ()
 
 
-def linear_packing(shapes: Sequence[Shape], *, gated: bool = False) -> Panels:
+def linear_packing(cpu: Cpu, shapes: Sequence[Shape], *, gated: bool = False) -> Panels:
     """For all the weights (N, K) of one call, and any input. `gated` says that two of them meet in one epilogue."""
-    return Panels(panel_width(cpu.current(), [shape[0] for shape in shapes], 2 if gated else 1))
+    return Panels(panel_width(cpu, [shape[0] for shape in shapes], 2 if gated else 1))
 
 
-def linear(x: Any, layers: Sequence[Layer], packing: Panels) -> list[jax.Array]:
+def linear(cpu: Cpu, x: Any, layers: Sequence[Layer], packing: Panels) -> list[jax.Array]:
     """Layers that read one input (..., K), in one launch. Each has one weight, or each has two."""
     if len({len(part) for layer in layers for part in (layer.weights, layer.biases)}) != 1:
         raise ValueError("Every layer needs the same number of weights, and a bias or None for each")
     *batch, _ = x.shape
     outputs = [Output.of((*batch, layer.columns), layer.biases, layer.epilogue, layer.extras) for layer in layers]
     operands = [array for layer in layers for array in arrays(layer.weights, layer.biases, layer.extras)]
-    return launch(Product(Matrix(tuple(x.shape)), packing.width, tuple(outputs)), x, *operands)
+    return launch(Product(Matrix(tuple(x.shape)), packing.width, tuple(outputs), cpu=cpu), x, *operands)

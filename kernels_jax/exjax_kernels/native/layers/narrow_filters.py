@@ -13,6 +13,7 @@ from exjax_kernels.native.language.control import loop
 from exjax_kernels.native.language.kernel import Kernel, Shape, shape_of, typed
 from exjax_kernels.native.language.sweeps import bundles
 from exjax_kernels.native.language.values import Int, Pointer, Vector
+from exjax_kernels.native.runtime.cpu import Cpu
 from exjax_kernels.native.runtime.launch import launch
 
 
@@ -68,7 +69,7 @@ def matrix_packing(packing: Panels) -> Panels:
     return Panels(packing.width, packing.groups)
 
 
-def widen(arrays: Sequence[Any], format: Format, shape: Shape, packing: Panels, after: Any) -> jax.Array:
+def widen(cpu: Cpu, arrays: Sequence[Any], format: Format, shape: Shape, packing: Panels, after: Any) -> jax.Array:
     taps = 1 if packing.channels_first else math.prod(shape[2:])
-    kernel = Widen(packing.array_shape(shape), taps, format, shape_of(after))
+    kernel = Widen(packing.array_shape(shape), taps, format, shape_of(after), cpu=cpu)
     return launch(kernel, *(array for array in arrays if array is not None), after)[0]

@@ -14,7 +14,7 @@ from exjax_kernels.native.gemm.store import Output, arrays
 from exjax_kernels.native.gemm.tiles import panel_width
 from exjax_kernels.native.language.kernel import LINE, round_up
 from exjax_kernels.native.layers.linear import Layer
-from exjax_kernels.native.runtime import cpu
+from exjax_kernels.native.runtime.cpu import Cpu
 from exjax_kernels.native.runtime.launch import launch
 
 
@@ -52,14 +52,16 @@ def can_round(depth: int, groups: int, input_group: int) -> bool:
     )
 
 
-def plan(format: Format, columns: Sequence[int], depth: int, input_bits: int | None = None, group: int = 0) -> Plan:
+def plan(
+    cpu: Cpu, format: Format, columns: Sequence[int], depth: int, input_bits: int | None = None, group: int = 0
+) -> Plan:
     """With `input_bits`, the input is rounded to so many, with a step for each `group` of a row."""
     span = min(group or longest_span(depth, format.groups) or 0, round_up(depth, LINE))
-    return Plan(format, panel_width(cpu.current(), columns), span, input_bits)
+    return Plan(format, panel_width(cpu, columns), span, input_bits)
 
 
 def narrow_linear(
-    x: Any, layers: Sequence[Layer], parameters: Sequence[Any], plan: Plan, steps: Any = None
+    cpu: Cpu, x: Any, layers: Sequence[Layer], parameters: Sequence[Any], plan: Plan, steps: Any = None
 ) -> list[jax.Array]:
     """Like `linear`. `parameters` has each weight's scales and zero points. A row is whole multiples of its `steps`."""
     *batch, _ = x.shape
@@ -67,4 +69,4 @@ def narrow_linear(
     operands = [array for layer in layers for array in arrays(layer.weights, layer.biases, layer.extras)]
     sizes = plan.format, plan.width, plan.span, plan.input_bits, steps is not None
     given = [array for array in (x, steps, *operands, *parameters) if array is not None]
-    return launch(NarrowProduct(tuple(x.shape), *sizes, tuple(outputs)), *given)
+    return launch(NarrowProduct(tuple(x.shape), *sizes, tuple(outputs), cpu=cpu), *given)

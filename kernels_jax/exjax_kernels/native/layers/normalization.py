@@ -17,27 +17,31 @@ from exjax_kernels.native.language.sweeps import cascade, reduce_row, share, sum
 from exjax_kernels.native.language.values import Index, Int, Mask, Pointer, Vector
 from exjax_kernels.native.layers.elementwise import RowKernel, shapes
 from exjax_kernels.native.layers.pooling import ChannelSums
+from exjax_kernels.native.runtime.cpu import Cpu
 from exjax_kernels.native.runtime.launch import launch
 
 
-def layer_norm(x: Array, weight: Array | None, bias: Array | None, eps: float, axes: int = 1) -> Array:
+def layer_norm(cpu: Cpu, x: Array, weight: Array | None, bias: Array | None, eps: float, axes: int = 1) -> Array:
     """Over the last `axes` axes, whose shape the weight and the bias have."""
-    return _row_norm(x, weight, bias, eps, axes, centred=True)
+    return _row_norm(cpu, x, weight, bias, eps, axes, centred=True)
 
 
-def rms_norm(x: Array, weight: Array | None, eps: float, axes: int = 1) -> Array:
-    return _row_norm(x, weight, None, eps, axes, centred=False)
+def rms_norm(cpu: Cpu, x: Array, weight: Array | None, eps: float, axes: int = 1) -> Array:
+    return _row_norm(cpu, x, weight, None, eps, axes, centred=False)
 
 
-def _row_norm(x: Array, weight: Array | None, bias: Array | None, eps: float, axes: int, centred: bool) -> Array:
+def _row_norm(
+    cpu: Cpu, x: Array, weight: Array | None, bias: Array | None, eps: float, axes: int, centred: bool
+) -> Array:
     check_sizes("A norm's axes", axes, most=x.ndim)
     shape = math.prod(x.shape[: x.ndim - axes]), math.prod(x.shape[x.ndim - axes :])
-    kernel = RowNorm(shape, centred, weight is not None, bias is not None, float(eps))
+    kernel = RowNorm(shape, centred, weight is not None, bias is not None, float(eps), cpu=cpu)
     parameters = [array.ravel() for array in (weight, bias) if array is not None]
     return launch(kernel, x.reshape(shape), *parameters)[0].reshape(x.shape)
 
 
 def group_norm(
+    cpu: Cpu,
     x: Array,
     groups: int,
     weight: Array | None,
@@ -55,15 +59,15 @@ def group_norm(
         return jnp.zeros(x.shape, np.float32)
     weight = jnp.ones(channels, np.float32) if weight is None else weight
     bias = jnp.zeros(channels, np.float32) if bias is None else bias
-    sums = ChannelSums.in_parts(x.shape, moments=True)
-    mean, scale = launch(GroupStatistics(sums, groups, float(eps)), *launch(sums, x), weight)
-    kernel = ChannelNorm(tuple(x.shape), epilogue=epilogue, extras=shapes(extras))
+    sums = ChannelSums.in_parts(cpu, x.shape, moments=True)
+    mean, scale = launch(GroupStatistics(sums, groups, float(eps), cpu=cpu), *launch(sums, x), weight)
+    kernel = ChannelNorm(tuple(x.shape), epilogue=epilogue, extras=shapes(extras), cpu=cpu)
     return launch(kernel, x, mean, scale, bias, *extras)[0]
 
 
-def softmax(x: Array, *, safe: bool = False) -> Array:
+def softmax(cpu: Cpu, x: Array, *, safe: bool = False) -> Array:
     """Over the last axis. With `safe`, a row that is all -inf gives zeros, not NaN."""
-    return launch(Softmax(tuple(x.shape), safe), x)[0]
+    return launch(Softmax(tuple(x.shape), safe, cpu=cpu), x)[0]
 
 
 @dataclass(frozen=True)

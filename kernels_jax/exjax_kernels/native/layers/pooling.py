@@ -14,18 +14,20 @@ from exjax_kernels.native.language.functions import fma, larger, maximum, smalle
 from exjax_kernels.native.language.kernel import Kernel, Shape, ceil_div, check_sizes, dtype_of, shape_of, typed
 from exjax_kernels.native.language.sweeps import CHAINS, bundles, cascade, even_step, rows_per_item, share
 from exjax_kernels.native.language.values import Index, Int, Mask, Pointer, Vector
+from exjax_kernels.native.runtime.cpu import Cpu
 from exjax_kernels.native.runtime.launch import launch
 from exjax_kernels.xla.windows import Sizes, Window, sliding_windows
 
 _PART = 128  # positions that are summed at a time: few enough to round little, and to stay in the cache
 
 
-def max_pool(x: Array, size: Sizes, stride: Sizes, padding: Sizes, dilation: Sizes, ceil_mode: bool) -> Array:
+def max_pool(cpu: Cpu, x: Array, size: Sizes, stride: Sizes, padding: Sizes, dilation: Sizes, ceil_mode: bool) -> Array:
     """With PyTorch's arguments. A NaN wins."""
-    return launch(Pool(shape_of(x), _windows(x, size, stride, padding, dilation, ceil_mode)), x)[0]
+    return launch(Pool(shape_of(x), _windows(x, size, stride, padding, dilation, ceil_mode), cpu=cpu), x)[0]
 
 
 def avg_pool(
+    cpu: Cpu,
     x: Array,
     size: Sizes,
     stride: Sizes,
@@ -38,21 +40,21 @@ def avg_pool(
     if divisor_override is not None:
         check_sizes("A pool's divisor", divisor_override, least=-(2**63), most=2**63 - 1)
     windows = _windows(x, size, stride, padding, (1,), ceil_mode)
-    return launch(Pool(tuple(x.shape), windows, True, count_include_pad, divisor_override), x)[0]
+    return launch(Pool(tuple(x.shape), windows, True, count_include_pad, divisor_override, cpu=cpu), x)[0]
 
 
-def spatial_mean(x: Array) -> Array:
+def spatial_mean(cpu: Cpu, x: Array) -> Array:
     """(batch, channels): the mean over all positions."""
     if not x.size:
         return jnp.full((len(x), x.shape[-1]), np.nan, np.float32)
-    return spatial_sum(x, 1 / math.prod(x.shape[1:-1]))
+    return spatial_sum(cpu, x, 1 / math.prod(x.shape[1:-1]))
 
 
-def spatial_sum(x: Array, factor: float = 1.0) -> Array:
+def spatial_sum(cpu: Cpu, x: Array, factor: float = 1.0) -> Array:
     """In float32, also of bytes."""
-    sums = launch(ChannelSums.in_parts(shape_of(x), factor), x)[0]
+    sums = launch(ChannelSums.in_parts(cpu, shape_of(x), factor), x)[0]
     if (parts := sums.shape[1]) > 1:
-        sums = launch(ChannelSums(sums.shape, parts), sums)[0]
+        sums = launch(ChannelSums(sums.shape, parts, cpu=cpu), sums)[0]
     return sums.reshape(len(x), x.shape[-1])
 
 
@@ -153,9 +155,9 @@ class ChannelSums(Kernel):
     moments: bool = False
 
     @staticmethod
-    def in_parts(shape: Shape, factor: float = 1.0, moments: bool = False) -> "ChannelSums":
+    def in_parts(cpu: Cpu, shape: Shape, factor: float = 1.0, moments: bool = False) -> "ChannelSums":
         """The parts decide the rounding, so they do not depend on the threads."""
-        return ChannelSums(shape, even_step(math.prod(shape[1:-1]), _PART), factor, moments)
+        return ChannelSums(shape, even_step(math.prod(shape[1:-1]), _PART), factor, moments, cpu=cpu)
 
     @property
     def positions(self) -> int:

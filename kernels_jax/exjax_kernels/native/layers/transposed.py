@@ -23,16 +23,17 @@ from exjax_kernels.native.language.functions import where, zeros
 from exjax_kernels.native.language.kernel import Shape, ceil_div, check_sizes, unravel
 from exjax_kernels.native.language.values import Bool, Index, Int, Pointer
 from exjax_kernels.native.layers.geometry import Axis, Geometry, pixel
-from exjax_kernels.native.runtime import cpu
+from exjax_kernels.native.runtime.cpu import Cpu
 from exjax_kernels.native.runtime.launch import launch
 
 
-def transposed_packing(shape: Shape, geometry: Geometry) -> Panels:
+def transposed_packing(cpu: Cpu, shape: Shape, geometry: Geometry) -> Panels:
     """For a weight (inputs, outputs / groups, *window), and an input of any size."""
-    return Panels(panel_width(cpu.current(), [shape[1]]), geometry.groups, transposed=True)
+    return Panels(panel_width(cpu, [shape[1]]), geometry.groups, transposed=True)
 
 
 def transposed(
+    cpu: Cpu,
     x: Any,
     weight: Any,
     bias: Any,
@@ -55,7 +56,7 @@ def transposed(
         for axis, more in zip(axes, output_padding or [0] * len(axes), strict=True)
     )
     output = Output.of((x.shape[0], *space, shape[1] * groups), [bias], epilogue, extras)
-    kernel = Product(Phases(tuple(x.shape), axes, space, groups), packing.width, (output,))
+    kernel = Product(Phases(tuple(x.shape), axes, space, groups), packing.width, (output,), cpu=cpu)
     return launch(kernel, x, *arrays([weight], [bias], extras))[0]
 
 

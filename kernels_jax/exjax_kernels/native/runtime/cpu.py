@@ -1,12 +1,10 @@
 """The processor that kernels are written for."""
 
-import contextlib
 import functools
 import math
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -70,24 +68,12 @@ AVX_VNNI = replace(AVX2, features=f"{AVX2.features},+avxvnni", byte_dot="uint8")
 AVX512_VNNI = replace(AVX512, features=f"{AVX512.features},+avx512vnni", byte_dot="uint8")
 NEON_DOT = replace(NEON, features="+neon,+dotprod", byte_dot="int8")
 
-_chosen: ContextVar[Cpu | None] = ContextVar("cpu", default=None)
 
-
-def current() -> Cpu:
-    """The processor for new kernels and packings: the host, except under `using`."""
-    cpu = _chosen.get() or host()
+def supported_host() -> Cpu:
+    cpu = host()
     if isinstance(cpu, str):
         raise ExjaxError(f"Native kernels cannot run here: {cpu}. Compile with native=False.")
     return cpu
-
-
-@contextlib.contextmanager
-def using(cpu: Cpu) -> Iterator[None]:
-    token = _chosen.set(cpu)
-    try:
-        yield
-    finally:
-        _chosen.reset(token)
 
 
 @functools.cache

@@ -63,8 +63,7 @@ def plan(kernel: Kernel) -> tuple[int, int, int]:
 
 @functools.cache
 def object_code() -> bytes:
-    host = cpu.host()
-    assert isinstance(host, cpu.Cpu)
+    host = cpu.supported_host()
     return jit.compile_text(source(host), host)
 
 

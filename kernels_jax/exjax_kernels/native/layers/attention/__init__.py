@@ -8,10 +8,12 @@ from exjax_kernels.native.language.kernel import Kernel
 from exjax_kernels.native.layers.attention.base import HIDDEN, Heads
 from exjax_kernels.native.layers.attention.panels import PanelAttention
 from exjax_kernels.native.layers.attention.rows import RowAttention
+from exjax_kernels.native.runtime.cpu import Cpu
 from exjax_kernels.native.runtime.launch import launch
 
 
 def attention(
+    cpu: Cpu,
     query: Array,
     key: Array,
     value: Array,
@@ -52,7 +54,7 @@ def attention(
     bounds = [jnp.broadcast_to(bound, (q.batch, q.length)).astype(np.int32) for bound in spans or ()]
     layouts = q, k, v, result, Heads.of(masks[0].shape) if masks else None
     options = *layouts, is_bool, is_bool and fills, bool(is_causal), scale, bool(safe), bool(spans), float(softcap or 0)
-    kernel: Kernel = PanelAttention(*options)
-    if 2 * q.length <= kernel.cpu.lanes:  # most of a panel's lanes would idle
-        kernel = RowAttention(*options)
+    kernel: Kernel = PanelAttention(*options, cpu=cpu)
+    if 2 * q.length <= cpu.lanes:  # most of a panel's lanes would idle
+        kernel = RowAttention(*options, cpu=cpu)
     return launch(kernel, query, key, value, *masks, *bounds)[0]
