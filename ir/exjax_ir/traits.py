@@ -63,6 +63,7 @@ class Trait(enum.Enum):
     NEEDS_RANGE = "may leave the range of a half type, or sums many terms"
     READS_BITS = "means something else in another floating type"
 
+    KEEPS_DTYPE = "gives the floating dtype that all its tensors have, unless a number is complex"
     SELECTS = "gives no numbers but those of its operands"
     FINDS_POSITIONS = "gives positions as its last result, and before them no integers but those of its operands"
     MULTIPLIES = "multiplies its two operands"
@@ -281,6 +282,7 @@ MEMBERS = {
         "embedding_bag _embedding_bag _embedding_bag_forward_only max_pool1d_with_indices max_pool2d_with_indices "
         "max_pool3d_with_indices adaptive_max_pool1d adaptive_max_pool2d adaptive_max_pool3d"
     ),
+    Trait.KEEPS_DTYPE: "add sub mul div relu hardtanh hardswish hardsigmoid leaky_relu silu sigmoid dropout_",
     Trait.MULTIPLIES: "mul multiply",
     Trait.DIVIDES: "div divide floor_divide true_divide",
     Trait.SHIFTS_LEFT: "__lshift__ bitwise_left_shift",

@@ -45,7 +45,7 @@ class TensorType:
 
     @property
     def is_floating(self) -> bool:
-        return "float" in self.dtype.name
+        return "float" in self.dtype.type.__name__  # `dtype.name` takes ten times as long
 
     @property
     def layout(self) -> Layout:

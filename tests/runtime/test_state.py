@@ -109,4 +109,4 @@ def test_a_step_does_not_copy_a_cache_that_attention_reads():
     args = torch.ones(1, 2, 1, 64), torch.tensor([3])
     run = assert_matches_torch(Fn(attend, **caches), *args, calls=2)
     (region,) = run._executor.regions
-    assert region.executables[()].code.loaded.get_compiled_memory_stats().temp_size_in_bytes < caches["keys"].nbytes / 4
+    assert region.executables[()].code.compiled.memory_analysis().temp_size_in_bytes < caches["keys"].nbytes / 4

@@ -30,7 +30,7 @@ def tuned(monkeypatch):
 
     def cost(executable, args):
         timings.append(1)
-        return [next(cost for name, cost in COSTS.items() if f"kernel_{name}" in executable.code.loaded.get_hlo_text())]
+        return [next(cost for name, cost in COSTS.items() if f"kernel_{name}" in executable.code.compiled.as_text())]
 
     def run(size=2, tune=True):
         b = ProgramBuilder()

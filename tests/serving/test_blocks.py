@@ -67,7 +67,7 @@ def test_the_first_check_that_fails_names_its_own_node(monkeypatch, region_nodes
     for at in (0, 3, 5):
         with pytest.raises(exjax.ExecutionError, match=rf"node row{at}\).* {10 + at}"):
             run(X, *[1] * at, *range(10 + at, 17))
-    calls = run._executor.regions[0].executables[()].code.loaded.get_hlo_text().count('inlineable="false"')
+    calls = run._executor.regions[0].executables[()].code.compiled.as_text().count('inlineable="false"')
     assert bool(calls) == (region_nodes == 5)
 
 

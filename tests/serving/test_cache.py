@@ -15,9 +15,10 @@ import pytest
 import exjax
 from exjax import cli
 from exjax._support import atomic, store
-from exjax._support.mapped import UnreadProgram
+from exjax._support.mapped import MappedFile
 from exjax.ir import InputKind, OutputKind, ProgramBuilder, TensorType, ops, symbol
 from exjax.passes import pipeline
+from exjax.runtime.cache import codec, keys
 from exjax_ir.program import with_methods
 from exjax_kernels.native.runtime import cpu
 
@@ -70,7 +71,7 @@ def test_processes_that_race_leave_what_a_later_one_maps_without_a_pass(tmp_path
 import sys, numpy as np, exjax, jax
 run = exjax.compile(exjax.load("m.exjax"), cache=True)
 np.save(sys.argv[1], run(np.array({IDS.tolist()})))
-print(*(name for name in sys.modules if name.startswith(("exjax.passes", "exjax.saving", "exjax_kernels.xla"))), end="")
+print(*(name for name in sys.modules if name.startswith(("exjax.passes.pipeline", "exjax_kernels.xla"))), end="")
 if sys.platform == "linux" and jax.default_backend() == "cpu":
     spans = [line.split()[0].split("-") for line in open("/proc/self/maps") if line.strip().endswith(".program")]
     for weight in run.program.weights.values():
@@ -135,16 +136,44 @@ def test_the_key_covers_weights_options_and_versions(work, monkeypatch):
     assert work.count("lower") == len(files(".program")) == 7
 
 
-def test_a_known_file_is_read_only_when_looked_at(tmp_path, work):
-    path = settled(model(), tmp_path / "m.exjax")
-    check(exjax.compile(exjax.load(path), cache=True))
-    program, later = exjax.load(path), exjax.load(path)
-    check(exjax.compile(program, cache=True))
-    assert (type(program), work) == (UnreadProgram, ["lower", "compile"])
+def test_the_weights_of_a_known_file_are_not_read_again(tmp_path, work, monkeypatch):
+    path, folder = settled(model(), tmp_path / "m.exjax"), tmp_path / "cache"
+    check(exjax.compile(exjax.load(path), cache=folder))
+    program = exjax.load(path)
+    before = type(program), dict(vars(program))
+    with monkeypatch.context() as patch:
+        patch.delattr(keys, "array_key")
+        patch.delattr(MappedFile, "_crc32")
+        check(exjax.compile(program, cache=folder))
+        assert program.weights.keys() == {"table", "w"}
+    assert ((type(program), vars(program)), work) == (before, ["lower", "compile"])
     program.weights["w"] = -WEIGHT
-    check(exjax.compile(program, cache=True), -WEIGHT)
-    path.unlink()
-    assert str(later) == str(model())
+    check(exjax.compile(program, cache=folder), -WEIGHT)
+
+
+def test_load_does_not_look_into_the_cache(tmp_path, monkeypatch):
+    path = settled(model(), tmp_path / "m.exjax")
+    exjax.compile(exjax.load(path), cache=True)
+    monkeypatch.delattr(store.Store, "read")
+    assert str(exjax.load(path)) == str(model())
+
+
+def test_a_bug_in_the_codec_is_not_a_miss(monkeypatch):
+    exjax.compile(model(), cache=True)
+    monkeypatch.setattr(codec.Decoder, "_graph", lambda *_: {}["a bug"])
+    with pytest.raises(KeyError, match="a bug"):
+        exjax.compile(model(), cache=True)
+
+
+def test_only_a_users_object_may_be_beyond_the_codec():
+    encode, decode = codec.Encoder(keys.array_key), codec.Decoder(None, None, None)
+    with pytest.raises(TypeError, match=r"cannot encode.*Store"):
+        encode(store.Store(store.cache_directory()))
+    with pytest.raises(codec.NotCacheable, match="lock"):
+        encode(threading.Lock())
+    with pytest.raises(codec.Stale, match=r"theirs\.Packing"):
+        decode(["object", "theirs", "Packing"])
+    assert decode(encode(store.Record("header", (), "checksum"))).checksum == "checksum"
 
 
 def test_a_file_that_changes_but_keeps_its_size_and_time_is_read_again(tmp_path):

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import mmap
 import os
-import threading
 import time
 import weakref
 import zlib
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, fields
+from collections.abc import Mapping
+from dataclasses import fields
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -30,7 +29,8 @@ class MappedFile(mmap.mmap):
     checksums: dict[tuple[int, int], tuple[int, str]]
     # Whether every weight in the file has one.
     has_all_checksums = False
-    _is_checked = False
+    # Whether they have been compared, in this process or in an earlier one that left a note in the cache.
+    is_checked = False
     _descriptor: int
     _full_path: str
     # As of when the file was last known to hold what it held when it was opened.
@@ -64,6 +64,9 @@ class MappedFile(mmap.mmap):
             return None
         return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
+    def offset_of(self, array: np.ndarray) -> int:
+        return array.ctypes.data - np.frombuffer(self, np.uint8).ctypes.data
+
     def reader(self) -> BinaryIO:
         """This very file, whatever has become of its path."""
         return open(self._descriptor, "rb", closefd=False)
@@ -84,11 +87,11 @@ class MappedFile(mmap.mmap):
 
     def check(self) -> None:
         self.check_unchanged()
-        if not self._is_checked and (what := self._first_damaged()) is not None:
+        if not self.is_checked and (what := self._first_damaged()) is not None:
             raise FormatError(
                 f"{self.path}: {what} is damaged: it does not match its checksum; copy or export the file again"
             )
-        self._is_checked = True
+        self.is_checked = True
 
     def _attributes_in(self, status: os.stat_result) -> tuple[int, ...]:
         try:
@@ -125,7 +128,7 @@ def file_of(array: Any) -> MappedFile | None:
 def expect_checksum(data: np.ndarray, crc32: int, what: str) -> None:
     """Bytes in a file are checked when its weights are first read, and any others now."""
     if (file := file_of(data)) is not None:
-        start = data.ctypes.data - np.frombuffer(file, np.uint8).ctypes.data
+        start = file.offset_of(data)
         file.checksums[start, start + data.size] = crc32, what
     elif zlib.crc32(data.data) != crc32:
         raise FormatError(f"{what} is damaged: it does not match its checksum")
@@ -137,16 +140,8 @@ class MappedProgram(Program):
     files: set[MappedFile]
     unchecked_weights: Mapping[str, np.ndarray]
 
-    @classmethod
-    def of(cls, program: Program) -> Program:
-        first, *others = (cls(*_fields(method)) for method in (program, *program.methods.values()))
-        vars(first)["methods"] = {other.name: other for other in others}
-        vars(first)["as_read"] = _changeable_parts(first)
-        return first
-
     @property
     def weights(self) -> Mapping[str, np.ndarray]:
-        vars(self)["gave_weights"] = True
         for file in self.files:
             file.check()
         return self.unchecked_weights
@@ -156,66 +151,20 @@ class MappedProgram(Program):
         vars(self).update(unchecked_weights=weights, files={*filter(None, map(file_of, weights.values()))})
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Program, _fields(self)
+        return Program, tuple(getattr(self, field.name) for field in fields(self))
 
 
-class UnreadProgram(MappedProgram):
-    """Stands for a file that the cache knows to be sound. It is read when first looked at: in a cached start, never."""
-
-    _reading = threading.RLock()
-
-    @classmethod
-    def reading(cls, read: Callable[[], Program]) -> Program:
-        program = object.__new__(cls)
-        vars(program)["read"] = read
-        return program
-
-    def __getattribute__(self, name: str) -> Any:
-        if name not in ("__dict__", "__class__"):
-            with UnreadProgram._reading:
-                if read := vars(self).get("read"):
-                    vars(self).update(vars(read()), read=None)
-                    object.__setattr__(self, "__class__", MappedProgram)
-        return object.__getattribute__(self, name)
+def checking_files(program: Program) -> Program:
+    """A program that was just read from files, with each method as a `MappedProgram`."""
+    return _as(MappedProgram, program)
 
 
-@dataclass(frozen=True)
-class Origin:
-    """The files that `load` read, and the name of the cache's note on what they hold."""
-
-    files: Sequence[MappedFile]
-    identities: Sequence[tuple[int, ...] | None]
-    note: str
-
-    def is_current(self) -> bool:
-        return [file.identity() for file in self.files] == self.identities
+def unchecked(program: Program) -> Program:
+    """As a plain `Program`, for those who look only at where its weights lie, or check the files themselves."""
+    return _as(Program, program)
 
 
-def set_origin(program: Program, origin: Origin | None) -> Program:
-    vars(program)["origin"] = origin
-    return program
-
-
-def origin_of(program: Program) -> Origin | None:
-    """`None` unless the program is still just what `load` read."""
-    origin = vars(program).get("origin")
-    if origin is None or isinstance(program, UnreadProgram):
-        return origin
-    return origin if _changeable_parts(program) == vars(program)["as_read"] else None
-
-
-def _changeable_parts(program: Program) -> list[Any]:
-    """Copies of the dicts in a program. Whoever has had its weights may have changed them in place."""
-    return [
-        (
-            dict(method.methods),
-            dict(method.attachments),
-            dict(method.constraints.ranges),
-            "gave_weights" in vars(method),
-        )
-        for method in (program, *program.methods.values())
-    ]
-
-
-def _fields(program: Program) -> tuple[Any, ...]:
-    return tuple(getattr(program, field.name) for field in fields(program))
+def _as(cls: type[Program], program: Program) -> Program:
+    others = {field.name: getattr(program, field.name) for field in fields(program) if field.name != "weights"}
+    others["methods"] = {name: _as(cls, method) for name, method in program.methods.items()}
+    return cls(weights=program.unchecked_weights if isinstance(program, MappedProgram) else program.weights, **others)

@@ -86,19 +86,24 @@ class Store:
                 if not _is_private(status := os.fstat(file.fileno())):
                     return None
                 content = np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
-            checksum = content[:_CHECKSUM].tobytes()
-            if not trusted:
-                (hasher := xxhash.xxh3_128(name.encode())).update(content[_CHECKSUM:].data)
-                if hasher.digest() != checksum:
-                    return None
-            end = _PREFIX + int.from_bytes(content[_CHECKSUM:_PREFIX].tobytes(), "little")
-            header, sizes = json.loads(content[_PREFIX:end].tobytes())
-            blobs = []
-            for size in sizes:
-                start = end + -end % _ALIGNMENT
-                blobs.append(content[start : (end := start + size)])
-        except (OSError, ValueError, TypeError):
+        except (OSError, ValueError):  # the latter for an empty file
             return None
+        checksum = content[:_CHECKSUM].tobytes()
+        if not trusted:
+            (hasher := xxhash.xxh3_128(name.encode())).update(content[_CHECKSUM:].data)
+            if hasher.digest() != checksum:
+                return None
+        end = _PREFIX + int.from_bytes(content[_CHECKSUM:_PREFIX].tobytes(), "little")
+        try:
+            header, sizes = json.loads(content[_PREFIX:end].tobytes())
+        except ValueError:
+            if trusted:  # wrongly so, since the file is damaged
+                return None
+            raise
+        blobs = []
+        for size in sizes:
+            start = end + -end % _ALIGNMENT
+            blobs.append(content[start : (end := start + size)])
         if not trusted:
             with contextlib.suppress(OSError):  # a file system may not note reads by itself
                 os.utime(self.folder / name, ns=(time.time_ns(), status.st_mtime_ns))

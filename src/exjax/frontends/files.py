@@ -1,4 +1,4 @@
-"""Opening a program's file. The readers are imported only once one is read."""
+"""Opening a program's file."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -7,9 +7,10 @@ from pathlib import Path
 
 import numpy as np
 
-from exjax._support.mapped import MappedFile, MappedProgram, Origin, UnreadProgram, set_origin
+from exjax._support.mapped import MappedFile, checking_files
 from exjax._support.memory import collector_paused
-from exjax._support.store import NOTE, Store, cache_directory, digest, own_version
+from exjax.frontends.formats import read_program
+from exjax.frontends.pte.container import Container, is_pte, read_ptd
 from exjax_ir.errors import ExjaxError, FormatError, InputError
 from exjax_ir.program import Program
 
@@ -27,43 +28,17 @@ def load(
     if not isinstance(method, str | None):
         raise InputError(f"method= takes a method's name, not {type(method).__name__}")
     file, external = _open(path), _open_data(data)
-    files = [file, *(external or ())]
-
-    @collector_paused()
-    def read() -> Program:
-        from exjax.frontends.formats import read_program
-
-        for each in files:
-            each.check_unchanged()
-        with _blaming(file.path):
-            program = read_program(file, method, _external(external), verify)
-        for each in files:
-            each.check_unchanged()
-        return MappedProgram.of(program)
-
-    identities = [each.identity() for each in files]
-    note = digest(own_version(), identities, method, data is None) + NOTE
-    origin = Origin(files, identities, note) if all(identities) else None
-    is_known = origin is not None and not verify and _is_in_cache(note)
-    program = set_origin(UnreadProgram.reading(read) if is_known else read(), origin)
-    if verify:
-        for each in files:
+    with _blaming(file.path), collector_paused():
+        program = read_program(file, method, _external(external), verify)
+    for each in (file, *(external or ())):
+        each.check_unchanged()
+        if verify:
             each.check()
-    return program
-
-
-def _is_in_cache(note: str) -> bool:
-    """Only a note can tell, without the time that reading takes, that reading the files would raise no error."""
-    try:
-        return Store(cache_directory()).read(note) is not None
-    except OSError:  # there is no cache
-        return False
+    return checking_files(program)
 
 
 def methods(path: AnyPath) -> list[str]:
     """The names of a `.pte` file's methods; other files have none."""
-    from exjax.frontends.pte.container import Container, is_pte
-
     file = _open(path)
     with _blaming(file.path):
         return list(Container(np.frombuffer(file, np.uint8)).methods) if is_pte(file[:8]) else []
@@ -89,8 +64,6 @@ def _open_data(data: AnyPath | Sequence[AnyPath] | None) -> list[MappedFile] | N
 def _external(files: Sequence[MappedFile] | None) -> dict[str, np.ndarray] | None:
     if files is None:
         return None
-    from exjax.frontends.pte.container import read_ptd
-
     named: dict[str, np.ndarray] = {}
     for file in files:
         with _blaming(file.path):

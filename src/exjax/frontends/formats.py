@@ -1,28 +1,30 @@
-"""Reading a file, whose kind is told by its content."""
+"""Reading a file, whose kind is told by its content. Only the reader that it needs is imported."""
 
 import numpy as np
 
 from exjax._support.mapped import MappedFile
 from exjax.frontends.common.nibbles import with_nibbles
-from exjax.frontends.pt2.archive import HOW_TO_EXPORT, read_pt2
+from exjax.frontends.pte.container import Container, is_ptd, is_pte
 from exjax_ir.errors import FormatError, InputError
 from exjax_ir.program import Program
 
 
 def read_program(file: MappedFile, method: str | None, external: dict[str, np.ndarray] | None, verify: bool) -> Program:
-    if file[:2] == b"PK" and file[8:9] != b"{":
-        program = read_pt2(file, verify)
-    else:
-        from exjax.frontends.pte.container import Container, is_pte
+    if is_pte(file[:8]):
         from exjax.frontends.pte.model import read_pte
+
+        return with_nibbles(read_pte(Container(np.frombuffer(file, np.uint8), external), method))
+    program = None
+    if file[8:9] == b"{":
         from exjax.saving.file import read_exjax
 
-        content = np.frombuffer(file, np.uint8)
-        if is_pte(file[:8]):
-            return with_nibbles(read_pte(Container(content, external), method))
-        if file[8:9] != b"{" or not (saved := read_exjax(content)):
-            raise FormatError(_describe_other(file[:64]))
-        program = saved
+        program = read_exjax(np.frombuffer(file, np.uint8), check_types=verify)
+    elif file[:2] == b"PK":
+        from exjax.frontends.pt2.archive import read_pt2
+
+        program = read_pt2(file, verify)
+    if program is None:
+        raise FormatError(_describe_other(file[:64]))
     file.has_all_checksums = bool(file.checksums)
     if external is not None:
         raise InputError("this is not a .pte file, so it holds its weights; omit data=")
@@ -30,7 +32,7 @@ def read_program(file: MappedFile, method: str | None, external: dict[str, np.nd
 
 
 def _describe_other(head: bytes) -> str:
-    from exjax.frontends.pte.container import is_ptd
+    from exjax.frontends.pt2.archive import HOW_TO_EXPORT
 
     if head.startswith(b"version https://git-lfs"):
         return "this is a Git LFS pointer, not the model itself; run `git lfs pull`"

@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from exjax._support.jax_settings import using_settings
 from exjax._support.weights import owned
 from exjax.lowering.failures import show_failure
 from exjax.lowering.polymorphism import PolymorphicEvaluator, shape_of, symbolic_dims
@@ -19,6 +18,7 @@ from exjax_ir.graph import DELEGATE, Graph
 from exjax_ir.program import InputKind, OutputKind, Program, Tree
 from exjax_ir.types import FixedType, TensorType
 from exjax_kernels.context import Effects, no_failure
+from exjax_kernels.jax_private import using_settings
 from exjax_kernels.registry import Ability, Registry
 
 # The entry of a state that is false in a state of zeros, which therefore starts from the program's saved values.

@@ -7,6 +7,7 @@ from exjax_ir.errors import SpecViolationError
 from exjax_ir.graph import Argument, Node, Value
 from exjax_ir.graph_builder import GraphBuilder
 from exjax_ir.op_def import find_schema
+from exjax_ir.traits import Trait
 from exjax_ir.types import TensorType, Type
 from exjax_ir.verifier import verify_node
 from exjax_kernels.dtypes import can_cast
@@ -19,7 +20,8 @@ def add_stored(
     schema, own = find_schema(op), list(types)
     stated = Node(name, op, schema.bind((), args) if schema else args, types, custom=True)
     verify_node(stated)  # before a kernel sees its sizes
-    dtypes = infer_dtypes(op, stated.args) if schema and not stated.subgraphs else ()
+    is_in_doubt = schema and not stated.subgraphs and not _keeps_dtype(stated)
+    dtypes = infer_dtypes(op, stated.args) if is_in_doubt else ()
     for index, (type, dtype) in enumerate(zip(types, dtypes)):
         if isinstance(type, TensorType) and dtype is not None:
             # For the side results of an op, PyTorch's tracing may record any dtype.
@@ -28,3 +30,11 @@ def add_stored(
             own[index] = type.with_dtype(dtype)
     results = b.add_node(op, args, own, name, edge).outputs
     return tuple(b.cast(v, t.dtype) if isinstance(t, TensorType) else v for v, t in zip(results, types))
+
+
+def _keeps_dtype(node: Node) -> bool:
+    """True of the usual in-place ops. Reading then imports no kernels, and neither does a start from the cache."""
+    if not node.has(Trait.KEEPS_DTYPE) or any(isinstance(argument, complex) for argument in node.args.values()):
+        return False
+    types = [value.type for value in (*node.tensors, *node.outputs)]
+    return all(isinstance(type, TensorType) and type.is_floating and type.dtype == types[0].dtype for type in types)

@@ -11,10 +11,9 @@ from typing import Any, TypeVar
 import jax
 from jax.core import Tracer
 from jax.extend.core import Jaxpr, Primitive
-from jax.extend.mlir import ir
-from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import ad, batching, mlir
 
+from exjax_kernels import jax_private
 from exjax_kernels.dtypes import is_inexact
 from exjax_kernels.settings import standard_settings
 
@@ -95,12 +94,7 @@ def _batch(operands: Sequence[Any], axes: Sequence[int | None], *, jaxpr: Jaxpr)
 
 
 def _lower(ctx: Any, *operands: Any, jaxpr: Jaxpr) -> Any:
-    if ctx.dim_var_values:
-        # In an export, every function takes the symbolic sizes and the platform's number, as the mode's integers.
-        int64 = ir.RankedTensorType.get((), ir.IntegerType.get_signless(64))
-        sizes = [stablehlo.convert(int64, size) for size in ctx.dim_var_values]
-        module = ctx.module_context.replace(lowering_cache={}, cached_primitive_lowerings={})
-        ctx = ctx.replace(module_context=module, dim_var_values=sizes)
+    ctx = jax_private.with_int64_sizes(ctx)
     with jax.enable_x64(True), standard_settings():
         return mlir.lower_fun(lambda *xs: _run(*xs, jaxpr=jaxpr), multiple_results=True)(ctx, *operands)
 

@@ -32,28 +32,30 @@ from exjax_ir.program import (
 from exjax_ir.quantization import Quantization
 from exjax_ir.shape.sizes import FUNCTIONS, Expr, symbol, symbols_of
 from exjax_ir.types import FixedType, ScalarType, TensorType, Type
+from exjax_ir.verifier import verify as verify_structure
 
 Item = TypeVar("Item")
 _NONE = type(None)
 
 
-def decode_program(data: Json, tensors: Tensors) -> Program:
-    """What version 1 lacks has its default."""
-    others = [_method(item, tensors) for item in _as(data.get("methods", []), list)]
+def decode_program(data: Json, tensors: Tensors, check_types: bool) -> Program:
+    """What version 1 lacks has its default. `check_types` traces each node's kernel to see what it gives."""
+    others = [_method(item, tensors, check_types) for item in _as(data.get("methods", []), list)]
     attachments = {name: _as(text, str) for name, text in _as(data.get("attachments", {}), dict).items()}
-    program = with_methods(replace(_method(data, tensors), attachments=attachments), others)
+    program = with_methods(replace(_method(data, tensors, check_types), attachments=attachments), others)
     if len(program.methods) != len(others):
         raise _damaged([other.name for other in others], "names of methods that differ")
-    verify(program)
+    (verify if check_types else verify_structure)(program)
     return program
 
 
-def _method(data: Json, tensors: Tensors) -> Program:
+def _method(data: Json, tensors: Tensors, check_types: bool) -> Program:
     sources = [
         Source(_as(file, str), _as(line, int), _as(code, str), _as(module, str))
         for file, line, code, module in data["sources"]
     ]
-    graph = _graph(data["graph"], sources, (symbol(f"unknown_{number}") for number in itertools.count()))
+    fresh = (symbol(f"unknown_{number}") for number in itertools.count())
+    graph = _graph(data["graph"], sources, fresh, check_types)
     inputs = tuple(map(_input_spec, data["inputs"]))
     outputs = tuple(OutputSpec(OutputKind(spec["kind"]), _as(spec["target"], str, _NONE)) for spec in data["outputs"])
     weights = {
@@ -99,7 +101,7 @@ def _weight(tensors: Tensors, key: str, type: TensorType) -> np.ndarray:
     return tensors.get(key, type.dtype, _all(type.array_shape, int))
 
 
-def _graph(data: Json, sources: Sequence[Source], fresh: Iterator[Expr]) -> Graph:
+def _graph(data: Json, sources: Sequence[Source], fresh: Iterator[Expr], check_types: bool) -> Graph:
     b = GraphBuilder()
     values = [b.add_input(_as(item["name"], str), _type(item["type"], fresh)) for item in data["inputs"]]
 
@@ -111,16 +113,18 @@ def _graph(data: Json, sources: Sequence[Source], fresh: Iterator[Expr]) -> Grap
                 return tuple(map(argument, item))
         return _constant(item)
 
+    def argument_or_graph(item: Any) -> Argument:
+        is_graph = isinstance(item, dict) and "graph" in item
+        return _graph(item["graph"], sources, fresh, check_types) if is_graph else argument(item)
+
     for item in data["nodes"]:
-        args = {
-            name: _graph(arg["graph"], sources, fresh) if isinstance(arg, dict) and "graph" in arg else argument(arg)
-            for name, arg in item["args"].items()
-        }
+        args = {name: argument_or_graph(arg) for name, arg in item["args"].items()}
         types, b.source = [_type(type, fresh) for type in item["types"]], _at(sources, item["source"])
         if (schema := find_schema(_as(item["op"], str))) and args.keys() != schema.parameters.keys():
             raise _damaged(list(args), f"those of {schema.op}, which must have the arguments {list(schema.parameters)}")
+        node = item["op"], args, types, _as(item["name"], str), "edge" in item
         # The format lets a node state the dtype of the tensor that its result is stored in.
-        values += add_stored(b, item["op"], args, types, _as(item["name"], str), "edge" in item)
+        values += add_stored(b, *node) if check_types else b.add_node(*node).outputs
     return b.get_graph([argument(item) for item in _as(data["outputs"], list)])
 
 

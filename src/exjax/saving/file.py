@@ -10,7 +10,7 @@ import numpy as np
 
 from exjax._support.atomic import replacing
 from exjax.saving.decode import decode_program
-from exjax.saving.encode import encode_program
+from exjax.saving.encode import Json, encode_program
 from exjax.saving.tensors import METADATA, Tensors, write_tensors
 from exjax_ir.errors import FormatError, InputError
 from exjax_ir.program import InputKind, Program, held_program
@@ -57,9 +57,15 @@ def write_exjax(program: Program, file: IO[bytes]) -> None:
         weights = method.inputs(InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
         return {name: store(name, method.weights[name], value.tensor) for name, value in weights.items()}
 
-    text = json.dumps(encode_program(program, keys), separators=(",", ":"), allow_nan=False)
+    data = encode_program(program, keys)
+    text = json.dumps({**data, "seal": _seal(data)}, separators=(",", ":"), allow_nan=False)
     metadata = {"format": FORMAT, "format_version": str(VERSION), "program": text}
     write_tensors(file, tensors, {**metadata, "crc32": checksum(metadata)})
+
+
+def _seal(data: Json) -> int:
+    """Shows that a graph is still as `save` wrote it, since a tool that edits the graph renews only the checksum."""
+    return zlib.crc32(json.dumps(data).encode())
 
 
 def checksum(metadata: Mapping[str, str]) -> str:
@@ -68,8 +74,12 @@ def checksum(metadata: Mapping[str, str]) -> str:
     return f"{zlib.crc32(text.encode(errors='surrogatepass')):08x}"
 
 
-def read_exjax(content: np.ndarray) -> Program | None:
-    """The program in an array of bytes, with weights that are views of it; `None` for bare safetensors."""
+def read_exjax(content: np.ndarray, check_types: bool = False) -> Program | None:
+    """The program in an array of bytes, with weights that are views of it; `None` for bare safetensors.
+
+    Checking the nodes' types takes longer than all the rest of a start from the cache. So unless `check_types` is set,
+    those that `save` wrote are checked when they are traced, as they would have been in the program that was saved.
+    """
     tensors = Tensors(content)
     if tensors.metadata.get("format") != FORMAT:
         return None
@@ -80,7 +90,9 @@ def read_exjax(content: np.ndarray) -> Program | None:
     has_checksum = int(version) >= 3 or "crc32" in tensors.metadata
     if has_checksum and tensors.metadata.get("crc32") != checksum(tensors.metadata):
         raise FormatError("the graph is damaged: it does not match its checksum; copy or save the file again")
-    program = decode_program(json.loads(tensors.metadata["program"]), tensors)
+    data = json.loads(tensors.metadata["program"])
+    is_sealed = data.pop("seal", None) == _seal(data)
+    program = decode_program(data, tensors, check_types or not is_sealed)
     if has_checksum:
         tensors.check_entries()
     return program

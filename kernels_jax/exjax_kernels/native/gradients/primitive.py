@@ -17,6 +17,7 @@ from jax import Array
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
+from exjax_kernels import jax_private
 from exjax_kernels.native.runtime.cpu import Cpu
 from exjax_kernels.settings import standard_settings
 
@@ -170,9 +171,7 @@ def _batch(operands: Sequence[Any], axes: Sequence[int | None], *, function: _Fu
 
 def _lower(ctx: Any, *operands: Any, function: _Function) -> Any:
     """XLA cannot split a native call between devices, and an export cannot hold one."""
-    module = ctx.module_context
-    is_alone = getattr(module.axis_context, "num_devices", 0) == 1 and not module.lowering_parameters.for_export
-    chosen = function.native if is_alone and tuple(module.platforms) == ("cpu",) else function.plain
+    chosen = function.native if jax_private.runs_here_on_one_cpu(ctx) else function.plain
     with standard_settings():
         return mlir.lower_fun(chosen, multiple_results=True)(ctx, *operands)
 

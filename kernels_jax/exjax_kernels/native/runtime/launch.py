@@ -17,6 +17,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
 from exjax_ir.errors import UnsupportedError
+from exjax_kernels import jax_private
 from exjax_kernels.native.language.kernel import Kernel, check_sizes, dtype_of, shape_of
 from exjax_kernels.native.runtime import cpu, ffi
 
@@ -118,10 +119,10 @@ class _Keepalive:
 def _lower(ctx: Any, *operands: Any, kernel: Kernel) -> Any:
     from exjax_kernels.native.runtime import compilation
 
-    if ctx.module_context.lowering_parameters.for_export:
+    if jax_private.is_export(ctx):
         raise UnsupportedError("an export cannot hold native kernels: pass native=False, or use exjax.to_stablehlo")
     name, loading = compilation.load(kernel)
-    ctx.module_context.add_keepalive(_Keepalive(loading))
+    jax_private.keep_alive(ctx, _Keepalive(loading))
     if (pending := _pending.get()) is None:
         loading.result()
     else:

@@ -1,13 +1,15 @@
 """Dataclasses, graphs and arrays as JSON, and back.
 
 Unlike an `.exjax` file, this holds a program exactly as the passes left it, and is read by the very code that wrote it.
-So it follows every dataclass's fields, and checks nothing.
+So it follows every dataclass's fields, and checks nothing. What cannot be kept or read by design raises `NotCacheable`
+or `Stale`; any other exception is a bug.
 """
 
 from __future__ import annotations
 
 import dataclasses
 import enum
+import functools
 import importlib
 import sys
 from collections.abc import Callable, Mapping
@@ -21,10 +23,15 @@ from exjax_ir.graph import Graph, Node, Value
 from exjax_ir.program import Program
 
 _PLAIN = (bool, int, float, str, type(None))
+_OUR_PACKAGES = ("exjax", "exjax_ir", "exjax_kernels")
 
 
 class NotCacheable(Exception):
     """Its message says what cannot be kept, or cannot be told from its like."""
+
+
+class Stale(Exception):
+    """An entry is sound, but this process lacks something that the one that wrote it had."""
 
 
 class Encoder:
@@ -42,6 +49,8 @@ class Encoder:
         if item.__class__ in _PLAIN:
             return item
         match item:
+            case tuple() if hasattr(item, "_fields"):
+                return ["object", *_name(type(item)), *map(self, item)]
             case tuple() | list():
                 return ["tuple", *map(self, item)]
             case Value():
@@ -67,15 +76,15 @@ class Encoder:
                 return ["object", *_name(type(item)), self(item.value)]
         if dataclasses.is_dataclass(item):
             cls = Program if isinstance(item, Program) else type(item)
-            return ["object", *_name(cls), *(self(getattr(item, f.name)) for f in dataclasses.fields(cls) if f.init)]  # type: ignore[arg-type]
+            return ["object", *_name(cls), *[self(getattr(item, name)) for name in _field_names(cls)]]
         if (other := self._substitute(item)) is None:
-            raise NotCacheable(f"it holds a {type(item).__name__}")
+            raise _refusal(type(item), f"it holds a {type(item).__name__}")
         return ["substitute", self(other)]
 
     def _graph(self, graph: Graph) -> Any:
         values = (*graph.inputs, *(value for node in graph.nodes for value in node.outputs))
         outer, self._numbers = self._numbers, {value: number for number, value in enumerate(values)}
-        nodes = [[self(getattr(node, f.name)) for f in dataclasses.fields(Node) if f.init] for node in graph.nodes]
+        nodes = [[self(getattr(node, name)) for name in _field_names(Node)] for node in graph.nodes]
         encoded = ["graph", [[value.name, self(value.type)] for value in graph.inputs], nodes, self(graph.outputs)]
         self._numbers = outer
         return encoded
@@ -118,7 +127,9 @@ class Decoder:
                 return jnp.dtype(dtype).type(self(value))
             case ["complex", real, imag]:
                 return complex(real, imag)
-        return self._restore(self(item[1]))
+            case ["substitute", other]:
+                return self._restore(self(other))
+        raise ValueError(f"the cache's encoder wrote the tag {item[0]!r}, which its decoder does not know")
 
     def _graph(self, declared: list[Any], flat_nodes: list[Any], outputs: Any) -> Graph:
         inputs, nodes = tuple(Value(name, self(type)) for name, type in declared), []
@@ -131,17 +142,33 @@ class Decoder:
         return graph
 
 
+@functools.cache
+def _field_names(cls: Any) -> list[str]:
+    return [field.name for field in dataclasses.fields(cls) if field.init]
+
+
 def _name(cls: type) -> tuple[str, str]:
     if getattr(sys.modules.get(cls.__module__), cls.__qualname__, None) is not cls:
-        raise NotCacheable(f"its class {cls.__qualname__} is not at the top of a module")
+        raise _refusal(cls, f"its class {cls.__qualname__} is not at the top of a module")
     return cls.__module__, cls.__qualname__
+
+
+def _refusal(cls: type, reason: str) -> Exception:
+    """A user may bring any object, but we must be able to keep our own."""
+    return (
+        TypeError(f"the cache cannot encode a program: {reason}") if _is_ours(cls.__module__) else NotCacheable(reason)
+    )
+
+
+def _is_ours(module: str) -> bool:
+    return module.partition(".")[0] in _OUR_PACKAGES
 
 
 def _find(module: str, name: str) -> Any:
     """A user's packing comes with their kernels, so only our own modules may need importing."""
-    if module not in sys.modules and module.partition(".")[0] in ("exjax", "exjax_ir", "exjax_kernels"):
-        importlib.import_module(module)
-    cls = getattr(sys.modules[module], name)
-    if not dataclasses.is_dataclass(cls) and not isinstance(cls, enum.EnumType):
-        raise TypeError(f"{name} is neither a dataclass nor an enum")
+    if _is_ours(module):
+        return getattr(sys.modules.get(module) or importlib.import_module(module), name)
+    cls = getattr(sys.modules.get(module), name, None)
+    if not (dataclasses.is_dataclass(cls) or isinstance(cls, enum.EnumType) or hasattr(cls, "_fields")):
+        raise Stale(f"there is no class {module}.{name}")
     return cls

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from os import PathLike
@@ -12,10 +11,11 @@ import jax
 import numpy as np
 
 from exjax._support.atomic import remove_abandoned
+from exjax._support.memory import collector_paused
 from exjax._support.store import CODE, PROGRAM, Store, cache_directory, digest, size_limit
-from exjax.runtime.cache.codec import Decoder, Encoder, NotCacheable
-from exjax.runtime.cache.keys import content_key, kernels_key, machine_key, noted_content_key, thread_count
-from exjax.runtime.execution.code import Code, adopt
+from exjax.runtime.cache.codec import Decoder, Encoder, NotCacheable, Stale
+from exjax.runtime.cache.keys import content_key, kernels_key, machine_key, thread_count
+from exjax.runtime.execution.code import Code, CodeInJax, StoredCode, adopt
 from exjax.runtime.execution.options import Options
 from exjax_ir.errors import InputError, warn
 from exjax_ir.program import Program
@@ -26,6 +26,10 @@ Kept = TypeVar("Kept")
 
 class _Overtaken(Exception):
     """Another process has written the same entry."""
+
+
+class _OnlyInThisProcess(Exception):
+    """Machine code cannot be stored, as when it calls back into Python."""
 
 
 @dataclass(frozen=True)
@@ -54,12 +58,12 @@ class Entry:
             if Ability.SHARD in target.needs:
                 raise NotCacheable("it runs on a mesh")
             choices = target.precision, sorted(target.without), kernels_key(target.registry), more
-            content = noted_content_key(program, store)
+            content, machine = content_key(program, store), machine_key(options.device)
         except (OSError, NotCacheable) as error:
             _warn(error)
             return None
         remove_abandoned(store.folder)
-        return cls(store, options, content, digest(content, machine_key(options.device), choices))
+        return cls(store, options, content, digest(content, machine, choices))
 
     def within(self, *scope: Any) -> Entry:
         return replace(self, scope=(*self.scope, *scope))
@@ -73,7 +77,7 @@ class Entry:
 
         def confirm() -> None:
             # The weights have been read several times since the key was made, and just now for the last time.
-            if content_key(source) != self.content:
+            if content_key(source, self.store) != self.content:
                 raise NotCacheable("it changed while it was being compiled")
             if self._find(name):
                 raise _Overtaken
@@ -105,9 +109,9 @@ class Entry:
         made = make()
         try:
             self._write(name, made)
-        except NotCacheable:  # it calls back into Python
+        except _OnlyInThisProcess:
             pass
-        except (OSError, jax.errors.JaxRuntimeError) as error:
+        except (OSError, NotCacheable, jax.errors.JaxRuntimeError) as error:
             _warn(error)
         return made
 
@@ -118,24 +122,35 @@ class Entry:
             blobs.append(np.ascontiguousarray(array, array.dtype.newbyteorder("=")).reshape(-1).view(np.uint8))
             return len(blobs) - 1
 
-        content = Encoder(add, lambda code: code.stored() if isinstance(code, Code) else None)(item)
+        content = Encoder(add, _stored)(item)
         return self.store.write(name, {"label": label, "content": content}, blobs, confirm)
 
+    @collector_paused()
     def _find(self, name: str, trusted: bool = False) -> tuple[Any, Entry] | None:
-        """`None` also if this process cannot load what another wrote."""
+        """`None` for a file that is absent, damaged or another user's, or that this process cannot load."""
         if (record := self.store.read(name, trusted)) is None:
             return None
-        decode = Decoder(
-            record.blobs.__getitem__,
-            lambda array: adopt(array, self.options.sharding),
-            lambda stored: Code.restore(stored, self.options.sharding),
-        )
-        with contextlib.suppress(
-            LookupError, AttributeError, TypeError, ValueError, ImportError, OSError, RuntimeError
-        ):
+        sharding = self.options.sharding
+
+        def restore(stored: StoredCode) -> Code:
+            if (code := Code.restore(stored, sharding)) is None:
+                raise Stale("XLA cannot load the code")
+            return code
+
+        decode = Decoder(record.blobs.__getitem__, lambda array: adopt(array, sharding), restore)
+        try:
             # Two runs of the passes need not number their values alike, so code belongs to this very file.
             return decode(record.header["content"]), self.within(record.checksum)
+        except Stale:
+            return None
+
+
+def _stored(item: Any) -> StoredCode | None:
+    if not isinstance(item, Code | CodeInJax):
         return None
+    if (stored := item.stored()) is None:
+        raise _OnlyInThisProcess
+    return stored
 
 
 def _label(program: Program) -> str:

@@ -6,6 +6,7 @@ import contextlib
 import json
 import os
 import platform
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -14,13 +15,14 @@ import jaxlib
 import llvmlite
 import numpy as np
 import xxhash
-from jaxlib import _jax
 
 from exjax._support.jax_settings import current_settings
-from exjax._support.mapped import file_of, origin_of
-from exjax._support.store import Store, digest, own_version
-from exjax.runtime.cache.codec import Encoder
+from exjax._support.mapped import file_of, unchecked
+from exjax._support.memory import collector_paused
+from exjax._support.store import NOTE, Store, digest, own_version
+from exjax.runtime.cache.codec import Encoder, NotCacheable
 from exjax_ir.program import Program
+from exjax_kernels.jax_private import compiler_state
 from exjax_kernels.native.runtime import cpu
 from exjax_kernels.registry import Registry, users_kernels
 
@@ -28,21 +30,35 @@ _VARIABLES = ("XLA_FLAGS", "LIBTPU_INIT_ARGS", "NVIDIA_TF32_OVERRIDE")
 _CHUNK_BYTES = 2**23
 
 
-def noted_content_key(program: Program, store: Store) -> str:
-    """`content_key`, from a note if there is one, which spares reading a file again that has not changed."""
-    origin = origin_of(program)
-    if origin and (note := store.read(origin.note)):
-        return note.header
-    key = content_key(program)
-    if origin and origin.is_current():
-        with contextlib.suppress(OSError):  # which writing the program itself reports
-            store.write(origin.note, key)
-    return key
-
-
-def content_key(program: Program) -> str:
+@collector_paused()
+def content_key(program: Program, store: Store) -> str:
     """The same for equal programs, wherever they come from."""
-    return digest(json.dumps(Encoder(array_key)(program)))
+    arrays: list[Any] = []
+    structure = json.dumps(Encoder(arrays.append)(unchecked(program)))
+    mapped = iter(_mapped_keys([array for array in arrays if file_of(array)], store))
+    return digest(structure, [next(mapped) if file_of(array) else array_key(array) for array in arrays])
+
+
+def _mapped_keys(arrays: Sequence[np.ndarray], store: Store) -> list[str]:
+    """The keys of arrays that lie in files. A note in the cache spares reading them again until a file changes."""
+    homes: list[Any] = [file_of(array) for array in arrays]
+    identities = {file: file.identity() for file in homes}
+    for file in identities:
+        file.check_unchanged()
+    places = [(identities[file], file.offset_of(x), x.shape, x.strides, x.itemsize) for file, x in zip(homes, arrays)]
+    name = digest(own_version(), places) + NOTE
+    can_note = bool(arrays) and all(identities.values())
+    if can_note and (note := store.read(name)):
+        for file in identities:
+            file.is_checked = True
+        return note.header
+    for file in identities:
+        file.check()
+    keys = [array_key(array) for array in arrays]
+    if can_note and all(file.identity() == identity for file, identity in identities.items()):
+        with contextlib.suppress(OSError):  # which writing the program itself reports
+            store.write(name, keys)
+    return keys
 
 
 def array_key(array: Any) -> str:
@@ -69,9 +85,10 @@ def machine_key(device: jax.Device) -> str:
     """The software, its settings at this moment, and the hardware. It leaves out how many threads there are."""
     versions = own_version(), jax.__version__, jaxlib.__version__, llvmlite.__version__, np.__version__
     # XLA reads its flags only once, so the variable may no longer say what they are.
-    xla_flags = _jax.CompileOptions().SerializeAsString()
-    settings = sorted(current_settings().items()), xla_flags, [os.environ.get(name) for name in _VARIABLES]
-    hardware = device.platform, device.device_kind, device.id, device.client.platform_version, platform.machine()
+    if (compiler := compiler_state(device)) is None:
+        raise NotCacheable("this JAX does not tell how it compiles")
+    settings = sorted(current_settings().items()), compiler, [os.environ.get(name) for name in _VARIABLES]
+    hardware = device.platform, device.device_kind, device.id, platform.machine()
     return digest(versions, settings, hardware, _processor() if device.platform == "cpu" else None)
 
 

@@ -7,7 +7,6 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import jax
-from jax._src.config import embedded_constants_max_bytes
 
 from exjax._support.memory import collector_paused
 from exjax.lowering.evaluator import Evaluator
@@ -19,6 +18,7 @@ from exjax.runtime.execution.xla_flags import compiler_options
 from exjax.runtime.sharding.meshes import Placement
 from exjax_ir.graph import Graph, Node, Value, values_in
 from exjax_ir.types import TensorType
+from exjax_kernels import jax_private
 from exjax_kernels.context import Effects, no_failure
 from exjax_kernels.native.runtime.launch import compiled_meanwhile, kernels_in
 
@@ -70,7 +70,7 @@ def compile_graph(
             precheck = to_code(lowered, flags, options.sharding)
     lowered = lower(compute, abstract, options.device, [tensors.index(index) for index in donated])
     code = to_code(lowered, flags, options.sharding)
-    used = code.loaded.get_compiled_memory_stats() if options.target.platform == "cpu" else None
+    used = code.compiled.memory_analysis() if code.compiled and options.target.platform == "cpu" else None
     executable = Executable(
         _OnMesh(code, mesh, abstract) if mesh else code,
         _OnMesh(precheck, mesh, abstract) if mesh and precheck else precheck,
@@ -88,8 +88,8 @@ def lower(
 ) -> jax.stages.Lowered:
     """For a function from arrays to a list of them. Its code will take those arrays and no others."""
     jitted = jax.jit(function, donate_argnums=donated, keep_unused=True)
-    with jax.enable_x64(True), jax.default_device(device), embedded_constants_max_bytes(2**62), compiled_meanwhile():
-        return jitted.lower(*abstract)
+    with jax.default_device(device), compiled_meanwhile():
+        return jax_private.lower(jitted, abstract)
 
 
 def to_code(lowered: jax.stages.Lowered, flags: Mapping[str, Any], sharding: jax.sharding.Sharding) -> Code | CodeInJax:
@@ -100,12 +100,14 @@ def to_code(lowered: jax.stages.Lowered, flags: Mapping[str, Any], sharding: jax
     operands, results = (
         [(a.shape, a.dtype) for a in jax.tree.leaves(x)] for x in (lowered.args_info, lowered.out_info)
     )
-    return Code(compiled.runtime_executable(), sharding, operands, results, calls, kernels_in(text), compiled)
+    loaded = jax_private.unwrap(compiled, sharding, operands, results)
+    return Code(loaded, operands, results, calls, kernels_in(text), compiled) if loaded else CodeInJax(compiled)
 
 
 class _OnMesh:
     def __init__(self, code: Code | CodeInJax, mesh: Placement, abstract: Sequence[Any]) -> None:
-        self.loaded, self._code, self._mesh, self._abstract = code.loaded, code, mesh, abstract
+        self.compiled, self._code, self._mesh, self._abstract = code.compiled, code, mesh, abstract
+        self.loaded = code.loaded
 
     def __call__(self, arrays: Sequence[Any]) -> list[jax.Array]:
         return self._code(self._mesh.moved(arrays, self._abstract))
