@@ -6,9 +6,10 @@ from unittest import mock
 import numpy as np
 import pytest
 
+from exjax_ir.quantization import Quantization
 from exjax_kernels.native.gemm.epilogue import Epilogue, Step
-from exjax_kernels.native.gemm.quantized.finish import Terms
 from exjax_kernels.native.gemm.quantized.steps import ADD, BYTES, DEQUANTIZE, QUANTIZE
+from exjax_kernels.native.gemm.store import Finish, Scaling
 from exjax_kernels.native.layers import byte_layers as layers
 from exjax_kernels.native.layers import pooling
 from exjax_kernels.native.layers.elementwise import elementwise
@@ -99,9 +100,11 @@ def check_layer(draw, x, zero_point, weight, sums, run, per_row=False):
     scales = np.float32(0.5 ** (draw.rng.integers(8, 11, channels) + depth.bit_length() // 2))
     bias, output = draw.array(channels, specials=()), draw_grid(draw) if draw.flag() else None
     epilogue, extras = draw_epilogue(draw, totals.shape, output)
-    terms = scales, weight.reshape(channels, depth).sum(1, np.int32), bias, scale, zero_point, output, epilogue, extras
+    scaling = Scaling(scales, weight.reshape(channels, depth).sum(1, np.int32), scale, zero_point)
+    quantization = output and Quantization(output[4], limits=output[2:4], scale=output[0], zero_point=output[1])
+    terms = Finish([bias], epilogue.after_requantizing(quantization) if output else epilogue, extras, scaling)
     with draw.running(**draw.one_of({}, {}, {"byte_dot": ""})):
-        result = run(Terms(*terms))
+        result = run(terms)
 
     def reference(totals, scales, bias, *extras):
         return in_jax(epilogue, finish(totals, scales, bias, output), *extras)
@@ -116,7 +119,7 @@ def test_linear(draw):
     weight = draw_bytes(draw, np.int8, draw.size(12 * draw.lanes, least=1), x.shape[-1])
 
     def run(terms):
-        packing = layers.byte_packing(draw.cpu, weight.shape, x.dtype, terms.zero_point)
+        packing = layers.byte_packing(draw.cpu, weight.shape, x.dtype, terms.scaling.zero_point)
         np.testing.assert_array_equal(packing.unpack(packing.pack(weight), weight.shape), weight)
         return layers.linear(draw.cpu, x, packing.pack(weight), terms, packing)
 
@@ -136,7 +139,7 @@ def test_sums_at_the_edge_of_16_bits_are_exact(machine, zero_point, apart):
     weight, ones = np.int8([[-128] * 64, [127] * 64]), np.ones(2, np.float32)
     with machine.running():
         packing = layers.byte_packing(machine.cpu, weight.shape, np.dtype(np.int8), zero_point)
-        terms = Terms(ones, weight.sum(1, np.int32), 0 * ones, 1.0, zero_point)
+        terms = Finish(scaling=Scaling(ones, weight.sum(1, np.int32), 1.0, zero_point))
         result = layers.linear(machine.cpu, x.astype(np.int8), packing.pack(weight), terms, packing)
     np.testing.assert_array_equal(result, (x - zero_point) @ weight.T)
 
@@ -159,7 +162,7 @@ def test_convolution(draw):
     shape = groups * draw.size(5 * draw.lanes, least=1), inputs, *window
 
     def choose(terms):
-        return layers.byte_packing(draw.cpu, shape, x.dtype, terms.zero_point, groups)
+        return layers.byte_packing(draw.cpu, shape, x.dtype, terms.scaling.zero_point, groups)
 
     check_convolution(draw, x, zero_point, shape, geometry, layers.convolution, choose)
 
@@ -172,7 +175,7 @@ def test_winograd(draw):
     shape, geometry = (draw.size(3 * draw.lanes, least=1), channels, 3, 3), Geometry((1, 1), padding, (1, 1))
 
     def choose(terms):
-        return layers.byte_packing(draw.cpu, shape, x.dtype, terms.zero_point)
+        return layers.byte_packing(draw.cpu, shape, x.dtype, terms.scaling.zero_point)
 
     with mock.patch.object(ByteWinograd, "pays", True):
         check_convolution(draw, x, zero_point, shape, geometry, layers.convolution, choose)
@@ -185,7 +188,7 @@ def test_winograd_holds_the_largest_sums(machine, channels):
     signs, ones = np.array([1, 1, -1, -1, 1, 1]), np.ones(2, np.float32)
     patches = np.int8([np.full((6, 6), -128), np.where(np.outer(signs, signs) > 0, -128, 127)])
     x, weight = patches[..., None].repeat(channels, -1), np.int8([-128, 127]).repeat(9 * channels).reshape(2, -1, 3, 3)
-    terms, geometry = Terms(ones, ones.astype(np.int32), 0 * ones, 1.0, 0), Geometry((1, 1), ((0, 0),) * 2, (1, 1))
+    terms, geometry = Finish(scaling=Scaling(ones, np.int32(ones), 1.0, 0)), Geometry((1, 1), ((0, 0),) * 2, (1, 1))
     with machine.running(), mock.patch.object(ByteWinograd, "pays", True):
         packing = layers.byte_packing(machine.cpu, weight.shape, x.dtype, 0)
         result = layers.convolution(machine.cpu, x, packing.pack(weight), terms, weight.shape, geometry, packing)
@@ -234,7 +237,7 @@ def test_max_pool(draw):
 )
 def test_each_processor_multiplies_with_its_own_instruction(processor, instruction):
     x, weight, ones = np.zeros((1, 9, 9, 32), np.int8), np.zeros((64, 32, 3, 3), np.int8), np.ones(64, np.float32)
-    terms, geometry = Terms(ones, ones.astype(np.int32), ones, 1.0, 3), Geometry((2, 2), ((1, 1),) * 2, (1, 1))
+    terms, geometry = Finish(scaling=Scaling(ones, np.int32(ones), 1.0, 3)), Geometry((2, 2), ((1, 1),) * 2, (1, 1))
     with launch.intercept(lambda kernel, *_: [jit.assembly(kernel)]):
         packing = layers.byte_packing(processor, weight.shape, x.dtype, 3)
         assembly = layers.convolution(processor, x, packing.pack(weight), terms, weight.shape, geometry, packing)

@@ -10,7 +10,6 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from exjax_kernels.native.gemm.epilogue import IDENTITY
 from exjax_kernels.native.gemm.narrow import arithmetic
 from exjax_kernels.native.gemm.narrow.packing import Format
 from exjax_kernels.native.gemm.narrow.product import NarrowProduct
@@ -73,7 +72,10 @@ def check_layers(draw, kind, bits):
         chosen = plan(draw.cpu, format, widths, depth, bits, group if bits else 0)
         for width in widths:
             weights = [random_weight(draw.rng, format, width, depth) for _ in range(meeting)]
-            biases = [draw.array(width).astype(format.biases) if draw.flag() else None for _ in weights]
+            biases = [
+                draw.array(width).astype(format.dtype if format.scales is None else np.float32) if draw.flag() else None
+                for _ in weights
+            ]
             epilogue, extras = draw.epilogue((*x.shape[:-1], width), meeting)
             words, more = packed(chosen, weights)
             layers.append(Layer(width, words, biases, epilogue, extras))
@@ -122,7 +124,7 @@ INT8, INT4 = (Format(np.dtype(dtype), BFLOAT16) for dtype in (np.int8, np.uint8)
     ],
 )
 def test_each_processor_gets_its_instruction(processor, format, bits, instruction):
-    output = Output((30, 64), (False,), IDENTITY, ())
+    output = Output((30, 64))
     kernel = NarrowProduct((30, 128), format, 2 * processor.lanes, 64, bits, False, (output,), cpu=processor)
     assert instruction in jit.assembly(kernel)
 

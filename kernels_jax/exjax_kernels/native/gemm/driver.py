@@ -9,7 +9,7 @@ from typing import Any
 
 from exjax_kernels.native.gemm.blocks import Blocks, choose_blocks
 from exjax_kernels.native.gemm.rows import Matrix, Rows
-from exjax_kernels.native.gemm.store import Columns, Output, Writer, for_panel
+from exjax_kernels.native.gemm.store import Output, Writer
 from exjax_kernels.native.gemm.tiles import Ahead, Sums, add_sums, check_width, multiply, resume_sums, store_sums
 from exjax_kernels.native.language.control import branch, fold, loop, when
 from exjax_kernels.native.language.functions import smaller, where
@@ -43,7 +43,7 @@ class Product(Kernel):
 
     @property
     def tile_width(self) -> int:
-        return self.width * len(self.outputs[0].biased)
+        return self.width * self.outputs[0].products
 
     @functools.cached_property
     def blocks(self) -> Blocks:
@@ -70,8 +70,10 @@ class Product(Kernel):
 
     @property
     def operands(self) -> list[Shape]:
-        packed = [(self.rows.groups, count, self.depth, self.width) for count in self.panels]
-        return [self.rows.input, *(shape for output, p in zip(self.outputs, packed) for shape in output.operands(p))]
+        shapes = [self.rows.input]
+        for output, count in zip(self.outputs, self.panels):
+            shapes += [*[(self.rows.groups, count, self.depth, self.width)] * output.products, *output.operands]
+        return shapes
 
     @property
     def results(self) -> list[Shape]:
@@ -103,7 +105,10 @@ class _Item:
     ) -> None:
         self.kernel, self.rows, self.blocks, self.scratch = kernel, kernel.rows, kernel.blocks, scratch
         self.x, rest = operands[0], iter(operands[1:])
-        self.writers = [Writer(output, rest, result) for output, result in zip(kernel.outputs, results)]
+        self.writers, all_weights = [], []
+        for output, result in zip(kernel.outputs, results):
+            all_weights.append([next(rest) for _ in range(output.products)])
+            self.writers.append(Writer(output, rest, result))
         groups, phases, across, down = self.rows.groups, self.rows.phases, sum(kernel.column_blocks), kernel.row_blocks
         row_block, self.group, block, self.phase = unravel(item, [down, groups, across, phases])
         self.first_tile = row_block * self.blocks.tiles
@@ -113,7 +118,7 @@ class _Item:
         panels = self.pick(kernel.panels)
         self.panel_count = smaller(panels - self.first_panel, self.blocks.panels)
         start = self.group * panels * (kernel.depth * kernel.width)
-        self.weights = [self.pick(weights) + start for weights in zip(*(writer.weights for writer in self.writers))]
+        self.weights = [self.pick(weights) + start for weights in zip(*all_weights)]
 
     def pick(self, choices: Sequence[Any]) -> Any:
         """The one for this item's output."""
@@ -203,19 +208,11 @@ class _Item:
 
     def finish(self, writer: Writer, sums: Pointer, top: Index, own: Index, panel: Index) -> None:
         """A loop over the tile's rows keeps the code small, and skips those that belong to the tile before."""
-        width, tile_width = self.kernel.width, self.kernel.tile_width
-        group_columns = writer.output.shape[-1] // self.rows.groups
-        first = self.group * group_columns + panel * width
-
-        def write(columns: Columns) -> None:
+        for strip in writer.panel(panel, self.kernel.width, self.group, self.rows.groups):
             for row in loop(own - top, self.blocks.height):
                 destination, exists = self.rows.destination(top + row, self.phase)
                 with when(exists):
-                    for column, mask in columns:
-                        totals = [(sums + row * tile_width)[part + column] for part in range(0, tile_width, width)]
-                        writer.write(destination, first + column, mask, totals)
-
-        for_panel(Int.of(panel), width, group_columns, write)
+                    strip.write_from(destination, sums + row * self.kernel.tile_width)
 
 
 def _steps(stop: Index, most: int, step: int = 1) -> Iterable[Index]:

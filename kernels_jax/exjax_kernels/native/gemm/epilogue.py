@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from exjax_ir.graph import Graph, Node, Value, values_in
+from exjax_ir.quantization import Quantization
 from exjax_ir.types import TensorType
-from exjax_kernels.native.gemm.quantized import steps as on_bytes
+from exjax_kernels.native.gemm.quantized import steps as byte_steps
 from exjax_kernels.native.language.functions import clamp, erf, exp, fma, sigmoid, tanh, times_sigmoid, where
 from exjax_kernels.native.language.kernel import Shape
 from exjax_kernels.native.language.values import Floats, Index, Mask, Pointer, Vector
@@ -99,12 +100,16 @@ class Step:
     values: tuple[tuple[str, int], ...]
     constants: tuple[tuple[str, Any], ...] = ()
 
+    def __eq__(self, other: object) -> bool:
+        """By their text, so that `x / -0.0` and `x / 0.0` are different kernels."""
+        return repr(self) == repr(other)
+
 
 @dataclass(frozen=True)
 class Epilogue:
     """A function of a kernel's sums, and then of extra operands. The default is the identity.
 
-    Values are numbered: the inputs, then the steps. Bytes are `Ints`, which only some kernels can store.
+    Values are numbered: the inputs, then the steps. Bytes are `Ints`.
     """
 
     inputs: int = 1
@@ -117,14 +122,27 @@ class Epilogue:
         values = [*graph.inputs, *(node.output for node in graph.nodes)]
         numbers, steps = {value: number for number, value in enumerate(values)}, []
         for node in graph.nodes:
-            if not supports(node) and not on_bytes.supports(node):
+            if not supports(node) and not byte_steps.supports(node):
                 raise ValueError(f"{node!r} cannot be part of an epilogue")
             arguments = sorted(node.args.items())
             used = tuple((name, numbers[value]) for name, value in arguments if isinstance(value, Value))
-            constants = tuple((name, _exact(value)) for name, value in arguments if not isinstance(value, Value))
+            constants = tuple((name, _as_float(value)) for name, value in arguments if not isinstance(value, Value))
             steps.append(Step(node.op, used, constants))
         (output,) = values_in(graph.outputs)
         return Epilogue(len(graph.inputs), tuple(steps), numbers[output], output.tensor.dtype)
+
+    def after_requantizing(self, quantization: Quantization) -> Epilogue:
+        """This epilogue, of a layer that first rounds its own result to bytes."""
+        first = Step(byte_steps.REQUANTIZE, (("input", 0),), (("quantization", quantization),))
+        # The new step takes the place of the first input, and the other steps move up by one.
+        numbers = [self.inputs, *range(1, self.inputs), *range(self.inputs + 1, self.inputs + 1 + len(self.steps))]
+        steps = [replace(step, values=tuple((name, numbers[old]) for name, old in step.values)) for step in self.steps]
+        return Epilogue(self.inputs, (first, *steps), numbers[self.output], self.dtype if steps else quantization.dtype)
+
+    @property
+    def last_step(self) -> Step | None:
+        """The one that gives the output, if no other follows it."""
+        return self.steps[-1] if self.steps and self.output == self.inputs + len(self.steps) - 1 else None
 
     @property
     def is_light(self) -> bool:
@@ -137,8 +155,8 @@ class Epilogue:
         values = list(inputs)
         for step in self.steps:
             arguments = dict(step.constants) | {name: values[number] for name, number in step.values}
-            if step.op in on_bytes.ON_BYTES:
-                values.append(on_bytes.ON_BYTES[step.op](**arguments))
+            if step.op in byte_steps.ON_BYTES:
+                values.append(byte_steps.ON_BYTES[step.op](**arguments))
             else:
                 values.append(FORMULAS[step.op](**arguments | {"self": Vector.of(arguments["self"])}))
         return values[self.output]
@@ -147,20 +165,8 @@ class Epilogue:
 IDENTITY = Epilogue()
 
 
-class _NegativeZero(float):
-    """Equal only to its own kind, so that `x / -0.0` and `x / 0.0` are different kernels."""
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _NegativeZero)
-
-    def __hash__(self) -> int:
-        return -2
-
-
-def _exact(constant: Any) -> Any:
-    if not isinstance(constant, int | float):
-        return constant
-    return _NegativeZero(constant) if constant == 0 and math.copysign(1, constant) < 0 else float(constant)
+def _as_float(constant: Any) -> Any:
+    return float(constant) if isinstance(constant, int | float) else constant
 
 
 def can_read(operand: Sequence[Any], result: Sequence[Any]) -> bool:
@@ -188,12 +194,12 @@ def read_extra(array: Pointer, shape: Shape, result: Shape, row: Index, column: 
         last = max(axis for axis, size in enumerate(leading) if size != 1)
         row = row // math.prod(result[last + 1 : -1]) % rows
     if columns == 1:
-        return array.splat_ints(row) if array.dtype in on_bytes.BYTES else array.splat(row)
+        return array.splat_ints(row) if array.dtype in byte_steps.BYTES else array.splat(row)
     return read_input(array, row * columns + column, mask)
 
 
 def read_input(array: Pointer, offset: Index, mask: Mask | None) -> Any:
-    return array.load_ints(offset, mask) if array.dtype in on_bytes.BYTES else array.load(offset, mask)
+    return array.load_ints(offset, mask) if array.dtype in byte_steps.BYTES else array.load(offset, mask)
 
 
 def _aligned(operand: Sequence[Any], result: Sequence[Any]) -> tuple[Any, ...]:

@@ -8,7 +8,7 @@ from exjax_kernels.native.language.emitter import module
 from exjax_kernels.native.language.functions import fma
 from exjax_kernels.native.language.kernel import LINE, check_sizes, round_up
 from exjax_kernels.native.language.sweeps import LONG_SUM, cascade
-from exjax_kernels.native.language.values import Bool, Index, Int, Pointer, Vector
+from exjax_kernels.native.language.values import Bool, Index, Int, Ints, Pointer, Vector
 from exjax_kernels.native.runtime.cpu import Cpu
 
 Sums = list[list[Vector]]
@@ -68,7 +68,7 @@ def add_sums(first: Sums, second: Sums) -> Sums:
     return [[a + b for a, b in zip(*rows)] for rows in zip(first, second)]
 
 
-def store_sums(at: Pointer, sums: Sums) -> None:
+def store_sums(at: Pointer, sums: Sequence[Sequence[Vector | Ints]]) -> None:
     for number, value in enumerate(value for row in sums for value in row):
         at[number * module().cpu.lanes] = value
 

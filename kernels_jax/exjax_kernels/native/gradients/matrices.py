@@ -2,13 +2,13 @@
 
 from dataclasses import dataclass
 
-from exjax_kernels.native.gemm.store import Columns, for_panel
 from exjax_kernels.native.gemm.tiles import multiply, tile_height, zero_sums
 from exjax_kernels.native.gradients.panels import pack_columns, pack_lines
 from exjax_kernels.native.language.control import loop, when
 from exjax_kernels.native.language.emitter import module
 from exjax_kernels.native.language.functions import smaller
 from exjax_kernels.native.language.kernel import ceil_div
+from exjax_kernels.native.language.sweeps import panel_vectors
 from exjax_kernels.native.language.values import Index, Int, Pointer, Vector
 
 
@@ -54,12 +54,9 @@ def multiply_into(result: Matrix, left: Matrix, packed: Pointer, width: int, add
 
 def _write(result: Matrix, top: Index, own: Int, panel: Int, width: int, sums: list[list[Vector]], adds: bool) -> None:
     corner, repeated = result.start + (top * result.stride + panel * width), -result.rows % len(sums)
-
-    def write(present: Columns) -> None:
+    for present in panel_vectors(panel, width, result.columns):
         for row, totals in enumerate(sums):
             with when(not adds or row >= repeated or own.equals(top)):
                 for (start, mask), total in zip(present, totals):
                     at = row * result.stride + start
                     corner.store(at, total + corner.load(at, mask) if adds else total, mask)
-
-    for_panel(panel, width, result.columns, write)

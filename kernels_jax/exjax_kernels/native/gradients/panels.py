@@ -4,12 +4,11 @@ import abc
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from exjax_kernels.native.gemm.store import Columns, for_panel
 from exjax_kernels.native.language.control import loop
 from exjax_kernels.native.language.emitter import module
 from exjax_kernels.native.language.functions import smaller, transpose
 from exjax_kernels.native.language.kernel import Shape
-from exjax_kernels.native.language.sweeps import vectors
+from exjax_kernels.native.language.sweeps import panel_vectors, vectors
 from exjax_kernels.native.language.values import Index, Int, Pointer
 
 
@@ -26,18 +25,10 @@ def pack_lines(
     lanes = module().cpu.lanes
     for k in loop(0, depth):
         for panel in loop(first, stop):
-            _copy_line(packed + ((panel - first) * depth + k) * width, at, k, panel, columns, width, lanes)
-
-
-def _copy_line(
-    line: Pointer, at: Callable[[Int, Index], Pointer], k: Int, panel: Int, columns: int, width: int, lanes: int
-) -> None:
-    def copy(present: Columns) -> None:
-        masks = dict(present)
-        for start in range(0, width, lanes):
-            line[start] = at(k, panel * width + start).load(0, masks[start]) if start in masks else 0.0
-
-    for_panel(panel, width, columns, copy)
+            line = packed + ((panel - first) * depth + k) * width
+            for masks in map(dict, panel_vectors(panel, width, columns)):
+                for start in range(0, width, lanes):
+                    line[start] = at(k, panel * width + start).load(0, masks[start]) if start in masks else 0.0
 
 
 def pack_columns(

@@ -5,14 +5,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from exjax_kernels.native.gemm.store import Columns, for_panel
 from exjax_kernels.native.gemm.tiles import Ahead, Sums, multiply, panel_width, tile_height, zero_sums
 from exjax_kernels.native.gradients.pages import ask_for_huge_pages_around
 from exjax_kernels.native.gradients.panels import Right
-from exjax_kernels.native.language.control import branch, loop, when
+from exjax_kernels.native.language.control import branch, either, loop, when
 from exjax_kernels.native.language.functions import first_lanes, smaller
 from exjax_kernels.native.language.kernel import LINE, Kernel, Shape, ceil_div, check_sizes, even_part, round_up
-from exjax_kernels.native.language.sweeps import pieces
+from exjax_kernels.native.language.sweeps import panel_vectors, pieces
 from exjax_kernels.native.language.values import Bool, Index, Int, Pointer, Vector
 
 _STRIP = 8  # tiles of a transposed left side that are packed together, so that whole lines of it are read
@@ -187,20 +186,15 @@ class _Item:
     def write(self, tile: Int, panel: Int, lines: Sequence[Pointer], sums: Sums, is_first: Bool | bool) -> None:
         kernel, column = self.kernel, panel * self.kernel.width
 
-        def write(present: Columns) -> None:
-            def biases() -> list[list[Vector]]:
-                loaded = (self.operands[2].load(column + start, mask) for start, mask in present)
-                return [list(loaded) if kernel.biased else [Vector.of(0.0)] * len(present)] * kernel.height
-
-            def so_far() -> list[list[Vector]]:
-                return [[line.load(column + start, mask) for start, mask in present] for line in lines]
-
-            def store(earlier: list[list[Vector]]) -> None:
+        for present in panel_vectors(panel, kernel.width, self.columns):
+            for starts_from_bias in either(is_first):
+                if not starts_from_bias:
+                    earlier = [[line.load(column + start, mask) for start, mask in present] for line in lines]
+                elif kernel.biased:
+                    earlier = [[self.operands[2].load(column + start, mask) for start, mask in present]] * len(lines)
+                else:
+                    earlier = [[Vector.of(0.0)] * len(present)] * len(lines)
                 for row, line in enumerate(lines):
                     with when(row < kernel.rows - (kernel.tiles - 1) * kernel.height or tile < kernel.tiles - 1):
                         for (start, mask), total, more in zip(present, sums[row], earlier[row]):
                             line.store(column + start, total + more, mask)
-
-            branch(is_first, lambda: store(biases()), lambda: store(so_far()))
-
-        for_panel(panel, kernel.width, self.columns, write)

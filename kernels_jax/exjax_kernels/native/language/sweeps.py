@@ -9,7 +9,7 @@ from typing import Any
 
 import jax
 
-from exjax_kernels.native.language.control import fold, loop
+from exjax_kernels.native.language.control import either, fold, loop
 from exjax_kernels.native.language.emitter import module
 from exjax_kernels.native.language.functions import across_lanes, first_lanes, smaller, where
 from exjax_kernels.native.language.kernel import ceil_div
@@ -46,6 +46,17 @@ def bundles(
             yield [smaller(at, size - lanes) if size % step else at for at in starts], None
     elif size:
         yield [0], first_lanes(size)
+
+
+def panel_vectors(panel: Index, width: int, columns: int) -> Iterator[list[tuple[int, Mask | None]]]:
+    """Where each vector starts in a panel, and its mask.
+
+    The body is written for whole panels, and again for a partial last one, since masks are slow before AVX-512.
+    """
+    whole, left = divmod(columns, width)
+    for is_whole in either(Int.of(panel) < whole if whole and left else bool(whole)):
+        count = width if is_whole else left
+        yield [(start, first_lanes(count - start)) for start in range(0, count, module().cpu.lanes)]
 
 
 def fold_vectors(size: int, body: Callable[[Index, Mask | None, Any], Any], initial: Any) -> Any:

@@ -13,9 +13,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from exjax_kernels.native.gemm.quantized.finish import Finish, Finisher
-from exjax_kernels.native.gemm.quantized.moves import factor_dtype, interleave, load_bytes, moved
 from exjax_kernels.native.gemm.quantized.packing import WORD
+from exjax_kernels.native.gemm.store import Strip
+from exjax_kernels.native.language.byte_moves import factor_dtype, interleave, load_bytes, moved
 from exjax_kernels.native.language.control import loop
 from exjax_kernels.native.language.dots import (
     INT8,
@@ -28,10 +28,12 @@ from exjax_kernels.native.language.dots import (
     pair_products,
 )
 from exjax_kernels.native.language.functions import filled, first_lanes, smaller, where
-from exjax_kernels.native.language.kernel import Kernel, Shape, ceil_div, dtype_of, even_part, typed, unravel
+from exjax_kernels.native.language.kernel import Shape, ceil_div, dtype_of, even_part, typed, unravel
+from exjax_kernels.native.language.scratch import Scratch
 from exjax_kernels.native.language.sweeps import share
 from exjax_kernels.native.language.values import Index, Int, Ints, Pointer
-from exjax_kernels.native.layers.geometry import Axis, pixel
+from exjax_kernels.native.layers.convolution_kernel import ConvolutionKernel
+from exjax_kernels.native.layers.geometry import pixel
 
 MOST_TAPS = 64  # each is written out
 _PIXELS = 128  # of an item, which share the interleaving of the weights
@@ -39,12 +41,8 @@ _NIBBLE_TAPS = 16  # whose products of a uint8 and at most 8 fit in 16 bits
 
 
 @dataclass(frozen=True)
-class ByteDepthwise(Kernel):
+class ByteDepthwise(ConvolutionKernel):
     """An item is some stretches of lines, and a cache line of channels. The weight is (1, 1, taps, channels)."""
-
-    input: Shape
-    axes: tuple[Axis, ...]
-    finish: Finish
 
     @property
     def channels(self) -> int:
@@ -70,56 +68,55 @@ class ByteDepthwise(Kernel):
 
     @property
     def stretches(self) -> list[int]:
-        return [*self.finish.result[:-2], ceil_div(self.axes[-1].outputs, self.stretch)]
+        return [*self.output.shape[:-2], ceil_div(self.axes[-1].outputs, self.stretch)]
 
     @property
     def step(self) -> int:
         return even_part(math.prod(self.stretches), ceil_div(_PIXELS, self.stretch))
 
     @property
-    def grid(self) -> list[int]:
+    def item_counts(self) -> list[int]:
         return [ceil_div(math.prod(self.stretches), self.step), max(1, self.channels // self.part)]
 
     @property
-    def operands(self) -> list[Shape]:
-        return [self.input, typed((1, 1, len(self.taps), self.channels), np.int8), *self.finish.operands]
-
-    @property
-    def results(self) -> list[Shape]:
-        return [self.finish.result]
+    def weight(self) -> Shape:
+        return typed((1, 1, len(self.taps), self.channels), np.int8)
 
     @property
     def items(self) -> int:
-        return math.prod(self.grid)
+        return math.prod(self.item_counts)
 
     @property
     def cost(self) -> int:
-        return math.prod(self.finish.result) // self.cpu.lanes * (2 * len(self.taps) + self.finish.cost)
+        return math.prod(self.output.shape) // self.cpu.lanes * (2 * len(self.taps) + self.output.cost)
 
-    def emit(self, item: Int, operands: Sequence[Pointer], results: Sequence[Pointer], scratch: Pointer) -> None:
-        x, weight, *terms = operands
-        band, part = map(Int.of, unravel(item, self.grid))
-        stop = where(part + 1 < self.grid[1], (part + 1) * self.part, self.channels)
+    def shifted(self, zero_point: int) -> int:
+        return moved(zero_point, dtype_of(self.input), factor_dtype(self.cpu))
+
+    def emit(self, item: Int, operands: Sequence[Pointer], results: Sequence[Pointer], scratch: Scratch) -> None:
+        x, weight, writer = operands[0], operands[1], self.writer(operands, results[0])
+        band, part = map(Int.of, unravel(item, self.item_counts))
+        stop = where(part + 1 < self.item_counts[1], (part + 1) * self.part, self.channels)
         byte, outputs, lanes = factor_dtype(self.cpu), self.axes[-1].outputs, self.cpu.lanes
         for start in loop(part * self.part, stop, self.chunk):
             channel = smaller(start, self.channels - self.chunk)
             taps = [weight + (channel + tap * self.channels) for tap in range(len(self.taps))]
             weights = self._prepared([load_bytes(tap, self.chunk, weight.dtype) for tap in taps])
-            columns = [(channel + at, first_lanes(self.chunk - at)) for at in range(0, self.chunk, lanes)]
-            finisher = Finisher(self.finish, terms, results[0], columns, lambda zero: moved(zero, x.dtype, byte), True)
+            masks = [first_lanes(self.chunk - at) for at in range(0, self.chunk, lanes)]
+            strip = Strip(writer, channel, masks, is_interleaved=True)
             for number in share(band, self.step, math.prod(self.stretches)):
                 image, *position, stretch = unravel(number, self.stretches)
                 line, first = number // self.stretches[-1], stretch * self.stretch
                 for column in loop(first, smaller(first + self.stretch, outputs)):
                     window = self._window(x + channel, image, [*position, column])
                     sums = self._sums([load_bytes(tap, self.chunk, byte) for tap in window], weights)
-                    finisher.write(line * outputs + column, sums)
+                    strip.write(line * outputs + column, sums)
 
     def _window(self, x: Pointer, image: Index, position: Sequence[Index]) -> list[Pointer]:
         space = [axis.size for axis in self.axes]
         corner = [at * axis.stride - axis.low for at, axis in zip(position, self.axes)]
         start = x + pixel(image, corner, space) * self.channels
-        padding, pointers = filled(self.chunk, self.finish.zero_point, dtype_of(self.input)), []
+        padding, pointers = filled(self.chunk, self.output.zero_point, dtype_of(self.input)), []
         for tap in self.taps:
             pointer = start + pixel(0, tap, space) * self.channels
             for at, shift, axis in zip(corner, tap, self.axes):

@@ -12,7 +12,7 @@ from exjax_kernels.native.gemm.driver import Product
 from exjax_kernels.native.gemm.epilogue import IDENTITY, Epilogue
 from exjax_kernels.native.gemm.packing import Panels
 from exjax_kernels.native.gemm.rows import Matrix, Reader, Rows
-from exjax_kernels.native.gemm.store import Output, arrays
+from exjax_kernels.native.gemm.store import Finish, Output
 from exjax_kernels.native.gemm.tiles import panel_width
 from exjax_kernels.native.language.functions import filled, where
 from exjax_kernels.native.language.kernel import Kernel, Shape, unravel
@@ -20,6 +20,7 @@ from exjax_kernels.native.language.values import Index, Int, Pointer
 from exjax_kernels.native.layers.geometry import Axis, Geometry, pixel
 from exjax_kernels.native.layers.lines import Lines
 from exjax_kernels.native.layers.winograd.floats import Winograd
+from exjax_kernels.native.layers.winograd.patches import suits_winograd
 from exjax_kernels.native.runtime.cpu import Cpu
 from exjax_kernels.native.runtime.launch import launch
 
@@ -46,11 +47,12 @@ def convolution(
     extras: Sequence[Any] = (),
 ) -> jax.Array:
     """`weight` is packed, and `shape` is what it was before. The result is (batch, *space, channels)."""
-    lines = convolution_lines(cpu, x.shape, bias, shape, geometry, packing, epilogue, extras)
+    finish = Finish([bias], epilogue, extras)
+    lines = convolution_lines(cpu, x.shape, finish, shape, geometry, packing)
     first, axes, output = packing.channels_first, lines.axes, lines.output
     is_padded = any(axis.is_padded for axis in axes)
     if first and is_padded and lines.applies:
-        return launch(lines, x, *arrays([weight], [bias], extras))[0]
+        return launch(lines, x, weight, *finish.arrays)[0]
     if (first or x.shape[-1] < FEW_CHANNELS) and is_padded:
         pads = [(axis.low, axis.high) for axis in axes]
         x = jax.lax.pad(
@@ -58,18 +60,11 @@ def convolution(
         )
         axes = tuple(axis.after_padding() for axis in axes)
     kernel = _kernel(cpu, tuple(x.shape), axes, packing, output)
-    return launch(kernel, x, *arrays([weight], [bias], extras))[0]
+    return launch(kernel, x, weight, *finish.arrays)[0]
 
 
 def convolution_lines(
-    cpu: Cpu,
-    input: Shape,
-    bias: Any,
-    shape: Shape,
-    geometry: Geometry,
-    packing: Panels,
-    epilogue: Epilogue,
-    extras: Sequence[Any],
+    cpu: Cpu, input: Shape, finish: Finish, shape: Shape, geometry: Geometry, packing: Panels
 ) -> Lines:
     """The convolution line by line. Ask whether that `applies`."""
     groups = geometry.groups
@@ -77,8 +72,8 @@ def convolution_lines(
     if channels != shape[1] * groups or shape[0] % groups or (packing.groups, packing.transposed) != (groups, False):
         raise ValueError(f"An input {input} and a weight {shape} in {packing} do not make a convolution {geometry}")
     axes = geometry.axes(space, shape[2:])
-    output = Output.of((input[0], *(axis.outputs for axis in axes), shape[0]), [bias], epilogue, extras)
-    return Lines(tuple(input), axes, packing, output, cpu=cpu)
+    output = finish.output((input[0], *(axis.outputs for axis in axes), shape[0]))
+    return Lines(tuple(input), axes, output, packing, cpu=cpu)
 
 
 def _kernel(cpu: Cpu, input: Shape, axes: tuple[Axis, ...], packing: Panels, output: Output) -> Kernel:
@@ -86,8 +81,8 @@ def _kernel(cpu: Cpu, input: Shape, axes: tuple[Axis, ...], packing: Panels, out
         return Product(Planes(input, axes, packing.groups), packing.width, (output,), cpu=cpu)
     if packing.groups == 1 and all(axis == Axis(axis.size, 1) for axis in axes):
         return Product(Matrix(input), packing.width, (output,), cpu=cpu)
-    if packing.groups == 1 and [(axis.window, axis.stride, axis.dilation) for axis in axes] == [(3, 1, 1)] * 2:
-        winograd = Winograd(input, axes, packing.width, output, cpu=cpu)
+    if suits_winograd(axes, packing.groups):
+        winograd = Winograd(input, axes, output, packing.width, cpu=cpu)
         if winograd.pays:
             return winograd
     return Product(Windows(input, axes, packing.groups), packing.width, (output,), cpu=cpu)

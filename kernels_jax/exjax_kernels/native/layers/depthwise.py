@@ -13,12 +13,15 @@ from jax import Array
 
 from exjax_kernels.native.gemm.epilogue import IDENTITY, Epilogue
 from exjax_kernels.native.gemm.packing import Panels
+from exjax_kernels.native.gemm.store import Finish, Strip, Writer
 from exjax_kernels.native.language.control import branch, fold
 from exjax_kernels.native.language.functions import fma, larger, smaller, where, zeros
-from exjax_kernels.native.language.kernel import Kernel, Shape, ceil_div
+from exjax_kernels.native.language.kernel import Shape, ceil_div, dtype_of, shape_of, typed
+from exjax_kernels.native.language.scratch import Scratch
 from exjax_kernels.native.language.sweeps import even_step, rows_per_item, share, vectors
 from exjax_kernels.native.language.values import Index, Int, Mask, Pointer, Vector
-from exjax_kernels.native.layers.elementwise import shapes, storing
+from exjax_kernels.native.layers.byte_depthwise import MOST_TAPS, ByteDepthwise
+from exjax_kernels.native.layers.convolution_kernel import ConvolutionKernel
 from exjax_kernels.native.layers.geometry import Axis, Geometry
 from exjax_kernels.native.runtime.cpu import Cpu
 from exjax_kernels.native.runtime.launch import launch
@@ -47,45 +50,47 @@ def depthwise(
     extras: Sequence[Array] = (),
 ) -> Array:
     """`weight` is packed, and `shape` is what it was before. `geometry.groups` is the input's channels."""
-    kernel = depthwise_kernel(cpu, x.shape, bias, shape, geometry, packing, epilogue, extras)
+    return launch_depthwise(cpu, x, weight, Finish([bias], epilogue, extras), shape, geometry, packing)
+
+
+def launch_depthwise(
+    cpu: Cpu, x: Array, weight: Array, finish: Finish, shape: Shape, geometry: Geometry, packing: Panels
+) -> Array:
+    """Of floats; or of bytes, if `finish` has a scaling."""
+    kernel = depthwise_kernel(cpu, shape_of(x), finish, shape, geometry, packing)
     if shape[0] != x.shape[-1]:
         x = jnp.repeat(x, shape[0] // x.shape[-1], -1)
-    return launch(kernel, x, weight, *([] if bias is None else [bias]), *extras)[0]
+    return launch(kernel, x, weight, *finish.arrays)[0]
 
 
 def depthwise_kernel(
-    cpu: Cpu,
-    input: Shape,
-    bias: Array | None,
-    shape: Shape,
-    geometry: Geometry,
-    packing: Panels,
-    epilogue: Epilogue,
-    extras: Sequence[Array],
-) -> Depthwise:
-    channels = input[-1]
-    if len(input) not in (3, 4) or (shape[1], geometry.groups) != (1, channels) or shape[0] % max(channels, 1):
+    cpu: Cpu, input: Shape, finish: Finish, shape: Shape, geometry: Geometry, packing: Panels
+) -> Depthwise | ByteDepthwise:
+    """It takes an input in which each channel is repeated for each of its outputs."""
+    channels, axes = input[-1], geometry.axes(input[1:-1], shape[2:])
+    is_served = math.prod(shape[2:]) <= MOST_TAPS if finish.scaling else len(axes) in (1, 2)
+    if not is_served or (shape[1], geometry.groups) != (1, channels) or shape[0] % channels:
         raise ValueError(f"An input {input} and a weight {shape} do not make a depthwise convolution {geometry}")
+    repeated, output = (*input[:-1], shape[0]), finish.output((input[0], *(axis.outputs for axis in axes), shape[0]))
+    if finish.scaling:
+        return ByteDepthwise(typed(repeated, dtype_of(input)), axes, output, cpu=cpu)
     if packing != depthwise_packing(cpu, shape):
         raise ValueError(f"A depthwise convolution cannot read a weight {shape} in {packing}")
-    axes = geometry.axes(input[1:-1], shape[2:])
-    return Depthwise(input[0], axes, shape[0], packing.width, bias is not None, epilogue, shapes(extras), cpu=cpu)
+    return Depthwise(repeated, axes, output, packing.width, cpu=cpu)
 
 
 @dataclass(frozen=True)
-class Depthwise(Kernel):
+class Depthwise(ConvolutionKernel):
     """A tile is neighbouring outputs of one row, for one vector of channels.
 
     It holds a row of taps in registers, so it loads each input once for all the outputs that use it.
     """
 
-    batch: int
-    axes: tuple[Axis, ...]
-    channels: int
     panel: int
-    has_bias: bool
-    epilogue: Epilogue
-    extras: tuple[Shape, ...]
+
+    @property
+    def channels(self) -> int:
+        return self.input[-1]
 
     @property
     def down(self) -> Axis:
@@ -100,14 +105,8 @@ class Depthwise(Kernel):
         return math.prod(axis.window for axis in self.axes)
 
     @property
-    def operands(self) -> Sequence[Shape]:
-        x = self.batch, *(axis.size for axis in self.axes), self.channels
-        weight = 1, self.channels // self.panel, self.taps, self.panel
-        return [x, weight, *[(self.channels,)] * self.has_bias, *self.extras]
-
-    @property
-    def results(self) -> Sequence[Shape]:
-        return [(self.batch, *(axis.outputs for axis in self.axes), self.channels)]
+    def weight(self) -> Shape:
+        return 1, self.channels // self.panel, self.taps, self.panel
 
     @property
     def held(self) -> int:
@@ -125,7 +124,7 @@ class Depthwise(Kernel):
 
     @property
     def tiles(self) -> int:
-        return self.batch * self.down.outputs * self.tiles_in_row
+        return self.input[0] * self.down.outputs * self.tiles_in_row
 
     @property
     def step(self) -> int:
@@ -137,7 +136,7 @@ class Depthwise(Kernel):
 
     @property
     def cost(self) -> int:
-        each = 2 * self.taps + 8 * len(self.epilogue.steps)
+        each = 2 * self.taps + 8 * len(self.output.epilogue.steps)
         return self.tiles * self.width * ceil_div(self.channels, self.cpu.lanes) * each
 
     @functools.cached_property
@@ -152,18 +151,17 @@ class Depthwise(Kernel):
         """A tile's first output. The last tile overlaps the one before it, and stores the same values again."""
         return smaller(tile * self.width, self.across.outputs - self.width)
 
-    def emit(self, item: Int, operands: Sequence[Pointer], results: Sequence[Pointer], scratch: Pointer) -> None:
+    def emit(self, item: Int, operands: Sequence[Pointer], results: Sequence[Pointer], scratch: Scratch) -> None:
         def place(image: Int, y: Int) -> Pointer:
             return operands[0] + (image * self.down.size + y) * (self.across.size * self.channels)
 
+        writer = self.writer(operands, results[0])
         for number in share(item, self.step, self.tiles):
-            self.write(number // self.tiles_in_row, number % self.tiles_in_row, place, operands[1:], results[0])
+            self.write(number // self.tiles_in_row, number % self.tiles_in_row, place, operands[1], writer)
 
-    def write(self, row: Int, tile: Int, place: Place, parameters: Sequence[Pointer], result: Pointer) -> None:
-        """One tile. `row` counts through all the images, and `parameters` are the operands after the input."""
+    def write(self, row: Int, tile: Int, place: Place, weight: Pointer, writer: Writer) -> None:
+        """One tile. `row` counts through all the images."""
         down, across, channels = self.down, self.across, self.channels
-        extras = zip(parameters[1 + self.has_bias :], self.extras)
-        store = storing(result, self.results[0], self.epilogue, list(extras))
         image, top, left = row // down.outputs, row % down.outputs * down.stride - down.low, self.left(tile)
         corner = (left * across.stride - across.low) * channels
         first, stop = ((larger(edge - top, 0) + down.dilation - 1) // down.dilation for edge in (0, down.size))
@@ -173,11 +171,11 @@ class Depthwise(Kernel):
             def x(i: Int, offset: Index = corner + channel) -> Pointer:
                 return place(image, top + i * down.dilation) + offset
 
-            weights = parameters[0] + (channel if self.panel == channels else channel * self.taps)
-            bias = parameters[1].load(channel, mask) if self.has_bias else Vector.of(0.0)
+            weights = weight + (channel if self.panel == channels else channel * self.taps)
+            strip = Strip(writer, channel, [mask], adds_bias=False)  # the sums start from it, which saves a step
+            (bias,) = strip.biases[0] or [Vector.of(0.0)]
             sums = self._by_edge(tile, functools.partial(self._window, x, weights, bias, mask, inside))
-            for j, total in enumerate(sums):
-                store(row * across.outputs + left + j, channel, mask, total)
+            strip.write_rows(row * across.outputs + left, [[total] for total in sums])
 
     def _by_edge(self, tile: Int, write: Callable[[Index | None], list[Vector]]) -> list[Vector]:
         """Calls `write` with the first output of a tile that may touch padding, and with None for one that does not.

@@ -1,19 +1,19 @@
 """An epilogue on its own, and the base of kernels that map each row of an array to a row of the result."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from jax import Array
 
-from exjax_kernels.native.gemm.epilogue import IDENTITY, Epilogue, can_read, read_extra, read_input
+from exjax_kernels.native.gemm.epilogue import Epilogue, can_read, read_input
+from exjax_kernels.native.gemm.store import Finish, Output, Writer
 from exjax_kernels.native.language.kernel import Kernel, Shape, ceil_div, shape_of, typed
+from exjax_kernels.native.language.scratch import Scratch
 from exjax_kernels.native.language.sweeps import rows_per_item, share, stretch, stretch_count, vectors
-from exjax_kernels.native.language.values import Index, Int, Mask, Pointer, Vector
+from exjax_kernels.native.language.values import Int, Pointer
 from exjax_kernels.native.runtime.cpu import Cpu
 from exjax_kernels.native.runtime.launch import launch
-
-Store = Callable[[Index, Index, Mask | None, Vector], None]
 
 _STRETCH = 4096  # floats of a long row that are an item
 
@@ -23,31 +23,20 @@ def elementwise(cpu: Cpu, x: Array, epilogue: Epilogue, extras: Sequence[Array] 
     shape = x.shape
     if all(can_read(extra.shape, shape) and extra.size in (1, x.size) for extra in extras):  # rows do not matter
         x, extras = x.ravel(), [extra.ravel() for extra in extras]
-    kernel = Elementwise(shape_of(x), epilogue=epilogue, extras=shapes(extras), cpu=cpu)
+    kernel = Elementwise(shape_of(x), finish=Finish(epilogue=epilogue, extras=extras).map(shape_of), cpu=cpu)
     return launch(kernel, x, *extras)[0].reshape(shape)
-
-
-def shapes(arrays: Sequence[Array]) -> tuple[Shape, ...]:
-    return tuple(map(shape_of, arrays))
-
-
-def storing(result: Pointer, shape: Shape, epilogue: Epilogue, extras: Sequence[tuple[Pointer, Shape]]) -> Store:
-    """A function that applies the epilogue to a vector, and stores it at a row and a column of the result."""
-
-    def store(row: Index, column: Index, mask: Mask | None, vector: Vector) -> None:
-        others = [read_extra(array, extra, shape, row, column, mask) for array, extra in extras]
-        result.store(row * shape[-1] + column, epilogue(vector, *others), mask)
-
-    return store
 
 
 @dataclass(frozen=True)
 class RowKernel(Kernel):
-    """A row is the last axis. The operands are the input, any `parameters`, and the epilogue's `extras`."""
+    """A row is the last axis. The operands are the input, any `parameters`, and those whose shapes `finish` has."""
 
     shape: Shape
-    epilogue: Epilogue = field(default=IDENTITY, kw_only=True)
-    extras: tuple[Shape, ...] = field(default=(), kw_only=True)
+    finish: Finish = field(default=Finish(), kw_only=True)
+
+    @property
+    def output(self) -> Output:
+        return Output(typed(self.shape, self.finish.epilogue.dtype), self.finish)
 
     @property
     def parameters(self) -> Sequence[Shape]:
@@ -55,11 +44,11 @@ class RowKernel(Kernel):
 
     @property
     def operands(self) -> Sequence[Shape]:
-        return [self.shape, *self.parameters, *self.extras]
+        return [self.shape, *self.parameters, *self.output.operands]
 
     @property
     def results(self) -> Sequence[Shape]:
-        return [typed(self.shape, self.epilogue.dtype)]
+        return [self.output.shape]
 
     @property
     def rows(self) -> int:
@@ -79,11 +68,10 @@ class RowKernel(Kernel):
 
     @property
     def cost(self) -> int:
-        return self.rows * ceil_div(self.width, self.cpu.lanes) * (8 + 8 * len(self.epilogue.steps))
+        return self.rows * ceil_div(self.width, self.cpu.lanes) * self.output.cost
 
-    def storing(self, operands: Sequence[Pointer], result: Pointer) -> Store:
-        extras = zip(operands[1 + len(self.parameters) :], self.extras)
-        return storing(result, self.shape, self.epilogue, list(extras))
+    def writer(self, operands: Sequence[Pointer], result: Pointer) -> Writer:
+        return Writer(self.output, operands[1 + len(self.parameters) :], result)
 
 
 @dataclass(frozen=True)
@@ -92,9 +80,9 @@ class Elementwise(RowKernel):
     def items(self) -> int:
         return super().items * stretch_count(self.width, _STRETCH)
 
-    def emit(self, item: Int, operands: Sequence[Pointer], results: Sequence[Pointer], scratch: Pointer) -> None:
-        store, across = self.storing(operands, results[0]), stretch_count(self.width, _STRETCH)
+    def emit(self, item: Int, operands: Sequence[Pointer], results: Sequence[Pointer], scratch: Scratch) -> None:
+        writer, across = self.writer(operands, results[0]), stretch_count(self.width, _STRETCH)
         bounds = stretch(item % across, self.width, _STRETCH) if across > 1 else ()
         for row in share(item // across, self.step, self.rows):
             for at, mask in vectors(self.width, *bounds):
-                store(row, at, mask, read_input(operands[0], row * self.width + at, mask))
+                writer.write(row, at, mask, read_input(operands[0], row * self.width + at, mask))

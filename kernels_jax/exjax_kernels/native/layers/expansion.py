@@ -1,5 +1,6 @@
 """A convolution that widens its input, a depthwise one, and one that narrows it, without the wide arrays between."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -8,12 +9,13 @@ from jax import Array
 
 from exjax_kernels.native.gemm.epilogue import IDENTITY, Epilogue
 from exjax_kernels.native.gemm.packing import Panels
-from exjax_kernels.native.gemm.store import arrays
+from exjax_kernels.native.gemm.store import Finish, Writer
 from exjax_kernels.native.language.control import loop
-from exjax_kernels.native.language.functions import any_lane, larger, smaller, where
+from exjax_kernels.native.language.functions import larger, smaller, where
 from exjax_kernels.native.language.kernel import LINE, Kernel, Shape, ceil_div, round_up
+from exjax_kernels.native.language.scratch import Scratch, ScratchLayout
 from exjax_kernels.native.language.sweeps import even_step, share
-from exjax_kernels.native.language.values import Int, Pointer, Vector
+from exjax_kernels.native.language.values import Int, Pointer
 from exjax_kernels.native.layers.convolution import convolution, convolution_lines
 from exjax_kernels.native.layers.depthwise import Depthwise, depthwise, depthwise_kernel
 from exjax_kernels.native.layers.geometry import Geometry
@@ -35,13 +37,21 @@ class Stage(NamedTuple):
     epilogue: Epilogue = IDENTITY
     extras: Sequence[Any] = ()
 
+    @property
+    def finish(self) -> Finish:
+        return Finish([self.bias], self.epilogue, self.extras)
+
+    @property
+    def sizes(self) -> tuple[Finish, Shape, Geometry, Panels]:
+        return self.finish, self.shape, self.geometry, self.packing
+
 
 def expansion(cpu: Cpu, x: Any, first: Stage, second: Stage, third: Stage | None = None) -> Array:
     """`convolution`, `depthwise` and perhaps `convolution`, in as few kernels as pay. That does not change the bits."""
-    lines = convolution_lines(cpu, x.shape, *first[1:])
-    kernel = Expansion(lines, depthwise_kernel(cpu, lines.output.shape, *second[1:]), cpu=cpu)
+    lines = convolution_lines(cpu, x.shape, *first.sizes)
+    kernel = Expansion(lines, depthwise_kernel(cpu, lines.output.shape, *second.sizes), cpu=cpu)
     if third:
-        whole = replace(kernel, third=convolution_lines(cpu, kernel.results[0], *third[1:]))
+        whole = replace(kernel, third=convolution_lines(cpu, kernel.results[0], *third.sizes))
         if whole.pays:
             return _launch(whole, x, first, second, third)
     x = _launch(kernel, x, first, second) if kernel.pays else depthwise(cpu, convolution(cpu, x, *first), *second)
@@ -49,7 +59,7 @@ def expansion(cpu: Cpu, x: Any, first: Stage, second: Stage, third: Stage | None
 
 
 def _launch(kernel: Kernel, x: Any, *stages: Stage) -> Array:
-    operands = [array for stage in stages for array in arrays([stage.weight], [stage.bias], stage.extras)]
+    operands = [array for stage in stages for array in (stage.weight, *stage.finish.arrays)]
     return launch(kernel, x, *operands)[0]
 
 
@@ -72,7 +82,8 @@ class Expansion(Kernel):
         if not first.applies or self.second.channels != first.output.shape[-1]:
             return False
         if third:
-            fits = third.applies and not third.packing.channels_first and first.weights + third.weights <= cache // 2
+            weights = math.prod(first.weight) + math.prod(third.weight)
+            fits = third.applies and not third.packing.channels_first and weights <= cache // 2
             if not fits or self.count * self.line // self.cpu.threads <= cache:
                 return False
         return first.count * first.length // self.cpu.threads > max(cache, 3 * self.ring)
@@ -96,7 +107,7 @@ class Expansion(Kernel):
 
     @property
     def count(self) -> int:
-        return self.second.batch * self.second.down.outputs
+        return self.second.input[0] * self.second.down.outputs
 
     @property
     def step(self) -> int:
@@ -111,22 +122,20 @@ class Expansion(Kernel):
         return sum(stage.cost for stage in (self.first, self.second, self.third) if stage)
 
     @property
-    def scratch(self) -> int:
-        """The item for which the ring is ready, the ring, the first convolution's own, and the third's input."""
-        return LINE + self.ring + self.first.scratch + (self.line if self.third else 0)
+    def scratch(self) -> ScratchLayout:
+        """It holds the number of the item for which the ring is ready."""
+        return ScratchLayout(ring=self.ring, copies=self.first.copies, line=self.line if self.third else 0)
 
-    def emit(self, item: Int, operands: Sequence[Pointer], results: Sequence[Pointer], scratch: Pointer) -> None:
+    def emit(self, item: Int, operands: Sequence[Pointer], results: Sequence[Pointer], scratch: Scratch) -> None:
         first, second, down = self.first, self.second, self.second.down
         rest = iter(operands)
-        firsts, seconds = [next(rest) for _ in first.operands], [next(rest) for _ in second.operands[1:]]
-        ring = scratch + LINE
-        own = ring + self.ring
-        is_ready = any_lane(scratch.splat().equals(Vector.of(item)))
-        scratch.store_first(0, Vector.of(item + 1))
+        firsts, (weight, *seconds) = [next(rest) for _ in first.operands], [next(rest) for _ in second.operands[1:]]
+        is_ready = scratch.holds(item)
+        scratch.hold(item + 1)
 
         def place(image: Int, y: Int) -> Pointer:
             # LLVM takes longer to analyse a remainder in a loop than to compile all the rest.
-            return ring + (y.opaque() % down.span * first.length).opaque()
+            return scratch.ring + (y.opaque() % down.span * first.length).opaque()
 
         for row in share(item, self.step, self.count):
             image, position = row // down.outputs, row % down.outputs
@@ -136,9 +145,9 @@ class Expansion(Kernel):
             for y in loop(larger(top + held, 0), smaller(top + down.span, down.size)):
                 line = image * down.size + y
                 # Where the whole array would start, if this line were part of it.
-                first.write(line, firsts, place(image, y) + line * -first.length, own)
-            target = own + (first.scratch - row * self.line) if self.third else results[0]
+                first.write(line, firsts, place(image, y) + line * -first.length, scratch)
+            target = scratch.line + row * -self.line if self.third else results[0]
             for tile in loop(0, second.tiles_in_row):
-                second.write(row, tile, place, seconds, target)
+                second.write(row, tile, place, weight, Writer(second.output, seconds, target))
             if self.third:
-                self.third.write(row, [target, *rest], results[0], own)
+                self.third.write(row, [target, *rest], results[0], scratch)

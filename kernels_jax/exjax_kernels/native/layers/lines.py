@@ -1,41 +1,40 @@
 """Convolutions with short sums, one line of the result at a time. Within a line, a tile needs no index arithmetic."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from exjax_kernels.native.gemm.packing import Panels
-from exjax_kernels.native.gemm.store import Output, Writer
 from exjax_kernels.native.gemm.tiles import Sums, multiply, tile_height, zero_sums
 from exjax_kernels.native.language.control import fold, loop
 from exjax_kernels.native.language.functions import smaller, where, zeros
-from exjax_kernels.native.language.kernel import LINE, Kernel, Shape, ceil_div, round_up
+from exjax_kernels.native.language.kernel import LINE, Shape, ceil_div, round_up
+from exjax_kernels.native.language.scratch import Scratch, ScratchLayout
 from exjax_kernels.native.language.sweeps import rows_per_item, share, vectors
 from exjax_kernels.native.language.values import Int, Pointer
+from exjax_kernels.native.layers.convolution_kernel import ConvolutionKernel
 from exjax_kernels.native.layers.geometry import Axis
 
 _SHORTEST = 12  # pixels in a line; fewer would leave its tiles part empty
 
 
 @dataclass(frozen=True)
-class Lines(Kernel):
+class Lines(ConvolutionKernel):
     """In two dimensions and one group: any window over (batch, channels, *space), or one pixel of channels last.
 
     The lines of an image that the windows cover are first copied to scratch, with their padding.
     """
 
-    input: Shape
-    axes: tuple[Axis, ...]
     packing: Panels
-    output: Output
 
     @property
     def applies(self) -> bool:
         """Every line reads all the weights, so they must stay in L2."""
         is_plain = len(self.axes) == 2 and self.packing.groups == 1 and 0 not in (*self.input, *self.output.shape)
-        if not is_plain or self.axes[1].outputs < _SHORTEST or self.weights > self.cpu.l2 // 8:
+        if not is_plain or self.axes[1].outputs < _SHORTEST or math.prod(self.weight) > self.cpu.l2 // 8:
             return False
         if self.packing.channels_first:
-            return self.axes[1].low >= 0 and self.scratch <= self.cpu.l2 // 16
+            return self.axes[1].low >= 0 and self.copies <= self.cpu.l2 // 16
         return all(axis == Axis(axis.size, 1) for axis in self.axes)
 
     @property
@@ -51,8 +50,8 @@ class Lines(Kernel):
         return ceil_div(self.output.shape[-1], self.packing.width)
 
     @property
-    def weights(self) -> int:
-        return self.panels * self.taps * self.run * self.packing.width
+    def weight(self) -> Shape:
+        return 1, self.panels, self.taps * self.run, self.packing.width
 
     @property
     def count(self) -> int:
@@ -70,14 +69,6 @@ class Lines(Kernel):
         return round_up(across.low + across.size + max(across.high, 0), LINE)
 
     @property
-    def operands(self) -> list[Shape]:
-        return [self.input, *self.output.operands((1, self.panels, self.taps * self.run, self.packing.width))]
-
-    @property
-    def results(self) -> list[Shape]:
-        return [self.output.shape]
-
-    @property
     def step(self) -> int:
         return rows_per_item(self.cpu, self.count, self.length)
 
@@ -90,25 +81,30 @@ class Lines(Kernel):
         return self.count * ceil_div(self.length, self.cpu.lanes) * (self.taps * self.run + 4)
 
     @property
-    def scratch(self) -> int:
+    def copies(self) -> int:
+        """The floats in the padded copies of the input's lines."""
         return self.taps * self.pitch if self.packing.channels_first else 0
 
-    def emit(self, item: Int, operands: Sequence[Pointer], results: Sequence[Pointer], scratch: Pointer) -> None:
+    @property
+    def scratch(self) -> ScratchLayout:
+        return ScratchLayout(copies=self.copies)
+
+    def emit(self, item: Int, operands: Sequence[Pointer], results: Sequence[Pointer], scratch: Scratch) -> None:
         for line in share(item, self.step, self.count):
             self.write(line, operands, results[0], scratch)
 
-    def write(self, line: Int, operands: Sequence[Pointer], result: Pointer, scratch: Pointer) -> None:
+    def write(self, line: Int, operands: Sequence[Pointer], result: Pointer, scratch: Scratch) -> None:
         """One line, which counts through all the images."""
         across, width, run = self.axes[1], self.packing.width, self.run
-        writer = Writer(self.output, iter(operands[1:]), result)
+        writer = self.writer(operands, result)
         height = tile_height(self.cpu, across.outputs, width // self.cpu.lanes)
         if self.packing.channels_first:
-            self._copy(line, operands[0], scratch)
-            x, apart = scratch, across.stride
+            self._copy(line, operands[0], scratch.copies)
+            x, apart = scratch.copies, across.stride
         else:
             x, apart = operands[0] + line * (across.size * run), run
         for panel in loop(0, self.panels):
-            weights = writer.weights[0] + panel * (self.taps * run * width)
+            weights = operands[1] + panel * (self.taps * run * width)
             for start in loop(0, across.outputs, height):
                 left = smaller(start, across.outputs - height)  # the last tile overlaps the one before
                 sums = self._tile([x + left * apart + row * apart for row in range(height)], weights)
@@ -128,13 +124,13 @@ class Lines(Kernel):
 
         return fold(0, self.taps, add_tap, sums)
 
-    def _copy(self, line: Int, x: Pointer, scratch: Pointer) -> None:
+    def _copy(self, line: Int, x: Pointer, copies: Pointer) -> None:
         down, across = self.axes
         image, top = line // down.outputs, line % down.outputs * down.stride - down.low
         for tap in loop(0, self.taps):
             plane, y = image * self.input[1] + tap // down.window, top + tap % down.window * down.dilation
             source = where(y.within(down.size), x + (plane * down.size + y) * across.size, zeros(across.size))
-            target = scratch + tap * self.pitch
+            target = copies + tap * self.pitch
             for start, count in [(0, across.low), (across.low + across.size, max(across.high, 0))]:
                 for at, mask in vectors(count):
                     target.store(start + at, 0.0, mask)

@@ -10,7 +10,6 @@ import jax
 from exjax_kernels.native.gemm.narrow.packing import Format, WordPanels
 from exjax_kernels.native.gemm.narrow.product import LONGEST_SPAN, NarrowProduct
 from exjax_kernels.native.gemm.packing import Panels
-from exjax_kernels.native.gemm.store import Output, arrays
 from exjax_kernels.native.gemm.tiles import panel_width
 from exjax_kernels.native.language.kernel import LINE, round_up
 from exjax_kernels.native.layers.linear import Layer
@@ -65,8 +64,8 @@ def narrow_linear(
 ) -> list[jax.Array]:
     """Like `linear`. `parameters` has each weight's scales and zero points. A row is whole multiples of its `steps`."""
     *batch, _ = x.shape
-    outputs = [Output.of((*batch, layer.columns), layer.biases, layer.epilogue, layer.extras) for layer in layers]
-    operands = [array for layer in layers for array in arrays(layer.weights, layer.biases, layer.extras)]
+    outputs = [layer.finish.output((*batch, layer.columns)) for layer in layers]
+    operands = [array for layer in layers for array in (*layer.weights, *layer.finish.arrays)]
     sizes = plan.format, plan.width, plan.span, plan.input_bits, steps is not None
     given = [array for array in (x, steps, *operands, *parameters) if array is not None]
     return launch(NarrowProduct(tuple(x.shape), *sizes, tuple(outputs), cpu=cpu), *given)

@@ -10,12 +10,14 @@ import numpy as np
 from jax import Array
 
 from exjax_kernels.native.gemm.epilogue import IDENTITY, Epilogue
+from exjax_kernels.native.gemm.store import Finish
 from exjax_kernels.native.language.control import loop
 from exjax_kernels.native.language.functions import exp, fma, lane_sum, larger, smaller, sqrt, where
-from exjax_kernels.native.language.kernel import Kernel, Shape, check_sizes
+from exjax_kernels.native.language.kernel import Kernel, Shape, check_sizes, shape_of
+from exjax_kernels.native.language.scratch import Scratch, ScratchLayout
 from exjax_kernels.native.language.sweeps import cascade, reduce_row, share, sum_vectors, vectors
 from exjax_kernels.native.language.values import Index, Int, Mask, Pointer, Vector
-from exjax_kernels.native.layers.elementwise import RowKernel, shapes
+from exjax_kernels.native.layers.elementwise import RowKernel
 from exjax_kernels.native.layers.pooling import ChannelSums
 from exjax_kernels.native.runtime.cpu import Cpu
 from exjax_kernels.native.runtime.launch import launch
@@ -61,7 +63,7 @@ def group_norm(
     bias = jnp.zeros(channels, np.float32) if bias is None else bias
     sums = ChannelSums.in_parts(cpu, x.shape, moments=True)
     mean, scale = launch(GroupStatistics(sums, groups, float(eps), cpu=cpu), *launch(sums, x), weight)
-    kernel = ChannelNorm(tuple(x.shape), epilogue=epilogue, extras=shapes(extras), cpu=cpu)
+    kernel = ChannelNorm(tuple(x.shape), finish=Finish(epilogue=epilogue, extras=extras).map(shape_of), cpu=cpu)
     return launch(kernel, x, mean, scale, bias, *extras)[0]
 
 
@@ -87,8 +89,8 @@ class RowNorm(RowKernel):
     def cost(self) -> int:
         return 2 * super().cost
 
-    def emit(self, item: Int, operands: Sequence[Pointer], results: Sequence[Pointer], scratch: Pointer) -> None:
-        store = self.storing(operands, results[0])
+    def emit(self, item: Int, operands: Sequence[Pointer], results: Sequence[Pointer], scratch: Scratch) -> None:
+        writer = self.writer(operands, results[0])
         for row in share(item, self.step, self.rows):
             x = operands[0] + row * self.width
             mean = row_mean(x, self.width) if self.centred else Vector.of(0.0)
@@ -96,7 +98,7 @@ class RowNorm(RowKernel):
             for at, mask in vectors(self.width):
                 y = (x.load(at, mask) - mean) * scale
                 y = y * operands[1].load(at, mask) if self.has_weight else y
-                store(row, at, mask, y + operands[1 + self.has_weight].load(at, mask) if self.has_bias else y)
+                writer.write(row, at, mask, y + operands[1 + self.has_weight].load(at, mask) if self.has_bias else y)
 
 
 def row_mean(x: Pointer, size: int) -> Vector:
@@ -145,11 +147,11 @@ class GroupStatistics(Kernel):
         return self.items * (8 * self.sums.parts * self.channels // self.cpu.lanes + 60 * self.groups)
 
     @property
-    def scratch(self) -> int:
-        return 2 * self.channels
+    def scratch(self) -> ScratchLayout:
+        return ScratchLayout(means=self.channels, variances=self.channels)
 
-    def emit(self, item: Int, operands: Sequence[Pointer], results: Sequence[Pointer], scratch: Pointer) -> None:
-        means, variances, size = scratch, scratch + self.channels, self.channels // self.groups
+    def emit(self, item: Int, operands: Sequence[Pointer], results: Sequence[Pointer], scratch: Scratch) -> None:
+        means, variances, size = scratch.means, scratch.variances, self.channels // self.groups
         for at, mask in vectors(self.channels):
             first = item * (self.sums.parts * self.channels) + at
             for target, moment in zip((means, variances), self._merge(operands[0] + first, operands[1] + first, mask)):
@@ -187,13 +189,13 @@ class ChannelNorm(RowKernel):
     def parameters(self) -> Sequence[Shape]:
         return [(self.shape[0], self.width), (self.shape[0], self.width), (self.width,)]
 
-    def emit(self, item: Int, operands: Sequence[Pointer], results: Sequence[Pointer], scratch: Pointer) -> None:
-        store, (x, means, scales, biases) = self.storing(operands, results[0]), operands[:4]
+    def emit(self, item: Int, operands: Sequence[Pointer], results: Sequence[Pointer], scratch: Scratch) -> None:
+        writer, (x, means, scales, biases) = self.writer(operands, results[0]), operands[:4]
         for row in share(item, self.step, self.rows):
             sample = row // (self.rows // self.shape[0]) * self.width
             for at, mask in vectors(self.width):
                 centred = x.load(row * self.width + at, mask) - means.load(sample + at, mask)
-                store(row, at, mask, fma(centred, scales.load(sample + at, mask), biases.load(at, mask)))
+                writer.write(row, at, mask, fma(centred, scales.load(sample + at, mask), biases.load(at, mask)))
 
 
 @dataclass(frozen=True)
@@ -205,20 +207,20 @@ class Softmax(RowKernel):
         return 3 * super().cost
 
     @property
-    def scratch(self) -> int:
-        return self.width + self.cpu.lanes
+    def scratch(self) -> ScratchLayout:
+        return ScratchLayout(weights=self.width + self.cpu.lanes)
 
-    def emit(self, item: Int, operands: Sequence[Pointer], results: Sequence[Pointer], scratch: Pointer) -> None:
+    def emit(self, item: Int, operands: Sequence[Pointer], results: Sequence[Pointer], scratch: Scratch) -> None:
         for row in share(item, self.step, self.rows):
-            self._row(operands[0] + row * self.width, scratch, results[0] + row * self.width)
+            self._row(operands[0] + row * self.width, scratch.weights, results[0] + row * self.width)
 
     def _row(self, x: Pointer, weights: Pointer, result: Pointer) -> None:
-        # The peak is finite, so a row of -inf has a total of zero. It passes over a NaN, which reaches the total.
+        # The maximum is finite, so a row of -inf has a total of zero. It passes over a NaN, which reaches the total.
         lowest = float(np.finfo(np.float32).min)
-        peak = reduce_row(self.width, lambda at, mask, top: larger(x.load(at, mask, lowest), top), larger, lowest)
+        maximum = reduce_row(self.width, lambda at, mask, top: larger(x.load(at, mask, lowest), top), larger, lowest)
 
         def weigh(at: Index, mask: Mask | None, total: Vector) -> Vector:
-            weights[at] = weight = exp(x.load(at, mask, -np.inf) - peak)
+            weights[at] = weight = exp(x.load(at, mask, -np.inf) - maximum)
             return total + weight
 
         total = lane_sum(sum_vectors(self.width, weigh, 0.0))

@@ -17,7 +17,7 @@ from exjax_kernels.native.gemm.driver import Product
 from exjax_kernels.native.gemm.epilogue import IDENTITY, Epilogue
 from exjax_kernels.native.gemm.packing import Panels
 from exjax_kernels.native.gemm.rows import Reader, Rows
-from exjax_kernels.native.gemm.store import Output, arrays
+from exjax_kernels.native.gemm.store import Finish
 from exjax_kernels.native.gemm.tiles import panel_width
 from exjax_kernels.native.language.functions import where, zeros
 from exjax_kernels.native.language.kernel import Shape, ceil_div, check_sizes, unravel
@@ -55,9 +55,10 @@ def transposed(
         max(0, (axis.size - 1) * axis.stride + axis.span - axis.low - axis.high + more)
         for axis, more in zip(axes, output_padding or [0] * len(axes), strict=True)
     )
-    output = Output.of((x.shape[0], *space, shape[1] * groups), [bias], epilogue, extras)
+    finish = Finish([bias], epilogue, extras)
+    output = finish.output((x.shape[0], *space, shape[1] * groups))
     kernel = Product(Phases(tuple(x.shape), axes, space, groups), packing.width, (output,), cpu=cpu)
-    return launch(kernel, x, *arrays([weight], [bias], extras))[0]
+    return launch(kernel, x, weight, *finish.arrays)[0]
 
 
 @dataclass(frozen=True)

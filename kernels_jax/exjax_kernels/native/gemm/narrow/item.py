@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from exjax_kernels.native.gemm.store import Columns, Writer, for_panel
+from exjax_kernels.native.gemm.store import Writer
 from exjax_kernels.native.language.control import fold, loop, when
 from exjax_kernels.native.language.functions import any_lane, fma, smaller, where
 from exjax_kernels.native.language.kernel import LINE, ceil_div, unravel
@@ -37,13 +37,12 @@ class Item:
         self.kernel, self.inputs, self.blocks, rest = kernel, kernel.inputs, kernel.blocks, iter(operands)
         self.arithmetic, self.columns = self.inputs.arithmetic, range(0, kernel.width, kernel.cpu.lanes)
         self.x, self.steps = next(rest), next(rest) if kernel.has_steps else None
-        self.writers = [Writer(output, rest, result) for output, result in zip(kernel.outputs, results)]
+        self.writers, weights = [], []
+        for output, result in zip(kernel.outputs, results):
+            weights += [next(rest) for _ in range(output.products)]
+            self.writers.append(Writer(output, rest, result))
         # For each weight of each output in turn: its words, and then its parameters.
-        self.arrays = [
-            [weight.view(np.int32), *(next(rest) for _ in kernel.format.parameters)]
-            for writer in self.writers
-            for weight in writer.weights
-        ]
+        self.arrays = [[weight.view(np.int32), *(next(rest) for _ in kernel.format.parameters)] for weight in weights]
         starts = itertools.accumulate(kernel.scratch_parts[:-1], initial=0)
         self.held, self.totals, self.unpacked, self.copies = (at + start for start in starts)
         self.stride = kernel.meeting * kernel.width  # of the totals' rows
@@ -196,15 +195,9 @@ class Item:
             at.prefetch(line, 1 if tiles == 1 else 2)
 
     def finish(self, writer: Writer, panel: Int) -> None:
-        width = self.kernel.width
-
-        def write(columns: Columns) -> None:
+        for strip in writer.panel(panel, self.kernel.width):
             for row in loop(0, self.rows):
-                for column, mask in columns:
-                    sums = [(self.totals + row * self.stride)[part + column] for part in range(0, self.stride, width)]
-                    writer.write(self.top + row, panel * width + column, mask, sums)
-
-        for_panel(panel, width, writer.output.shape[-1], write)
+                strip.write_from(self.top + row, self.totals + row * self.stride)
 
 
 def _pick(number: Index, choices: Sequence[Any]) -> Any:

@@ -39,10 +39,6 @@ class Format:
         return [dtype for dtype in (self.scales, self.zero_points) if dtype is not None]
 
     @property
-    def biases(self) -> np.dtype:
-        return self.dtype if self.scales is None else np.dtype(np.float32)
-
-    @property
     def per_word(self) -> int:
         return 32 // self.bits
 

@@ -63,7 +63,7 @@ class NarrowProduct(Kernel):
 
     @property
     def meeting(self) -> int:
-        return len(self.outputs[0].biased)
+        return self.outputs[0].products
 
     @property
     def words(self) -> int:
@@ -76,7 +76,7 @@ class NarrowProduct(Kernel):
         for output, count in zip(self.outputs, self.panels):
             packed = count, self.inputs.spans * self.words, self.width, 4 // dtype.itemsize
             shapes += [typed(packed, dtype)] * self.meeting
-            shapes += [*[typed(output.shape[-1:], self.format.biases)] * sum(output.biased), *output.extras]
+            shapes += output.operands
         for count in self.panels:
             shapes += [
                 typed((1, count, self.format.groups, self.width), d) for d in self.format.parameters

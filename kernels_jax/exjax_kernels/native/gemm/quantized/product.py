@@ -8,12 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from exjax_kernels.native.gemm.quantized.finish import Finish, Finisher
-from exjax_kernels.native.gemm.quantized.moves import copy_bytes, factor_dtype, moved
 from exjax_kernels.native.gemm.quantized.packing import WORD
 from exjax_kernels.native.gemm.rows import Rows
-from exjax_kernels.native.gemm.store import Columns, for_panel
+from exjax_kernels.native.gemm.store import Output, Writer
 from exjax_kernels.native.gemm.tiles import check_width, tile_height
+from exjax_kernels.native.language.byte_moves import copy_bytes, factor_dtype, moved
 from exjax_kernels.native.language.control import fold, loop, when
 from exjax_kernels.native.language.dots import INT8, UINT8, dot_bytes
 from exjax_kernels.native.language.functions import smaller
@@ -29,7 +28,7 @@ _MOST_TILES = 16  # that share one reading of the weights
 
 @dataclass(frozen=True)
 class ByteProduct(Kernel):
-    """An item is a block of rows and some panels. Its operands are the input, `BytePanels`, and those of `finish`.
+    """An item is a block of rows and some panels. Its operands are the input, `BytePanels`, and those of `output`.
 
     The block is first copied to scratch, each row in one piece and in the kind of byte that the dot product wants. A
     thread mostly takes items in order, and then finds it there.
@@ -37,7 +36,7 @@ class ByteProduct(Kernel):
 
     rows: Rows
     width: int
-    finish: Finish
+    output: Output
 
     def __post_init__(self) -> None:
         check_width(self.cpu, self.width)
@@ -49,7 +48,7 @@ class ByteProduct(Kernel):
     @property
     def columns(self) -> int:
         """In one group."""
-        return self.finish.result[-1] // self.rows.groups
+        return self.output.shape[-1] // self.rows.groups
 
     @property
     def panels(self) -> int:
@@ -101,11 +100,11 @@ class ByteProduct(Kernel):
     @property
     def operands(self) -> list[Shape]:
         packed = self.rows.groups, self.panels, self.steps, self.width, WORD
-        return [self.rows.input, typed(packed, np.int8), *self.finish.operands]
+        return [self.rows.input, typed(packed, np.int8), *self.output.operands]
 
     @property
     def results(self) -> list[Shape]:
-        return [self.finish.result]
+        return [self.output.shape]
 
     @property
     def items(self) -> int:
@@ -114,7 +113,7 @@ class ByteProduct(Kernel):
     @property
     def cost(self) -> int:
         vectors = self.rows.groups * self.panels * self.vectors
-        return (self.rows.count + 4) * (self.steps * (1 if self.cpu.byte_dot else 2) + self.finish.cost) * vectors
+        return (self.rows.count + 4) * (self.steps * (1 if self.cpu.byte_dot else 2) + self.output.cost) * vectors
 
     @property
     def scratch(self) -> int:
@@ -122,7 +121,8 @@ class ByteProduct(Kernel):
         return LINE + self.block * (self.width + self.pitch)
 
     def emit(self, item: Int, operands: Sequence[Pointer], results: Sequence[Pointer], scratch: Pointer) -> None:
-        x, weights, *terms = operands
+        x, weights, *rest = operands
+        writer = Writer(self.output, rest, results[0], self.gathered)
         block, group, part = unravel(item, self.grid)
         top, stop = (number * self.tile_count // self.blocks * self.height for number in (block, block + 1))
         count, first = smaller(stop, self.rows.count) - top, part * self.item_panels
@@ -130,16 +130,15 @@ class ByteProduct(Kernel):
         sums, rows = held + LINE, held + (LINE + self.block * self.width)
         with when(~held.load_int().equals(number)):
             held.store_int(0, number)
-            self.gather(x, terms, top, count, group, rows)
+            self.gather(x, writer, top, count, group, rows)
         for panel in loop(first, smaller(first + self.item_panels, self.panels)):
             start = weights.view(np.int32) + (group * self.panels + panel) * (self.steps * self.width)
             self.multiply(rows, count, start, sums)
-            write = functools.partial(self._write, sums, top, count, group * self.columns + panel * self.width)
-            for_panel(panel, self.width, self.columns, functools.partial(write, terms, results[0]))
+            for strip in writer.panel(panel, self.width, group, self.rows.groups):
+                for row in loop(0, count):
+                    strip.write_from(top + row, sums + row * self.width)
 
-    def gather(
-        self, x: Pointer, terms: Sequence[Pointer], top: Index, count: Index, group: Index, rows: Pointer
-    ) -> None:
+    def gather(self, x: Pointer, writer: Writer, top: Index, count: Index, group: Index, rows: Pointer) -> None:
         for row in loop(0, count):
             read, start = self.rows.reader(x, top + row, 1, group, 0), (rows + row * self.pitch).view(self.byte)
             for tap in range(self.rows.taps) if self.rows.taps <= _FEW_TAPS else loop(0, self.rows.taps):
@@ -182,17 +181,3 @@ class ByteProduct(Kernel):
             pace = ceil_div(self.width, tiles)
             for line in range(0, pace, LINE):
                 (panel + (tile * (pace * self.steps) + size)).prefetch(step * pace + line)
-
-    def _write(
-        self,
-        sums: Pointer,
-        top: Index,
-        count: Index,
-        left: Index,
-        terms: Sequence[Pointer],
-        result: Pointer,
-        columns: Columns,
-    ) -> None:
-        finisher = Finisher(self.finish, terms, result, [(left + at, mask) for at, mask in columns], self.gathered)
-        for row in loop(0, count):
-            finisher.write(top + row, [sums.load_ints(row * self.width + at) for at, _ in columns])

@@ -10,13 +10,13 @@ The values decide only the time. If every run fails, that is a little over twice
 
 import functools
 import operator
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from exjax_kernels.native.gemm.quantized.product import ByteProduct, Sums
+from exjax_kernels.native.gemm.store import Writer
 from exjax_kernels.native.gemm.tiles import tile_height
 from exjax_kernels.native.language.control import branch, fold, loop
 from exjax_kernels.native.language.dots import dot_pairs, nibbles, on_bytes, on_pairs, pair_products
@@ -71,13 +71,11 @@ class ScreenedProduct(ByteProduct):
         """What is taken from the unsigned bytes."""
         return clamp(super().gathered(zero_point), 0, 255) if self.is_signed else 0
 
-    def gather(
-        self, x: Pointer, terms: Sequence[Pointer], top: Index, count: Index, group: Index, rows: Pointer
-    ) -> None:
-        super().gather(x, terms, top, count, group, rows)
+    def gather(self, x: Pointer, writer: Writer, top: Index, count: Index, group: Index, rows: Pointer) -> None:
+        super().gather(x, writer, top, count, group, rows)
 
         def centre(row: Index) -> Ints:
-            zero_point = self.finish.zero_point_of(terms, top + row)
+            zero_point = writer.zero_point(top + row)
             return Ints.of(self._centre(zero_point) * _EACH_BYTE)
 
         length, notes = self._choose_length(rows, count, centre), self._parts(rows)[2]

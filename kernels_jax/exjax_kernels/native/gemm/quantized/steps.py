@@ -6,26 +6,33 @@ from typing import Any
 import numpy as np
 
 from exjax_ir.graph import Node, Value
+from exjax_ir.quantization import Quantization
 from exjax_kernels.native.language.functions import larger, smaller, where
 from exjax_kernels.native.language.values import Ints, Vector
 
 BYTES = (np.dtype(np.int8), np.dtype(np.uint8))
 
 
-def requantize(x: Vector, scale: float, zero_point: float, quant_min: float, quant_max: float, *_: Any) -> Ints:
+def _requantize(x: Vector, scale: float, zero_point: float, quant_min: float, quant_max: float) -> Ints:
+    """Quantizes what is not NaN, such as a scaled integer sum."""
     steps = smaller(larger(x * (1 / scale), quant_min - zero_point), quant_max - zero_point)
     return steps.rounded() + int(zero_point)
 
 
-def unsigned_steps(x: Vector, scale: float, zero_point: int, quant_min: int, quant_max: int, dtype: Any) -> Ints:
-    """`requantize`, counted from the dtype's lowest value, for a store that saturates at zero. That is shorter."""
-    lowest, steps = int(np.iinfo(dtype).min), x * (1 / scale)
-    steps = larger(steps, float(quant_min - zero_point)) if quant_min > lowest else steps
-    return smaller(steps, float(quant_max - zero_point)).rounded() + (zero_point - lowest)
+def requantize(input: Vector, quantization: Quantization) -> Ints:
+    return _requantize(input, quantization.scale, quantization.zero_point, *quantization.limits)
+
+
+def requantize_unsigned(input: Vector, quantization: Quantization) -> Ints:
+    """The same, counted from the dtype's lowest value, for a store that saturates at zero. That is shorter."""
+    (low, high), zero_point, lowest = quantization.limits, quantization.zero_point, quantization.widest_limits[0]
+    steps = input * (1 / quantization.scale)
+    steps = larger(steps, float(low - zero_point)) if low > lowest else steps
+    return smaller(steps, float(high - zero_point)).rounded() + (zero_point - lowest)
 
 
 def _quantize(input: Vector, scale: float, zero_point: float, quant_min: float, quant_max: float, **_: Any) -> Ints:
-    return where(input.is_nan(), 0, requantize(input, scale, zero_point, quant_min, quant_max))
+    return where(input.is_nan(), 0, _requantize(input, scale, zero_point, quant_min, quant_max))
 
 
 def _dequantize(input: Ints, scale: float, zero_point: float, **_: Any) -> Vector:
@@ -34,13 +41,19 @@ def _dequantize(input: Ints, scale: float, zero_point: float, **_: Any) -> Vecto
 
 def _add(a: Ints, b: Ints, **grids: float) -> Ints:
     total = _dequantize(a, *_grid(grids, "a_")[:2]) + _dequantize(b, *_grid(grids, "b_")[:2])
-    return requantize(total, *_grid(grids, "out_"))
+    return _requantize(total, *_grid(grids, "out_"))
 
 
 QUANTIZE, DEQUANTIZE, ADD = (
     f"quantized_decomposed.{name}.default" for name in ("quantize_per_tensor", "dequantize_per_tensor", "add")
 )
-ON_BYTES: dict[str, Callable[..., Any]] = {QUANTIZE: _quantize, DEQUANTIZE: _dequantize, ADD: _add}
+REQUANTIZE = "native.requantize"  # no node has this op: it is a layer's own last step
+ON_BYTES: dict[str, Callable[..., Any]] = {
+    QUANTIZE: _quantize,
+    REQUANTIZE: requantize,
+    DEQUANTIZE: _dequantize,
+    ADD: _add,
+}
 
 
 def supports(node: Node) -> bool:

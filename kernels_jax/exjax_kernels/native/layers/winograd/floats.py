@@ -1,65 +1,39 @@
-"""3 × 3 convolutions by Winograd's F(4 × 4, 3 × 3), which takes 36 multiplications for 16 outputs in place of 144.
-
-A patch of 6 × 6 inputs and the window are both transformed to values at 6 × 6 points. Each point is a product over
-the channels, and a third transform gives the outputs. The weights are transformed as they are used, a slice at a time.
-So they are packed as for any convolution, and take a quarter of the memory and bandwidth that transformed ones would.
+"""Winograd's method in float32.
 
 The transforms spread rounding errors and NaNs over a whole patch, so one that fails the screen is done again directly.
 """
 
 import functools
 import math
-import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from exjax_kernels.native.gemm import tiles
-from exjax_kernels.native.gemm.store import Columns, Output, Writer, for_panel
+from exjax_kernels.native.gemm.store import Writer
 from exjax_kernels.native.language.control import fold, loop, when
-from exjax_kernels.native.language.functions import any_lane, fma, smaller, where, zeros
-from exjax_kernels.native.language.kernel import LINE, Kernel, Shape, ceil_div, round_up, unravel
-from exjax_kernels.native.language.values import Index, Int, Mask, Pointer, Vector
-from exjax_kernels.native.layers.geometry import Axis, pixel
+from exjax_kernels.native.language.functions import any_lane, fma, smaller, where
+from exjax_kernels.native.language.kernel import LINE, Shape, ceil_div, round_up, typed
+from exjax_kernels.native.language.scratch import Scratch, ScratchLayout
+from exjax_kernels.native.language.values import Bool, Index, Int, Mask, Pointer, Vector
 from exjax_kernels.native.layers.winograd import screen
 from exjax_kernels.native.layers.winograd.float_transforms import from_points, input_to_points, window_to_points
+from exjax_kernels.native.layers.winograd.patches import OUTPUTS, POINTS, PatchKernel, scatter
 
 # What the transforms cost, counted in multiplications: of a window, and of a channel of a patch, in or out.
 _WINDOW_COST, _PATCH_COST = 140, 500
-# A patch has a product over the channels at each of its points, and then one for each of the screen's bounds.
-_POINTS, _PRODUCTS = 36, 38
+# A patch has a product over the channels at each of its points, and then one for each of the screen's two bounds.
+_BOUNDS = POINTS**2
+_PRODUCTS = _BOUNDS + 2
+_INNER = POINTS - 2  # the points along a side at which the weights are not simply the first tap or the last
 
 
 @dataclass(frozen=True)
-class Winograd(Kernel):
-    """An item is a block of patches times a panel. A thread keeps the block that it transformed last."""
-
-    input: Shape
-    axes: tuple[Axis, ...]
-    width: int
-    output: Output
-
-    def __post_init__(self) -> None:
-        tiles.check_width(self.cpu, self.width)
-
+class Winograd(PatchKernel):
     @property
-    def grid(self) -> list[int]:
-        return [self.input[0], *(ceil_div(axis.outputs, 4) for axis in self.axes)]
-
-    @property
-    def patches(self) -> int:
-        return math.prod(self.grid)
-
-    @property
-    def channels(self) -> int:
-        return self.input[-1]
-
-    @property
-    def panels(self) -> int:
-        return ceil_div(self.output.shape[-1], self.width)
-
-    @property
-    def vectors(self) -> int:
-        return self.width // self.cpu.lanes
+    def weight(self) -> Shape:
+        return 1, self.panels, 9 * self.channels, self.width
 
     @property
     def pays(self) -> bool:
@@ -79,13 +53,16 @@ class Winograd(Kernel):
         return max(count for count in range(self.cpu.lanes, most + 1, self.cpu.lanes) if self.channels % count == 0)
 
     @property
+    def slices(self) -> int:
+        return self.channels // self.slice
+
+    @property
     def fewest_blocks(self) -> int:
         """A block's sums take a quarter of L2, or more to pay for transforming the weights."""
-        return ceil_div(self.patches, max(32, self.cpu.l2 // 4 // (4 * _POINTS * self.width)))
+        return ceil_div(self.patches, max(32, self.cpu.l2 // 4 // (4 * POINTS**2 * self.width)))
 
     @functools.cached_property
     def block(self) -> int:
-        """Patches in an item."""
         blocks = self.fewest_blocks
         # Threads that share a block each transform it, and those that don't each transform the weights.
         if _PATCH_COST * self.patches > _WINDOW_COST * self.panels * self.width:
@@ -97,197 +74,171 @@ class Winograd(Kernel):
         return tiles.tile_height(self.cpu, self.block, self.vectors)
 
     @property
-    def sweep(self) -> int:
+    def tile_count(self) -> int:
         return ceil_div(self.block, self.height)
-
-    @property
-    def blocks(self) -> int:
-        return ceil_div(self.patches, self.block)
-
-    @property
-    def operands(self) -> list[Shape]:
-        return [self.input, *self.output.operands((1, self.panels, 9 * self.channels, self.width))]
-
-    @property
-    def results(self) -> list[Shape]:
-        return [self.output.shape]
-
-    @property
-    def items(self) -> int:
-        return self.blocks * self.panels
 
     @property
     def cost(self) -> int:
         return _PRODUCTS * (self.patches + 3) * self.channels * self.panels * self.vectors
 
-    def point_size(self, columns: int) -> int:
-        """Floats from one point's matrix to the next. The extra line spreads them over the cache's sets."""
-        return self.sweep * self.height * columns + LINE
+    # The floats from one point's matrix to the next. The extra line spreads them over the cache's sets.
+    @property
+    def input_pitch(self) -> int:
+        return self.tile_count * self.height * self.slice + LINE
 
     @property
-    def scratch_sizes(self) -> list[int]:
-        """Of the number of the block held, its inputs at the points, the sums there, and room for a transform."""
-        inputs = self.channels // self.slice * _PRODUCTS * self.point_size(self.slice)
-        return [
-            LINE,
-            inputs,
-            _PRODUCTS * self.point_size(self.width),
-            max(18 * (self.slice * self.width + LINE), 40 * self.width),
-        ]
+    def weight_pitch(self) -> int:
+        return self.slice * self.width + LINE
 
     @property
-    def scratch(self) -> int:
-        return sum(self.scratch_sizes)
+    def sum_pitch(self) -> int:
+        return self.tile_count * self.height * self.width + LINE
 
-    def emit(self, item: Int, operands: Sequence[Pointer], results: Sequence[Pointer], scratch: Pointer) -> None:
-        x, writer = operands[0], Writer(self.output, iter(operands[1:]), results[0])
-        held, inputs, sums, spare = (scratch + sum(self.scratch_sizes[:part]) for part in range(4))
-        block, panel = item // self.panels, item % self.panels
-        first, weights = block * self.block, writer.weights[0] + panel * (9 * self.channels * self.width)
-        with when(~any_lane(held.splat().equals(block))):
-            held[0] = Vector.of(block)
-            # Rows that only fill the last tile get a patch too, since what the scratch held could be slow denormals.
-            for row in loop(0, self.sweep * self.height):
-                self.transform_patch(x, smaller(first + row, self.patches - 1), inputs + row * self.slice, spare)
-        self.multiply(inputs, weights, sums, spare)
-        for row in loop(0, smaller(self.block, self.patches - first)):
-            totals, outputs = sums + row * self.width, spare + 24 * self.width
-            check = self.transform_sums(totals, outputs, spare)
-            with when(any_lane(check.is_nan() | self.fails_screen(inputs + row * self.slice, totals))):
-                self.convolve_directly(x, weights, first + row, outputs)
-            self.finish(writer, outputs, first + row, panel)
+    @property
+    def scratch(self) -> ScratchLayout:
+        return ScratchLayout(
+            # The block at the points, and for each of its patches whether the input alone fails the screen.
+            inputs=(self.slices, _PRODUCTS, self.input_pitch),
+            has_outlier=typed((self.tile_count * self.height,), np.int32),
+            sums=(_PRODUCTS, self.sum_pitch),
+            # A slice of the weights at the inner points: down each of the window's columns, and then along one line.
+            weight_columns=(3, _INNER, self.weight_pitch),
+            weight_line=(_INNER, self.weight_pitch),
+            weight_bounds=(2, self.weight_pitch),
+            # One patch, between the transforms along its two axes. The input's also has the screen's three row sizes.
+            half_inputs=(POINTS + 3, POINTS, self.slice),
+            half_outputs=(POINTS, OUTPUTS, self.width),
+            outputs=(OUTPUTS, OUTPUTS, self.width),  # by column, and then by row
+        )
 
-    def source(self, x: Pointer, patch: Index, down: Index, across: Index) -> Pointer:
-        """The channels of one of a patch's inputs."""
-        image, *place = unravel(patch, self.grid)
-        i, j = (Int.of(4 * at + shift - axis.low) for at, shift, axis in zip(place, (down, across), self.axes))
-        inside = i.within(self.input[1]) & j.within(self.input[2])
-        return where(inside, x + pixel(image, (i, j), self.input[1:3]) * self.channels, zeros(self.channels))
+    def transform_inputs(self, x: Pointer, first: Int, count: Int, scratch: Scratch) -> None:
+        # Rows that only fill the last tile get a patch too, since what the scratch held could be slow denormals.
+        for row in loop(0, self.tile_count * self.height):
+            patch, inputs = smaller(first + row, self.patches - 1), scratch.inputs + row * self.slice
+            for part in loop(0, self.slices):
+                target = inputs + part * (_PRODUCTS * self.input_pitch)
+                self._transform_slice(x, patch, part * self.slice, target, scratch.half_inputs)
+            scratch.has_outlier.store_int(row, where(self._has_outlier(inputs), 1, 0))
 
-    def transform_patch(self, x: Pointer, patch: Index, inputs: Pointer, spare: Pointer) -> None:
-        size, lanes, point = self.slice, self.cpu.lanes, self.point_size(self.slice)
-        for part in loop(0, self.channels // size):
-            target = inputs + part * (_PRODUCTS * point)
-            for i in loop(0, 6):
-                sources = [self.source(x, patch, i, j) + part * size for j in range(6)]
-                for c in loop(0, size, lanes):
-                    row = [source[c] for source in sources]
-                    _scatter(spare + i * size + c, 6 * size, [*input_to_points(row), *screen.row_sizes(row)])
-            for j in loop(0, 6):
-                for c in loop(0, size, lanes):
-                    column = spare + (j * 6 * size + c)
-                    _scatter(target + (j * point + c), 6 * point, input_to_points([column[i * size] for i in range(6)]))
-            self.bound_inputs(patch, spare + 6 * 6 * size, target + _POINTS * point)
+    def _transform_slice(self, x: Pointer, patch: Index, channel: Int, target: Pointer, halfway: Pointer) -> None:
+        size, lanes, pitch = self.slice, self.cpu.lanes, self.input_pitch
+        for i in loop(0, POINTS):
+            sources = [self.source(x, patch, i, j) + channel for j in range(POINTS)]
+            for c in loop(0, size, lanes):
+                row = [source[c] for source in sources]
+                scatter(halfway + i * size + c, POINTS * size, [*input_to_points(row), *screen.row_sizes(row)])
+        for j in loop(0, POINTS):
+            for c in loop(0, size, lanes):
+                start = halfway + (j * (POINTS * size) + c)
+                column = [start[i * size] for i in range(POINTS)]
+                scatter(target + (j * pitch + c), POINTS * pitch, input_to_points(column))
+        self._bound_inputs(patch, halfway + POINTS**2 * size, target + _BOUNDS * pitch)
 
-    def bound_inputs(self, patch: Index, row_sizes: Pointer, target: Pointer) -> None:
+    def _bound_inputs(self, patch: Index, row_sizes: Pointer, target: Pointer) -> None:
         size = self.slice
-        largest, left, right = (row_sizes + number * 6 * size for number in range(3))
+        largest, left, right = (row_sizes + number * POINTS * size for number in range(3))
         # At the image's edge, the windows of a patch's lower or right half may not exist.
-        _, down, across = unravel(patch, self.grid)
-        has_lower, has_right = (4 * at + 2 < axis.outputs for at, axis in zip((down, across), self.axes))
+        has_lower, has_right = (at + 2 < axis.outputs for at, axis in zip(self.corner(patch)[1:], self.axes))
         tops, sides = [1, where(has_lower, 3, 1)], [left, where(has_right, right, left)]
         corners = [side + top * size for top in tops for side in sides]
         for c in loop(0, size, self.cpu.lanes):
             squares = [corner[c] + corner[c + size] for corner in corners]
-            bounds = screen.input_bounds([largest[c + i * size] for i in range(6)], squares)
-            _scatter(target + c, self.point_size(size), bounds)
+            bounds = screen.input_bounds([largest[c + i * size] for i in range(POINTS)], squares)
+            scatter(target + c, self.input_pitch, bounds)
 
-    def multiply(self, inputs: Pointer, weights: Pointer, sums: Pointer, spare: Pointer) -> None:
-        size, width, lanes = self.slice, self.width, self.cpu.lanes
-        tap, pace, room = self.channels * width, ceil_div(width, 4 * self.sweep), size * width + LINE
-        # A slice of the weights at the four inner points: of each of the window's columns, and then of one line.
-        columns, inner, bounds = [spare + 4 * j * room for j in range(3)], spare + 12 * room, spare + 16 * room
-        for part in loop(0, self.channels // size):
-            window = weights + part * (size * width)
-            following = window + where(part < self.channels // size - 1, size * width, 8 * tap + size * width)
-            for at in loop(0, size * width, lanes):
-                taps = [(window + number * tap)[at] for number in range(9)]
-                for across, column in enumerate(columns):
-                    _scatter(column + at, room, window_to_points(taps[across::3]))
-                _scatter(bounds + at, room, screen.weight_bounds(taps))
-            for number in loop(0, _PRODUCTS - _POINTS):
-                self.multiply_at(_POINTS + number, part, inputs, bounds + number * room, sums)
-            for i in loop(0, 6):
-                line = [self.weights_at(i, window + j * tap, window + (6 + j) * tap, columns[j]) for j in range(3)]
-                for at in loop(0, size * width, lanes):
-                    _scatter(inner + at, room, window_to_points([weight[at] for weight in line]))
-                for j in loop(0, 6):
-                    point, panel = 6 * i + j, self.weights_at(j, line[0], line[2], inner)
-                    # Four points share the prefetching of each of the next slice's nine taps.
-                    ahead = following + (point // 4 * tap + point % 4 * (self.sweep * pace * size))
-                    self.multiply_at(point, part, inputs, panel, sums, [tiles.Ahead(ahead, pace)])
+    def _has_outlier(self, inputs: Pointer) -> Bool:
+        def add_channels(c: Int, totals: screen.Totals) -> screen.Totals:
+            part, channel = c // self.slice, c % self.slice
+            bounds = inputs + ((part * _PRODUCTS + _BOUNDS) * self.input_pitch + channel)
+            return totals.add(bounds[0], bounds[self.input_pitch])
 
-    def multiply_at(
-        self, point: Int, part: Int, inputs: Pointer, panel: Pointer, sums: Pointer, ahead: Sequence[tiles.Ahead] = ()
+        return any_lane(fold(0, self.channels, add_channels, screen.Totals(), step=self.cpu.lanes).has_outlier())
+
+    def convolve(
+        self, x: Pointer, weight: Pointer, first: Int, count: Int, panel: Int, writer: Writer, scratch: Scratch
+    ) -> None:
+        weights = weight + panel * (9 * self.channels * self.width)
+        for part in loop(0, self.slices):
+            self._multiply_slice(weights, part, scratch)
+        for row in loop(0, count):
+            sums = scratch.sums + row * self.width
+            fails = any_lane(self._transform_sums(sums, scratch) | self._is_uneven(sums))
+            with when(fails | (scratch.has_outlier.load_int(row) > 0)):
+                self._convolve_directly(x, weights, first + row, scratch.outputs)
+            self.store(writer, first + row, panel, scratch.outputs, down=self.width, across=OUTPUTS * self.width)
+
+    def _multiply_slice(self, weights: Pointer, part: Int, scratch: Scratch) -> None:
+        """Transforms a slice of a panel, a line of points at a time, and adds its products to the block's sums."""
+        size, lanes, pitch = self.slice * self.width, self.cpu.lanes, self.weight_pitch
+        tap = self.channels * self.width  # the floats from one to the next
+        window = weights + part * size
+        columns = [scratch.weight_columns + j * _INNER * pitch for j in range(3)]
+        for at in loop(0, size, lanes):
+            taps = [(window + number * tap)[at] for number in range(9)]
+            for j, column in enumerate(columns):
+                scatter(column + at, pitch, window_to_points(taps[j::3]))
+            scatter(scratch.weight_bounds + at, pitch, screen.weight_bounds(taps))
+        for bound in loop(0, 2):
+            self._multiply_at(_BOUNDS + bound, part, scratch.weight_bounds + bound * pitch, scratch)
+
+        # Four points share the prefetching of each of the next slice's nine taps. The next panel follows the last.
+        following = window + where(part < self.slices - 1, size, 8 * tap + size)
+        pace = ceil_div(self.width, 4 * self.tile_count)
+        quarter = self.tile_count * pace * self.slice
+        for i in loop(0, POINTS):
+            line = [self._weights_at(i, window + j * tap, columns[j], window + (6 + j) * tap) for j in range(3)]
+            for at in loop(0, size, lanes):
+                scatter(scratch.weight_line + at, pitch, window_to_points([weight[at] for weight in line]))
+            for j in loop(0, POINTS):
+                point, panel = POINTS * i + j, self._weights_at(j, line[0], scratch.weight_line, line[2])
+                ahead = tiles.Ahead(following + (point // 4 * tap + point % 4 * quarter), pace)
+                self._multiply_at(point, part, panel, scratch, [ahead])
+
+    def _weights_at(self, point: Int, first: Pointer, inner: Pointer, last: Pointer) -> Pointer:
+        between = inner + (point - 1) * self.weight_pitch
+        return where(point.equals(0), first, where(point.equals(POINTS - 1), last, between))
+
+    def _multiply_at(
+        self, point: Int, part: Int, panel: Pointer, scratch: Scratch, ahead: Sequence[tiles.Ahead] = ()
     ) -> None:
         """Adds a slice of the channels to the block's sums at one point."""
-        size, width, height = self.slice, self.width, self.height
-        for tile in loop(0, self.sweep):
-            top = inputs + ((part * _PRODUCTS + point) * self.point_size(size) + tile * (height * size))
-            slot = sums + (point * self.point_size(width) + tile * (height * width))
+        size, height = self.slice, self.height
+        for tile in loop(0, self.tile_count):
+            top = scratch.inputs + ((part * _PRODUCTS + point) * self.input_pitch + tile * (height * size))
+            slot = scratch.sums + (point * self.sum_pitch + tile * (height * self.width))
             rows = [top + row * size for row in range(height)]
             streams = [tiles.Ahead(stream.start + tile * (stream.pace * size), stream.pace) for stream in ahead]
             totals = tiles.resume_sums(slot, height, self.vectors, part.equals(0))
             tiles.store_sums(slot, tiles.multiply(totals, rows, [panel], size, size, ahead=streams))
 
-    def weights_at(self, point: Int, first: Pointer, last: Pointer, inner: Pointer) -> Pointer:
-        """At the outer two points, the weights are the first tap and the last."""
-        between = inner + (point - 1) * (self.slice * self.width + LINE)
-        return where(point.equals(0), first, where(point.equals(5), last, between))
-
-    def transform_sums(self, sums: Pointer, outputs: Pointer, spare: Pointer) -> Vector:
-        """Writes 16 rows of outputs. The result is NaN in the lanes where any of them is not finite."""
-        width, lanes, point = self.width, self.cpu.lanes, self.point_size(self.width)
-        for j in loop(0, 6):
-            for c in loop(0, width, lanes):
-                column = sums + (j * point + c)
-                _scatter(spare + (j * 4 * width + c), width, from_points([column[6 * i * point] for i in range(6)]))
+    def _transform_sums(self, sums: Pointer, scratch: Scratch) -> Mask:
+        """From one patch's sums to its outputs. Gives the lanes in which any of those is not finite."""
+        lanes, pitch, column_size = self.cpu.lanes, self.sum_pitch, OUTPUTS * self.width
+        for j in loop(0, POINTS):
+            for c in loop(0, self.width, lanes):
+                start = sums + (j * pitch + c)
+                column = [start[i * POINTS * pitch] for i in range(POINTS)]
+                scatter(scratch.half_outputs + (j * column_size + c), self.width, from_points(column))
 
         def transform_row(at: Int, check: Vector) -> Vector:
-            values = from_points([(spare + at)[j * 4 * width] for j in range(6)])
-            _scatter(outputs + at, 4 * width, values)
+            values = from_points([(scratch.half_outputs + at)[j * column_size] for j in range(POINTS)])
+            scatter(scratch.outputs + at, column_size, values)
             return fma((values[0] + values[1]) + (values[2] + values[3]), 0.0, check)
 
-        return fold(0, 4 * width, transform_row, 0.0, step=lanes)
+        return fold(0, column_size, transform_row, 0.0, step=lanes).is_nan()
 
-    def fails_screen(self, inputs: Pointer, sums: Pointer) -> Mask:
-        """For one patch."""
-        lanes, point = self.cpu.lanes, self.point_size(self.slice)
+    def _is_uneven(self, sums: Pointer) -> Mask:
+        upper, lower = sums + _BOUNDS * self.sum_pitch, sums + (_BOUNDS + 1) * self.sum_pitch
+        failures = [screen.is_uneven(upper[c], lower[c]) for c in range(0, self.width, self.cpu.lanes)]
+        return functools.reduce(Mask.__or__, failures)
 
-        def add_channels(c: Int, totals: screen.Totals) -> screen.Totals:
-            bounds = inputs + ((c // self.slice * _PRODUCTS + _POINTS) * point + c % self.slice)
-            return totals.add(bounds[0], bounds[point])
-
-        failures = [fold(0, self.channels, add_channels, screen.Totals(), step=lanes).has_outlier()]
-        upper, lower = (sums + number * self.point_size(self.width) for number in range(_POINTS, _PRODUCTS))
-        failures += [screen.is_uneven(upper[c], lower[c]) for c in range(0, self.width, lanes)]
-        return functools.reduce(operator.or_, failures)
-
-    def convolve_directly(self, x: Pointer, weights: Pointer, patch: Index, outputs: Pointer) -> None:
+    def _convolve_directly(self, x: Pointer, weights: Pointer, patch: Index, outputs: Pointer) -> None:
         """A tile is one of the patch's columns."""
-        for j in loop(0, 4):
+        for j in loop(0, OUTPUTS):
 
             def add_tap(tap: Int, sums: tiles.Sums, j: Int = j) -> tiles.Sums:
-                sources = [self.source(x, patch, i + tap // 3, j + tap % 3) for i in range(4)]
+                sources = [self.source(x, patch, i + tap // 3, j + tap % 3) for i in range(OUTPUTS)]
                 return tiles.multiply(sums, sources, [weights + tap * (self.channels * self.width)], self.channels, 1)
 
-            tiles.store_sums(outputs + 4 * j * self.width, fold(0, 9, add_tap, tiles.zero_sums(4, self.vectors)))
-
-    def finish(self, writer: Writer, outputs: Pointer, patch: Index, panel: Int) -> None:
-        image, down, across = unravel(patch, self.grid)
-        _, *space, channels = self.output.shape
-
-        def write(columns: Columns) -> None:
-            for i in loop(0, smaller(space[0] - 4 * down, 4)):
-                for j in loop(0, smaller(space[1] - 4 * across, 4)):
-                    row = pixel(image, (4 * down + i, 4 * across + j), space)
-                    for column, mask in columns:
-                        total = (outputs + (4 * j + i) * self.width)[column]
-                        writer.write(row, panel * self.width + column, mask, [total])
-
-        for_panel(panel, self.width, channels, write)
-
-
-def _scatter(start: Pointer, spacing: int, values: Sequence[Vector]) -> None:
-    for number, value in enumerate(values):
-        start[number * spacing] = value
+            sums = fold(0, 9, add_tap, tiles.zero_sums(OUTPUTS, self.vectors))
+            tiles.store_sums(outputs + j * (OUTPUTS * self.width), sums)

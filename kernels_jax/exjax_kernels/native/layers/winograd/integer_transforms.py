@@ -12,7 +12,6 @@ from collections.abc import Sequence
 from exjax_kernels.native.language.dots import on_pairs
 from exjax_kernels.native.language.values import Ints
 
-SIDE, POINTS = 4, 6
 MOST_CHANNELS = (2**25 - 1) // (9 * 128 * 128)  # whose sum fits in those bits
 
 
