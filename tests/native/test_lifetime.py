@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from jax.experimental import serialize_executable
 
-from exjax_kernels.native.language import words
+from exjax_kernels.native.language import addresses as words
 from exjax_kernels.native.language.kernel import Kernel
 from exjax_kernels.native.runtime import linking
 from exjax_kernels.native.runtime.launch import launch

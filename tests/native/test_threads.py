@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from exjax_kernels.native.language import words
+from exjax_kernels.native.language import addresses as words
 from exjax_kernels.native.language.kernel import Kernel
 from exjax_kernels.native.language.values import Vector
 from exjax_kernels.native.layers.convolution import convolution, convolution_packing

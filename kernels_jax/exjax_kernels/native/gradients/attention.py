@@ -10,9 +10,9 @@ import numpy as np
 from jax import Array, lax
 
 from exjax_kernels.native.gemm.tiles import panel_width, tile_height
-from exjax_kernels.native.gradients.matrices import Matrix, multiply_into, pack
+from exjax_kernels.native.gradients.matrices import MatrixView, multiply_into, pack
 from exjax_kernels.native.gradients.pages import ask_for_huge_pages_around
-from exjax_kernels.native.gradients.primitive import Gradients, Layer, Wanted
+from exjax_kernels.native.gradients.primitive import Gradients, TrainingLayer, Wanted
 from exjax_kernels.native.language.control import loop
 from exjax_kernels.native.language.functions import exp, fma, lane_sum, larger, where
 from exjax_kernels.native.language.kernel import (
@@ -25,16 +25,17 @@ from exjax_kernels.native.language.kernel import (
     round_up,
     shape_of,
 )
+from exjax_kernels.native.language.scratch import Scratch, ScratchLayout
 from exjax_kernels.native.language.sweeps import fold_vectors, pieces, reduce_row, sum_vectors, vectors
 from exjax_kernels.native.language.values import Index, Int, Mask, Pointer, Vector
+from exjax_kernels.native.layers.normalization import LOWEST_MAXIMUM, inverse_total
 from exjax_kernels.native.runtime.launch import launch
 
-_LOWEST = float(np.finfo(np.float32).min)
 _QUERIES = 72  # in a block: enough to outweigh adding its part to the gradients of all keys
 
 
 @dataclass(frozen=True)
-class Attention(Layer):
+class Attention(TrainingLayer):
     """Of (batch, positions, heads, width). `mask` is added to the scores, and dropout leaves the weights in `kept`.
 
     A row that is wholly masked gives zeros; unless `safe`, NaN. With `fills`, the mask's -inf replaces even a NaN.
@@ -49,7 +50,7 @@ class Attention(Layer):
         scores = jnp.einsum("bqhd,bkhd->bhqk", q * self.scale, k, precision=lax.Precision.HIGHEST)
         if mask is not None:
             scores = (jnp.where(jnp.isneginf(mask), 0, scores) if self.fills else scores) + mask
-        weights = jnp.exp(scores - lax.stop_gradient(scores.max(-1, keepdims=True, initial=_LOWEST)))
+        weights = jnp.exp(scores - lax.stop_gradient(scores.max(-1, keepdims=True, initial=LOWEST_MAXIMUM)))
         total = weights.sum(-1, keepdims=True)
         weights = weights if kept is None else weights * kept.astype(np.float32) * self.kept_scale
         sums = jnp.einsum("bhqk,bkhd->bhqd", weights, v, precision=lax.Precision.HIGHEST)
@@ -64,12 +65,14 @@ class Attention(Layer):
     def _launch(self, gradient: Array | None, *inputs: Array | None) -> list[Array]:
         query, key, value, mask, kept = (None if array is None else shape_of(array) for array in inputs)
         assert query and key and value
-        kernel = Heads(self, query, key[1], value[3], mask, kept, is_backward=gradient is not None, cpu=self.cpu)
+        kernel = TrainingAttention(
+            self, query, key[1], value[3], mask, kept, is_backward=gradient is not None, cpu=self.cpu
+        )
         return launch(kernel, *(array for array in (*inputs, gradient) if array is not None))
 
 
 @dataclass(frozen=True)
-class Heads(Kernel):
+class TrainingAttention(Kernel):
     """The mask is (batch, heads, queries, keys), where any size but the last may be one."""
 
     layer: Attention
@@ -84,8 +87,9 @@ class Heads(Kernel):
         check_sizes("Attention's sizes", *self.query, self.keys, self.value_width, least=1)
         batch, queries, heads, _ = self.query
         scores = batch, heads, queries, self.keys
-        fits = self.mask is None or all(size in (1, whole) for size, whole in zip(self.mask, scores, strict=True))
-        if not fits or (self.mask or scores)[3] != self.keys or tuple(self.kept or scores) != scores:
+        mask, kept = self.mask or scores, tuple(self.kept or scores)
+        broadcasts = all(size in (1, whole) for size, whole in zip(mask, scores, strict=True))
+        if not broadcasts or mask[3] != self.keys or kept != scores:
             raise ValueError(f"A mask {self.mask} and dropout's {self.kept} do not fit the scores {scores}")
 
     @property
@@ -123,97 +127,111 @@ class Heads(Kernel):
         return min(round_up(even_part(self.query[1], most), height), self.query[1])
 
     @property
-    def parts(self) -> list[int]:
-        """Of the scratch: three packed matrices of keys, one of queries, the scores and their gradient."""
-        widest, scores = round_up(max(self.query[3], self.value_width), self.width), self.block * self.stride
-        return [*[round_up(self.keys, self.width) * widest] * 3, self.block * widest, scores, scores]
+    def scratch(self) -> ScratchLayout:
+        """A head's keys and values and a block of its queries, packed; and that block's scores and their gradient."""
+        widest = round_up(max(self.query[3], self.value_width), self.width)
+        packed, scores = (round_up(self.keys, self.width), widest), (self.block, self.stride)
+        return ScratchLayout(
+            transposed_keys=packed,
+            keys=packed,
+            values=packed,
+            queries=(self.block, widest),
+            scores=scores,
+            gradients=scores,
+        )
 
-    @property
-    def scratch(self) -> int:
-        return sum(self.parts)
-
-    def emit(self, item: Int, operands: Sequence[Pointer], results: Sequence[Pointer], scratch: Pointer) -> None:
+    def emit(self, item: Int, operands: Sequence[Pointer], results: Sequence[Pointer], scratch: Scratch) -> None:
         for result, shape in zip(results, self.results):
             ask_for_huge_pages_around(result, shape, item)
-        head = _Head(self, item, operands, results, scratch)
+        head = _HeadWriter(self, item, operands, results, scratch)
         head.backward() if self.is_backward else head.forward()
 
 
-class _Head:
+class _HeadWriter:
     def __init__(
-        self, kernel: Heads, item: Int, operands: Sequence[Pointer], results: Sequence[Pointer], scratch: Pointer
+        self,
+        kernel: TrainingAttention,
+        item: Int,
+        operands: Sequence[Pointer],
+        results: Sequence[Pointer],
+        scratch: Scratch,
     ) -> None:
         self.kernel, self.item, heads = kernel, item, kernel.query[2]
         self.batch, self.head = item // heads, item % heads
 
-        def matrix(array: Pointer, shape: Shape) -> Matrix:
+        def matrix(array: Pointer, shape: Shape) -> MatrixView:
             _, rows, _, width = shape
-            return Matrix(array + (self.batch * (rows * heads) + self.head) * width, rows, width, heads * width)
+            return MatrixView(array + (self.batch * (rows * heads) + self.head) * width, rows, width, heads * width)
 
         self.query, self.key, self.value = map(matrix, operands[:3], kernel.operands)
-        self.mask, self.kept = (
-            operands[3] if kernel.mask else None,
-            operands[3 + bool(kernel.mask)] if kernel.kept else None,
-        )
+        self.mask = operands[3] if kernel.mask else None
+        self.kept = operands[3 + bool(kernel.mask)] if kernel.kept else None
         self.gradient = matrix(operands[-1], (*kernel.query[:3], kernel.value_width))
         self.results = list(map(matrix, results, kernel.results))
-        *self.packed, self.scores, self.slopes = (scratch + sum(kernel.parts[:index]) for index in range(6))
+        self.scratch = scratch
 
     def forward(self) -> None:
-        keys, values = self.pack(self.packed[0], self.key.transposed), self.pack(self.packed[1], self.value)
+        keys = self.pack(self.scratch.transposed_keys, self.key.transposed)
+        values = self.pack(self.scratch.values, self.value)
         for top, rows in pieces(self.query.rows, self.kernel.block):
-            weights = Matrix(self.scores, rows, self.key.rows, self.kernel.stride)
+            weights = self.block_in(self.scratch.scores, rows)
             self.multiply(self.query.part(top, rows), keys, weights)
             for row in loop(0, rows):
-                self.weigh(top + row, self.scores + row * weights.stride)
+                self.weigh(top + row, weights.row(row))
             self.multiply(weights, values, self.results[0].part(top, rows))
 
     def backward(self) -> None:
-        by_key, by_value, keys = map(self.pack, self.packed, [self.key.transposed, self.value.transposed, self.key])
-        for_query, for_key, for_value = self.results
+        scratch, (for_query, for_key, for_value) = self.scratch, self.results
+        transposed_keys = self.pack(scratch.transposed_keys, self.key.transposed)
+        transposed_values = self.pack(scratch.values, self.value.transposed)
+        keys = self.pack(scratch.keys, self.key)
         for result in (for_key, for_value):
             for row in loop(0, result.rows):
                 for at, mask in vectors(result.columns):
-                    result.start.store(row * result.stride + at, 0.0, mask)
+                    result.row(row).store(at, 0.0, mask)
         for top, rows in pieces(self.query.rows, self.kernel.block):
             query, gradient = self.query.part(top, rows), self.gradient.part(top, rows)
-            weights, slopes = (Matrix(at, rows, self.key.rows, self.kernel.stride) for at in (self.scores, self.slopes))
-            self.multiply(query, by_key, weights)
-            self.multiply(gradient, by_value, slopes)
+            weights, for_scores = self.block_in(scratch.scores, rows), self.block_in(scratch.gradients, rows)
+            self.multiply(query, transposed_keys, weights)
+            self.multiply(gradient, transposed_values, for_scores)
             for row in loop(0, rows):
-                self.weigh(top + row, self.scores + row * weights.stride, self.slopes + row * slopes.stride)
-            self.multiply(slopes, keys, for_query.part(top, rows))
-            self.multiply(slopes.transposed, self.pack(self.packed[3], query), for_key, adds=True)
-            self.multiply(weights.transposed, self.pack(self.packed[3], gradient), for_value, adds=True)
+                self.weigh(top + row, weights.row(row), for_scores.row(row))
+            self.multiply(for_scores, keys, for_query.part(top, rows))
+            self.multiply(for_scores.transposed, self.pack(scratch.queries, query), for_key, adds=True)
+            self.multiply(weights.transposed, self.pack(scratch.queries, gradient), for_value, adds=True)
 
-    def weigh(self, query: Index, scores: Pointer, slopes: Pointer | None = None) -> None:
+    def block_in(self, part: Pointer, rows: int) -> MatrixView:
+        return MatrixView(part, rows, self.key.rows, self.kernel.stride)
+
+    def weigh(self, query: Index, scores: Pointer, gradients: Pointer | None = None) -> None:
         """Turns a row of scores into weights; and the gradient of the weights into that of the scores."""
         layer, keys, added, kept = self.kernel.layer, self.key.rows, self.mask_row(query), self.dropout(query)
 
-        def score(at: Index, mask: Mask | None, peak: Vector) -> Vector:
+        def score(at: Index, mask: Mask | None, maximum: Vector) -> Vector:
             bias = added(at, mask)
             x = fma(scores.load(at, mask), layer.scale, bias)
             x = where(bias.equals(-math.inf), bias, x) if layer.fills else x
             scores.store(at, x, mask)
-            return larger(peak, x if mask is None else where(mask, x, peak))
+            return larger(maximum, x if mask is None else where(mask, x, maximum))
 
-        def raised(at: Index, mask: Mask | None, sums: list[Vector]) -> list[Vector]:
-            weight = exp(scores.load(at, mask, -math.inf) - peak)
+        def exponentiate(at: Index, mask: Mask | None, sums: list[Vector]) -> list[Vector]:
+            weight = exp(scores.load(at, mask, -math.inf) - maximum)
             scores.store(at, weight, mask)
-            return [
-                sums[0] + weight,
-                fma(weight, kept(slopes.load(at, mask), at, mask), sums[1]) if slopes is not None else sums[1],
-            ]
+            total, weighted = sums
+            if gradients is not None:
+                weighted = fma(weight, kept(gradients.load(at, mask), at, mask), weighted)
+            return [total + weight, weighted]
 
         def finish(at: Index, mask: Mask | None, _: None) -> None:
             weight = scores.load(at, mask) * inverse
             scores.store(at, kept(weight, at, mask), mask)
-            if slopes is not None:
-                slopes.store(at, (kept(slopes.load(at, mask), at, mask) - mean) * (weight * layer.scale), mask)
+            if gradients is not None:
+                centred = kept(gradients.load(at, mask), at, mask) - mean
+                gradients.store(at, centred * (weight * layer.scale), mask)
 
-        peak = reduce_row(keys, score, larger, _LOWEST)
-        total, mean = map(lane_sum, sum_vectors(keys, raised, [Vector.of(0.0)] * 2))
-        inverse = 1.0 / (where(total.equals(0.0), 1.0, total) if layer.safe else total)
+        maximum = reduce_row(keys, score, larger, LOWEST_MAXIMUM)
+        total, mean = map(lane_sum, sum_vectors(keys, exponentiate, [Vector.of(0.0)] * 2))
+        inverse = inverse_total(total, layer.safe)
         mean = mean * inverse
         fold_vectors(keys, finish, None)
 
@@ -230,8 +248,8 @@ class _Head:
         row = self.kept + (self.item * self.query.rows + query) * self.key.rows
         return lambda x, at, mask: x * (row.load(at, mask) * self.kernel.layer.kept_scale)
 
-    def pack(self, packed: Pointer, right: Matrix) -> Pointer:
+    def pack(self, packed: Pointer, right: MatrixView) -> Pointer:
         return pack(packed, right, self.kernel.width)
 
-    def multiply(self, left: Matrix, packed: Pointer, result: Matrix, adds: bool = False) -> None:
+    def multiply(self, left: MatrixView, packed: Pointer, result: MatrixView, adds: bool = False) -> None:
         multiply_into(result, left, packed, self.kernel.width, adds)

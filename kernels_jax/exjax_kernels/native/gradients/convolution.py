@@ -8,7 +8,7 @@ from jax import Array, lax
 
 from exjax_kernels.native.gradients.linear import weight_gradient
 from exjax_kernels.native.gradients.panels import Right
-from exjax_kernels.native.gradients.primitive import Gradients, Layer, Wanted
+from exjax_kernels.native.gradients.primitive import Gradients, TrainingLayer, Wanted
 from exjax_kernels.native.language.control import loop
 from exjax_kernels.native.language.emitter import module
 from exjax_kernels.native.language.functions import smaller
@@ -21,7 +21,7 @@ from exjax_kernels.native.runtime.cpu import Cpu
 
 
 @dataclass(frozen=True)
-class Convolution(Layer):
+class Convolution(TrainingLayer):
     """Of (batch, height, width, channels), with a weight as PyTorch holds it."""
 
     geometry: Geometry

@@ -9,10 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from exjax_kernels.native.gradients.primitive import Gradients, Layer, Wanted
+from exjax_kernels.native.gradients.primitive import Gradients, TrainingLayer, Wanted
 from exjax_kernels.native.language.control import fold, loop
 from exjax_kernels.native.language.functions import fma, larger, smaller, where
 from exjax_kernels.native.language.kernel import Kernel, Shape, ceil_div, check_sizes
+from exjax_kernels.native.language.scratch import Scratch
 from exjax_kernels.native.language.sweeps import CHAINS, bundles, even_step, fold_vectors, vectors
 from exjax_kernels.native.language.values import Index, Int, Mask, Pointer, Vector
 from exjax_kernels.native.layers import pooling
@@ -25,7 +26,7 @@ _PART = 128  # rows that are summed at a time: few enough to round little, and t
 
 
 @dataclass(frozen=True)
-class Moments(Layer):
+class Moments(TrainingLayer):
     """Each channel's mean, and its variance. XLA merges the calls that have one input."""
 
     def plain(self, x: Array) -> Array:
@@ -46,7 +47,7 @@ class Moments(Layer):
 
 
 @dataclass(frozen=True)
-class BatchNorm(Layer):
+class BatchNorm(TrainingLayer):
     """Only the sums are native, so that XLA can fuse the rest with its neighbours."""
 
     eps: float
@@ -60,12 +61,13 @@ class BatchNorm(Layer):
 
     def backward(self, wanted: Wanted, gradient: Array, x: Array, weight: Array, bias: Array) -> Gradients:
         mean, variance = Moments(self.cpu).forward(x)
-        scale, shape = lax.rsqrt(variance + self.eps), (math.prod(x.shape[:-1]), x.shape[-1])
-        for_bias, products = launch(CentredSums(shape, cpu=self.cpu), gradient.reshape(shape), x.reshape(shape), mean)[
-            0
-        ].sum(0)
-        slope = products * scale * scale / shape[0]
-        return [(gradient - for_bias / shape[0] - (x - mean) * slope) * (weight * scale), products * scale, for_bias]
+        scale, rows = lax.rsqrt(variance + self.eps), math.prod(x.shape[:-1])
+        kernel = CentredSums((rows, x.shape[-1]), cpu=self.cpu)
+        (parts,) = launch(kernel, gradient.reshape(kernel.shape), x.reshape(kernel.shape), mean)
+        for_bias, products = parts.sum(0)
+        projection = products * scale * scale / rows
+        for_x = (gradient - for_bias / rows - (x - mean) * projection) * (weight * scale)
+        return [for_x, products * scale, for_bias]
 
 
 @dataclass(frozen=True)
@@ -83,7 +85,7 @@ class CentredSums(Kernel):
     items = property(lambda self: ceil_div(self.shape[0], self.step))
     cost = property(lambda self: 6 * math.prod(self.shape) // self.cpu.lanes)
 
-    def emit(self, item: Int, operands: Sequence[Pointer], results: Sequence[Pointer], scratch: Pointer) -> None:
+    def emit(self, item: Int, operands: Sequence[Pointer], results: Sequence[Pointer], scratch: Scratch) -> None:
         for columns, mask in bundles(self.shape[1], CHAINS):
             for at, sums in zip(columns, self._sums(item, operands, columns, mask)):
                 for number, total in enumerate(sums):
@@ -100,7 +102,7 @@ class CentredSums(Kernel):
 
 
 @dataclass(frozen=True)
-class MaxPool(Layer):
+class MaxPool(TrainingLayer):
     """In 2-D, without dilation."""
 
     size: Sizes
@@ -132,7 +134,7 @@ class MaxPoolGradient(Kernel):
     items = property(lambda self: self.shape[0])
     cost = property(lambda self: 16 * math.prod(self.shape) // self.cpu.lanes)
 
-    def emit(self, item: Int, operands: Sequence[Pointer], results: Sequence[Pointer], scratch: Pointer) -> None:
+    def emit(self, item: Int, operands: Sequence[Pointer], results: Sequence[Pointer], scratch: Scratch) -> None:
         (down, across), size, channels = self.windows, math.prod(self.shape[1:]), self.shape[3]
         x, result = operands[1] + item * size, results[0] + item * size
         for at, mask in vectors(size):

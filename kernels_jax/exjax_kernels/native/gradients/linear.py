@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from exjax_kernels.native.gradients.panels import Right, Straight, Transposed
-from exjax_kernels.native.gradients.primitive import Gradients, Layer, Wanted
+from exjax_kernels.native.gradients.primitive import Gradients, TrainingLayer, Wanted
 from exjax_kernels.native.gradients.product import MatrixProduct
 from exjax_kernels.native.runtime.cpu import Cpu
 from exjax_kernels.native.runtime.launch import launch
@@ -29,7 +29,7 @@ def weight_gradient(cpu: Cpu, left: Array, right: Array, side: Right, for_input:
 
 
 @dataclass(frozen=True)
-class Linear(Layer):
+class Linear(TrainingLayer):
     """Of (rows, inputs). The weight is (outputs, inputs), as in PyTorch's layer, or with `by_input` its transpose."""
 
     by_input: bool = False

@@ -13,22 +13,25 @@ from exjax_kernels.native.language.values import Index, Int, Pointer, Vector
 
 
 @dataclass(frozen=True)
-class Matrix:
+class MatrixView:
     start: Pointer
     rows: int
     columns: int
     stride: int
     spacing: int = 1
 
-    def part(self, top: Index, rows: int) -> "Matrix":
-        return Matrix(self.start + top * self.stride, rows, self.columns, self.stride)
+    def row(self, number: Index) -> Pointer:
+        return self.start + number * self.stride
+
+    def part(self, top: Index, rows: int) -> "MatrixView":
+        return MatrixView(self.row(top), rows, self.columns, self.stride)
 
     @property
-    def transposed(self) -> "Matrix":
-        return Matrix(self.start, self.columns, self.rows, self.spacing, self.stride)
+    def transposed(self) -> "MatrixView":
+        return MatrixView(self.start, self.columns, self.rows, self.spacing, self.stride)
 
 
-def pack(packed: Pointer, right: Matrix, width: int) -> Pointer:
+def pack(packed: Pointer, right: MatrixView, width: int) -> Pointer:
     sizes = right.rows, right.columns, width, 0, ceil_div(right.columns, width)
     if right.spacing == 1:
         pack_lines(packed, lambda k, column: right.start + (k * right.stride + column), *sizes)
@@ -37,22 +40,21 @@ def pack(packed: Pointer, right: Matrix, width: int) -> Pointer:
     return packed
 
 
-def multiply_into(result: Matrix, left: Matrix, packed: Pointer, width: int, adds: bool = False) -> None:
+def multiply_into(result: MatrixView, left: MatrixView, packed: Pointer, width: int, adds: bool = False) -> None:
     cpu, depth = module().cpu, left.columns
     height = tile_height(cpu, left.rows, width // cpu.lanes)
     for panel in loop(0, ceil_div(result.columns, width)):
         for own in loop(0, left.rows, height):
             top = smaller(own, left.rows - height)  # the last tile moves up, so as to be whole
-            corner = left.start + top * left.stride
-            starts, weights = (
-                [corner + row * left.stride for row in range(height)],
-                packed + panel * (depth * width),
-            )
+            corner, weights = left.row(top), packed + panel * (depth * width)
+            starts = [corner + row * left.stride for row in range(height)]
             sums = multiply(zero_sums(height, width // cpu.lanes), starts, [weights], depth, depth, left.spacing)
             _write(result, top, own, panel, width, sums, adds)
 
 
-def _write(result: Matrix, top: Index, own: Int, panel: Int, width: int, sums: list[list[Vector]], adds: bool) -> None:
+def _write(
+    result: MatrixView, top: Index, own: Int, panel: Int, width: int, sums: list[list[Vector]], adds: bool
+) -> None:
     corner, repeated = result.start + (top * result.stride + panel * width), -result.rows % len(sums)
     for present in panel_vectors(panel, width, result.columns):
         for row, totals in enumerate(sums):

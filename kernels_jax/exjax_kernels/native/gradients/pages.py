@@ -3,10 +3,10 @@
 import math
 import mmap
 
+from exjax_kernels.native.language.addresses import call, libc
 from exjax_kernels.native.language.control import when
 from exjax_kernels.native.language.kernel import Shape
 from exjax_kernels.native.language.values import Int, Pointer
-from exjax_kernels.native.language.words import call, libc
 
 _HUGE_PAGE = 2 << 20
 _LEAST_BYTES = _HUGE_PAGE // 4

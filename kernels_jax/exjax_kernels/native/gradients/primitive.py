@@ -27,7 +27,7 @@ Gradients = Sequence[Array | None]
 
 
 @dataclass(frozen=True)
-class Layer:
+class TrainingLayer:
     """A frozen dataclass of options. It keeps nothing for its gradient but its inputs, of which any may be None.
 
     `plain` and `forward` take the inputs. `backward(wanted, gradient, *inputs)` gives a gradient for each; or None,
@@ -52,7 +52,7 @@ class Layer:
 class _Function:
     """Its operands are the layer's inputs that are `present`, and then its own."""
 
-    layer: Layer
+    layer: TrainingLayer
     present: tuple[bool, ...]
 
     def plain(self, *operands: Array) -> Sequence[Array]:

@@ -9,9 +9,10 @@ from jax import Array
 
 from exjax_kernels.context import Context
 from exjax_kernels.native.gemm.epilogue import Epilogue, Step
-from exjax_kernels.native.gradients.primitive import Gradients, Layer, Wanted
+from exjax_kernels.native.gradients.primitive import Gradients, TrainingLayer, Wanted
 from exjax_kernels.native.language.functions import erf, exp, fma, lane_sum, sqrt, tanh
 from exjax_kernels.native.language.kernel import Kernel, Shape, ceil_div, check_sizes, even_part
+from exjax_kernels.native.language.scratch import Scratch
 from exjax_kernels.native.language.sweeps import share, stretch, stretch_count, sum_vectors, vectors
 from exjax_kernels.native.language.values import Index, Int, Mask, Pointer, Vector
 from exjax_kernels.native.layers import normalization
@@ -27,7 +28,7 @@ _STRETCH = 8192  # floats
 
 
 @dataclass(frozen=True)
-class LayerNorm(Layer):
+class LayerNorm(TrainingLayer):
     """Over the last axis of (rows, width)."""
 
     eps: float
@@ -59,7 +60,7 @@ class LayerNormGradient(Kernel):
     items = property(lambda self: ceil_div(self.shape[0], self.step))
     cost = property(lambda self: 24 * math.prod(self.shape) // self.cpu.lanes)
 
-    def emit(self, item: Int, operands: Sequence[Pointer], results: Sequence[Pointer], scratch: Pointer) -> None:
+    def emit(self, item: Int, operands: Sequence[Pointer], results: Sequence[Pointer], scratch: Scratch) -> None:
         rows, width = self.shape
         sums = results[1] + item * (2 * width)
         for at, mask in vectors(2 * width):
@@ -74,20 +75,22 @@ class LayerNormGradient(Kernel):
         scale = 1.0 / sqrt(normalization.row_variance(x, width, mean) + self.eps)
 
         def add(at: Index, mask: Mask | None, totals: list[Vector]) -> list[Vector]:
-            given, unit = gradient.load(at, mask), (x.load(at, mask, mean) - mean) * scale
-            sums.store(at, fma(given, unit, sums.load(at, mask)), mask)
+            given, normalized = gradient.load(at, mask), (x.load(at, mask, mean) - mean) * scale
+            sums.store(at, fma(given, normalized, sums.load(at, mask)), mask)
             sums.store(width + at, given + sums.load(width + at, mask), mask)
             scaled = given * weight.load(at, mask)
-            return [totals[0] + scaled, fma(scaled, unit, totals[1])]
+            return [totals[0] + scaled, fma(scaled, normalized, totals[1])]
 
-        shift, slope = (lane_sum(total) * (-1 / width) for total in sum_vectors(width, add, [Vector.of(0.0)] * 2))
+        # The input's gradient is the scaled gradient, less its mean and less its projection on the normalized input.
+        shift, projection = (lane_sum(total) * (-1 / width) for total in sum_vectors(width, add, [Vector.of(0.0)] * 2))
         for at, mask in vectors(width):
             centred = fma(gradient.load(at, mask), weight.load(at, mask), shift)
-            result.store(at, fma((x.load(at, mask) - mean) * scale, slope, centred) * scale, mask)
+            normalized = (x.load(at, mask) - mean) * scale
+            result.store(at, fma(normalized, projection, centred) * scale, mask)
 
 
 @dataclass(frozen=True)
-class Gelu(Layer):
+class Gelu(TrainingLayer):
     approximate: str
 
     def plain(self, x: Array) -> Array:
@@ -112,11 +115,11 @@ class GeluGradient(Kernel):
     items = property(lambda self: stretch_count(self.size, _STRETCH))
     cost = property(lambda self: 32 * self.size // self.cpu.lanes)
 
-    def emit(self, item: Int, operands: Sequence[Pointer], results: Sequence[Pointer], scratch: Pointer) -> None:
+    def emit(self, item: Int, operands: Sequence[Pointer], results: Sequence[Pointer], scratch: Scratch) -> None:
         for at, mask in vectors(self.size, *stretch(item, self.size, _STRETCH)):
-            results[0].store(at, operands[0].load(at, mask) * self._slope(operands[1].load(at, mask)), mask)
+            results[0].store(at, operands[0].load(at, mask) * self._derivative(operands[1].load(at, mask)), mask)
 
-    def _slope(self, x: Vector) -> Vector:
+    def _derivative(self, x: Vector) -> Vector:
         if not self.by_tanh:
             density = exp(x * x * -0.5) * (2 * math.pi) ** -0.5
             return fma(x, density, fma(erf(x * math.sqrt(0.5)), 0.5, 0.5))
@@ -126,7 +129,7 @@ class GeluGradient(Kernel):
 
 
 @dataclass(frozen=True)
-class Embedding(Layer):
+class Embedding(TrainingLayer):
     padding_idx: int
 
     def plain(self, weight: Array, indices: Array) -> Array:
@@ -138,7 +141,8 @@ class Embedding(Layer):
         size = len(weight)
         rows = table_rows(indices, size, Context())
         table = jnp.reshape(launch(Zeros(weight.size, tuple(gradient.shape), cpu=self.cpu), gradient)[0], weight.shape)
-        return [jnp.asarray(table).at[jnp.where(rows == self.padding_idx, size, rows)].add(gradient, mode="drop"), None]
+        rows = jnp.where(rows == self.padding_idx, size, rows)  # past the end, so that it is dropped
+        return [jnp.asarray(table).at[rows].add(gradient, mode="drop"), None]
 
 
 @dataclass(frozen=True)
@@ -153,6 +157,6 @@ class Zeros(Kernel):
     items = property(lambda self: stretch_count(self.size, 8 * _STRETCH))
     cost = property(lambda self: 4 * self.size // self.cpu.lanes)
 
-    def emit(self, item: Int, operands: Sequence[Pointer], results: Sequence[Pointer], scratch: Pointer) -> None:
+    def emit(self, item: Int, operands: Sequence[Pointer], results: Sequence[Pointer], scratch: Scratch) -> None:
         for at, mask in vectors(self.size, *stretch(item, self.size, 8 * _STRETCH)):
             results[0].store(at, 0.0, mask)

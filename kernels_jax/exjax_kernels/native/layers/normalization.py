@@ -22,6 +22,9 @@ from exjax_kernels.native.layers.pooling import ChannelSums
 from exjax_kernels.native.runtime.cpu import Cpu
 from exjax_kernels.native.runtime.launch import launch
 
+# Where a softmax's running maximum starts. It is finite, so a row of -inf has weights of zero.
+LOWEST_MAXIMUM = float(np.finfo(np.float32).min)
+
 
 def layer_norm(cpu: Cpu, x: Array, weight: Array | None, bias: Array | None, eps: float, axes: int = 1) -> Array:
     """Over the last `axes` axes, whose shape the weight and the bias have."""
@@ -98,7 +101,8 @@ class RowNorm(RowKernel):
             for at, mask in vectors(self.width):
                 y = (x.load(at, mask) - mean) * scale
                 y = y * operands[1].load(at, mask) if self.has_weight else y
-                writer.write(row, at, mask, y + operands[1 + self.has_weight].load(at, mask) if self.has_bias else y)
+                y = y + operands[1 + self.has_weight].load(at, mask) if self.has_bias else y
+                writer.write(row, at, mask, y)
 
 
 def row_mean(x: Pointer, size: int) -> Vector:
@@ -158,7 +162,8 @@ class GroupStatistics(Kernel):
                 target.store(at, moment, mask)
         for group in loop(0, self.channels, size):
             mean = row_mean(means + group, size)
-            scale = 1.0 / sqrt(row_mean(variances + group, size) + row_variance(means + group, size, mean) + self.eps)
+            variance = row_mean(variances + group, size) + row_variance(means + group, size, mean)
+            scale = 1.0 / sqrt(variance + self.eps)
             for at, mask in vectors(size):
                 for result, vector in zip(results, [mean, scale * operands[2].load(group + at, mask)]):
                     result.store(item * self.channels + group + at, vector, mask)
@@ -215,15 +220,20 @@ class Softmax(RowKernel):
             self._row(operands[0] + row * self.width, scratch.weights, results[0] + row * self.width)
 
     def _row(self, x: Pointer, weights: Pointer, result: Pointer) -> None:
-        # The maximum is finite, so a row of -inf has a total of zero. It passes over a NaN, which reaches the total.
-        lowest = float(np.finfo(np.float32).min)
-        maximum = reduce_row(self.width, lambda at, mask, top: larger(x.load(at, mask, lowest), top), larger, lowest)
+        def raise_maximum(at: Index, mask: Mask | None, maximum: Vector) -> Vector:
+            return larger(x.load(at, mask, LOWEST_MAXIMUM), maximum)  # it passes over a NaN, which reaches the total
+
+        maximum = reduce_row(self.width, raise_maximum, larger, LOWEST_MAXIMUM)
 
         def weigh(at: Index, mask: Mask | None, total: Vector) -> Vector:
             weights[at] = weight = exp(x.load(at, mask, -np.inf) - maximum)
             return total + weight
 
-        total = lane_sum(sum_vectors(self.width, weigh, 0.0))
-        factor = 1.0 / (where(total.equals(0.0), 1.0, total) if self.safe else total)
+        factor = inverse_total(lane_sum(sum_vectors(self.width, weigh, 0.0)), self.safe)
         for at, mask in vectors(self.width):
             result.store(at, weights[at] * factor, mask)
+
+
+def inverse_total(total: Vector, safe: bool) -> Vector:
+    """What a softmax's weights are multiplied by. A row of -inf then gives zeros if `safe`, and otherwise NaN."""
+    return 1.0 / (where(total.equals(0.0), 1.0, total) if safe else total)

@@ -12,11 +12,14 @@ from jax import Array
 from exjax_kernels.native.language.control import fold
 from exjax_kernels.native.language.functions import fma, larger, maximum, smaller
 from exjax_kernels.native.language.kernel import Kernel, Shape, ceil_div, check_sizes, dtype_of, shape_of, typed
+from exjax_kernels.native.language.scratch import Scratch
 from exjax_kernels.native.language.sweeps import CHAINS, bundles, cascade, even_step, rows_per_item, share
 from exjax_kernels.native.language.values import Index, Int, Mask, Pointer, Vector
 from exjax_kernels.native.runtime.cpu import Cpu
 from exjax_kernels.native.runtime.launch import launch
 from exjax_kernels.xla.windows import Sizes, Window, sliding_windows
+
+Span = tuple[Int, Int, int]  # the start, the stop and the step of a window along one axis, in elements
 
 _PART = 128  # positions that are summed at a time: few enough to round little, and to stay in the cache
 
@@ -107,26 +110,32 @@ class Pool(Kernel):
     def cost(self) -> int:
         return 4 * self.pixels * ceil_div(self.floats_per_pixel, self.cpu.lanes)
 
-    def emit(self, item: Int, operands: Sequence[Pointer], results: Sequence[Pointer], scratch: Pointer) -> None:
+    def emit(self, item: Int, operands: Sequence[Pointer], results: Sequence[Pointer], scratch: Scratch) -> None:
         channels = self.shape[-1]
         for pixel in share(item, self.step, self.pixels):
-            rest, stride, divisor, spans = pixel, channels, Int.of(1), list[tuple[Int, Int, int]]()
-            for window in reversed(self.windows):
-                rest, start = rest // window.count, rest % window.count * window.stride - window.padding
-                end = start + (window.size - 1) * window.dilation + 1
-                first = start + (larger(-start, 0) + window.dilation - 1) // window.dilation * window.dilation
-                stop = smaller(end, window.length)
-                divisor *= smaller(end, window.length + window.padding) - start if self.counts_padding else stop - first
-                spans.insert(0, (first * stride, stop * stride, window.dilation * max(stride, 1)))
-                stride *= window.length
-            image, factor = operands[0] + rest * stride, 1.0 / Vector.of(self.divisor or divisor)
+            image, spans, count = self._locate(pixel)
+            x, factor = operands[0] + image, 1.0 / Vector.of(self.divisor or count)
             for columns, mask in bundles(channels, 2 * CHAINS if self.cpu.registers >= 32 else CHAINS):
-                pooled = self._reduce(image, spans, columns, mask, [0.0 if self.is_average else -np.inf] * len(columns))
+                pooled = self._reduce(x, spans, columns, mask, [0.0 if self.is_average else -np.inf] * len(columns))
                 for at, vector in zip(columns, pooled):
                     results[0].store(pixel * channels + at, vector * factor if self.is_average else vector, mask)
 
+    def _locate(self, pixel: Int) -> tuple[Int, list[Span], Int]:
+        """Of one output: where its image starts, its window along each axis, and the inputs that an average counts."""
+        rest, stride, count, spans = pixel, self.shape[-1], Int.of(1), list[Span]()
+        for window in reversed(self.windows):
+            rest, position = rest // window.count, rest % window.count
+            start = position * window.stride - window.padding
+            end = start + (window.size - 1) * window.dilation + 1
+            taps_on_padding = (larger(-start, 0) + window.dilation - 1) // window.dilation
+            first, stop = start + taps_on_padding * window.dilation, smaller(end, window.length)
+            count *= smaller(end, window.length + window.padding) - start if self.counts_padding else stop - first
+            spans.insert(0, (first * stride, stop * stride, window.dilation * max(stride, 1)))
+            stride *= window.length
+        return rest * stride, spans, count
+
     def _reduce(
-        self, x: Pointer, spans: list[tuple[Int, Int, int]], columns: list[Index], mask: Mask | None, so_far: list
+        self, x: Pointer, spans: list[Span], columns: list[Index], mask: Mask | None, so_far: list
     ) -> list[Vector]:
         if not spans:
             combine: Callable[[Vector, Vector], Vector] = operator.add if self.is_average else maximum
@@ -183,7 +192,7 @@ class ChannelSums(Kernel):
     def cost(self) -> int:
         return 4 * math.prod(self.shape) // self.cpu.lanes
 
-    def emit(self, item: Int, operands: Sequence[Pointer], results: Sequence[Pointer], scratch: Pointer) -> None:
+    def emit(self, item: Int, operands: Sequence[Pointer], results: Sequence[Pointer], scratch: Scratch) -> None:
         channels, first = self.shape[-1], item % self.parts * self.step
         x = operands[0] + (item // self.parts * self.positions + first) * channels
         count = smaller(self.positions - first, self.step)

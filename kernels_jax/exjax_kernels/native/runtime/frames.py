@@ -2,10 +2,10 @@
 
 from collections.abc import Callable
 
+from exjax_kernels.native.language.addresses import WORD, call, read, read_int32, stack, write, write_int32
 from exjax_kernels.native.language.control import branch, when
 from exjax_kernels.native.language.emitter import Module
 from exjax_kernels.native.language.values import Bool, Index, Int
-from exjax_kernels.native.language.words import WORD, call, read, read_int32, stack, write, write_int32
 from exjax_kernels.native.runtime import ffi
 
 

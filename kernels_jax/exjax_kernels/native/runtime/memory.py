@@ -13,7 +13,7 @@ _ALIGNMENT = 64  # bytes; XLA copies an array that has less
 _MIDDLING, _BLOCK = range(2**16, 2**23), 2**25
 
 
-class _Blocks:
+class _Arena:
     """A block lives for as long as any array in it. What is left of it is never touched, and takes no memory."""
 
     def __init__(self) -> None:
@@ -30,11 +30,11 @@ class _Blocks:
             return block[self._used - size : self._used]
 
 
-_blocks = _Blocks()
+_arena = _Arena()
 
 
 def aligned_zeros(shape: Shape, dtype: np.dtype) -> np.ndarray:
     size = math.prod(shape) * dtype.itemsize
-    memory = _blocks.take(size + _ALIGNMENT) if size in _MIDDLING else np.zeros(size + _ALIGNMENT, np.uint8)
+    memory = _arena.take(size + _ALIGNMENT) if size in _MIDDLING else np.zeros(size + _ALIGNMENT, np.uint8)
     start = -memory.ctypes.data % _ALIGNMENT
     return memory[start : start + size].view(dtype).reshape(shape)

@@ -10,10 +10,7 @@ This is native code since XLA calls it on any thread, and also while Python exit
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from exjax_kernels.native.language.control import branch, repeat, when
-from exjax_kernels.native.language.emitter import Module
-from exjax_kernels.native.language.values import Bool, Int
-from exjax_kernels.native.language.words import (
+from exjax_kernels.native.language.addresses import (
     WORD,
     atomic_add,
     atomic_read,
@@ -27,6 +24,9 @@ from exjax_kernels.native.language.words import (
     text,
     write,
 )
+from exjax_kernels.native.language.control import branch, repeat, when
+from exjax_kernels.native.language.emitter import Module
+from exjax_kernels.native.language.values import Bool, Int
 from exjax_kernels.native.runtime import ffi, frames
 
 NAME_BYTES = 40

@@ -12,12 +12,7 @@ from the far end of the other shares.
 import functools
 import mmap
 
-from exjax_kernels.native.language.control import branch, fold, loop, repeat, when
-from exjax_kernels.native.language.emitter import Module
-from exjax_kernels.native.language.functions import smaller, where
-from exjax_kernels.native.language.kernel import LINE, Kernel, round_up
-from exjax_kernels.native.language.values import Bool, Int
-from exjax_kernels.native.language.words import (
+from exjax_kernels.native.language.addresses import (
     WORD,
     atomic_add,
     atomic_read,
@@ -35,6 +30,11 @@ from exjax_kernels.native.language.words import (
     write,
     write_int32,
 )
+from exjax_kernels.native.language.control import branch, fold, loop, repeat, when
+from exjax_kernels.native.language.emitter import Module
+from exjax_kernels.native.language.functions import smaller, where
+from exjax_kernels.native.language.kernel import LINE, Kernel, round_up
+from exjax_kernels.native.language.values import Bool, Int
 from exjax_kernels.native.runtime import cpu, ffi, frames, jit, table
 
 # About what it costs to wake a thread. While a helper waits, XLA's own ops cannot have its thread.

@@ -4,10 +4,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from exjax_kernels.native.language.kernel import Kernel
-from exjax_kernels.native.layers.attention.base import HIDDEN, Heads
-from exjax_kernels.native.layers.attention.panels import PanelAttention
-from exjax_kernels.native.layers.attention.rows import RowAttention
+from exjax_kernels.native.layers.attention.attention_kernel import HIDDEN, HeadLayout
+from exjax_kernels.native.layers.attention.few_queries import RowAttention
+from exjax_kernels.native.layers.attention.many_queries import PanelAttention
 from exjax_kernels.native.runtime.cpu import Cpu
 from exjax_kernels.native.runtime.launch import launch
 
@@ -37,8 +36,8 @@ def attention(
     With `spans`, which broadcast to [B, queries], a query sees the keys from the first up to the second, and keys that
     no query sees cost nothing. With `softcap`, scores pass through a tanh of that height before the mask.
     """
-    q, k, v = (Heads.of(x.shape, flag) for x, flag in zip((query, key, value), by_position))
-    result = Heads(q.batch, q.heads, q.length, v.width, by_position[3])
+    q, k, v = (HeadLayout.of(x.shape, flag) for x, flag in zip((query, key, value), by_position))
+    result = HeadLayout(q.batch, q.heads, q.length, v.width, by_position[3])
     if (k.width, k.length) != (q.width, v.length) or not (k.serves(q) and v.serves(q)):
         raise ValueError(f"A query {query.shape}, a key {key.shape} and a value {value.shape} do not fit together")
     if 0 in (*result.shape, k.length):
@@ -52,9 +51,20 @@ def attention(
         masks = [jnp.broadcast_to(mask, np.broadcast_shapes(mask.shape, (1, 1, 1, k.length)))]
     scale = max(q.width, 1) ** -0.5 if scale is None else float(scale)
     bounds = [jnp.broadcast_to(bound, (q.batch, q.length)).astype(np.int32) for bound in spans or ()]
-    layouts = q, k, v, result, Heads.of(masks[0].shape) if masks else None
-    options = *layouts, is_bool, is_bool and fills, bool(is_causal), scale, bool(safe), bool(spans), float(softcap or 0)
-    kernel: Kernel = PanelAttention(*options, cpu=cpu)
-    if 2 * q.length <= cpu.lanes:  # most of a panel's lanes would idle
-        kernel = RowAttention(*options, cpu=cpu)
+    kind = RowAttention if 2 * q.length <= cpu.lanes else PanelAttention  # most of a panel's lanes would idle
+    kernel = kind(
+        q,
+        k,
+        v,
+        result,
+        mask=HeadLayout.of(masks[0].shape) if masks else None,
+        mask_is_bool=is_bool,
+        fills=is_bool and fills,
+        is_causal=bool(is_causal),
+        scale=scale,
+        safe=bool(safe),
+        has_spans=bool(spans),
+        softcap=float(softcap or 0),
+        cpu=cpu,
+    )
     return launch(kernel, query, key, value, *masks, *bounds)[0]

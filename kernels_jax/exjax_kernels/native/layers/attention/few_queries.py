@@ -17,28 +17,30 @@ from exjax_kernels.native.language.functions import (
     where,
 )
 from exjax_kernels.native.language.kernel import LINE, ceil_div, round_up
+from exjax_kernels.native.language.scratch import Scratch, ScratchLayout
 from exjax_kernels.native.language.sweeps import fold_vectors, pieces, vectors
 from exjax_kernels.native.language.values import Index, Int, Mask, Pointer, Vector
-from exjax_kernels.native.layers.attention.base import HIDDEN, LOWEST_PEAK, Attention, Heads, exponentiate, reciprocal
+from exjax_kernels.native.layers.attention.attention_kernel import HIDDEN, AttentionKernel, HeadLayout, exponentiate
+from exjax_kernels.native.layers.normalization import LOWEST_MAXIMUM, inverse_total
 
 _BLOCK = 16  # values that stay in L1 while each head of a group takes them
 _AHEAD = 32  # positions
 
 
-class _Head(NamedTuple):
+class _GroupMember(NamedTuple):
     """One head of an item: its places in the arrays, and then in the scratch."""
 
     member: Int
     result: Pointer
     query: Pointer
     mask: Pointer | None
-    peak: Pointer  # later the factor that makes its weights add up to one
+    maximum: Pointer  # of the scores; and later the factor that makes its weights add up to one
     sums: Pointer
     scores: Pointer
 
 
 @dataclass(frozen=True)
-class RowAttention(Attention):
+class RowAttention(AttentionKernel):
     """For few queries, as in decoding. An item is one query in a group of heads that share their keys and values.
 
     It reads each of those from memory once, where it lies.
@@ -56,15 +58,19 @@ class RowAttention(Attention):
         return self.heads // self.group * self.query.length
 
     @property
-    def state(self) -> list[int]:
-        """The floats of a `_Head`'s parts in the scratch."""
-        return [round_up(size, LINE) for size in (1, self.value.width, self.key.length)]
+    def sums_pitch(self) -> int:
+        return round_up(self.value.width, LINE)
 
     @property
-    def scratch(self) -> int:
-        return self.group * sum(self.state)
+    def scores_pitch(self) -> int:
+        return round_up(self.key.length, LINE)
 
-    def emit(self, item: Int, operands: Sequence[Pointer], results: Sequence[Pointer], scratch: Pointer) -> None:
+    @property
+    def scratch(self) -> ScratchLayout:
+        group = self.group
+        return ScratchLayout(maxima=(group, LINE), sums=(group, self.sums_pitch), scores=(group, self.scores_pitch))
+
+    def emit(self, item: Int, operands: Sequence[Pointer], results: Sequence[Pointer], scratch: Scratch) -> None:
         number, position, lanes = item // self.query.length * self.group, item % self.query.length, self.cpu.lanes
         result, query, key, value, *mask = self.locate(number, [*results, *operands])
         first, stop = self.reach(self.spans(number, operands), position, position + 1)
@@ -73,27 +79,29 @@ class RowAttention(Attention):
         if self.mask:
             mask[0] += position * self.mask.stride + first
 
-        def prefetch(array: Pointer, layout: Heads, start: Index, size: int, head: _Head) -> None:
+        def prefetch(array: Pointer, layout: HeadLayout, start: Index, size: int, head: _GroupMember) -> None:
             """Each head of the group asks for a share of the positions, since a burst of requests would stall."""
             share = ceil_div(size, self.group)
-            for row in loop(top := start + head.member * share, smaller(top + share, count)):
+            top = start + head.member * share
+            for row in loop(top, smaller(top + share, count)):
                 for line in range(0, layout.width, LINE):
                     (array + row * layout.stride).prefetch(line, level=1)
 
-        def heads() -> Iterator[_Head]:
+        def heads() -> Iterator[_GroupMember]:
             for member in loop(0, self.group):
-                own = scratch + member * sum(self.state)
-                yield _Head(
+                yield _GroupMember(
                     member,
                     result + member * self.result.pitch,
                     query + member * self.query.pitch,
                     mask[0] + member * self.mask.pitch if self.mask else None,
-                    *(own + sum(self.state[:part]) for part in range(3)),
+                    scratch.maxima + member * LINE,
+                    scratch.sums + member * self.sums_pitch,
+                    scratch.scores + member * self.scores_pitch,
                 )
 
         for head in heads():
             prefetch(key, self.key, 0, _AHEAD, head)
-            head.peak[0] = LOWEST_PEAK
+            head.maximum[0] = LOWEST_MAXIMUM
             for at in loop(0, self.value.width, lanes):
                 head.sums[at] = 0.0
         for at in loop(0, count, lanes):
@@ -101,14 +109,15 @@ class RowAttention(Attention):
             for head in heads():
                 prefetch(key, self.key, at + _AHEAD, lanes, head)
                 score = self.capped(self._dots(head.query, keys))
-                score = score if head.mask is None else self.masked(score, head.mask.load(at, self.inside(at, count)))
+                if head.mask is not None:
+                    score = self.masked(score, head.mask.load(at, self.inside(at, count)))
                 head.scores[at] = score = where(Mask.of(first_lanes(count - at)), score, HIDDEN)
-                head.peak[0] = larger(score, head.peak[0])
+                head.maximum[0] = larger(score, head.maximum[0])
         for head in heads():
             prefetch(value, self.value, 0, _AHEAD, head)
-            peak = across_lanes(larger, head.peak[0])
-            total = lane_sum(exponentiate(head.scores, count, lanes, peak, ceil_div(self.key.length, lanes)))
-            head.peak[0] = reciprocal(total, self.safe)
+            maximum = across_lanes(larger, head.maximum[0])
+            total = lane_sum(exponentiate(head.scores, count, lanes, maximum, ceil_div(self.key.length, lanes)))
+            head.maximum[0] = inverse_total(total, self.safe)
         for start in loop(0, count, _BLOCK):
             for head in heads():
                 prefetch(value, self.value, start + _AHEAD, _BLOCK, head)
@@ -116,7 +125,7 @@ class RowAttention(Attention):
                     self._mix(head.scores, value + left, start, smaller(start + _BLOCK, count), width, head.sums + left)
         for head in heads():
             for column, inside in vectors(self.value.width):
-                head.result.store(column, head.sums[column] * head.peak[0], inside)
+                head.result.store(column, head.sums[column] * head.maximum[0], inside)
 
     def _dots(self, query: Pointer, keys: list[Pointer]) -> Vector:
         """A key's score in each lane."""

@@ -8,34 +8,27 @@ from typing import NamedTuple
 
 from exjax_kernels.native.gemm.tiles import multiply, store_sums, tile_height, zero_sums
 from exjax_kernels.native.language.control import fold, loop, when
-from exjax_kernels.native.language.functions import (
-    any_lane,
-    exp,
-    first_lanes,
-    fma,
-    larger,
-    smaller,
-    transpose,
-    where,
-)
+from exjax_kernels.native.language.functions import any_lane, exp, first_lanes, fma, larger, smaller, transpose, where
 from exjax_kernels.native.language.kernel import LINE, ceil_div, round_up
+from exjax_kernels.native.language.scratch import Scratch, ScratchLayout
 from exjax_kernels.native.language.sweeps import even_step, fold_vectors, pieces, vectors
 from exjax_kernels.native.language.values import Bool, Index, Int, Ints, Mask, Pointer, Vector
-from exjax_kernels.native.layers.attention.base import HIDDEN, LOWEST_PEAK, Attention, exponentiate, reciprocal
+from exjax_kernels.native.layers.attention.attention_kernel import HIDDEN, AttentionKernel, exponentiate
+from exjax_kernels.native.layers.normalization import LOWEST_MAXIMUM, inverse_total
 
 
 class _Panel(NamedTuple):
     """A panel's place in the scratch. Each row has a float for every query."""
 
-    peaks: Pointer  # the highest score so far
+    maxima: Pointer  # the running maximum of the scores
     totals: Pointer  # of the weights so far
-    factors: Pointer  # by which the earlier blocks' weights shrink, since this block raised the peak
+    factors: Pointer  # by which the earlier blocks' weights shrink, since this block raised the maximum
     queries: Pointer
     sums: Pointer  # of the weighted values
 
 
 @dataclass(frozen=True)
-class PanelAttention(Attention):
+class PanelAttention(AttentionKernel):
     """Each lane has a query, so the softmax never crosses lanes, and keys and values need no transposing.
 
     An item is a few panels of queries of one head. They take the keys a block at a time, with a running softmax.
@@ -79,32 +72,38 @@ class PanelAttention(Attention):
         return (ceil_div(max(self.key.width, self.value.width), LINE) | 1) * LINE
 
     @property
-    def state(self) -> int:
-        """The rows of a `_Panel`."""
-        return 3 + self.query.width + self.value.width
+    def scratch(self) -> ScratchLayout:
+        """A block of the keys, its scores for one panel, and each panel's `_Panel`."""
+        return ScratchLayout(
+            keys=(self.block, self.pitch),
+            values=(self.block, self.pitch),
+            scores=(self.block, self.panel),
+            maxima=self.chunk,
+            totals=self.chunk,
+            factors=self.chunk,
+            queries=(self.chunk, self.query.width),
+            sums=(self.chunk, self.value.width),
+        )
 
-    @property
-    def scratch(self) -> int:
-        return self.block * (2 * self.pitch + self.panel) + self.chunk * self.state
-
-    def emit(self, item: Int, operands: Sequence[Pointer], results: Sequence[Pointer], scratch: Pointer) -> None:
+    def emit(self, item: Int, operands: Sequence[Pointer], results: Sequence[Pointer], scratch: Scratch) -> None:
         chunks = self.items // self.heads
         result, query, key, value, *mask = self.locate(item // chunks, [*results, *operands])
         spans, first = self.spans(item // chunks, operands), item % chunks * self.chunk
         stop = smaller(first + self.chunk, self.query.length)
-        keys, values = scratch, scratch + self.block * self.pitch
-        scores = values + self.block * self.pitch
+        keys, values, scores = scratch.keys, scratch.values, scratch.scores
 
         def panel_at(position: Int) -> _Panel:
-            start = scores + (self.block * self.panel + (position - first) * self.state)
-            return _Panel(*(start + row * self.panel for row in (0, 1, 2, 3, 3 + self.query.width)))
+            at = position - first
+            queries, sums = scratch.queries + at * self.query.width, scratch.sums + at * self.value.width
+            return _Panel(scratch.maxima + at, scratch.totals + at, scratch.factors + at, queries, sums)
 
         for position in loop(first, stop, self.panel):
             self._begin(panel_at(position), query, position)
         earliest, latest = self.reach(spans, first, stop)
         for start in loop(earliest, latest, self.block):
             # In place, the rows of one head can be so far apart that they evict each other.
-            for row in loop(0, copied := smaller(latest - start, self.block)):
+            copied = smaller(latest - start, self.block)
+            for row in loop(0, copied):
                 for source, copy, layout in [(key, keys, self.key), (value, values, self.value)]:
                     for at, lanes in vectors(layout.width):
                         copy[row * self.pitch + at] = source.load((start + row) * layout.stride + at, lanes)
@@ -166,7 +165,7 @@ class PanelAttention(Attention):
                     panel.queries[(at + i) * self.panel + column] = vector * self.scale
             for row in loop(0, self.value.width):
                 panel.sums[row * self.panel + column] = 0.0
-            panel.peaks[column], panel.totals[column] = LOWEST_PEAK, 0.0
+            panel.maxima[column], panel.totals[column] = LOWEST_MAXIMUM, 0.0
 
     def _score(self, panel: _Panel, keys: Pointer, count: Int, scores: Pointer) -> None:
         """The last tile may run past `count`, into rows of the block that nothing reads."""
@@ -210,17 +209,17 @@ class PanelAttention(Attention):
     def _weigh(self, panel: _Panel, count: Int, scores: Pointer) -> None:
         """Turns scores into weights."""
 
-        def raise_peaks(row: Int, peaks: list[Vector]) -> list[Vector]:
+        def raise_maxima(row: Int, maxima: list[Vector]) -> list[Vector]:
             # This passes over a NaN, which reaches the result through its own weight.
-            return [larger(scores[row * self.panel + column], peak) for column, peak in zip(self.columns, peaks)]
+            return [larger(scores[row * self.panel + column], maximum) for column, maximum in zip(self.columns, maxima)]
 
-        earlier = [panel.peaks[column] for column in self.columns]
-        for column, old, new in zip(self.columns, earlier, fold(0, count, raise_peaks, earlier)):
-            panel.peaks[column], panel.factors[column] = new, old - new
+        earlier = [panel.maxima[column] for column in self.columns]
+        for column, old, new in zip(self.columns, earlier, fold(0, count, raise_maxima, earlier)):
+            panel.maxima[column], panel.factors[column] = new, old - new
         # One vector at a time leaves registers for the constants of `exp`.
         for left in loop(0, self.panel, self.cpu.lanes):
             panel.factors[left] = factor = exp(panel.factors[left])
-            total = exponentiate(scores + left, count * self.panel, self.panel, panel.peaks[left], self.block)
+            total = exponentiate(scores + left, count * self.panel, self.panel, panel.maxima[left], self.block)
             panel.totals[left] = fma(panel.totals[left], factor, total)
 
     def _mix(self, panel: _Panel, values: Pointer, count: Int, weights: Pointer) -> None:
@@ -239,7 +238,7 @@ class PanelAttention(Attention):
     def _finish(self, panel: _Panel, result: Pointer, position: Int) -> None:
         width, lanes = self.value.width, self.cpu.lanes
         for column in loop(0, smaller(self.query.length - position, self.panel), lanes):
-            factor = reciprocal(panel.totals[column], self.safe)
+            factor = inverse_total(panel.totals[column], self.safe)
             rows = [result + row * self.result.stride for row in self._rows(position + column)]
             for at, mask in vectors(width):
                 block = [panel.sums[(at + min(i, width - 1)) * self.panel + column] * factor for i in range(lanes)]

@@ -6,25 +6,18 @@ from dataclasses import dataclass
 import numpy as np
 
 from exjax_kernels.native.language.control import fold
-from exjax_kernels.native.language.functions import (
-    exp,
-    first_lanes,
-    larger,
-    smaller,
-    tanh,
-    where,
-)
+from exjax_kernels.native.language.functions import exp, first_lanes, larger, smaller, tanh, where
 from exjax_kernels.native.language.kernel import Kernel, Shape, typed
 from exjax_kernels.native.language.sweeps import LONG_SUM, cascade
 from exjax_kernels.native.language.values import Index, Int, Mask, Pointer, Vector
-from exjax_kernels.native.language.words import read_int32
 
 HIDDEN = -np.inf
-LOWEST_PEAK = float(np.finfo(np.float32).min)  # finite, so that a row that is wholly hidden has weights of zero
 
 
 @dataclass(frozen=True)
-class Heads:
+class HeadLayout:
+    """An array of (batch, heads, length, width), or with `by_position` of (batch, length, heads, width)."""
+
     batch: int
     heads: int
     length: int
@@ -32,7 +25,7 @@ class Heads:
     by_position: bool
 
     @classmethod
-    def of(cls, shape: Shape, by_position: bool = False) -> "Heads":
+    def of(cls, shape: Shape, by_position: bool = False) -> "HeadLayout":
         batch, second, third, width = shape
         return cls(batch, third, second, width, True) if by_position else cls(batch, second, third, width, False)
 
@@ -51,24 +44,26 @@ class Heads:
         """From one head to the next. A single head stands for all."""
         return 0 if self.heads == 1 else self.width * (1 if self.by_position else self.length)
 
-    def serves(self, query: "Heads") -> bool:
-        return self.batch in (1, query.batch) and (query.heads % self.heads if self.heads else query.heads) == 0
+    def serves(self, query: "HeadLayout") -> bool:
+        divides_heads = query.heads % self.heads == 0 if self.heads else query.heads == 0
+        return divides_heads and self.batch in (1, query.batch)
 
-    def head(self, query: "Heads", number: Int) -> Int:
+    def head(self, query: "HeadLayout", number: Int) -> Int:
         """Where the head starts that serves one of the query's, which are numbered through the batch."""
-        sample, head = number // query.heads % self.batch, number % query.heads // (query.heads // self.heads)
+        sample = number // query.heads % self.batch
+        head = number % query.heads // (query.heads // self.heads)
         return sample * (self.heads * self.length * self.width) + head * self.pitch
 
 
 @dataclass(frozen=True)
-class Attention(Kernel):
+class AttentionKernel(Kernel):
     """A bool mask has become 0 and -inf. A mask is added to the scores, unless it `fills` those that it hides."""
 
-    query: Heads
-    key: Heads
-    value: Heads
-    result: Heads
-    mask: Heads | None
+    query: HeadLayout
+    key: HeadLayout
+    value: HeadLayout
+    result: HeadLayout
+    mask: HeadLayout | None
     mask_is_bool: bool
     fills: bool
     is_causal: bool
@@ -78,7 +73,7 @@ class Attention(Kernel):
     softcap: float = 0.0
 
     @property
-    def layouts(self) -> list[Heads]:
+    def layouts(self) -> list[HeadLayout]:
         return [self.result, self.query, self.key, self.value, *([self.mask] if self.mask else [])]
 
     @property
@@ -119,7 +114,7 @@ class Attention(Kernel):
             return 0, end
 
         def widen(position: Int, bounds: list[Int]) -> list[Int]:
-            first, last = (read_int32(Int.emit(f"ptrtoint {bound + position} to i64")) for bound in spans)
+            first, last = (bound.load_int(position) for bound in spans)
             return [smaller(first, bounds[0]), larger(last, bounds[1])]
 
         first, last = fold(start, stop, widen, [self.key.length, 0])
@@ -136,16 +131,11 @@ class Attention(Kernel):
         return where(mask.equals(0.0), score, mask) if self.fills else score + mask
 
 
-def exponentiate(scores: Pointer, stop: Int, step: int, peak: Vector, most: int) -> Vector:
+def exponentiate(scores: Pointer, stop: Int, step: int, maximum: Vector, most: int) -> Vector:
     """Turns at most `most` vectors of scores into weights in place, and gives their total."""
 
     def weigh(at: Int, total: Vector) -> Vector:
-        scores[at] = weights = exp(scores[at] - peak)
+        scores[at] = weights = exp(scores[at] - maximum)
         return total + weights
 
     return cascade(0, stop, weigh, 0.0, step, most)
-
-
-def reciprocal(total: Vector, safe: bool) -> Vector:
-    """A row that is wholly hidden gives zeros if `safe`, and otherwise NaN."""
-    return 1.0 / (where(total.equals(0.0), 1.0, total) if safe else total)
