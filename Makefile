@@ -5,6 +5,8 @@ REPLAY_EVERY ?= 5
 BIN = .venv/bin
 # Options for the target's own command, as in: make bench ARGS="--offline --batch 1"
 ARGS ?=
+# Without bytecode, each process that a test starts would compile its imports again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-newest lint test-slow conformance executorch-suite fuzz bench bench-serving bench-overheads bench-training bench-quantization bench-generation bench-op-shapes notebook ops-list schemas
 
@@ -12,7 +14,7 @@ demo: .venv-demo/installed
 	.venv-demo/bin/python examples/digits/demo.py
 
 test: .venv/installed
-	$(BIN)/pytest -n 2 --dist loadfile -q $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile --quick-xla -q $(ARGS)
 
 test-newest: .venv-newest/installed
 	.venv-newest/bin/pytest -p tests.without_torch --replay-every $(REPLAY_EVERY) -n 2 -q $(ARGS)
