@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from jax.experimental import serialize_executable
 
-from exjax_kernels.native.language import addresses as words
+from exjax_kernels.native.language import addresses
 from exjax_kernels.native.language.kernel import Kernel
 from exjax_kernels.native.runtime import linking
 from exjax_kernels.native.runtime.launch import launch
@@ -30,7 +30,7 @@ class Add(Kernel):
     items, cost = 1, 1
 
     def emit(self, item, operands, results, scratch):
-        words.call(words.libc("usleep"), self.microseconds)
+        addresses.call(addresses.libc("usleep"), self.microseconds)
         results[0].store_first(0, operands[0].splat() + float(self.number))
 
 

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from exjax_kernels.native.language import addresses as words
+from exjax_kernels.native.language import addresses
 from exjax_kernels.native.language.kernel import Kernel
 from exjax_kernels.native.language.values import Vector
 from exjax_kernels.native.layers.convolution import convolution, convolution_packing
@@ -95,8 +95,8 @@ class Census(Kernel):
     operands, results, items, cost = (), ((64,),), 64, 10**9
 
     def emit(self, item, operands, results, scratch):
-        words.call(words.libc("usleep"), 2000)
-        results[0].store_first(item, Vector.of(words.call(words.libc("pthread_self")) // 4096 % 2**24))
+        addresses.call(addresses.libc("usleep"), 2000)
+        results[0].store_first(item, Vector.of(addresses.call(addresses.libc("pthread_self")) // 4096 % 2**24))
 
 
 def count_threads(threads):
