@@ -72,6 +72,8 @@ class Node:
     """One op, with its arguments by schema name. Its results are flat: a list of tensors gives one value each.
 
     The schema says which kind of `Argument` each one is. `custom` declares an op that has no definition.
+    `plan` is what a backend's pass tells its own kernel about the node, as a frozen dataclass. It never changes what
+    the node computes, and like a packing it suits one machine, so it is neither printed nor saved.
     """
 
     name: str
@@ -81,6 +83,7 @@ class Node:
     source: Source = field(default_factory=Source)
     edge: bool = False
     custom: bool = False
+    plan: Any = None
     outputs: tuple[Value, ...] = field(init=False)
 
     def __post_init__(self) -> None:
@@ -142,7 +145,7 @@ class Graph:
         values = (*self.inputs, *(value for node in self.nodes for value in node.outputs))
         numbers = {value: _Number(number) for number, value in enumerate(values)}
         nodes = [
-            (n.name, n.op, map_args(numbers.__getitem__, n.args), n.types, n.source, n.edge, n.custom)
+            (n.name, n.op, map_args(numbers.__getitem__, n.args), n.types, n.source, n.edge, n.custom, n.plan)
             for n in self.nodes
         ]
         return _unflatten, (

@@ -48,6 +48,7 @@ class Context:
     """Checks on arrays are only made when `effects.failure` is there to record them.
 
     `can_raise` is false where the caller only traces. The value at fault is then not looked for, which saves time.
+    `machine` is the backend's description of the processor.
     """
 
     platform: str = "cpu"
@@ -56,6 +57,7 @@ class Context:
     node: Node | None = None
     checks: list[tuple[str, Node | None]] = field(default_factory=list)
     can_raise: bool = True
+    machine: Any = None
 
     def next_key(self) -> Array:
         """A fresh random key."""

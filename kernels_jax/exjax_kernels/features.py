@@ -3,10 +3,7 @@
 import functools
 from collections.abc import Callable
 
-import jax
 import numpy as np
-
-from exjax_ir.errors import warn
 
 
 @functools.cache
@@ -15,23 +12,5 @@ def has_vnni() -> bool:
     return not {"AVX512_CLX", "AVX512_ICL"}.isdisjoint(found)
 
 
-def compute_capability() -> float:
-    """0 without an NVIDIA GPU: JAX asks cuDNN for its version while tracing, so it cannot be lowered elsewhere."""
-    device = jax.devices()[0]
-    return float(device.compute_capability) if "nvidia" in device.device_kind.lower() else 0
-
-
-@functools.cache
-def runs_native_code() -> bool:
-    from exjax_kernels.native.runtime import launch
-
-    if reason := launch.why_unavailable():
-        warn(f"exjax's native kernels are off, and XLA's serve in their place: {reason}")
-    return not reason
-
-
-FEATURES: dict[str, Callable[[], bool]] = {
-    "native": runs_native_code,
-    "vnni": has_vnni,
-    "ampere": lambda: compute_capability() >= 8,
-}
+# A backend adds those that only it has.
+FEATURES: dict[str, Callable[[], bool]] = {"vnni": has_vnni}

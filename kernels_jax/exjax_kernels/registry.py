@@ -214,9 +214,9 @@ class _DefaultRegistry(Registry):
 
     @cached_property
     def _kernels(self) -> Table:
-        for name in ("exjax_kernels.xla", "exjax_kernels.native.bindings"):
-            for family in pkgutil.walk_packages(importlib.import_module(name).__path__, f"{name}."):
-                importlib.import_module(family.name)
+        package = importlib.import_module("exjax_kernels.xla")
+        for family in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
+            importlib.import_module(family.name)
         return self._table
 
 
@@ -240,13 +240,15 @@ def users_kernels(registry: Registry | None) -> list[Kernel]:
     return [*itertools.filterfalse(is_ours, own), *users_kernels(registry.parent)]
 
 
-def kernel(*names: str, keys: Iterable[KernelKey] = (), **options: Any) -> Callable[[Function], Function]:
-    """Decorate one of our kernels. It runs on the host if its op does."""
+def kernel(
+    *names: str, keys: Iterable[KernelKey] = (), registry: Registry = default_registry, **options: Any
+) -> Callable[[Function], Function]:
+    """Decorate one of our kernels. It runs on the host if its op does. A backend gives a `registry` of its own."""
     pairs = list(itertools.product(names, list(keys) or [FALLBACK]))
 
     def decorate(fn: Function) -> Function:
         ours = (_Ours(name, fn, key, **{"host": is_listed(name, Trait.HOST), **options}) for name, key in pairs)
-        _add(default_registry._table, ours)
+        _add(registry._table, ours)
         return fn
 
     return decorate

@@ -16,7 +16,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import exjax
-from exjax_kernels.native.bindings import training
+from exjax.backends.cpu.kernels import training
 
 RULES = {
     "*_embeddings.weight": P(None, "model"),

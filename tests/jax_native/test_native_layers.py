@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import exjax
-from exjax_kernels.native.bindings import training
+from exjax.backends.cpu.kernels import training
 from tests.jax_native import models
 from tests.support import assert_same
 

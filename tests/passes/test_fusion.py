@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import exjax
-from exjax.lowering.target import Target
+from exjax.backends import make_target
 from exjax_ir.traits import Trait
 from tests.support import assert_matches_torch, assert_same
 
@@ -152,7 +152,8 @@ def test_pointwise_ops_between_layers_are_native_and_others_are_left_to_xla():
 
 def kernels(run):
     return {
-        node.op.split(".")[1]: Target().kernel(node).variant for node in run.program.graph.nodes[0].args["graph"].nodes
+        node.op.split(".")[1]: make_target(None, "cpu").kernel(node).variant
+        for node in run.program.graph.nodes[0].args["graph"].nodes
     }
 
 

@@ -145,7 +145,8 @@ def test_four_bits_in_groups_run_natively_where_the_file_knows_no_size(tmp_path)
     module, args = build(Mlp, (3, 64))
     path, run = lowered(tmp_path, grouped(module, args), args, dynamic_shapes=({0: torch.export.Dim("n", max=8)},))
     assert_same(run(*args), run_on_executorch(path, *args))
-    assert any(node.op == "exjax.narrow_layer" for node in run.program.graph.walk())
+    fused = [node.args["graph"] for node in run.program.graph.walk() if node.op == "exjax.linear"]
+    assert any(node.op == "exjax.narrow_linear" for graph in fused for node in graph.nodes)
 
 
 @SLOW

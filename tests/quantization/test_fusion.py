@@ -10,7 +10,7 @@ from torch import nn
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
 import exjax
-from exjax.lowering.target import Target
+from exjax.backends import make_target
 from exjax_kernels.features import FEATURES, has_vnni
 from exjax_kernels.registry import KernelKey
 from tests.support import Fn, assert_matches_torch, assert_same, ops_of
@@ -18,7 +18,7 @@ from tests.support import Fn, assert_matches_torch, assert_same, ops_of
 Q = torch.ops.quantized_decomposed
 F = nn.functional
 INT8, UINT8 = (-128, 127, torch.int8), (0, 255, torch.uint8)
-XLA = Target.of(None, "cpu", native=False)
+XLA = make_target(None, "cpu", native=False)
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 
@@ -65,7 +65,7 @@ def test_a_pt2e_file(tmp_path, options, decomposed):
     for each in (run, native):
         np.testing.assert_allclose(each(x * 1.1), module(x * 1.1).detach(), rtol=0, atol=step)
     assert keyed_nodes(run) == ["exjax.quantized_linear"]
-    assert fused_ops(native).count("exjax.byte_layer") == 1
+    assert fused_ops(native).count("exjax.linear") == 1
 
 
 def layer(op, weight_shape, bounds=INT8, axis=0):
@@ -105,7 +105,7 @@ def check_layer(name):
     run, native_ops = both_ways(module, x)
     assert np.mean(np.asarray(run(x)) != module(x).numpy()) < 0.05
     assert [op for op in ops_of(run.program) if op != "exjax.reorder"] == keyed_nodes(run) != []
-    assert native_ops == ["exjax.byte_layer"]
+    assert native_ops == ["exjax.linear" if len(weight_shape) == 2 else "exjax.convolution"]
 
 
 @pytest.mark.parametrize("name", LAYERS)
@@ -160,11 +160,11 @@ def test_a_native_layer_takes_in_its_zeros_and_its_residual(fill, launches, roun
 
     x, weight = (torch.randint(-128, 128, shape, dtype=torch.int8) for shape in [(2, 9, 5, 6), (9, 9, 3, 3)])
     _, ops = both_ways(Fn(block, weight=weight), x)
-    assert ops[-1] == "exjax.byte_layer"
+    assert ops[-1] == "exjax.convolution"
     assert len([op for op in ops if op != "exjax.pointwise"]) == launches
 
 
-@pytest.mark.parametrize(("native", "op"), [(False, "exjax.quantized_linear"), (True, "exjax.narrow_layer")])
+@pytest.mark.parametrize(("native", "op"), [(False, "exjax.quantized_linear"), (True, "exjax.linear")])
 @pytest.mark.parametrize("rows", [1, 40])
 def test_float_inputs_keep_their_precision(rows, native, op):
     weight, scales = torch.randint(-127, 128, (8, 64), dtype=torch.int8), torch.rand(8) / 100

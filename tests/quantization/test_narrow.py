@@ -18,7 +18,7 @@ pytest.importorskip("torchao.quantization")
 pytest.importorskip("executorch.exir.passes._quant_patterns_and_replacements")
 Q, AO, F = torch.ops.quantized_decomposed, torch.ops.torchao, nn.functional
 INT4, INT8 = (-8, 7, torch.int8), (-128, 127, torch.int8)
-LAYER = "exjax.narrow_layer"
+LAYER = "exjax.linear"
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 

@@ -54,7 +54,7 @@ def test_each_layer_is_one_native_kernel(network, source, tmp_path):
     np.testing.assert_allclose(run(*args), expected, rtol=0, atol=8 * step)
     (delegate,) = run.program.graph.nodes
     nodes = delegate.args["graph"].nodes
-    layers = [node for node in nodes if node.op == "exjax.byte_layer"]
+    layers = [node for node in nodes if node.op in ("exjax.convolution", "exjax.linear")]
     assert len(layers) == 5
     between = nodes[nodes.index(layers[0]) : nodes.index(layers[3]) + 1]
     assert [node.op for node in between if node not in layers] == ["aten.max_pool2d.default"]

@@ -1,6 +1,5 @@
 """Whole programs on the native kernels: switching them off, saving, and many callers. Nothing here needs torch."""
 
-import functools
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 
@@ -12,7 +11,6 @@ import pytest
 import exjax
 from exjax import cli
 from exjax.ir import InputKind, ProgramBuilder
-from exjax_kernels import features
 from exjax_kernels.native.runtime import jit, launch
 
 X = np.random.default_rng(0).standard_normal((2, 16, 24, 24), np.float32)
@@ -53,7 +51,6 @@ def test_they_are_on_by_default(expected):
 
 def test_where_they_cannot_run_there_is_one_warning(expected, monkeypatch):
     monkeypatch.setattr(launch, "why_unavailable", lambda: "the processor is an abacus")
-    monkeypatch.setitem(features.FEATURES, "native", functools.cache(features.runs_native_code.__wrapped__))
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         runs = [on_cpu(network()) for _ in range(2)]

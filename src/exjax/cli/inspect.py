@@ -8,6 +8,7 @@ from pathlib import Path
 import jax
 
 from exjax._support.atomic import replacing
+from exjax.backends import make_target
 from exjax.cli import arrays, common
 from exjax.frontends.files import methods
 from exjax.lowering.target import Target
@@ -34,7 +35,7 @@ def main(args: argparse.Namespace) -> None:
     _print_interface(program)
     counts = Counter(node.op for node in program.graph.walk() if node.op != DELEGATE)
     common.print_table(f"Ops ({counts.total()})", [(count, op) for op, count in counts.most_common()])
-    target = Target.of(None, jax.default_backend(), native=not args.no_native)
+    target = make_target(None, jax.default_backend(), native=not args.no_native)
     try:
         program = run_passes(program, target)
     except UnsupportedError as error:

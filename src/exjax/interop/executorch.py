@@ -9,9 +9,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
+from exjax.backends import make_target
 from exjax.frontends.pt2.live import from_torch
 from exjax.frontends.pt2.merged import merged_examples
-from exjax.lowering.target import Target
 from exjax.saving.file import write_exjax
 from exjax_ir.errors import UnsupportedError
 from exjax_ir.op_def import find_schema, op_def
@@ -63,7 +63,7 @@ class JaxPartitioner(Partitioner):
 
     def __init__(self, registry: Registry | None = None) -> None:
         super().__init__()
-        self._ops = Target.of(registry, "cpu").registry.names()
+        self._ops = make_target(registry, "cpu").registry.names()
 
     def ops_to_not_decompose(self, ep: Any) -> tuple[list[Any], Callable[[Any], bool] | None]:
         """A kernel for the whole op is faster than those of its parts."""

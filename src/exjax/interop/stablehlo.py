@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from exjax._support.weights import owned
+from exjax.backends import make_target
 from exjax.lowering.failures import show_failure
 from exjax.lowering.polymorphism import PolymorphicEvaluator, shape_of, symbolic_dims
 from exjax.lowering.target import Target
@@ -104,7 +105,7 @@ def _target(registry: Registry | None, platforms: Sequence[str], precision: str)
     if not platforms or not all(platform in ("cpu", "cuda", "rocm", "tpu") for platform in platforms):
         raise InputError(f"platforms must be some of cpu, cuda, rocm and tpu, not {platforms}")
     platform = platforms[0] if len(platforms) == 1 else "portable"
-    return Target.of(registry, platform, precision, needs=Ability.EXPORT, delegates=False)
+    return make_target(registry, platform, precision, needs=Ability.EXPORT, delegates=False)
 
 
 def _check_exportable(program: Program) -> None:

@@ -40,7 +40,7 @@ def find_blocks(kinds: Sequence[Hashable]) -> list[range]:
 
 def kind_of(node: Node) -> Hashable:
     """Equal for nodes that do the same to operands of the same types."""
-    return node.op, node.types, _described(tuple(node.args.items()))
+    return node.op, node.types, node.plan, _described(tuple(node.args.items()))
 
 
 def wiring(nodes: Sequence[Node], inputs: Sequence[Value], outputs: Sequence[Value]) -> Hashable:

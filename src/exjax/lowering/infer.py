@@ -75,7 +75,7 @@ def _infer(op: str, described: tuple[tuple[str, Any], ...], _text: str) -> Seque
         )
 
     node = Node("new", op, {name: stand_in(item) for name, item in described}, [])
-    target = Target(needs=Ability.ALL, without=frozenset(["native"]))
+    target = Target(needs=Ability.ALL)
     if op in _RESHAPES and not (input := node.args["self"].tensor).is_static:
         sizes = map_args(lambda value: getattr(value.type, "expr", None), node.args)[_RESHAPES[op]]
         if shape := SymbolicDimManager().resolve_reshape(input.shape, sizes):

@@ -1,27 +1,28 @@
-"""What a program is lowered for: the kernels, the device, and what the caller needs of the result."""
+"""What a program is lowered for: the kernels, the platform and its backend, and what the caller needs of the result."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 from jax import lax
 
+from exjax.lowering.backend import Backend
 from exjax.lowering.missing import missing_kernels
-from exjax_ir.errors import InputError
 from exjax_ir.graph import DELEGATE, Graph, Node
 from exjax_ir.traits import Trait
 from exjax_kernels.context import Context, Effects
 from exjax_kernels.registry import Ability, Kernel, KernelKey, Registry, default_registry, is_ours
 
-_PRECISIONS = {"highest": lax.Precision.HIGHEST, "tf32": lax.Precision.HIGH, "bfloat16": lax.Precision.DEFAULT}
+PRECISIONS = {"highest": lax.Precision.HIGHEST, "tf32": lax.Precision.HIGH, "bfloat16": lax.Precision.DEFAULT}
 
 
 @dataclass(frozen=True)
 class Target:
-    """`needs` is what the caller will do with the result, and `without` names features that kernels may not use.
+    """`needs` is what the caller will do with the result. `exjax.backends.make_target` chooses the backend.
 
     The weights in `kept` stay as they are, neither folded nor rearranged; for training, all do. With `delegates`, exjax
     owns the `jit`. `variants` holds the choices of tuning: the variant of kernel for a node, by the node's name.
@@ -32,9 +33,9 @@ class Target:
 
     registry: Registry = default_registry
     platform: str = "cpu"
+    backend: Backend = field(default_factory=Backend)
     precision: str = "highest"
     needs: Ability = Ability.NONE
-    without: frozenset[str] = frozenset()
     kept: frozenset[str] = frozenset()
     delegates: bool = True
     variants: Mapping[str, str] = field(default_factory=dict)
@@ -42,21 +43,13 @@ class Target:
     dtype: np.dtype | None = None
     checkpointed: frozenset[str] = frozenset()
     forward_derivative: bool = False
+    without: frozenset[str] = frozenset()
 
     @classmethod
-    def of(
-        cls, registry: Registry | None, platform: str, precision: str = "highest", native: bool = True, **options: Any
-    ) -> Target:
-        """A user's kernels come first, and ours serve the rest."""
-        if not isinstance(registry, Registry | None):
-            raise InputError(f"registry= must be an exjax.kernels.Registry, not {type(registry).__name__}")
-        name = "highest" if precision in (None, "float32") else precision
-        if not isinstance(name, str) or name not in _PRECISIONS:
-            raise InputError(f"precision must be one of {', '.join(_PRECISIONS)}, not {precision!r}")
-        if not isinstance(native, bool):
-            raise InputError(f"native= must be True or False, not {native!r}")
-        layered = registry.over(default_registry) if registry and registry is not default_registry else default_registry
-        return cls(layered, platform, name, without=frozenset(() if native else ["native"]), **options)
+    def of(cls, *args: Any, **options: Any) -> Target:
+        from exjax.backends import make_target
+
+        return make_target(*args, **options)
 
     @property
     def is_trainable(self) -> bool:
@@ -67,25 +60,22 @@ class Target:
         return replace(self, needs=Ability.ALL) if node.has(Trait.TRANSFORMS) else self
 
     def context(self, effects: Effects | None = None) -> Context:
-        return Context(self.platform, _PRECISIONS[self.precision], effects or Effects())
+        return Context(self.platform, PRECISIONS[self.precision], effects or Effects(), machine=self.backend.machine)
+
+    @cached_property
+    def _backend_kernels(self) -> Registry:
+        return Registry() if self.without else self.backend.kernels(self.needs)
 
     def _suitable(self, node: Node, key: KernelKey) -> Iterator[Kernel]:
-        return filter(self._can_use, self.registry.candidates(node.op, key, node, self.platform))
+        """The best first. The backend's kernels go before the first of ours in the registry."""
+        general = self.registry.candidates(node.op, key, node, self.platform)
+        special = self._backend_kernels.candidates(node.op, key, node, self.platform)
+        first_of_ours = next((index for index, kernel in enumerate(general) if is_ours(kernel)), len(general))
+        return filter(self._can_use, [*general[:first_of_ours], *special, *general[first_of_ours:]])
 
     def _can_use(self, kernel: Kernel) -> bool:
-        # A native kernel that has a gradient packs its weights at every call, which pays only in training.
-        if (
-            not self.is_trainable
-            and "native" in kernel.features
-            and kernel.abilities is Ability.ALL
-            and is_ours(kernel)
-        ):
-            return False
-        return self.needs in kernel.abilities and self.without.isdisjoint(kernel.features) and kernel.runs_here()
-
-    def specializes(self, op: str) -> bool:
-        """Whether the op has a kernel made for this platform, so that it pays to fuse nodes into it."""
-        return any(self.platform in kernel.platforms and self._can_use(kernel) for kernel in self.registry.kernels(op))
+        has_features = self.backend.features.issuperset(kernel.features) and kernel.runs_here()
+        return self.needs in kernel.abilities and has_features
 
     def select(self, node: Node) -> Kernel | None:
         return next(self._suitable(node, KernelKey.of(node)), None)
@@ -93,7 +83,8 @@ class Target:
     def in_any_layout(self, node: Node) -> list[Kernel]:
         """The best kernel for each way to lay out the node's operands, the best of them first."""
         own = KernelKey.of(node)
-        keys = (kernel.key for kernel in self.registry.kernels(node.op) if _kinds(kernel.key) == _kinds(own))
+        kernels = *self._backend_kernels.kernels(node.op), *self.registry.kernels(node.op)
+        keys = (kernel.key for kernel in kernels if _kinds(kernel.key) == _kinds(own))
         best = filter(None, (next(self._suitable(node, key), None) for key in dict.fromkeys([own, *keys])))
         return sorted(best, key=lambda kernel: (not is_ours(kernel), kernel.specificity), reverse=True)
 

@@ -146,7 +146,7 @@ def _in_numpy(graph: Graph) -> Callable[..., list[Any]] | None:
 
 
 def _runner(graph: Graph, target: Target) -> Callable[..., list[Any]]:
-    ctx = Context(target.platform)
+    ctx = Context(target.platform, machine=target.backend.machine)
     is_small = _bytes(value for node in graph.nodes for value in node.outputs) <= _NUMPY_BYTES
 
     @partial(jax.jit, compiler_options=EXACT_OPTIONS | _QUICK_OPTIONS | (_UNOPTIMIZED if is_small else {}))

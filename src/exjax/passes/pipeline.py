@@ -1,10 +1,11 @@
-"""The order of the passes. It is the same for every use of a program: only the target differs."""
+"""The order of the passes. It is the same for every use of a program, but for those that the backend brings."""
 
 import gc
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from exjax._support.process import begin_using_jax
+from exjax.lowering.backend import Pass
 from exjax.lowering.target import Target
 from exjax.lowering.verifier import verify
 from exjax.passes.canonicalize.backwards import prune_backwards
@@ -18,22 +19,14 @@ from exjax.passes.checkpoints import gather_checkpoints
 from exjax.passes.constants import fold_constants
 from exjax.passes.fuse.attention import group_queries
 from exjax.passes.fuse.batch_norm import fold_batch_norm
-from exjax.passes.fuse.epilogues import fuse_epilogues
-from exjax.passes.fuse.linear import gather_linear_layers
-from exjax.passes.fuse.narrow import gather_narrow_layers
-from exjax.passes.fuse.precision import lower_precision
+from exjax.passes.fuse.narrow import gather_narrow_tables
 from exjax.passes.fuse.quantized import fuse_quantized
-from exjax.passes.fuse.rms_norm import gather_rms_norms
-from exjax.passes.fuse.spelled_attention import gather_attention
 from exjax.passes.layout.assign import assign_layouts
-from exjax.passes.layout.tied import share_packed_tables
 from exjax.passes.mixed_precision import mix_precision
 from exjax.passes.partition import partition
 from exjax_ir.errors import ExjaxError, PassError, SpecViolationError
 from exjax_ir.graph import Node
 from exjax_ir.program import Program, check_is_program
-
-Pass = Callable[[Program, Target], Program]
 
 
 def check_supported(program: Program, target: Target) -> Program:
@@ -54,36 +47,38 @@ CANONICAL: tuple[Pass, ...] = (
     prune_backwards,
     check_supported,
 )
-PIPELINE: tuple[Pass, ...] = (
-    *CANONICAL,
-    mix_precision,
-    gather_narrow_layers,
-    fuse_quantized,
-    fold_batch_norm,
-    group_queries,
-    lower_precision,
-    gather_linear_layers,
-    gather_rms_norms,
-    gather_attention,
-    remove_dead_code,
-    fuse_epilogues,
-    assign_layouts,
-    share_packed_tables,
-    fold_constants,
-    gather_checkpoints,
-    partition,
-)
+
+
+def pipeline(target: Target) -> tuple[Pass, ...]:
+    backend = target.backend.passes(target.needs)
+    return (
+        *CANONICAL,
+        mix_precision,
+        *backend.arithmetic,
+        gather_narrow_tables,
+        fuse_quantized,
+        fold_batch_norm,
+        group_queries,
+        *backend.fusion,
+        remove_dead_code,
+        assign_layouts,
+        *backend.layout,
+        fold_constants,
+        gather_checkpoints,
+        partition,
+    )
 
 
 def after_each_pass(program: Program) -> None:
     """Tests put the verifier here."""
 
 
-def run_passes(program: Program, target: Target, passes: Sequence[Pass] = PIPELINE) -> Program:
+def run_passes(program: Program, target: Target, passes: Sequence[Pass] | None = None) -> Program:
+    """By default, the whole pipeline."""
     check_is_program(program)
     begin_using_jax()
     lowered = program
-    for apply in passes:
+    for apply in pipeline(target) if passes is None else passes:
         try:
             lowered = apply(lowered, target)
         except Exception as error:

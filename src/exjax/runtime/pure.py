@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from exjax.backends import make_target
 from exjax.lowering.target import Target
 from exjax.lowering.widths import is_wide
 from exjax.passes.blocks import matching_modules, repeated_blocks
@@ -145,7 +146,7 @@ def pure_target(
         "checkpointed": frozenset(_checkpointed(program, remat)),
         "forward_derivative": forward_derivative,
     }
-    return Target.of(registry, platform, precision, native, needs=needs, delegates=False, **options)
+    return make_target(registry, platform, precision, native, needs=needs, delegates=False, **options)
 
 
 def _floating(dtype: Any) -> np.dtype | None:

@@ -9,7 +9,7 @@ import numpy as np
 from jax import enable_x64
 
 from exjax._support.progress import progress
-from exjax.lowering.target import Target
+from exjax.backends import make_target
 from exjax.passes.pipeline import check_is_program
 from exjax.quantization.calibration import Sample
 from exjax.quantization.forms import Form
@@ -40,7 +40,7 @@ def quantize(
     The modules in `skip` stay in float. With samples, so does whatever would spoil the results. `report` gets each
     layer's form and error, and the errors of the results; by default it prints them.
     """
-    target = Target.of(registry, "cpu")
+    target = make_target(registry, "cpu")
     check_is_program(program)
     if not isinstance(scheme, str) or scheme not in SCHEMES:
         raise InputError(f"scheme must be one of {', '.join(SCHEMES)}, not {scheme!r}")

@@ -13,8 +13,8 @@ import jax
 import numpy as np
 
 import exjax
+from exjax.backends import make_target
 from exjax.frontends.pt2.examples import apart
-from exjax.lowering.target import Target
 from exjax.passes.pipeline import CANONICAL, run_passes
 from exjax.runtime.execution.options import find_device
 from exjax.testing import names, reference
@@ -56,7 +56,7 @@ class Tester:
         if not hasattr(module, "train") or not isinstance(example_inputs, tuple | list):
             raise InputError("Tester takes a torch.nn.Module and a tuple of example inputs")
         self._module, self._inputs, self._shapes = module.train(training), tuple(example_inputs), dynamic_shapes
-        self._registry, self._target = registry, Target.of(registry, find_device(None).platform)
+        self._registry, self._target = registry, make_target(registry, find_device(None).platform)
         self._quantize: Callable[[Program], Program] | None = None
         self._programs: dict[str, Program] = {}
         self._stage = ""

@@ -79,7 +79,10 @@ def supported_host() -> Cpu:
 @functools.cache
 def host() -> Cpu | str:
     """This machine's processor, or the reason why it is not supported."""
-    import llvmlite.binding as llvm
+    try:
+        import llvmlite.binding as llvm
+    except (ImportError, OSError) as error:
+        return str(error)
 
     triple, name, features = llvm.get_process_triple(), llvm.get_host_cpu_name(), llvm.get_host_cpu_features()
     if os.name != "posix":

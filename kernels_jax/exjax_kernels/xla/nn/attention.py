@@ -2,14 +2,12 @@
 
 from collections.abc import Callable
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from exjax_ir.graph import Node
 from exjax_kernels.context import Context
 from exjax_kernels.dtypes import cast, widen
-from exjax_kernels.registry import Ability, kernel
+from exjax_kernels.registry import kernel
 from exjax_kernels.xla.linalg.matmul import accumulate
 from exjax_kernels.xla.nn.dropout import keep_mask
 
@@ -85,28 +83,3 @@ def per_group(
     *batch, heads, rows, width = a.shape
     result = product(a.reshape(*batch, b.shape[-3], heads // b.shape[-3] * rows, width), b, ctx)
     return result.reshape(*result.shape[:-3], heads, rows, result.shape[-1])
-
-
-def _suits_cudnn(node: Node) -> bool:
-    """cuDNN's fused attention takes half types. It treats a wholly masked row differently."""
-    query, key, value = (node.args[name].tensor for name in ("query", "key", "value"))
-    if node.args["attn_mask"] is not None or node.args["dropout_p"] or query.dtype.itemsize != 2 or query.rank != 4:
-        return False
-    width = query.shape[-1]
-    return query.shape == key.shape == value.shape and isinstance(width, int) and width <= 128 and width % 8 == 0
-
-
-@kernel(
-    "aten.scaled_dot_product_attention.default",
-    variant="cudnn",
-    condition=_suits_cudnn,
-    platforms=["gpu"],
-    features=["ampere"],
-    abilities=Ability.SHARD,
-)
-def cudnn_attention(
-    query: Array, key: Array, value: Array, is_causal: bool, scale: float | None, enable_gqa: bool
-) -> Array:
-    by_position = (x.swapaxes(1, 2) for x in (query, key, value))
-    result = jax.nn.dot_product_attention(*by_position, scale=scale, is_causal=is_causal, implementation="cudnn")
-    return result.swapaxes(1, 2)

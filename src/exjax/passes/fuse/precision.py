@@ -16,12 +16,8 @@ rules = Rules()
 
 
 def lower_precision(program: Program, target: Target) -> Program:
-    """Results stay float32, and so does everything between the products.
-
-    Native kernels multiply in float32, and gain only by narrower weights in linear layers, which they have by now.
-    """
-    is_rounded = target.precision == "bfloat16" and not target.specializes("exjax.linear")
-    return rewrite(program, target, rules) if is_rounded else program
+    """Results stay float32, and so does everything between the products."""
+    return rewrite(program, target, rules) if target.precision == "bfloat16" else program
 
 
 def _is_float32(node: Node) -> bool:

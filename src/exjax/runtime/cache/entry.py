@@ -57,7 +57,7 @@ class Entry:
                 raise InputError(f"cache= must be a folder, and {store.root} is a file")
             if Ability.SHARD in target.needs:
                 raise NotCacheable("it runs on a mesh")
-            choices = target.precision, sorted(target.without), kernels_key(target.registry), more
+            choices = target.precision, target.backend.cache_key, kernels_key(target.registry), more
             content, machine = content_key(program, store), machine_key(options.device)
         except (OSError, NotCacheable) as error:
             _warn(error)

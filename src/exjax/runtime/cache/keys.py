@@ -7,7 +7,6 @@ import json
 import os
 import platform
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 import jax
@@ -101,9 +100,7 @@ def thread_count(device: jax.Device) -> int | None:
 
 
 def _processor() -> Any:
-    """XLA's code, too, is for all that the processor can do, which native kernels may not use or not support."""
+    """XLA's code is for all that the processor can do. A backend's own key has what its kernels use."""
     import llvmlite.binding as llvm
 
-    host = cpu.host()
-    native = replace(host, threads=1) if isinstance(host, cpu.Cpu) else host
-    return llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten(), native
+    return llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten()

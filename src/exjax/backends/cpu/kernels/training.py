@@ -8,16 +8,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from exjax.backends.cpu.kernels.registries import FOR_TRAINING
+from exjax.backends.cpu.layouts import channels_last
 from exjax_ir.graph import Node
 from exjax_kernels.context import Context
-from exjax_kernels.native.bindings import channels_last
 from exjax_kernels.native.gradients.attention import Attention
 from exjax_kernels.native.gradients.convolution import Convolution
 from exjax_kernels.native.gradients.images import BatchNorm, MaxPool, Moments
 from exjax_kernels.native.gradients.linear import Linear
 from exjax_kernels.native.gradients.rows import Embedding, Gelu, LayerNorm
 from exjax_kernels.native.layers.geometry import Geometry
-from exjax_kernels.native.runtime.cpu import supported_host
 from exjax_kernels.registry import Declared, Function, kernel
 from exjax_kernels.xla.linalg import matmul
 from exjax_kernels.xla.nn import attention, convolution, dropout, embedding, normalization
@@ -38,8 +38,7 @@ def training(
         is_float32 = floats == {np.dtype(np.float32)} and node.tensors[0].tensor.is_floating
         return is_float32 and bool(when(node))
 
-    needs: dict[str, Any] = {"platforms": ["cpu"], "features": ["native"]}
-    return kernel(*ops, variant="training", condition=condition, **needs, **options)
+    return kernel(*ops, registry=FOR_TRAINING, variant="training", condition=condition, **options)
 
 
 def _reaches(least: int, *sizes: Any) -> bool:
@@ -64,14 +63,14 @@ def _in_nhwc(name: str) -> Callable[[Node], Declared]:
 def linear(input: Array, weight: Array, bias: Array | None, ctx: Context) -> Array:
     if not _is_large_product(input, len(weight)) or (bias is not None and len(bias) != len(weight)):
         return matmul.linear(input, weight, bias, ctx)
-    return Linear(supported_host())(input.reshape(-1, input.shape[-1]), weight, bias).reshape(*input.shape[:-1], -1)
+    return Linear(ctx.machine)(input.reshape(-1, input.shape[-1]), weight, bias).reshape(*input.shape[:-1], -1)
 
 
 @training("aten.addmm.default", when=lambda node: node.args["alpha"] == node.args["beta"] == 1)
 def addmm(self: Array, mat1: Array, mat2: Array, ctx: Context) -> Array:
     if not _is_large_product(mat1, mat2.shape[1]) or self.shape != mat2.shape[1:]:
         return matmul.addmm(self, mat1, mat2, ctx)
-    return Linear(supported_host(), by_input=True)(mat1, mat2, self)
+    return Linear(ctx.machine, by_input=True)(mat1, mat2, self)
 
 
 def _has_heads(node: Node) -> bool:
@@ -109,9 +108,7 @@ def scaled_dot_product_attention(
         jnp.repeat(x.swapaxes(1, 2), heads // x.shape[1], 2) if x.shape[1] < heads else x.swapaxes(1, 2)
         for x in (query, key, value)
     )
-    layer = Attention(
-        supported_host(), width**-0.5 if scale is None else float(scale), safe, 1 / (1 - dropout_p), fills
-    )
+    layer = Attention(ctx.machine, width**-0.5 if scale is None else float(scale), safe, 1 / (1 - dropout_p), fills)
     return layer(*by_position, mask, kept).swapaxes(1, 2)
 
 
@@ -124,17 +121,23 @@ def spelled_attention(
 
 @training("aten.layer_norm.default", when=lambda node: _rank(node, "weight") == 1)
 def layer_norm(
-    input: Array, normalized_shape: Sizes, weight: Array, bias: Array | None, eps: float, cudnn_enable: bool
+    input: Array,
+    normalized_shape: Sizes,
+    weight: Array,
+    bias: Array | None,
+    eps: float,
+    cudnn_enable: bool,
+    ctx: Context,
 ) -> Array:
     if not _reaches(FEWEST_ELEMENTS, *input.shape):
         return normalization.layer_norm(input, normalized_shape, weight, bias, eps)
-    return LayerNorm(supported_host(), float(eps))(input.reshape(-1, len(weight)), weight, bias).reshape(input.shape)
+    return LayerNorm(ctx.machine, float(eps))(input.reshape(-1, len(weight)), weight, bias).reshape(input.shape)
 
 
 @training("aten.gelu.default")
-def gelu(self: Array, approximate: str) -> Array:
+def gelu(self: Array, approximate: str, ctx: Context) -> Array:
     return (
-        Gelu(supported_host(), approximate)(self)
+        Gelu(ctx.machine, approximate)(self)
         if _reaches(FEWEST_ELEMENTS, *self.shape)
         else activations.gelu(self, approximate)
     )
@@ -144,7 +147,7 @@ def gelu(self: Array, approximate: str) -> Array:
 def look_up(weight: Array, indices: Array, padding_idx: int, sparse: bool, ctx: Context) -> Array:
     if not _reaches(16 * FEWEST_ELEMENTS, *weight.shape) or not _reaches(1, *indices.shape):
         return embedding.embedding(weight, indices, ctx, padding_idx)
-    return Embedding(supported_host(), padding_idx)(weight, indices)
+    return Embedding(ctx.machine, padding_idx)(weight, indices)
 
 
 def _is_dense(node: Node) -> bool:
@@ -153,10 +156,17 @@ def _is_dense(node: Node) -> bool:
 
 @training(convolution.CONVOLUTION, when=_is_dense, layout=_in_nhwc("input"))
 def convolve(
-    input: Array, weight: Array, bias: Array | None, stride: Sizes, padding: Sizes, dilation: Sizes, **_: Any
+    input: Array,
+    weight: Array,
+    bias: Array | None,
+    stride: Sizes,
+    padding: Sizes,
+    dilation: Sizes,
+    ctx: Context,
+    **_: Any,
 ) -> Array:
     stride, padding, dilation = (convolution.per_dim(sizes, 2) for sizes in (stride, padding, dilation))
-    layer = Convolution(supported_host(), Geometry(stride, tuple(zip(padding, padding)), dilation))
+    layer = Convolution(ctx.machine, Geometry(stride, tuple(zip(padding, padding)), dilation))
     is_large = _reaches(FEWEST_PRODUCTS * math.prod(stride), *input.shape[:3], *weight.shape)
     return (layer if is_large else layer.plain)(input, weight, bias)
 
@@ -170,8 +180,8 @@ def _normalizes_batch(node: Node) -> bool:
 
 
 @training("aten.batch_norm.default", when=_normalizes_batch, layout=_in_nhwc("input"))
-def batch_norm(input: Array, weight: Array, bias: Array, eps: float, **_: Any) -> Array:
-    layer = BatchNorm(supported_host(), float(eps))
+def batch_norm(input: Array, weight: Array, bias: Array, eps: float, ctx: Context, **_: Any) -> Array:
+    layer = BatchNorm(ctx.machine, float(eps))
     return (layer if _reaches(FEWEST_ELEMENTS, *input.shape) else layer.plain)(input, weight, bias)
 
 
@@ -180,10 +190,12 @@ def batch_norm(input: Array, weight: Array, bias: Array, eps: float, **_: Any) -
     when=lambda node: _is_nhwc(node) and not node.args["per_instance"],
     layout=_in_nhwc("input"),
 )
-def running_statistics(input: Array, running_mean: Array, running_var: Array, momentum: float) -> tuple[Array, ...]:
+def running_statistics(
+    input: Array, running_mean: Array, running_var: Array, momentum: float, ctx: Context
+) -> tuple[Array, ...]:
     if not _reaches(FEWEST_ELEMENTS, *input.shape):
         return normalization.running_statistics(jnp.moveaxis(input, -1, 1), running_mean, running_var, momentum)
-    (mean, variance), count = Moments(supported_host())(lax.stop_gradient(input)), math.prod(input.shape[:-1])
+    (mean, variance), count = Moments(ctx.machine)(lax.stop_gradient(input)), math.prod(input.shape[:-1])
     pairs = (running_mean, mean), (running_var, variance * count / (count - 1))
     return tuple((1 - momentum) * old + momentum * new for old, new in pairs)
 
@@ -193,6 +205,8 @@ def _is_undilated(node: Node) -> bool:
 
 
 @training("aten.max_pool2d.default", when=_is_undilated, layout=_in_nhwc("self"))
-def max_pool(self: Array, kernel_size: Sizes, stride: Sizes, padding: Sizes, ceil_mode: bool, **_: Any) -> Array:
-    layer = MaxPool(supported_host(), kernel_size, stride, padding, ceil_mode)
+def max_pool(
+    self: Array, kernel_size: Sizes, stride: Sizes, padding: Sizes, ceil_mode: bool, ctx: Context, **_: Any
+) -> Array:
+    layer = MaxPool(ctx.machine, kernel_size, stride, padding, ceil_mode)
     return (layer if _reaches(FEWEST_ELEMENTS, *self.shape) else layer.plain)(self)

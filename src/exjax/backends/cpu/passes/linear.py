@@ -12,11 +12,7 @@ rules = Rules()
 
 
 def gather_linear_layers(program: Program, target: Target) -> Program:
-    return (
-        rewrite(program, target, rules)
-        if rules.touch(program.graph) and target.specializes("exjax.linear")
-        else program
-    )
+    return rewrite(program, target, rules)
 
 
 @rules.on(op("aten.addmm.default", "aten.mm.default", "aten.matmul.default"))

@@ -17,8 +17,7 @@ products, rules = Rules(), Rules()
 
 
 def gather_attention(program: Program, target: Target) -> Program:
-    has_softmax = any(node.op in _SOFTMAXES for node in program.graph.nodes)
-    if not has_softmax or not target.specializes(ATTENTION):
+    if not any(node.op in _SOFTMAXES for node in program.graph.nodes):
         return program
     return rewrite(remove_dead_code(rewrite(program, target, products), target), target, rules)
 

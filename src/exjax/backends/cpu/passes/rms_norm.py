@@ -12,7 +12,7 @@ rules = Rules()
 
 def gather_rms_norms(program: Program, target: Target) -> Program:
     has_roots = any(node.op == "aten.rsqrt.default" for node in program.graph.nodes)
-    return rewrite(program, target, rules) if has_roots and target.specializes(RMS_NORM) else program
+    return rewrite(program, target, rules) if has_roots else program
 
 
 _SQUARE = op("aten.pow.Tensor_Scalar", self=Var("squared"), exponent=2)

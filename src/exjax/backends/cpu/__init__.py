@@ -1,0 +1,67 @@
+"""One CPU, with exjax's native kernels: `passes/` and `fusion/` make the nodes that `kernels/` serves."""
+
+import functools
+from dataclasses import replace
+
+from exjax.backends.xla import XLA, XlaBackend
+from exjax.lowering.backend import Backend, Passes
+from exjax_ir.errors import warn
+from exjax_kernels.features import FEATURES
+from exjax_kernels.native.runtime import cpu
+from exjax_kernels.registry import Ability, Registry
+
+
+class CpuBackend(XlaBackend):
+    """`machine` is a `Cpu`.
+
+    Whether the process may run generated code shows only by compiling some, which a start from the cache cannot
+    afford. So that is tried when passes or kernels are first asked for, and XLA's serve if it fails.
+    """
+
+    features = XlaBackend.features | {"native"}
+
+    def passes(self, needs: Ability) -> Passes:
+        if not runs_native_code():
+            return super().passes(needs)
+        from exjax.backends.cpu.passes import FOR_INFERENCE, FOR_TRAINING
+
+        return FOR_TRAINING if Ability.DIFFERENTIATE in needs else FOR_INFERENCE
+
+    def kernels(self, needs: Ability) -> Registry:
+        """One that has a gradient packs its weights at every call, which pays only in training."""
+        if not runs_native_code():
+            return super().kernels(needs)
+        from exjax.backends.cpu.kernels import FOR_INFERENCE, FOR_TRAINING
+
+        return FOR_TRAINING if Ability.DIFFERENTIATE in needs else FOR_INFERENCE
+
+    @property
+    def cache_key(self) -> str:
+        """Plans and packed weights suit any number of threads."""
+        return repr(replace(self.machine, threads=1))
+
+
+def choose(native: bool, needs: Ability) -> Backend:
+    """Native code can be neither sharded nor exported. In training, that shows only when the function is lowered."""
+    if not native or needs in (Ability.SHARD, Ability.EXPORT):
+        return XLA
+    if isinstance(host := cpu.host(), str):
+        _warn_once(host)
+        return XLA
+    return CpuBackend(host)
+
+
+def runs_native_code() -> bool:
+    from exjax_kernels.native.runtime import launch
+
+    if reason := launch.why_unavailable():
+        _warn_once(reason)
+    return not reason
+
+
+@functools.cache
+def _warn_once(reason: str) -> None:
+    warn(f"exjax's native kernels are off, and XLA's serve in their place: {reason}")
+
+
+FEATURES["native"] = runs_native_code

@@ -1,0 +1,171 @@
+"""Finding the layers that native kernels serve, and the pointwise ops that can be their epilogues."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Sequence
+
+import numpy as np
+
+from exjax.backends.cpu.fusion.groups import CONVOLUTION, GROUP_NORM, LINEAR, NARROW_LINEAR, ON_BYTES, Match, channels
+from exjax.backends.cpu.layouts import can_read_in, channels_last
+from exjax.lowering.target import Target
+from exjax.passes.layers import MOVE
+from exjax.passes.patterns import op
+from exjax_ir.graph import Graph, Node, Value, values_in
+from exjax_ir.traits import Trait
+from exjax_kernels.native.gemm.epilogue import supports
+from exjax_kernels.native.gemm.quantized import steps as on_bytes
+
+# Each step and each extra operand takes registers and code in every tile.
+_MOST_STEPS = 16
+
+
+def _is_float32(node: Node) -> bool:
+    return all(value.tensor.dtype == np.float32 for value in (*node.tensors, node.output))
+
+
+def _is_plain_layer(node: Node) -> bool:
+    weight, bias = node.args["weight"], node.args["bias"]
+    has_usual_rank = weight.tensor.rank in ((2,) if node.has(Trait.PRODUCT) else (3, 4))
+    has_bias_by_channel = bias is None or bias.tensor.shape == (channels(node),)
+    return _is_float32(node) and has_usual_rank and has_bias_by_channel
+
+
+def _only_surrounds_pixels(pad: Node) -> bool:
+    widths, spatial_dims = pad.args["pad"], pad.output.tensor.rank - 2
+    return len(pad.inputs) == 1 and min(widths, default=0) >= 0 and not any(widths[2 * spatial_dims :])
+
+
+# Each kind of layer, with the arguments that are packed for its kernel and so must be constant.
+_LAYERS = (
+    (LINEAR.where(_is_plain_layer), ("weight",)),
+    (CONVOLUTION.where(_is_plain_layer), ("weight",)),
+    (NARROW_LINEAR, ("weight", "scales", "zero_points")),
+    (ON_BYTES.where(on_bytes.is_layer), ("weight",)),
+    (GROUP_NORM.where(lambda node: _is_float32(node) and node.output.tensor.rank > 2), ()),
+)
+_FILTER = op("exjax.narrow_filter").used_once()
+_PADDING = op("aten.constant_pad_nd.default").where(_only_surrounds_pixels).used_once()
+_DEQUANTIZE = op(on_bytes.DEQUANTIZE).where(on_bytes.supports)
+_NATIVE_ALONE = op(Trait.ROW_NORM, Trait.POOL)
+
+
+def is_kind_of_layer(node: Node) -> bool:
+    return any(pattern.takes(node.op) for pattern, _ in _LAYERS)
+
+
+class Search:
+    """It is the `Scope` of its patterns. A node that one match has taken is in no other."""
+
+    def __init__(self, graph: Graph, target: Target, constants: Collection[Value]) -> None:
+        self._graph, self._target, self.constants = graph, target, constants
+        self._taken: set[Node] = set()
+        self.position = {node: position for position, node in enumerate(graph.nodes)}
+        self.users: dict[Value, list[Node | None]] = defaultdict(list)  # None stands for the graph's outputs
+        for node in graph.nodes:
+            for value in node.inputs:
+                self.users[value].append(node)
+        for value in values_in(graph.outputs):
+            self.users[value].append(None)
+
+    def uses(self, value: Value) -> int:
+        return len(self.users[value])
+
+    def may_look_through(self, node: Node) -> bool:
+        return not self._target.may_be_overridden(node)
+
+    def layers(self) -> Iterator[Match]:
+        for layer in filter(self._is_layer, self._graph.nodes):
+            padding, weight = self._padding(layer), self._filter(layer)
+            nodes = self._with_epilogue(layer)
+            before = [*filter(None, (padding, weight)), *self._dequantizers(layer, nodes)]
+            self._taken.update(before, nodes)
+            yield Match((layer,), (*before, *nodes), padding, weight)
+
+    def pointwise_runs(self, fused_outputs: Collection[Value]) -> Iterator[Match]:
+        """Those that touch only native kernels. Next to an op of its own, XLA fuses them for nothing."""
+        stored = set(fused_outputs)
+
+        def is_stored(value: Value) -> bool:
+            while move := MOVE.match(value):
+                value = move["input"]
+            return value in stored or value in self.constants or _NATIVE_ALONE.matches(value)
+
+        def is_read_whole(value: Value) -> bool:
+            while len(users := self.users[value]) == 1 and users[0] and MOVE.matches(users[0]):
+                value = users[0].output
+            return any(user is None or user in self._taken or _NATIVE_ALONE.matches(user) for user in users)
+
+        for first in filter(self._starts_a_run, self._graph.nodes):
+            run = Match((), tuple(self._with_epilogue(first)))
+            if all(map(is_stored, run.extras)) and is_read_whole(run.output):
+                self._taken.update(run.nodes)
+                stored.add(run.output)
+                yield run
+
+    def _is_layer(self, node: Node) -> bool:
+        if not is_kind_of_layer(node) or len(node.inputs) != len(node.tensors) or node.output in self.constants:
+            return False
+        if any(0 in value.tensor.shape for value in (*node.tensors, node.output)) or not self.may_look_through(node):
+            return False
+        packed = next((names for pattern, names in _LAYERS if pattern.matches(node)), None)
+        if packed is None:
+            return False
+        return self._are_constant(values_in(tuple(node.args[name] for name in packed))) or bool(self._filter(node))
+
+    def _are_constant(self, values: Sequence[Value]) -> bool:
+        return all(value in self.constants for value in values)
+
+    def _filter(self, layer: Node) -> Node | None:
+        """Integers that a convolution widens for itself."""
+        weight = layer.args["weight"]
+        return weight.node if _FILTER.matches(weight, self) and self._are_constant(weight.node.inputs) else None
+
+    def _padding(self, layer: Node) -> Node | None:
+        """Zeros around a convolution's input, which it can leave unread."""
+        input = layer.args["input"]
+        if not layer.has(Trait.CONVOLUTION) or layer.args.get("transposed") or not _PADDING.matches(input, self):
+            return None
+        return input.node if input.node.args["value"] == layer.args.get("zero_point", 0) else None
+
+    def _dequantizers(self, layer: Node, nodes: list[Node]) -> list[Node]:
+        """A layer on bytes can read a residual as bytes too."""
+        extras = Match((layer,), tuple(nodes)).extras if ON_BYTES.matches(layer) else []
+        private = [value for value in extras if set(self.users[value]).issubset(nodes) and value not in self.constants]
+        sources = [value.node for value in private if value.node and _DEQUANTIZE.matches(value, self)]
+        return [node for node in sources if node not in self._taken]
+
+    def _starts_a_run(self, node: Node) -> bool:
+        if not _has_formula(node, node) or not node.tensors or node.output in self.constants:
+            return False
+        shape = node.output.tensor.shape
+        return shape != () and node.tensors[0].tensor.shape == shape and self._is_step(node, node)
+
+    def _with_epilogue(self, first: Node) -> list[Node]:
+        """The longest run of pointwise ops from the node's result in which only the last is used by anything else."""
+        nodes, best = [first], [first]
+        while len(nodes) <= _MOST_STEPS:
+            users = {user for node in nodes for user in self.users[node.output] if user and user not in nodes}
+            step = min(users, key=self.position.__getitem__, default=None)
+            if step is None or not self._is_step(step, first):
+                break
+            nodes.append(step)
+            if all(user in nodes for node in nodes[:-1] for user in self.users[node.output]):
+                best = list(nodes)
+        return best
+
+    def _is_step(self, node: Node, first: Node) -> bool:
+        shape = first.output.tensor.shape
+        if node in self._taken or not _has_formula(node, first) or node.output.tensor.shape != shape:
+            return False
+        # A run of pointwise ops with no layer takes whichever order its operands come to have.
+        orders = [tuple(range(len(shape)))] if first.has(Trait.PRODUCT, Trait.POINTWISE) else []
+        if len(shape) > 2 and not first.has(Trait.PRODUCT):
+            orders.append(channels_last(len(shape)))
+        is_readable = all(can_read_in(order, value.tensor.shape, shape) for order in orders for value in node.inputs)
+        return is_readable and self.may_look_through(node)
+
+
+def _has_formula(node: Node, first: Node) -> bool:
+    """Layers on floats store only floats."""
+    may_store_bytes = ON_BYTES.matches(first) or first.has(Trait.POINTWISE)
+    return supports(node) or (may_store_bytes and on_bytes.supports(node))

@@ -1,0 +1,121 @@
+"""Attention: PyTorch's, that to the filled part of a generator's cache, and ExecuTorch's to its own cache."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from jax import Array
+
+from exjax.backends.cpu.kernels.registries import logical, native, on_float32
+from exjax_ir.graph import Node
+from exjax_kernels.context import Context
+from exjax_kernels.native.layers.attention import attention
+from exjax_kernels.registry import Declared
+from exjax_kernels.xla.nn.llama import spans
+
+_BY_POSITION = (0, 2, 1, 3)
+
+
+def _is_plain_attention(node: Node) -> bool:
+    query, key, value = (node.args[name].tensor.shape for name in ("query", "key", "value"))
+    mask = node.args["attn_mask"]
+    if (
+        node.args.get("dropout_p")
+        or {len(query), len(key), len(value)} != {4}
+        or query[0] != node.output.tensor.shape[0]
+    ):
+        return False
+    return query[1] == node.output.tensor.shape[1] and (mask is None or mask.tensor.dtype in (np.float32, np.bool_))
+
+
+def _by_position(node: Node) -> dict[str, bool]:
+    return {name: node.args[name].tensor.dim_order == _BY_POSITION for name in ("query", "key", "value")}
+
+
+def _layout(node: Node) -> Declared:
+    """Heads stay where the projections put them, and go where the next one reads them."""
+    return {name: _BY_POSITION for name, flag in _by_position(node).items() if flag}, _BY_POSITION
+
+
+@native(
+    "aten.scaled_dot_product_attention.default",
+    layout=_layout,
+    condition=on_float32(_is_plain_attention),
+)
+def scaled_dot_product_attention(
+    query: Array,
+    key: Array,
+    value: Array,
+    attn_mask: Array | None,
+    scale: float | None,
+    ctx: Context,
+    is_causal: bool = False,
+    safe: bool = True,
+    fills: bool = False,
+    **_: Any,
+) -> Array:
+    assert ctx.node
+    flags: Any = (*_by_position(ctx.node).values(), True)
+    return attention(
+        ctx.machine,
+        query,
+        key,
+        value,
+        attn_mask,
+        scale=scale,
+        is_causal=is_causal,
+        safe=safe,
+        fills=fills,
+        by_position=flags,
+    )
+
+
+@native("exjax.attention", layout=_layout, condition=on_float32(_is_plain_attention))
+def spelled_attention(
+    query: Array, key: Array, value: Array, attn_mask: Array | None, scale: float, safe: bool, ctx: Context
+) -> Array:
+    return scaled_dot_product_attention(query, key, value, attn_mask, scale, ctx, safe=safe, fills=True)
+
+
+def _has_float32(*names: str) -> Callable[[Node], bool]:
+    return lambda node: all(node.args[name] is None or node.args[name].tensor.dtype == np.float32 for name in names)
+
+
+def _is_plain_cache(node: Node) -> bool:
+    return node.args["sinks"] is None and _has_float32("query", "key", "value", "bias")(node)
+
+
+@native("exjax.cached_attention", layout=_layout, condition=_is_plain_cache)
+def cached_attention(
+    query: Array,
+    key: Array,
+    value: Array,
+    first: Array,
+    stop: Array,
+    bias: Array | None,
+    scale: float,
+    softcap: float | None,
+    sinks: None,
+    ctx: Context,
+) -> Array:
+    assert ctx.node
+    flags = (*_by_position(ctx.node).values(), True)
+    return attention(
+        ctx.machine, query, key, value, bias, scale=scale, by_position=flags, spans=(first, stop), softcap=softcap
+    )
+
+
+@native("llama.custom_sdpa.default", layout=logical, condition=_has_float32("query", "key", "value", "attn_mask"))
+def custom_sdpa(
+    query: Array,
+    key: Array,
+    value: Array,
+    start_pos: Any,
+    attn_mask: Array | None,
+    drpout_p: float,
+    is_causal: bool,
+    scale: float | None,
+    ctx: Context,
+) -> Array:
+    seen = spans(query, key, start_pos, attn_mask, is_causal, ctx)
+    return attention(ctx.machine, query, key, value, attn_mask, scale=scale, by_position=(True,) * 4, spans=seen)

@@ -1,0 +1,51 @@
+"""What the core knows of a backend: that it may bring passes, kernels and a machine. `exjax.backends` has ours."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from exjax_ir.program import Program
+from exjax_kernels.registry import Ability, Registry
+
+if TYPE_CHECKING:
+    from exjax.lowering.target import Target
+
+Pass = Callable[[Program, "Target"], Program]
+
+
+@dataclass(frozen=True)
+class Passes:
+    """A backend's passes, by the place at which the pipeline runs them."""
+
+    arithmetic: Sequence[Pass] = ()  # while quantized layers are still spelled as the model has them
+    fusion: Sequence[Pass] = ()  # once the core has simplified the graph, and before values have layouts
+    layout: Sequence[Pass] = ()  # once they have, and before the weights are packed
+
+
+@dataclass(frozen=True)
+class Backend:
+    """This one adds nothing to the core's passes and to the kernels in JAX. A subclass overrides what it brings.
+
+    `machine` describes the processor, in the backend's own terms. Its passes find it here, and its kernels in their
+    `Context`. `features` names those of `exjax_kernels.features` that a kernel may ask for on this backend.
+
+    A start from the cache calls neither `passes` nor `kernels`, so they should import what they give.
+    """
+
+    machine: Any = None
+    features: ClassVar[frozenset[str]] = frozenset(["vnni"])
+
+    def passes(self, needs: Ability) -> Passes:
+        """For a caller with these needs."""
+        return Passes()
+
+    def kernels(self, needs: Ability) -> Registry:
+        """They come after a user's kernels, and before those that serve every backend."""
+        return Registry()
+
+    @property
+    def cache_key(self) -> str:
+        """Differs between backends that would lower a program differently."""
+        return repr(self)
