@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from exjax_kernels.context import Context
-from exjax_kernels.native.gradients.rows import LayerNorm
+from exjax_kernels.native.gradients.norms import LayerNorm
 from exjax_kernels.native.layers import normalization, pooling
 from exjax_kernels.native.layers.attention import attention
 from exjax_kernels.native.layers.linear import Layer, linear, linear_packing

@@ -7,10 +7,12 @@ import numpy as np
 
 from exjax_kernels.native.gradients.attention import Attention
 from exjax_kernels.native.gradients.convolution import Convolution
-from exjax_kernels.native.gradients.images import BatchNorm, MaxPool
+from exjax_kernels.native.gradients.embedding import Embedding
+from exjax_kernels.native.gradients.gelu import Gelu
 from exjax_kernels.native.gradients.linear import product, weight_gradient
+from exjax_kernels.native.gradients.norms import BatchNorm, LayerNorm
 from exjax_kernels.native.gradients.panels import Straight
-from exjax_kernels.native.gradients.rows import Embedding, Gelu, LayerNorm
+from exjax_kernels.native.gradients.pooling import MaxPool
 from exjax_kernels.native.layers.geometry import Geometry
 from tests.native import references
 from tests.native.examples import examples

@@ -14,9 +14,11 @@ from exjax_ir.graph import Node
 from exjax_kernels.context import Context
 from exjax_kernels.native.gradients.attention import Attention
 from exjax_kernels.native.gradients.convolution import Convolution
-from exjax_kernels.native.gradients.images import BatchNorm, MaxPool, Moments
+from exjax_kernels.native.gradients.embedding import Embedding
+from exjax_kernels.native.gradients.gelu import Gelu
 from exjax_kernels.native.gradients.linear import Linear
-from exjax_kernels.native.gradients.rows import Embedding, Gelu, LayerNorm
+from exjax_kernels.native.gradients.norms import BatchNorm, LayerNorm, Moments
+from exjax_kernels.native.gradients.pooling import MaxPool
 from exjax_kernels.native.layers.geometry import Geometry
 from exjax_kernels.registry import Declared, Function, kernel
 from exjax_kernels.xla.linalg import matmul
