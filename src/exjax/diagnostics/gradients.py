@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from exjax.frontends import torch_private
 from exjax.frontends.pt2.examples import copy_hooks
 from exjax.frontends.pt2.tracing import as_module
 from exjax.runtime.calling import randomness
@@ -51,7 +52,6 @@ def _in_torch(
 ) -> tuple[dict[int, np.ndarray], dict[str, np.ndarray], dict[str, np.ndarray]]:
     """The cotangent of each result, and the gradients. It works on copies, so the module and its inputs stay."""
     import torch
-    from torch.utils._pytree import tree_leaves, tree_map_only
 
     named = {**dict(module.named_parameters()), **dict(module.named_buffers())}
     weights = {name: x.detach().clone().requires_grad_(x.requires_grad) for name, x in named.items()}
@@ -62,9 +62,13 @@ def _in_torch(
         copy_hooks(x, leaves[id(x)])
     generator = torch.Generator().manual_seed(0)
 
+    def copy_of(x: Any) -> Any:
+        return torch.clone(leaves.get(id(x), x))
+
     def differentiate() -> dict[int, Any]:
-        call = tree_map_only(torch.Tensor, lambda x: torch.clone(leaves.get(id(x), x)), (tuple(args), dict(kwargs)))
-        results = {i: y for i, y in enumerate(tree_leaves(module(*call[0], **call[1]))) if _is_inexact(y)}
+        call = torch_private.tree_map_only(torch.Tensor, copy_of, (tuple(args), dict(kwargs)))
+        outputs = torch_private.tree_leaves(module(*call[0], **call[1]))
+        results = {index: y for index, y in enumerate(outputs) if _is_inexact(y)}
         drawn = {i: torch.randn(y.shape, dtype=y.dtype, generator=generator).to(y.device) for i, y in results.items()}
         used = [index for index, y in results.items() if y.requires_grad]
         torch.autograd.backward([results[index] for index in used], [drawn[index] for index in used])

@@ -10,6 +10,7 @@ from dataclasses import replace
 from typing import Any
 
 from exjax.backends import make_target
+from exjax.frontends import torch_private
 from exjax.frontends.pt2.live import from_torch
 from exjax.frontends.pt2.merged import merged_examples
 from exjax.saving.file import write_exjax
@@ -25,8 +26,6 @@ try:
     import torch
     from executorch.exir.backend.backend_details import BackendDetails, PreprocessResult
     from executorch.exir.backend.partitioner import DelegationSpec, Partitioner, PartitionResult
-    from executorch.exir.dialects.edge._ops import EdgeOpOverload
-    from torch.utils._pytree import tree_leaves
 except ImportError as error:
     raise ImportError("exjax.executorch needs torch and executorch; exjax.load reads a .pte without them") from error
 
@@ -34,7 +33,7 @@ except ImportError as error:
 _WITHOUT_DIM_ORDER = {
     "dim_order_ops._clone_dim_order.default": torch.ops.aten.clone.default,
     "dim_order_ops._empty_dim_order.default": torch.ops.aten.empty.memory_format,
-    "dim_order_ops._to_dim_order_copy.default": torch.ops.aten._to_copy.default,
+    "dim_order_ops._to_dim_order_copy.default": torch_private.to_copy,
 }
 
 
@@ -44,14 +43,14 @@ class JaxBackend(BackendDetails):
     @staticmethod
     def preprocess(edge_program: Any, compile_specs: list[Any]) -> PreprocessResult:
         exported = copy.copy(edge_program)
-        exported._graph_module = copy.deepcopy(edge_program.graph_module)
+        # Its guards name the inputs of the whole model, not those of this part.
+        torch_private.replace_graph(exported, copy.deepcopy(edge_program.graph_module))
         for node in _walk(exported.graph_module):
             node.target = _aten(node.target)
             if node.target in _WITHOUT_DIM_ORDER.values():
                 node.kwargs = {name: value for name, value in node.kwargs.items() if name != "dim_order"}
             for source in node.all_input_nodes:
                 _inline_scalar(source)
-        exported._guards_code = []  # it names the inputs of the whole model, not those of this part
         program = from_torch(exported)
         blob = io.BytesIO()
         write_exjax(replace(program, constraints=replace(program.constraints, guards=_guards(exported))), blob)
@@ -74,11 +73,11 @@ class JaxPartitioner(Partitioner):
         # An op that is neither core nor decomposable gets past ExecuTorch's verifier only with a filter, which is
         # slower, and only if it has one result.
         foreign = [op for op in ours if op not in table and op.namespace == "aten" and torch.Tag.core not in op.tags]
-        foreign = [op for op in foreign if len(op._schema.returns) == 1]
+        foreign = [op for op in foreign if len(torch_private.op_schema(op).returns) == 1]
         return kept + foreign, (lambda node: True) if foreign else None
 
     def _has_functional_kernel(self, target: Any) -> bool:
-        schema = find_schema(str(target)) if isinstance(target, torch._ops.OpOverload) else None
+        schema = find_schema(str(target)) if isinstance(target, torch_private.OpOverload) else None
         return schema is not None and schema.op in self._ops and not (schema.is_view or schema.written)
 
     def partition(self, exported_program: Any) -> PartitionResult:
@@ -113,7 +112,8 @@ class JaxPartitioner(Partitioner):
 
 def _check_examples(exported: Any) -> None:
     """A `.pte` will not show that one tensor was two examples, and only the export before `to_edge` still has them."""
-    examples, weights = iter(tree_leaves(exported.example_inputs or ())), exported.state_dict | exported.constants
+    examples = iter(torch_private.tree_leaves(exported.example_inputs or ()))
+    weights = exported.state_dict | exported.constants
     unread = {}
     for spec, node in zip(exported.graph_signature.input_specs, exported.graph.find_nodes(op="placeholder")):
         tensor, name = (weights.get(spec.target), spec.target) if spec.target else (next(examples, None), node.name)
@@ -173,13 +173,13 @@ def _inline_scalar(node: Any) -> None:
 
 
 def _aten(target: Any) -> Any:
-    op = target._op if isinstance(target, EdgeOpOverload) else target
+    op = torch_private.aten_of_edge_op(target) if isinstance(target, torch_private.EdgeOpOverload) else target
     return _WITHOUT_DIM_ORDER.get(str(op), op)
 
 
 def _op_name(target: Any) -> str:
-    if isinstance(target := _aten(target), torch._ops.OpOverload):
+    if isinstance(target := _aten(target), torch_private.OpOverload):
         return str(target)
-    if isinstance(target, torch._ops.HigherOrderOperator):
+    if isinstance(target, torch_private.HigherOrderOperator):
         return f"higher_order.{target.__name__}"
     return f"operator.{target.__name__.removeprefix('_').removeprefix('sym_')}"

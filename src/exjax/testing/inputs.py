@@ -4,6 +4,7 @@ import random
 from collections.abc import Sequence
 from typing import Any
 
+from exjax.frontends import torch_private
 from exjax.runtime.calling.structure import Binder
 from exjax_ir.errors import InputError
 from exjax_ir.program import Program
@@ -26,7 +27,7 @@ def draw_inputs(program: Program, example: Sequence[Any], seed: int) -> Sequence
         # Integers are often indices or offsets, whose order matters.
         if torch.is_tensor(leaf) and leaf.numel() and (leaf.is_floating_point() or shapes[name] != leaf.shape):
             drawn[id(leaf)] = leaf.detach().flatten()[torch.randint(leaf.numel(), shapes[name], generator=generator)]
-    return torch.utils._pytree.tree_map(lambda leaf: drawn.get(id(leaf), leaf), tuple(example))
+    return torch_private.tree_map(lambda leaf: drawn.get(id(leaf), leaf), tuple(example))
 
 
 def _draw_shapes(program: Program, example: dict[str, Any], seed: int) -> dict[str, Any]:

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from exjax_ir.errors import InputError
 from exjax_ir.graph import DELEGATE, Graph, Node
 from exjax_ir.op_def import find_schema
-from exjax_ir.ops import OpName
 
 _PREFIX = re.compile(r"^(torch\.ops\.|executorch_exir_dialects_edge__ops_|edge\.)")
 
@@ -22,11 +21,9 @@ def count(graph: Graph, op: object, rewritten: bool) -> int:
 
 
 def _text(op: object) -> str:
-    if isinstance(op, str | OpName):
-        return str(op)
-    if hasattr(op, "_schema"):  # an overload of torch.ops, or of ExecuTorch's edge ops
-        return f"{op._schema.name}.{op._schema.overload_name or 'default'}"
-    return str(op)
+    """An edge op of ExecuTorch's prints as `<EdgeOpOverload: aten.add.Tensor>` and its schema."""
+    edge = re.match(r"<\w+: ([\w.]+)>", str(op))
+    return edge[1] if edge else str(op)
 
 
 def _flat(name: str) -> str:

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from exjax.frontends import torch_private
 from exjax.frontends.pt2.tracing import export
 from exjax.runtime.compiled import compile
 from exjax.testing.stages import Quantize
@@ -34,8 +35,8 @@ def quantize_in_torch(module: Any, inputs: Sequence[Any], stage: Quantize, sampl
 def in_torch(program: Program, registry: Registry | None) -> Callable[..., Any]:
     """Runs the graph as it stands, quantize and dequantize unfused, with PyTorch's kernel for each op that has one."""
     import torch
-    import torch.ao.quantization.fx._decomposed  # registers the quantized_decomposed ops
 
+    torch_private.quantized_decomposed  # noqa: B018, since looking it up registers those ops
     kernels = Registry(registry)
     for op in {node.op for node in program.graph.walk() if node.op.count(".") == 2 and node.outputs}:
         namespace, name, overload = op.split(".")
@@ -54,9 +55,8 @@ def _call(target: Any, /, **args: Any) -> Any:
             return getattr(torch, str(value))
         return "cpu" if name == "device" else to_torch(value) if isinstance(value, np.ndarray) else value
 
-    # The ops that take `self` by keyword clash with the bound method's own.
-    result = target._op(**{name: argument(name, value) for name, value in args.items()})
-    return torch.utils._pytree.tree_map(lambda leaf: to_numpy(leaf) if is_torch(leaf) else leaf, result)
+    result = target(**{name: argument(name, value) for name, value in args.items()})
+    return torch_private.tree_map(lambda leaf: to_numpy(leaf) if is_torch(leaf) else leaf, result)
 
 
 def to_torch(array: Any) -> Any:

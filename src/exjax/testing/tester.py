@@ -14,6 +14,7 @@ import numpy as np
 
 import exjax
 from exjax.backends import make_target
+from exjax.frontends import torch_private
 from exjax.frontends.pt2.examples import apart
 from exjax.passes.pipeline import CANONICAL, run_passes
 from exjax.runtime.execution.options import find_device
@@ -165,7 +166,7 @@ class Tester:
         first = self._inputs if inputs is None else tuple(inputs)
         for number in range(num_runs):
             args = draw_inputs(exported, apart(first), number) if number else first
-            ours, theirs = (torch.utils._pytree.tree_map_only(torch.Tensor, _cloned, args) for _ in range(2))
+            ours, theirs = (torch_private.tree_map_only(torch.Tensor, _cloned, args) for _ in range(2))
             with torch.no_grad():
                 results, expected = _leaves(run(*ours)), _leaves(expect(*theirs))
             if len(results) != len(expected):
@@ -231,7 +232,5 @@ def _is_array(value: Any) -> bool:
 
 def _leaves(tree: Any) -> list[Any]:
     """In the export's order. torch does not know our stand-in for a model's own container, which is a dict."""
-    import torch
-
-    leaves = torch.utils._pytree.tree_leaves(tree)
+    leaves = torch_private.tree_leaves(tree)
     return [item for leaf in leaves for item in (_leaves(dict(leaf)) if isinstance(leaf, dict) else [leaf])]

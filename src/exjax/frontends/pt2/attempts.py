@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
+from exjax.frontends import torch_private
+
 _MAX_CAUSE = 200
 
 
@@ -56,7 +58,7 @@ class _OwnTensors(TorchFunctionMode):
         self._fakes = fakes
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        args, kwargs = torch.utils._pytree.tree_map(lambda x: self._fakes.get(id(x), x), (args, kwargs or {}))
+        args, kwargs = torch_private.tree_map(lambda x: self._fakes.get(id(x), x), (args, kwargs or {}))
         if func == torch.Tensor.data.__set__:  # type: ignore[attr-defined]
             raise RuntimeError("it assigns to .data")
         return args[0].detach() if func == torch.Tensor.data.__get__ else func(*args, **kwargs)  # type: ignore[attr-defined]

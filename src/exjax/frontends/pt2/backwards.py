@@ -6,13 +6,10 @@ from typing import Any
 from unittest import mock
 
 import torch
-from torch._dynamo.utils import proxy_args_kwargs
-from torch._dynamo.variables.builder import wrap_fx_proxy
-from torch._dynamo.variables.misc import AutogradFunctionVariable, produce_trampoline_autograd_apply
-from torch._library.custom_ops import OPDEFS
-from torch.autograd.function import Function, FunctionCtx, _SingleLevelFunction
+from torch.autograd.function import Function, FunctionCtx
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
+from exjax.frontends import torch_private
 from exjax.frontends.pt2 import markers
 from exjax.frontends.pt2.attempts import Attempt, is_differentiable
 from exjax_ir.op_def import op_def
@@ -35,17 +32,17 @@ class BackwardTracer:
     @contextmanager
     def installed(self) -> Iterator[None]:
         """`Function.apply` calls on to its base class, also where the model has bound it to a name."""
-        call_apply = AutogradFunctionVariable.call_apply
+        call_apply = torch_private.dynamo_call_apply
         apply = classmethod(lambda cls, *args, **kwargs: self._apply(cls, args, kwargs))
         with (
-            mock.patch.object(_SingleLevelFunction, "apply", apply),
-            mock.patch.object(AutogradFunctionVariable, "call_apply", lambda *args: self._in_body(call_apply, *args)),
+            torch_private.patched("function_apply", apply),
+            torch_private.patched("dynamo_call_apply", lambda *args: self._in_body(call_apply, *args)),
         ):
             yield
 
     def _apply(self, cls: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        plain, is_enabled = super(_SingleLevelFunction, cls).apply, torch.is_grad_enabled()  # type: ignore[misc]
-        if get_proxy_mode() is None or cls.__module__.startswith("torch._") or cls.__name__ == "BackwardHookFunction":
+        plain, is_enabled = super(torch_private.FunctionBase, cls).apply, torch.is_grad_enabled()  # type: ignore[misc]
+        if get_proxy_mode() is None or torch_private.is_torchs_own(cls) or cls.__name__ == "BackwardHookFunction":
             return plain(*args, **kwargs)
         if cls.__module__ == "torch.utils.checkpoint":
             return args[0](*args[2:])
@@ -59,7 +56,7 @@ class BackwardTracer:
             markers.begin_lost(inputs[0], inputs, f"the backward of {name} {attempt.why_lost(name)}")
         result = plain(*args, **kwargs)
         # The export has not seen `apply` switch gradients off and on, so it takes a `no_grad` in there to last.
-        torch._C._set_grad_enabled(is_enabled)
+        torch.set_grad_enabled(is_enabled)
         if is_wanted:
             markers.end_lost(inputs[0])
         return result
@@ -70,9 +67,9 @@ class BackwardTracer:
         name = f"{function.fn_cls.__qualname__} in a branch or a loop"
         if name not in attempt.lost:
             with attempt.tracing(name):
-                apply = produce_trampoline_autograd_apply(function.fn_cls)
-                call = output.create_proxy("call_function", apply, *proxy_args_kwargs(args, kwargs))
-                return wrap_fx_proxy(translator, call)
+                apply = torch_private.trampoline_apply(function.fn_cls)
+                call = output.create_proxy("call_function", apply, *torch_private.proxy_args_kwargs(args, kwargs))
+                return torch_private.wrap_fx_proxy(translator, call)
         inputs = [x.as_proxy() for x in args if issubclass(x.python_type(), torch.Tensor)]
         cause = f"the backward of {name} {attempt.why_lost(name)}"
         output.create_proxy("call_function", markers.begin_lost, (inputs[0], inputs, cause), {})
@@ -83,7 +80,7 @@ class BackwardTracer:
     def _trace(self, cls: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         ctx = _Context(args)
         with torch.no_grad():
-            if cls.setup_context is _SingleLevelFunction.setup_context:
+            if cls.setup_context is Function.setup_context:
                 result = cls.forward(ctx, *args, **kwargs)
             else:
                 cls.setup_context(ctx, args, result := cls.forward(*args, **kwargs))
@@ -95,26 +92,29 @@ class BackwardTracer:
 
         Where that cannot be traced, the op keeps the derivative of the kernel that the user gives it.
         """
-        attempt, name = self._attempt, getattr(op, "_qualified_op_name", None) or getattr(op, "_name", None)
-        definition = OPDEFS.get(name) if isinstance(name, str) else None
-        if not definition or not definition._backward_fn or not op_def(str(definition._opoverload)).is_custom:
+        # A model may call a packet of overloads, and a custom op's has just the default one.
+        op = op.default if isinstance(op, torch_private.OpOverloadPacket) and "default" in op.overloads() else op
+        if not isinstance(op, torch_private.OpOverload) or not op_def(str(op)).is_custom:
             return result
-        if not torch.is_grad_enabled() or attempt.open or name in attempt.lost:
+        attempt, name = self._attempt, op.name()
+        definition = torch_private.custom_ops.get(name)
+        backward = definition and torch_private.custom_op_backward(definition)
+        if not backward or not torch.is_grad_enabled() or attempt.open or name in attempt.lost:
             return result
-        parameters = definition._opoverload._schema.arguments
+        parameters = torch_private.op_schema(op).arguments
         given = dict(zip((parameter.name for parameter in parameters), args)) | kwargs
         inputs = tuple(given.get(p.name, p.default_value) for p in parameters if not p.kwarg_only)
         keywords = {p.name: given.get(p.name, p.default_value) for p in parameters if p.kwarg_only}
-        with attempt.tracing(str(name)):
+        with attempt.tracing(name):
             if isinstance(result, list) or any(
                 isinstance(x, list | tuple) and any(map(torch.is_tensor, x)) for x in inputs
             ):
                 raise RuntimeError("it takes or gives a list of tensors")
             ctx = _Context(inputs)
-            if definition._setup_context_fn:
+            if setup_context := torch_private.custom_op_setup_context(definition):
                 others = {"keyword_only_inputs": keywords} if keywords else {}
-                definition._setup_context_fn(ctx=ctx, inputs=inputs, output=result, **others)
-            return self._with_backward(result, definition._backward_fn, ctx, inputs, str(name))
+                setup_context(ctx=ctx, inputs=inputs, output=result, **others)
+            return self._with_backward(result, backward, ctx, inputs, name)
 
     def _with_backward(
         self, result: Any, backward: Callable[..., Any], ctx: Any, args: tuple[Any, ...], name: str

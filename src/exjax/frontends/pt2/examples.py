@@ -7,6 +7,8 @@ input in the place of the others.
 import sys
 from typing import Any, TypeVar
 
+from exjax.frontends import torch_private
+
 Examples = TypeVar("Examples")
 
 
@@ -14,7 +16,7 @@ def apart(examples: Examples) -> Examples:
     """The same containers, with a new tensor over the same memory in each place."""
     torch = sys.modules["torch"]
     with torch.inference_mode(False), torch.enable_grad():
-        return torch.utils._pytree.tree_map_only(torch.Tensor, _alias, examples)
+        return torch_private.tree_map_only(torch.Tensor, _alias, examples)
 
 
 def _alias(tensor: Any) -> Any:
@@ -24,15 +26,18 @@ def _alias(tensor: Any) -> Any:
         alias = tensor.detach()
         with sys.modules["torch"].inference_mode(tensor.is_inference()):
             alias.requires_grad_(tensor.requires_grad)
-    # `torch._dynamo.mark_dynamic` leaves its marks here.
-    vars(alias).update({name: mark for name, mark in vars(tensor).items() if name.startswith("_dynamo")})
+    vars(alias).update(torch_private.size_marks(tensor))
     copy_hooks(tensor, alias)
     return alias
 
 
+def has_hooks(tensor: Any) -> bool:
+    return bool(torch_private.tensor_hooks(tensor) or torch_private.accumulation_hooks(tensor))
+
+
 def copy_hooks(source: Any, target: Any) -> None:
     """Give `target` the gradient hooks of `source`."""
-    for hook in (source._backward_hooks or {}).values() if target.requires_grad else ():
+    for hook in (torch_private.tensor_hooks(source) or {}).values() if target.requires_grad else ():
         target.register_hook(hook)
-    for hook in (source._post_accumulate_grad_hooks or {}).values() if target.requires_grad else ():
+    for hook in (torch_private.accumulation_hooks(source) or {}).values() if target.requires_grad else ():
         target.register_post_accumulate_grad_hook(hook)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.hooks import BackwardHook
 
+from exjax.frontends import torch_private
 from exjax.frontends.pt2 import markers
 from exjax.frontends.pt2.attempts import Attempt, hook_name
 from exjax.frontends.pt2.side_effects import Place, Snapshot, can_read
@@ -64,7 +65,7 @@ class HookTracer:
             if self._is_refused(hook, [result]):
                 continue
             with self._attempt.tracing(name := hook_name(hook)):
-                described = [maker and maker._input_metadata[index] for maker, index in node.next_functions]
+                described = [maker and torch_private.node_input_types(maker)[i] for maker, i in node.next_functions]
                 likes = [x and torch.empty(x.shape, dtype=x.dtype, device=result.like.device) for x in described]
                 operands = [None if x is None else Point(self._attempt.new_key(), x, result.place) for x in likes]
 
@@ -167,7 +168,7 @@ def _checked(gradient: torch.Tensor | None, like: torch.Tensor) -> torch.Tensor:
 
 
 def _versions(gradients: Gradients) -> list[int | None]:
-    return [None if gradient is None else gradient._version for gradient in gradients]
+    return [None if gradient is None else torch_private.write_count(gradient) for gradient in gradients]
 
 
 def _keys(points: Sequence[Point]) -> list[int]:

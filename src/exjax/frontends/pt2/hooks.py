@@ -4,17 +4,16 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
-from unittest import mock
 
 import torch
-from torch.autograd.function import Function
 from torch.autograd.graph import get_gradient_edge
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.utils.hooks import BackwardHook
 
+from exjax.frontends import torch_private
 from exjax.frontends.pt2 import markers
 from exjax.frontends.pt2.attempts import Attempt, hook_name, is_differentiable
-from exjax.frontends.pt2.examples import copy_hooks
+from exjax.frontends.pt2.examples import copy_hooks, has_hooks
 from exjax.frontends.pt2.hook_tracing import Hook, HookTracer, Point, after_accumulation, as_tensor_hook
 from exjax.frontends.pt2.tracing import IS_WRAPPER
 
@@ -43,7 +42,7 @@ class HookFinder:
 
     @contextmanager
     def installed(self) -> Iterator[None]:
-        register_on_node = Function._register_hook
+        register_on_node = torch_private.register_node_hook
 
         def note_node_hook(*args: Any) -> Any:
             hooks, handle = register_on_node(*args)
@@ -51,12 +50,11 @@ class HookFinder:
                 self._node_hooks[id(hooks)] = hooks
             return hooks, handle
 
-        module = torch.nn.Module
         with (
-            mock.patch.object(Function, "_register_hook", staticmethod(note_node_hook)),
-            mock.patch.object(torch.nn.modules.module, "BackwardHook", self._module_hook_class()),
-            mock.patch.object(module, "_get_backward_hooks", _not_for_wrappers(module._get_backward_hooks, ([], []))),
-            mock.patch.object(module, "_get_backward_pre_hooks", _not_for_wrappers(module._get_backward_pre_hooks, [])),
+            torch_private.patched("register_node_hook", staticmethod(note_node_hook)),
+            torch_private.patched("module_hook_class", self._module_hook_class()),
+            torch_private.patched("module_hooks", _not_for_wrappers(torch_private.module_hooks, ([], []))),
+            torch_private.patched("module_pre_hooks", _not_for_wrappers(torch_private.module_pre_hooks, [])),
         ):
             yield
 
@@ -64,13 +62,16 @@ class HookFinder:
     def _is_watching(self) -> bool:
         """Only the model's own forward counts: no backward, no body of a branch, and nothing under `vmap`."""
         mode = get_proxy_mode()
-        is_busy = self._is_paused or self._attempt.open or torch._C._are_functorch_transforms_active()
+        is_busy = self._is_paused or self._attempt.open or torch_private.is_under_transform()
         return mode is not None and mode.tracer is self._graph and not is_busy
 
     @contextmanager
     def _paused(self) -> Iterator[None]:
-        with mock.patch.object(self, "_is_paused", True):
+        was_paused, self._is_paused = self._is_paused, True
+        try:
             yield
+        finally:
+            self._is_paused = was_paused
 
     def after_op(self, op: Any, args: Sequence[Any], result: Any) -> None:
         """Is told of every call of a torch function. To put a hook on one of autograd's nodes, one reads `grad_fn`."""
@@ -93,8 +94,7 @@ class HookFinder:
 
     def adopt(self, real: Any, fake: Any, place: str, before: Sequence[Hook], after: Sequence[Hook]) -> None:
         """Give the export's tensor the hooks of a weight or an example, and those `before` and `after` its node."""
-        has_hooks = real._backward_hooks or real._post_accumulate_grad_hooks or before or after
-        if has_hooks and real.requires_grad and id(fake) not in self._leaves:
+        if (has_hooks(real) or before or after) and real.requires_grad and id(fake) not in self._leaves:
             self._leaf(fake, place)
             copy_hooks(real, fake)
             for hook in before:
@@ -106,10 +106,10 @@ class HookFinder:
         """After the forward. Of the hooks at one point, those that run last are traced first."""
         with self._paused():
             for tensor, point in self._leaves.values():
-                hooks = (tensor._post_accumulate_grad_hooks or {}).values()
+                hooks = (torch_private.accumulation_hooks(tensor) or {}).values()
                 self._tracer.on_tensor(point, [after_accumulation(tensor, hook) for hook in hooks])
             for node, point in self._nodes.values():
-                if self._node_hooks and len(node._input_metadata) == 1:
+                if self._node_hooks and len(torch_private.node_input_types(node)) == 1:
                     before, after = hooks_of(node)
                     self._tracer.after_node(node, point, list(after.values()))
                     self._tracer.on_tensor(point, list(map(as_tensor_hook, before.values())))
@@ -178,4 +178,8 @@ def accumulator_hooks(tensors: Sequence[Any]) -> dict[int, tuple[list[Hook], lis
 
 def _not_for_wrappers(get_hooks: Callable[[Any], Any], none: Any) -> Callable[[Any], Any]:
     """Global hooks are not meant for the modules that we and the export put around a model."""
-    return lambda module: none if hasattr(module, IS_WRAPPER) or hasattr(module, "_export_root") else get_hooks(module)
+
+    def get_unless_wrapper(module: Any) -> Any:
+        return none if hasattr(module, IS_WRAPPER) or torch_private.is_export_wrapper(module) else get_hooks(module)
+
+    return get_unless_wrapper

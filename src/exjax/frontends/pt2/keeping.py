@@ -4,14 +4,10 @@ import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
-from unittest import mock
 
 import torch
-import torch.export._trace
-from torch._subclasses.meta_utils import disable_inference_mode_for_fake_prop
-from torch.fx.experimental.proxy_tensor import PreDispatchTorchFunctionMode
-from torch.utils._pytree import keystr, tree_leaves_with_path
 
+from exjax.frontends import torch_private
 from exjax.frontends.pt2.attempts import Attempt
 from exjax.frontends.pt2.backwards import BackwardTracer
 from exjax.frontends.pt2.grad_modes import recording_grad_modes
@@ -25,7 +21,7 @@ from exjax_ir.program import Program
 def keeping_gradients(module: Any, examples: Any, convert: Callable[[], Program]) -> Program:
     """`convert` exports the module on the examples, and imports it. Gradients are on, whatever the caller's mode."""
     try:
-        with torch.inference_mode(False), torch.enable_grad(), disable_inference_mode_for_fake_prop():
+        with torch.inference_mode(False), torch.enable_grad(), torch_private.disable_inference_mode_for_fake_prop():
             return _attempt_until_sound(module, examples, convert)
     except ExjaxError:
         if torch.is_grad_enabled():
@@ -58,11 +54,12 @@ def _tracing(attempt: Attempt, module: Any, examples: Any, refusal: str = "") ->
     """While the module is exported. With a `refusal`, the program has no gradient at all."""
     weights = [*module.named_parameters(remove_duplicate=False), *module.named_buffers(remove_duplicate=False)]
     backwards, hooks = BackwardTracer(attempt), HookFinder(attempt)
-    make_fx, call_function = torch.export._trace.make_fx, PreDispatchTorchFunctionMode.__torch_function__
+    make_fx, call_function = torch_private.export_make_fx, torch_private.trace_function
 
     def make_fx_with_hooks(forward: Callable[..., Any], **options: Any) -> Any:
         """The export traces a flat function of the weights and the examples, in this order."""
-        inputs = [(f"the input {keystr(path[1:])}", leaf) for path, leaf in tree_leaves_with_path(as_call(*examples))]
+        leaves = torch_private.tree_leaves_with_path(as_call(*examples))
+        inputs = [(f"the input {torch_private.keystr(path[1:])}", leaf) for path, leaf in leaves]
         named = [*((f"`{name}`", weight) for name, weight in weights), *inputs]
 
         @functools.wraps(forward)
@@ -82,14 +79,14 @@ def _tracing(attempt: Attempt, module: Any, examples: Any, refusal: str = "") ->
     def call_and_tell(
         mode: Any, op: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
-        result = call_function(mode, op, types, args, kwargs)  # type: ignore[arg-type]
+        result = call_function(mode, op, types, args, kwargs)
         hooks.after_op(op, args, result)
         return backwards.after_op(op, args, dict(kwargs or {}), result)
 
     on_accumulators = accumulator_hooks([weight for _, weight in weights])
     with (
-        mock.patch.object(torch.export._trace, "make_fx", make_fx_with_hooks),
-        mock.patch.object(PreDispatchTorchFunctionMode, "__torch_function__", call_and_tell),
+        torch_private.patched("export_make_fx", make_fx_with_hooks),
+        torch_private.patched("trace_function", call_and_tell),
         backwards.installed(),
         hooks.installed(),
         checking_saved_tensor_hooks(attempt),

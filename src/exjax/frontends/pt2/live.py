@@ -9,7 +9,9 @@ from typing import Any
 import numpy as np
 
 from exjax._support.weights import owned
+from exjax.frontends import torch_private
 from exjax.frontends.common.nibbles import with_nibbles
+from exjax.frontends.pt2.examples import has_hooks
 from exjax.frontends.pt2.importer import import_program
 from exjax.frontends.pt2.merged import guard_merged_inputs, identify_live
 from exjax.frontends.pt2.serde import WITHOUT_VALUES
@@ -45,9 +47,9 @@ def _import(model: Any, has_backwards: bool) -> Program:
     model = with_plain_tensors(model)
     tensors = {name: tensor for name, tensor in (model.state_dict | model.constants).items() if is_torch(tensor)}
     for name, tensor in tensors.items():
-        if tensor.is_meta or is_torch(tensor, "_subclasses.FakeTensor"):
+        if tensor.is_meta or isinstance(tensor, torch_private.FakeTensor):
             raise InputError(f"{name!r} has no values: {WITHOUT_VALUES}")
-    if any(map(sys.modules["torch"]._C._functorch.is_functorch_wrapped_tensor, tensors.values())):
+    if any(sys.modules["torch"].func.debug_unwrap(tensor) is not tensor for tensor in tensors.values()):
         raise UnsupportedError(f"the export has made a constant of what depends on the inputs. {TRACE_FIRST}")
     # Tied weights are told by their address, which only a tensor on the CPU keeps as a NumPy array.
     arrays: dict[tuple[Any, ...], np.ndarray] = {}
@@ -56,7 +58,7 @@ def _import(model: Any, has_backwards: bool) -> Program:
         if key not in arrays:
             arrays[key] = to_numpy(tensors[name])
     weights = {name: arrays[key] for name, key in keys.items()}
-    hooked = [name for name, t in tensors.items() if t._backward_hooks or t._post_accumulate_grad_hooks]
+    hooked = [name for name, tensor in tensors.items() if has_hooks(tensor)]
     program = import_program(serialize_program(model), weights, has_backwards, () if has_backwards else hooked)
     program = guard_merged_inputs(program, partial(identify_live, model))
     program = with_nibbles(open_int4_products(program, tensors))

@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Hashable, Mapping
 from dataclasses import replace
 from typing import Any
 
+from exjax.frontends import torch_private
 from exjax_ir.errors import UnsupportedError
 from exjax_ir.graph import Node, Value, values_in
 from exjax_ir.program import InputKind, InputSpec, OutputKind, Program
@@ -52,9 +53,7 @@ def _merged(program: Program, values: Mapping[InputSpec, Value], identify: Ident
 
 def identify_live(exported: Any, program: Program, specs: Collection[InputSpec]) -> dict[InputSpec, Hashable]:
     """By the examples that an `ExportedProgram` holds, if it has them."""
-    from torch.utils._pytree import tree_leaves
-
-    leaves = tree_leaves(exported.example_inputs or ())
+    leaves = torch_private.tree_leaves(exported.example_inputs or ())
     if len(leaves) != len(program.user_inputs):
         return {}
     examples, weights = dict(zip(program.user_inputs, leaves)), exported.state_dict | exported.constants

@@ -5,6 +5,7 @@ import re
 from typing import Any
 from unittest import mock
 
+from exjax.frontends import torch_private
 from exjax.frontends.pt2.serde import DTYPES, Json
 from exjax_ir.errors import UnsupportedError
 from exjax_ir.shape.sizes import FUNCTIONS
@@ -15,15 +16,13 @@ _RESERVED = {*FUNCTIONS, "mod", "floordiv", "unknown", "_"}
 
 
 def serialize_program(exported: Any) -> Json:
-    from torch._export.serde import serialize
-
-    serializer = serialize.GraphModuleSerializer(exported.graph_signature, [])
+    serializer = torch_private.GraphModuleSerializer(exported.graph_signature, [])
     serialize_input = serializer.serialize_input
 
     def serialize_mixed(argument: Any, *rest: Any) -> Any:
         try:
             return serialize_input(argument, *rest)
-        except serialize.SerializeError:
+        except torch_private.SerializeError:
             if not isinstance(argument, tuple | list):
                 raise
             # A file has no form for the operands of a branch or loop that mix tensors and sizes.
@@ -34,17 +33,18 @@ def serialize_program(exported: Any) -> Json:
         return serializer.serialize_hoo_inputs(args, {})
 
     serializer.serialize_input, serializer.serialize_sym_op_inputs = serialize_mixed, serialize_by_position
+    dtype_codes = torch_private.dtype_codes
     try:
         # torch 2.11 has no code for some dtypes, such as the uint64 that flash attention gives.
-        with mock.patch.dict(serialize._TORCH_TO_SERIALIZE_DTYPE, _newer_dtypes(serialize._TORCH_TO_SERIALIZE_DTYPE)):
+        with mock.patch.dict(dtype_codes, _newer_dtypes(dtype_codes)):
             module = serializer.serialize(exported.graph_module)
     except Exception as error:
         raise UnsupportedError(f"torch cannot serialize the exported graph: {error}") from error
     parts = {
         "graph_module": module,
-        "range_constraints": serialize.serialize_range_constraints(exported.range_constraints),
+        "range_constraints": torch_private.serialize_range_constraints(exported.range_constraints),
     }
-    text = json.dumps(serialize._dataclass_to_dict(parts), cls=serialize.EnumEncoder)
+    text = json.dumps(torch_private.dataclass_to_dict(parts), cls=torch_private.EnumEncoder)
     names = _dim_names(exported)
 
     def rename(item: Json) -> Json:
@@ -61,7 +61,7 @@ def serialize_program(exported: Any) -> Json:
         {"signature": {**specs, "forward_arg_names": signature.forward_arg_names}}
     ]
     result["graph_module"]["treespec_namedtuple_fields"] = fields
-    return {**result, "guards_code": getattr(exported, "_guards_code", [])}
+    return {**result, "guards_code": torch_private.guards_code(exported)}
 
 
 def _newer_dtypes(known: Any) -> dict[Any, int]:

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from exjax.frontends import torch_private
 from exjax.lowering.target import Target
 from exjax.passes.rewrite import Rewriter, with_graph
 from exjax_ir.errors import UnsupportedError
@@ -33,10 +34,8 @@ def with_plain_tensors(exported: Any) -> Any:
 
 
 def _subclasses(exported: Any) -> dict[str, Any]:
-    from torch.utils._python_dispatch import is_traceable_wrapper_subclass
-
     tensors = exported.state_dict | exported.constants
-    return {name: tensor for name, tensor in tensors.items() if is_traceable_wrapper_subclass(tensor)}
+    return {name: tensor for name, tensor in tensors.items() if hasattr(tensor, "__tensor_flatten__")}
 
 
 def open_int4_products(program: Program, tensors: Mapping[str, Any]) -> Program:
@@ -85,9 +84,9 @@ def _layout(rows: int, columns: int, shape: tuple[int, ...], device: Any) -> np.
     for shift in range(0, math.ceil(math.log2(rows * columns)), 4):
         digits = (numbers >> shift) & 15
         if device.type == "cpu":
-            packed = torch.ops.aten._convert_weight_to_int4pack_for_cpu(digits.int(), 1)
+            packed = torch_private.pack_int4_for_cpu(digits.int(), 1)
         else:
             pairs = (digits[:, ::2] << 4 | digits[:, 1::2]).to(torch.uint8)
-            packed = torch.ops.aten._convert_weight_to_int4pack(pairs, 2 * shape[-1])
+            packed = torch_private.pack_int4(pairs, 2 * shape[-1])
         found |= _nibbles(packed).astype(np.int64) << shift
     return found

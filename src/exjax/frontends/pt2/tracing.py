@@ -8,6 +8,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from exjax.frontends import torch_private
 from exjax.frontends.pt2.examples import apart
 from exjax_ir.arrays import is_torch
 from exjax_ir.errors import InputError, UnsupportedError
@@ -20,7 +21,6 @@ TRACE_FIRST = (
 _LOST_A_TENSOR = re.compile("fake tensor in the exported program|functorch|has no attribute 'constant'|meta and cpu")
 # An attribute of the module that stands for a method or a function.
 IS_WRAPPER = "_exjax_wrapper"
-_HOLDERS = ("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set")
 
 
 def as_module(model: Any) -> Any:
@@ -38,7 +38,8 @@ def as_module(model: Any) -> Any:
     module = type(name, (sys.modules["torch"].nn.Module,), {"forward": staticmethod(forward), IS_WRAPPER: True})()
     used = _used_by(model)
     if len(used) == 1 and is_torch(only := next(iter(used.values())), "nn.Module"):
-        vars(module).update({key: vars(only)[key] for key in _HOLDERS}, training=only.training)
+        torch_private.share_children(module, only)
+        module.training = only.training
     else:
         for key, part in used.items():
             setattr(module, f"{key}_" if hasattr(module, key) else key, part)

@@ -3,6 +3,9 @@
 import copy
 from typing import Any
 
+from transformers import PreTrainedConfig
+
+from exjax.frontends import torch_private
 from exjax.frontends.transformers.rope import fix_frequencies
 
 
@@ -11,8 +14,7 @@ def copy_of(model: Any, attention: str) -> Any:
     model = copy.deepcopy(model, {id(weight): weight for weight in model.parameters()}).eval()
     for module in model.modules():
         fix_frequencies(module)
-        if hasattr(getattr(module, "config", None), "_attn_implementation"):
-            module.config._attn_implementation = attention
+        if isinstance(config := getattr(module, "config", None), PreTrainedConfig):
             # The plain loop over experts depends on the data.
-            module.config._experts_implementation = "eager" if attention == "eager" else "grouped_mm"
+            torch_private.choose_implementations(config, attention, "eager" if attention == "eager" else "grouped_mm")
     return model

@@ -178,7 +178,7 @@ class Reference:
 
         model = self.fresh()
         for module in model.modules():
-            if module._parameters:
+            if list(module.parameters(recurse=False)):
                 module.register_forward_hook(round_result)
         return model
 

@@ -3,7 +3,8 @@
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
+
+from exjax.frontends.torch_private import TorchDispatchMode
 
 HALF_TYPES = (torch.float16, torch.bfloat16)
 
