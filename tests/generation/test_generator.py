@@ -69,7 +69,7 @@ def with_attachments(generator, file, **texts):
     """On the same compiled code."""
     program = exjax.load(file)
     other = exjax.Generator(replace(program, attachments={**program.attachments, **texts}), max_batch=4)
-    other._model._compiled = generator._model._compiled
+    other._model._functions = generator._model._functions
     return other
 
 
@@ -296,5 +296,5 @@ def test_a_second_generator_starts_from_the_cache(generator, file, tmp_path, mon
     monkeypatch.setattr("exjax.generation.model._CHUNKS", (1, 16))
     expected = generator.generate(CHAT, 5)
     assert exjax.Generator(exjax.load(file), cache=tmp_path).generate(CHAT, 5) == expected
-    monkeypatch.setitem(sys.modules, "exjax.generation.compiling", None)
+    monkeypatch.setitem(sys.modules, "exjax.runtime.execution.tracing", None)
     assert exjax.Generator(exjax.load(file), cache=tmp_path).generate(CHAT, 5) == expected

@@ -6,6 +6,7 @@ With a port and a process number, the devices are those of two processes.
 import json
 import sys
 import traceback
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
@@ -17,6 +18,7 @@ from jax.sharding import PartitionSpec as P
 
 import exjax
 from exjax.backends.cpu.kernels import training
+from exjax.generation.model import Model
 
 RULES = {
     "*_embeddings.weight": P(None, "model"),
@@ -68,6 +70,16 @@ def check_a_device_holds_only_its_shards():
     print(f"share of the weights on each device: {share}", file=sys.stderr)
     assert share.min() > 0.24 and share.max() <= 0.35
     assert_close(run(*inputs), exjax.compile(program)(*inputs))
+
+
+def check_a_generators_loaded_program():
+    program, prompts = exjax.load(Path(sys.argv[1], "generator.exjax")), [[5, 9, 2], [7]]
+    on_mesh = partial(Model, mesh=jax.make_mesh((4,), ("model",)), rules={"head": P("model")})
+    with mock.patch("exjax.generation.generator.Model", on_mesh):
+        generator = exjax.Generator(program)
+    head = generator._model.loaded.program.weights["head"]
+    assert [shard.data.size for shard in head.addressable_shards] == [head.size // 4] * 4
+    assert generator.generate(prompts, 5) == exjax.Generator(program).generate(prompts, 5)
 
 
 def check_state_and_dropout_equal_one_devices():

@@ -7,6 +7,8 @@ import numpy as np
 import pytest
 import torch
 
+import exjax
+from tests.generation import toy
 from tests.jax_native import models, on_meshes
 from tests.support import save
 from tests.zoo import models as zoo
@@ -30,6 +32,7 @@ def folder(tmp_path_factory):
     ]:
         np.savez(folder / f"{name}.npz", *args)
         save(module, args, folder / f"{name}.pt2", **options)
+    exjax.save(toy.program(), folder / "generator.exjax")
     return folder
 
 

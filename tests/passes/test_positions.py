@@ -49,5 +49,5 @@ def test_positions(name):
         assert_same(run(x, at), module(x, at))
         with pytest.raises(exjax.ExecutionError, match="<= 4"):
             run(x, torch.tensor(5))
-    is_one_function = [len(region.executables) for region in run._executor.regions] == [1]
+    is_one_function = [len(region.executables) for region in run._loaded.tables] == [1]
     assert is_one_function == (name in ON_DEVICE)

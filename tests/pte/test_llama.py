@@ -57,7 +57,7 @@ def test_the_cache_ops_match_their_own_kernels_and_compile_once(tmp_path, fn, na
         for run in runs:
             assert_same(run(*args), expected)
     for run in runs:
-        assert [len(region.executables) for region in run._executor.regions] == [1]
+        assert [len(region.executables) for region in run._loaded.tables] == [1]
     if fn is not in_a_ring:
         with pytest.raises(exjax.ExecutionError, match="2 tokens from position 7 on do not fit in a cache of 8"):
             runs[0](query, torch.tensor([7]))
@@ -136,4 +136,4 @@ def test_a_file_from_the_llama_exporter_matches_its_runtime(tmp_path, flags):
     for start, tokens in [(0, [5, 9, 2, 40]), (4, [7]), (5, [90]), (6, [1])]:
         args = torch.tensor([tokens]), torch.tensor([start])
         np.testing.assert_allclose(run(args[0], {"input_pos": args[1]}), method.execute(args)[0], atol=1e-4)
-    assert [len(region.executables) for region in run._executor.regions] == [2]
+    assert [len(region.executables) for region in run._loaded.tables] == [2]

@@ -7,7 +7,7 @@ from torch import nn
 from torch.export import Dim
 
 import exjax
-from exjax.runtime.execution import region
+from exjax.runtime.execution import region, table
 from tests.support import Fn, assert_same, delegate_count, needs_recent_torch, save
 
 
@@ -38,7 +38,7 @@ def compilations(monkeypatch):
 
 
 def test_each_shape_compiles_once_into_a_bounded_cache(program, compilations, monkeypatch):
-    monkeypatch.setattr(region, "CACHED_SHAPES", 2)
+    monkeypatch.setattr(table, "CACHED_SHAPES", 2)
     run, counts = exjax.compile(program), []
     for sizes in [(1, 3), (4, 16), (1, 3), (2, 5), (1, 3), (4, 16)]:
         args = inputs(*sizes)

@@ -108,5 +108,5 @@ def test_a_step_does_not_copy_a_cache_that_attention_reads():
     caches = {name: torch.zeros(1, 2, 1024, 64) for name in ("keys", "values")}
     args = torch.ones(1, 2, 1, 64), torch.tensor([3])
     run = assert_matches_torch(Fn(attend, **caches), *args, calls=2)
-    (region,) = run._executor.regions
+    (region,) = run._loaded.tables
     assert region.executables[()].code.compiled.memory_analysis().temp_size_in_bytes < caches["keys"].nbytes / 4

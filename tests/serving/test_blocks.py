@@ -67,7 +67,7 @@ def test_the_first_check_that_fails_names_its_own_node(monkeypatch, region_nodes
     for at in (0, 3, 5):
         with pytest.raises(exjax.ExecutionError, match=rf"node row{at}\).* {10 + at}"):
             run(X, *[1] * at, *range(10 + at, 17))
-    calls = run._executor.regions[0].executables[()].code.compiled.as_text().count('inlineable="false"')
+    calls = run._loaded.tables[0].executables[()].code.compiled.as_text().count('inlineable="false"')
     assert bool(calls) == (region_nodes == 5)
 
 
@@ -95,7 +95,7 @@ def test_regions_update_state_in_place(monkeypatch):
     run = exjax.compile(b.get_program(), native=False)
     np.testing.assert_array_equal(run(X[None], [5]), 16 * X[None])
     np.testing.assert_array_equal(run.state["cache3"][5], 8 * X)
-    assert run._executor.regions[0].executables[()].memory < 2**16
+    assert run._loaded.tables[0].executables[()].memory < 2**16
 
 
 @pytest.mark.parametrize("has_state", [False, True])

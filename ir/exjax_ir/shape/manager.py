@@ -127,9 +127,13 @@ class SymbolicDimManager:
         return list(dict.fromkeys([*ties, *self._guards]))
 
     def constraints(self) -> ShapeConstraints:
-        """What a call can be checked against: the bounded dims that still vary, and the guards on them alone."""
-        ranges = {dim.name: (_finite(dim.lower), _finite(dim.upper)) for dim in self._bounded if dim.is_dynamic}
-        guards = (guard for guard in self.guards() if set() < symbols_of(guard) <= ranges.keys())
+        """What a call can be checked against: the bounded dims that still vary, and the guards on them alone.
+
+        Dims that have been made equal go by the name of their root.
+        """
+        roots = map(self.root, self._bounded)
+        ranges = {dim.name: (_finite(dim.lower), _finite(dim.upper)) for dim in roots if dim.is_dynamic}
+        guards = (guard for guard in map(self.simplify, self.guards()) if set() < symbols_of(guard) <= ranges.keys())
         return ShapeConstraints(ranges, tuple(guards))
 
     def simplify(self, size: Any) -> Any:

@@ -3,7 +3,6 @@
 from typing import Any
 
 from exjax_kernels import jax_private
-from exjax_kernels.jax_private import using_settings as using_settings
 
 # A setting whose name has one of these words only reports, or says where things run. Any other is taken to change the
 # code, so that none is missed in a later JAX.

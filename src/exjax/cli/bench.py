@@ -3,14 +3,27 @@
 import argparse
 import statistics
 import time
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from exjax._support.progress import progress, waiting
 from exjax.cli import arrays, common
+from exjax.runtime.loaded import LoadedProgram
 from exjax.runtime.tuning.examples import made_up_inputs
+from exjax_ir.program import Program
+
+
+class _Subject(NamedTuple):
+    """`reset` comes before each `call` that is timed. `inputs` describes what the call is given."""
+
+    loaded: LoadedProgram
+    call: Callable[[], Any]
+    reset: Callable[[], None]
+    inputs: list[tuple[str, Any]]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,19 +39,19 @@ def main(args: argparse.Namespace) -> None:
     args.no_cache |= args.profile or bool(args.trace)  # a profile needs what tracing learns
     start = time.perf_counter()
     program = common.load(args)
-    leaves = arrays.read_leaves(program, args.inputs) if args.inputs else made_up_inputs(program)
-    keywords = arrays.as_keywords(program, leaves)
-    run = common.compile(program, args)
+    wants_method = args.inputs or args.method or args.tune
+    subject = _token if "generation.json" in program.attachments and not wants_method else _call
+    loaded, call, reset, inputs = subject(program, args)
     with waiting("Compiling"):
-        jax.block_until_ready(run(**keywords))
+        jax.block_until_ready(call())
     first = time.perf_counter() - start
     times = []
     for _ in progress(range(args.runs), "Timing"):
-        run.reset()
+        reset()
         start = time.perf_counter()
-        jax.block_until_ready(run(**keywords))
+        jax.block_until_ready(call())
         times.append(1000 * (time.perf_counter() - start))
-    common.print_table("Inputs", [(name, np.shape(leaf)) for name, leaf in zip(arrays.input_names(program), leaves)])
+    common.print_table("Inputs", inputs)
     rows = [
         ("first result", f"{first:.2f} s"),
         ("median", f"{statistics.median(times):.3f} ms"),
@@ -48,4 +61,28 @@ def main(args: argparse.Namespace) -> None:
     if args.profile or args.trace:
         from exjax.cli import profile
 
-        profile.report(run, keywords, args.trace)
+        reset()
+        profile.report(loaded, call, args.trace)
+
+
+def _call(program: Program, args: argparse.Namespace) -> _Subject:
+    leaves = arrays.read_leaves(program, args.inputs) if args.inputs else made_up_inputs(program)
+    keywords = arrays.as_keywords(program, leaves)
+    run = common.compile(program, args)
+    shapes = [(name, np.shape(leaf)) for name, leaf in zip(arrays.input_names(program), leaves)]
+    return _Subject(run._loaded, lambda: run(**keywords), run.reset, shapes)
+
+
+def _token(program: Program, args: argparse.Namespace) -> _Subject:
+    """A generator's step for one token, in the middle of its cache."""
+    from exjax.generation.model import Model
+
+    model = Model(program, **common.compile_options(args))
+    cache, position = model.zeros(1), model.max_length // 2
+
+    def step() -> jax.Array:
+        nonlocal cache
+        _, token, cache = model.step(np.zeros((1, 1), np.int32), [position], 0, cache, [model.source_length])
+        return token
+
+    return _Subject(model.loaded, step, lambda: None, [("one token", f"at position {position} of {model.max_length}")])

@@ -3,6 +3,7 @@
 import argparse
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
 import exjax
 from exjax._support.progress import waiting
@@ -33,9 +34,18 @@ def load(args: argparse.Namespace) -> exjax.Program:
         return exjax.load(args.model, method=args.method, data=args.data)
 
 
+def compile_options(args: argparse.Namespace) -> dict[str, Any]:
+    """Those that `compile` and `Generator` share."""
+    return {
+        "device": args.device,
+        "precision": args.precision,
+        "native": not args.no_native,
+        "cache": not args.no_cache,
+    }
+
+
 def compile(program: exjax.Program, args: argparse.Namespace) -> exjax.CompiledProgram:
-    options = {"device": args.device, "precision": args.precision, "tune": args.tune, "native": not args.no_native}
-    return exjax.compile(program, cache=not args.no_cache, **options)
+    return exjax.compile(program, tune=args.tune, **compile_options(args))
 
 
 def positive(text: str) -> int:

@@ -40,8 +40,7 @@ def main(args: argparse.Namespace) -> None:
 
     program = convert.read(args)
     with waiting("Preparing"):
-        options = {"device": args.device, "precision": args.precision, "native": not args.no_native}
-        generator = exjax.Generator(program, cache=not args.no_cache, **options)
+        generator = exjax.Generator(program, **common.compile_options(args))
         names = ["max_new_tokens", "temperature", "top_k", "top_p", "seed", "stop", "language", "task"]
         pieces = generator.stream(
             _prompt(prompt_kinds(generator), args), **{name: getattr(args, name) for name in names}

@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -10,18 +10,17 @@ from exjax._support.atomic import replacing
 from exjax._support.progress import waiting
 from exjax.cli.common import print_table
 from exjax.diagnostics import profiling
-from exjax.runtime.compiled import CompiledProgram
+from exjax.runtime.loaded import LoadedProgram
 
 _CALLS = 5
 _ROWS = 25
 
 
-def report(run: CompiledProgram, keywords: Mapping[str, Any], trace: Path | None) -> None:
+def report(loaded: LoadedProgram, call: Callable[[], Any], trace: Path | None) -> None:
     with waiting("Profiling"):
-        run.reset()
-        spans = profiling.trace(run, lambda: run(**keywords), _CALLS)
-        profiles = [profile for profile in profiling.by_node(run, spans, _CALLS) if profile.seconds]
-        peak_flops, peak_bytes = profiling.measure_peaks(run._executor.options.device)
+        spans = profiling.trace(loaded, call, _CALLS)
+        profiles = [profile for profile in profiling.by_node(loaded, spans, _CALLS) if profile.seconds]
+        peak_flops, peak_bytes = profiling.measure_peaks(loaded.device)
     total = sum(profile.seconds for profile in profiles)
 
     def time(seconds: float) -> tuple[str, str]:

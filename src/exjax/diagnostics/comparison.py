@@ -16,7 +16,6 @@ from exjax.frontends.pt2.examples import apart
 from exjax.frontends.pt2.live import from_torch
 from exjax.frontends.pt2.tracing import as_module, export
 from exjax.lowering.evaluator import Evaluator
-from exjax.lowering.target import Target
 from exjax.runtime.calling import randomness
 from exjax.runtime.calling.inputs import InputChecker
 from exjax.runtime.calling.structure import Binder, flatten
@@ -114,8 +113,9 @@ def compare(
     """
     args, kwargs = (args,) if is_torch(args) else tuple(args), dict(kwargs or {})
     exported = model if is_torch(model, "export.ExportedProgram") else export(model, args, kwargs)
-    program, target = from_torch(exported), Target.of(registry, jax.default_backend())
+    program = from_torch(exported)
     run = compile(program, registry=registry)
+    target = run._loaded.target
     leaves = Binder(program)(args, kwargs)
     expected, outputs = _run_in_torch(exported, leaves)
     found: dict[str, Difference] = {}

@@ -1,4 +1,4 @@
-"""Where a compiled program's time goes, from XLA's own trace of the real, fused computation."""
+"""Where a loaded program's time goes, from XLA's own trace of the real, fused computation."""
 
 from __future__ import annotations
 
@@ -16,11 +16,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from exjax.backends.xla import XLA
 from exjax.lowering.evaluator import Evaluator
 from exjax.lowering.outlining import SHIFT
-from exjax.runtime.compiled import CompiledProgram
 from exjax.runtime.execution.executable import Executable
-from exjax.runtime.execution.region import Region
+from exjax.runtime.execution.table import ShapeTable
+from exjax.runtime.loaded import LoadedProgram
 from exjax_ir.graph import Node
 from exjax_kernels.context import Effects
 
@@ -56,14 +57,14 @@ class NodeProfile:
     bytes: int
 
 
-def trace(run: CompiledProgram, call: Callable[[], Any], calls: int) -> list[Span]:
-    """`call` runs the program once, on shapes that it has been compiled for."""
+def trace(loaded: LoadedProgram, call: Callable[[], Any], calls: int) -> list[Span]:
+    """`call` runs the program once. It has done so before, and nothing else has been compiled since the load."""
     with tempfile.TemporaryDirectory() as folder:
         with jax.profiler.trace(folder):
             for _ in range(calls):
                 jax.block_until_ready(call())
         data = jax.profiler.ProfileData.from_serialized_xspace(next(Path(folder).rglob("*.xplane.pb")).read_bytes())
-    instructions = {name: i for pair in _executables(run) for name, i in _instructions(*pair).items()}
+    instructions = {name: i for pair in _executables(loaded) for name, i in _instructions(*pair).items()}
     return spans_of([event for plane in data.planes for line in plane.lines for event in line.events], instructions)
 
 
@@ -87,7 +88,7 @@ def spans_of(events: list[Any], instructions: Mapping[str, Instruction]) -> list
     return spans
 
 
-def by_node(run: CompiledProgram, spans: list[Span], calls: int) -> list[NodeProfile]:
+def by_node(loaded: LoadedProgram, spans: list[Span], calls: int) -> list[NodeProfile]:
     """The slowest first. Operations that overlap share the time that they take together."""
     seconds: dict[Node | None, float] = dict.fromkeys((span.node for span in spans), 0.0)
     edges = sorted(
@@ -99,7 +100,7 @@ def by_node(run: CompiledProgram, spans: list[Span], calls: int) -> list[NodePro
         for running in active:
             seconds[spans[running].node] += (next_time - time) / len(active) / calls
     work: dict[Node | None, tuple[float, int]] = {
-        node: cost for region, executable in _executables(run) for node, cost in _work(region, executable, seconds)
+        node: cost for table, executable in _executables(loaded) for node, cost in _work(table, executable, seconds)
     }
     profiles = [NodeProfile(node, time, *work.get(node, (0, 0))) for node, time in seconds.items()]
     return sorted(profiles, key=lambda profile: -profile.seconds)
@@ -132,16 +133,16 @@ def measure_peaks(device: jax.Device) -> tuple[float, float]:
     return 2 * size**3 / fastest(lambda: product(matrix).block_until_ready()), 2 * 4 * length / fastest(stream)
 
 
-def _executables(run: CompiledProgram) -> Iterator[tuple[Region, Executable]]:
-    return ((region, executable) for region in run._executor.regions for executable in region.executables.values())
+def _executables(loaded: LoadedProgram) -> Iterator[tuple[ShapeTable, Executable]]:
+    return ((table, executable) for table in loaded.tables for executable in table.executables.values())
 
 
-def _instructions(region: Region, executable: Executable) -> dict[str, Instruction]:
+def _instructions(table: ShapeTable, executable: Executable) -> dict[str, Instruction]:
     """The evaluator names its scopes after the nodes. An instruction that lost its name takes that of its user."""
-    nodes = region.graph.nodes
+    nodes = table.graph.nodes
     places = {node.name: index for index, node in enumerate(nodes)}
     parsed = [
-        (name, text, _NAME.findall(text)) for name, text in _INSTRUCTION.findall(executable.code.loaded.get_hlo_text())
+        (name, text, _NAME.findall(text)) for name, text in _INSTRUCTION.findall(executable.code.compiled.as_text())
     ]
     owners: dict[str, Node | None] = {}
     for name, text, operands in reversed(parsed):
@@ -158,10 +159,10 @@ def _instructions(region: Region, executable: Executable) -> dict[str, Instructi
     return instructions
 
 
-def _work(region: Region, executable: Executable, wanted: Any) -> Iterator[tuple[Node, tuple[float, int]]]:
+def _work(table: ShapeTable, executable: Executable, wanted: Any) -> Iterator[tuple[Node, tuple[float, int]]]:
     """XLA's own count of each node's arithmetic, which it has only for its own kernels, and the node's bytes."""
-    target, examples = replace(region.options.target, without=frozenset(["native"])), executable.examples
-    for node in filter(wanted.__contains__, region.graph.nodes):
+    target, examples = replace(table.options.target, backend=XLA), executable.examples
+    for node in filter(wanted.__contains__, table.graph.nodes):
 
         def alone(key: jax.Array, *arrays: Any, node: Node = node) -> list[Any]:
             env = {value: examples[value] for value in node.inputs} | dict(zip(node.tensors, arrays))

@@ -6,7 +6,6 @@ A mask gives a value a weight of zero, which does not hide a NaN, so a row is cl
 from __future__ import annotations
 
 import itertools
-import math
 import operator
 from collections.abc import Sequence
 from functools import partial
@@ -17,7 +16,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from exjax._support.memory import require_memory
 from exjax.generation.model import Arrays, Model, Source
 
 _COPIED_AT_ONCE = 32  # positions
@@ -40,10 +38,6 @@ class Held(NamedTuple):
         if self.tokens == tokens[: len(self.tokens)]:  # the usual case, in one comparison
             return len(self.tokens)
         return sum(1 for _ in itertools.takewhile(bool, map(operator.eq, self.tokens, tokens)))
-
-
-def row_bytes(model: Model) -> int:
-    return sum(math.prod(shape.shape) * shape.dtype.itemsize for shape in jax.tree.leaves(model.shapes(1)))
 
 
 class Cache:
@@ -130,14 +124,7 @@ class Cache:
 
     def _take(self) -> tuple[Arrays, list[Held]]:
         state, self._state = self._state, None
-        if state:
-            return state
-        if self.model.options.target.platform == "cpu":
-            require_memory(
-                self.rows * row_bytes(self.model), f"a cache of {self.rows} × {self.model.max_length} tokens"
-            )
-        shapes, sharding = self.model.shapes(self.rows), self.model.options.sharding
-        return jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype, device=sharding), shapes), self.held
+        return state or (self.model.zeros(self.rows), self.held)
 
 
 def _chunk(count: int, sizes: Sequence[int], may_pad: bool) -> int:

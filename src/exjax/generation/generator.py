@@ -17,13 +17,11 @@ from jax import Array
 from exjax._support.memory import host_memory
 from exjax._support.process import begin_using_jax
 from exjax.generation.answer import Answer
-from exjax.generation.cache import Cache, row_bytes
+from exjax.generation.cache import Cache
 from exjax.generation.model import Model
 from exjax.generation.prompt import is_one_prompt, read_prompt
 from exjax.generation.sampling import sample
 from exjax.generation.settings import Request, is_whole
-from exjax.lowering.target import Target
-from exjax.runtime.execution.options import Options, find_device
 from exjax_ir.errors import ExecutionError, InputError
 from exjax_ir.program import Program, check_is_program
 from exjax_kernels.registry import Registry
@@ -50,13 +48,11 @@ class Generator:
         max_batch: int = 16,
     ) -> None:
         check_is_program(program)
-        begin_using_jax()
         if not is_whole(max_batch) or max_batch < 1:
             raise InputError(f"max_batch must be a whole number from 1 up, not {max_batch!r}")
-        chosen = find_device(device)
-        options = Options(Target.of(registry, chosen.platform, precision, native, delegates=False), chosen)
-        self._model = model = Model(program, options, cache)
-        self._max_batch = int(max(1, min(max_batch, host_memory() / 4 / row_bytes(model))))
+        model = Model(program, device=device, precision=precision, registry=registry, native=native, cache=cache)
+        self._model = model
+        self._max_batch = int(max(1, min(max_batch, host_memory() / 4 / model.row_bytes)))
         # Every prompt is read alone, and then moves to its row of the batch, if it has company.
         self._single, self._batch = Cache(model, 1), Cache(model, 0)
         self._lock = threading.RLock()

@@ -1,34 +1,30 @@
-"""A generator's weights and compiled methods, which never change and which its copies share."""
+"""A generator's loaded program and its steps, which never change and which its copies share."""
 
 from __future__ import annotations
 
 import hashlib
-import threading
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
-from functools import partial
-from os import PathLike
+import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from exjax._support.weights import place
+from exjax._support.memory import require_memory
+from exjax.generation import steps
 from exjax.generation.settings import Settings
 from exjax.generation.text import Text
-from exjax.runtime.cache.entry import Entry
-from exjax.runtime.execution.options import Options
-from exjax_ir.errors import ExecutionError, FormatError
-from exjax_ir.program import InputKind, Program
+from exjax.runtime.calling.structure import argument_types
+from exjax.runtime.loaded import LoadedProgram
+from exjax_ir.errors import FormatError
+from exjax_ir.program import Program
 
 # How many tokens of a prompt one call reads.
 _CHUNKS = (1, 16, 64, 256)
-
-
-def is_encoder(method: str) -> bool:
-    """A model whose encoder takes other paths for longer sources has more than one, as in `encode_768`."""
-    return method.partition("_")[0] == "encode"
+_STEP_ARGUMENTS = {"input_ids", "start", "last", "cache"}
+_BOUNDS = jax.ShapeDtypeStruct((2,), np.int32)
 
 
 class Source:
@@ -46,44 +42,27 @@ class Arrays(NamedTuple):
 
 
 class Model:
-    def __init__(self, program: Program, options: Options, cache: bool | str | PathLike[str]) -> None:
-        def lower() -> dict[str, Program]:
-            """Only this looks at the program, so that a start from the cache need not read its file."""
-            from exjax.generation.compiling import lower_methods
-
-            self._describe(
-                {name: program.method(name) for name in (program.name, *program.methods)}, program.attachments
-            )
-            return lower_methods(program, options.target)
-
-        with jax.enable_x64(True), jax.default_device(options.device):
-            entry = Entry.of(cache, program, options, "generator")
-            methods, entry = entry.program(lower, program) if entry else (lower(), None)
-            distinct = {id(weight): weight for method in methods.values() for weight in method.weights.values()}
-            placed = {key: place(weight, options.sharding) for key, weight in distinct.items()}
-        self._describe(methods, methods["forward"].attachments)
-        self.options = replace(options, cache=entry)
-        self._methods, self._weights = {}, {}
-        for name, method in methods.items():
-            weights = {key: placed[id(weight)] for key, weight in method.weights.items()}
-            specs = method.graph_signature.input_specs
-            self._methods[name] = replace(method, weights=weights)
-            self._weights[name] = [weights[spec.name] for spec in specs if spec.kind is not InputKind.USER_INPUT]
-        self._compiled: dict[tuple[Any, ...], Any] = {}
-        self._lock = threading.Lock()
-
-    def _describe(self, methods: Mapping[str, Program], attachments: Mapping[str, str]) -> None:
-        self.settings = Settings.of(attachments)
-        self.text = Text(attachments, self.settings)
+    def __init__(self, program: Program, **options: Any) -> None:
+        """The `options` are those of a `LoadedProgram`."""
+        self.settings = Settings.of(program.attachments)
+        self.text = Text(program.attachments, self.settings)
         try:
-            self._read_shapes(methods)
-        except (LookupError, ValueError, TypeError) as error:
+            self._read_shapes({name: program.method(name) for name in (program.name, *program.methods)})
+        except (LookupError, ValueError, TypeError, AttributeError) as error:
             raise FormatError(f"the program's methods are not those of a generator ({error!r})") from error
+        self.loaded = loaded = LoadedProgram(program.method("forward"), **options)
+        self._functions = {
+            "step": loaded.jit(steps.step, "forward", donate=["cache"]),
+            "clear": loaded.jit(steps.clear, donate=["cache"]),
+            **{name: loaded.jit(steps.encode, name, donate=["cache"]) for name in {*self._encoders.values()}},
+        }
+        self._prepared_rows: set[int] = set()
 
-    def _read_shapes(self, methods: Mapping[str, Program]) -> None:
-        types = [value.tensor for value in methods["forward"].user_inputs.values()]
-        count = len(methods["forward"].user_outputs) - 1
-        self._types = Arrays(types[3 : 3 + count], types[3 + count : -1])
+    def _read_shapes(self, methods: dict[str, Program]) -> None:
+        types = argument_types(methods["forward"])
+        if missing := _STEP_ARGUMENTS - types.keys():
+            raise ValueError(f"forward has no argument {min(missing)}")
+        self._types = Arrays(types["cache"], types.get("source", []))
         self.max_length = int(self._types.own[0].shape[2])
         longest, _ = self.settings.prompt_limit or (self.max_length, "")
         self.chunks = sorted({min(size, longest, self.max_length) for size in _CHUNKS})
@@ -91,20 +70,30 @@ class Model:
         self._encoders: dict[int, str] = {}  # the method for each size that a source is padded to
         if self._types.source:
             self.source_length = int(self._types.source[0].shape[2])
-            source = methods["encode"].user_inputs["source"].tensor
+            source = argument_types(methods["encode"])["source"]
             self.features = source.shape[1:] if source.is_floating else ()
             self._encoders = {self.source_length: "encode"} if self.features else self._text_encoders(methods)
 
-    def _text_encoders(self, methods: Mapping[str, Program]) -> dict[int, str]:
-        """Either one method takes any size, or each takes its own."""
-        sizes = {name: methods[name].user_inputs["source"].tensor.shape[1] for name in filter(is_encoder, methods)}
+    def _text_encoders(self, methods: dict[str, Program]) -> dict[int, str]:
+        """Either `encode` takes any size, or there is a method for each size, as in `encode_768`."""
+        names = [name for name in methods if name.partition("_")[0] == "encode"]
+        sizes = {name: argument_types(methods[name])["source"].shape[1] for name in names}
         if fixed := {size: name for name, size in sizes.items() if isinstance(size, int)}:
             if max(fixed) != self.source_length:
                 raise ValueError(f"a source has up to {self.source_length} tokens, and the encoders take {[*fixed]}")
             return fixed
         return {min(32 << 2 * power, self.source_length): "encode" for power in range(self.source_length.bit_length())}
 
-    def shapes(self, rows: int) -> Arrays:
+    @property
+    def row_bytes(self) -> int:
+        return sum(math.prod(array.shape) * array.dtype.itemsize for array in jax.tree.leaves(self._shapes(1)))
+
+    def zeros(self, rows: int) -> Arrays:
+        if self.loaded.device.platform == "cpu":
+            require_memory(rows * self.row_bytes, f"a cache of {rows} × {self.max_length} tokens")
+        return jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype, device=self.loaded.sharding), self._shapes(rows))
+
+    def _shapes(self, rows: int) -> Arrays:
         return Arrays(*([jax.ShapeDtypeStruct((rows, *t.shape[1:]), t.dtype) for t in types] for types in self._types))
 
     def prepare(self, rows: int) -> None:
@@ -112,22 +101,28 @@ class Model:
 
         Encoders after the first are left until a source needs them, since there may be dozens.
         """
+        if rows in self._prepared_rows:
+            return
+        single = self._shapes(1)
         for size, name in self._encoders.items():
             if name == "encode":
-                self._code("encode", size)
-        self._code("clear")
+                shape, dtype = (self.features, np.float32) if self.features else ((size,), np.int32)
+                source = jax.ShapeDtypeStruct((1, *shape), dtype)
+                self._functions[name].prepare(source=source, bounds=_BOUNDS, cache=single.source)
+        self._functions["clear"].prepare(bounds=_BOUNDS, cache=single.own)
         for size in self.chunks:
-            self._code("step", 1, size)
-        self._code("step", rows, 1)
+            self._functions["step"].prepare(numbers=_numbers(1, size), cache=single.own, source=single.source)
+        batch = self._shapes(rows)
+        self._functions["step"].prepare(numbers=_numbers(rows, 1), cache=batch.own, source=batch.source)
+        self._prepared_rows.add(rows)
 
     def step(
         self, tokens: np.ndarray, start: Sequence[int], last: int, arrays: Arrays, source_lengths: Sequence[int]
     ) -> tuple[Array, Array, Arrays]:
         """The logits at index `last`, the best tokens, and the arrays in place of those given."""
-        numbers = np.empty((len(tokens), 3 + tokens.shape[1]), np.int32)
+        numbers = _numbers(*tokens.shape)
         numbers[:, 0], numbers[:, 1], numbers[:, 2], numbers[:, 3:] = start, source_lengths, last, tokens
-        operands = [numbers, *arrays.own, *arrays.source, *self._weights["forward"]]
-        logits, chosen, *own = self._code("step", *tokens.shape)(operands)
+        logits, chosen, *own = self._functions["step"](numbers=numbers, cache=arrays.own, source=arrays.source)
         return logits, chosen, Arrays(own, arrays.source)
 
     def encode(self, source: Source, arrays: Arrays, written: int) -> tuple[Arrays, int]:
@@ -136,32 +131,16 @@ class Model:
         size = min(size for size in self._encoders if size >= length)
         # Another token than the source's own might give a NaN, which a mask does not hide.
         padded = source.array if self.features else np.pad(source.array, (0, size - length), "edge")
-        numbers = np.array([length, max(size, written)], np.int32)
-        operands = [padded[None], numbers, *arrays.source, *self._weights[self._encoders[size]]]
-        return Arrays(arrays.own, self._code("encode", size)(operands)), length
+        bounds = np.array([length, max(size, written)], np.int32)
+        encoded = self._functions[self._encoders[size]](source=padded[None], bounds=bounds, cache=arrays.source)
+        return Arrays(arrays.own, encoded), length
 
     def clear(self, arrays: Arrays, start: int, stop: int) -> tuple[Arrays, Array]:
         """Zeros in place of the decoder's positions from `start` to `stop`, and whether the one before is finite."""
-        is_finite, *own = self._code("clear")([np.array([start, stop], np.int32), *arrays.own])
+        is_finite, *own = self._functions["clear"](bounds=np.array([start, stop], np.int32), cache=arrays.own)
         return Arrays(own, arrays.source), is_finite
 
-    def _code(self, *key: Any) -> Any:
-        if key not in self._compiled:
-            with self._lock:
-                self._compiled[key] = self._compiled.get(key) or self.options.code(key, partial(self._compile, *key))
-        return self._compiled[key]
 
-    def _compile(self, kind: str, *sizes: int) -> Any:
-        from exjax.generation.compiling import compile_clear, compile_encoder, compile_step
-
-        try:
-            if kind == "step":
-                rows, size = sizes
-                return compile_step(self._methods["forward"], self.options, *self.shapes(rows), size)
-            if kind == "clear":
-                return compile_clear(self.options, self.shapes(1).own)
-            source = jax.ShapeDtypeStruct((1, *(self.features or sizes)), np.float32 if self.features else np.int32)
-            method = self._methods[self._encoders[sizes[0]]]
-            return compile_encoder(method, self.options, source, self.shapes(1).source)
-        except (TypeError, ValueError) as error:
-            raise ExecutionError(f"XLA cannot compile the model: {error}") from error
+def _numbers(rows: int, tokens: int) -> np.ndarray:
+    """Room for the `numbers` of `steps.step`."""
+    return np.empty((rows, 3 + tokens), np.int32)

@@ -5,37 +5,25 @@ from __future__ import annotations
 import contextlib
 import copy
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
 from os import PathLike
-from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
 import jax
 
-from exjax._support.memory import collector_paused
 from exjax._support.process import begin_using_jax
-from exjax._support.weights import place
-from exjax.lowering.target import Target
 from exjax.runtime.calling.inputs import is_dynamic
 from exjax.runtime.calling.state import State, StateSnapshot
 from exjax.runtime.calling.structure import unflatten
-from exjax.runtime.execution.executor import Executor
-from exjax.runtime.execution.options import Options, find_device
+from exjax.runtime.loaded import LoadedProgram
 from exjax.runtime.method import Method, MethodOnMesh
-from exjax.runtime.sizes.proof.outcome import Proof
 from exjax.runtime.training_mode import warn_of_training
-from exjax_ir.errors import InputError, UnsupportedError
-from exjax_ir.program import Program, check_is_program, with_methods
-from exjax_kernels.registry import Ability, Registry
+from exjax_ir.errors import InputError
+from exjax_ir.program import Program, check_is_program
+from exjax_kernels.registry import Registry
 
-# A start from the cache needs neither the passes nor the tuner, so they are imported where they are used.
 if TYPE_CHECKING:
     from exjax.runtime.sharding.meshes import Rules
     from exjax.runtime.sizes.buckets import Buckets
-    from exjax.runtime.tuning.tuner import Tuner
-
-Lowered = tuple[Program, Options]
-Fills = Mapping[str, Any] | None
 
 
 def compile(
@@ -63,90 +51,29 @@ def compile(
     `cache`, true or a folder, keeps the packed weights and the machine code for later processes.
     """
     check_is_program(program)
-    begin_using_jax()
-    if mesh is not None or rules is not None:
-        from exjax.runtime.sharding.meshes import first_device
-
-        device = first_device(mesh, rules, device)
-    chosen = find_device(device)
-    needs = Ability.NONE if mesh is None else Ability.SHARD
-    options = Options(Target.of(registry, chosen.platform, precision, native, needs=needs), chosen)
-    tuner = None if tune is False else _tuner(tune)
-    no_mesh = contextlib.nullcontext() if mesh is None else jax.set_mesh(None)
-    with no_mesh, jax.enable_x64(True), jax.default_device(chosen):
-        if cache is not False:
-            from exjax.runtime.cache.entry import Entry
-
-            fills = sorted(map(repr, pad.items())) if isinstance(pad, Mapping) else []
-            options = replace(options, cache=Entry.of(cache, program, options, bool(tuner), fills))
-        if options.cache:
-            first, others = _lower_or_find(program, options, pad)
-        else:
-            first, others = _lower(program, options, pad, mesh, rules)
-        run = CompiledProgram(*first, tuner, others, pad, buckets)
+    if not isinstance(pad, Mapping | None):
+        raise InputError(f'pad= takes a value for each input by name, such as {{"input_ids": 0}}, not {pad!r}')
+    loaded = LoadedProgram(
+        program,
+        device=device,
+        precision=precision,
+        tune=tune,
+        registry=registry,
+        mesh=mesh,
+        rules=rules,
+        native=native,
+        pad=pad or {},
+        cache=cache,
+    )
+    run = CompiledProgram(loaded, pad or {}, buckets)
     warn_of_training(run.program)
     # Other programs are tuned at their first call: on its shapes, and on values for which a loop ends.
-    if tuner and mesh is None and not any(node.subgraphs for node in program.graph.nodes):
+    if loaded.tuner and mesh is None and not any(node.subgraphs for node in program.graph.nodes):
         from exjax.runtime.tuning.examples import made_up_inputs
 
         if not any(is_dynamic(value.type) for value in program.user_inputs.values()):
             run.warm_up(**unflatten(program.call.arguments, iter(made_up_inputs(program))))
     return run
-
-
-def _tuner(tune: bool | float) -> Tuner | None:
-    from exjax.runtime.tuning.tuner import Tuner
-
-    return Tuner.of(tune)
-
-
-@collector_paused()
-def _lower(
-    program: Program, options: Options, pad: Fills, mesh: jax.sharding.Mesh | None = None, rules: Rules | None = None
-) -> tuple[Lowered, dict[str, Lowered | str]]:
-    from exjax.passes.pipeline import run_passes
-    from exjax.runtime.sharding.meshes import lower_for_mesh
-
-    target = replace(options.target, folded={})
-
-    def lower(method: Program) -> Lowered:
-        proof = Proof()
-        if isinstance(pad, Mapping) and pad:
-            from exjax.runtime.sizes.proof.prove import prove
-
-            method, proof = prove(method, target, pad, splits_batches=mesh is None)
-        if mesh is None:
-            lowered, placement = run_passes(method, target), None
-        else:
-            lowered, placement = lower_for_mesh(method, target, mesh, rules or {})
-        return replace(lowered, methods={}), replace(options, placement=placement, proof=proof)
-
-    first, others = lower(program), dict[str, Lowered | str]()
-    for name in program.methods:
-        try:
-            lowered, own = lower(program.method(name))
-            others[name] = replace(lowered, attachments={}), own
-        except UnsupportedError as error:  # which need not stop the methods that can run
-            others[name] = error.args[0]
-    return first, others
-
-
-def _lower_or_find(program: Program, options: Options, pad: Fills) -> tuple[Lowered, dict[str, Lowered | str]]:
-    """Of a method's options, the cache keeps the proof."""
-
-    def kept(method: Lowered | str) -> Any:
-        return method if isinstance(method, str) else (method[0], method[1].proof)
-
-    def restored(method: Any) -> Any:
-        return method if isinstance(method, str) else (method[0], replace(options, cache=entry, proof=method[1]))
-
-    def make() -> tuple[Any, dict[str, Any]]:
-        first, others = _lower(program, options, pad)
-        return kept(first), {name: kept(other) for name, other in others.items()}
-
-    assert options.cache
-    (first, others), entry = options.cache.program(make, program)
-    return restored(first), {name: restored(other) for name, other in others.items()}
 
 
 class CompiledProgram:
@@ -155,41 +82,19 @@ class CompiledProgram:
     `copy.copy` gives one with a state of its own, over the same weights and code.
     """
 
-    def __init__(
-        self,
-        lowered: Program,
-        options: Options,
-        tuner: Tuner | None,
-        others: Mapping[str, Lowered | str] = MappingProxyType({}),
-        pad: Mapping[str, Any] | None = None,
-        buckets: Buckets | None = None,
-    ) -> None:
-        """`others` has each other method, or the reason why it cannot run here."""
-        methods = [(lowered, options), *(other for other in others.values() if not isinstance(other, str))]
-        if pad is not None or buckets is not None:
+    def __init__(self, loaded: LoadedProgram, pad: Mapping[str, Any], buckets: Buckets | None) -> None:
+        if pad or buckets is not None:
             from exjax.runtime.sizes.plan import check_names
 
-            check_names([program for program, _ in methods], pad, buckets)
-        placed: dict[tuple[int, Any], jax.Array] = {}
-
-        def place_once(weight: Any, sharding: jax.sharding.Sharding) -> jax.Array:
-            if (key := (id(weight), sharding)) not in placed:
-                is_there = getattr(weight, "committed", False) and weight.sharding == sharding
-                placed[key] = weight if is_there else place(weight, sharding)
-            return placed[key]
-
-        self._state = State(methods)
-        self._refused = {name: other for name, other in others.items() if isinstance(other, str)}
-        self._methods = {
-            program.name: (MethodOnMesh if options.placement else Method)(
-                program, options, tuner, self._state.initial, place_once, pad or {}, buckets
-            )
-            for program, options in methods
-        }
+            check_names([method.program for method in loaded.methods.values()], pad, buckets)
+        self._loaded, self.program = loaded, loaded.program
+        with loaded.on_device():
+            self._state = State(loaded)
+        kind = Method if loaded.mesh is None else MethodOnMesh
+        self._methods = {name: kind(loaded, name, pad, buckets) for name in loaded.methods}
+        self._method = self._methods[self.program.name]
         if buckets is not None and not any(method.has_buckets for method in self._methods.values()):
             raise InputError("buckets= has no dim to serve: name inputs that have dynamic dims in pad=")
-        self._method, *rest = self._methods.values()
-        self.program = with_methods(self._method.program, (method.program for method in rest))
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         begin_using_jax()
@@ -197,8 +102,7 @@ class CompiledProgram:
 
     def method(self, name: str) -> CompiledProgram:
         """Another of the program's methods, over the same weights and the same state."""
-        if isinstance(name, str) and name in self._refused:
-            raise UnsupportedError(f"the method {name!r}: {self._refused[name]}")
+        self._loaded.method(name)  # which says why, if there is none that can run
         return self._with(program=self.program.method(name), _method=self._methods[name])
 
     def warm_up(self, /, *args: Any, **kwargs: Any) -> None:
@@ -233,10 +137,6 @@ class CompiledProgram:
         begin_using_jax()
         with jax.enable_x64(True), self._state.lock:
             yield self._state
-
-    @property
-    def _executor(self) -> Executor:
-        return self._method.executor
 
     def _with(self, **attributes: Any) -> CompiledProgram:
         other = object.__new__(type(self))

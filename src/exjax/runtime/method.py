@@ -1,17 +1,14 @@
-"""One method of a compiled program: its placed weights and its code. The state comes with each call."""
+"""Calling a loaded method as the model was called: checks, sizes and results. The state comes with each call."""
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
 
-from exjax._support.progress import progress
 from exjax._support.weights import place
 from exjax.runtime.calling import randomness
 from exjax.runtime.calling.inputs import InputChecker
@@ -19,11 +16,9 @@ from exjax.runtime.calling.state import State
 from exjax.runtime.calling.structure import Binder, unflatten
 from exjax.runtime.calling.write_back import check_writable, write_back
 from exjax.runtime.execution.code import Call, adopt
-from exjax.runtime.execution.executor import Executor
-from exjax.runtime.execution.options import Options
-from exjax.runtime.sizes.proof.outcome import as_called
+from exjax.runtime.loaded import LoadedMethod, LoadedProgram
 from exjax_ir.errors import ExecutionError, InputError
-from exjax_ir.program import InputKind, OutputKind, Program
+from exjax_ir.program import OutputKind
 from exjax_ir.types import FixedType, TensorType
 from exjax_kernels.registry import users_kernels
 
@@ -31,51 +26,24 @@ if TYPE_CHECKING:
     from exjax.runtime.sharding.meshes import Placement
     from exjax.runtime.sizes.buckets import Buckets
     from exjax.runtime.sizes.sizer import Sizer
-    from exjax.runtime.tuning.tuner import Tuner
 
 _SHORTCUTS, _PREPARED_SHAPES = 8, 1024
 
 
 class Method:
-    def __init__(
-        self,
-        lowered: Program,
-        options: Options,
-        tuner: Tuner | None,
-        initial_state: Mapping[str, np.ndarray],
-        place_weight: Callable[[Any, jax.sharding.Sharding], jax.Array],
-        pad: Mapping[str, Any],
-        buckets: Buckets | None,
-    ) -> None:
-        buffers = lowered.inputs(InputKind.BUFFER)
-        self._reads = [name for name in buffers if name in initial_state]
-        held = lowered.inputs(InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
-        constants = {value: lowered.weights[name] for name, value in held.items() if name not in self._reads}
-        weights = {
-            value: place_weight(constants[value], options.weight_sharding(value))
-            for value in progress(constants, "Placing weights")
-        }
-        owned = {
-            spec.name: weights[value] if value in weights else initial_state[spec.name]
-            for spec, value in zip(lowered.graph_signature.input_specs, lowered.graph.inputs)
-            if spec.kind is not InputKind.USER_INPUT
-        }
-        self.program = as_called(replace(lowered, weights=owned, methods={}), options.proof)
-        self._writes = lowered.mutated(OutputKind.BUFFER_MUTATION)
-        self._draws = randomness.draws(lowered.graph)
-        read, written = ([buffers[name] for name in names] for names in (self._reads, self._writes))
-        self.executor = Executor(lowered.graph, weights, read, written, options.within(lowered.name), tuner)
-        self._sharding = options.sharding
+    def __init__(self, loaded: LoadedProgram, name: str, pad: Mapping[str, Any], buckets: Buckets | None) -> None:
+        method = loaded.methods[name]
+        self.program, self.executor, self._options = method.program, method.executor, method.options
+        self._sharding, self._tuner = loaded.sharding, loaded.tuner
+        self._draws = randomness.draws(self.program.graph)
         self.bind, self._check = Binder(self.program), InputChecker(self.program)
-        self._sizer = _sizer(self.program, options, pad, buckets) if self._check.is_dynamic else None
+        self._sizer = _sizer(method, pad, buckets) if self._check.is_dynamic else None
         self.has_buckets = bool(self._sizer and self._sizer.has_buckets)
-        # A tuner runs the program on the state, and so needs the lock.
-        self._prepares_apart = bool(initial_state) and not tuner
         self._prepared: set[Any] = set()
         self._shortcuts: list[tuple[list[Any], Call]] = []
         self._gives_leaf = self.program.call.result.kind == "leaf"
 
-        positions = {name: index for index, name in enumerate(lowered.user_inputs)}
+        positions = {name: index for index, name in enumerate(self.program.user_inputs)}
         specs = list(enumerate(self.program.graph_signature.output_specs))
         self._results = [index for index, spec in specs if spec.kind is OutputKind.USER_OUTPUT]
         self._new_state = [index for index, spec in specs if spec.kind is OutputKind.BUFFER_MUTATION]
@@ -84,7 +52,8 @@ class Method:
             for index, spec in specs
             if spec.kind is OutputKind.USER_INPUT_MUTATION and spec.target
         }
-        self._is_plain = not (self._reads or self._draws or self._written or options.placement or options.proof.lengths)
+        is_pure = not (self.executor.reads or self._draws or self._written)
+        self._is_plain = is_pure and not self._options.placement and not method.proof.lengths
 
     def call(self, state: State, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         leaves = args if len(args) == self.bind.flat_count and not kwargs else self.bind(args, kwargs)
@@ -121,8 +90,8 @@ class Method:
 
     def warm_up(self, state: State, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         def prepare(inputs: Sequence[Any]) -> None:
-            with contextlib.nullcontext() if self._prepares_apart else state.lock:
-                self.executor.prepare(*self._operands(state, inputs), for_good=True)
+            self._tune(state, inputs, may_run=False)
+            self.executor.prepare(*self._operands(state, inputs), for_good=True)
 
         with jax.enable_x64(True):
             inputs = self._check([*map(_stand_in, self.bind(args, kwargs))]) if args or kwargs else None
@@ -134,12 +103,15 @@ class Method:
 
     def _execute(self, state: State, from_host: bool, inputs: Sequence[Any]) -> list[Any]:
         def keep(outputs: list[Any], key: Any) -> None:
-            new = dict(zip(self._writes, map(outputs.__getitem__, self._new_state)))
+            new = dict(zip(self.executor.writes, map(outputs.__getitem__, self._new_state)))
             if new or self._draws:
                 state.arrays = state.arrays | new | ({randomness.KEY: key} if self._draws else {})
 
+        if self._tuner:
+            self._tune(state, inputs, may_run=True)
+            self._tuner = None
         # Calls with state take turns, but none should wait while another's shape is compiled.
-        if self._prepares_apart and (shapes := tuple([getattr(x, "shape", x) for x in inputs])) not in self._prepared:
+        if state.initial and (shapes := tuple([getattr(x, "shape", x) for x in inputs])) not in self._prepared:
             self.executor.prepare(*self._operands(state, inputs))
             self._prepared = {shapes, *self._prepared} if len(self._prepared) < _PREPARED_SHAPES else {shapes}
         with state.lock:
@@ -147,6 +119,11 @@ class Method:
             if from_host:
                 _wait_for(outputs)
         return outputs
+
+    def _tune(self, state: State, inputs: Sequence[Any], may_run: bool) -> None:
+        if tuner := self._tuner:
+            with state.lock:  # since the candidates are timed on the state
+                tuner.tune(self.executor.delegate_calls(*self._operands(state, inputs), may_run))
 
     def _add_shortcut(self, leaves: Sequence[Any]) -> None:
         """These inputs have passed the checks as they came, so others like them need none."""
@@ -163,7 +140,7 @@ class Method:
 
     def _operands(self, state: State, inputs: Sequence[Any]) -> tuple[list[Any], jax.Array | None]:
         arrays = state.arrays
-        return [*map(arrays.__getitem__, self._reads), *inputs], arrays[randomness.KEY] if self._draws else None
+        return [*map(arrays.__getitem__, self.executor.reads), *inputs], arrays[randomness.KEY] if self._draws else None
 
     def _on_device(self, inputs: list[Any], leaves: Sequence[Any]) -> tuple[Sequence[Any], bool]:
         """Also says whether an input is in memory that the caller can write: NumPy's or torch's."""
@@ -198,8 +175,8 @@ class MethodOnMesh(Method):
 
     @property
     def _placement(self) -> Placement:
-        assert self.executor.options.placement
-        return self.executor.options.placement
+        assert self._options.placement
+        return self._options.placement
 
     def _place_input(self, array: jax.Array) -> jax.Array:
         return place(array, self._placement.batched(array.shape))
@@ -208,12 +185,13 @@ class MethodOnMesh(Method):
         return self._place_input(output) if output.__class__ is np.ndarray else output  # type: ignore[arg-type]
 
 
-def _sizer(program: Program, options: Options, pad: Mapping[str, Any], buckets: Any) -> Sizer:
+def _sizer(method: LoadedMethod, pad: Mapping[str, Any], buckets: Buckets | None) -> Sizer:
     from exjax.runtime.sizes.sizer import Sizer
 
+    options = method.options
     # A mesh splits a batch itself.
     unknown_ops = None if options.placement else {kernel.name for kernel in users_kernels(options.target.registry)}
-    return Sizer(program, pad, buckets, unknown_ops, options.proof)
+    return Sizer(method.program, pad, buckets, unknown_ops, method.proof)
 
 
 def _wait_for(outputs: Sequence[Any]) -> None:

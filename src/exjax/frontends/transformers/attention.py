@@ -93,7 +93,7 @@ class Call:
 _call: ContextVar[Call] = ContextVar("call")
 
 
-class Layer(DynamicLayer):
+class FixedLengthCache(DynamicLayer):
     """A layer's keys and values, in tensors of a fixed length."""
 
     def __init__(self, keys: Tensor | None, values: Tensor | None) -> None:
@@ -115,7 +115,7 @@ class Layer(DynamicLayer):
         return self.keys.shape[2], 0
 
 
-class SourceLayer(Layer):
+class SourceCache(FixedLengthCache):
     """What the encoder gave, which is never updated."""
 
     def get_seq_length(self) -> int:

@@ -10,7 +10,7 @@ from torch import Tensor
 from transformers import Cache, DynamicCache, EncoderDecoderCache
 from transformers.modeling_outputs import BaseModelOutput
 
-from exjax.frontends.transformers.attention import Call, Layer, SourceLayer
+from exjax.frontends.transformers.attention import Call, FixedLengthCache, SourceCache
 
 
 def tensors_of(cache: Any) -> list[Tensor]:
@@ -64,11 +64,12 @@ class Step(_Method):
     ) -> tuple[Tensor, list[Tensor]]:
         (rows, length), capacity, rest = input_ids.shape, cache[0].shape[2], iter(cache)
         call = Call(start, source_length, capacity - length - start[:, None] if self.pads_left else None)
-        own = Cache([Layer(next(rest), next(rest)) if has else Layer(None, None) for has in self.has_keys])
+        pairs = [(next(rest), next(rest)) if has else (None, None) for has in self.has_keys]
+        own = Cache([FixedLengthCache(*pair) for pair in pairs])
         whole, prefix = own, ""
         inputs = {"attention_mask": (call.key_positions(capacity) >= 0).long().expand(rows, capacity)}
         if source and source_length is not None:
-            crossed = Cache([SourceLayer(*pair) for pair in zip(source[::2], source[1::2])])
+            crossed = Cache([SourceCache(*pair) for pair in zip(source[::2], source[1::2])])
             whole, prefix, size = EncoderDecoderCache(own, crossed), "decoder_", source[0].shape[2]
             unused = source[0].new_zeros(rows, size, self.source_width)
             inputs = {"encoder_outputs": BaseModelOutput(unused), "attention_mask": _source_mask(source_length, size)}

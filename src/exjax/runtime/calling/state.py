@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import jax
 import numpy as np
 
-from exjax._support.weights import owned, place
+from exjax._support.weights import place
 from exjax.runtime.calling import randomness
 from exjax.runtime.calling.inputs import checked
-from exjax.runtime.execution.options import Options
+from exjax.runtime.loaded import LoadedProgram
 from exjax_ir.errors import InputError
-from exjax_ir.program import InputKind, Program
+from exjax_ir.program import InputKind
 from exjax_ir.types import Type
 
 
@@ -25,20 +25,19 @@ class State:
     Nobody else has them. Whoever reads or replaces them holds `lock`.
     """
 
-    def __init__(self, methods: Sequence[tuple[Program, Options]]) -> None:
+    def __init__(self, loaded: LoadedProgram) -> None:
         self._types: dict[str, Type] = {}
         self._shardings: dict[str, Any] = {}
         self.initial: dict[str, np.ndarray] = {}
-        written = dict.fromkeys(name for program, _ in methods for name in program.written_buffers)
-        for program, options in methods:
-            buffers = program.inputs(InputKind.BUFFER)
+        written = loaded.program.written_buffers
+        for method in loaded.methods.values():
+            program, buffers = method.program, method.program.inputs(InputKind.BUFFER)
             for name in written:
                 if name in buffers and name not in self._types:
-                    self._add(
-                        name, buffers[name].type, owned(program.weights[name]), options.weight_sharding(buffers[name])
-                    )
+                    sharding = method.options.sharding_of(buffers[name])
+                    self._add(name, buffers[name].type, program.weights[name], sharding)
             if randomness.draws(program.graph):
-                self._add(randomness.KEY, randomness.KEY_TYPE, randomness.initial_key(), options.sharding)
+                self._add(randomness.KEY, randomness.KEY_TYPE, randomness.initial_key(), loaded.sharding)
         self.lock: AbstractContextManager[Any] = threading.RLock() if self._types else nullcontext()
         self.arrays: dict[str, jax.Array] = {}
         self.reset()

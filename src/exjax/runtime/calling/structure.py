@@ -75,6 +75,11 @@ def leaf_names(tree: Tree, prefix: str = "") -> Iterator[str]:
         yield from leaf_names(child, f"{prefix}.{key}" if prefix else str(key))
 
 
+def argument_types(program: Program) -> dict[str, Any]:
+    """The type of each argument by its name, nested as in a call."""
+    return unflatten(program.call.arguments, (value.type for value in program.user_inputs.values()))
+
+
 def output_names(program: Program) -> list[str]:
     result = program.call.result
     return list(leaf_names(result, "" if result.keys else "output"))

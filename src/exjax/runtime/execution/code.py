@@ -42,7 +42,6 @@ class Code:
         """`holds` has a `linking.Hold` for each native kernel. Code from the cache has no `compiled`."""
         self._loaded, self._holds, self.compiled = loaded, holds, compiled
         self._described = tuple(operands), tuple(results), tuple(calls)
-        self.loaded: Any = compiled and compiled.runtime_executable()
         self._has_64_bits = any(dtype.itemsize >= 8 for _, dtype in operands)
 
     def __call__(self, arrays: Sequence[Any]) -> list[jax.Array]:
@@ -98,7 +97,7 @@ class CodeInJax:
     """Code that only JAX can call, and only in this process: for a mesh, or with callbacks into Python."""
 
     def __init__(self, compiled: jax.stages.Compiled) -> None:
-        self.compiled, self.loaded = compiled, compiled.runtime_executable()
+        self.compiled = compiled
 
     def __call__(self, arrays: Sequence[Any]) -> list[jax.Array]:
         with jax.enable_x64(True):

@@ -21,11 +21,11 @@ class Executable:
     """
 
     code: Any
-    precheck: Any
-    takes_numbers: bool
-    numbers: dict[int, Any]
-    checks: tuple[tuple[str, str], ...]
     memory: int
+    precheck: Any = None
+    takes_numbers: bool = False
+    numbers: dict[int, Any] = field(default_factory=dict)
+    checks: tuple[tuple[str, str], ...] = ()
     # The shape and dtype of every tensor in the graph, and the value of every scalar. The cache does not keep them.
     examples: dict[Value, Any] = field(init=False, default_factory=dict)
 

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -14,12 +14,10 @@ from exjax._support.weights import place
 from exjax.runtime.execution.code import Call, Code
 from exjax.runtime.execution.options import Options
 from exjax.runtime.execution.region import Region
-from exjax_ir.graph import DELEGATE, Graph, Node, Value
+from exjax_ir.graph import DELEGATE, Node, Value
+from exjax_ir.program import InputKind, OutputKind, Program
 from exjax_ir.types import TensorType
 from exjax_kernels.context import Effects, no_failure
-
-if TYPE_CHECKING:
-    from exjax.runtime.tuning.tuner import Tuner
 
 # From operands and the random key, or `None`, to results and the next key.
 Run = Callable[[Sequence[Any], Any], tuple[list[Any], Any]]
@@ -35,25 +33,22 @@ class _Step(NamedTuple):
 class Executor:
     """Values live in numbered slots, so that a call does little but index lists."""
 
-    def __init__(
-        self,
-        graph: Graph,
-        weights: Mapping[Value, Any],
-        state: Sequence[Value],
-        written: Collection[Value],
-        options: Options,
-        tuner: Tuner | None,
-    ) -> None:
-        """A call takes the inputs that are not in `weights`: first `state`, then the others.
+    def __init__(self, method: Program, state: Collection[str], options: Options) -> None:
+        """A call takes the buffers of the `state` that the method `reads`, and then the user's inputs.
 
-        It may overwrite those in `written`.
+        It may overwrite the buffers that the method `writes`.
         """
-        self.options = options
+        graph, buffers = method.graph, method.inputs(InputKind.BUFFER)
+        self.reads = [name for name in buffers if name in state]
+        self.writes = method.mutated(OutputKind.BUFFER_MUTATION)
+        self._options = options
         values = [*graph.inputs, *(value for node in graph.nodes for value in node.outputs)]
         slots = {value: slot for slot, value in enumerate(values)}
+        held = method.inputs(InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
+        weights = {value: method.weights[name] for name, value in held.items() if name not in self.reads}
         self._start = [weights.get(value) for value in values]
-        others = [value for value in graph.inputs if value not in weights and value not in state]
-        self._inputs = [slots[value] for value in (*state, *others)]
+        self._inputs = [slots[value] for value in (*map(buffers.__getitem__, self.reads), *method.user_inputs.values())]
+        written = {buffers[name] for name in self.writes}
 
         def slot(argument: Any) -> int:
             if isinstance(argument, Value):
@@ -67,9 +62,9 @@ class Executor:
             step: Run = _host_step(node, options)
             if node.op == DELEGATE:
                 # Only the last step can donate: a later one might still fail.
-                donors = set(written) - set(graph.outputs) if node is graph.nodes[-1] else set()
+                donors = written - set(graph.outputs) if node is graph.nodes[-1] else set()
                 donated = [index for index, value in enumerate(operands) if value in donors]
-                step = Region(node.args["graph"], options.within(node.name), donated, tuner)
+                step = Region(node.args["graph"], options.within(node.name), donated)
             donates = isinstance(step, Region) and bool(step.donated)
             self._steps.append(_Step(step, [*map(slot, operands)], [*map(slot, node.outputs)], donates))
         self.regions = [step.run for step in self._steps if isinstance(step.run, Region)]
@@ -97,7 +92,7 @@ class Executor:
                     env[slot] = result
             outputs = [env[slot] for slot in self._outputs]
             for index in self._copied:
-                outputs[index] = _copy(outputs[index], self.options)
+                outputs[index] = _copy(outputs[index], self._options)
             keep(outputs, key)
         finally:
             if held:
@@ -106,10 +101,24 @@ class Executor:
 
     def prepare(self, inputs: Sequence[Any], key: Any, for_good: bool = False) -> None:
         """Compile the first delegate for these inputs; the shapes of later ones depend on data."""
+        for region, operands, _ in self.delegate_calls(inputs, key, may_run=False):
+            region.executable(operands, key, for_good)
+
+    def delegate_calls(self, inputs: Sequence[Any], key: Any, may_run: bool) -> Iterator[tuple[Region, list[Any], Any]]:
+        """Each delegate with the operands and the key that a call would give it.
+
+        Reaching one means running the steps before it, which overwrite nothing. Without `may_run`, it stops there.
+        """
         env = self._environment(inputs)
-        for run, reads, *_ in self._steps[:1]:
+        for run, reads, writes, _ in self._steps if self.regions else ():
+            operands = [env[slot] for slot in reads]
             if isinstance(run, Region):
-                run.executable([env[slot] for slot in reads], key, for_good)
+                yield run, operands, key
+            if not may_run or run is self.regions[-1]:
+                return
+            results, key = run(operands, key)
+            for slot, result in zip(writes, results):
+                env[slot] = result
 
     def shortcut(self, inputs: Sequence[Any]) -> Call | None:
         """For a graph that is just one delegate, which cannot fail: a quicker call for inputs like these."""

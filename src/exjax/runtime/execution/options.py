@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import jax
 
-from exjax._support.jax_settings import current_settings, using_settings
+from exjax._support.jax_settings import current_settings
 from exjax.lowering.target import Target
-from exjax.runtime.sizes.proof.outcome import Proof
-from exjax_ir.errors import InputError
+from exjax_ir.errors import ExecutionError, InputError
 from exjax_ir.graph import Value
+from exjax_kernels.jax_private import using_settings
 
 if TYPE_CHECKING:
     from exjax.runtime.cache.entry import Entry
@@ -24,13 +24,12 @@ Made = TypeVar("Made")
 
 @dataclass(frozen=True)
 class Options:
-    """`settings` are JAX's, as they were when the program was compiled. `proof` is what `pad=` rests on."""
+    """`settings` are JAX's, as they were when the program was compiled."""
 
     target: Target
     device: jax.Device
     placement: Placement | None = None
     cache: Entry | None = None
-    proof: Proof = field(default_factory=Proof)
     settings: Mapping[str, Any] = field(default_factory=current_settings)
 
     @cached_property
@@ -38,8 +37,13 @@ class Options:
         """The device, or a copy on every device of the mesh."""
         return self.placement.replicated if self.placement else jax.sharding.make_single_device_sharding(self.device)
 
-    def weight_sharding(self, weight: Value) -> jax.sharding.Sharding:
-        return self.placement.sharding(weight, ()) if self.placement else self.sharding
+    def sharding_of(self, value: Value | None, shape: Sequence[int] = ()) -> jax.sharding.Sharding:
+        return self.placement.sharding(value, shape) if self.placement else self.sharding
+
+    def using_kernels(self, variants: Mapping[str, str]) -> Options:
+        """With the tuner's choices, whose code the cache keeps apart from that of any others."""
+        chosen = replace(self, target=replace(self.target, variants=variants))
+        return chosen.within(repr(sorted(variants.items()))) if variants else chosen
 
     def within(self, name: str) -> Options:
         """For a method or a delegate, whose code the cache keeps under that name."""
@@ -50,11 +54,11 @@ class Options:
 
         Code outlives the call that needed it first, so the settings around that call must not reach it.
         """
-        with using_settings(self.settings):
-            return self.cache.code(what, make) if self.cache else make()
-
-    def abstract(self, array: Any) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=self.sharding)
+        try:
+            with using_settings(self.settings):
+                return self.cache.code(what, make) if self.cache else make()
+        except (jax.errors.JaxRuntimeError, TypeError, ValueError, OverflowError) as error:
+            raise ExecutionError(f"XLA cannot compile the program for these inputs: {error}") from error
 
 
 def find_device(device: jax.Device | str | None) -> jax.Device:

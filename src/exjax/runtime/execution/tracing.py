@@ -1,4 +1,4 @@
-"""Tracing a delegate's graph for one set of shapes, and having XLA compile it."""
+"""Tracing a graph for one set of shapes, and having XLA compile it."""
 
 from __future__ import annotations
 
@@ -9,13 +9,13 @@ from typing import Any
 import jax
 
 from exjax._support.memory import collector_paused
+from exjax._support.weights import place
 from exjax.lowering.evaluator import Evaluator
 from exjax.lowering.outlining import Outliner
 from exjax.runtime.execution.code import Code, CodeInJax
 from exjax.runtime.execution.executable import Executable
 from exjax.runtime.execution.options import Options
 from exjax.runtime.execution.xla_flags import compiler_options
-from exjax.runtime.sharding.meshes import Placement
 from exjax_ir.graph import Graph, Node, Value, values_in
 from exjax_ir.types import TensorType
 from exjax_kernels import jax_private
@@ -25,74 +25,110 @@ from exjax_kernels.native.runtime.launch import compiled_meanwhile, kernels_in
 _HEAVY_WORK = ("stablehlo.dot_general", "stablehlo.convolution", "custom_call @exjax_")
 
 
+class Compiler:
+    """Compiles a function that runs `graph`, takes arrays like the `operands` and gives a list of arrays.
+
+    Each operand comes with the value of the graph that it stands for, or `None`. `updates` are new values of the state.
+    """
+
+    def __init__(
+        self,
+        graph: Graph,
+        options: Options,
+        operands: Sequence[tuple[Value | None, Any]],
+        updates: frozenset[Value] = frozenset(),
+    ) -> None:
+        self.ctx = options.target.context()
+        self._graph, self._options, self._updates = graph, options, updates
+        self._abstract = [
+            jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=options.sharding_of(value, array.shape))
+            for value, array in operands
+        ]
+        self._examples: dict[Value, Any] = {}
+
+    def run_graph(self, *inputs: Any) -> list[Any]:
+        """For the function to call while it is traced."""
+        self._examples.update(zip(self._graph.inputs, map(_example, inputs)))
+        outliner = Outliner(Evaluator(self._options.target, self.ctx, self._note), self._graph, self._updates)
+        results = outliner.run(*inputs)
+        for node, original in outliner.originals.items():
+            self._examples.update(zip(node.outputs, map(self._examples.get, original.outputs)))
+        return results
+
+    def _note(self, node: Node, results: list[Any]) -> None:
+        self._examples.update(zip(node.outputs, map(_example, results)))
+        # XLA would repeat a write to the state inside each op that reads it, and copy the state for each repeat.
+        for index, value in enumerate(node.outputs):
+            if value in self._updates:
+                results[index] = jax.lax.optimization_barrier(results[index])
+
+    def placed(self, results: Sequence[tuple[Any, Any]]) -> list[Any]:
+        """The function's results, which come with their values as the operands do, each in its place on any mesh."""
+        if not self._options.placement:
+            return [array for _, array in results]
+        sharding_of = self._options.sharding_of
+        return [jax.lax.with_sharding_constraint(array, sharding_of(value, array.shape)) for value, array in results]
+
+    def lower(self, function: Callable[..., Sequence[Any]], donated: Sequence[int] = ()) -> jax.stages.Lowered:
+        jitted = jax.jit(function, donate_argnums=donated, keep_unused=True)
+        with jax.default_device(self._options.device), compiled_meanwhile():
+            return jax_private.lower(jitted, self._abstract)
+
+    def compile(self, lowered: jax.stages.Lowered, **conventions: Any) -> Executable:
+        """The `conventions` are further fields of the `Executable`."""
+        options, platform = self._options, self._options.target.platform
+        code = _to_code(lowered, compiler_options(self._graph, platform), options.sharding)
+        used = code.compiled.memory_analysis() if code.compiled and platform == "cpu" else None
+        executable = Executable(
+            _OnMesh(code, self._abstract) if options.placement else code,
+            memory=used.temp_size_in_bytes + used.output_size_in_bytes - used.alias_size_in_bytes if used else 0,
+            checks=tuple((repr(node), message) for message, node in self.ctx.checks),
+            **conventions,
+        )
+        executable.examples = self._examples
+        return executable
+
+
 @collector_paused()
 def compile_graph(
     graph: Graph, options: Options, args: Sequence[Any], key: Any = None, donated: Collection[int] = ()
 ) -> Executable:
     """For inputs like `args`. Those at `donated` are overwritten, but never by a call that fails."""
-    ctx, mesh = options.target.context(), options.placement
     tensors = [index for index, value in enumerate(graph.inputs) if _is_tensor(value)]
+    operands = [*((graph.inputs[index], args[index]) for index in tensors), *[(None, key)] * (key is not None)]
     donated_types = [graph.inputs[index].type for index in donated]
     updates = frozenset(value for value in values_in(graph.outputs) if value.type in donated_types)
-    examples: dict[Value, Any] = dict(zip(graph.inputs, map(_example, args)))
+    compiler, examples = Compiler(graph, options, operands, updates), [*map(_example, args)]
+    ctx = compiler.ctx
     numbers: dict[int, Any] = {}
-
-    def note(node: Node, results: list[Any]) -> None:
-        examples.update(zip(node.outputs, map(_example, results)))
-        # XLA would repeat a write to the state inside each op that reads it, and copy the state for each repeat.
-        results[:] = [jax.lax.optimization_barrier(r) if v in updates else r for v, r in zip(node.outputs, results)]
 
     @jax.jit
     def compute(*arrays: Any) -> list[Any]:
-        given, outliner = dict(zip(tensors, arrays)), Outliner(Evaluator(options.target, ctx, note), graph, updates)
-        inputs = (given.get(index, examples[value]) for index, value in enumerate(graph.inputs))
+        given = dict(zip(tensors, arrays))
+        inputs = (given.get(index, example) for index, example in enumerate(examples))
         effects = Effects(None if key is None else arrays[-1], no_failure())
-        effects, results = ctx.threaded(outliner.run)(effects, *inputs)
-        for node, original in outliner.originals.items():
-            examples.update(zip(node.outputs, map(examples.get, original.outputs)))
+        effects, results = ctx.threaded(compiler.run_graph)(effects, *inputs)
         numbers.update((i, result) for i, result in enumerate(results) if not _is_tensor(graph.outputs[i]))
         named = [(value, result) for value, result in zip(graph.outputs, results) if _is_tensor(value)]
         named += [(None, effects.key)] * (key is not None) + [(None, effects.failure)] * bool(ctx.checks)
-        values, results = [value for value, _ in named], [result for _, result in named]
-        return mesh.constrain(values, results) if mesh else results
+        return compiler.placed(named)
 
-    operands = [*((graph.inputs[index], args[index]) for index in tensors), *[(None, key)] * (key is not None)]
-    abstract = [options.abstract(array) for _, array in operands]
-    abstract = mesh.abstract([value for value, _ in operands], abstract) if mesh else abstract
-    flags, precheck = compiler_options(graph, options.target.platform), None
+    precheck = None
     if donated:
         # Checks go first, on their own, so that a failing call donates nothing. Where they would repeat the heavy work,
         # copying the state is the lesser cost.
-        lowered = lower(lambda *arrays: compute(*arrays)[-1:][: len(ctx.checks)], abstract, options.device)
+        lowered = compiler.lower(lambda *arrays: compute(*arrays)[-1:][: len(ctx.checks)])
         if ctx.checks and any(op in lowered.as_text() for op in _HEAVY_WORK):
             donated = ()
         elif ctx.checks:
-            precheck = to_code(lowered, flags, options.sharding)
-    lowered = lower(compute, abstract, options.device, [tensors.index(index) for index in donated])
-    code = to_code(lowered, flags, options.sharding)
-    used = code.compiled.memory_analysis() if code.compiled and options.target.platform == "cpu" else None
-    executable = Executable(
-        _OnMesh(code, mesh, abstract) if mesh else code,
-        _OnMesh(precheck, mesh, abstract) if mesh and precheck else precheck,
-        len(tensors) < len(args),
-        numbers,
-        tuple((repr(node), message) for message, node in ctx.checks),
-        used.temp_size_in_bytes + used.output_size_in_bytes - used.alias_size_in_bytes if used else 0,
-    )
-    executable.examples = examples
-    return executable
+            precheck = compiler.compile(lowered).code
+    lowered = compiler.lower(compute, [tensors.index(index) for index in donated])
+    return compiler.compile(lowered, precheck=precheck, takes_numbers=len(tensors) < len(args), numbers=numbers)
 
 
-def lower(
-    function: Callable[..., Sequence[Any]], abstract: Sequence[Any], device: jax.Device, donated: Sequence[int] = ()
-) -> jax.stages.Lowered:
-    """For a function from arrays to a list of them. Its code will take those arrays and no others."""
-    jitted = jax.jit(function, donate_argnums=donated, keep_unused=True)
-    with jax.default_device(device), compiled_meanwhile():
-        return jax_private.lower(jitted, abstract)
-
-
-def to_code(lowered: jax.stages.Lowered, flags: Mapping[str, Any], sharding: jax.sharding.Sharding) -> Code | CodeInJax:
+def _to_code(
+    lowered: jax.stages.Lowered, flags: Mapping[str, Any], sharding: jax.sharding.Sharding
+) -> Code | CodeInJax:
     compiled, text = lowered.compile(dict(flags)), lowered.as_text()
     calls = sorted(set(re.findall(r"custom_call @([\w.$]+)", text)))
     if isinstance(sharding, jax.sharding.NamedSharding) or any("callback" in name for name in calls):
@@ -105,12 +141,15 @@ def to_code(lowered: jax.stages.Lowered, flags: Mapping[str, Any], sharding: jax
 
 
 class _OnMesh:
-    def __init__(self, code: Code | CodeInJax, mesh: Placement, abstract: Sequence[Any]) -> None:
-        self.compiled, self._code, self._mesh, self._abstract = code.compiled, code, mesh, abstract
-        self.loaded = code.loaded
+    """Moves each array to where the code expects it."""
+
+    def __init__(self, code: Code | CodeInJax, abstract: Sequence[jax.ShapeDtypeStruct]) -> None:
+        self.compiled, self._code = code.compiled, code
+        self._shardings = [operand.sharding for operand in abstract]
 
     def __call__(self, arrays: Sequence[Any]) -> list[jax.Array]:
-        return self._code(self._mesh.moved(arrays, self._abstract))
+        pairs = zip(arrays, self._shardings)
+        return self._code([x if getattr(x, "sharding", None) == where else place(x, where) for x, where in pairs])
 
 
 def _is_tensor(argument: Any) -> bool:

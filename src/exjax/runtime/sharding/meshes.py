@@ -38,7 +38,7 @@ class Placement:
         return NamedSharding(self.mesh, PartitionSpec())
 
     def sharding(self, value: Argument, shape: Sequence[int]) -> NamedSharding:
-        """`None` stands for the random key or the record of a failure, which every device has."""
+        """`None` stands for an array that is no value of the graph, such as the random key. Every device has it."""
         if isinstance(value, Value) and value.name in self.specs:
             return NamedSharding(self.mesh, self.specs[value.name])
         return self.replicated if value is None else self.batched(shape)
@@ -46,27 +46,6 @@ class Placement:
     def batched(self, shape: Sequence[int]) -> NamedSharding:
         splits = DATA_AXIS in self.mesh.shape and shape and shape[0] % self.mesh.shape[DATA_AXIS] == 0
         return NamedSharding(self.mesh, PartitionSpec(DATA_AXIS)) if splits else self.replicated
-
-    def abstract(self, values: Sequence[Argument], arrays: Sequence[Any]) -> list[Any]:
-        return [
-            None if a is None else jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=self.sharding(value, a.shape))
-            for value, a in zip(values, arrays, strict=True)
-        ]
-
-    def constrain(self, values: Sequence[Argument], results: Sequence[Any]) -> list[Any]:
-        return [
-            jax.lax.with_sharding_constraint(r, self.sharding(value, r.shape)) if hasattr(r, "shape") else r
-            for value, r in zip(values, results, strict=True)
-        ]
-
-    def moved(self, arrays: Sequence[Any], examples: Sequence[Any]) -> tuple[Any, ...]:
-        """Each array where its example is."""
-
-        def move(array: Any, example: Any) -> Any:
-            is_there = example is None or getattr(array, "sharding", None) == example.sharding
-            return array if is_there else place(array, example.sharding)
-
-        return tuple(map(move, arrays, examples))
 
     def gathered(self, value: Any) -> Any:
         """The whole of an array on every device, so that each process can read it."""

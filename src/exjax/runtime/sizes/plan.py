@@ -18,12 +18,10 @@ from exjax_ir.shape.sizes import Size, substitute, symbols_of
 from exjax_ir.types import TensorType, Type
 
 
-def check_names(methods: Sequence[Program], pad: Any, buckets: Any) -> None:
+def check_names(methods: Sequence[Program], pad: Mapping[str, Any], buckets: Any) -> None:
     """Each name serves every method that has such an input."""
-    if not isinstance(pad, Mapping | None):
-        raise InputError(f'pad= takes a value for each input by name, such as {{"input_ids": 0}}, not {pad!r}')
     known = [name for method in methods for name in _positions(method)]
-    for option, names in ("pad", pad or ()), ("buckets", buckets if isinstance(buckets, Mapping) else ()):
+    for option, names in ("pad", pad), ("buckets", buckets if isinstance(buckets, Mapping) else ()):
         if unknown := [name for name in names if name not in known]:
             inputs = ", ".join(f"`{name}`" for method in methods for name in leaf_names(method.call.arguments))
             raise InputError(f"{option}= names {unknown[0]!r}, but the inputs are {inputs}")

@@ -16,7 +16,7 @@ from exjax.runtime.sizes.batches import Batches, Execute
 from exjax.runtime.sizes.buckets import Buckets
 from exjax.runtime.sizes.plan import Plan
 from exjax.runtime.sizes.proof.outcome import Proof
-from exjax.runtime.sizes.ties import find_ties, tied
+from exjax.runtime.sizes.ties import tied
 from exjax_ir.errors import ExecutionError, InputError, warn
 from exjax_ir.program import OutputKind, Program
 from exjax_ir.types import FixedType, TensorType
@@ -47,7 +47,7 @@ class Sizer:
         unknown_ops: Collection[str] | None,
         proof: Proof,
     ) -> None:
-        program = tied(program, ties) if (ties := find_ties(program)) else program
+        program = tied(program)
         plan, check = Plan(program, pad, buckets, unknown_ops, proof.symbols), InputChecker(program)
         self._plan, self._check, self._outputs = plan, check, program.graph.outputs
         self._batches = Batches(plan.batch, plan.axes, check.allows) if plan.batch else None

@@ -5,10 +5,11 @@ from __future__ import annotations
 import contextlib
 import json
 import statistics
+import threading
 import time
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -21,6 +22,7 @@ from exjax.passes.rewrite import extract
 from exjax.runtime.cache.keys import machine_key, thread_count
 from exjax.runtime.execution.executable import Executable
 from exjax.runtime.execution.options import Options
+from exjax.runtime.execution.region import Region
 from exjax.runtime.execution.tracing import compile_graph
 from exjax.runtime.tuning.examples import made_up
 from exjax_ir.errors import ExjaxError, InputError
@@ -30,6 +32,8 @@ from exjax_kernels.registry import users_kernels
 
 # A graph's inputs, and the random key.
 Call = tuple[Sequence[Any], Any]
+# The variant of kernel for each node that does not take its default, by the node's name.
+Choices = dict[str, str]
 
 DEFAULT_SECONDS = 60.0
 # A candidate must beat the default by this factor, or noise would decide.
@@ -42,6 +46,8 @@ class Tuner:
 
     def __init__(self, seconds: float) -> None:
         self._left, self._deadline = seconds, 0.0
+        self._tuned: set[Region] = set()
+        self._lock = threading.Lock()
 
     @classmethod
     def of(cls, tune: bool | float) -> Tuner | None:
@@ -49,50 +55,59 @@ class Tuner:
             raise InputError(f"tune= must be True, False or a budget in seconds, not {tune!r}")
         return cls(DEFAULT_SECONDS if tune is True else tune) if tune else None
 
-    def tune(self, graph: Graph, options: Options, args: Sequence[Any], key: Any) -> Options:
+    def tune(self, calls: Iterable[tuple[Region, Sequence[Any], Any]]) -> None:
+        """Give each delegate its kernels, before it is compiled. Those for its first operands serve all shapes."""
+        with self._lock:
+            for region, operands, key in calls:
+                if region not in self._tuned:
+                    choose = partial(self._choose, region.graph, region.options, (operands, key))
+                    region.options = region.options.using_kernels(region.options.code("choices", choose))
+                    self._tuned.add(region)
+
+    def _choose(self, graph: Graph, options: Options, call: Call) -> Choices:
         if not any(_has_choice(node, options) for node in graph.nodes):
-            return options
-        name = f"{_fingerprint(graph, options, args)}.json"
-        if (variants := _recall(name)) is not None:
-            recalled = _choosing(options, variants)
+            return {}
+        name = f"{_fingerprint(graph, options, call[0])}.json"
+        if (recalled := _recall(name)) is not None:
             # A user's kernel may have been rewritten since it was chosen.
-            needs_check = variants and users_kernels(options.target.registry)
-            if not needs_check or _gives_same_answer(graph, options, recalled, (args, key)):
+            needs_check = recalled and users_kernels(options.target.registry)
+            if not needs_check or _gives_same_answer(graph, options, recalled, call):
                 return recalled
         self._deadline = time.monotonic() + self._left
         try:
-            best = self._search(graph, options, (args, key))
+            best = self._search(graph, options, call)
         except ExjaxError:  # the inputs break one of the program's checks, so there is nothing to time
-            return options
+            return {}
         finally:
             self._left = self._deadline - time.monotonic()
         if self._left > 0:  # a search that was cut short can be bettered
-            _remember(name, best.target.variants)
+            _remember(name, best)
         return best
 
-    def _search(self, graph: Graph, options: Options, call: Call) -> Options:
+    def _search(self, graph: Graph, options: Options, call: Call) -> Choices:
         executable = compile_graph(graph, options, *call)
-        variants: dict[str, str] = {}
+        choices: Choices = {}
         for nodes in progress(_alike(graph, executable, options), "Tuning kernels"):
             if time.monotonic() < self._deadline:
-                part, operands = extract(nodes[:1], nodes[0].outputs)
+                first = nodes[0]
+                part, operands = extract([first], first.outputs)
                 inputs = [jax.device_put(made_up(executable.examples[v]), options.sharding) for v in operands]
-                trials = [_choosing(options, {nodes[0].name: k.variant}) for k in options.target.candidates(nodes[0])]
-                if (winner := self._fastest(part, trials, (inputs, None))) is not trials[0]:
-                    variants |= {node.name: winner.target.variants[nodes[0].name] for node in nodes}
+                trials = [{first.name: kernel.variant} for kernel in options.target.candidates(first)]
+                if (winner := self._fastest(part, options, trials, (inputs, None))) is not trials[0]:
+                    choices |= {node.name: winner[first.name] for node in nodes}
         # A kernel that wins alone may lose where it keeps XLA from fusing.
-        return (
-            self._fastest(graph, [options, _choosing(options, variants)], call, "Confirming") if variants else options
-        )
+        return self._fastest(graph, options, [{}, choices], call, "Confirming") if choices else {}
 
-    def _fastest(self, graph: Graph, trials: Sequence[Options], call: Call, description: str = "") -> Options:
+    def _fastest(
+        self, graph: Graph, options: Options, trials: Sequence[Choices], call: Call, description: str = ""
+    ) -> Choices:
         """The first trial is the reference, for both the answer and the time."""
-        executables = {0: compile_graph(graph, trials[0], *call)}
+        executables = {0: compile_graph(graph, options.using_kernels(trials[0]), *call)}
         expected = executables[0].run(*call)[0]
         for index in progress(range(1, len(trials)), description):
             if time.monotonic() < self._deadline:
                 with contextlib.suppress(ExjaxError, jax.errors.JaxRuntimeError):
-                    executable = compile_graph(graph, trials[index], *call)
+                    executable = compile_graph(graph, options.using_kernels(trials[index]), *call)
                     if all(map(_agrees, executable.run(*call)[0], expected)):
                         executables[index] = executable
         times: dict[int, list[float]] = defaultdict(list)
@@ -104,32 +119,29 @@ class Tuner:
         return trials[best]
 
 
-def _recall(name: str) -> dict[str, str] | None:
+def _recall(name: str) -> Choices | None:
     try:
         return dict(json.loads((cache_directory() / "tuning" / name).read_bytes())["kernels"])
     except (OSError, ValueError, TypeError, KeyError, RecursionError):
         return None
 
 
-def _remember(name: str, variants: Mapping[str, str]) -> None:
+def _remember(name: str, choices: Choices) -> None:
     with contextlib.suppress(OSError, ExjaxError):
         folder = cache_directory() / "tuning"
         folder.parent.mkdir(0o700, parents=True, exist_ok=True)
         folder.mkdir(0o700, exist_ok=True)
         with replacing(folder / name) as file:
-            file.write(json.dumps({"kernels": variants}).encode())
+            file.write(json.dumps({"kernels": choices}).encode())
 
 
-def _gives_same_answer(graph: Graph, reference: Options, trial: Options, call: Call) -> bool:
+def _gives_same_answer(graph: Graph, options: Options, choices: Choices, call: Call) -> bool:
     try:
-        expected, results = (compile_graph(graph, options, *call).run(*call)[0] for options in (reference, trial))
+        expected = compile_graph(graph, options, *call).run(*call)[0]
+        results = compile_graph(graph, options.using_kernels(choices), *call).run(*call)[0]
     except (ExjaxError, jax.errors.JaxRuntimeError):
         return False
     return all(map(_agrees, results, expected))
-
-
-def _choosing(options: Options, variants: Mapping[str, str]) -> Options:
-    return replace(options, target=replace(options.target, variants=variants))
 
 
 def _has_choice(node: Node, options: Options) -> bool:

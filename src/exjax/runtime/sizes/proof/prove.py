@@ -14,7 +14,7 @@ from exjax.runtime.sizes.proof.instrument import instrumented
 from exjax.runtime.sizes.proof.outcome import Check, Proof, extended
 from exjax.runtime.sizes.proof.step import Ledger
 from exjax.runtime.sizes.rows import find_rows
-from exjax.runtime.sizes.ties import find_ties, tied
+from exjax.runtime.sizes.ties import tied
 from exjax_ir.program import Program
 from exjax_kernels.registry import users_kernels
 
@@ -23,7 +23,7 @@ def prove(program: Program, target: Target, pad: Mapping[str, Any], splits_batch
     """This comes before the passes that fuse, while each value can still be made an output."""
     program = run_passes(program, target, CANONICAL)
     unknown_ops = {kernel.name for kernel in users_kernels(target.registry)}
-    analyzed = tied(program, ties) if (ties := find_ties(program)) else program
+    analyzed = tied(program)
     plan = Plan(analyzed, pad, None, unknown_ops if splits_batches else None)
     symbols = tuple(plan.ladders)
     if not symbols or (len(symbols) == 1 and find_rows(analyzed, symbols[0], unknown_ops)):
