@@ -56,7 +56,7 @@ def precisely(formula: Formula) -> Formula:
 
 
 def with_derivative(formula: Formula, derivative: Callable[[Array, Array], Any]) -> Formula:
-    """`formula`, whose slope is `derivative(x, result)`: for the points where JAX's is not PyTorch's."""
+    """`formula`, whose gradient is `derivative(x, result)`: for the points where JAX's is not PyTorch's."""
     differentiable = jax.custom_jvp(lambda x: formula(x))
     differentiable.defjvps(standard_settings()(lambda tangent, result, x: tangent * derivative(x, result)))
     return lambda x: differentiable(x) if is_inexact(x.dtype) else formula(x)

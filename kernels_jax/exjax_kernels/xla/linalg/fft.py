@@ -15,7 +15,6 @@ from exjax_kernels.xla.shape.strided import unfold
 from exjax_kernels.xla.shape.views import roll
 
 Dims = Sequence[int]
-Transform = Callable[[Array, Dims, int, int], Array]
 
 # ATen's `normalization` is twice the power of the signal's size that the result is divided by.
 _UNSCALED, _BY_ROOT, _BY_SIZE = range(3)

@@ -35,8 +35,8 @@ def attention(
     if attn_mask is not None and attn_mask.dtype == bool and not fills:
         attn_mask = jnp.where(attn_mask, 0, jnp.asarray(-jnp.inf, query.dtype))
     scores = masked_scores(query, key, ctx, attn_mask, is_causal, scale, enable_gqa)
-    peak = lax.stop_gradient(scores.max(-1, keepdims=True, initial=jnp.finfo(scores.dtype).min))
-    weights = jnp.exp(scores - peak)
+    maximum = lax.stop_gradient(scores.max(-1, keepdims=True, initial=jnp.finfo(scores.dtype).min))
+    weights = jnp.exp(scores - maximum)
     total = weights.sum(-1, keepdims=True)
     if dropout_p:
         weights = jnp.where(keep_mask(weights.shape, dropout_p, ctx), weights / (1 - dropout_p or 1), 0)

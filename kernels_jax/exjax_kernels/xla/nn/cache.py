@@ -29,9 +29,9 @@ def update_cache(cache: Array, new: Array, start: Array, ctx: Context) -> Array:
 
 
 class _Softmax(NamedTuple):
-    """Of the keys so far: the highest score, the total of the weights, and the sum of the weighted values."""
+    """Of the keys so far: the running maximum, the total of the weights, and the sum of the weighted values."""
 
-    peak: Array
+    maximum: Array
     total: Array
     sums: Array
 
@@ -50,9 +50,9 @@ class _Attention(NamedTuple):
     def begin(self) -> _Softmax:
         """A head's sink is a score with no value."""
         rows, dtype = self.query.shape[:3], compute_type(self.query.dtype)
-        peak = jnp.finfo(dtype).min if self.sinks is None else self.sinks.reshape(-1, 1, 1)
+        maximum = jnp.finfo(dtype).min if self.sinks is None else self.sinks.reshape(-1, 1, 1)
         total = jnp.full((*rows, 1), self.sinks is not None, dtype)
-        return _Softmax(jnp.full((*rows, 1), peak, dtype), total, jnp.zeros((*rows, self.value.shape[3]), dtype))
+        return _Softmax(jnp.full((*rows, 1), maximum, dtype), total, jnp.zeros((*rows, self.value.shape[3]), dtype))
 
     def add(self, so_far: _Softmax, start: Any, count: int, fresh: Any, ctx: Context) -> _Softmax:
         """Takes `count` keys from `start`, of which those before `fresh` have been taken already."""
@@ -70,10 +70,10 @@ class _Attention(NamedTuple):
         scores = jnp.where((at >= jnp.maximum(first, fresh)) & (at < stop), scores, -jnp.inf)
         # What lies past the filled part may be anything, and a weight of zero would not hide a NaN.
         value = jnp.where(at[:, None] < stop.max(2, keepdims=True), value, 0)
-        peak = lax.stop_gradient(jnp.maximum(so_far.peak, scores.max(-1, keepdims=True)))
-        weights, factor = jnp.exp(scores - peak), jnp.exp(so_far.peak - peak)
+        maximum = lax.stop_gradient(jnp.maximum(so_far.maximum, scores.max(-1, keepdims=True)))
+        weights, factor = jnp.exp(scores - maximum), jnp.exp(so_far.maximum - maximum)
         sums = jnp.matmul(weights.reshape(*grouped, count), value, precision=ctx.precision).reshape(so_far.sums.shape)
-        return _Softmax(peak, so_far.total * factor + weights.sum(-1, keepdims=True), so_far.sums * factor + sums)
+        return _Softmax(maximum, so_far.total * factor + weights.sum(-1, keepdims=True), so_far.sums * factor + sums)
 
     def finish(self, softmax: _Softmax) -> Array:
         return cast(softmax.sums / jnp.where(softmax.total == 0, 1, softmax.total), self.query.dtype)

@@ -145,11 +145,11 @@ is_depthwise = _when(lambda shape, groups: groups > 1 and shape[1] == 1 and math
 
 
 def shifted_windows(
-    input: Array, taps: Ints, stride: Ints, padding: Ints, dilation: Ints, fill: Any = 0
+    input: Array, taps: Ints, stride: Ints, padding: Ints, dilation: Ints
 ) -> list[tuple[tuple[int, ...], Array]]:
-    """For each tap of a filter, the elements of a channels-last input that it meets."""
+    """For each tap of a filter, the elements of a channels-last input that it multiplies."""
     stride, padding, dilation = (per_dim(sizes, len(taps)) for sizes in (stride, padding, dilation))
-    padded = lax.pad(input, cast(fill, input.dtype), [(0, 0, 0), *((pad, pad, 0) for pad in padding), (0, 0, 0)])
+    padded = lax.pad(input, cast(0, input.dtype), [(0, 0, 0), *((pad, pad, 0) for pad in padding), (0, 0, 0)])
     spans = [size - reach for size, reach in zip(padded.shape[1:-1], _same_padding(taps, dilation))]
     windows = []
     for tap in itertools.product(*map(range, taps)):

@@ -1,4 +1,4 @@
-"""The layers of quantization-aware training, before they are converted: observers, and grids that are learnt."""
+"""The layers of quantization-aware training, before they are converted: observers, and learnt scales."""
 
 import jax.numpy as jnp
 import numpy as np
@@ -25,7 +25,9 @@ def fake_quantize_if(
     return jnp.where(enabled, result, self), mask | ~enabled
 
 
-def _grid(low: Array, high: Array, quant_min: int, quant_max: int, symmetric: bool) -> tuple[Array, Array]:
+def _scale_and_zero_point(
+    low: Array, high: Array, quant_min: int, quant_max: int, symmetric: bool
+) -> tuple[Array, Array]:
     """The scale and the zero point that cover a range, and 0."""
     wide, steps = canonical(np.float64), quant_max - quant_min
     is_centred = symmetric & (low < 0) & (high > 0)
@@ -70,7 +72,9 @@ def observe_and_fake_quantize(
     low, high = averaged(running_min, x.min(axes)), averaged(running_max, x.max(axes))
     scale, zero_point = (
         jnp.where(fake_quant_on.reshape(()) != 0, cast(new, old.dtype).reshape(old.shape), old)
-        for new, old in zip(_grid(low, high, quant_min, quant_max, symmetric_quant), (scale, zero_point))
+        for new, old in zip(
+            _scale_and_zero_point(low, high, quant_min, quant_max, symmetric_quant), (scale, zero_point)
+        )
     )
     step, zero = (along(x, ch_axis, self.ndim) if per_row_fake_quant else x.reshape(()) for x in (scale, zero_point))
     return *fake_quantize_if(self, step, zero, fake_quant_on, quant_min, quant_max), low, high, scale, zero_point
@@ -84,7 +88,7 @@ def observe_and_fake_quantize_without_mask(**args: Array) -> tuple[Array, ...]:
 
 @kernel("aten._fake_quantize_learnable_per_tensor_affine.default")
 @kernel("aten._fake_quantize_learnable_per_channel_affine.default")
-def fake_quantize_on_learnt_grid(
+def fake_quantize_learnable(
     self: Array,
     scale: Array,
     zero_point: Array,
@@ -93,7 +97,7 @@ def fake_quantize_on_learnt_grid(
     grad_factor: float,
     axis: int | None = None,
 ) -> Array:
-    """Every rounding passes the gradient straight through, and that of the grid is multiplied by `grad_factor`."""
+    """Roundings pass the gradient straight through. `grad_factor` multiplies that of the scale and zero point."""
     scale, zero_point = (p.reshape(()) if axis is None else along(p, axis, self.ndim) for p in (scale, zero_point))
     step, zero = lax.stop_gradient((widen(scale), jnp.clip(jnp.round(widen(zero_point)), quant_min, quant_max)))
     result = fake_quantize(self, step, zero, quant_min, quant_max)

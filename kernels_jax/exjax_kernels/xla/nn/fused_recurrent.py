@@ -47,8 +47,8 @@ def lstm_cell_backward(
     for_hidden, for_cell = (0 if grad is None else widen(grad) for grad in (grad_hy, grad_cy))
     shown = jnp.tanh(widen(cy))
     for_cell += for_hidden * read * (1 - shown**2)
-    slopes = new * write * (1 - write), widen(cx) * keep * (1 - keep), write * (1 - new**2)
-    gates = jnp.concatenate([*(for_cell * slope for slope in slopes), for_hidden * shown * read * (1 - read)], -1)
+    derivatives = new * write * (1 - write), widen(cx) * keep * (1 - keep), write * (1 - new**2)
+    gates = jnp.concatenate([*(for_cell * d for d in derivatives), for_hidden * shown * read * (1 - read)], -1)
     return _like(cx, gates, for_cell * keep, gates.sum(0) if has_bias else None)
 
 

@@ -61,11 +61,11 @@ def soft_margin_loss(self: Array, target: Array, reduction: int) -> Array:
 
 
 def _bounded_cross_entropy(probability: Array, target: Array) -> Array:
-    """PyTorch bounds the logarithms, and separately the slope, so that both stay finite at 0 and 1."""
+    """PyTorch bounds the logarithms, and separately the gradient, so that both stay finite at 0 and 1."""
     p = jax.lax.stop_gradient(probability)
-    slope = (p - target) / jnp.maximum((1 - p) * p, 1e-12)
+    gradient = (p - target) / jnp.maximum((1 - p) * p, 1e-12)
     loss = (target - 1) * jnp.maximum(jnp.log1p(-p), -100) - target * jnp.maximum(jnp.log(p), -100)
-    return loss + only_tangent(probability) * slope
+    return loss + only_tangent(probability) * gradient
 
 
 @kernel("aten.binary_cross_entropy.default")

@@ -12,7 +12,7 @@ from exjax_kernels.xla.pointwise.casts import to
 from exjax_kernels.xla.reduction.reductions import Dims, reduced_axes, total
 
 
-def _peak(x: Array, dim: Dims) -> Array:
+def _maximum(x: Array, dim: Dims) -> Array:
     """The shift that keeps `exp` in range. It may miss a NaN, which the sum of the exponentials then carries."""
     return jnp.max(lax.stop_gradient(x), reduced_axes(x, dim), keepdims=True, initial=-math.inf)
 
@@ -21,7 +21,7 @@ def _peak(x: Array, dim: Dims) -> Array:
 def softmax(self: Array, dim: int, dtype: np.dtype | None = None, half_to_float: bool = False) -> Array:
     self = widen(self) if half_to_float else to(self, dtype)
     x = widen(self)
-    weights = jnp.exp(x - _peak(x, dim))
+    weights = jnp.exp(x - _maximum(x, dim))
     return cast(weights / total(weights, dim, keepdim=True), self.dtype)
 
 
@@ -29,7 +29,7 @@ def softmax(self: Array, dim: int, dtype: np.dtype | None = None, half_to_float:
 def log_softmax(self: Array, dim: int, dtype: np.dtype | None = None, half_to_float: bool = False) -> Array:
     self = widen(self) if half_to_float else to(self, dtype)
     x = widen(self)
-    shifted = x - _peak(x, dim)
+    shifted = x - _maximum(x, dim)
     # Along the last dim, PyTorch rounds the sum and its logarithm to a half type.
     stored = self.dtype if dim in (-1, x.ndim - 1) else x.dtype
     log_sum = jnp.log(cast(total(jnp.exp(shifted), dim, keepdim=True), stored))
@@ -46,10 +46,10 @@ def safe_softmax(self: Array, dim: int, dtype: np.dtype | None = None) -> Array:
 @kernel("aten.logsumexp.default", "aten.special_logsumexp.default")
 @promoting(floating=True)
 def logsumexp(self: Array, dim: Dims, keepdim: bool = False) -> Array:
-    peak = _peak(self.real, dim)
-    peak = jnp.where(jnp.isinf(peak), 0, peak)
-    result = jnp.log(total(jnp.exp(self - peak), dim, keepdim))
-    return result + peak.reshape(result.shape)
+    shift = _maximum(self.real, dim)
+    shift = jnp.where(jnp.isinf(shift), 0, shift)
+    result = jnp.log(total(jnp.exp(self - shift), dim, keepdim))
+    return result + shift.reshape(result.shape)
 
 
 @kernel("aten._softmax_backward_data.default")

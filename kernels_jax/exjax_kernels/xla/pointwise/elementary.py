@@ -16,7 +16,7 @@ _real_abs = with_derivative(jnp.abs, lambda x, _: jnp.sign(x))
 
 
 def absolute(x: Array) -> Array:
-    """`jnp.abs`, with PyTorch's slope of 0 at 0."""
+    """`jnp.abs`, with PyTorch's gradient of 0 at 0."""
     return jnp.abs(x) if jnp.iscomplexobj(x) else _real_abs(x)
 
 

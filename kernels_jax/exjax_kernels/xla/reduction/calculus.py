@@ -63,7 +63,7 @@ def _weighted(f: Array, start: int, stop: int | None, *weights: Array) -> Array:
     return mul(weights[0], part[..., :-2]) + mul(weights[1], part[..., 1:-1]) + mul(weights[2], part[..., 2:])
 
 
-def _slopes(f: Array, spacing: Operand, edge_order: int) -> Array:
+def _gradient(f: Array, spacing: Operand, edge_order: int) -> Array:
     """Along the last axis: the slope of the parabola through three neighbours, or at an end, of a line through two."""
     is_even = jnp.ndim(spacing) == 0
     steps = jnp.ones(f.shape[-1] - 1, f.dtype) if is_even else cast(jnp.diff(spacing), f.dtype)
@@ -79,8 +79,8 @@ def _slopes(f: Array, spacing: Operand, edge_order: int) -> Array:
     else:
         first = _weighted(f, 0, 3, *(w[0] for w in (-(2 * left + right) / a, span / b, -left / c)))
         last = _weighted(f, -3, None, *(w[-1] for w in (right / a, -span / b, (2 * right + left) / c)))
-    slopes = jnp.concatenate([first, inner, last], -1)
-    return div(slopes, spacing) if is_even else slopes
+    gradient = jnp.concatenate([first, inner, last], -1)
+    return div(gradient, spacing) if is_even else gradient
 
 
 @kernel(*aten("gradient.array,scalarint,scalararray,scalarrayint,scalarrayarray,tensorarray,tensorarrayint"))
@@ -92,7 +92,7 @@ def gradient(
     results = []
     for axis, step in zip(dims, spacings):
         f = cast(jnp.moveaxis(self, axis, -1), float_type(result_type(self, step)))
-        results.append(jnp.moveaxis(_slopes(f, step, edge_order), -1, axis))
+        results.append(jnp.moveaxis(_gradient(f, step, edge_order), -1, axis))
     return results
 
 
