@@ -66,9 +66,6 @@ class TensorType:
     def with_dtype(self, dtype: Any) -> TensorType:
         return replace(self, dtype=dtype)
 
-    def with_order(self, dim_order: tuple[int, ...]) -> TensorType:
-        return replace(self, dim_order=dim_order)
-
     def __str__(self) -> str:
         order = "@" + "".join(map(str, self.dim_order)) if self.is_permuted else ""
         return f"{self.dtype.name}[{', '.join(map(str, self.shape))}]{f'@{self.packing}' if self.packing else order}"

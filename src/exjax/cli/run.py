@@ -21,14 +21,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> None:
-    if (
-        args.output
-        and args.output.exists()
-        and any(p.exists() and args.output.samefile(p) for p in (args.model, *args.inputs))
-    ):
+    sources = [path for path in (args.model, *args.inputs) if path.exists()]
+    if args.output and args.output.exists() and any(map(args.output.samefile, sources)):
         raise InputError(f"{args.output} is one of the files to read; choose another output")
-    run = common.compile(common.load(args), args)
-    program = run.program  # the cache spares reading the model's own graph
+    program = common.load(args)
+    run = common.compile(program, args)
     keywords = arrays.as_keywords(program, arrays.read_leaves(program, args.inputs))
     with waiting("Compiling and running"):
         leaves = flatten(program.call.result, run(**keywords))

@@ -78,7 +78,7 @@ def _blaming(path: Path) -> Iterator[None]:
         yield
     except ExjaxError as error:
         raise type(error)(f"{path}: {error.args[0]}") from error
-    except Warning:  # which the user has turned into an error
+    except (Warning, ImportError):  # a warning that the user has turned into an error, or a broken installation
         raise
     except RecursionError as error:
         raise FormatError(f"{path}: its content nests too deep") from error

@@ -17,12 +17,11 @@ from exjax.frontends.pt2.merged import guard_merged_inputs
 from exjax.frontends.pt2.samples import identify_saved, open_entry
 from exjax.frontends.pt2.serde import DTYPES, WITHOUT_VALUES, Json
 from exjax_ir.errors import FormatError, UnsupportedError
+from exjax_ir.limits import INFLATION_BYTES, INFLATION_RATIO
 from exjax_ir.program import InputSpec, Program
 
 SCHEMA_MAJOR = 8
 MAX_JSON_BYTES = 512 * 2**20
-# Compressed entries may together grow to this much, plus this multiple of the file's size.
-INFLATION_BYTES, INFLATION_RATIO = 128 * 2**20, 50
 
 HOW_TO_EXPORT = "Export the PyTorch model with torch.export.save(torch.export.export(model, args), 'model.pt2')"
 _AT_ROOT = re.compile(r"(.*/|)(?:models/([^./][^/]*)\.json|archive_format)")

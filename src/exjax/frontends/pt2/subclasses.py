@@ -49,14 +49,14 @@ def open_int4_products(program: Program, tensors: Mapping[str, Any]) -> Program:
         if node.op not in _INT4_PRODUCTS or node.args["mat2"] not in names:
             return None
         call = b.call_operator
-        x, size, grid = b.cast(node.args["self"], np.float32), node.args["qGroupSize"], node.args["qScaleAndZeros"]
-        opaque, (groups, rows, _) = tensors[name := names[node.args["mat2"]]], grid.tensor.shape
+        x, size, table = b.cast(node.args["self"], np.float32), node.args["qGroupSize"], node.args["qScaleAndZeros"]
+        opaque, (groups, rows, _) = tensors[name := names[node.args["mat2"]]], table.tensor.shape
         items = np.empty(rows * groups * size, np.uint8)
         items[layout(rows, groups * size, opaque.shape, opaque.device)] = _nibbles(opaque)
         packed = (items[::2] << 4 | items[1::2]).reshape(rows, -1)
         pairs = b.add_weight(f"{name}.rows", TensorType(packed.dtype, packed.shape), packed)
         integers = b.add("exjax.unpack_int4", TensorType(np.dtype("int8"), (rows, groups * size)), packed=pairs)
-        by_row = call("aten.permute.default", [b.cast(grid, np.float32), (2, 1, 0)])
+        by_row = call("aten.permute.default", [b.cast(table, np.float32), (2, 1, 0)])
         scales, offsets = (call("aten.select.int", [by_row, 0, part]) for part in (0, 1))
         weight = call("torchao.dequantize_affine.default", [integers, (1, size), scales, None, np.int8, -8, 7])
         sums = call("aten.sum.dim_IntList", [call("aten.unflatten.int", [x, 1, (groups, size)]), (2,)])

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from exjax.frontends.common.builder import ImportBuilder
-from exjax.frontends.pt2.archive import INFLATION_BYTES, INFLATION_RATIO
 from exjax.passes.rewrite import relink
 from exjax_ir.errors import FormatError
 from exjax_ir.graph import Argument, Graph, Node, Value, values_in
+from exjax_ir.limits import INFLATION_BYTES, INFLATION_RATIO
 from exjax_ir.program import InputKind, InputSpec
 from exjax_ir.shape.manager import SymbolicDimManager
 from exjax_ir.shape.sizes import Size

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from exjax.lowering.infer import infer_types
+from exjax_ir.errors import ExjaxError
 from exjax_ir.graph import Node, Value, map_args
 from exjax_ir.program import Program
 from exjax_ir.shape.manager import SymbolicDimManager
@@ -63,5 +64,5 @@ def _results(node: Node, types: Mapping[Value, TensorType], sizes: Mapping[str, 
 
     try:
         return infer_types(node.op, map_args(operand, node.args))
-    except Exception:  # reading never needs a kernel, nor one that takes symbolic sizes
+    except ExjaxError:  # reading never needs a kernel, nor one that takes symbolic sizes
         return None
