@@ -43,13 +43,6 @@ class Target:
     dtype: np.dtype | None = None
     checkpointed: frozenset[str] = frozenset()
     forward_derivative: bool = False
-    without: frozenset[str] = frozenset()
-
-    @classmethod
-    def of(cls, *args: Any, **options: Any) -> Target:
-        from exjax.backends import make_target
-
-        return make_target(*args, **options)
 
     @property
     def is_trainable(self) -> bool:
@@ -64,7 +57,7 @@ class Target:
 
     @cached_property
     def _backend_kernels(self) -> Registry:
-        return Registry() if self.without else self.backend.kernels(self.needs)
+        return self.backend.kernels(self.needs)
 
     def _suitable(self, node: Node, key: KernelKey) -> Iterator[Kernel]:
         """The best first. The backend's kernels go before the first of ours in the registry."""
