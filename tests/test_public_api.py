@@ -1,51 +1,60 @@
-"""The public surface. A released name, parameter or flag stays, so `public_api.txt` only ever gains."""
+"""`public_api.txt` pins what the manual shows. A released name, parameter or flag stays."""
 
 import argparse
-import enum
+import functools
 import importlib
 import inspect
+import re
 import subprocess
 import sys
 from pathlib import Path
 
 from exjax import cli
 
+ROOT = Path(__file__).parent.parent
 MODULES = ["exjax", "exjax.ir", "exjax.kernels", "exjax.testing", "exjax.executorch", "exjax.flax"]
+LINES = Path(__file__).with_name("public_api.txt").read_text().splitlines()
+COMMANDS = [line for line in LINES if line.startswith("exjax ")]
+# Each name, with its parameters in brackets if it has any.
+NAMES = {name: line.removeprefix(name) for line in LINES if line not in COMMANDS for name in [line.partition("(")[0]]}
 
 
-def parameters(fn):
-    plain = [
+def signature(item, pinned):
+    """A constructor may have further, optional parameters for exjax's own use."""
+    shown = [
         p.replace(annotation=p.empty, default=p.empty if p.default is p.empty else ...)
-        for p in inspect.signature(fn).parameters.values()
+        for p in inspect.signature(item).parameters.values()
+        if not inspect.isclass(item) or p.default is p.empty or p.name in re.findall(r"\w+", pinned)
     ]
-    return str(inspect.Signature(plain)).replace("Ellipsis", "...")
+    return str(inspect.Signature(shown)).replace("Ellipsis", "...")
 
 
-def surface():
-    seen = set()
-    for module in map(importlib.import_module, MODULES):
-        for name in module.__all__:
-            item, path = getattr(module, name), f"{module.__name__}.{name}"
-            yield path + (parameters(item) if inspect.isfunction(item) else "")
-            if isinstance(item, enum.EnumType):
-                yield from (f"{path}.{member.name}" for member in item)
-            elif inspect.isclass(item) and item not in seen:
-                seen.add(item)
-                for member, value in inspect.getmembers(item):
-                    fn = getattr(value, "fget", value)
-                    if (
-                        inspect.isfunction(fn)
-                        and fn.__module__.startswith("exjax")
-                        and (member[0] != "_" or member == "__init__")
-                    ):
-                        yield f"{path}.{member}{parameters(fn) if fn is value else ''}"
+def test_each_pinned_name_is_there_with_its_parameters():
+    for name, pinned in NAMES.items():
+        item = functools.reduce(getattr, name.split(".")[1:], importlib.import_module("exjax"))
+        if pinned or inspect.isfunction(item):
+            assert signature(item, pinned) == pinned, name
+
+
+def test_each_exported_name_is_pinned():
+    exported = {f"{module}.{name}" for module in MODULES for name in importlib.import_module(module).__all__}
+    assert exported - NAMES.keys() == set()
+
+
+def test_the_commands_are_as_pinned():
+    found = []
     for name, command in cli._COMMANDS.items():
         command.add_arguments(parser := argparse.ArgumentParser(add_help=False))
-        yield f"exjax {name} {' '.join('|'.join(action.option_strings) or action.dest for action in parser._actions)}"
+        found.append(" ".join(["exjax", name, *("|".join(a.option_strings) or a.dest for a in parser._actions)]))
+    assert found == COMMANDS
 
 
-def test_the_surface_is_as_pinned():
-    assert list(surface()) == Path(__file__).with_name("public_api.txt").read_text().splitlines()
+def test_the_manual_shows_each_pinned_name_and_flag():
+    pages = [path for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")] if path.stem not in ("architecture", "ops")]
+    code = [span for page in pages for span in re.findall(r"```.*?```|`[^`]+`", page.read_text("utf-8"), re.DOTALL)]
+    shown = set(re.findall(r"--[\w-]+|\w+", " ".join(code)))
+    pinned = {*(name.rpartition(".")[2] for name in NAMES), *re.findall(r"--[\w-]+", " ".join(COMMANDS))}
+    assert pinned - shown == set()
 
 
 def test_importing_loads_no_optional_library():

@@ -13,7 +13,6 @@ from exjax.cli import common
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("action", nargs="?", choices=["show", "clear"], default="show")
-    parser.add_argument("--clear", action="store_true", help="the same as the action clear")
     parser.add_argument("--folder", type=Path, help="one that was given as cache=; by default $EXJAX_CACHE_DIR")
 
 
@@ -21,12 +20,11 @@ def main(args: argparse.Namespace) -> None:
     store = Store(cache_directory(args.folder))
     files = store.files()
     total = _megabytes(sum(status.st_size for status in files.values()))
-    if args.clear or args.action == "clear":
+    if args.action == "clear":
         store.clear()
-        # Beside the programs lie the choices of tuning, and in our own folder what JAX kept for earlier versions.
-        for name in ("tuning", "xla") if args.folder is None else ():
+        if args.folder is None:  # the choices of tuning are always kept in the default folder
             with contextlib.suppress(FileNotFoundError):
-                shutil.rmtree(store.root / name)
+                shutil.rmtree(store.root / "tuning")
         common.print_table(f"Cleared {store.root}", [("freed", total)])
         return
     entries = defaultdict(list)

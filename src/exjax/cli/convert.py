@@ -16,7 +16,6 @@ _FILES = (".pt2", ".pte", ".ptd", ".exjax", ".pt", ".pth", ".bin", ".onnx", ".gg
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     common.add_model_arguments(parser, ", or the name or folder of a Hugging Face model that generates")
-    parser.add_argument("destination", type=Path, nargs="?", help="the same as --output")
     parser.add_argument(
         "-o", "--output", type=Path, help="an .exjax file; .stablehlo for jax.export; .mlir for its text"
     )
@@ -48,7 +47,7 @@ def read(args: argparse.Namespace) -> exjax.Program:
 
 
 def main(args: argparse.Namespace) -> None:
-    output = args.output or args.destination
+    output = args.output
     if output is None or output.suffix not in _FORMATS:
         raise InputError(f"name the file to write with -o; it must end in {', '.join(_FORMATS)}")
     if (args.calibration or args.skip) and not args.quantize:
