@@ -89,10 +89,14 @@ def using_settings(wanted: Mapping[str, Any]) -> Iterator[None]:
 
 @_or_else(lambda device: None, "the cache is not used")
 def compiler_state(device: jax.Device) -> tuple[Any, ...] | None:
-    """The names of all JAX's settings, XLA's flags as it read them, and its backend's version; `None` if unknown."""
-    from jaxlib._jax import CompileOptions
+    """What the cache's key needs beside JAX's version and settings; `None` if that cannot be known."""
+    from jaxlib._jax import CompileOptions, ExecuteResults, LoadedExecutable, batched_device_put
 
-    return sorted(jax.config.values), CompileOptions().SerializeAsString(), device.client.platform_version
+    # Code from the cache is called without a trial, so it must have been tried with these very signatures.
+    called = batched_device_put, LoadedExecutable.execute_sharded, ExecuteResults.consume_with_handlers
+    signatures = [function.__doc__ for function in called]
+    xla_flags = CompileOptions().SerializeAsString()
+    return signatures, sorted(jax.config.values), xla_flags, device.client.platform_version
 
 
 # Arrays and executables
@@ -112,7 +116,7 @@ def adopt(array: np.ndarray, sharding: Sharding) -> jax.Array:
     return batched_device_put(type, sharding, [array], list(sharding.device_set), enable_x64=True)
 
 
-class LoadedExecutable:
+class DirectCall:
     """XLA's code on one device, called past JAX's dispatch. Make one with `unwrap` or `deserialize`."""
 
     def __init__(self, loaded: Any, sharding: Sharding, operands: Sequence[Sizes], results: Sequence[Sizes]) -> None:
@@ -167,17 +171,17 @@ class LoadedExecutable:
 
 def unwrap(
     compiled: jax.stages.Compiled, sharding: Sharding, operands: Sequence[Sizes], results: Sequence[Sizes]
-) -> LoadedExecutable | None:
+) -> DirectCall | None:
     """The code of a function from `lower`; `None` if only JAX can call it."""
     if not _can_call_directly(sharding):
         return None
-    return LoadedExecutable(compiled.runtime_executable(), sharding, operands, results)
+    return DirectCall(compiled.runtime_executable(), sharding, operands, results)
 
 
 @_or_else(lambda *_: None, "machine code from the cache is compiled again")
 def deserialize(
     data: bytes, sharding: Sharding, operands: Sequence[Sizes], results: Sequence[Sizes], uses_lapack: bool
-) -> LoadedExecutable | None:
+) -> DirectCall | None:
     """For what this very JAX has serialized. That passed `_can_call_directly`, so a start need not wait for it."""
     from jaxlib._jax import DeviceList
 
@@ -187,7 +191,7 @@ def deserialize(
         prepare_lapack_call("getrf_ffi", np.float32)  # JAX finds all the routines while it lowers a call
     device: Any = next(iter(sharding.device_set))
     loaded = device.client.deserialize_executable(data, DeviceList((device,)))
-    return LoadedExecutable(loaded, sharding, operands, results)
+    return DirectCall(loaded, sharding, operands, results)
 
 
 def lower(jitted: Any, abstract: Sequence[Any]) -> jax.stages.Lowered:
@@ -204,7 +208,7 @@ def _can_call_directly(sharding: Sharding) -> bool:
     compiled = lower(jax.jit(lambda given: [given + x]), [abstract]).compile()
     try:
         sizes = [(x.shape, x.dtype)]
-        code = LoadedExecutable(compiled.runtime_executable(), sharding, sizes, sizes)
+        code = DirectCall(compiled.runtime_executable(), sharding, sizes, sizes)
         (twice,) = code([x])
         results = jax.device_get([*code([twice]), *code.bound([None], [(0, 0)], [x])([x])])
         if not np.array_equal(results, [3 * x, 2 * x]):

@@ -12,6 +12,7 @@ import jax
 import numpy as np
 
 from exjax.diagnostics.gradients import gradient_pairs
+from exjax.frontends import torch_private
 from exjax.frontends.pt2.examples import apart
 from exjax.frontends.pt2.live import from_torch
 from exjax.frontends.pt2.tracing import as_module, export
@@ -169,12 +170,11 @@ def _gradient_differences(pairs: Mapping[str, tuple[Any, Any]], tolerance: float
 def _run_in_torch(exported: Any, leaves: Sequence[Any]) -> tuple[dict[str, tuple[str, list[Any]]], list[Any]]:
     """The functional op and the results of each node by its name, and the user's outputs."""
     import torch
-    from torch.utils._pytree import tree_leaves
 
     recorded: dict[str, tuple[str, list[Any]]] = {}
 
     def frozen(results: Any) -> list[Any]:
-        return [to_numpy(leaf).copy() if is_torch(leaf) else leaf for leaf in tree_leaves(results)]
+        return [to_numpy(leaf).copy() if is_torch(leaf) else leaf for leaf in torch_private.tree_leaves(results)]
 
     class Recorder(torch.fx.Interpreter):
         def run_node(self, node: Any) -> Any:
@@ -182,7 +182,7 @@ def _run_in_torch(exported: Any, leaves: Sequence[Any]) -> tuple[dict[str, tuple
             if node.op == "get_attr" and any("wrap_with" in str(user.target) for user in node.users):
                 return Recorder(result).run  # the importer inlines these regions
             # Under `vmap` and `jvp`, a tensor has no values of its own.
-            if node.op == "call_function" and not torch._C._are_functorch_transforms_active():
+            if node.op == "call_function" and not torch_private.is_under_transform():
                 op = f"higher_order.{node.target}" if "." not in str(node.target) else str(node.target)
                 schema = find_schema(op)
                 functional = functional_schema(schema) if schema and schema.written else None

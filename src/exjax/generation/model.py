@@ -47,7 +47,7 @@ class Model:
         self.settings = Settings.of(program.attachments)
         self.text = Text(program.attachments, self.settings)
         try:
-            self._read_shapes({name: program.method(name) for name in (program.name, *program.methods)})
+            self._read_shapes({program.name: program, **program.methods})
         except (LookupError, ValueError, TypeError, AttributeError) as error:
             raise FormatError(f"the program's methods are not those of a generator ({error!r})") from error
         self.loaded = loaded = LoadedProgram(program.method("forward"), **options)

@@ -15,11 +15,11 @@ from exjax.runtime.calling.inputs import InputChecker
 from exjax.runtime.calling.state import State
 from exjax.runtime.calling.structure import Binder, unflatten
 from exjax.runtime.calling.write_back import check_writable, write_back
-from exjax.runtime.execution.code import Call, adopt
 from exjax.runtime.loaded import LoadedMethod, LoadedProgram
 from exjax_ir.errors import ExecutionError, InputError
 from exjax_ir.program import OutputKind
 from exjax_ir.types import FixedType, TensorType
+from exjax_kernels.jax_private import Call, adopt
 from exjax_kernels.registry import users_kernels
 
 if TYPE_CHECKING:

@@ -10,6 +10,7 @@ from torch import Tensor
 from transformers import Cache, DynamicCache, EncoderDecoderCache
 from transformers.modeling_outputs import BaseModelOutput
 
+from exjax.frontends import torch_private
 from exjax.frontends.transformers.attention import Call, FixedLengthCache, SourceCache
 
 
@@ -32,8 +33,8 @@ class _Method(torch.nn.Module):
 
     def __init__(self, model: Any) -> None:
         super().__init__()
-        shared = ("_modules", "_parameters", "_buffers", "_non_persistent_buffers_set")
-        self.__dict__.update({name: getattr(model, name) for name in shared}, whole=model)
+        torch_private.share_children(self, model)
+        vars(self)["whole"] = model  # which must not become a child too
         self.accepted = inspect.signature(model.forward).parameters
 
     def run(self, call: Call, cache: Any, **inputs: Any) -> Any:

@@ -15,10 +15,11 @@ from exjax._support.memory import collector_paused
 from exjax._support.store import CODE, PROGRAM, Store, cache_directory, digest, size_limit
 from exjax.runtime.cache.codec import Decoder, Encoder, NotCacheable, Stale
 from exjax.runtime.cache.keys import content_key, kernels_key, machine_key, thread_count
-from exjax.runtime.execution.code import Code, CodeInJax, StoredCode, adopt
+from exjax.runtime.execution.code import Code, CodeInJax, StoredCode
 from exjax.runtime.execution.options import Options
 from exjax_ir.errors import InputError, warn
 from exjax_ir.program import Program
+from exjax_kernels.jax_private import adopt
 from exjax_kernels.registry import Ability
 
 Kept = TypeVar("Kept")

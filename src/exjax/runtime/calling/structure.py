@@ -10,6 +10,7 @@ from typing import Any
 
 import jax
 
+from exjax.frontends import torch_private
 from exjax_ir.errors import InputError
 from exjax_ir.program import Program, Tree
 from exjax_ir.types import FixedType
@@ -156,7 +157,7 @@ def _contents(tree: Tree, value: Any) -> Any:
     if tree.type_name == "DynamicCache" and hasattr(value, "layers"):
         layers = [layer for layer in value.layers if layer.keys is not None]
         return {"key_cache": [layer.keys for layer in layers], "value_cache": [layer.values for layer in layers]}
-    registered = getattr(sys.modules.get("torch.utils._pytree"), "SUPPORTED_NODES", {}).get(type(value))
+    registered = torch_private.pytree_nodes.get(type(value)) if "torch" in sys.modules else None
     if registered is None or (tree.kind == "record" and all(hasattr(value, str(key)) for key in tree.keys)):
         return value
     return registered.flatten_fn(value)[0]

@@ -10,9 +10,7 @@ import jax
 import numpy as np
 
 from exjax_kernels import jax_private
-from exjax_kernels.jax_private import Call as Call
-from exjax_kernels.jax_private import LoadedExecutable, Sizes
-from exjax_kernels.jax_private import adopt as adopt
+from exjax_kernels.jax_private import Call, DirectCall, Sizes
 
 
 @dataclass(frozen=True)
@@ -32,7 +30,7 @@ class Code:
 
     def __init__(
         self,
-        loaded: LoadedExecutable,
+        direct: DirectCall,
         operands: Sequence[Sizes],
         results: Sequence[Sizes],
         calls: Sequence[str],
@@ -40,19 +38,19 @@ class Code:
         compiled: jax.stages.Compiled | None = None,
     ) -> None:
         """`holds` has a `linking.Hold` for each native kernel. Code from the cache has no `compiled`."""
-        self._loaded, self._holds, self.compiled = loaded, holds, compiled
+        self._direct, self._holds, self.compiled = direct, holds, compiled
         self._described = tuple(operands), tuple(results), tuple(calls)
         self._has_64_bits = any(dtype.itemsize >= 8 for _, dtype in operands)
 
     def __call__(self, arrays: Sequence[Any]) -> list[jax.Array]:
-        return self._loaded(arrays)
+        return self._direct(arrays)
 
     def bound(self, fixed: list[Any], places: Sequence[tuple[int, int]], like: Sequence[Any]) -> Call:
         """For inputs `like` these. `places` pairs an operand's index with an input's, and `fixed` has the others."""
         # JAX's own call takes NumPy arrays quicker, but would narrow 64-bit ones, and the cache does not keep it.
         reads_host = any(x.__class__ is np.ndarray for x in like)
         if self.compiled is None or self._has_64_bits or not reads_host:
-            return self._loaded.bound(fixed, places, like)
+            return self._direct.bound(fixed, places, like)
         through_jax = self.compiled.__call__
 
         def call(inputs: Sequence[Any]) -> list[jax.Array]:
@@ -68,7 +66,7 @@ class Code:
 
     def stored(self) -> StoredCode | None:
         """`None` if this JAX cannot serialize it."""
-        if (data := self._loaded.serialize()) is None:
+        if (data := self._direct.serialize()) is None:
             return None
         if not self._holds:
             return StoredCode(data, *self._described)
@@ -87,10 +85,10 @@ class Code:
             holds = linking.load(stored.kernels)
         uses_lapack = any(name.startswith(("lapack_", "blas_")) for name in stored.calls)
         try:
-            loaded = jax_private.deserialize(stored.data, sharding, stored.operands, stored.results, uses_lapack)
+            direct = jax_private.deserialize(stored.data, sharding, stored.operands, stored.results, uses_lapack)
         except jax.errors.JaxRuntimeError:  # as for a custom call whose library has not been imported yet
             return None
-        return loaded and cls(loaded, stored.operands, stored.results, stored.calls, holds)
+        return direct and cls(direct, stored.operands, stored.results, stored.calls, holds)
 
 
 class CodeInJax:

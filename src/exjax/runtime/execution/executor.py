@@ -11,13 +11,14 @@ import numpy as np
 
 from exjax._support.process import HeldSignals
 from exjax._support.weights import place
-from exjax.runtime.execution.code import Call, Code
+from exjax.runtime.execution.code import Code
 from exjax.runtime.execution.options import Options
 from exjax.runtime.execution.region import Region
 from exjax_ir.graph import DELEGATE, Node, Value
 from exjax_ir.program import InputKind, OutputKind, Program
 from exjax_ir.types import TensorType
 from exjax_kernels.context import Effects, no_failure
+from exjax_kernels.jax_private import Call
 
 # From operands and the random key, or `None`, to results and the next key.
 Run = Callable[[Sequence[Any], Any], tuple[list[Any], Any]]

@@ -136,8 +136,8 @@ def _to_code(
     operands, results = (
         [(a.shape, a.dtype) for a in jax.tree.leaves(x)] for x in (lowered.args_info, lowered.out_info)
     )
-    loaded = jax_private.unwrap(compiled, sharding, operands, results)
-    return Code(loaded, operands, results, calls, kernels_in(text), compiled) if loaded else CodeInJax(compiled)
+    direct = jax_private.unwrap(compiled, sharding, operands, results)
+    return Code(direct, operands, results, calls, kernels_in(text), compiled) if direct else CodeInJax(compiled)
 
 
 class _OnMesh:
