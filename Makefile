@@ -5,6 +5,9 @@ REPLAY_EVERY ?= 5
 BIN = .venv/bin
 # Options for the target's own command, as in: make bench ARGS="--offline --batch 1"
 ARGS ?=
+# uv installs several times as fast as pip. It writes no bytecode, so only what is imported is ever compiled.
+UV = .cache/uv/bin/uv
+INSTALL = $(UV) pip install -q --python $(@D)
 # Without bytecode, each process that a test starts would compile its imports again.
 unexport PYTHONDONTWRITEBYTECODE
 
@@ -13,8 +16,12 @@ unexport PYTHONDONTWRITEBYTECODE
 demo: .venv-demo/installed
 	.venv-demo/bin/python examples/digits/demo.py
 
+# Each worker has one core, on which more threads of torch's or NumPy's would only spin.
+test test-newest: export OMP_NUM_THREADS = 1
+
+# ARGS may choose some of the tests, so only a run without it must have tested every kernel.
 test: .venv/installed
-	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile --quick-xla -q $(ARGS)
+	$(BIN)/pytest -n 2 --dist loadfile --quick-xla -q $(or $(ARGS),-p tests.every_kernel)
 
 test-newest: .venv-newest/installed
 	.venv-newest/bin/pytest -p tests.without_torch --replay-every $(REPLAY_EVERY) -n 2 -q $(ARGS)
@@ -32,9 +39,9 @@ test-extra-generate: extras-recording
 extras-recording: .venv/installed
 	$(BIN)/python -m tests.extras.record .cache/extras/recording
 
-.cache/extras/%/installed: pyproject.toml
-	$(NEWEST_PYTHON) -m venv --clear $(@D)
-	$(@D)/bin/pip install -q --no-compile -e ".[$*]" pytest
+.cache/extras/%/installed: pyproject.toml | $(UV)
+	$(NEWEST_PYTHON) -m venv --clear --without-pip $(@D)
+	$(INSTALL) -e ".[$*]" pytest
 	touch $@
 
 lint: .venv/installed
@@ -45,6 +52,11 @@ lint: .venv/installed
 
 test-slow: .venv/installed
 	$(BIN)/pytest -m slow $(ARGS)
+
+# What `make test` runs, but with XLA's default options.
+.PHONY: test-optimized
+test-optimized: .venv/installed
+	$(BIN)/pytest -n 2 --dist loadfile -q $(ARGS)
 
 conformance: .venv/installed
 	$(BIN)/python -m tests.conformance all $(ARGS)
@@ -109,8 +121,8 @@ bench-token-counts: .venv/installed
 bench-op-shapes: .venv/bench-installed
 	$(BIN)/python -m benchmarks.op_shapes $(ARGS)
 
-notebook: .venv/installed
-	$(BIN)/pip install -q jupyterlab
+notebook: .venv/installed | $(UV)
+	$(UV) pip install -q --python .venv jupyterlab
 	$(BIN)/jupyter lab notebooks
 
 ops-list: .venv/installed
@@ -128,20 +140,26 @@ sharing: .venv/installed
 	.venv-demo/bin/pip install -q -e .
 	touch $@
 
+.PHONY: environments
+environments: .venv/installed .venv-newest/installed $(EXTRAS:%=.cache/extras/%/installed)
+
+$(UV):
+	$(PYTHON) -m venv .cache/uv
+	.cache/uv/bin/pip install -q uv
+
 # The newest JAX that pyproject.toml admits. Leaving torch out saves gigabytes, and proves that exjax runs without it.
-.venv-newest/installed: pyproject.toml
-	$(NEWEST_PYTHON) -m venv .venv-newest
-	.venv-newest/bin/pip install -q --no-compile "pip>=25.1"
-	.venv-newest/bin/pip install -q --no-compile --upgrade --upgrade-strategy eager -e . --group without-torch
+.venv-newest/installed: pyproject.toml | $(UV)
+	$(NEWEST_PYTHON) -m venv --clear --without-pip $(@D)
+	$(INSTALL) -e . --group without-torch
 	touch $@
 
-# torch goes in first and alone, or another package's requirement would pick the newest CUDA build.
-.venv/installed: pyproject.toml
-	$(PYTHON) -m venv .venv
-	$(BIN)/pip install -q "pip>=25.1" torch==2.13.0
-	$(BIN)/pip install -q -e . --group dev
+# torch goes in first and by pip, whose settings may lead to a CPU build. uv does not read them.
+.venv/installed: pyproject.toml | $(UV)
+	$(PYTHON) -m venv $(@D)
+	$(BIN)/pip install -q --no-compile --no-deps torch==2.13.0
+	$(INSTALL) -e . --group dev
 	touch $@
 
 # A peer that cannot be installed is skipped, and the benchmark says so.
-.venv/bench-installed: .venv/installed
-	-$(BIN)/pip install -q --retries 0 --group bench && touch $@
+.venv/bench-installed: .venv/installed | $(UV)
+	-$(INSTALL) --group bench && touch $@
