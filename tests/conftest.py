@@ -1,5 +1,6 @@
 import gc
 import os
+import sys
 import tempfile
 
 import jax
@@ -59,6 +60,13 @@ def caches(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def private_cache(monkeypatch, caches):
     monkeypatch.setenv("EXJAX_CACHE_DIR", tempfile.mkdtemp(dir=caches))
+
+
+@pytest.fixture(autouse=True)
+def seeded_torch():
+    """What a test draws does not depend on the tests that ran before it."""
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.manual_seed(0)
 
 
 @pytest.fixture

@@ -57,7 +57,8 @@ def assert_same(actual, expected, **tolerances):
             message = lambda text, index=index: f"output {index}: {text}"  # noqa: E731
             torch.testing.assert_close(to_torch(ours), reference, equal_nan=True, msg=message, **tolerances)
         else:
-            assert (type(ours), ours) == (type(theirs), theirs), f"output {index}"
+            assert type(ours) is type(theirs), f"output {index}"
+            np.testing.assert_equal(ours, theirs, f"output {index}")
 
 
 def assert_matches_torch(fn, *args, decomposed=False, calls=1, native=True, **tolerances):

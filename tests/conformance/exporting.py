@@ -14,7 +14,6 @@ import torch
 def prepare_process():
     """Tune a process that only records: thousands of tiny exports, many of which are expected to fail."""
     torch.set_num_threads(1)
-    torch.fx.config.do_not_emit_stack_traces = True
     logging.disable(logging.CRITICAL)
     warnings.simplefilter("ignore")
     gc.freeze()

@@ -5,6 +5,8 @@ from tests.conformance.store import CACHE, DTYPES, Case
 MODES = (*DTYPES, "decomposed", "weights", "constants", "gradient")
 SAMPLES_DRAWN = 5
 DRAWN_SAMPLES, EVERY_SAMPLE = CACHE / "conformance" / "drawn", CACHE / "conformance" / "every"
+# Those of the drawn samples that `make test` runs.
+ONE_OF_EACH_FORM = CACHE / "conformance" / "forms"
 # With fewer tensors than this, a sample has no weight, and the float32 mode has already run it.
 _LEAST_TENSORS = {"weights": 2, "constants": 1}
 

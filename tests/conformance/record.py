@@ -16,7 +16,7 @@ from torch.utils import _pytree as pytree
 from tests.conformance.exporting import copy, describe, export, save_without_assertions, to_numpy
 from tests.conformance.extra_core import CORE_OVERLOADS
 from tests.conformance.extra_other import OTHER_OVERLOADS
-from tests.conformance.modes import EVERY_SAMPLE, SAMPLES_DRAWN
+from tests.conformance.modes import EVERY_SAMPLE, ONE_OF_EACH_FORM, SAMPLES_DRAWN
 from tests.conformance.own_samples import aliases_of
 from tests.conformance.results import has_known_failure
 
@@ -45,10 +45,12 @@ class Sample:
         args, kwargs = pytree.tree_unflatten(leaves, self.structure)
         return [result for result in pytree.tree_leaves(self.op.op(*args, **kwargs)) if result is not None]
 
+    def call(self):
+        return pytree.tree_unflatten(self.leaves, self.structure)
+
     def arguments(self):
         """The call as JSON: `[args, kwargs]`, where a tensor is its dtype and shape."""
-        call = pytree.tree_unflatten(self.leaves, self.structure)
-        return json.loads(json.dumps(call, default=_as_text))
+        return json.loads(json.dumps(self.call(), default=_as_text))
 
 
 def _as_text(value):
@@ -94,11 +96,33 @@ def choose_samples(case):
     if case.root != EVERY_SAMPLE:
         chosen = sorted(random.Random(seed).sample(chosen, min(SAMPLES_DRAWN, len(every))))
     calls = {i: ((every[i].input, *every[i].args), every[i].kwargs) for i in chosen}
-    return [Sample(op, i, *pytree.tree_flatten(call)) for i, call in calls.items()], len(every)
+    samples = [Sample(op, i, *pytree.tree_flatten(call)) for i, call in calls.items()]
+    return _largest_of_each_form(samples) if case.root == ONE_OF_EACH_FORM else samples, len(every)
+
+
+def _largest_of_each_form(samples):
+    by_size = sorted(samples, key=lambda sample: sum(x.numel() for x in sample.inputs))
+    largest = {repr(_form(sample.call())): sample for sample in by_size}
+    return sorted(largest.values(), key=lambda sample: sample.index)
+
+
+def _form(value):
+    """What chooses an overload, or a branch in it. Calls of one form differ only in their shapes and numbers."""
+    if isinstance(value, dict):
+        return {key: _form(item) for key, item in value.items()}
+    if isinstance(value, torch.Tensor):
+        return value.dtype
+    if type(value) in (int, float, complex):
+        return type(value)
+    if isinstance(value, list | tuple):
+        is_shape = all(type(item) is int for item in value)
+        return "sizes" if is_shape else [_form(item) for item in value]
+    return value
 
 
 # OpInfos hide randomness by reseeding around the call, and we need to see it.
 @mock.patch.object(database, "wrapper_set_seed", lambda op, *args, **kwargs: op(*args, **kwargs))
+@mock.patch.object(torch.fx.config, "do_not_emit_stack_traces", True, create=True)
 def record(case):
     op = OPERATORS[case.name]
     samples, available = choose_samples(case)

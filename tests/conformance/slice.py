@@ -2,10 +2,9 @@
 
 import random
 import re
-from functools import cache
 from pathlib import Path
 
-from exjax_kernels.registry import default_registry
+from tests.conformance.kernels_run import functions_of
 from tests.conformance.modes import MODES, has_checks, recorded
 from tests.conformance.results import expected_status, stored_result
 
@@ -41,14 +40,3 @@ def _functions_run(cases, mode):
     """For each case that passed its last check, the functions that the check called."""
     results = {case.name: stored_result(case, mode) for case in cases}
     return {name: functions_of(r.kernels) for name, r in results.items() if r and r.status == "passed"}
-
-
-@cache
-def registered_kernels():
-    """By their `repr`, which is how a check reports them."""
-    return {repr(kernel): kernel for op in sorted(default_registry.names()) for kernel in default_registry.kernels(op)}
-
-
-def functions_of(kernels):
-    """Overloads and aliases often share one function, and then one case serves them all."""
-    return {registered_kernels()[name].fn for name in kernels if name in registered_kernels()}

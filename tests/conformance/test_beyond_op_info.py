@@ -9,7 +9,7 @@ import torch
 
 import exjax
 from exjax_ir.op_def import find_schema
-from exjax_kernels.call import call_kernel
+from exjax_kernels import call
 from exjax_kernels.context import Context
 from exjax_kernels.registry import default_registry
 from tests.support import Fn, assert_matches_torch, assert_same
@@ -19,25 +19,28 @@ BINARY = ["add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and_", "or_
 COMPARISONS = ["eq", "ne", "lt", "le", "gt", "ge"]
 
 
-def kernel(name):
-    return default_registry.get_op_function(name)
+def kernel(op):
+    """The op's plain kernel, as a function of the arguments in its schema."""
 
+    def run(*args, **kwargs):
+        arrays = [jnp.array(x.numpy()) if torch.is_tensor(x) else x for x in args]
+        named = dict(zip(find_schema(op).parameters, arrays)) if args else {}
+        return call.call_kernel(default_registry.candidates(op)[0], named | kwargs, Context())
 
-def call_plain_kernel(op, args):
-    arrays = [jnp.array(x.numpy()) if torch.is_tensor(x) else x for x in args]
-    return call_kernel(default_registry.candidates(op)[0], find_schema(op).bind(arrays, {}), Context())
+    return run
 
 
 @pytest.mark.parametrize("name", BINARY + COMPARISONS)
 @pytest.mark.parametrize(("a", "b"), [(7, 3), (-7, 2), (3, 3)])
 def test_arithmetic_on_sizes_is_pythons(name, a, b):
     actual, expected = kernel(f"operator.{name}")(a=a, b=b), getattr(operator, name)(a, b)
-    assert (type(actual), actual) == (type(expected), expected)
+    assert type(actual) is type(expected)
+    np.testing.assert_equal(actual, expected)
 
 
 def test_sign_and_choice_of_sizes():
-    assert kernel("operator.pos")(a=-3) == -3
-    assert [kernel("operator.ite")(b=b, t=4, f=5) for b in (True, False)] == [4, 5]
+    np.testing.assert_equal(kernel("operator.pos")(a=-3), -3)
+    np.testing.assert_equal([kernel("operator.ite")(b=b, t=4, f=5) for b in (True, False)], [4, 5])
 
 
 def export_asking(op, *args, x):
@@ -54,7 +57,7 @@ def export_asking(op, *args, x):
 def test_questions_about_a_dynamic_tensor(op, args):
     run = exjax.compile(exjax.from_torch(export_asking(op, *args, x=torch.zeros(3, 4, 2))))
     x = torch.zeros(5, 6, 2)
-    assert run(x) == op(x, *args)
+    assert_same(run(x), op(x, *args))
 
 
 def test_a_question_that_the_export_has_answered_is_saved_and_verified(tmp_path):
@@ -63,7 +66,7 @@ def test_a_question_that_the_export_has_answered_is_saved_and_verified(tmp_path)
     loaded = exjax.load(tmp_path / "m.exjax")
     assert [node.types for node in loaded.graph.nodes if node.op == "aten.sym_is_contiguous.default"] == [()]
     assert exjax.compile(loaded)(torch.ones(9)) is True
-    assert call_plain_kernel("aten.sym_is_contiguous.default", [torch.ones(9)]) is True
+    assert_same(kernel("aten.sym_is_contiguous.default")(torch.ones(9)), True)
 
 
 def test_the_stride_of_a_transposed_tensor_is_refused():
@@ -87,7 +90,7 @@ def test_a_constrained_range_is_checked(op):
 def test_packing_and_padding_sequences(batch_first):
     x, lengths = torch.randn(4, 4, 2), torch.tensor([3, 3, 2, 1])
     packed = aten._pack_padded_sequence(x, lengths, batch_first)
-    ours = kernel("aten._pack_padded_sequence.default")(x.numpy(), lengths.numpy(), batch_first, Context())
+    ours = kernel("aten._pack_padded_sequence.default")(x.numpy(), lengths.numpy(), batch_first)
     padded = kernel("aten._pad_packed_sequence.default")(*ours, batch_first, 0.5, 5)
     for actual, expected in zip([*ours, *padded], [*packed, *aten._pad_packed_sequence(*packed, batch_first, 0.5, 5)]):
         np.testing.assert_array_equal(actual, expected)
@@ -99,7 +102,7 @@ def test_a_failed_factorization_raises():
         return info + 1
 
     run = exjax.compile(exjax.from_torch(Fn(checked), (torch.tensor(0, dtype=torch.int32),)))
-    assert run(np.zeros((), np.int32)) == 1
+    np.testing.assert_array_equal(run(np.zeros((), np.int32)), 1)
     with pytest.raises(exjax.ExecutionError, match="positive definite"):
         run(np.full((), 2, np.int32))
 
@@ -115,25 +118,26 @@ def test_quantized_add_of_a_scalar():
 def test_narrow_from_a_tensor():
     for start in map(torch.tensor, (1, -3)):
         args = [torch.randn(3, 4), 1, start, 2]
-        assert_same(call_plain_kernel("aten.narrow.Tensor", args), aten.narrow.Tensor(*args))
+        assert_same(kernel("aten.narrow.Tensor")(*args), aten.narrow.Tensor(*args))
 
 
 def test_one_hot_counts_its_own_classes():
     """torch cannot export this form."""
     (on_host,) = (kernel for kernel in default_registry.kernels("aten.one_hot.default") if kernel.host)
     classes = torch.tensor([[3, 0], [1, 1]])
-    np.testing.assert_array_equal(on_host.fn(classes.numpy(), Context()), aten.one_hot(classes))
+    result = call.call_kernel(on_host, {"self": classes.numpy(), "num_classes": -1}, Context())
+    np.testing.assert_array_equal(result, aten.one_hot(classes))
 
 
 @pytest.mark.parametrize(("name", "flags"), [("convolution", []), ("_convolution", [False] * 4)])
 def test_a_convolution_that_no_pass_has_laid_out(name, flags):
     args = [torch.randn(2, 4, 6), torch.randn(6, 2, 3), torch.randn(6), [2], [1], [1], False, [0], 2, *flags]
-    assert_same(call_plain_kernel(f"aten.{name}.default", args), getattr(aten, name)(*args))
+    assert_same(kernel(f"aten.{name}.default")(*args), getattr(aten, name)(*args))
 
 
 def test_batch_norm_with_update_before_it_is_made_functional():
     args = [torch.randn(4, 3, 2), torch.randn(3), torch.randn(3), torch.zeros(3), torch.ones(3), 0.1, 1e-5]
-    actual = call_plain_kernel("aten._batch_norm_with_update.default", args)
+    actual = kernel("aten._batch_norm_with_update.default")(*args)
     assert_same(actual[:3], aten._batch_norm_with_update(*args)[:3])
 
 
@@ -149,8 +153,8 @@ def test_products_with_int8_weights():
     x, weight = jnp.array([[1.0, -2.0]]), jnp.array([[3, 4], [-5, 6]], "int8")
     scales = jnp.array([0.5, 0.25])
     floats = weight * scales[:, None]
-    product = kernel("quantized_decomposed.mixed_mm.default")(x, weight, scales, None, Context())
-    linear = kernel("quantized_decomposed.mixed_linear.default")(x, weight, scales, None, None, Context())
+    product = kernel("quantized_decomposed.mixed_mm.default")(x, weight, scales, None)
+    linear = kernel("quantized_decomposed.mixed_linear.default")(x, weight, scales, None, None)
     np.testing.assert_array_equal(product, x @ floats)
     np.testing.assert_array_equal(linear, x @ floats.T)
 

@@ -10,8 +10,7 @@ from torch import nn
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import exjax
-from tests.conformance.kernels_run import kernels_run
-from tests.conformance.slice import functions_of, registered_kernels
+from tests.conformance.kernels_run import functions_of, kernels_run, registered_kernels
 from tests.support import Fn, assert_same, needs_recent_torch
 
 aten = torch.ops.aten

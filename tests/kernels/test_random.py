@@ -81,7 +81,7 @@ def test_distribution(samples, name):
     torch.manual_seed(0)
     expected, sample = SAMPLERS[name](torch.ones(N)), samples[name]
     assert (f"torch.{sample.dtype}", sample.shape) == (str(expected.dtype), expected.shape)
-    assert distance(sample, expected.double()) < LARGEST_DISTANCE
+    np.testing.assert_array_less(distance(sample, expected.double()), LARGEST_DISTANCE)
 
 
 def test_samples_stay_in_their_support(samples):

@@ -5,11 +5,20 @@ from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
 
+import pytest
+
 from tests.conformance.modes import case_for, recorded
 from tests.conformance.store import CACHE
 
 MODES = ("float32", "decomposed", "bfloat16", "float16")
 IN_HALF_PRECISION = ("resnet", "vit", "bert", "gpt2", "llama", "whisper")
+# Each kind of architecture, and each mode. The other cases are slow tests.
+QUICK = {
+    "float32": "resnet vit convnext unet video yolos bert gpt2 llama t5 mixtral whisper lstm gru",
+    "decomposed": "resnet llama",
+    "bfloat16": "llama",
+    "float16": "resnet",
+}
 _CAN_RECORD = find_spec("torch") is not None
 
 
@@ -33,6 +42,10 @@ def names(mode):
     from tests.zoo.models import MODELS
 
     return tuple(MODELS)
+
+
+def speed_marks(name, mode="float32"):
+    return [] if name in QUICK[mode].split() else [pytest.mark.slow]
 
 
 def recording(name, mode="float32"):

@@ -48,7 +48,7 @@ class Evaluator:
             return self.run(node.args["graph"], *map_values(env.__getitem__, node.args["operands"]))
         if node.op == CHECKPOINT:  # like a delegate, it takes and gives arrays in their own layouts
             graph, operands = partial(self.run, node.args["graph"]), map_values(env.__getitem__, node.args["operands"])
-            return self.target.kernel(node).fn(graph, operands, self.ctx)
+            return call_kernel(self.target.kernel(node), {"graph": graph, "operands": operands}, self.ctx)
         results = self._results_with_x64(node, env) if needs_x64(node, env) else self._results(node, env)
         if self.observe:
             self.observe(node, results)
