@@ -98,6 +98,10 @@ class Node:
 
     def has(self, *traits: Trait) -> bool:
         """Whether the op has any of them."""
+        if Trait.POINTWISE in traits and self.definition.has(Trait.CONVERTS):
+            quantization = self.args["quantization"]
+            if quantization.is_fixed and not quantization.is_packed:
+                return True
         return self.definition.has(*traits)
 
     @property

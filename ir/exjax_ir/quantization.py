@@ -11,6 +11,7 @@ import numpy as np
 from exjax_ir.errors import SpecViolationError
 from exjax_ir.shape.sizes import Size
 
+QUANTIZE, DEQUANTIZE, UNPACK = "exjax.quantize", "exjax.dequantize", "exjax.unpack_int4"
 # Where in a byte the successive integers lie, by their number of bits. ExecuTorch's embeddings have the same.
 _SHIFTS = {4: (4, 0), 2: (0, 2, 4, 6)}
 
@@ -90,6 +91,11 @@ class Quantization:
             details["limits"] = list(self.limits)
         name = f"int{self.bits}" if self.is_packed else self.dtype.name
         return f"{name}<{', '.join(f'{key}={value}' for key, value in details.items() if value is not None)}>"
+
+
+def by_channel(axis: int, rank: int) -> tuple[int | None, ...]:
+    """The block that gives each index along `axis` a scale."""
+    return tuple(1 if dim == axis % rank else None for dim in range(rank))
 
 
 def unpack(packed: Any, bits: int) -> Any:

@@ -55,7 +55,8 @@ class Trait(enum.Enum):
     UNIQUE = "gives the distinct elements, and perhaps their positions and counts"
     QUANTIZED = "belongs to a quantization scheme"
     DECOMPRESS = "gives more bytes than it takes, from a weight that was made small on purpose"
-    CHOOSES_GRID = "gives a scale and a whole zero point"
+    CHOOSES_SCALE = "gives a scale and a whole zero point"
+    CONVERTS = "converts between floats and the integers of its `quantization`, and with no tables is pointwise"
     AUTOCAST = "runs in the lower precision of an autocast region"
     FOR_EACH = "applies one op to each item of its lists"
     WIDEST = "runs in the widest dtype of its operands in an autocast region"
@@ -104,8 +105,6 @@ OWN_SCHEMAS = (
     "shape::tie_product_equal(SymInt[] lhs, SymInt[] rhs) -> ()",
     "exjax::linear(Graph graph, Tensor[] operands) -> Tensor[]",
     "exjax::convolution(Graph graph, Tensor[] operands) -> Tensor",
-    "exjax::byte_layer(Graph graph, Tensor[] operands) -> Tensor",
-    "exjax::narrow_layer(Graph graph, Tensor[] operands) -> Tensor[]",
     "exjax::group_norm(Graph graph, Tensor[] operands) -> Tensor",
     "exjax::pointwise(Graph graph, Tensor[] operands) -> Tensor",
     "exjax::attention(Tensor query, Tensor key, Tensor value, Tensor? attn_mask, float scale, bool safe) -> Tensor",
@@ -132,21 +131,23 @@ OWN_SCHEMAS = (
     "exjax::deviation(Tensor actual, Tensor expected, int? axis) -> Tensor",
     "exjax::error_histogram(Tensor actual, Tensor expected) -> Tensor",
     "exjax::drift(Tensor actual, Tensor expected, int axis) -> Tensor",
+    "exjax::quantize(Tensor input, Quantization quantization, Tensor? scales=None, Tensor? zero_points=None, "
+    "bool rounds_last=False) -> Tensor",
+    "exjax::dequantize(Tensor input, Quantization quantization, ScalarType dtype, Tensor? scales=None, "
+    "Tensor? zero_points=None) -> Tensor",
     "exjax::unpack_int4(Tensor packed) -> Tensor",
     "exjax::round_groups(Tensor self, int bits, int group_size, int dim=-1) -> Tensor",
-    "exjax::narrow_linear(Tensor input, Tensor weight, Tensor? scales, Tensor? zero_points, Tensor? bias, "
-    "int? input_bits, int input_group, Tensor? steps) -> Tensor",
-    "exjax::narrow_embedding(Tensor weight, Tensor scales, Tensor? zero_points, Tensor indices) -> Tensor",
-    "exjax::narrow_filter(Tensor weight, Tensor scales, Tensor? zero_points, int[] shape, int input_group) -> Tensor",
+    "exjax::narrow_linear(Tensor input, Tensor weight, Quantization quantization, Tensor? scales, "
+    "Tensor? zero_points, Tensor? bias, int? input_bits, int input_group, Tensor? steps) -> Tensor",
     "exjax::channel_terms(Tensor weight, Tensor scale, Tensor? bias) -> (Tensor, Tensor, Tensor)",
     "exjax::quantized_linear(Tensor input, Tensor weight, Tensor scales, Tensor sums, Tensor bias, Tensor scale, "
-    "Tensor zero_point, Any[]? output) -> Tensor",
+    "Tensor zero_point, Quantization? output) -> Tensor",
     "exjax::quantized_convolution(Tensor input, Tensor weight, Tensor scales, Tensor sums, Tensor bias, float scale, "
-    "int zero_point, Any[]? output, int[] stride, int[] padding, int[] dilation, int groups) -> Tensor",
+    "int zero_point, Quantization? output, int[] stride, int[] padding, int[] dilation, int groups) -> Tensor",
     "exjax::quantized_avg_pool2d(Tensor self, int[] kernel_size, int[] stride, int[] padding, bool ceil_mode, "
-    "bool count_include_pad, int? divisor_override, float scale, int zero_point, Any[] output) -> Tensor",
+    "bool count_include_pad, int? divisor_override, float scale, int zero_point, Quantization output) -> Tensor",
     "exjax::quantized_adaptive_avg_pool2d(Tensor self, SymInt[] output_size, float scale, int zero_point, "
-    "Any[] output) -> Tensor",
+    "Quantization output) -> Tensor",
 )
 # Python's functions of symbolic numbers, in the namespace `operator`. Their arguments go by position.
 OPERATORS = (
@@ -175,9 +176,7 @@ MEMBERS = {
         "_unique _unique2 unique_dim unique_consecutive unique_dim_consecutive tensor_split.tensor_indices_or_sections "
         "_pack_padded_sequence _pad_packed_sequence linalg_ldl_factor linalg_ldl_factor_ex linalg_ldl_solve"
     ),
-    Trait.FUSED: (
-        "exjax::linear exjax::convolution exjax::byte_layer exjax::narrow_layer exjax::group_norm exjax::pointwise"
-    ),
+    Trait.FUSED: "exjax::linear exjax::convolution exjax::group_norm exjax::pointwise",
     Trait.TRANSFORMS: "exjax::vmap exjax::jvp exjax::custom_backward",
     Trait.ALONG_DIM: "cat.default slice.Tensor chunk split.Tensor split_with_sizes mean.dim sum.dim_IntList amax",
     Trait.RESHAPE: (
@@ -215,7 +214,7 @@ MEMBERS = {
     Trait.COUNTS: "arange",
     Trait.SLICES: "slice.Tensor slice_copy.Tensor",
     Trait.INDEXES: "index.Tensor _unsafe_index.Tensor",
-    Trait.LOOKS_UP: "embedding exjax::narrow_embedding",
+    Trait.LOOKS_UP: "embedding",
     Trait.STACKS: "stack",
     Trait.ONLY_ALONG_DIM: (
         "cat concat concatenate slice slice_copy slice_scatter select select_copy select_scatter narrow chunk split "
@@ -244,15 +243,16 @@ MEMBERS = {
     Trait.UNIQUE: "_unique _unique2 unique_dim unique_consecutive unique_dim_consecutive",
     Trait.QUANTIZED: (
         "exjax::quantized_linear exjax::quantized_convolution exjax::quantized_avg_pool2d "
-        "exjax::quantized_adaptive_avg_pool2d exjax::narrow_linear exjax::narrow_embedding exjax::narrow_filter "
+        "exjax::quantized_adaptive_avg_pool2d exjax::narrow_linear exjax::quantize exjax::dequantize "
         "exjax::round_groups"
     ),
     Trait.DECOMPRESS: (
         f"{_QUANTIZED}dequantize_per_tensor {_QUANTIZED}dequantize_per_channel {_QUANTIZED}dequantize_per_token "
         f"{_QUANTIZED}dequantize_per_channel_group torchao::dequantize_affine "
-        "torchao::dequantize_affine_float8_non_decomposed exjax::unpack_int4 exjax::narrow_filter"
+        "torchao::dequantize_affine_float8_non_decomposed exjax::unpack_int4 exjax::dequantize"
     ),
-    Trait.CHOOSES_GRID: (
+    Trait.CONVERTS: "exjax::quantize exjax::dequantize",
+    Trait.CHOOSES_SCALE: (
         f"{_QUANTIZED}choose_qparams {_QUANTIZED}choose_qparams_symmetric {_QUANTIZED}choose_qparams_per_token "
         f"{_QUANTIZED}choose_qparams_per_token_asymmetric {_QUANTIZED}_choose_qparams_per_token_asymmetric_impl "
         "torchao::choose_qparams_affine"

@@ -11,6 +11,7 @@ from exjax_ir.limits import MAX_GRAPH_NESTING, MAX_RANK, MAX_TENSOR_BYTES, MAX_T
 from exjax_ir.op_def import check_not_misspelled, find_schema
 from exjax_ir.printer import format_node
 from exjax_ir.program import SHARED_KINDS, InputKind, OutputKind, Program, Tree
+from exjax_ir.quantization import Quantization
 from exjax_ir.schema import functional_schema
 from exjax_ir.traits import Trait
 from exjax_ir.types import ScalarType, TensorType, Type
@@ -115,6 +116,10 @@ def verify_node(node: Node) -> None:
             raise SpecViolationError(f"{node.op} must have the arguments {', '.join(schema.parameters)}")
         if not _has_sane_counts(node):
             raise SpecViolationError(f"{node.op} has a size past the limit, or the wrong number of results")
+        if "quantization" in schema.parameters and not _has_its_tables(node):
+            raise SpecViolationError(
+                f"{node.op} must have a quantization, and the scales and zero points that it names"
+            )
     if (node.op == DELEGATE or node.has(Trait.FUSED)) and not _fits_its_graph(node):
         raise SpecViolationError("a delegate or a fused node must have the inputs and outputs of its graph")
     for value in node.outputs:
@@ -127,6 +132,15 @@ def _has_sane_counts(node: Node) -> bool:
     return all(abs(item) <= MAX_TENSOR_BYTES for item in items if isinstance(item, int)) and (
         not isinstance(sections := node.args.get("sections"), int) or sections == len(node.outputs)
     )
+
+
+def _has_its_tables(node: Node) -> bool:
+    quantization, tables = node.args["quantization"], (node.args["scales"], node.args["zero_points"])
+    if not isinstance(quantization, Quantization):
+        return False
+    given = [table.tensor.dtype.name if isinstance(table, Value) else table for table in tables]
+    named = quantization.scale_dtype, quantization.zero_point_dtype
+    return given == [None if dtype is None else dtype.name for dtype in named]
 
 
 def _fits_its_graph(delegate: Node) -> bool:

@@ -5,7 +5,9 @@ import numpy as np
 import pytest
 
 from exjax_ir.errors import SpecViolationError
-from exjax_ir.quantization import Quantization, pack_int4, unpack
+from exjax_ir.graph_builder import GraphBuilder
+from exjax_ir.quantization import DEQUANTIZE, Quantization, pack_int4, unpack
+from exjax_ir.types import TensorType
 
 INT4 = Quantization(np.int8, 4).with_tables((1, 32), np.ones(1, jnp.bfloat16), None)
 
@@ -31,3 +33,10 @@ def test_the_earlier_integer_takes_the_high_half_of_a_byte():
     integers = np.array([[-8, 7, 0, -1]], np.int8)
     assert pack_int4(integers).tolist() == [[0x0F, 0x87]]
     np.testing.assert_array_equal(unpack(pack_int4(integers), 4), integers, strict=True)
+
+
+def test_a_node_must_have_the_tables_that_its_quantization_names():
+    b = GraphBuilder()
+    packed, scales = b.add_input("w", TensorType(np.uint8, (2, 16))), b.add_input("s", TensorType(np.float32, (2, 1)))
+    with pytest.raises(SpecViolationError, match="the scales and zero points that it names"):
+        b.add(DEQUANTIZE, TensorType(np.float32, (2, 32)), input=packed, quantization=INT4, dtype=None, scales=scales)

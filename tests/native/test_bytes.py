@@ -6,9 +6,9 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from exjax_ir.quantization import Quantization
+from exjax_ir.quantization import DEQUANTIZE, QUANTIZE, Quantization
 from exjax_kernels.native.gemm.epilogue import Epilogue, Step
-from exjax_kernels.native.gemm.quantized.steps import ADD, BYTES, DEQUANTIZE, QUANTIZE
+from exjax_kernels.native.gemm.quantized.steps import ADD, BYTES
 from exjax_kernels.native.gemm.store import Finish, Scaling
 from exjax_kernels.native.layers import byte_layers as layers
 from exjax_kernels.native.layers import pooling
@@ -23,7 +23,7 @@ from tests.native.examples import examples
 from tests.native.harness import TARGETS
 from tests.native.test_products import draw_geometry
 
-NAMES = "scale", "zero_point", "quant_min", "quant_max", "dtype"
+NAMES = "scale", "zero_point", "quant_min", "quant_max"
 FLOAT32 = np.dtype(np.float32)
 _CHUNK = 4096
 
@@ -37,40 +37,50 @@ def draw_bytes(draw, dtype, *shape):
 
 def draw_input(draw, *shape):
     """Bytes and their zero point. Some are as near it as a model's, so that runs of all lengths pass a screen."""
-    _, zero_point, _, _, dtype = draw_grid(draw)
+    quantization = draw_quantization(draw)
+    zero_point, dtype = quantization.zero_point, quantization.dtype
     spread = draw.one_of(0, 2, 10, 30)
     near = np.rint(draw.rng.laplace(zero_point, spread, shape)).clip(np.iinfo(dtype).min, np.iinfo(dtype).max)
     is_far = draw.rng.random(shape) < (0.01 if spread else 1)
     return np.where(is_far, draw_bytes(draw, dtype, *shape), near.astype(dtype)), zero_point
 
 
-def draw_grid(draw, dtype=None):
+def draw_quantization(draw, dtype=None):
     """A scale that is a power of two makes many ties."""
     dtype = dtype or draw.one_of(*BYTES)
     low, high = int(np.iinfo(dtype).min), int(np.iinfo(dtype).max)
     zero_point = low + draw.one_of(0, 128, 11, 255)
     bounds = draw.one_of((low, high), (low, high), (min(zero_point, high - 60), high - 9))
-    return draw.one_of(0.5, 0.031, 0.1), zero_point, *bounds, dtype
+    return Quantization(dtype, limits=bounds, scale=draw.one_of(0.5, 0.031, 0.1), zero_point=zero_point)
 
 
-def step(op, values, grid, prefix=""):
-    return Step(op, tuple(values.items()), tuple(zip((prefix + name for name in NAMES), grid)))
+def step(op, input, quantization):
+    dtype = [("dtype", FLOAT32)] if op == DEQUANTIZE else []
+    return Step(op, (("input", input),), (("quantization", quantization), *dtype))
 
 
-def draw_epilogue(draw, shape, grid):
-    """After a result on `grid`, or in floats: nothing; or a residual, and then perhaps bytes."""
+def spelled_out(prefix, quantization):
+    numbers = quantization.scale, quantization.zero_point, *quantization.limits
+    return [(f"{prefix}_{name}", number) for name, number in zip(NAMES, numbers)]
+
+
+def draw_epilogue(draw, shape, quantization):
+    """After a result in bytes, or in floats: nothing; or a residual, and then perhaps bytes."""
     if draw.flag():
         return Epilogue(), []
-    other, out = (draw_grid(draw, grid and grid[-1]) for _ in range(2))
-    residual = draw_bytes(draw, other[-1], *draw.one_of(shape, shape[-1:], (*shape[:-1], 1)))
-    if grid:
-        parts = [step(ADD, {}, each[:4], f"{name}_") for name, each in [("a", grid), ("b", other), ("out", out)]]
-        total = Step(ADD, (("a", 0), ("b", 1)), tuple(pair for part in parts for pair in part.constants))
-        return Epilogue(2, (total,), 2, out[-1]), [residual]
-    steps = step(DEQUANTIZE, {"input": 1}, other), Step("aten.add.Tensor", (("other", 2), ("self", 0)))
+    other, out = (draw_quantization(draw, quantization and quantization.dtype) for _ in range(2))
+    residual = draw_bytes(draw, other.dtype, *draw.one_of(shape, shape[-1:], (*shape[:-1], 1)))
+    if quantization:
+        total = Step(
+            ADD,
+            (("a", 0), ("b", 1)),
+            (*spelled_out("a", quantization), *spelled_out("b", other), *spelled_out("out", out)),
+        )
+        return Epilogue(2, (total,), 2, out.dtype), [residual]
+    steps = step(DEQUANTIZE, 1, other), Step("aten.add.Tensor", (("other", 2), ("self", 0)))
     if draw.flag():
         return Epilogue(2, steps, 3), [residual]
-    return Epilogue(2, (*steps, step(QUANTIZE, {"input": 3}, out)), 4, out[-1]), [residual]
+    return Epilogue(2, (*steps, step(QUANTIZE, 3, out)), 4, out.dtype), [residual]
 
 
 def by_chunks(function, *arrays):
@@ -98,11 +108,10 @@ def check_layer(draw, x, zero_point, weight, sums, run, per_row=False):
         zero_point = np.float32(zero_point + draw.rng.integers(-3, 4, shape))
     totals = sums(x.astype(np.float64) - zero_point, weight).astype(np.int32)
     scales = np.float32(0.5 ** (draw.rng.integers(8, 11, channels) + depth.bit_length() // 2))
-    bias, output = draw.array(channels, specials=()), draw_grid(draw) if draw.flag() else None
+    bias, output = draw.array(channels, specials=()), draw_quantization(draw) if draw.flag() else None
     epilogue, extras = draw_epilogue(draw, totals.shape, output)
     scaling = Scaling(scales, weight.reshape(channels, depth).sum(1, np.int32), scale, zero_point)
-    quantization = output and Quantization(output[4], limits=output[2:4], scale=output[0], zero_point=output[1])
-    terms = Finish([bias], epilogue.after_requantizing(quantization) if output else epilogue, extras, scaling)
+    terms = Finish([bias], epilogue.after_requantizing(output) if output else epilogue, extras, scaling)
     with draw.running(**draw.one_of({}, {}, {"byte_dot": ""})):
         result = run(terms)
 
@@ -207,11 +216,11 @@ def test_depthwise(draw):
 
 @examples(5)
 def test_quantize_and_dequantize(draw):
-    grid, size = draw_grid(draw), draw.size(200, least=1)
-    x = np.float32(np.round(draw.array(size, scale=100) * 4) / 4 * grid[0])
+    quantization, size = draw_quantization(draw), draw.size(200, least=1)
+    x = np.float32(np.round(draw.array(size, scale=100) * 4) / 4 * quantization.scale)
     x[:1] = draw.one_of(1e30, -1e30, np.nan)
-    there = Epilogue(1, (step(QUANTIZE, {"input": 0}, grid),), 1, grid[-1])
-    back = Epilogue(1, (step(DEQUANTIZE, {"input": 0}, grid),), 1)
+    there = Epilogue(1, (step(QUANTIZE, 0, quantization),), 1, quantization.dtype)
+    back = Epilogue(1, (step(DEQUANTIZE, 0, quantization),), 1)
     for epilogue in (there, back):
         with draw.running():
             result = elementwise(draw.cpu, x, epilogue)

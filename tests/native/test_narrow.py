@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from exjax_ir.quantization import Quantization
 from exjax_kernels.native.gemm.narrow import arithmetic
 from exjax_kernels.native.gemm.narrow.packing import Format
 from exjax_kernels.native.gemm.narrow.product import NarrowProduct
@@ -20,13 +21,23 @@ from exjax_kernels.native.layers.narrow_filters import matrix_packing, widen
 from exjax_kernels.native.layers.narrow_linear import narrow_linear, plan
 from exjax_kernels.native.runtime import cpu, jit
 from exjax_kernels.native.runtime.memory import aligned_zeros
-from exjax_kernels.xla.quantized.narrow import dequantized, round_groups
+from exjax_kernels.xla.quantized.affine import dequantize
+from exjax_kernels.xla.quantized.narrow import round_groups
 from tests.native import references
 from tests.native.examples import examples
 from tests.native.harness import assert_close, assert_same_bits, normal
 
 BFLOAT16 = np.dtype(jnp.bfloat16)
-as_floats, rounded = jax.jit(dequantized), jax.jit(round_groups, static_argnums=(1, 2))
+rounded = jax.jit(round_groups, static_argnums=(1, 2))
+
+
+@jax.jit
+def as_floats(weight, scales, zero_points):
+    quantization = Quantization(np.int8, 4) if weight.dtype == np.uint8 else Quantization(weight.dtype)
+    if scales is not None:
+        group = quantization.unpacked_shape(weight.shape)[1] // scales.shape[1]
+        quantization = quantization.with_tables((1, group), scales, zero_points)
+    return dequantize(weight, quantization, np.float32, scales, zero_points)
 
 
 def draw_format(draw, kind):

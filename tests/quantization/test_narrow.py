@@ -11,7 +11,7 @@ from torch import nn
 import exjax
 from exjax.quantization.weights import to_int4
 from exjax_ir.program import with_methods
-from exjax_kernels.xla.quantized.narrow import dequantized
+from exjax_kernels.xla.quantized.affine import dequantize
 from tests.support import Fn, assert_matches_torch, ops_of
 
 pytest.importorskip("torchao.quantization")
@@ -35,6 +35,10 @@ def size(*programs):
 def error(actual, expected):
     actual, expected = np.asarray(actual, np.float32), np.asarray(expected, np.float32)
     return np.linalg.norm(actual - expected) / np.linalg.norm(expected)
+
+
+def dequantized(integers, quantization, *tables):
+    return dequantize(integers, quantization, np.float32, *tables)
 
 
 def by_token(x):

@@ -65,6 +65,14 @@ def test_version_3_always_loads():
     assert exjax.compile(program)(WEIGHT).tolist() == [1, 4, 9]
 
 
+@pytest.mark.parametrize("name", ["version_3_quantized", "version_3_lowered"])
+def test_the_quantized_ops_of_version_3_always_load(name, tmp_path):
+    """An embedding, a linear layer and a convolution in 4 bits, and then a convolution, a pool and a layer on bytes."""
+    exjax.save(exjax.load(Path(__file__).with_name(f"{name}.exjax")), tmp_path / "again.exjax")
+    result = exjax.compile(exjax.load(tmp_path / "again.exjax"))(np.array([[[0, 1], [2, 3]]]))
+    np.testing.assert_allclose(result, [[0.02880598, 0.27920994, -0.35605898]], rtol=1e-5)
+
+
 @pytest.mark.parametrize("has_weight", [True, False])
 def test_every_flipped_bit_of_the_header_is_noticed(tmp_path, has_weight):
     b = ProgramBuilder()
@@ -92,7 +100,7 @@ def test_safetensors_reads_it(tmp_path):
     b.output([b.placeholder(name, np.ones(3, DTYPES[dtype]), InputKind.BUFFER) for name, dtype in names.items()])
     exjax.save(b.get_program(), tmp_path / "all.exjax")
     with safetensors.safe_open(tmp_path / "all.exjax", "pt") as file:
-        assert file.metadata()["format_version"] == "3"
+        assert file.metadata()["format_version"] == "4"
         assert len(file.keys()) == len(names)
         for name in DTYPES.keys() - {"complex128", "int4", "uint4"}:
             tensor = file.get_tensor(name)
@@ -187,7 +195,7 @@ DEEP_SIZE = nested(101, lambda size: {"call": ["+", size, 1]}, {"symbol": "n"})
 DEEP_TREE = nested(65, lambda tree: {"kind": "list", "children": [tree], "keys": [], "type_name": ""}, None)
 DEEP_GRAPH = nested(33, in_a_branch, {"inputs": [], "nodes": [], "outputs": []})
 DAMAGE = {
-    "format version is 4.*upgrade exjax": lambda h, p: (h["__metadata__"].update(format_version="4"), p.clear()),
+    "format version is 5.*upgrade exjax": lambda h, p: (h["__metadata__"].update(format_version="5"), p.clear()),
     "bare safetensors": lambda h, p: h["__metadata__"].pop("format"),
     "'w' is missing": lambda h, p: h.pop("w"),
     r"'w' is I32\[3\]": lambda h, p: h["w"].update(dtype="I32"),

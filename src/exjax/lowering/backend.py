@@ -6,7 +6,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
+from exjax_ir.graph import Node
 from exjax_ir.program import Program
+from exjax_ir.quantization import Quantization
 from exjax_kernels.registry import Ability, Registry
 
 if TYPE_CHECKING:
@@ -19,7 +21,6 @@ Pass = Callable[[Program, "Target"], Program]
 class Passes:
     """A backend's passes, by the place at which the pipeline runs them."""
 
-    arithmetic: Sequence[Pass] = ()  # while quantized layers are still spelled as the model has them
     fusion: Sequence[Pass] = ()  # once the core has simplified the graph, and before values have layouts
     layout: Sequence[Pass] = ()  # once they have, and before the weights are packed
 
@@ -44,6 +45,14 @@ class Backend:
     def kernels(self, needs: Ability) -> Registry:
         """They come after a user's kernels, and before those that serve every backend."""
         return Registry()
+
+    def reads_narrow(self, needs: Ability, layer: Node, weight: Quantization, depth: int) -> bool:
+        """Whether it has a kernel for this layer on floats that reads such a matrix, with rows of `depth`, as it is."""
+        return False
+
+    def input_groups(self, weight: Quantization, depth: int) -> Sequence[int]:
+        """The sizes of group in which that kernel can round its input, to multiply integers. The best comes first."""
+        return ()
 
     @property
     def cache_key(self) -> str:

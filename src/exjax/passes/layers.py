@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from exjax.passes.patterns import Pattern, Var, op
 from exjax_ir.graph import Node, Value
+from exjax_ir.quantization import DEQUANTIZE
 from exjax_ir.traits import Trait
 from exjax_kernels.xla.shape.views import permutation
 
@@ -16,6 +17,8 @@ def _adds_like_tensors(node: Node) -> bool:
 TRANSPOSE = op(Trait.PERMUTE, self=Var("matrix")).where(lambda node: permutation(node) == (1, 0))
 # These move elements without changing them.
 MOVE = op(Trait.RESHAPE, Trait.PERMUTE, self=Var("input"))
+CAST = op(Trait.CAST, self=Var("input"))
+DEQUANTIZED = op(DEQUANTIZE).named("source")
 PLAIN_SUM = op("aten.add.Tensor", alpha=1).where(_adds_like_tensors)
 
 _FLOAT_LAYERS = (
@@ -32,8 +35,8 @@ _CLAMPS: tuple[tuple[Pattern, dict[str, float]], ...] = (
 _CONSTANT_PADS = (op("aten.constant_pad_nd.default"), op("aten.pad.default", mode="constant"))
 
 
-class Layer(NamedTuple):
-    """A linear layer or a convolution. `axis` is that of the weight's output channels: 1 for a K × N matrix."""
+class LayerOperands(NamedTuple):
+    """Of a linear layer or a convolution. `axis` is that of the weight's output channels: 1 for a K × N matrix."""
 
     input: Value
     weight: Value
@@ -41,11 +44,11 @@ class Layer(NamedTuple):
     axis: int = 0
 
 
-def as_layer(node: Node) -> Layer | None:
+def as_layer(node: Node) -> LayerOperands | None:
     roles = node.definition.roles
     if roles is None or not any(pattern.matches(node) for pattern in _FLOAT_LAYERS):
         return None
-    layer = Layer(
+    layer = LayerOperands(
         node.args[roles.activation], node.args[roles.weight], node.args.get(roles.bias or ""), roles.output_axis
     )
     weight, is_product = layer.weight.tensor, node.has(Trait.PRODUCT)

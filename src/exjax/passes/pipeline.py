@@ -8,19 +8,19 @@ from exjax._support.process import begin_using_jax
 from exjax.lowering.backend import Pass
 from exjax.lowering.target import Target
 from exjax.lowering.verifier import verify
+from exjax.passes.arithmetic.choice import choose_arithmetic
 from exjax.passes.canonicalize.backwards import prune_backwards
 from exjax.passes.canonicalize.dead_code import remove_dead_code
 from exjax.passes.canonicalize.decompose import decompose
 from exjax.passes.canonicalize.delegates import inline_delegates
 from exjax.passes.canonicalize.items import keep_items_on_device
 from exjax.passes.canonicalize.positions import keep_positions_on_device
+from exjax.passes.canonicalize.quantized import unify_quantization
 from exjax.passes.canonicalize.writes import check_writes
 from exjax.passes.checkpoints import gather_checkpoints
 from exjax.passes.constants import fold_constants
 from exjax.passes.fuse.attention import group_queries
 from exjax.passes.fuse.batch_norm import fold_batch_norm
-from exjax.passes.fuse.narrow import gather_narrow_tables
-from exjax.passes.fuse.quantized import fuse_quantized
 from exjax.passes.layout.assign import assign_layouts
 from exjax.passes.mixed_precision import mix_precision
 from exjax.passes.partition import partition
@@ -41,6 +41,7 @@ CANONICAL: tuple[Pass, ...] = (
     remove_dead_code,
     decompose,
     keep_items_on_device,
+    unify_quantization,
     remove_dead_code,
     keep_positions_on_device,
     remove_dead_code,
@@ -54,9 +55,7 @@ def pipeline(target: Target) -> tuple[Pass, ...]:
     return (
         *CANONICAL,
         mix_precision,
-        *backend.arithmetic,
-        gather_narrow_tables,
-        fuse_quantized,
+        choose_arithmetic,
         fold_batch_norm,
         group_queries,
         *backend.fusion,

@@ -27,8 +27,8 @@ REORDER = op("exjax.reorder", self=Var("source"))
 class Rules:
     """Rules beside their patterns. The first that matches a node and gives something replaces it."""
 
-    def __init__(self, *included: Rules) -> None:
-        self._rules: list[tuple[Pattern, Rule]] = [pair for other in included for pair in other._rules]
+    def __init__(self) -> None:
+        self._rules: list[tuple[Pattern, Rule]] = []
 
     def on(self, *patterns: Pattern) -> Callable[[Rule], Rule]:
         def register(rule: Rule) -> Rule:

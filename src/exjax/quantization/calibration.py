@@ -9,7 +9,6 @@ import numpy as np
 
 from exjax._support.progress import progress
 from exjax.lowering.target import Target
-from exjax.passes.fuse.quantized import Grid
 from exjax.passes.rewrite import with_graph
 from exjax.quantization.errors import relative_error
 from exjax.quantization.forms import Form, FormWriter
@@ -17,6 +16,7 @@ from exjax.quantization.sites import Kind, Site
 from exjax.quantization.weights import Weights
 from exjax_ir.graph import Graph, Node, Value
 from exjax_ir.program import CallSpec, OutputKind, OutputSpec, Program
+from exjax_ir.quantization import Quantization
 from exjax_ir.types import TensorType
 from exjax_kernels.xla.quantized.probes import OCTAVES
 
@@ -40,10 +40,10 @@ class Errors(NamedTuple):
         return max(self)
 
 
-def measure_grids(
+def measure_ranges(
     program: Program, sites: Iterable[Site], samples: Iterable[Sample], compile: Compile
-) -> dict[Value, Grid]:
-    """A grid that spans each activation on all samples; none for one that is not finite, or is always zero.
+) -> dict[Value, Quantization]:
+    """For each activation, int8 that spans it on all samples; nothing for one that is not finite, or is always zero.
 
     Either is likely a mask, and the samples do not show the range of the second.
     """
@@ -56,12 +56,12 @@ def measure_grids(
         extents = np.maximum(extents, np.reshape(run(*sample), extents.shape))
     spans = extents.sum(1)
     is_known = (spans > 0) & (spans < np.finfo(np.float32).max)
-    return {value: _grid(*extent) for value, extent, known in zip(values, extents, is_known) if known}
+    return {value: _spanning(*extent) for value, extent, known in zip(values, extents, is_known) if known}
 
 
-def _grid(below: float, above: float) -> Grid:
+def _spanning(below: float, above: float) -> Quantization:
     scale = float(max(np.float32((below + above) / 255), np.finfo(np.float32).tiny))
-    return Grid(scale, round(below / scale) - 128, -128, 127, np.dtype(np.int8))
+    return Quantization(np.dtype(np.int8), scale=scale, zero_point=round(below / scale) - 128)
 
 
 class _Trials(FormWriter):
@@ -73,9 +73,9 @@ class _Trials(FormWriter):
         target: Target,
         weights: Weights,
         trials: Mapping[Site, Sequence[Form]],
-        grids: Mapping[Value, Grid],
+        ranges: Mapping[Value, Quantization],
     ) -> None:
-        super().__init__(program, target, weights, dict.fromkeys(trials, Form.FLOAT), grids)
+        super().__init__(program, target, weights, dict.fromkeys(trials, Form.FLOAT), ranges)
         self.trials = trials
         self.deviations: dict[tuple[Site, Form], Value] = {}
         self.histograms: dict[tuple[Site, Form], Value] = {}
@@ -93,8 +93,8 @@ class _Trials(FormWriter):
             if form is Form.STATIC and axis:
                 type = _PAIR.with_shape((actual.tensor.shape[axis],))
                 self.drift_sums[site] = self.add("exjax.drift", type, **pair, axis=axis)
-            if site.result:  # which has a grid of its own
-                rounded = self.static(self._clamped(site, actual), self.grids[site.result])
+            if site.result:  # which has a range of its own
+                rounded = self.static(self._clamped(site, actual), self.ranges[site.result])
                 pair = {"actual": rounded, "expected": self._clamped(site, expected)}
             self.histograms[site, form] = self.add("exjax.error_histogram", _HISTOGRAM, **pair)
         return node.outputs
@@ -110,7 +110,7 @@ def measure_errors(
     target: Target,
     weights: Weights,
     trials: Mapping[Site, Sequence[Form]],
-    grids: Mapping[Value, Grid],
+    ranges: Mapping[Value, Quantization],
     samples: Sequence[Sample],
     compile: Compile,
 ) -> tuple[dict[Site, dict[Form, Errors]], dict[Site, np.ndarray]]:
@@ -118,7 +118,7 @@ def measure_errors(
 
     Inputs have a mean, so the errors of rounded weights do not cancel. A bias can take that part back.
     """
-    writer = _Trials(program, target, weights, trials, grids)
+    writer = _Trials(program, target, weights, trials, ranges)
     graph = writer.copy(program.graph)
     probes = [*writer.deviations.values(), *writer.histograms.values(), *writer.drift_sums.values()]
     run = compile(returning(with_graph(program, graph, writer.new_weights), graph, probes))

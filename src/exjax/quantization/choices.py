@@ -4,29 +4,29 @@ import math
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 
-from exjax.passes.fuse.quantized import Grid
 from exjax.passes.layers import PLAIN_SUM
 from exjax.quantization.calibration import Errors
 from exjax.quantization.errors import LOST, RUINED
 from exjax.quantization.forms import Form
 from exjax.quantization.sites import Kind, Site
 from exjax_ir.graph import Value
+from exjax_ir.quantization import Quantization
 
 Forms = Mapping[Site, Form]
 # Rounding that suits a layer costs it 1 to 3%. Outliers in its input cost it far more.
 TOLERANCE = 0.05
 # What rounded activations usually add to the error of a site.
 _USUAL = 0.02
-# A sum's grid may be this many times coarser than a term's, which leaves the term 32 steps.
+# A sum's scale may be this many times a term's, which leaves the term 32 steps.
 _COARSEST = 8
 # Each attempt compiles the program. These are enough to find one site among 256.
 _MOST_ATTEMPTS = 17
 
 
-def candidates(site: Site, scheme: Form, grids: Mapping[Value, Grid]) -> list[Form]:
+def candidates(site: Site, scheme: Form, ranges: Mapping[Value, Quantization]) -> list[Form]:
     """The quantized forms that the site may take, the fastest first."""
     forms = []
-    if scheme is Form.STATIC and _has_grids(site, grids) and not _loses_a_term(site, grids):
+    if scheme is Form.STATIC and _has_ranges(site, ranges) and not _loses_a_term(site, ranges):
         forms.append(Form.STATIC)
     if scheme in (Form.STATIC, Form.DYNAMIC) and site.kind is Kind.LINEAR:
         forms.append(Form.DYNAMIC)
@@ -35,16 +35,16 @@ def candidates(site: Site, scheme: Form, grids: Mapping[Value, Grid]) -> list[Fo
     return forms
 
 
-def _has_grids(site: Site, grids: Mapping[Value, Grid]) -> bool:
-    return bool(site.activations) and all(value in grids for value in site.activations)
+def _has_ranges(site: Site, ranges: Mapping[Value, Quantization]) -> bool:
+    return bool(site.activations) and all(value in ranges for value in site.activations)
 
 
-def _loses_a_term(site: Site, grids: Mapping[Value, Grid]) -> bool:
+def _loses_a_term(site: Site, ranges: Mapping[Value, Quantization]) -> bool:
     """The caller may take a large term away from a sum again, and then no error that was measured shows the loss."""
     if not site.is_returned or not PLAIN_SUM.matches(site.node):
         return False
-    coarsest = max(grids[value].scale for value in site.activations)
-    return coarsest > _COARSEST * min(grids[term].scale for term in site.inputs)
+    coarsest = max(ranges[value].scale for value in site.activations)
+    return coarsest > _COARSEST * min(ranges[term].scale for term in site.inputs)
 
 
 def first_that_suits(site: Site, errors: Mapping[Form, Errors]) -> Form:

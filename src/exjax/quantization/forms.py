@@ -1,4 +1,4 @@
-"""The forms that a site can take, written as PyTorch's quantize and dequantize ops around the float op."""
+"""The forms that a site can take, written as quantize and dequantize nodes around the float op."""
 
 import enum
 from collections.abc import Mapping
@@ -9,18 +9,16 @@ import numpy as np
 
 from exjax.lowering.target import Target
 from exjax.passes.canonicalize.dead_code import remove_dead_code
-from exjax.passes.fuse.quantized import DEQUANTIZE, PER_CHANNEL, QUANTIZE, Grid
-from exjax.passes.layers import Layer, as_layer
+from exjax.passes.layers import LayerOperands, as_layer
 from exjax.passes.rewrite import Rewriter, constant_weights, with_graph
 from exjax.quantization.sites import Kind, Site
 from exjax.quantization.weights import GROUP_SIZE, Weights
-from exjax_ir.graph import Argument, Node, Value, map_args
+from exjax_ir.graph import Node, Value, map_args
 from exjax_ir.program import InputKind, Program
+from exjax_ir.quantization import DEQUANTIZE, QUANTIZE, Quantization
 from exjax_ir.types import TensorType
 from exjax_kernels.xla.quantized.narrow import ROUND
 
-_Q = "quantized_decomposed"
-_INT8 = np.dtype(np.int8)
 # Sixteen bits lose next to nothing to an outlier, so their groups can be longer, which is faster.
 _LONG_GROUP = 64
 
@@ -36,7 +34,7 @@ class Form(enum.StrEnum):
 class FormWriter(Rewriter):
     """Copies a program, with each site of `forms` in its form.
 
-    For the static forms, `grids` has those of the activations, and `drifts` what to take from each layer's result.
+    For the static forms, `ranges` has those of the activations, and `drifts` what to take from each layer's result.
     """
 
     def __init__(
@@ -45,12 +43,12 @@ class FormWriter(Rewriter):
         target: Target,
         weights: Weights,
         forms: Mapping[Site, Form],
-        grids: Mapping[Value, Grid],
+        ranges: Mapping[Value, Quantization],
         drifts: Mapping[Site, np.ndarray] = {},
     ) -> None:
         # Nested graphs get rewriters of their own, and stay as they are.
         super().__init__(lambda b, node: self.visit(node) if b is self else None, target, constant_weights(program))
-        self.program, self.floats, self.forms, self.grids = program, weights, forms, grids
+        self.program, self.floats, self.forms, self.ranges = program, weights, forms, ranges
         self.drifts = drifts
         self.sites = {site.node.name: site for site in forms}
         self._results = {
@@ -77,7 +75,7 @@ class FormWriter(Rewriter):
         if site is None and result is None:
             return None
         outputs = self.in_form(site, node, self.forms[site]) if site else self.append(node).outputs
-        return (self.static(outputs[0], self.grids[result]),) if result else outputs
+        return (self.static(outputs[0], self.ranges[result]),) if result else outputs
 
     def in_form(self, site: Site, node: Node, form: Form) -> tuple[Value, ...]:
         """`node` is the site's, with arguments from the new graph."""
@@ -85,11 +83,9 @@ class FormWriter(Rewriter):
         bits = 4 if form is Form.INT4 else 8
         if form is Form.FLOAT:
             return self.append(node).outputs
-        if site.kind is Kind.EMBEDDING:
-            return (self._embedding(node, site.weights[0], bits),)
         if site.kind is Kind.WEIGHTLESS:
-            current |= {value: self.static(current[value], self.grids[value]) for value in site.inputs}
-        elif site.kind is Kind.HOLDER:
+            current |= {value: self.static(current[value], self.ranges[value]) for value in site.inputs}
+        elif site.kind in (Kind.HOLDER, Kind.EMBEDDING):
             current |= {value: self._held(value, bits) for value in site.weights}
         else:
             return (self._layer(site, node, form, bits),)
@@ -100,7 +96,7 @@ class FormWriter(Rewriter):
         assert layer
         input, bias = current[layer.input], layer.bias and current[layer.bias]
         if form is Form.STATIC:
-            input = self.static(input, self.grids[layer.input])
+            input = self.static(input, self.ranges[layer.input])
         elif form is Form.DYNAMIC:
             input = self._rounded(input, 8, GROUP_SIZE)
         elif input.tensor.dtype == np.float32:
@@ -112,7 +108,7 @@ class FormWriter(Rewriter):
             return self.add("aten.linear.default", node.output.type, **args)
         return self.add(node.op, node.output.type, **{**node.args, **args})
 
-    def _bias(self, layer: Layer, bias: Value | None, drift: np.ndarray | None) -> Value | None:
+    def _bias(self, layer: LayerOperands, bias: Value | None, drift: np.ndarray | None) -> Value | None:
         """One that is computed from weights becomes a buffer: the float weight would otherwise stay in the program."""
         if layer.bias and layer.bias.node and layer.bias in self.floats.origins:
             values = self.floats.floats(layer.bias)
@@ -124,12 +120,13 @@ class FormWriter(Rewriter):
         correction = self._buffer(layer.weight, "correction", (-drift).astype(layer.weight.tensor.dtype))
         return self.add("aten.add.Tensor", bias.type, self=bias, other=correction) if bias else correction
 
-    def static(self, value: Value, grid: Grid) -> Value:
-        if (value, grid) not in self._made:
-            integers = self.add(QUANTIZE, value.tensor.with_dtype(grid.dtype), input=value, **grid._asdict())
-            result = self.add(DEQUANTIZE, value.type, input=integers, **grid._asdict(), out_dtype=value.tensor.dtype)
-            self._made[value, grid] = self._made[result, grid] = result
-        return self._made[value, grid]
+    def static(self, value: Value, quantization: Quantization) -> Value:
+        if (value, quantization) not in self._made:
+            type = value.tensor
+            integers = self.add(QUANTIZE, type.with_dtype(quantization.dtype), input=value, quantization=quantization)
+            result = self.add(DEQUANTIZE, type, input=integers, quantization=quantization, dtype=type.dtype)
+            self._made[value, quantization] = self._made[result, quantization] = result
+        return self._made[value, quantization]
 
     def _rounded(self, value: Value, bits: int, group_size: int, dim: int = -1) -> Value:
         return self.add_once(ROUND, value.type, self=value, bits=bits, group_size=group_size, dim=dim)
@@ -140,52 +137,21 @@ class FormWriter(Rewriter):
             self._made[name] = self.add_weight(name, TensorType(array.dtype, array.shape), array)
         return self._made[name]
 
-    def _stored(self, weight: Value, axis: int, bits: int) -> tuple[Value, Value, Value | None]:
-        """The integers, the scales and any zero points. Every use of a tied weight shares them."""
-        integers, scales, zero_points = self.floats.rounded(weight, axis, bits)
-        return (
-            self._buffer(weight, "int", integers),
-            self.cast(self._buffer(weight, "scale", scales), np.float32),
-            None if zero_points is None else self._buffer(weight, "zero_point", zero_points),
-        )
-
     def _dequantized(self, weight: Value, axis: int, bits: int) -> Value:
-        """A matrix comes back with its channels first."""
-        integers, scales, zero_points = self._stored(weight, axis, bits)
-        type = weight.tensor
-        if axis and type.rank == 2:
-            type, axis = type.with_shape(type.shape[::-1]), 0
-        args: dict[str, Argument] = {"scales": scales, "zero_points": zero_points, "dtype": _INT8}
-        if integers.tensor.dtype == _INT8:
-            return self.add(
-                PER_CHANNEL,
-                type,
-                input=integers,
-                axis=axis,
-                quant_min=-127,
-                quant_max=127,
-                out_dtype=type.dtype,
-                **args,
-            )
-        rows, width = integers.tensor.shape
-        matrix = type.with_shape((rows, 2 * width))
-        args |= {"input": self.add("exjax.unpack_int4", matrix.with_dtype(_INT8), packed=integers)}
-        args |= {"quant_min": -8, "quant_max": 7, "group_size": GROUP_SIZE, "output_dtype": type.dtype}
-        result = self.add(f"{_Q}.dequantize_per_channel_group.default", matrix, **args)
-        return result if matrix == type else self.add("aten.view.default", type, self=result, size=type.shape)
+        """A matrix comes back with its channels first. Every use of a tied weight shares its integers and tables."""
+        integers, quantization, scales, zero_points = self.floats.rounded(weight, axis, bits)
+        args = {
+            "input": self._buffer(weight, "int", integers),
+            "scales": self._buffer(weight, "scale", scales),
+            "zero_points": None if zero_points is None else self._buffer(weight, "zero_point", zero_points),
+        }
+        type = weight.tensor.with_shape(quantization.unpacked_shape(integers.shape))
+        result = self.add(DEQUANTIZE, type, **args, quantization=quantization, dtype=type.dtype)
+        if type.rank == weight.tensor.rank:
+            return result
+        return self.add("aten.view.default", weight.tensor.with_layout(()), self=result, size=weight.tensor.shape)
 
     def _held(self, weight: Value, bits: int) -> Value:
         """Which axis has the output channels is not known, so past a matrix the longest one gets the scales."""
         shape = weight.tensor.shape
         return self._dequantized(weight, 0 if len(shape) == 2 else int(np.argmax(np.array(shape))), bits)
-
-    def _embedding(self, node: Node, weight: Value, bits: int) -> Value:
-        integers, scales, zero_points = self._stored(weight, 0, bits)
-        name, low, high = ("byte", -127, 127) if integers.tensor.dtype == _INT8 else ("4bit", -8, 7)
-        return self.add(
-            f"{_Q}.embedding_{name}.dtype",
-            node.output.type,
-            **{"weight": integers, "weight_scales": scales, "indices": node.args["indices"]},
-            **{"weight_zero_points": zero_points, "dtype": weight.tensor.dtype},
-            **{"weight_quant_min": low, "weight_quant_max": high},
-        )

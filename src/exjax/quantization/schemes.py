@@ -10,10 +10,9 @@ from typing import Any
 from exjax.lowering.target import Target
 from exjax.passes.canonicalize.dead_code import remove_dead_code
 from exjax.passes.fuse.batch_norm import fold_batch_norm
-from exjax.passes.fuse.quantized import Grid
 from exjax.passes.layers import as_layer
 from exjax.passes.pipeline import CANONICAL, check_supported, run_passes
-from exjax.quantization.calibration import Compile, Sample, measure_errors, measure_grids
+from exjax.quantization.calibration import Compile, Sample, measure_errors, measure_ranges
 from exjax.quantization.choices import Forms, allowed_error, candidates, fall_back, first_that_suits
 from exjax.quantization.forms import Form, FormWriter
 from exjax.quantization.report import LayerReport
@@ -22,6 +21,7 @@ from exjax.quantization.sites import Kind, Site, connected, find_sites, weight_o
 from exjax.quantization.weights import Store, Weights
 from exjax_ir.graph import Value
 from exjax_ir.program import Program, with_methods
+from exjax_ir.quantization import Quantization
 
 SCHEMES = (Form.STATIC, Form.DYNAMIC, Form.WEIGHTS, Form.INT4)
 # Ranges come from every sample, errors from the first few.
@@ -83,16 +83,16 @@ class _Method:
         rest: Iterator[Sample],
         compile: Compile,
     ) -> tuple[Program, list[LayerReport], dict[int, float]]:
-        program, target, weights, grids = self.program, self.target, self._weights(store), {}
+        program, target, weights, ranges = self.program, self.target, self._weights(store), {}
         if self.scheme is Form.STATIC:
-            grids = measure_grids(program, self.sites, itertools.chain(first, rest), compile)
-        trials = self._candidates(in_bytes, grids)
-        errors, drifts = measure_errors(program, target, weights, trials, grids, first, compile)
+            ranges = measure_ranges(program, self.sites, itertools.chain(first, rest), compile)
+        trials = self._candidates(in_bytes, ranges)
+        errors, drifts = measure_errors(program, target, weights, trials, ranges, first, compile)
         results = Results(program, {site.node for site in self.sites}, first, compile)
 
         @functools.cache
         def errors_with(*forms: tuple[Site, Form]) -> dict[Value, float]:
-            return results.errors(FormWriter(results.program, target, weights, dict(forms), grids, drifts).write())
+            return results.errors(FormWriter(results.program, target, weights, dict(forms), ranges, drifts).write())
 
         def is_close(attempt: Forms) -> bool:
             forms = self._connected(attempt)
@@ -108,16 +108,18 @@ class _Method:
         found = errors_with(*forms.items())
         outputs = enumerate(program.user_outputs)
         by_place = {place: found[value] for place, value in outputs if isinstance(value, Value) and value in found}
-        return FormWriter(program, target, weights, forms, grids, drifts).write(), rows, by_place
+        return FormWriter(program, target, weights, forms, ranges, drifts).write(), rows, by_place
 
     def _weights(self, store: Store) -> Weights:
         biases = [layer.bias for site in self.sites if (layer := as_layer(site.node)) and layer.bias in self.origins]
         wanted = [*(weight for site in self.sites for weight in site.weights), *filter(None, biases)]
         return Weights(self.program, self.target, self.origins, wanted, store)
 
-    def _candidates(self, in_bytes: Collection[str | None], grids: Mapping[Value, Grid]) -> dict[Site, list[Form]]:
+    def _candidates(
+        self, in_bytes: Collection[str | None], ranges: Mapping[Value, Quantization]
+    ) -> dict[Site, list[Form]]:
         schemes = {site: Form.WEIGHTS if self.weight_name(site) in in_bytes else self.scheme for site in self.sites}
-        return {site: candidates(site, scheme, grids) for site, scheme in schemes.items()}
+        return {site: candidates(site, scheme, ranges) for site, scheme in schemes.items()}
 
     def _connected(self, forms: Forms) -> Forms:
         """Without the weightless sites that are float, or that a float op reads."""

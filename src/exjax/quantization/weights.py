@@ -21,9 +21,11 @@ from exjax_ir.errors import InputError
 from exjax_ir.graph import Value
 from exjax_ir.layout import convert
 from exjax_ir.program import Program
+from exjax_ir.quantization import Quantization, by_channel, pack_int4
 from exjax_kernels.context import Context
 
 GROUP_SIZE = 32
+_INT8 = np.dtype(np.int8)
 _TINY = np.finfo(np.float32).tiny
 # The steps from zero that are tried for a group's extreme. Clipping it makes every other step finer.
 _REACHES = (7.0, 7.5, 8.0, 8.5, 9.0)
@@ -35,31 +37,35 @@ _HUGE = 32
 
 
 class Rounded(NamedTuple):
-    """int8 with a scale for each channel; or int4, two to a uint8, with a bfloat16 scale for each group.
-
-    The groups of int4 filters also have an int8 zero point.
-    """
+    """A weight's arguments for `exjax.dequantize`."""
 
     integers: np.ndarray
-    scale: np.ndarray
-    zero_point: np.ndarray | None = None
+    quantization: Quantization
+    scales: np.ndarray
+    zero_points: np.ndarray | None = None
 
 
 def to_int8(weight: np.ndarray, axis: int) -> Rounded:
+    """With a scale for each channel."""
     others = tuple(dim for dim in range(weight.ndim) if dim != axis)
-    scale = np.maximum(np.abs(weight).max(others, keepdims=True) / 127, _TINY)
-    return Rounded(np.rint(weight / scale).astype(np.int8, order="C"), scale.ravel())
+    scales = np.maximum(np.abs(weight).max(others, keepdims=True) / 127, _TINY)
+    quantization = Quantization(_INT8, limits=(-127, 127)).with_tables(by_channel(axis, weight.ndim), scales, None)
+    return Rounded(np.rint(weight / scales).astype(_INT8, order="C"), quantization, scales.ravel())
 
 
 def to_int4(weight: np.ndarray) -> Rounded:
-    """Each row is one output channel. The bytes are laid out as `embedding_4bit` reads them.
+    """A matrix with a row for each output channel, and a bfloat16 scale for each group of a row.
 
     Only filters get zero points, which lessen the error: decoding takes the time of reading its matrices.
     """
-    groups, round_columns = weight.reshape(-1, GROUP_SIZE), _around_zero if weight.ndim == 2 else _with_zero_points
+    is_matrix = weight.ndim == 2
+    groups, round_columns = weight.reshape(-1, GROUP_SIZE), _around_zero if is_matrix else _with_zero_points
     # Some at a time, which stay in the cache, and with the groups along the rows, which NumPy reduces much faster.
     parts = [round_columns(groups[start : start + _AT_ONCE].T.copy()) for start in range(0, len(groups), _AT_ONCE)]
-    return Rounded(*(np.concatenate([part.T for part in arrays]).reshape(len(weight), -1) for arrays in zip(*parts)))
+    integers, scales, *rest = (np.concatenate(arrays).reshape(len(weight), -1) for arrays in zip(*parts))
+    zero_points = None if is_matrix else rest[0]
+    quantization = Quantization(_INT8, bits=4).with_tables((1, GROUP_SIZE), scales, zero_points)
+    return Rounded(integers, quantization, scales, zero_points)
 
 
 def _around_zero(groups: np.ndarray) -> tuple[np.ndarray, ...]:
@@ -93,8 +99,8 @@ def _with_zero_points(groups: np.ndarray) -> tuple[np.ndarray, ...]:
 
 
 def _packed(groups: np.ndarray, scale: np.ndarray, zero_point: np.ndarray | int) -> np.ndarray:
-    steps = (np.clip(np.rint(groups / scale.astype(np.float32)) + zero_point, -8, 7) + 8).astype(np.uint8)
-    return steps[0::2] << 4 | steps[1::2]
+    """With a row for each group again."""
+    return pack_int4(np.clip(np.rint(groups / scale.astype(np.float32)) + zero_point, -8, 7).astype(_INT8).T)
 
 
 class Store:
@@ -147,7 +153,7 @@ class Weights:
             weight = np.moveaxis(np.asarray(self._logical(value), np.float32), axis, 0)
             if _HUGE < max(weight.max(), -weight.min()) < np.inf:
                 rows = weight.reshape(len(weight), -1)
-                integers, scales, _ = to_int8(rows, 0)
+                integers, _, scales, _ = to_int8(rows, 0)
                 if relative_error(histogram_of(integers * scales[:, None], rows)) > RUINED:
                     return True
         return False

@@ -11,6 +11,7 @@ from exjax.lowering.casts import add_stored
 from exjax.lowering.verifier import verify
 from exjax.saving.encode import Json
 from exjax.saving.tensors import DTYPES, Tensors
+from exjax.saving.upgrade import upgraded
 from exjax_ir.errors import FormatError
 from exjax_ir.graph import Argument, Graph, Source
 from exjax_ir.graph_builder import GraphBuilder
@@ -120,9 +121,10 @@ def _graph(data: Json, sources: Sequence[Source], fresh: Iterator[Expr], check_t
     for item in data["nodes"]:
         args = {name: argument_or_graph(arg) for name, arg in item["args"].items()}
         types, b.source = [_type(type, fresh) for type in item["types"]], _at(sources, item["source"])
-        if (schema := find_schema(_as(item["op"], str))) and args.keys() != schema.parameters.keys():
+        op, args = upgraded(b, _as(item["op"], str), args)
+        if (schema := find_schema(op)) and args.keys() != schema.parameters.keys():
             raise _damaged(list(args), f"those of {schema.op}, which must have the arguments {list(schema.parameters)}")
-        node = item["op"], args, types, _as(item["name"], str), "edge" in item
+        node = op, args, types, _as(item["name"], str), "edge" in item
         # The format lets a node state the dtype of the tensor that its result is stored in.
         values += add_stored(b, *node) if check_types else b.add_node(*node).outputs
     return b.get_graph([argument(item) for item in _as(data["outputs"], list)])

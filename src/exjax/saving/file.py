@@ -18,7 +18,7 @@ from exjax_ir.types import TensorType
 from exjax_ir.verifier import verify
 
 FORMAT = "exjax"
-VERSION = 3
+VERSION = 4
 
 
 def save(program: Program, path: str | PathLike[str]) -> None:

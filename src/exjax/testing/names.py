@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from exjax_ir.errors import InputError
 from exjax_ir.graph import DELEGATE, Graph, Node
 from exjax_ir.op_def import find_schema
+from exjax_ir.quantization import DEQUANTIZE, QUANTIZE
 
 _PREFIX = re.compile(r"^(torch\.ops\.|executorch_exir_dialects_edge__ops_|edge\.)")
 
@@ -44,5 +45,14 @@ def _other_names(node: Node) -> Iterator[str]:
         yield f"aten.conv_transpose{dims}d" if node.args["transposed"] else f"aten.conv{dims}d.default"
     if node.op == "aten.constant_pad_nd.default":
         yield "aten.pad.default"
+    if node.op in (QUANTIZE, DEQUANTIZE):
+        yield f"quantized_decomposed.{node.op.removeprefix('exjax.')}_per_{_granularity(node)}"
     if (schema := find_schema(node.op)) and schema.is_view:
         yield "_copy.".join(node.op.rsplit(".", 1))
+
+
+def _granularity(node: Node) -> str:
+    quantization = node.args["quantization"]
+    if not quantization.block:
+        return "tensor.default" if quantization.is_fixed else "tensor.tensor"
+    return "channel.default" if set(quantization.block) <= {1, None} else "channel_group.default"

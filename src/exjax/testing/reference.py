@@ -13,6 +13,7 @@ from exjax.testing.stages import Quantize
 from exjax_ir.arrays import is_torch, to_numpy
 from exjax_ir.graph import Value
 from exjax_ir.program import Program
+from exjax_ir.quantization import DEQUANTIZE
 from exjax_kernels.registry import Kernel, Registry
 
 
@@ -70,4 +71,6 @@ def to_torch(array: Any) -> Any:
 def output_step(output: Any) -> float:
     """The scale of an output that was just dequantized, or else 0."""
     node = output.node if isinstance(output, Value) else None
+    if node and node.op == DEQUANTIZE and node.args["quantization"].is_fixed:
+        return node.args["quantization"].scale
     return node.args["scale"] if node and node.op == "quantized_decomposed.dequantize_per_tensor.default" else 0.0

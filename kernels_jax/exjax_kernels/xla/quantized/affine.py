@@ -1,12 +1,14 @@
-"""Quantize and dequantize, per tensor, channel, token and group. Each rounds where PyTorch's reference does."""
+"""Quantize and dequantize: our two ops, and then PyTorch's. Each rounds where PyTorch's reference does."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from exjax_ir.quantization import DEQUANTIZE, QUANTIZE, Quantization, unpack
 from exjax_kernels.dtypes import Operand, cast, promote, promoting, widen
 from exjax_kernels.registry import kernel
 from exjax_kernels.xla.channels_last import along
@@ -46,6 +48,52 @@ def saturate(steps: Array, quant_min: Operand, quant_max: Operand, dtype: Any) -
 
 def item(value: Operand) -> Operand:
     return value.reshape(()) if isinstance(value, Array) else value
+
+
+def in_blocks(x: Array, block: Sequence[int | None], *tables: Array | None) -> list[Any]:
+    """`x` with each axis split into (block, place in it), and the tables shaped to match. An empty table is none."""
+    pairs = [(1, size) if step is None else (size // step, step) for size, step in zip(x.shape, block, strict=True)]
+    shape = [size for count, _ in pairs for size in (count, 1)]
+    shaped = (None if table is None or (x.size != 0 and table.size == 0) else table.reshape(shape) for table in tables)
+    return [x.reshape([size for pair in pairs for size in pair]), *shaped]
+
+
+def _for_all(quantization: Quantization, scales: Array | None, zero_points: Array | None) -> tuple[Operand, Operand]:
+    """The scale and the zero point of a whole tensor."""
+    scale = quantization.scale if scales is None else scales
+    return scale, quantization.zero_point if zero_points is None else zero_points
+
+
+@kernel(QUANTIZE)
+def quantize(
+    input: Array,
+    quantization: Quantization,
+    scales: Array | None = None,
+    zero_points: Array | None = None,
+    rounds_last: bool = False,
+) -> Array:
+    """With `rounds_last`, a block's zero point is added before the rounding, which moves some ties."""
+    (low, high), dtype = quantization.limits, quantization.dtype
+    if not quantization.block:
+        return quantize_per_tensor(input, *_for_all(quantization, scales, zero_points), low, high, dtype)
+    blocks, scale, zero_point = in_blocks(input, quantization.block, scales, zero_points)
+    steps = times(blocks, 1.0 / scale)
+    rounded = jnp.round(plus(steps, zero_point)) if rounds_last else plus(jnp.round(steps), zero_point)
+    return saturate(rounded, low, high, dtype).reshape(input.shape)
+
+
+@kernel(DEQUANTIZE)
+def dequantize(
+    input: Array, quantization: Quantization, dtype: Any, scales: Array | None = None, zero_points: Array | None = None
+) -> Array:
+    """Blocks are computed in the wider of `dtype` and the scales' type."""
+    integers = unpack(input, quantization.bits) if quantization.is_packed else input
+    if not quantization.block:
+        return dequantize_per_tensor(integers, *_for_all(quantization, scales, zero_points), dtype)
+    blocks, scale, zero_point = in_blocks(integers, quantization.block, scales, zero_points)
+    wide = jnp.promote_types(scale.dtype, dtype)
+    steps = cast(blocks, wide) if zero_point is None else cast(blocks, wide) - cast(zero_point, wide)
+    return cast(steps * cast(scale, wide), dtype).reshape(integers.shape)
 
 
 @kernel(*quantized("quantize_per_tensor.default,tensor,tensor2"))

@@ -8,12 +8,13 @@ import numpy as np
 from jax import Array, lax
 
 from exjax_ir.graph import Node
+from exjax_ir.quantization import Quantization
 from exjax_kernels.context import Context
 from exjax_kernels.dtypes import cast
 from exjax_kernels.registry import KernelKey, kernel
 from exjax_kernels.xla.nn import convolution as floats
 from exjax_kernels.xla.nn.convolution import Ints, per_dim, shifted_windows
-from exjax_kernels.xla.quantized.layers import BYTES, Output, finish, layer_key
+from exjax_kernels.xla.quantized.layers import BYTES, finish, layer_key
 from exjax_kernels.xla.quantized.product import byte_kernel, byte_product, operand
 
 CONVOLUTION = "exjax.quantized_convolution"
@@ -42,7 +43,7 @@ def in_float(
     bias: Array,
     scale: float,
     zero_point: int,
-    output: Output,
+    output: Quantization | None,
     ctx: Context,
     **geometry: Any,
 ) -> Array:
@@ -73,7 +74,7 @@ def in_integers(
     bias: Array,
     scale: float,
     zero_point: int,
-    output: Output,
+    output: Quantization | None,
     stride: Ints,
     padding: Ints,
     dilation: Ints,

@@ -6,13 +6,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from exjax_ir.quantization import Quantization
 from exjax_kernels.dtypes import cast
 from exjax_kernels.registry import KernelKey, TensorMeta, kernel
-from exjax_kernels.xla.quantized.affine import quantize_per_tensor
+from exjax_kernels.xla.quantized.affine import quantize
 
 BYTES = (np.int8, np.uint8)
-# (scale, zero point, quant_min, quant_max, dtype) of a result that is quantized, or None for one in float32.
-Output = tuple[float, int, int, int, Any] | None
 
 
 @kernel("exjax.channel_terms")
@@ -30,7 +29,7 @@ def layer_key(dtype: Any, input: tuple[int, ...], weight: tuple[int, ...], *more
     return KernelKey([TensorMeta(dtype, input), TensorMeta(np.dtype(np.int8), weight), *terms, *more])
 
 
-def finish(total: Array, scales: Array, bias: Array, output: Output) -> Array:
-    """From sums of products, with the channels last, to the layer's result."""
+def finish(total: Array, scales: Array, bias: Array, output: Quantization | None) -> Array:
+    """From sums of products, with the channels last, to the layer's result: bytes, or with no `output` float32."""
     result = cast(total, np.float32) * scales + bias
-    return quantize_per_tensor(result, *output) if output else result
+    return quantize(result, output) if output else result

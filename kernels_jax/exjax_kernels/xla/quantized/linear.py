@@ -7,11 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from exjax_ir.quantization import Quantization
 from exjax_kernels.context import Context
 from exjax_kernels.dtypes import FLOATS, Operand, cast
 from exjax_kernels.registry import TensorMeta, kernel
 from exjax_kernels.xla.linalg.matmul import linear
-from exjax_kernels.xla.quantized.layers import BYTES, Output, finish, layer_key
+from exjax_kernels.xla.quantized.layers import BYTES, finish, layer_key
 from exjax_kernels.xla.quantized.product import byte_kernel, byte_product, operand
 
 LINEAR = "exjax.quantized_linear"
@@ -41,7 +42,7 @@ def in_float(
     bias: Array,
     scale: Operand,
     zero_point: Operand,
-    output: Output,
+    output: Quantization | None,
     ctx: Context,
 ) -> Array:
     total = linear(cast(input, np.float32) - zero_point, cast(weight, np.float32), None, ctx)
@@ -57,7 +58,7 @@ def in_integers(
     bias: Array,
     scale: Operand,
     zero_point: Operand,
-    output: Output,
+    output: Quantization | None,
     byte: Any,
 ) -> Array:
     rows, zero_point = operand(_rows(input), zero_point, byte)
@@ -77,7 +78,7 @@ def in_digits(
     scales: Array,
     sums: Array,
     bias: Array,
-    output: Output,
+    output: Quantization | None,
     ctx: Context,
     byte: Any,
     **_: Any,

@@ -11,7 +11,7 @@ from exjax_kernels.dtypes import cast
 from exjax_kernels.registry import kernel, keys
 from exjax_kernels.xla.channels_last import NHWC
 from exjax_kernels.xla.nn.pooling import adaptive_avg_pool, avg_pool, max_pool
-from exjax_kernels.xla.quantized.affine import quantize_per_tensor
+from exjax_kernels.xla.quantized.affine import quantize
 from exjax_kernels.xla.quantized.layers import BYTES
 from exjax_kernels.xla.shape.padding import constant_pad_channels_last
 
@@ -26,7 +26,7 @@ _CHANNELS_LAST = keys(BYTES, [NHWC])
 
 def average(pool: Callable[..., Array], self: Array, scale: float, zero_point: int, output: Any, **args: Any) -> Array:
     """The sums of the centred bytes are exact in float32."""
-    return quantize_per_tensor(pool(cast(self, np.float32) - zero_point, **args) * scale, *output)
+    return quantize(pool(cast(self, np.float32) - zero_point, **args) * scale, output)
 
 
 _POOLS: dict[str, Callable[..., Array]] = {

@@ -12,16 +12,8 @@ from exjax_kernels.context import Context
 from exjax_kernels.dtypes import cast, is_inexact, widen
 from exjax_kernels.registry import kernel
 from exjax_kernels.xla.linalg.matmul import linear
-from exjax_kernels.xla.quantized.affine import plus, saturate, times
+from exjax_kernels.xla.quantized.affine import in_blocks, plus, saturate, times
 from exjax_kernels.xla.quantized.parameters import extremes, over
-
-
-def _blocked(x: Array, block_size: Sequence[int], *parameters: Array | None) -> list[Any]:
-    """`x` with each axis split into (block, place in it), and the parameters shaped to match."""
-    counts = [size // block for size, block in zip(x.shape, block_size, strict=True)]
-    blocks = x.reshape([size for pair in zip(counts, block_size) for size in pair])
-    shape = [size for count in counts for size in (count, 1)]
-    return [blocks, *(None if p is None or p.size == 0 else p.reshape(shape) for p in parameters)]
 
 
 def _bounds(dtype: Any, quant_min: Any, quant_max: Any) -> tuple[Any, Any]:
@@ -39,7 +31,7 @@ def quantize_affine(
     quant_min: Any,
     quant_max: Any,
 ) -> Array:
-    blocks, scale, zero_point = _blocked(input, block_size, scale, zero_point)
+    blocks, scale, zero_point = in_blocks(input, block_size, scale, zero_point)
     steps = plus(jnp.round(times(blocks, 1.0 / scale)), zero_point)
     return saturate(steps, *_bounds(output_dtype, quant_min, quant_max), output_dtype).reshape(input.shape)
 
@@ -48,7 +40,7 @@ def quantize_affine(
 def dequantize_affine(
     input: Array, block_size: Sequence[int], scale: Array, zero_point: Array | None, output_dtype: Any, **_: Any
 ) -> Array:
-    blocks, scale, zero_point = _blocked(cast(input, output_dtype), block_size, scale, zero_point)
+    blocks, scale, zero_point = in_blocks(cast(input, output_dtype), block_size, scale, zero_point)
     steps = blocks if zero_point is None else blocks - cast(zero_point, output_dtype)
     return cast(times(steps, scale), output_dtype).reshape(input.shape)
 
@@ -67,7 +59,7 @@ def choose_qparams_affine(
     keepdim: bool,
 ) -> tuple[Array, Array]:
     quant_min, quant_max = _bounds(target_dtype, quant_min, quant_max)
-    low, high = extremes(_blocked(input, block_size)[0], range(1, 2 * input.ndim, 2))
+    low, high = extremes(in_blocks(input, block_size)[0], range(1, 2 * input.ndim, 2))
     if mapping_type == "ASYMMETRIC":
         scale = over(high - low, float(quant_max - quant_min))
     elif mapping_type == "SYMMETRIC":
@@ -92,7 +84,7 @@ def choose_qparams_affine(
 def _with_scales(x: Array, scale: Array) -> list[Any]:
     """A float8 tensor's blocks are told by the shape of its scales."""
     counts = (1,) * x.ndim if scale.size == 1 else scale.shape
-    return _blocked(cast(x, np.float32), [size // count for size, count in zip(x.shape, counts)], scale)
+    return in_blocks(cast(x, np.float32), [size // count for size, count in zip(x.shape, counts)], scale)
 
 
 @kernel("torchao.quantize_affine_float8_non_decomposed.default")
@@ -116,10 +108,10 @@ def choose_scale_float8(
     hp_value_lb: float | None,
     hp_value_ub: float | None,
 ) -> Array:
-    peak = jnp.clip(
-        jnp.abs(_blocked(tensor, block_size)[0]).max(tuple(range(1, 2 * tensor.ndim, 2))), hp_value_lb, hp_value_ub
+    largest = jnp.clip(
+        jnp.abs(in_blocks(tensor, block_size)[0]).max(tuple(range(1, 2 * tensor.ndim, 2))), hp_value_lb, hp_value_ub
     )
-    scale = over(peak, float(jnp.finfo(float8_dtype).max))
+    scale = over(largest, float(jnp.finfo(float8_dtype).max))
     if scale_dtype != np.float32:  # a power of two
         scale = jnp.where(scale == 0, 0, jnp.ldexp(jnp.ones_like(scale), cast(jnp.round(jnp.log2(scale)), np.int32)))
     return cast(scale, np.float32)

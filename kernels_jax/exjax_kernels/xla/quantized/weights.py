@@ -4,9 +4,9 @@ from functools import partial
 from typing import Any
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
+from exjax_ir.quantization import UNPACK, unpack
 from exjax_kernels.context import Context
 from exjax_kernels.dtypes import cast
 from exjax_kernels.registry import kernel
@@ -14,19 +14,14 @@ from exjax_kernels.xla.indexing.gather import checked, take_rows
 from exjax_kernels.xla.linalg.matmul import linear, matmul
 from exjax_kernels.xla.quantized.affine import dequantize_per_group, quantized
 
-# Where in a byte ExecuTorch puts successive items, by their number of bits.
-_SHIFTS = {4: (4, 0), 2: (0, 2, 4, 6)}
+EMBEDDING_BITS = {
+    op: bits
+    for name, bits in {"byte": 8, "4bit": 4, "2bit": 2}.items()
+    for op in quantized(f"embedding_{name}.default,dtype")
+}
 
 
-def unpack(packed: Array, bits: int) -> Array:
-    """Signed items from the bytes of the last axis."""
-    if bits == 8:
-        return packed
-    items = (packed[..., None] >> np.array(_SHIFTS[bits], np.uint8)) & (2**bits - 1)
-    return cast(items, np.int8).reshape(*packed.shape[:-1], packed.shape[-1] * 8 // bits) - 2 ** (bits - 1)
-
-
-@kernel("exjax.unpack_int4")
+@kernel(UNPACK)
 def unpack_int4(packed: Array) -> Array:
     return unpack(packed, 4)
 
@@ -49,12 +44,14 @@ def embedding(
     rows = checked(indices, weight.shape[0], ctx, what="an embedding table of size")
     zero_points = None if weight_zero_points is None else take_rows(weight_zero_points, rows)
     groups = weight_scales.shape[1] if weight_scales.ndim == 2 else 1
-    items, scales = unpack(take_rows(weight, rows), bits), take_rows(weight_scales, rows)
-    return dequantize_rows(items, scales, zero_points, groups, dtype or scales.dtype)
+    stored, scales = take_rows(weight, rows), take_rows(weight_scales, rows)
+    return dequantize_rows(
+        stored if bits == 8 else unpack(stored, bits), scales, zero_points, groups, dtype or scales.dtype
+    )
 
 
-for _name, _bits in {"byte": 8, "4bit": 4, "2bit": 2}.items():
-    kernel(*quantized(f"embedding_{_name}.default,dtype"))(partial(embedding, _bits))
+for _op, _bits in EMBEDDING_BITS.items():
+    kernel(_op)(partial(embedding, _bits))
 
 
 @kernel(*quantized("mixed_mm"))

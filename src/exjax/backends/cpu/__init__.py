@@ -1,11 +1,15 @@
 """One CPU, with exjax's native kernels: `passes/` and `fusion/` make the nodes that `kernels/` serves."""
 
 import functools
+from collections.abc import Sequence
 from dataclasses import replace
 
 from exjax.backends.xla import XLA, XlaBackend
 from exjax.lowering.backend import Backend, Passes
 from exjax_ir.errors import warn
+from exjax_ir.graph import Node
+from exjax_ir.quantization import Quantization
+from exjax_ir.traits import Trait
 from exjax_kernels.features import FEATURES
 from exjax_kernels.native.runtime import cpu
 from exjax_kernels.registry import Ability, Registry
@@ -34,6 +38,21 @@ class CpuBackend(XlaBackend):
         from exjax.backends.cpu.kernels import FOR_INFERENCE, FOR_TRAINING
 
         return FOR_TRAINING if Ability.DIFFERENTIATE in needs else FOR_INFERENCE
+
+    def reads_narrow(self, needs: Ability, layer: Node, weight: Quantization, depth: int) -> bool:
+        if Ability.DIFFERENTIATE in needs or not runs_native_code():
+            return False
+        if layer.has(Trait.PRODUCT):
+            return weight.is_fixed or bool(self.input_groups(weight, depth))
+        splits_bytes = weight.is_packed and (weight.block[1] or depth) % 2
+        return layer.output.tensor.rank <= 4 and not splits_bytes
+
+    def input_groups(self, weight: Quantization, depth: int) -> Sequence[int]:
+        from exjax_kernels.native.layers.narrow_linear import LONGEST_SPAN, can_round, longest_span
+
+        groups = weight.counts((1, depth))[1]
+        best = None if weight.is_fixed else longest_span(depth, groups)
+        return [best, *(size for size in range(1, LONGEST_SPAN + 1) if can_round(depth, groups, size))] if best else ()
 
     @property
     def cache_key(self) -> str:

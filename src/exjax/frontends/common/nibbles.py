@@ -9,6 +9,7 @@ from exjax._support.weights import owned
 from exjax.passes.rewrite import relink
 from exjax_ir.graph import Node, Value
 from exjax_ir.program import InputKind, Program, map_methods
+from exjax_ir.quantization import UNPACK, pack_int4
 from exjax_ir.traits import Trait
 from exjax_ir.types import TensorType
 
@@ -39,8 +40,8 @@ def _packed(weight: np.ndarray) -> np.ndarray | None:
     """Nothing holds a weight to the range that it declares."""
     if weight.dtype != np.int8 or weight.ndim != 2 or not weight.size or weight.shape[1] % 2:
         return None
-    steps = owned(weight).view(np.uint8) + np.uint8(8)
-    return steps[:, 0::2] << 4 | steps[:, 1::2] if steps.max() < 16 else None
+    integers = owned(weight)
+    return pack_int4(integers) if integers.min() >= -8 and integers.max() <= 7 else None
 
 
 def _unpacking(method: Program, halved: Mapping[int, np.ndarray]) -> Program:
@@ -49,7 +50,7 @@ def _unpacking(method: Program, halved: Mapping[int, np.ndarray]) -> Program:
         if id(weights[name]) in halved:
             weights[name] = array = halved[id(weights[name])]
             inputs[value] = Value(value.name, TensorType(array.dtype, array.shape))
-            nodes.append(Node(f"{value.name} unpacked", "exjax.unpack_int4", {"packed": inputs[value]}, [value.type]))
+            nodes.append(Node(f"{value.name} unpacked", UNPACK, {"packed": inputs[value]}, [value.type]))
     graph, stand_ins = method.graph, {value: node.output for value, node in zip(inputs, nodes)}
     linked = relink([inputs.get(v, v) for v in graph.inputs], [*nodes, *graph.nodes], graph.outputs, stand_ins)
     return replace(method, graph=linked, weights=weights)

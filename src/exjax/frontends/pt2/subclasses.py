@@ -14,6 +14,7 @@ from exjax.passes.rewrite import Rewriter, with_graph
 from exjax_ir.errors import UnsupportedError
 from exjax_ir.graph import Node, Value
 from exjax_ir.program import InputKind, Program
+from exjax_ir.quantization import DEQUANTIZE, Quantization, pack_int4, unpack
 from exjax_ir.types import TensorType
 
 _INT4_PRODUCTS = ("aten._weight_int4pack_mm_for_cpu.default", "aten._weight_int4pack_mm.default")
@@ -49,16 +50,17 @@ def open_int4_products(program: Program, tensors: Mapping[str, Any]) -> Program:
         if node.op not in _INT4_PRODUCTS or node.args["mat2"] not in names:
             return None
         call = b.call_operator
-        x, size, table = b.cast(node.args["self"], np.float32), node.args["qGroupSize"], node.args["qScaleAndZeros"]
-        opaque, (groups, rows, _) = tensors[name := names[node.args["mat2"]]], table.tensor.shape
-        items = np.empty(rows * groups * size, np.uint8)
+        x, size, tables = b.cast(node.args["self"], np.float32), node.args["qGroupSize"], node.args["qScaleAndZeros"]
+        opaque, (groups, rows, _) = tensors[name := names[node.args["mat2"]]], tables.tensor.shape
+        items = np.empty(rows * groups * size, np.int8)
         items[layout(rows, groups * size, opaque.shape, opaque.device)] = _nibbles(opaque)
-        packed = (items[::2] << 4 | items[1::2]).reshape(rows, -1)
+        packed = pack_int4(items.reshape(rows, -1))
         pairs = b.add_weight(f"{name}.rows", TensorType(packed.dtype, packed.shape), packed)
-        integers = b.add("exjax.unpack_int4", TensorType(np.dtype("int8"), (rows, groups * size)), packed=pairs)
-        by_row = call("aten.permute.default", [b.cast(table, np.float32), (2, 1, 0)])
+        by_row = call("aten.permute.default", [b.cast(tables, np.float32), (2, 1, 0)])
         scales, offsets = (call("aten.select.int", [by_row, 0, part]) for part in (0, 1))
-        weight = call("torchao.dequantize_affine.default", [integers, (1, size), scales, None, np.int8, -8, 7])
+        int4 = Quantization(items.dtype, bits=4).with_tables((1, size), scales.tensor, None)
+        type = scales.tensor.with_shape((rows, groups * size))
+        weight = b.add(DEQUANTIZE, type, input=pairs, quantization=int4, dtype=type.dtype, scales=scales)
         sums = call("aten.sum.dim_IntList", [call("aten.unflatten.int", [x, 1, (groups, size)]), (2,)])
         total = call("aten.add.Tensor", [call("aten.linear.default", pair) for pair in ([x, weight], [sums, offsets])])
         return b.cast(total, node.output.tensor.dtype)
@@ -71,8 +73,7 @@ def open_int4_products(program: Program, tensors: Mapping[str, Any]) -> Program:
 
 
 def _nibbles(packed: Any) -> np.ndarray:
-    data = packed.detach().cpu().contiguous().numpy().view(np.uint8)
-    return np.stack([data & 15, data >> 4], -1).reshape(-1)
+    return unpack(packed.detach().cpu().contiguous().numpy().view(np.uint8), 4).reshape(-1)
 
 
 def _layout(rows: int, columns: int, shape: tuple[int, ...], device: Any) -> np.ndarray:
@@ -86,7 +87,7 @@ def _layout(rows: int, columns: int, shape: tuple[int, ...], device: Any) -> np.
         if device.type == "cpu":
             packed = torch_private.pack_int4_for_cpu(digits.int(), 1)
         else:
-            pairs = (digits[:, ::2] << 4 | digits[:, 1::2]).to(torch.uint8)
+            pairs = torch.from_numpy(pack_int4((digits - 8).to("cpu", torch.int8).numpy())).to(device)
             packed = torch_private.pack_int4(pairs, 2 * shape[-1])
-        found |= _nibbles(packed).astype(np.int64) << shift
+        found |= (_nibbles(packed).astype(np.int64) + 8) << shift
     return found

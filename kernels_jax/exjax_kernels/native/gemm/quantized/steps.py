@@ -1,26 +1,24 @@
 """The steps of an epilogue that take or give bytes, and the nodes that they serve. Each rounds where JAX does."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from exjax_ir.graph import Node, Value
-from exjax_ir.quantization import Quantization
+from exjax_ir.quantization import DEQUANTIZE, QUANTIZE, Quantization
+from exjax_ir.traits import Trait
 from exjax_kernels.native.language.functions import larger, smaller, where
 from exjax_kernels.native.language.values import Ints, Vector
 
 BYTES = (np.dtype(np.int8), np.dtype(np.uint8))
 
 
-def _requantize(x: Vector, scale: float, zero_point: float, quant_min: float, quant_max: float) -> Ints:
-    """Quantizes what is not NaN, such as a scaled integer sum."""
-    steps = smaller(larger(x * (1 / scale), quant_min - zero_point), quant_max - zero_point)
-    return steps.rounded() + int(zero_point)
-
-
 def requantize(input: Vector, quantization: Quantization) -> Ints:
-    return _requantize(input, quantization.scale, quantization.zero_point, *quantization.limits)
+    """Quantizes what is not NaN, such as a scaled integer sum."""
+    (low, high), zero_point = quantization.limits, quantization.zero_point
+    steps = smaller(larger(input * (1 / quantization.scale), float(low - zero_point)), float(high - zero_point))
+    return steps.rounded() + zero_point
 
 
 def requantize_unsigned(input: Vector, quantization: Quantization) -> Ints:
@@ -31,22 +29,29 @@ def requantize_unsigned(input: Vector, quantization: Quantization) -> Ints:
     return smaller(steps, float(high - zero_point)).rounded() + (zero_point - lowest)
 
 
-def _quantize(input: Vector, scale: float, zero_point: float, quant_min: float, quant_max: float, **_: Any) -> Ints:
-    return where(input.is_nan(), 0, _requantize(input, scale, zero_point, quant_min, quant_max))
+def _quantize(input: Vector, quantization: Quantization, **_: Any) -> Ints:
+    return where(input.is_nan(), 0, requantize(input, quantization))
 
 
-def _dequantize(input: Ints, scale: float, zero_point: float, **_: Any) -> Vector:
-    return Vector.of(input - int(zero_point)) * scale
+def _dequantize(input: Ints, quantization: Quantization, **_: Any) -> Vector:
+    return Vector.of(input - quantization.zero_point) * float(quantization.scale)
 
 
-def _add(a: Ints, b: Ints, **grids: float) -> Ints:
-    total = _dequantize(a, *_grid(grids, "a_")[:2]) + _dequantize(b, *_grid(grids, "b_")[:2])
-    return _requantize(total, *_grid(grids, "out_"))
+def _add(a: Ints, b: Ints, **args: float) -> Ints:
+    of_a, of_b, of_sum = _of_a_sum(args, np.int32)
+    return requantize(_dequantize(a, of_a) + _dequantize(b, of_b), of_sum)
 
 
-QUANTIZE, DEQUANTIZE, ADD = (
-    f"quantized_decomposed.{name}.default" for name in ("quantize_per_tensor", "dequantize_per_tensor", "add")
-)
+def _of_a_sum(args: Mapping[str, Any], dtype: Any) -> Iterator[Quantization]:
+    """PyTorch's op spells out those of its terms and of its result."""
+    for name in "a", "b", "out":
+        limits = int(args[f"{name}_quant_min"]), int(args[f"{name}_quant_max"])
+        yield Quantization(
+            dtype, limits=limits, scale=args[f"{name}_scale"], zero_point=int(args[f"{name}_zero_point"])
+        )
+
+
+ADD = "quantized_decomposed.add.default"
 REQUANTIZE = "native.requantize"  # no node has this op: it is a layer's own last step
 ON_BYTES: dict[str, Callable[..., Any]] = {
     QUANTIZE: _quantize,
@@ -58,39 +63,33 @@ ON_BYTES: dict[str, Callable[..., Any]] = {
 
 def supports(node: Node) -> bool:
     """Whether the node is such a step, between float32 and bytes."""
-    if node.op not in ON_BYTES or len(node.inputs) != len(node.tensors):
+    if node.op not in ON_BYTES or len(node.inputs) != len(node.tensors) or not node.has(Trait.POINTWISE):
         return False
     takes, gives = node.tensors[0].tensor.dtype, node.output.tensor.dtype
     if node.op == ADD:
         is_alike = {value.tensor.dtype for value in node.tensors} == {gives}
-        return is_alike and all(_is_grid(*_grid(node.args, prefix), gives) for prefix in ("a_", "b_", "out_"))
-    floats, bytes = (takes, gives) if node.op == QUANTIZE else (gives, takes)
-    return floats == np.float32 and _is_grid(*_grid(node.args), bytes)
+        return is_alike and gives in BYTES and all(map(_is_sound, _of_a_sum(node.args, gives)))
+    floats = takes if node.op == QUANTIZE else gives
+    return floats == np.float32 and _is_sound(node.args["quantization"])
 
 
 def is_layer(node: Node) -> bool:
-    """Whether a quantized linear layer or convolution takes bytes, on grids that a kernel can work with."""
+    """Whether a quantized linear layer or convolution takes bytes, with scales that a kernel can work with."""
     input, scale, zero_point, output = (node.args[name] for name in ("input", "scale", "zero_point", "output"))
-    dtype = input.tensor.dtype
+    if input.tensor.dtype not in BYTES:
+        return False
     if isinstance(scale, Value) and isinstance(zero_point, Value):
         shapes = (1,), (*input.tensor.shape[:-1], 1)
-        takes = dtype in BYTES and all(
-            x.tensor.dtype == np.float32 and x.tensor.shape in shapes for x in (scale, zero_point)
-        )
+        takes = all(x.tensor.dtype == np.float32 and x.tensor.shape in shapes for x in (scale, zero_point))
     else:
-        takes = _is_grid(scale, zero_point, 0, 0, dtype)
-    return takes and (output is None or _is_grid(*output))
+        takes = _is_sound(Quantization(input.tensor.dtype, scale=scale, zero_point=zero_point))
+    return takes and (output is None or _is_sound(output))
 
 
-def _is_grid(scale: Any, zero_point: Any, quant_min: Any, quant_max: Any, dtype: Any) -> bool:
-    """Whether these are constants, and sound ones for a kind of byte."""
-    is_whole = all(isinstance(x, int) for x in (zero_point, quant_min, quant_max))
-    if dtype not in BYTES or not is_whole or not isinstance(scale, int | float):
+def _is_sound(quantization: Quantization) -> bool:
+    """Whether it is of bytes, which hold its zero point and its limits, and has a scale of a usual size."""
+    scale, zero_point = quantization.scale, quantization.zero_point
+    if quantization.dtype not in BYTES or not isinstance(scale, int | float) or not isinstance(zero_point, int):
         return False
-    low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
-    return 1e-38 < scale < 1e36 and low <= zero_point <= high and low <= quant_min <= quant_max <= high
-
-
-def _grid(args: Mapping[str, Any], prefix: str = "") -> tuple[Any, Any, Any, Any]:
-    scale, zero_point, low, high = (args[prefix + name] for name in ("scale", "zero_point", "quant_min", "quant_max"))
-    return scale, zero_point, low, high
+    (low, high), (lowest, highest) = quantization.limits, quantization.widest_limits
+    return 1e-38 < scale < 1e36 and lowest <= zero_point <= highest and lowest <= low <= high <= highest

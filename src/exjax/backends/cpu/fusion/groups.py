@@ -18,12 +18,13 @@ class Match:
     """A layer with its epilogue. Only the last of `nodes`, which are in an order to run in, is used elsewhere.
 
     A gated pair has two `layers`, and a run of pointwise ops has none. A convolution's `nodes` may include the zeros
-    around its input, `padding`, and the node that dequantizes its weight, `filter`.
+    around its input, `padding`; or the `rounding` of its input; and the node that dequantizes its weight, `filter`.
     """
 
     layers: tuple[Node, ...]
     nodes: tuple[Node, ...]
     padding: Node | None = None
+    rounding: Node | None = None
     filter: Node | None = None
 
     @property
@@ -33,7 +34,7 @@ class Match:
     @property
     def reader(self) -> Node:
         """The node whose first tensor is the layer's input."""
-        return self.padding or self.layer
+        return self.padding or self.rounding or self.layer
 
     @property
     def steps(self) -> list[Node]:

@@ -4,7 +4,6 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 
 from exjax.backends.cpu.fusion.groups import CONVOLUTION, LINEAR, NARROW_LINEAR, Group, Match, channels
-from exjax.backends.cpu.fusion.planning import format_of
 from exjax.backends.cpu.fusion.search import Search
 from exjax.backends.cpu.layouts import IMAGE_CHANNELS
 from exjax.passes.patterns import op
@@ -105,5 +104,4 @@ def _shared_input(match: Match) -> Hashable:
     layer, *twin = match.layers
     if twin or not (LINEAR.matches(layer) or NARROW_LINEAR.matches(layer)):
         return None
-    how_it_is_read = tuple(map(layer.args.get, ("input", "input_bits", "input_group", "steps")))
-    return how_it_is_read, NARROW_LINEAR.matches(layer) and format_of(layer)
+    return tuple(map(layer.args.get, ("input", "input_bits", "input_group", "steps", "quantization")))

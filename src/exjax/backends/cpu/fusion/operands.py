@@ -40,7 +40,7 @@ class Operands:
         return self._place(argument, name, layout) if isinstance(argument, Value) else argument
 
     def input(self, match: Match, order: Order) -> Operand:
-        return self.of(match.padding, "self", order) if match.padding else self.of(match.layer, "input", order)
+        return self.of(match.reader, "input" if match.reader is match.layer else "self", order)
 
     def extras(self, match: Match, order: Order) -> tuple[Operand, ...]:
         return tuple(self._place(value, _EXTRA, order) for value in match.extras)

@@ -12,7 +12,6 @@ from exjax.backends.cpu.layouts import IMAGE_CHANNELS, channels_last
 from exjax.backends.cpu.plans import Algorithm
 from exjax_ir.graph import Graph, Node
 from exjax_ir.layout import Layout, Order
-from exjax_ir.quantization import Quantization
 from exjax_ir.traits import Trait
 from exjax_kernels.native.gemm.epilogue import Epilogue
 from exjax_kernels.native.gemm.narrow.packing import Format
@@ -44,7 +43,9 @@ def plan_group(cpu: Cpu, group: Group) -> tuple[str, object]:
 
 
 def format_of(node: Node) -> Format:
-    return Format.of(*(node.args[name] and node.args[name].tensor for name in ("weight", "scales", "zero_points")))
+    quantization, scales = node.args["quantization"], node.args["scales"]
+    groups = scales.tensor.shape[1] if scales else 1
+    return Format(quantization.stored_dtype, quantization.scale_dtype, quantization.zero_point_dtype, groups)
 
 
 def _shape(layer: Node) -> Any:
@@ -64,16 +65,15 @@ def _layer(operands: Operands, match: Match, order: Order, packing: Layout, tabl
     """`packing` is the weight's layout, and `tables` that of its scales and zero points."""
 
     def parameters(layer: Node) -> plans.Parameters:
-        holder = match.filter or layer
+        holder, weight = (match.filter, "input") if match.filter else (layer, "weight")
         scales, zero_points = (operands.of(holder, name, tables) for name in ("scales", "zero_points"))
-        return plans.Parameters(operands.of(holder, "weight", packing), operands.of(layer, "bias"), scales, zero_points)
+        return plans.Parameters(operands.of(holder, weight, packing), operands.of(layer, "bias"), scales, zero_points)
 
     layer, epilogue, on_bytes = match.layer, _epilogue(match), None
     if ON_BYTES.matches(layer):
         on_bytes = plans.ByteInput(*(operands.of(layer, name) for name in ("sums", "scale", "zero_point")))
         if output := layer.args["output"]:
-            scale, zero_point, low, high, dtype = output
-            epilogue = epilogue.after_requantizing(Quantization(dtype, 0, (low, high), scale, zero_point))
+            epilogue = epilogue.after_requantizing(output)
     each = tuple(map(parameters, _in_order(match)))
     return plans.LayerPlan(_shape(layer), each, epilogue, operands.extras(match, order), on_bytes)
 
@@ -90,7 +90,7 @@ def _linear(cpu: Cpu, group: Group) -> plans.LinearPlan:
     tables: Layout = ()
     if NARROW_LINEAR.matches(first):
         format, columns = format_of(first), [_shape(match.layer)[0] for match in group.matches]
-        depth = _shape(first)[1] * first.args["weight"].tensor.dtype.itemsize * 8 // format.bits
+        depth = first.args["quantization"].unpacked_shape(_shape(first))[1]
         narrow = narrow_linear.plan(cpu, format, columns, depth, first.args["input_bits"], first.args["input_group"])
         packing, tables = narrow.weights, narrow.parameters
     elif ON_BYTES.matches(first):
@@ -147,20 +147,22 @@ def _stage(
     format, narrow, layouts = None, None, [packing]
     if match.filter:
         format = format_of(match.filter)
-        narrow = _as_linear(cpu, match.filter, geometry) if is_alone else None
+        narrow = _as_linear(cpu, match, geometry) if is_alone else None
         layouts = [narrow.weights, narrow.parameters] if narrow else [matrix_packing(packing)] * 2
     planned = _layer(operands, match, channels_last(len(shape)), *layouts)
     output_padding = per_dim(layer.args["output_padding"], len(shape) - 2) if layer.args.get("transposed") else ()
     return plans.StagePlan(planned, algorithm, geometry, output_padding, packing, format, narrow)
 
 
-def _as_linear(cpu: Cpu, filter: Node, geometry: Geometry) -> narrow_linear.Plan | None:
+def _as_linear(cpu: Cpu, match: Match, geometry: Geometry) -> narrow_linear.Plan | None:
     """A convolution of one tap is a linear layer, which can multiply the integers as they are."""
-    (columns, depth, *window), input_group = filter.args["shape"], filter.args["input_group"]
+    columns, depth, *window = _shape(match.layer)
+    if not match.filter or not match.rounding:
+        return None
     has_one_tap = set(window) == {1} and geometry.groups == 1
     keeps_pixels = set(geometry.stride) == {1} and not any(map(any, geometry.padding))
-    if input_group and has_one_tap and keeps_pixels and min(columns, depth) >= _LEAST_ROUNDED_CHANNELS:
-        return narrow_linear.plan(cpu, format_of(filter), [columns], depth, 16, input_group)
+    if has_one_tap and keeps_pixels and min(columns, depth) >= _LEAST_ROUNDED_CHANNELS:
+        return narrow_linear.plan(cpu, format_of(match.filter), [columns], depth, 16, match.rounding.args["group_size"])
     return None
 
 

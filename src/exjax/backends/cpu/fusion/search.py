@@ -11,9 +11,11 @@ from exjax.lowering.target import Target
 from exjax.passes.layers import MOVE
 from exjax.passes.patterns import op
 from exjax_ir.graph import Graph, Node, Value, values_in
+from exjax_ir.quantization import DEQUANTIZE
 from exjax_ir.traits import Trait
 from exjax_kernels.native.gemm.epilogue import supports
 from exjax_kernels.native.gemm.quantized import steps as on_bytes
+from exjax_kernels.xla.quantized.narrow import ROUND
 
 # Each step and each extra operand takes registers and code in every tile.
 _MOST_STEPS = 16
@@ -43,9 +45,11 @@ _LAYERS = (
     (ON_BYTES.where(on_bytes.is_layer), ("weight",)),
     (GROUP_NORM.where(lambda node: _is_float32(node) and node.output.tensor.rank > 2), ()),
 )
-_FILTER = op("exjax.narrow_filter").used_once()
+_MATRIX = op(DEQUANTIZE, quantization=lambda quantization: quantization.block[:1] == (1,)).used_once().named("matrix")
+_FILTER = op(Trait.RESHAPE, self=_MATRIX).used_once().named("reshape")
+_ROUNDING = op(ROUND, bits=16, dim=1).used_once()
 _PADDING = op("aten.constant_pad_nd.default").where(_only_surrounds_pixels).used_once()
-_DEQUANTIZE = op(on_bytes.DEQUANTIZE).where(on_bytes.supports)
+_DEQUANTIZE = op(DEQUANTIZE).where(on_bytes.supports)
 _NATIVE_ALONE = op(Trait.ROW_NORM, Trait.POOL)
 
 
@@ -75,11 +79,13 @@ class Search:
 
     def layers(self) -> Iterator[Match]:
         for layer in filter(self._is_layer, self._graph.nodes):
-            padding, weight = self._padding(layer), self._filter(layer)
+            padding, filter_nodes = self._padding(layer), self._filter(layer)
+            input = layer.args["input"]
+            rounding = input.node if filter_nodes and _ROUNDING.matches(input, self) else None
             nodes = self._with_epilogue(layer)
-            before = [*filter(None, (padding, weight)), *self._dequantizers(layer, nodes)]
+            before = [*filter(None, (padding, rounding)), *filter_nodes, *self._dequantizers(layer, nodes)]
             self._taken.update(before, nodes)
-            yield Match((layer,), (*before, *nodes), padding, weight)
+            yield Match((layer,), (*before, *nodes), padding, rounding, *filter_nodes[:1])
 
     def pointwise_runs(self, fused_outputs: Collection[Value]) -> Iterator[Match]:
         """Those that touch only native kernels. Next to an op of its own, XLA fuses them for nothing."""
@@ -115,10 +121,12 @@ class Search:
     def _are_constant(self, values: Sequence[Value]) -> bool:
         return all(value in self.constants for value in values)
 
-    def _filter(self, layer: Node) -> Node | None:
-        """Integers that a convolution widens for itself."""
-        weight = layer.args["weight"]
-        return weight.node if _FILTER.matches(weight, self) and self._are_constant(weight.node.inputs) else None
+    def _filter(self, layer: Node) -> list[Node]:
+        """The nodes that make a convolution's filter from the narrow matrix that `choose_arithmetic` gave it."""
+        found = _FILTER.match(layer.args["weight"], self) if CONVOLUTION.matches(layer) else None
+        if not found or not self._are_constant(found["matrix"].inputs):
+            return []
+        return [found["matrix"], found["reshape"]]
 
     def _padding(self, layer: Node) -> Node | None:
         """Zeros around a convolution's input, which it can leave unread."""

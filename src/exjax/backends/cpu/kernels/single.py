@@ -14,7 +14,7 @@ from exjax_kernels.context import Context
 from exjax_kernels.native.gemm.quantized.steps import BYTES
 from exjax_kernels.native.layers import normalization, pooling
 from exjax_kernels.registry import Declared
-from exjax_kernels.xla.quantized.affine import quantize_per_tensor
+from exjax_kernels.xla.quantized.affine import quantize
 from exjax_kernels.xla.shape.views import permutation
 from exjax_kernels.xla.windows import per_axis
 
@@ -95,7 +95,7 @@ def global_average(self: Array, ctx: Context, keepdim: bool = True, **_: Any) ->
 def global_average_of_bytes(self: Array, scale: float, zero_point: int, output: Any, ctx: Context, **_: Any) -> Array:
     count = self.shape[1] * self.shape[2]
     means = (pooling.spatial_sum(ctx.machine, self) - float(count * zero_point)) / count
-    return quantize_per_tensor(means * scale, *output)[:, None, None]
+    return quantize(means * scale, output)[:, None, None]
 
 
 def _relabelled(node: Node) -> Declared:

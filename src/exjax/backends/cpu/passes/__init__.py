@@ -2,7 +2,6 @@
 
 from exjax.backends.cpu.fusion import fuse_layers
 from exjax.backends.cpu.passes.linear import gather_linear_layers
-from exjax.backends.cpu.passes.narrow import gather_narrow_layers
 from exjax.backends.cpu.passes.rms_norm import gather_rms_norms
 from exjax.backends.cpu.passes.spelled_attention import gather_attention
 from exjax.backends.cpu.passes.tied import share_packed_tables
@@ -13,7 +12,6 @@ from exjax.passes.fuse.precision import lower_precision
 # There is no `lower_precision` here. Native kernels multiply in float32, and `precision="bfloat16"` gains only by
 # narrower weights in linear layers.
 FOR_INFERENCE = Passes(
-    arithmetic=[gather_narrow_layers],
     fusion=[gather_linear_layers, gather_rms_norms, gather_attention, remove_dead_code, fuse_layers],
     layout=[share_packed_tables],
 )

@@ -6,7 +6,7 @@ from exjax.passes.rewrite import REORDER, Rewriter, Rules, rewrite
 from exjax_ir.graph import Node, Value, map_args
 from exjax_ir.program import Program
 
-_LOOK_UP = op("aten.embedding.default", "exjax.narrow_embedding")
+_LOOK_UP = op("aten.embedding.default")
 
 
 def share_packed_tables(program: Program, target: Target) -> Program:

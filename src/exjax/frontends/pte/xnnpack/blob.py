@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 import struct
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import jax.numpy as jnp
 import numpy as np
@@ -13,6 +13,7 @@ from exjax.frontends.pte.container import Container
 from exjax.frontends.pte.slots import as_array, checked_bytes
 from exjax.frontends.pte.tables import Table, cut
 from exjax_ir.errors import FormatError, UnsupportedError
+from exjax_ir.quantization import Quantization, by_channel, unpack
 
 FLOAT32 = np.dtype("float32")
 
@@ -25,8 +26,7 @@ _INPUT, _OUTPUT = 1, 2
 _NUDGE = np.float32(1.00389105)
 
 
-class Scheme(enum.Enum):
-    NONE = 0
+class _Scheme(enum.Enum):
     PER_CHANNEL = 1
     PER_TENSOR = 2
     DYNAMIC = 3
@@ -34,24 +34,16 @@ class Scheme(enum.Enum):
 
 
 @dataclass(frozen=True)
-class Quantization:
-    """`axis` is the channels'; for a dynamic one, it is the first of the dims that share a scale."""
-
-    scheme: Scheme = Scheme.NONE
-    scales: np.ndarray | None = None
-    zero_point: int = 0
-    axis: int = 0
-    group_size: int = 0
-    limits: tuple[int, int] = (0, 0)
-
-
-@dataclass(frozen=True)
 class Tensor:
-    """`input` and `output` are positions among the arguments of the delegate's call."""
+    """`input` and `output` are positions among the arguments of the delegate's call.
+
+    One whose `quantization` has blocks but no `scales` is quantized dynamically. 4-bit `data` is unpacked.
+    """
 
     dtype: np.dtype
     dims: tuple[int, ...]
-    quantization: Quantization
+    quantization: Quantization | None
+    scales: np.ndarray | None
     data: np.ndarray | None
     input: int | None
     output: int | None
@@ -85,39 +77,41 @@ class Blob:
             raise UnsupportedError(f"an XNNPACK delegate has the datatype {datatype}, which is not supported")
         dtype = np.dtype(_DTYPES[datatype])
         checked_bytes(dims, dtype)
-        quantization, data = Quantization(), None
+        quantization, scales, data = None, None, None
         if kind != 1:
-            limits = (-8, 7) if datatype in _FOUR_BIT else (int(np.iinfo(dtype).min), int(np.iinfo(dtype).max))
-            quantization = self._quantization(Scheme(outer.number(1, "B")), outer.table(2), dims, limits)
+            integers = Quantization(dtype, limits=(-8, 7) if datatype in _FOUR_BIT else ())
+            quantization, scales = self._quantization(_Scheme(outer.number(1, "B")), outer.table(2), dims, integers)
         if constant:
             source = self._constant(constant)
             data = _unpacked(source, dims) if datatype in _FOUR_BIT else as_array(source, dims, dtype)
         input, output = (position if flags & flag else None for flag in (_INPUT, _OUTPUT))
-        return identifier, Tensor(dtype, dims, quantization, data, input, output)
+        return identifier, Tensor(dtype, dims, quantization, scales, data, input, output)
 
     def _quantization(
-        self, scheme: Scheme, table: Table, dims: tuple[int, ...], limits: tuple[int, int]
-    ) -> Quantization:
-        if scheme is Scheme.PER_TENSOR:
-            return Quantization(scheme, np.array(table.number(0, "f")), table.number(1, "i"), limits=limits)
-        if scheme is Scheme.DYNAMIC:
-            return Quantization(scheme, axis=max(len(dims) - table.number(0), 0), limits=limits)
+        self, scheme: _Scheme, table: Table, dims: tuple[int, ...], integers: Quantization
+    ) -> tuple[Quantization, np.ndarray | None]:
+        """And its scales, if the file holds a table of them."""
+        if scheme is _Scheme.PER_TENSOR:
+            return replace(integers, scale=table.number(0, "f"), zero_point=table.number(1, "i")), None
+        if scheme is _Scheme.DYNAMIC:
+            sharing = min(table.number(0), len(dims))  # the last dims, which share a scale
+            return replace(integers, block=(1,) * (len(dims) - sharing) + (None,) * sharing), None
         axis = table.number(1)
-        if scheme is Scheme.PER_CHANNEL:
+        if scheme is _Scheme.PER_CHANNEL:
             source = self._constant(index) if (index := table.number(2)) else table.array(0, "f").view(np.uint8)
-            return Quantization(scheme, as_array(source, (dims[axis],), FLOAT32), axis=axis, limits=limits)
+            scales = as_array(source, (dims[axis],), FLOAT32)
+            return integers.with_tables(by_channel(axis, len(dims)), scales, None), scales
         group_size = table.number(2)
         if index := table.number(4):
             source = self._constant(index)
         elif not (source := table.array(3, "H")).size:  # older files hold them inline, as bfloat16 or as floats
             source = ((table.array(0, "f") * _NUDGE).view(np.uint32) >> 16).astype(np.uint16)
         scales = as_array(source.view(np.uint8), (dims[0], dims[1] // group_size), np.dtype(jnp.bfloat16))
-        return Quantization(scheme, scales.astype(FLOAT32), group_size=group_size, limits=limits)
+        return integers.with_tables((1, group_size), scales, None), scales
 
 
 def _unpacked(source: np.ndarray, dims: tuple[int, ...]) -> np.ndarray:
     """Each row is whole bytes, with the earlier item in the low half, and 8 added to each."""
     rows, columns = dims[0], int(np.prod(dims[1:]))
     packed = as_array(source, (rows, (columns + 1) // 2), np.dtype("uint8"))
-    halves = np.stack([packed & 15, packed >> 4], -1).view(np.int8) - 8
-    return halves.reshape(rows, -1)[:, :columns].reshape(dims)
+    return unpack(packed << 4 | packed >> 4, 4)[:, :columns].reshape(dims)

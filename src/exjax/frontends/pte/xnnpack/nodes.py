@@ -95,7 +95,7 @@ def _matmul(t: Tensors, table: Table) -> _Result:
 def _linear(t: Tensors, table: Table) -> _Result:
     source, weight, bias_id, out, flags = table.numbers(0, 5)
     input, is_transposed = t.load(source), flags & _TRANSPOSED_WEIGHTS
-    if is_transposed and t.all[weight].quantization.scales is None:
+    if is_transposed and t.all[weight].quantization is None:
         if bias_id == _NO_TENSOR:
             return _emit(t, "mm.default", out, (), self=input, mat2=t.load(weight))
         return _emit(t, "addmm.default", out, (), mat1=input, mat2=t.load(weight), self=t.load(bias_id))

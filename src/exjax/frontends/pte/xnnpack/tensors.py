@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import replace
 
 import numpy as np
 
 from exjax.frontends.pte.memory import Memory
-from exjax.frontends.pte.xnnpack.blob import FLOAT32, Quantization, Scheme, Tensor
+from exjax.frontends.pte.xnnpack.blob import FLOAT32, Tensor
 from exjax_ir.errors import FormatError
 from exjax_ir.graph import Value
 from exjax_ir.program import InputKind
+from exjax_ir.quantization import DEQUANTIZE, QUANTIZE, Quantization, by_channel, pack_int4
 from exjax_ir.types import TensorType
 
 Axes = tuple[int, ...]
@@ -40,39 +41,50 @@ class Tensors:
         """A tensor as floats. A constant of lower rank than `axes` is first given leading dims, as in a broadcast."""
         if (id, axes) not in self._loaded:
             tensor = self.all[id]
+            quantization = tensor.quantization
             if tensor.data is None:
-                value = self._dequantized(self._arranged(id, axes), tensor.quantization)
+                value = self._arranged(id, axes)
+                value = self._dequantized(value, quantization) if quantization and not quantization.block else value
             else:
                 data = tensor.data.reshape((1,) * (len(axes) - tensor.data.ndim) + tensor.dims)
-                axis = tensor.quantization.axis + data.ndim - len(tensor.dims)
+                channels = quantization.block.index(1) if quantization and quantization.block else 0
+                axis = channels + data.ndim - len(tensor.dims)
                 value = self.constant(id, data.transpose(axes) if axes else data, axes.index(axis) if axes else axis)
             self._loaded[id, axes] = value
         return self._loaded[id, axes]
 
     def constant(self, id: int, data: np.ndarray, axis: int = 0) -> Value:
         """A constant whose `data` has been rearranged, so that its channels are along `axis`."""
-        quantization = self.all[id].quantization
-        if quantization.scales is not None and data.dtype == np.int32:  # a bias, which exports have as floats
-            return self.builder.weight((data * quantization.scales).astype(FLOAT32), InputKind.CONSTANT_TENSOR)
-        return self._dequantized(self.builder.weight(data), quantization, axis)
+        b, quantization, scales = self.builder, self.all[id].quantization, self.all[id].scales
+        if quantization is None:
+            return b.weight(data)
+        if data.dtype == np.int32:  # a bias, which exports have as floats
+            floats = data * (quantization.scale if scales is None else scales)
+            return b.weight(floats.astype(FLOAT32), InputKind.CONSTANT_TENSOR)
+        if None in quantization.block:
+            quantization = replace(quantization, block=by_channel(axis, data.ndim))
+        if quantization.limits == (-8, 7) and data.ndim == 2 and data.shape[1] % 2 == 0:
+            data, quantization = pack_int4(data), replace(quantization, bits=4)
+        integers = b.weight(data)
+        table = None if scales is None else b.weight(scales, InputKind.CONSTANT_TENSOR)
+        return self._dequantized(integers, quantization, table)
 
     def type(self, id: int, axes: Axes, *operands: Value) -> TensorType:
         """The type of a node's result, before it is quantized. It is dynamic if one of the `operands` is."""
         tensor = self.all[id]
         dims = [tensor.dims[axis] for axis in axes] if axes else tensor.dims
         is_static = all(operand.tensor.is_static for operand in operands)
-        dtype = tensor.dtype if tensor.quantization.scheme is Scheme.NONE else FLOAT32
+        dtype = FLOAT32 if tensor.quantization else tensor.dtype
         return TensorType(dtype, tuple(size if is_static else self.builder.unknown() for size in dims))
 
     def store(self, id: int, value: Value, axes: Axes = ()) -> None:
         tensor = self.all[id]
         quantization = tensor.quantization
-        if quantization.scheme is Scheme.DYNAMIC:
+        if quantization and quantization.block:
             value, axes = self._rounded_dynamically(value, axes, quantization)
-        elif quantization.scheme is Scheme.PER_TENSOR:
+        elif quantization:
             value, type = self.builder.cast(value, FLOAT32), value.tensor.with_dtype(tensor.dtype)
-            args = _per_tensor(quantization, tensor.dtype)
-            value = self.builder.add("quantized_decomposed.quantize_per_tensor.default", type, input=value, **args)
+            value = self.builder.add(QUANTIZE, type, input=value, quantization=quantization)
         elif value.tensor.is_floating:
             value = self.builder.cast(value, tensor.dtype)
         self._held[id] = value, axes
@@ -113,48 +125,27 @@ class Tensors:
         physical = TO_NHWC if held else tuple(range(value.tensor.rank))
         return self.builder.permute(value, [physical[axis] for axis in axes] if axes else physical)
 
-    def _dequantized(self, value: Value, quantization: Quantization, axis: int = 0) -> Value:
-        if quantization.scales is None:
-            return value
-        type, dtype = value.tensor.with_dtype(FLOAT32), value.tensor.dtype
-        if quantization.scheme is Scheme.PER_TENSOR:
-            args = _per_tensor(quantization, dtype)
-            return self.builder.add("quantized_decomposed.dequantize_per_tensor.default", type, input=value, **args)
-        scales = self.builder.weight(quantization.scales, InputKind.CONSTANT_TENSOR)
-        args = {"input": value, "scales": scales, "zero_points": None, **_limits(quantization, dtype)}
-        if quantization.scheme is Scheme.PER_CHANNEL:
-            return self.builder.add("quantized_decomposed.dequantize_per_channel.default", type, axis=axis, **args)
-        args |= {"group_size": quantization.group_size, "output_dtype": FLOAT32}
-        return self.builder.add("quantized_decomposed.dequantize_per_channel_group.default", type, **args)
+    def _dequantized(
+        self, value: Value, quantization: Quantization, scales: Value | None = None, zero_points: Value | None = None
+    ) -> Value:
+        type = TensorType(FLOAT32, quantization.unpacked_shape(value.tensor.shape))
+        args = {"quantization": quantization, "scales": scales, "zero_points": zero_points}
+        return self.builder.add(DEQUANTIZE, type, input=value, **args, dtype=FLOAT32)
 
     def _rounded_dynamically(self, value: Value, axes: Axes, quantization: Quantization) -> tuple[Value, Axes]:
         """Quantized and dequantized again, with a scale for each row, or for each image of a convolution."""
-        b, int8, start = self.builder, np.dtype("int8"), quantization.axis
+        b, start = self.builder, quantization.block.count(1)
         if axes and start > 1:
             value, axes = b.permute(value, TO_NHWC), ()
-        rows, shape = b.cast(value, FLOAT32), value.tensor.shape
+        rows = value = b.cast(value, FLOAT32)
+        shape = value.tensor.shape
         if start < len(shape) - 1:
             flat = TensorType(FLOAT32, (*shape[:start], math.prod(shape[start:])))
             rows = b.add("aten.flatten.using_ints", flat, self=rows, start_dim=start)
         types = [TensorType(np.dtype(name), (*shape[:start], 1)) for name in ("float64", "int64")]
         choose = "quantized_decomposed.choose_qparams_per_token_asymmetric.default"
-        scales, zero_points = b.add_node(choose, {"input": rows, "dtype": int8}, types).outputs
-        args = {"scales": scales, "zero_points": zero_points, **_limits(quantization, int8)}
-        rounded = b.add(
-            "quantized_decomposed.quantize_per_token.default", rows.tensor.with_dtype(int8), input=rows, **args
-        )
-        rows = b.add(
-            "quantized_decomposed.dequantize_per_token.default", rows.type, input=rounded, output_dtype=FLOAT32, **args
-        )
-        if start < len(shape) - 1:
-            rows = b.add("aten.view_as.default", TensorType(FLOAT32, shape), self=rows, other=value)
-        return rows, axes
-
-
-def _limits(quantization: Quantization, dtype: np.dtype) -> dict[str, Any]:
-    return {"quant_min": quantization.limits[0], "quant_max": quantization.limits[1], "dtype": dtype}
-
-
-def _per_tensor(quantization: Quantization, dtype: np.dtype) -> dict[str, Any]:
-    assert quantization.scales is not None
-    return {"scale": float(quantization.scales), "zero_point": quantization.zero_point, **_limits(quantization, dtype)}
+        scales, zero_points = b.add_node(choose, {"input": rows, "dtype": quantization.dtype}, types).outputs
+        quantization = quantization.with_tables((1,) * start + (None,) * (len(shape) - start), *types)
+        args = {"quantization": quantization, "scales": scales, "zero_points": zero_points}
+        integers = b.add(QUANTIZE, value.tensor.with_dtype(quantization.dtype), input=value, **args, rounds_last=True)
+        return self._dequantized(integers, quantization, scales, zero_points), axes

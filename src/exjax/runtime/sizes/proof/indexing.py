@@ -16,15 +16,13 @@ from exjax_ir.traits import Trait
 
 rules = Rules()
 
-_QUANTIZED_TABLES = " ".join(f"quantized_decomposed::embedding_{bits}" for bits in ("byte", "4bit", "2bit"))
 
-
-@rules.on(Trait.LOOKS_UP, _QUANTIZED_TABLES)
+@rules.on(Trait.LOOKS_UP)
 def _look_up(step: Step) -> Facts:
     table, indices = step.args["weight"], step.args["indices"]
     if step.facts(table).axes:
         return _picked(step, table, {0: (indices, step.facts(indices))}, {1: indices.tensor.rank})
-    stored = step.ledger.weights.get(table) if len(step.node.tensors) == 2 else None
+    stored = step.ledger.weights.get(table)
 
     def row(index: Interval) -> Interval:
         """The row for padding is often all zeros."""

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from exjax.runtime.sizes.proof.facts import READS_PADDING, REAL, Facts, Unproven, any_of, combined
 from exjax.runtime.sizes.proof.intervals import ANYTHING, Interval
+from exjax.runtime.sizes.proof.pointwise import pointwise
 from exjax.runtime.sizes.proof.step import Rules, Step, by_op, entry_for
 from exjax_ir.graph import Value, values_in
 from exjax_ir.shape.sizes import call
@@ -202,17 +203,26 @@ def _row_norm(step: Step) -> list[Facts]:
 
 @rules.on(
     "exjax::narrow_linear exjax::quantized_linear",
-    " ".join(f"quantized_decomposed::{name}_per_token" for name in ("quantize", "dequantize", "choose_qparams")),
-    "quantized_decomposed::choose_qparams_per_token_asymmetric",
+    "quantized_decomposed::choose_qparams_per_token quantized_decomposed::choose_qparams_per_token_asymmetric",
 )
 def _by_token(step: Step) -> list[Facts]:
     return _apart(step, _last(1))
 
 
-@rules.on("torchao::choose_qparams_affine torchao::quantize_affine torchao::dequantize_affine")
-def _by_block(step: Step) -> list[Facts]:
-    blocks = [dim for dim, size in enumerate(step.args["block_size"]) if size != 1]
-    return _apart(step, lambda value: blocks if value is step.args["input"] else ())
+def _by_block(step: Step, block: Sequence[Any]) -> list[Facts]:
+    dims = [dim for dim, size in enumerate(block) if size != 1]
+    return _apart(step, lambda value: dims if value is step.args["input"] else ())
+
+
+@rules.on("torchao::choose_qparams_affine")
+def _scales_by_block(step: Step) -> list[Facts]:
+    return _by_block(step, step.args["block_size"])
+
+
+@rules.on("exjax::quantize exjax::dequantize")
+def _conversion(step: Step) -> list[Facts]:
+    quantization = step.args["quantization"]
+    return _by_block(step, quantization.block) if quantization.block or quantization.is_packed else pointwise(step)
 
 
 @rules.on("batch_norm prelu _prelu_kernel")

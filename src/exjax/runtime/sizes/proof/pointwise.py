@@ -29,6 +29,7 @@ from exjax.runtime.sizes.proof.intervals import (
 )
 from exjax.runtime.sizes.proof.step import Results, Rules, Step, by_op, entry_for, is_one_of
 from exjax_ir.graph import Value
+from exjax_ir.quantization import Quantization
 from exjax_ir.shape.sizes import Expr
 from exjax_ir.traits import Trait
 from exjax_ir.types import TensorType
@@ -77,10 +78,21 @@ def _divide(self: Interval, other: Interval, rounding_mode: str | None = None) -
     return ANYTHING if rounding_mode else self / other
 
 
-def _quantize(
-    input: Interval, scale: Interval, zero_point: Interval, quant_min: Interval, quant_max: Interval, **_: Any
-) -> Interval:
-    return _clamp(monotone(np.round, input / scale) + zero_point, quant_min, quant_max)
+def _scale_and_zero_point(
+    quantization: Quantization, scales: Interval | None, zero_points: Interval | None, **_: Any
+) -> tuple[Interval, Interval]:
+    scale = exactly(quantization.scale) if scales is None else scales
+    return scale, exactly(quantization.zero_point) if zero_points is None else zero_points
+
+
+def _quantize(input: Interval, **args: Any) -> Interval:
+    (scale, zero_point), limits = _scale_and_zero_point(**args), args["quantization"].limits
+    return _clamp(monotone(np.round, input / scale) + zero_point, *map(exactly, limits))
+
+
+def _dequantize(input: Interval, **args: Any) -> Interval:
+    scale, zero_point = _scale_and_zero_point(**args)
+    return (input - zero_point) * scale
 
 
 _COMPARISONS = by_op(
@@ -135,17 +147,14 @@ _BOUNDS = _COMPARISONS | by_op(
         "masked_fill": lambda self, mask, value: choice(mask, value, self),
         "copy": lambda src, **_: src,
         "fill.Tensor": lambda self, value: value,
-        "quantized_decomposed::quantize_per_tensor": _quantize,
-        "quantized_decomposed::dequantize_per_tensor": lambda input, scale, zero_point, **_: (
-            (input - zero_point) * scale
-        ),
+        "exjax::quantize": _quantize,
+        "exjax::dequantize": _dequantize,
     }
 )
 
 
 @rules.on(Trait.POINTWISE, Trait.ELEMENTWISE, "polar complex real imag isclose")
-@rules.on("quantized_decomposed::quantize_per_tensor quantized_decomposed::dequantize_per_tensor")
-def _pointwise(step: Step) -> list[Facts]:
+def pointwise(step: Step) -> list[Facts]:
     if step.node.has(Trait.HOST) or not isinstance(step.node.types[0], TensorType):
         raise Unproven("reads all of its operand")
     operands = _operands(step)
@@ -189,7 +198,7 @@ def _as_compared(step: Step, other: Facts) -> Facts:
 def _unreduced_loss(step: Step) -> Results:
     if step.args["reduction"]:
         raise Unproven(READS_PADDING)
-    return _pointwise(step)
+    return pointwise(step)
 
 
 @rules.on("isin.Tensor_Tensor bucketize.Tensor")

@@ -1,0 +1,1 @@
+"""Choosing how each quantized layer multiplies."""

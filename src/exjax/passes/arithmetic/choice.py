@@ -1,0 +1,82 @@
+"""The pass that chooses each layer's arithmetic: integer sums, a narrow weight on floats, or plain dequantizing."""
+
+from dataclasses import replace
+
+from exjax.lowering.target import Target
+from exjax.passes.arithmetic.bytes import (
+    Bytes,
+    bytes_behind,
+    integer_layer,
+    is_fixed_bytes,
+    quantize_early,
+    suits_integer_sums,
+)
+from exjax.passes.arithmetic.narrow import narrow_layer, unrounded
+from exjax.passes.arithmetic.operands import reshaped
+from exjax.passes.canonicalize.dead_code import remove_dead_code
+from exjax.passes.layers import DEQUANTIZED, as_layer
+from exjax.passes.patterns import Var, op
+from exjax.passes.rewrite import Rewriter, Rules, rewrite
+from exjax_ir.graph import Node, Value
+from exjax_ir.program import Program
+from exjax_ir.quantization import DEQUANTIZE, QUANTIZE, Quantization
+from exjax_ir.traits import Trait
+from exjax_ir.types import TensorType
+
+rules = Rules()
+
+
+def choose_arithmetic(program: Program, target: Target) -> Program:
+    """Rounding has no gradient to speak of, so a program that is trained keeps its float layers."""
+    matrices = (v.type for v in program.graph.inputs if isinstance(v.type, TensorType) and v.type.rank > 1)
+    is_narrow = target.precision == "bfloat16" or any(type.dtype.itemsize < 4 for type in matrices)
+    if not is_narrow and not any(node.has(Trait.QUANTIZED) for node in program.graph.walk()):
+        return program
+    return remove_dead_code(rewrite(program, target, rules), target)
+
+
+@rules.on(op(Trait.PRODUCT, Trait.CONVOLUTION))
+def _layer(b: Rewriter, node: Node) -> Value | None:
+    if not (layer := as_layer(node)) or node.output.tensor.dtype.itemsize > 4:
+        return None
+    floats = unrounded(b, layer.input)
+    found = None if b.target.is_trainable else DEQUANTIZED.match(layer.weight, b)
+    weight = found["source"] if found and suits_integer_sums(found["source"], layer.axis) else None
+    input = weight and bytes_behind(b, floats, dynamic=node.has(Trait.PRODUCT))
+    # Bytes by bytes is the fastest, but not if the weight must be unpacked at each call.
+    is_fastest = weight and input and not weight.args["quantization"].is_packed
+    if not is_fastest and (narrow := narrow_layer(b, node, layer)):
+        return narrow
+    if weight:
+        return integer_layer(b, node, layer, weight, input or Bytes(floats))
+    if floats is layer.input:
+        return None
+    return b.add(node.op, node.output.type, **{k: floats if v is layer.input else v for k, v in node.args.items()})
+
+
+@rules.on(op(QUANTIZE, input=Var("input"), quantization=is_fixed_bytes))
+def _move_up(b: Rewriter, node: Node, input: Value) -> Value | None:
+    wanted = node.args["quantization"]
+    return quantize_early(b, input, wanted) if wanted.scale > 0 and not b.target.is_trainable else None
+
+
+@rules.on(op("aten.embedding.default", weight=op(Trait.CAST, self=DEQUANTIZED).if_any()))
+def _look_up(b: Rewriter, node: Node, source: Node) -> Value | None:
+    """Only the rows that are asked for are dequantized."""
+    args, index_shape = dict(source.args), node.args["indices"].tensor.shape
+    quantization: Quantization = args["quantization"]
+    along_rows, along_columns = quantization.block[:1], quantization.block[1:]
+    if along_rows not in ((), (1,), (None,)):
+        return None
+
+    def rows(table: Value) -> Value:
+        type = table.tensor.with_shape((*index_shape, table.tensor.shape[1]))
+        return b.add(node.op, type, **{**node.args, "weight": table})
+
+    args["input"] = rows(args["input"])
+    for name in ("scales", "zero_points"):
+        if args[name] and along_rows == (1,):
+            args[name] = rows(reshaped(b, args[name], quantization.counts(source.output.tensor.shape)))
+    args["quantization"] = replace(quantization, block=along_rows * len(index_shape) + along_columns)
+    floats = b.add(DEQUANTIZE, node.output.tensor.with_dtype(args["dtype"]), **args)
+    return b.cast(floats, node.output.tensor.dtype)

@@ -1,0 +1,157 @@
+"""Layers on floats whose weights are narrower, for a backend whose kernels read such weights as they are.
+
+A linear layer and a convolution get the same form of weight: a matrix with a row for each output channel, and tables
+with an entry for each group of a row.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+from exjax.passes.arithmetic.operands import cast, reshaped, transposed
+from exjax.passes.layers import CAST, DEQUANTIZED, LayerOperands
+from exjax.passes.patterns import Var, op
+from exjax.passes.rewrite import Rewriter
+from exjax_ir.graph import Argument, Node, Value
+from exjax_ir.quantization import DEQUANTIZE, Quantization
+from exjax_ir.traits import Trait
+from exjax_ir.types import TensorType
+from exjax_kernels.xla.quantized.narrow import LINEAR, ROUND
+
+_INT8, _BFLOAT16, _FLOAT32 = np.dtype(np.int8), np.dtype(jnp.bfloat16), np.dtype(np.float32)
+_ROUNDED_ROWS = op(ROUND, self=Var("input"), bits=Var("input_bits"), group_size=Var("input_group"), dim=-1)
+_ROUNDED_PIXELS = op(ROUND, self=Var("input"), bits=16, group_size=Var("group"), dim=1)
+_RESHAPE = op(Trait.RESHAPE, self=Var("input"))
+_FILTER = op(Trait.RESHAPE, self=DEQUANTIZED).if_any()
+_FROM_INT8 = CAST.where(lambda node: node.args["self"].tensor.dtype == _INT8)
+
+
+class _Matrix(NamedTuple):
+    weight: Value
+    quantization: Quantization
+    scales: Value | None = None
+    zero_points: Value | None = None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.quantization.unpacked_shape(self.weight.tensor.shape)
+
+
+def narrow_layer(b: Rewriter, node: Node, layer: LayerOperands) -> Value | None:
+    """None unless the backend serves the layer so."""
+    is_empty = 0 in (*node.output.tensor.shape, *layer.weight.tensor.shape)
+    if is_empty or not b.is_constant(layer.weight) or b.target.may_be_overridden(node):
+        return None
+    is_linear = node.has(Trait.PRODUCT)
+    matrix = _linear_matrix(b, layer) if is_linear else _filter_matrix(b, layer.weight)
+    if matrix is None or not b.target.backend.reads_narrow(b.target.needs, node, matrix.quantization, matrix.shape[1]):
+        return None
+    return _linear(b, node, layer, matrix) if is_linear else _convolution(b, node, layer, matrix)
+
+
+def _linear_matrix(b: Rewriter, layer: LayerOperands) -> _Matrix | None:
+    if found := DEQUANTIZED.match(layer.weight, b):
+        return _integer_matrix(b, layer.axis, **found["source"].args)
+    if found := _FROM_INT8.match(layer.weight, b):  # torchao casts the integers, and scales the layer's result
+        return _integer_matrix(b, layer.axis, found["input"], Quantization(_INT8))
+    dtype = layer.weight.tensor.dtype
+    if dtype == _BFLOAT16 or (dtype == _FLOAT32 and b.target.precision == "bfloat16"):
+        weight = transposed(b, layer.weight) if layer.axis else layer.weight
+        return _Matrix(cast(b, weight, _BFLOAT16), Quantization(_BFLOAT16))
+    return None
+
+
+def _filter_matrix(b: Rewriter, filter: Value) -> _Matrix | None:
+    found = _FILTER.match(filter, b)
+    if not found or filter.tensor.dtype != _FLOAT32:
+        return None
+    keeps_channels = found["source"].output.tensor.shape[:1] == filter.tensor.shape[:1]
+    return _integer_matrix(b, 0, **found["source"].args) if keeps_channels else None
+
+
+def _integer_matrix(
+    b: Rewriter,
+    axis: int,
+    input: Value,
+    quantization: Quantization,
+    scales: Value | None = None,
+    zero_points: Value | None = None,
+    **_: Any,
+) -> _Matrix | None:
+    """From the arguments of a dequantize node. `axis` is that of the output channels, and is 1 only in a matrix."""
+    shape = quantization.unpacked_shape(input.tensor.shape)
+    counts, channels, depth = quantization.counts(shape), shape[axis], math.prod(shape) // shape[axis]
+    rows, groups, *others = counts[::-1] if axis else (*counts, 1)
+    is_by_row = (rows == channels or rows == groups == 1) and math.prod(others) == 1
+    if quantization.dtype != _INT8 or not is_by_row or (quantization.is_packed and axis):
+        return None
+
+    def table(given: Value | None, number: float) -> Value:
+        type = TensorType(_FLOAT32, (channels, groups))
+        if given is None:
+            return b.add_once("aten.full.default", type, size=type.shape, fill_value=number, dtype=type.dtype)
+        if given.tensor.dtype.name not in ("int8", "float16", "bfloat16"):
+            given = cast(b, given, _FLOAT32)
+        given = transposed(b, reshaped(b, given, counts)) if axis else reshaped(b, given, (rows, groups))
+        type = given.tensor.with_shape(type.shape)
+        return given if rows == channels else b.add_once("aten.expand.default", type, self=given, size=type.shape)
+
+    weight = transposed(b, input) if axis else reshaped(b, input, (channels, depth * quantization.bits // 8))
+    scales = table(scales, quantization.scale)
+    zero_points = table(zero_points, quantization.zero_point) if zero_points or quantization.zero_point else None
+    block = 1, None if groups == 1 else depth // groups
+    by_row = Quantization(_INT8, quantization.bits).with_tables(
+        block, scales.tensor, zero_points and zero_points.tensor
+    )
+    return _Matrix(weight, by_row, scales, zero_points)
+
+
+def _linear(b: Rewriter, node: Node, layer: LayerOperands, matrix: _Matrix) -> Value:
+    """The layer multiplies in integers if its input has been rounded, or has a half type's few bits anyway."""
+    input, type = layer.input, node.output.tensor
+    args: dict[str, Any] = {"input": input, "input_bits": None, "input_group": 0, "steps": None}
+    if group_sizes := b.target.backend.input_groups(matrix.quantization, matrix.shape[1]):
+        if (found := _ROUNDED_ROWS.match(input, b)) and found["input_group"] in group_sizes:
+            args |= found
+        elif (steps := _steps(b, input)) or input.tensor.dtype.itemsize < 4:
+            args |= {"input_bits": 16, "input_group": group_sizes[0], "steps": steps}
+    args["input"] = cast(b, unrounded(b, args["input"]), _FLOAT32)
+    bias = layer.bias and b.cast(layer.bias, _FLOAT32 if matrix.scales else _BFLOAT16)
+    return b.cast(b.add(LINEAR, type.with_dtype(_FLOAT32), **args, **matrix._asdict(), bias=bias), type.dtype)
+
+
+def _steps(b: Rewriter, input: Value) -> Value | None:
+    """The scales of an input that was dequantized from bytes, with a scale and a zero point for each row."""
+    depth = input.tensor.shape[-1]
+    while found := _RESHAPE.match(input, b):
+        input = found["input"]
+    if not (found := DEQUANTIZED.match(input, b)) or input.tensor.dtype != _FLOAT32:
+        return None
+    quantization, scales, zeros = (found["source"].args[name] for name in ("quantization", "scales", "zero_points"))
+    shape = input.tensor.shape
+    while found := CAST.match(zeros):
+        zeros = found["input"]
+    is_chosen = zeros is None or op(Trait.CHOOSES_SCALE).matches(zeros)  # and so whole, and within a byte
+    is_by_row = scales and shape[-1:] == (depth,) and quantization.counts(shape) == (*shape[:-1], 1)
+    return cast(b, scales, _FLOAT32) if is_by_row and is_chosen and quantization.bits == 8 else None
+
+
+def _convolution(b: Rewriter, node: Node, layer: LayerOperands, matrix: _Matrix) -> Value:
+    """The nodes that dequantize its filter and round its input are its alone, so that the backend can fuse them."""
+    input, shape = unrounded(b, layer.input), layer.weight.tensor.shape
+    found = _ROUNDED_PIXELS.match(layer.input, b)
+    has_one_tap = math.prod(shape[2:]) == 1  # type: ignore[arg-type]
+    if found and has_one_tap and found["group"] in b.target.backend.input_groups(matrix.quantization, matrix.shape[1]):
+        input = b.add(ROUND, input.type, self=input, bits=16, group_size=found["group"], dim=1)
+    args: dict[str, Argument] = matrix._asdict()
+    rows = b.add(DEQUANTIZE, TensorType(_FLOAT32, matrix.shape), input=args.pop("weight"), **args, dtype=_FLOAT32)
+    filter = b.add("aten.reshape.default", TensorType(_FLOAT32, shape), self=rows, shape=shape)
+    return b.add(node.op, node.output.type, **{**node.args, "input": input, "weight": filter})
+
+
+def unrounded(b: Rewriter, input: Value) -> Value:
+    """Sixteen bits are next to a float's own, and only a kernel that multiplies them as integers gains by them."""
+    found = op(ROUND, self=Var("input"), bits=16).match(input, b)
+    return found["input"] if found else input
