@@ -123,6 +123,13 @@ def test_convolutions_run_natively_on_their_integers(scheme):
     assert error(run(x), exjax.compile(small, native=False)(x)) < 1e-4
 
 
+def test_a_transposed_filter_in_4_bits_is_not_read_as_a_plain_one():
+    x = torch.randn(1, 32, 3, 3)
+    small = exjax.quantize(exjax.from_torch(nn.ConvTranspose2d(32, 8, 2, 2), (x,)), None, "int4-weights", report=None)
+    assert small.weights["weight_int"].shape == (32, 16)
+    assert error(exjax.compile(small)(x), exjax.compile(small, native=False)(x)) < 1e-5
+
+
 def test_int4_leaves_8_bits_to_a_vocabulary_and_to_small_siblings():
     reports = []
     exjax.quantize(exjax.from_torch(Block(8192), (torch.arange(3),)), None, "int4-weights", report=reports.append)

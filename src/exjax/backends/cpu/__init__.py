@@ -44,8 +44,7 @@ class CpuBackend(XlaBackend):
             return False
         if layer.has(Trait.PRODUCT):
             return weight.is_fixed or bool(self.input_groups(weight, depth))
-        splits_bytes = weight.is_packed and (weight.block[1] or depth) % 2
-        return layer.output.tensor.rank <= 4 and not splits_bytes
+        return layer.output.tensor.rank <= 4
 
     def input_groups(self, weight: Quantization, depth: int) -> Sequence[int]:
         from exjax_kernels.native.layers.narrow_linear import LONGEST_SPAN, can_round, longest_span

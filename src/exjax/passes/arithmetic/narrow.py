@@ -21,8 +21,10 @@ from exjax_ir.types import TensorType
 from exjax_kernels.xla.quantized.narrow import LINEAR, ROUND
 
 _INT8, _BFLOAT16, _FLOAT32 = np.dtype(np.int8), np.dtype(jnp.bfloat16), np.dtype(np.float32)
+_TABLE_DTYPES = "int8", "float16", "bfloat16", "float32"
 _ROUNDED_ROWS = op(ROUND, self=Var("input"), bits=Var("input_bits"), group_size=Var("input_group"), dim=-1)
 _ROUNDED_PIXELS = op(ROUND, self=Var("input"), bits=16, group_size=Var("group"), dim=1)
+_ROUNDED = op(Trait.CAST, self=op(ROUND, self=Var("input"), bits=16)).if_any()
 _RESHAPE = op(Trait.RESHAPE, self=Var("input"))
 _FILTER = op(Trait.RESHAPE, self=DEQUANTIZED).if_any()
 _FROM_INT8 = CAST.where(lambda node: node.args["self"].tensor.dtype == _INT8)
@@ -85,14 +87,18 @@ def _integer_matrix(
     counts, channels, depth = quantization.counts(shape), shape[axis], math.prod(shape) // shape[axis]
     rows, groups, *others = counts[::-1] if axis else (*counts, 1)
     is_by_row = (rows == channels or rows == groups == 1) and math.prod(others) == 1
-    if quantization.dtype != _INT8 or not is_by_row or (quantization.is_packed and axis):
+    if (
+        not is_by_row
+        or not _has_groups_of_whole_bytes(quantization, depth // groups)
+        or (quantization.is_packed and axis)
+    ):
         return None
 
     def table(given: Value | None, number: float) -> Value:
         type = TensorType(_FLOAT32, (channels, groups))
         if given is None:
             return b.add_once("aten.full.default", type, size=type.shape, fill_value=number, dtype=type.dtype)
-        if given.tensor.dtype.name not in ("int8", "float16", "bfloat16"):
+        if given.tensor.dtype.name not in _TABLE_DTYPES:
             given = cast(b, given, _FLOAT32)
         given = transposed(b, reshaped(b, given, counts)) if axis else reshaped(b, given, (rows, groups))
         type = given.tensor.with_shape(type.shape)
@@ -106,6 +112,24 @@ def _integer_matrix(
         block, scales.tensor, zero_points and zero_points.tensor
     )
     return _Matrix(weight, by_row, scales, zero_points)
+
+
+def _has_groups_of_whole_bytes(quantization: Quantization, group_size: int) -> bool:
+    return quantization.dtype == _INT8 and quantization.bits in (4, 8) and group_size * quantization.bits % 8 == 0
+
+
+def is_narrow_filter(convolution: Node, matrix: Node) -> bool:
+    """Whether the dequantize node that is reshaped to its filter has the form that this module gives one.
+
+    A filter that was passed over may also be a reshaped matrix.
+    """
+    quantization, shape = matrix.args["quantization"], matrix.output.tensor.shape
+    channels = convolution.args["weight"].tensor.shape[0]
+    if convolution.args["transposed"] or shape[0] != channels or len(quantization.block) != 2:
+        return False
+    counts, tables = quantization.counts(shape), [table.tensor for table in matrix.tensors[1:]]
+    has_tables = all(table.shape == (channels, counts[1]) and table.dtype.name in _TABLE_DTYPES for table in tables)
+    return has_tables and _has_groups_of_whole_bytes(quantization, shape[1] // counts[1])
 
 
 def _linear(b: Rewriter, node: Node, layer: LayerOperands, matrix: _Matrix) -> Value:
@@ -153,5 +177,5 @@ def _convolution(b: Rewriter, node: Node, layer: LayerOperands, matrix: _Matrix)
 
 def unrounded(b: Rewriter, input: Value) -> Value:
     """Sixteen bits are next to a float's own, and only a kernel that multiplies them as integers gains by them."""
-    found = op(ROUND, self=Var("input"), bits=16).match(input, b)
-    return found["input"] if found else input
+    found = _ROUNDED.match(input, b)
+    return cast(b, found["input"], input.tensor.dtype) if found else input

@@ -8,6 +8,7 @@ import numpy as np
 from exjax.backends.cpu.fusion.groups import CONVOLUTION, GROUP_NORM, LINEAR, NARROW_LINEAR, ON_BYTES, Match, channels
 from exjax.backends.cpu.layouts import can_read_in, channels_last
 from exjax.lowering.target import Target
+from exjax.passes.arithmetic.narrow import is_narrow_filter
 from exjax.passes.layers import MOVE
 from exjax.passes.patterns import op
 from exjax_ir.graph import Graph, Node, Value, values_in
@@ -45,8 +46,7 @@ _LAYERS = (
     (ON_BYTES.where(on_bytes.is_layer), ("weight",)),
     (GROUP_NORM.where(lambda node: _is_float32(node) and node.output.tensor.rank > 2), ()),
 )
-_MATRIX = op(DEQUANTIZE, quantization=lambda quantization: quantization.block[:1] == (1,)).used_once().named("matrix")
-_FILTER = op(Trait.RESHAPE, self=_MATRIX).used_once().named("reshape")
+_FILTER = op(Trait.RESHAPE, self=op(DEQUANTIZE).used_once().named("matrix")).used_once().named("reshape")
 _ROUNDING = op(ROUND, bits=16, dim=1).used_once()
 _PADDING = op("aten.constant_pad_nd.default").where(_only_surrounds_pixels).used_once()
 _DEQUANTIZE = op(DEQUANTIZE).where(on_bytes.supports)
@@ -124,7 +124,7 @@ class Search:
     def _filter(self, layer: Node) -> list[Node]:
         """The nodes that make a convolution's filter from the narrow matrix that `choose_arithmetic` gave it."""
         found = _FILTER.match(layer.args["weight"], self) if CONVOLUTION.matches(layer) else None
-        if not found or not self._are_constant(found["matrix"].inputs):
+        if not found or not is_narrow_filter(layer, found["matrix"]) or not self._are_constant(found["matrix"].inputs):
             return []
         return [found["matrix"], found["reshape"]]
 
