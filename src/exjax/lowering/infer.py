@@ -7,7 +7,6 @@ from typing import Any
 import jax
 import numpy as np
 
-from exjax.lowering.evaluator import Evaluator
 from exjax.lowering.target import Target
 from exjax_ir.errors import ExecutionError, SpecViolationError, UnsupportedError
 from exjax_ir.graph import Argument, Graph, Node, Value, map_args
@@ -65,6 +64,9 @@ def _without_sizes(argument: Argument) -> object:
 
 @functools.lru_cache(maxsize=_CACHED)
 def _infer(op: str, described: tuple[tuple[str, Any], ...], _text: str) -> Sequence[Type]:
+    # The readers import this module, but most files need no inference, and a start from the cache no evaluator.
+    from exjax.lowering.evaluator import Evaluator
+
     def stand_in(item: Any) -> Argument:
         return (
             tuple(map(stand_in, item))

@@ -17,7 +17,6 @@ _FRAME = re.compile(r'File "(.*)", line (\d+), in (.*)\n(?: {4}(.*))?')
 _CHECKPOINT = "torch/utils/checkpoint.py"
 # Dynamo, which traces strict exports and the bodies of branches, runs a custom function from here.
 _DYNAMO_FUNCTION = "torch/_functorch/autograd_function.py"
-_SCAFFOLDING = re.compile(rf"^<eval_with_key>|torch/_dynamo/|{_CHECKPOINT}$")
 # Files in which every `forward` is a module's. Models call transformers' activations without registering them.
 _ONLY_MODULES = re.compile(r"(^|/)(torch/(ao/)?nn/(?!.*_functions\.py)|transformers/activations\.py$)")
 _CALLS_FORWARD, _CALLS_APPLY = re.compile(r"\bforward[(,]"), re.compile(r"\.apply\(")
@@ -48,7 +47,7 @@ class _Stack(NamedTuple):
     def forwards(self) -> list[int]:
         """The places of the frames that run a model's `forward`."""
         frames = enumerate(self.frames)
-        return [p for p, frame in frames if frame.function == "forward" and not _SCAFFOLDING.search(frame.file)]
+        return [p for p, frame in frames if frame.function == "forward" and not _is_scaffolding(frame.file)]
 
     @property
     def surplus(self) -> int:
@@ -121,6 +120,10 @@ def walk(graph: Json) -> Iterator[Json]:
 
 def nested_graphs(node: Json) -> list[Json]:
     return [named["arg"]["as_graph"] for named in node["inputs"] if "as_graph" in named["arg"]]
+
+
+def _is_scaffolding(file: str) -> bool:
+    return file.startswith("<eval_with_key>") or "torch/_dynamo/" in file or file.endswith(_CHECKPOINT)
 
 
 def _spells_forward(code: str) -> bool:

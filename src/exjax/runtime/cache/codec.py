@@ -57,6 +57,9 @@ class Encoder:
                 return ["value", self._numbers[item]]
             case Graph():
                 return self._graph(item)
+            case _ if dataclasses.is_dataclass(item):
+                cls = Program if isinstance(item, Program) else type(item)
+                return ["object", *_name(cls), *[self(getattr(item, name)) for name in _field_names(cls)]]
             case Mapping():
                 return ["dict", self(tuple(item)), self(tuple(item.values()))]
             case np.dtype():
@@ -74,9 +77,6 @@ class Encoder:
                 return ["array", item.dtype.name, list(item.shape), self._blob(item)]
             case enum.Enum():
                 return ["object", *_name(type(item)), self(item.value)]
-        if dataclasses.is_dataclass(item):
-            cls = Program if isinstance(item, Program) else type(item)
-            return ["object", *_name(cls), *[self(getattr(item, name)) for name in _field_names(cls)]]
         if (other := self._substitute(item)) is None:
             raise _refusal(type(item), f"it holds a {type(item).__name__}")
         return ["substitute", self(other)]
