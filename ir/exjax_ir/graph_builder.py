@@ -13,7 +13,7 @@ from exjax_ir.graph import Argument, Graph, Node, Source, Value, values_in
 from exjax_ir.op_def import find_schema, op_def, unknown_op
 from exjax_ir.ops import op_name
 from exjax_ir.quantization import Quantization
-from exjax_ir.schema import Schema, functional_schema, parse_schema
+from exjax_ir.schema import Schema, functional_schema
 from exjax_ir.types import TensorType, Type
 from exjax_ir.verifier import verify_node, verify_value
 
@@ -98,7 +98,7 @@ class GraphBuilder:
             raise SpecViolationError(f"the name {name!r} is used twice")
         if not isinstance(args, list | tuple):
             raise SpecViolationError(f"the arguments of {op} must be a tuple, not {args!r}")
-        schema = _schema_of(op)
+        schema = self._schema_of(op)
         bound = {key: _checked(schema, key, value) for key, value in schema.bind(args, kwargs).items()}
         self._check_owned(tuple(bound.values()))
         if types is None:
@@ -126,15 +126,15 @@ class GraphBuilder:
         self._names[unique] = 0
         return unique
 
+    def _find_schema(self, op: object) -> Schema | None:
+        return find_schema(op_name(op).removeprefix("edge."))
 
-def _schema_of(op: object) -> Schema:
-    name = op_name(op).removeprefix("edge.")
-    schema = parse_schema(str(op._schema)) if type(op).__name__.endswith("OpOverload") else find_schema(name)  # type: ignore[attr-defined]
-    if schema is None:
-        raise unknown_op(name)
-    if schema.written and (functional := functional_schema(schema)):
-        raise SpecViolationError(f"{schema.op} writes in place; call {functional.op}, and output a mutation")
-    return schema
+    def _schema_of(self, op: object) -> Schema:
+        if (schema := self._find_schema(op)) is None:
+            raise unknown_op(op_name(op).removeprefix("edge."))
+        if schema.written and (functional := functional_schema(schema)):
+            raise SpecViolationError(f"{schema.op} writes in place; call {functional.op}, and output a mutation")
+        return schema
 
 
 def _checked(schema: Schema, name: str, value: Any) -> Argument:

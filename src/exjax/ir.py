@@ -1,6 +1,6 @@
 """The IR, its builder and the shape dialect."""
 
-from exjax.lowering.builder import ProgramBuilder
+from exjax.frontends.builder import ProgramBuilder
 from exjax.lowering.verifier import verify
 from exjax_ir.builder import IrMode
 from exjax_ir.dialects import IrContext
