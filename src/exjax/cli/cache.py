@@ -1,8 +1,6 @@
 """Show or clear the cache of compiled models."""
 
 import argparse
-import contextlib
-import shutil
 import time
 from collections import defaultdict
 from pathlib import Path
@@ -22,9 +20,6 @@ def main(args: argparse.Namespace) -> None:
     total = _megabytes(sum(status.st_size for status in files.values()))
     if args.action == "clear":
         store.clear()
-        if args.folder is None:  # the choices of tuning are always kept in the default folder
-            with contextlib.suppress(FileNotFoundError):
-                shutil.rmtree(store.root / "tuning")
         common.print_table(f"Cleared {store.root}", [("freed", total)])
         return
     entries = defaultdict(list)

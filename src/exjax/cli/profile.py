@@ -20,7 +20,7 @@ def report(loaded: LoadedProgram, call: Callable[[], Any], trace: Path | None) -
     with waiting("Profiling"):
         spans = profiling.trace(loaded, call, _CALLS)
         profiles = [profile for profile in profiling.by_node(loaded, spans, _CALLS) if profile.seconds]
-        peak_flops, peak_bytes = profiling.measure_peaks(loaded.device)
+        peak_flops, peak_bytes = profiling.measure_peaks(loaded.options.device)
     total = sum(profile.seconds for profile in profiles)
 
     def time(seconds: float) -> tuple[str, str]:

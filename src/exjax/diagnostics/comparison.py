@@ -116,7 +116,7 @@ def compare(
     exported = model if is_torch(model, "export.ExportedProgram") else export(model, args, kwargs)
     program = from_torch(exported)
     run = compile(program, registry=registry)
-    target = run._loaded.target
+    target = run._loaded.options.target
     leaves = Binder(program)(args, kwargs)
     expected, outputs = _run_in_torch(exported, leaves)
     found: dict[str, Difference] = {}

@@ -89,9 +89,10 @@ class Model:
         return sum(math.prod(array.shape) * array.dtype.itemsize for array in jax.tree.leaves(self._shapes(1)))
 
     def zeros(self, rows: int) -> Arrays:
-        if self.loaded.device.platform == "cpu":
+        if self.loaded.options.device.platform == "cpu":
             require_memory(rows * self.row_bytes, f"a cache of {rows} × {self.max_length} tokens")
-        return jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype, device=self.loaded.sharding), self._shapes(rows))
+        sharding = self.loaded.options.sharding
+        return jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype, device=sharding), self._shapes(rows))
 
     def _shapes(self, rows: int) -> Arrays:
         return Arrays(*([jax.ShapeDtypeStruct((rows, *t.shape[1:]), t.dtype) for t in types] for types in self._types))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 from collections.abc import Iterator, Mapping
+from functools import partial
 from os import PathLike
 from typing import TYPE_CHECKING, Any
 
@@ -14,8 +15,9 @@ from exjax._support.process import begin_using_jax
 from exjax.runtime.calling.inputs import is_dynamic
 from exjax.runtime.calling.state import State, StateSnapshot
 from exjax.runtime.calling.structure import unflatten
+from exjax.runtime.execution.options import without_mesh
 from exjax.runtime.loaded import LoadedProgram
-from exjax.runtime.method import Method, MethodOnMesh
+from exjax.runtime.method import Method
 from exjax.runtime.training_mode import warn_of_training
 from exjax_ir.errors import InputError
 from exjax_ir.program import Program, check_is_program
@@ -62,7 +64,7 @@ def compile(
         mesh=mesh,
         rules=rules,
         native=native,
-        pad=pad or {},
+        pad=pad,
         cache=cache,
     )
     run = CompiledProgram(loaded, pad or {}, buckets)
@@ -86,12 +88,11 @@ class CompiledProgram:
         if pad or buckets is not None:
             from exjax.runtime.sizes.plan import check_names
 
-            check_names([method.program for method in loaded.methods.values()], pad, buckets)
+            check_names([*map(loaded.method, loaded.executors)], pad, buckets)
         self._loaded, self.program = loaded, loaded.program
-        with loaded.on_device():
+        with without_mesh(loaded.options.placement), jax.enable_x64(True):
             self._state = State(loaded)
-        kind = Method if loaded.mesh is None else MethodOnMesh
-        self._methods = {name: kind(loaded, name, pad, buckets) for name in loaded.methods}
+        self._methods = {name: Method(loaded, name, pad, buckets) for name in loaded.executors}
         self._method = self._methods[self.program.name]
         if buckets is not None and not any(method.has_buckets for method in self._methods.values()):
             raise InputError("buckets= has no dim to serve: name inputs that have dynamic dims in pad=")
@@ -102,8 +103,7 @@ class CompiledProgram:
 
     def method(self, name: str) -> CompiledProgram:
         """Another of the program's methods, over the same weights and the same state."""
-        self._loaded.method(name)  # which says why, if there is none that can run
-        return self._with(program=self.program.method(name), _method=self._methods[name])
+        return self._with(program=self._loaded.method(name), _method=self._methods[name])
 
     def warm_up(self, /, *args: Any, **kwargs: Any) -> None:
         """Compile for the shapes of these inputs, arrays or `jax.ShapeDtypeStruct`s; with none, for every bucket.
@@ -117,20 +117,17 @@ class CompiledProgram:
     def state(self) -> StateSnapshot:
         """Copies of the mutated buffers, and of the random key if there is one. Assign to it, or to an item."""
         with self._own_state() as state:
-            return StateSnapshot(state.read(), self._update_state)
+            return StateSnapshot(state.read(), partial(setattr, self, "state"))
 
     @state.setter
     def state(self, values: Mapping[str, Any]) -> None:
-        self._update_state(values)
+        with self._own_state() as state:
+            state.update(values)
 
     def reset(self) -> None:
         """Give the state its saved values again."""
         with self._own_state() as state:
             state.reset()
-
-    def _update_state(self, values: Mapping[str, Any]) -> None:
-        with self._own_state() as state:
-            state.update(values)
 
     @contextlib.contextmanager
     def _own_state(self) -> Iterator[State]:

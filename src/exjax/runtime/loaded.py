@@ -2,51 +2,50 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from os import PathLike
-from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
 import jax
 
+from exjax._support.memory import collector_paused
 from exjax._support.process import begin_using_jax
 from exjax._support.progress import progress
 from exjax._support.weights import owned, place
 from exjax.backends import make_target
+from exjax.lowering.target import Target
 from exjax.runtime.execution.executor import Executor
 from exjax.runtime.execution.function import Function
-from exjax.runtime.execution.options import Options, find_device
+from exjax.runtime.execution.options import Options, find_device, without_mesh
 from exjax.runtime.execution.table import ShapeTable
-from exjax.runtime.lowered import LoweredMethod, lower_methods
 from exjax.runtime.sizes.proof.outcome import Proof, as_called
 from exjax_ir.errors import UnsupportedError
 from exjax_ir.program import InputKind, Program, with_methods
 from exjax_kernels.registry import Ability, Registry
 
-# Meshes and the tuner import the passes, which a start from the cache does not need.
+# A start from the cache needs no passes, so they and the modules that use them are imported where they are called.
 if TYPE_CHECKING:
-    from exjax.runtime.sharding.meshes import Rules
+    from exjax.runtime.sharding.meshes import Placement, Rules
     from exjax.runtime.tuning.tuner import Tuner
 
 
 @dataclass(frozen=True)
-class LoadedMethod:
-    """`program` is lowered, and holds the placed weights. For a buffer that is state, it holds the initial value."""
+class LoweredMethod:
+    """What the cache keeps of a method. `pad=` rests on `proof`, and `placement` says where arrays lie on a mesh."""
 
     program: Program
     proof: Proof
-    options: Options
-    executor: Executor
+    placement: Placement | None
 
 
 class LoadedProgram:
     """Lowers the methods, or finds them in the cache, and places each weight once for all of them.
 
-    The arguments are `compile`'s. Code is compiled when it is first needed, and kept in `tables`. Whatever changes from
-    call to call is the client's, so any number of clients and threads can share a loaded program.
+    `program` has the lowered methods and the placed weights, with the initial value of each buffer that is state. Code
+    is compiled when it is first needed, and kept in `tables`. Whatever changes from call to call is the client's, so
+    any number of clients and threads can share a loaded program. The arguments are `compile`'s.
     """
 
     def __init__(
@@ -60,7 +59,7 @@ class LoadedProgram:
         mesh: jax.sharding.Mesh | None = None,
         rules: Rules | None = None,
         native: bool = True,
-        pad: Mapping[str, Any] = MappingProxyType({}),
+        pad: Mapping[str, Any] | None = None,
         cache: bool | str | PathLike[str] = False,
     ) -> None:
         begin_using_jax()
@@ -68,34 +67,30 @@ class LoadedProgram:
             from exjax.runtime.sharding.meshes import first_device
 
             device = first_device(mesh, rules, device)
-        self.device, self.mesh = find_device(device), mesh
-        needs = Ability.NONE if mesh is None else Ability.SHARD
-        self.target = make_target(registry, self.device.platform, precision, native, needs=needs)
-        self.tuner = _tuner(tune)
-        with self.on_device():
-            options = Options(self.target, self.device)
-            lower = partial(lower_methods, program, self.target, pad, mesh, rules or {})
-            entry = None
+        chosen, needs = find_device(device), Ability.NONE if mesh is None else Ability.SHARD
+        options = Options(make_target(registry, chosen.platform, precision, native, needs=needs), chosen)
+        self.tuner: Tuner | None = None
+        if tune is not False:
+            from exjax.runtime.tuning import tuner
+
+            self.tuner = tuner.Tuner.of(tune)
+        lower, entry = partial(_lower, program, options.target, pad, mesh, rules or {}), None
+        with without_mesh(mesh), jax.enable_x64(True), jax.default_device(chosen):
             if cache is not False:
                 from exjax.runtime.cache.entry import Entry
 
-                entry = Entry.of(cache, program, options, sorted(map(repr, pad.items())))
+                entry = Entry.of(cache, program, options, sorted(map(repr, (pad or {}).items())))
             (lowered, self._refused), entry = entry.program(lower, program) if entry else (lower(), None)
-            self.methods = _load(lowered, replace(options, cache=entry))
-        first, *others = self.methods.values()
-        self.program = with_methods(first.program, (method.program for method in others))
-        self._options = first.options
-        self.tables: list[ShapeTable] = [region for m in self.methods.values() for region in m.executor.regions]
+            self.executors = _executors(lowered, replace(options, cache=entry))
+        self.proofs = {method.program.name: method.proof for method in lowered}
+        first, *others = (as_called(self.executors[name].method, proof) for name, proof in self.proofs.items())
+        self.program, self.options = with_methods(first, others), self.executors[first.name].options
+        self.tables: list[ShapeTable] = [region for executor in self.executors.values() for region in executor.regions]
 
-    @property
-    def sharding(self) -> jax.sharding.Sharding:
-        """Where a client's own arrays go: to the device, or to every device of the mesh."""
-        return self._options.sharding
-
-    def method(self, name: str) -> LoadedMethod:
+    def method(self, name: str) -> Program:
         if isinstance(name, str) and name in self._refused:
             raise UnsupportedError(f"the method {name!r}: {self._refused[name]}")
-        return self.methods[self.program.method(name).name]
+        return self.program.method(name)
 
     def jit(
         self, function: Callable[..., list[jax.Array]], method: str | None = None, donate: Collection[str] = ()
@@ -104,31 +99,44 @@ class LoadedProgram:
 
         With a `method`, the first argument of `function` is that method, and the two are compiled as one.
         """
-        if method is None:
-            jitted = Function(function, None, self._options, donate)
-        else:
-            loaded = self.method(method)
-            jitted = Function(function, loaded.program, loaded.options, donate)
+        program, options = (self.method(method), self.executors[method].options) if method else (None, self.options)
+        jitted = Function(function, program, options, donate)
         self.tables.append(jitted)
         return jitted
 
-    @contextlib.contextmanager
-    def on_device(self) -> Iterator[None]:
-        """For making arrays that keep their 64 bits and lie on our device, whatever the caller has set."""
-        no_mesh = contextlib.nullcontext() if self.mesh is None else jax.set_mesh(None)
-        with no_mesh, jax.enable_x64(True), jax.default_device(self.device):
-            yield
+
+@collector_paused()
+def _lower(
+    program: Program, target: Target, pad: Mapping[str, Any] | None, mesh: jax.sharding.Mesh | None, rules: Rules
+) -> tuple[list[LoweredMethod], dict[str, str]]:
+    """The methods that can run, with the program's own first, and the reason why each of the others cannot."""
+    from exjax.passes.pipeline import run_passes
+    from exjax.runtime.sharding.meshes import lower_for_mesh
+
+    target = replace(target, folded={})
+
+    def lower(method: Program) -> LoweredMethod:
+        proof = Proof()
+        if pad:
+            from exjax.runtime.sizes.proof.prove import prove
+
+            method, proof = prove(method, target, pad, splits_batches=mesh is None)
+        if mesh is None:
+            lowered, placement = run_passes(method, target), None
+        else:
+            lowered, placement = lower_for_mesh(method, target, mesh, rules)
+        return LoweredMethod(replace(lowered, methods={}), proof, placement)
+
+    methods, refused = [lower(program)], {}
+    for name in program.methods:
+        try:
+            methods.append(lower(replace(program.method(name), attachments={})))
+        except UnsupportedError as error:
+            refused[name] = error.args[0]
+    return methods, refused
 
 
-def _tuner(tune: bool | float) -> Tuner | None:
-    if tune is False:
-        return None
-    from exjax.runtime.tuning.tuner import Tuner
-
-    return Tuner.of(tune)
-
-
-def _load(lowered: Sequence[LoweredMethod], shared: Options) -> dict[str, LoadedMethod]:
+def _executors(lowered: Sequence[LoweredMethod], shared: Options) -> dict[str, Executor]:
     state = {name for method in lowered for name in method.program.written_buffers}
     initial: dict[str, Any] = {}
     # Methods share a weight by holding the same array.
@@ -150,10 +158,9 @@ def _load(lowered: Sequence[LoweredMethod], shared: Options) -> dict[str, Loaded
                 weights[name] = placed[key]
         return weights
 
-    methods = {}
+    executors = {}
     for method in lowered:
         options = replace(shared, placement=method.placement).within(method.program.name)
         program = replace(method.program, weights=place_weights(method.program, options))
-        executor = Executor(program, state, options)
-        methods[program.name] = LoadedMethod(as_called(program, method.proof), method.proof, options, executor)
-    return methods
+        executors[program.name] = Executor(program, state, options)
+    return executors

@@ -15,7 +15,8 @@ from exjax.runtime.calling.inputs import InputChecker
 from exjax.runtime.calling.state import State
 from exjax.runtime.calling.structure import Binder, unflatten
 from exjax.runtime.calling.write_back import check_writable, write_back
-from exjax.runtime.loaded import LoadedMethod, LoadedProgram
+from exjax.runtime.execution.options import without_mesh
+from exjax.runtime.loaded import LoadedProgram
 from exjax_ir.errors import ExecutionError, InputError
 from exjax_ir.program import OutputKind
 from exjax_ir.types import FixedType, TensorType
@@ -23,7 +24,6 @@ from exjax_kernels.jax_private import Call, adopt
 from exjax_kernels.registry import users_kernels
 
 if TYPE_CHECKING:
-    from exjax.runtime.sharding.meshes import Placement
     from exjax.runtime.sizes.buckets import Buckets
     from exjax.runtime.sizes.sizer import Sizer
 
@@ -32,12 +32,11 @@ _SHORTCUTS, _PREPARED_SHAPES = 8, 1024
 
 class Method:
     def __init__(self, loaded: LoadedProgram, name: str, pad: Mapping[str, Any], buckets: Buckets | None) -> None:
-        method = loaded.methods[name]
-        self.program, self.executor, self._options = method.program, method.executor, method.options
-        self._sharding, self._tuner = loaded.sharding, loaded.tuner
+        self.program, self.executor, self._tuner = loaded.method(name), loaded.executors[name], loaded.tuner
+        self._sharding, self._mesh = self.executor.options.sharding, self.executor.options.placement
         self._draws = randomness.draws(self.program.graph)
         self.bind, self._check = Binder(self.program), InputChecker(self.program)
-        self._sizer = _sizer(method, pad, buckets) if self._check.is_dynamic else None
+        self._sizer = _sizer(loaded, name, pad, buckets) if self._check.is_dynamic else None
         self.has_buckets = bool(self._sizer and self._sizer.has_buckets)
         self._prepared: set[Any] = set()
         self._shortcuts: list[tuple[list[Any], Call]] = []
@@ -53,7 +52,7 @@ class Method:
             if spec.kind is OutputKind.USER_INPUT_MUTATION and spec.target
         }
         is_pure = not (self.executor.reads or self._draws or self._written)
-        self._is_plain = is_pure and not self._options.placement and not method.proof.lengths
+        self._is_plain = is_pure and not self._mesh and not loaded.proofs[name].lengths
 
     def call(self, state: State, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         leaves = args if len(args) == self.bind.flat_count and not kwargs else self.bind(args, kwargs)
@@ -73,7 +72,9 @@ class Method:
         return self._checked_call(state, leaves)
 
     def _checked_call(self, state: State, leaves: Sequence[Any]) -> Any:
-        with jax.enable_x64(True):
+        if any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):
+            raise InputError("a compiled program cannot be traced; under jit, grad or vmap, use exjax.to_jax")
+        with without_mesh(self._mesh), jax.enable_x64(True):
             inputs, from_host = self._on_device(self._check(leaves), leaves)
             if self._written:
                 check_writable(list(self.program.user_inputs), leaves, self._written)
@@ -86,14 +87,17 @@ class Method:
                 write_back(leaves[position], place(outputs[index], self._sharding).addressable_data(0))
             if self._is_plain and all(x is leaf and hasattr(x, "shape") for x, leaf in zip(inputs, leaves)):
                 self._add_shortcut(leaves)
-        return unflatten(self.program.call.result, map(outputs.__getitem__, self._results))
+            results = [outputs[index] for index in self._results]
+            return unflatten(
+                self.program.call.result, map(self._mesh.for_user, results) if self._mesh else iter(results)
+            )
 
     def warm_up(self, state: State, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         def prepare(inputs: Sequence[Any]) -> None:
             self._tune(state, inputs, may_run=False)
             self.executor.prepare(*self._operands(state, inputs), for_good=True)
 
-        with jax.enable_x64(True):
+        with without_mesh(self._mesh), jax.enable_x64(True):
             inputs = self._check([*map(_stand_in, self.bind(args, kwargs))]) if args or kwargs else None
             if self._sizer:
                 self._sizer.warm_up(prepare, inputs)
@@ -136,7 +140,9 @@ class Method:
             self._is_plain = False
 
     def _from_host(self, output: Any) -> Any:
-        return adopt(output, self._sharding) if output.__class__ is np.ndarray else output
+        if output.__class__ is not np.ndarray:
+            return output
+        return self._placed(output) if self._mesh else adopt(output, self._sharding)
 
     def _operands(self, state: State, inputs: Sequence[Any]) -> tuple[list[Any], jax.Array | None]:
         arrays = state.arrays
@@ -148,50 +154,23 @@ class Method:
         for index, value in enumerate(inputs):
             if value.__class__ is np.ndarray:
                 from_host = True
-            elif isinstance(value, jax.core.Tracer):
-                raise InputError("a compiled program cannot be traced; under jit, grad or vmap, use exjax.to_jax")
             elif isinstance(value, jax.Array):
                 from_host |= value is not leaves[index]
                 if value.sharding != self._sharding:
-                    inputs[index] = self._place_input(value)
+                    inputs[index] = self._placed(value)
         return inputs, from_host
 
-    def _place_input(self, array: jax.Array) -> jax.Array:
-        return jax.device_put(array, self._sharding)
+    def _placed(self, array: Any) -> jax.Array:
+        return place(array, self._mesh.batched(array.shape) if self._mesh else self._sharding)
 
 
-class MethodOnMesh(Method):
-    """Runs on a mesh with automatic axes, whatever the caller's has, and whatever mesh is set around the call."""
-
-    def call(self, state: State, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if any(isinstance(leaf, jax.core.Tracer) for leaf in self.bind(args, kwargs)):
-            return super().call(state, args, kwargs)
-        with jax.set_mesh(None), jax.enable_x64(True):
-            return self._placement.for_user(super().call(state, args, kwargs))
-
-    def warm_up(self, state: State, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        with jax.set_mesh(None):
-            super().warm_up(state, args, kwargs)
-
-    @property
-    def _placement(self) -> Placement:
-        assert self._options.placement
-        return self._options.placement
-
-    def _place_input(self, array: jax.Array) -> jax.Array:
-        return place(array, self._placement.batched(array.shape))
-
-    def _from_host(self, output: Any) -> Any:
-        return self._place_input(output) if output.__class__ is np.ndarray else output  # type: ignore[arg-type]
-
-
-def _sizer(method: LoadedMethod, pad: Mapping[str, Any], buckets: Buckets | None) -> Sizer:
+def _sizer(loaded: LoadedProgram, name: str, pad: Mapping[str, Any], buckets: Buckets | None) -> Sizer:
     from exjax.runtime.sizes.sizer import Sizer
 
-    options = method.options
+    options = loaded.options
     # A mesh splits a batch itself.
     unknown_ops = None if options.placement else {kernel.name for kernel in users_kernels(options.target.registry)}
-    return Sizer(method.program, pad, buckets, unknown_ops, method.proof)
+    return Sizer(loaded.method(name), pad, buckets, unknown_ops, loaded.proofs[name])
 
 
 def _wait_for(outputs: Sequence[Any]) -> None:

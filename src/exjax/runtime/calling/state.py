@@ -30,14 +30,13 @@ class State:
         self._shardings: dict[str, Any] = {}
         self.initial: dict[str, np.ndarray] = {}
         written = loaded.program.written_buffers
-        for method in loaded.methods.values():
-            program, buffers = method.program, method.program.inputs(InputKind.BUFFER)
+        for executor in loaded.executors.values():
+            program, options, buffers = executor.method, executor.options, executor.method.inputs(InputKind.BUFFER)
             for name in written:
                 if name in buffers and name not in self._types:
-                    sharding = method.options.sharding_of(buffers[name])
-                    self._add(name, buffers[name].type, program.weights[name], sharding)
+                    self._add(name, buffers[name].type, program.weights[name], options.sharding_of(buffers[name]))
             if randomness.draws(program.graph):
-                self._add(randomness.KEY, randomness.KEY_TYPE, randomness.initial_key(), loaded.sharding)
+                self._add(randomness.KEY, randomness.KEY_TYPE, randomness.initial_key(), options.sharding)
         self.lock: AbstractContextManager[Any] = threading.RLock() if self._types else nullcontext()
         self.arrays: dict[str, jax.Array] = {}
         self.reset()

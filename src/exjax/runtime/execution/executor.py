@@ -42,7 +42,7 @@ class Executor:
         graph, buffers = method.graph, method.inputs(InputKind.BUFFER)
         self.reads = [name for name in buffers if name in state]
         self.writes = method.mutated(OutputKind.BUFFER_MUTATION)
-        self._options = options
+        self.method, self.options = method, options
         values = [*graph.inputs, *(value for node in graph.nodes for value in node.outputs)]
         slots = {value: slot for slot, value in enumerate(values)}
         held = method.inputs(InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
@@ -93,7 +93,7 @@ class Executor:
                     env[slot] = result
             outputs = [env[slot] for slot in self._outputs]
             for index in self._copied:
-                outputs[index] = _copy(outputs[index], self._options)
+                outputs[index] = _copy(outputs[index], self.options)
             keep(outputs, key)
         finally:
             if held:
@@ -147,8 +147,8 @@ def _host_step(node: Node, options: Options) -> Run:
     def run(inputs: Sequence[Any], key: Any) -> tuple[list[Any], Any]:
         from exjax.lowering.evaluator import Evaluator
 
-        if mesh := options.placement:
-            inputs, key = [*map(mesh.gathered, inputs)], mesh.gathered(key)
+        if options.placement:  # every device gets the whole of each array, so that each process can read it
+            *inputs, key = (place(x, options.sharding) if isinstance(x, jax.Array) else x for x in (*inputs, key))
         ctx = options.target.context(Effects(key, no_failure()))
         # Control flow around a host op becomes Python's own.
         with jax.disable_jit(bool(node.subgraphs)), jax.default_device(options.device):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -59,6 +60,11 @@ class Options:
                 return self.cache.code(what, make) if self.cache else make()
         except (jax.errors.JaxRuntimeError, TypeError, ValueError, OverflowError) as error:
             raise ExecutionError(f"XLA cannot compile the program for these inputs: {error}") from error
+
+
+def without_mesh(ours: object) -> contextlib.AbstractContextManager[Any]:
+    """A program on a mesh runs with automatic axes, whatever mesh its caller has set."""
+    return contextlib.nullcontext() if ours is None else jax.set_mesh(None)
 
 
 def find_device(device: jax.Device | str | None) -> jax.Device:

@@ -12,11 +12,12 @@ from exjax._support.memory import collector_paused
 from exjax._support.weights import place
 from exjax.lowering.evaluator import Evaluator
 from exjax.lowering.outlining import Outliner
+from exjax.passes.constants import EXACT_OPTIONS
 from exjax.runtime.execution.code import Code, CodeInJax
 from exjax.runtime.execution.executable import Executable
 from exjax.runtime.execution.options import Options
-from exjax.runtime.execution.xla_flags import compiler_options
 from exjax_ir.graph import Graph, Node, Value, values_in
+from exjax_ir.traits import Trait
 from exjax_ir.types import TensorType
 from exjax_kernels import jax_private
 from exjax_kernels.context import Effects, no_failure
@@ -77,7 +78,7 @@ class Compiler:
     def compile(self, lowered: jax.stages.Lowered, **conventions: Any) -> Executable:
         """The `conventions` are further fields of the `Executable`."""
         options, platform = self._options, self._options.target.platform
-        code = _to_code(lowered, compiler_options(self._graph, platform), options.sharding)
+        code = _to_code(lowered, _xla_options(self._graph, platform), options.sharding)
         used = code.compiled.memory_analysis() if code.compiled and platform == "cpu" else None
         executable = Executable(
             _OnMesh(code, self._abstract) if options.placement else code,
@@ -124,6 +125,17 @@ def compile_graph(
             precheck = compiler.compile(lowered).code
     lowered = compiler.lower(compute, [tensors.index(index) for index in donated])
     return compiler.compile(lowered, precheck=precheck, takes_numbers=len(tensors) < len(args), numbers=numbers)
+
+
+def _xla_options(graph: Graph, platform: str) -> dict[str, Any]:
+    options: dict[str, Any] = dict(EXACT_OPTIONS)
+    if platform == "cpu":
+        # This pass drops barriers before fusion, and keeping ops from fusing is what some of ours are for.
+        options["xla_disable_hlo_passes"] = "cse_barrier_expander"
+        # Eigen spreads a convolution over threads better, and YNNPACK would fuse a CNN's last stage into its pooling.
+        if sum(node.has(Trait.CONVOLUTION) for node in graph.walk()) > 2:
+            options["xla_cpu_experimental_ynn_fusion_type"] = "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"
+    return options
 
 
 def _to_code(

@@ -11,10 +11,9 @@ from typing import Any
 import jax
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
-from exjax._support.weights import place
 from exjax.lowering.target import Target
 from exjax.passes.patterns import Var, op
-from exjax.passes.pipeline import check_is_program, run_passes
+from exjax.passes.pipeline import run_passes
 from exjax_ir.errors import InputError
 from exjax_ir.graph import DELEGATE, Argument, Value
 from exjax_ir.program import InputKind, InputSpec, OutputKind, Program
@@ -47,20 +46,11 @@ class Placement:
         splits = DATA_AXIS in self.mesh.shape and shape and shape[0] % self.mesh.shape[DATA_AXIS] == 0
         return NamedSharding(self.mesh, PartitionSpec(DATA_AXIS)) if splits else self.replicated
 
-    def gathered(self, value: Any) -> Any:
-        """The whole of an array on every device, so that each process can read it."""
-        return place(value, self.replicated) if isinstance(value, jax.Array) else value
-
     def for_user(self, result: Any) -> Any:
         """The same shards, labelled with the caller's own axis types."""
-        # Not `jax.tree.map`, which would sort a dict's keys.
-        if isinstance(result, dict):
-            return type(result)(zip(result, map(self.for_user, result.values())))
-        if isinstance(result, tuple | list):
-            return getattr(result, "_make", type(result))(map(self.for_user, result))
-        if isinstance(result, jax.Array):
-            return jax.device_put(result, NamedSharding(self.user_mesh, self.batched(result.shape).spec))
-        return result
+        if not isinstance(result, jax.Array):
+            return result
+        return jax.device_put(result, NamedSharding(self.user_mesh, self.batched(result.shape).spec))
 
 
 def first_device(mesh: Mesh | None, rules: Rules | None, device: Any) -> jax.Device:
@@ -83,7 +73,6 @@ def first_device(mesh: Mesh | None, rules: Rules | None, device: Any) -> jax.Dev
 
 def lower_for_mesh(program: Program, target: Target, mesh: Mesh, rules: Rules) -> tuple[Program, Placement]:
     """Run the passes so that a sharded weight keeps its name and shape, and is never whole on one device."""
-    check_is_program(program)
     sharded, weights = _match(program, mesh, rules), _input_specs(program)
     lowered = run_passes(program, replace(target, kept=frozenset(weights[value].name for value in sharded)))
     held = lowered.inputs(InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)

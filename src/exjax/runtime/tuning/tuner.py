@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import json
 import statistics
 import threading
 import time
@@ -15,9 +14,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from exjax._support.atomic import replacing
 from exjax._support.progress import progress
-from exjax._support.store import cache_directory, digest
+from exjax._support.store import NOTE, Store, cache_directory, digest
 from exjax.passes.rewrite import extract
 from exjax.runtime.cache.keys import machine_key, thread_count
 from exjax.runtime.execution.executable import Executable
@@ -67,7 +65,7 @@ class Tuner:
     def _choose(self, graph: Graph, options: Options, call: Call) -> Choices:
         if not any(_has_choice(node, options) for node in graph.nodes):
             return {}
-        name = f"{_fingerprint(graph, options, call[0])}.json"
+        name = _fingerprint(graph, options, call[0]) + NOTE
         if (recalled := _recall(name)) is not None:
             # A user's kernel may have been rewritten since it was chosen.
             needs_check = recalled and users_kernels(options.target.registry)
@@ -81,7 +79,8 @@ class Tuner:
         finally:
             self._left = self._deadline - time.monotonic()
         if self._left > 0:  # a search that was cut short can be bettered
-            _remember(name, best)
+            with contextlib.suppress(OSError, ExjaxError):
+                Store(cache_directory()).write(name, best)
         return best
 
     def _search(self, graph: Graph, options: Options, call: Call) -> Choices:
@@ -120,19 +119,10 @@ class Tuner:
 
 
 def _recall(name: str) -> Choices | None:
-    try:
-        return dict(json.loads((cache_directory() / "tuning" / name).read_bytes())["kernels"])
-    except (OSError, ValueError, TypeError, KeyError, RecursionError):
-        return None
-
-
-def _remember(name: str, choices: Choices) -> None:
-    with contextlib.suppress(OSError, ExjaxError):
-        folder = cache_directory() / "tuning"
-        folder.parent.mkdir(0o700, parents=True, exist_ok=True)
-        folder.mkdir(0o700, exist_ok=True)
-        with replacing(folder / name) as file:
-            file.write(json.dumps({"kernels": choices}).encode())
+    with contextlib.suppress(OSError):
+        if note := Store(cache_directory()).read(name):
+            return note.header
+    return None
 
 
 def _gives_same_answer(graph: Graph, options: Options, choices: Choices, call: Call) -> bool:
