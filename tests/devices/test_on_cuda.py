@@ -159,9 +159,9 @@ def test_weights_in_cuda_s_own_packing_of_int4(tiles):
     pairs = torch.randint(256, (16, 128), dtype=torch.uint8, device="cuda")
     buffers = {
         "packed": torch._convert_weight_to_int4pack(pairs, tiles),
-        "grid": randn(8, 16, 2, dtype=torch.bfloat16) / 32,
+        "tables": randn(8, 16, 2, dtype=torch.bfloat16) / 32,
     }
-    module = Fn(lambda x, packed, grid: torch._weight_int4pack_mm(x, packed, 32, grid), **buffers)
+    module = Fn(lambda x, packed, tables: torch._weight_int4pack_mm(x, packed, 32, tables), **buffers)
     check(module, randn(3, 256, dtype=torch.bfloat16))
 
 

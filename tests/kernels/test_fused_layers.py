@@ -85,7 +85,7 @@ def test_a_model_that_is_prepared_for_quantization_aware_training(backend, decom
 
 @pytest.mark.parametrize("symmetric", [False, True])
 @pytest.mark.parametrize(("observing", "rounding"), [(1, 1), (0, 1), (1, 0)])
-def test_an_observer_chooses_pytorchs_grid(observing, rounding, symmetric):
+def test_an_observer_chooses_pytorchs_scale(observing, rounding, symmetric):
     def observe(x, *state):
         flags = torch.tensor([observing]), torch.tensor([rounding])
         return torch.fused_moving_avg_obs_fake_quant(x, *flags, *state, 0.25, -128, 127, 0, True, symmetric)

@@ -71,9 +71,9 @@ def test_attention_to_a_quantized_cache(is_seq_at_dim_2):
         return (x * 30).to(torch.int8), (x[..., :1] * 5).to(torch.int8), x[..., 1:2].abs() / 50
 
     def attend(*parts):
-        (q, *q_grid), (k, *k_grid), (v, *v_grid) = parts
+        (q, *q_tables), (k, *k_tables), (v, *v_tables) = parts
         return llama.custom_quantized_sdpa(
-            q, k, v, 3, None, 0.0, True, None, *q_grid, *k_grid, *v_grid, is_seq_at_dim_2
+            q, k, v, 3, None, 0.0, True, None, *q_tables, *k_tables, *v_tables, is_seq_at_dim_2
         )
 
     keys = quantized(1, 8, 2, 16)

@@ -12,7 +12,7 @@ import numpy as np
 
 from exjax_kernels.xla.quantized.probes import OCTAVES, error_histogram
 
-# Past this error, the ordinary values are lost. Layers, sums and pools that suit their grids reach 10%.
+# Past this error, the ordinary values are lost. Layers, sums and pools that suit their ranges reach 10%.
 LOST = 0.15
 # Neither the depth of a program nor 4-bit weights excuse more than this.
 RUINED = 0.5
