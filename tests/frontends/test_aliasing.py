@@ -28,14 +28,24 @@ DERIVED = {
 }
 
 
-@pytest.mark.parametrize("name", DERIVED)
-def test_a_write_to_a_result_reaches_its_operand_when_it_does_in_torch(name):
-    def model(x):
-        y = x.clone()
-        derived = DERIVED[name](y).add_(100)
-        return y * 1, y.mul_(2), derived
+def write_to_result(name, x):
+    y = x.clone()
+    derived = DERIVED[name](y).add_(100)
+    return y * 1, y.mul_(2), derived
 
-    assert_matches_torch(model, X)
+
+@pytest.fixture(scope="module")
+def written():
+    """The results of every case, from one program."""
+    program = exjax.from_torch(lambda x: {name: write_to_result(name, x) for name in DERIVED}, (X,))
+    results = exjax.compile(program)(x := X.clone())
+    assert torch.equal(x, X)
+    return results
+
+
+@pytest.mark.parametrize("name", DERIVED)
+def test_a_write_to_a_result_reaches_its_operand_when_it_does_in_torch(written, name):
+    assert_same(written[name], write_to_result(name, X))
 
 
 @pytest.mark.parametrize(

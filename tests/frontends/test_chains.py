@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 
 import exjax
+from tests.selection import slow_except
 from tests.support import Fn, assert_same
 
 
@@ -107,17 +108,13 @@ def draw_model(seed, names, trains=False):
     return Fn(lambda x: [result for steps in chains for result in run_chain(steps, x)]), x
 
 
-def seeds(quick, slow):
-    return [*range(quick), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(quick, slow))]
-
-
-@pytest.mark.parametrize("seed", seeds(4, 100))
+@pytest.mark.parametrize("seed", slow_except(range(100), 0, 1))
 def test_values(seed):
     model, x = draw_model(seed, list(DERIVED))
     assert_same(exjax.compile(exjax.from_torch(model, (x,)))(x), model(x))
 
 
-@pytest.mark.parametrize("seed", seeds(4, 100))
+@pytest.mark.parametrize("seed", slow_except(range(100), 2, 3))
 def test_gradients(seed):
     model, x = draw_model(seed, list(DERIVED), trains=True)
     apply, params, state = exjax.to_jax(exjax.from_torch(model, (x,)))

@@ -60,10 +60,17 @@ def assert_runs_as_in_torch(run, module):
     assert_same([run(X), run(X)], [module(X), module(X)])
 
 
+@pytest.fixture(scope="module")
+def files(tmp_path_factory):
+    """The model's `.pt2` file, by whether it is decomposed."""
+    folder = tmp_path_factory.mktemp("custom")
+    return {flag: save(model(), (X,), folder / f"{flag}.pt2", decomposed=flag) for flag in (False, True)}
+
+
 @pytest.mark.parametrize("decomposed", [False, True])
 @pytest.mark.parametrize("options", [{}, {"host": True}, {"writes": None, "scale_writes": None}])
-def test_kernels_return_what_their_ops_write(decomposed, options, tmp_path):
-    exjax.save(exjax.load(save(model(), (X,), tmp_path / "m.pt2", decomposed=decomposed)), tmp_path / "m.exjax")
+def test_kernels_return_what_their_ops_write(files, decomposed, options, tmp_path):
+    exjax.save(exjax.load(files[decomposed]), tmp_path / "m.exjax")
     assert_runs_as_in_torch(exjax.compile(exjax.load(tmp_path / "m.exjax"), registry=registry_of(**options)), model())
 
 
@@ -73,11 +80,11 @@ def test_a_kernel_that_drops_a_write_is_refused():
         run(X)
 
 
-def test_without_the_ops_definition_a_write_is_made_or_refused(tmp_path, monkeypatch):
+def test_without_the_ops_definition_a_write_is_made_or_refused(files, tmp_path, monkeypatch):
     silent = Fn(lambda x, store: (scale([store], x), store * 1)[1], store=torch.ones(2))
     paths = [
         save(silent, (X,), tmp_path / "silent.pt2"),
-        save(model(), (X,), tmp_path / "decomposed.pt2", decomposed=True),
+        files[True],
         save(Fn(remember, store=torch.ones(2)), (X,), tmp_path / "returning.pt2"),
     ]
     with monkeypatch.context() as patch:

@@ -5,8 +5,10 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+import exjax
 from tests.support import Fn, assert_matches_torch, assert_same
 
+X = torch.arange(1.0, 25).view(2, 3, 4)
 VIEWS = {
     "slice": lambda y: y[:, 1:, ::2],
     "permute_select": lambda y: y.permute(2, 0, 1)[1],
@@ -29,17 +31,27 @@ VIEWS = {
 }
 
 
-@pytest.mark.parametrize("name", VIEWS)
-def test_a_write_reaches_the_base_and_its_other_views_exactly_when_it_does_in_torch(name):
-    def model(x):
-        y = x.clone()
-        view, other = VIEWS[name](y), y.flatten()
-        view.add_(100)
-        before = other * 1
-        y.mul_(2)
-        return y, view, before
+def write_to_view(name, x):
+    y = x.clone()
+    view, other = VIEWS[name](y), y.flatten()
+    view.add_(100)
+    before = other * 1
+    y.mul_(2)
+    return y, view, before
 
-    assert_matches_torch(model, torch.arange(1.0, 25).view(2, 3, 4))
+
+@pytest.fixture(scope="module")
+def written():
+    """The results of every case, from one program."""
+    program = exjax.from_torch(lambda x: {name: write_to_view(name, x) for name in VIEWS}, (X,))
+    results = exjax.compile(program)(x := X.clone())
+    assert torch.equal(x, X)
+    return results
+
+
+@pytest.mark.parametrize("name", VIEWS)
+def test_a_write_reaches_the_base_and_its_other_views_exactly_when_it_does_in_torch(written, name):
+    assert_same(written[name], write_to_view(name, X))
 
 
 def test_in_place_ops_and_out_variants_keep_the_targets_dtype():

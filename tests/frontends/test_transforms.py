@@ -130,9 +130,9 @@ def test_a_branch_or_a_loop_writes_a_cache(function, tmp_path):
         assert_same(run(x), model(x))
 
 
-@pytest.mark.parametrize("rounded", [round, math.ceil, math.floor])
-def test_a_dynamic_size_is_rounded(rounded):
-    model = Fn(lambda x: x.new_ones(rounded(x.shape[0] / 4) * 2).cumsum(0))
+def test_a_dynamic_size_is_rounded():
+    roundings = round, math.ceil, math.floor
+    model = Fn(lambda x: [x.new_ones(rounded(x.shape[0] / 4) * 2).cumsum(0) for rounded in roundings])
     run = exjax.compile(exjax.from_torch(model, (torch.ones(17),), dynamic_shapes=(({0: Dim.DYNAMIC},),)))
     for size in 10, 14, 23:
         assert_same(run(torch.ones(size)), model(torch.ones(size)))

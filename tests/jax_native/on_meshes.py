@@ -6,7 +6,7 @@ With a port and a process number, the devices are those of two processes.
 import json
 import sys
 import traceback
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from unittest import mock
 
@@ -34,6 +34,12 @@ def load(name):
         return program, list(file.values())
 
 
+@cache
+def on_one_device(name):
+    program, inputs = load(name)
+    return jax.device_get(exjax.compile(program)(*inputs))
+
+
 def whole(array):
     return np.asarray(jax.device_put(array, NamedSharding(array.sharding.mesh, P())))
 
@@ -59,7 +65,7 @@ def check_batch_and_weights_on_two_axes():
     mesh = jax.make_mesh((2, 2), ("data", "model"))
     result = exjax.compile(program, mesh=mesh, rules=RULES)(*inputs)
     assert result.last_hidden_state.sharding == NamedSharding(mesh, P("data"))
-    assert_close(result, exjax.compile(program)(*inputs))
+    assert_close(result, on_one_device("bert"))
 
 
 def check_a_device_holds_only_its_shards():
@@ -69,7 +75,7 @@ def check_a_device_holds_only_its_shards():
     share = (bytes_by_device() - before) / sum(weight.nbytes for weight in program.weights.values())
     print(f"share of the weights on each device: {share}", file=sys.stderr)
     assert share.min() > 0.24 and share.max() <= 0.35
-    assert_close(run(*inputs), exjax.compile(program)(*inputs))
+    assert_close(run(*inputs), on_one_device("bert"))
 
 
 def check_a_generators_loaded_program():
@@ -129,7 +135,7 @@ def check_a_folded_convolution_can_be_sharded():
     program, (x,) = load("dynamic")
     run = exjax.compile(program, mesh=jax.make_mesh((1, 4), ("data", "model")), rules={"0.weight": P("model")})
     assert run.program.weights["0.weight"].addressable_shards[0].data.shape == (2, 3, 3, 3)
-    assert_close(run(x), exjax.compile(program)(x))
+    assert_close(run(x), on_one_device("dynamic"))
 
 
 def check_to_jax_on_explicit_axes():
@@ -137,7 +143,7 @@ def check_to_jax_on_explicit_axes():
     apply, params, state = exjax.to_jax(program)
     mesh = jax.make_mesh((2, 2), ("data", "model"))
     gradient = jax.jit(jax.grad(lambda params, ids: apply(params, state, ids)[0].var()))
-    expected = apply(params, state, ids)[0], gradient(params, ids)
+    expected = jax.jit(apply)(params, state, ids)[0], gradient(params, ids)
     params = jax.device_put(params, NamedSharding(mesh, P()))
     params["embed.weight"] = jax.device_put(params["embed.weight"], NamedSharding(mesh, P("model")))
     ids = jax.device_put(ids.astype(np.int32), NamedSharding(mesh, P("data")))

@@ -10,6 +10,7 @@ from torch import nn
 
 import exjax
 from tests.jax_native import models
+from tests.selection import slow
 from tests.support import Fn, assert_same
 
 
@@ -50,7 +51,7 @@ def network():
     return exjax.from_torch(module, (X, EDGES)), models.gradients(module)
 
 
-@pytest.mark.parametrize(("wrap", "remat"), [(lambda fn: fn, False), (jax.jit, False), (jax.jit, True)])
+@pytest.mark.parametrize(("wrap", "remat"), [slow(lambda fn: fn, False), (jax.jit, False), (jax.jit, True)])
 def test_a_fixed_graph_has_pytorchs_gradients(network, wrap, remat):
     program, expected = network
     with jax.enable_x64(remat):

@@ -9,6 +9,7 @@ from torch import nn
 
 import exjax
 from exjax_kernels.features import FEATURES
+from tests.selection import slow
 from tests.support import Fn, assert_same
 
 
@@ -24,6 +25,11 @@ def model():
 BATCHES = torch.randn(3, 2, 3, 4, 4, generator=torch.Generator().manual_seed(1))
 
 
+@pytest.fixture(scope="module")
+def program(model):
+    return exjax.from_torch(model, (BATCHES[0],))
+
+
 def under_transformations(program):
     apply, params, state = exjax.to_jax(program, trainable=False)
 
@@ -37,24 +43,32 @@ def under_transformations(program):
     yield jax.lax.scan(lambda _, x: (None, run(params, x)), None, xs)[1]
 
 
-def test_the_weights_are_those_that_compile_holds(model):
-    program = exjax.from_torch(model, (BATCHES[0],))
+def test_the_weights_are_those_that_compile_holds(program):
     _, params, state = exjax.to_jax(program, trainable=False)
     chex.assert_trees_all_equal(params, dict(exjax.compile(program).program.weights))
     assert state == {}
     assert not any("running_mean" in name for name in params)
 
 
-def test_it_gives_pytorchs_answer_under_jit_vmap_and_scan(model):
-    for result in under_transformations(exjax.from_torch(model, (BATCHES[0],))):
+def test_it_gives_pytorchs_answer_under_jit_vmap_and_scan(model, program):
+    for result in under_transformations(program):
         assert_same(jax.numpy.asarray(result), torch.stack([model(x) for x in BATCHES]))
 
 
-@pytest.mark.parametrize("vnni", [False, True])
-@pytest.mark.parametrize("scheme", ["int8", "int8-dynamic", "int8-weights"])
-def test_an_integer_program_multiplies_integers(model, scheme, vnni, monkeypatch):
+@pytest.mark.parametrize(
+    ("scheme", "vnni"),
+    [
+        ("int8", True),
+        ("int8-dynamic", False),
+        ("int8-weights", True),
+        slow("int8", False),
+        slow("int8-dynamic", True),
+        slow("int8-weights", False),
+    ],
+)
+def test_an_integer_program_multiplies_integers(program, scheme, vnni, monkeypatch):
     monkeypatch.setitem(FEATURES, "vnni", lambda: vnni)
-    program = exjax.quantize(exjax.from_torch(model, (BATCHES[0],)), [(x,) for x in BATCHES], scheme, report=None)
+    program = exjax.quantize(program, [(x,) for x in BATCHES], scheme, report=None)
     run = exjax.compile(program)
     for result in under_transformations(program):
         chex.assert_trees_all_close(result, np.stack([run(x) for x in BATCHES]), atol=1e-5)

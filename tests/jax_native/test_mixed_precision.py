@@ -12,6 +12,7 @@ from torch import nn
 
 import exjax
 from tests.jax_native import models
+from tests.selection import slow
 from tests.support import Fn, assert_same
 
 
@@ -48,9 +49,20 @@ def operand_dtypes(jaxpr, name):
     return found + [dtype for jaxpr in inner for dtype in operand_dtypes(jaxpr, name)]
 
 
-@pytest.mark.parametrize(("dtype", "error"), [("bfloat16", 5e-2), ("float16", 5e-3), ("float64", 1e-12)])
-@pytest.mark.parametrize("by_option", [True, False], ids=["option", "cast parameters"])
-def test_layers_compute_in_the_type_and_the_rest_in_float32_at_least(classifier, dtype, error, by_option):
+@pytest.mark.parametrize(
+    ("dtype", "by_option"),
+    [
+        ("bfloat16", True),
+        ("float16", False),
+        ("float64", True),
+        slow("bfloat16", False),
+        slow("float16", True),
+        slow("float64", False),
+    ],
+)
+def test_layers_compute_in_the_type_and_the_rest_in_float32_at_least(classifier, dtype, by_option):
+    """The type is that of the option `dtype=`, or else that of the parameters."""
+    error = {"bfloat16": 5e-2, "float16": 5e-3, "float64": 1e-12}[dtype]
     program, args, expected, gradients = classifier
     wide = "float64" if dtype == "float64" else "float32"
     with jax.enable_x64(dtype == "float64"):

@@ -130,13 +130,14 @@ def test_frozen_parameters_stay_as_they_are_even_under_weight_decay(partly_froze
     layer = exjax.to_flax(program)
     assert set(nnx.state(layer, Trainable)) == {"2"} and set(nnx.state(layer, Frozen)) == {"0"}
     optimizer = nnx.Optimizer(layer, optax.adamw(0.1, weight_decay=0.5), wrt=Trainable)
-    optimizer.update(layer, nnx.grad(lambda layer: layer(x).sum())(layer))
+    gradient = nnx.jit(nnx.grad(lambda layer: layer(x).sum()))
+    nnx.jit(nnx.Optimizer.update)(optimizer, layer, gradient(layer))
     module(x).sum().backward()
     torch.optim.AdamW(module.parameters(), 0.1, weight_decay=0.5).step()
     torch.testing.assert_close(exjax.to_state_dict(layer), dict(module.state_dict()))
 
     layer[0].bias = nnx.Param(layer[0].bias[...])
-    assert nnx.grad(lambda layer: layer(x).sum())(layer)["0"]["bias"][...].any()
+    assert gradient(layer)["0"]["bias"][...].any()
     specs = exjax.from_flax(layer).graph_signature.input_specs
     assert [spec.name for spec in specs if not spec.trainable] == ["0.weight"]
 
@@ -147,7 +148,7 @@ def test_no_gradient_is_computed_for_a_frozen_parameter(partly_frozen):
     gradient = jax.grad(lambda params: apply(params, state, x)[0].sum())
     assert str(jax.make_jaxpr(gradient)(params)).count("dot_general") == 3
     module(x).sum().backward()
-    found, expected = gradient(params), models.gradients(module)
+    found, expected = jax.jit(gradient)(params), models.gradients(module)
     assert_same([found[name] for name in expected], list(expected.values()))
 
 

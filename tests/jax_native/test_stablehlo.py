@@ -16,6 +16,7 @@ import exjax
 from exjax.lowering import evaluator
 from exjax_kernels.call import call_kernel
 from tests.jax_native import models
+from tests.selection import slow, slow_except
 from tests.support import Fn, assert_same
 from tests.zoo import cases
 from tests.zoo import models as zoo
@@ -61,7 +62,7 @@ np.savez("out", **model.call(np.arange(3, 20)[None]))
 @pytest.mark.parametrize(
     ("name", "dims", "shape", "platform"),
     [
-        ("gpt2", (0, 1), (3, 5), "cpu"),
+        slow("gpt2", (0, 1), (3, 5), "cpu"),
         ("resnet", (0, 2, 3), (1, 3, 37, 50), "cpu"),
         ("unet", (0, 2, 3), (3, 3, 6, 10), "tpu"),
     ],
@@ -204,7 +205,7 @@ def chosen(monkeypatch):
     return found
 
 
-@pytest.mark.parametrize("name", cases.names("float32"))
+@pytest.mark.parametrize("name", slow_except(cases.names("float32"), "convnext", "unet", "llama", "lstm"))
 def test_the_zoo_lowers_for_cuda_without_cpu_kernels(name, chosen):
     exported = exjax.to_stablehlo(exjax.load(cases.recording(name).program), ["cuda"])
     assert exported.platforms == ("cuda",) and "cpu" not in chosen

@@ -9,6 +9,7 @@ import torch
 
 import exjax
 from tests.jax_native import models
+from tests.selection import slow
 from tests.support import Fn, assert_gradients_match_torch, assert_same
 
 pytestmark = pytest.mark.filterwarnings("error:.*(truncat|overflow).*")
@@ -104,7 +105,9 @@ def test_detach_and_no_grad_stop_gradients():
     assert_gradients_match_torch(fn, torch.randn(3))
 
 
-@pytest.mark.parametrize("decomposed", [False, True])
+@pytest.mark.parametrize(
+    ("decomposed", "x64"), [(False, False), (True, True), slow(False, True), slow(True, False)], indirect=["x64"]
+)
 def test_training_batch_norm_carries_its_statistics_through_scan(decomposed, x64):
     module, x = models.cnn()
     exported = torch.export.export(copy.deepcopy(module), (x,))

@@ -9,6 +9,7 @@ from torch import nn
 import exjax
 from exjax.backends import make_target
 from exjax_ir.traits import Trait
+from tests.selection import slow
 from tests.support import assert_matches_torch, assert_same
 
 pytestmark = pytest.mark.usefixtures("on_cpu")
@@ -109,26 +110,35 @@ def test_convolutions(fn, expected, decomposed):
     assert [" ".join(w for w in ops.split() if w not in ("relu6", "hardtanh")) for ops in outline(run)] == expected
 
 
-@pytest.mark.parametrize("size", [6, 150])
+EXPANSIONS = [
+    (lambda m, x: F.silu(m.depthwise(m.wide(x).sigmoid())), ["convolution sigmoid convolution silu"]),
+    (
+        lambda m, x: m.depthwise(F.pad(m.stem(F.pad(x[:, :3], (0, 1, 0, 1))) + m.scale, (0, 1, 2, 0))) * m.scale,
+        ["[slice]", "constant_pad_nd convolution add constant_pad_nd convolution mul"],
+    ),
+    (lambda m, x: m.narrow(m.depthwise(m.wide(x)).relu()) + x, ["convolution convolution relu convolution add"]),
+]
+OTHERS = [
+    (lambda m, x: m.depthwise(m.square(m.depthwise(m.wide(x)))), ["convolution convolution"] * 2),
+    (
+        lambda m, x: m.square(m.depthwise(m.square(m.dense(x)))),
+        ["convolution", "convolution convolution", "convolution"],
+    ),
+    # The wide array is stored if anything else reads it, and so is that of any other convolution.
+    (lambda m, x: m.depthwise(y := m.wide(x)) + y, ["convolution", "convolution add"]),
+    (lambda m, x: (m.depthwise(y := m.wide(x)), y), ["convolution", "convolution"]),
+    (lambda m, x: m.depthwise(m.dense(x)), ["convolution", "convolution"]),
+    (lambda m, x: m.doubling(m.wide(x)), ["convolution", "convolution"]),
+]
+
+
+# At the larger size the wide array would leave the cache, so one kernel does all the convolutions of a node.
 @pytest.mark.parametrize(
-    ("fn", "expected"),
+    ("fn", "expected", "size"),
     [
-        (lambda m, x: F.silu(m.depthwise(m.wide(x).sigmoid())), ["convolution sigmoid convolution silu"]),
-        (
-            lambda m, x: m.depthwise(F.pad(m.stem(F.pad(x[:, :3], (0, 1, 0, 1))) + m.scale, (0, 1, 2, 0))) * m.scale,
-            ["[slice]", "constant_pad_nd convolution add constant_pad_nd convolution mul"],
-        ),
-        (lambda m, x: m.narrow(m.depthwise(m.wide(x)).relu()) + x, ["convolution convolution relu convolution add"]),
-        (lambda m, x: m.depthwise(m.square(m.depthwise(m.wide(x)))), ["convolution convolution"] * 2),
-        (
-            lambda m, x: m.square(m.depthwise(m.square(m.dense(x)))),
-            ["convolution", "convolution convolution", "convolution"],
-        ),
-        # The wide array is stored if anything else reads it, and so is that of any other convolution.
-        (lambda m, x: m.depthwise(y := m.wide(x)) + y, ["convolution", "convolution add"]),
-        (lambda m, x: (m.depthwise(y := m.wide(x)), y), ["convolution", "convolution"]),
-        (lambda m, x: m.depthwise(m.dense(x)), ["convolution", "convolution"]),
-        (lambda m, x: m.doubling(m.wide(x)), ["convolution", "convolution"]),
+        *((*case, 6) for case in EXPANSIONS + OTHERS),
+        *((*case, 150) for case in EXPANSIONS),
+        *(slow(*case, 150) for case in OTHERS),
     ],
 )
 def test_a_depthwise_convolution_joins_the_convolutions_around_it(fn, expected, size):

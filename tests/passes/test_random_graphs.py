@@ -3,6 +3,7 @@
 import chex
 import jax
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -43,15 +44,8 @@ def steps(call, weight):
     }
 
 
-@settings(max_examples=30, deadline=None, derandomize=True, database=None)
-@given(
-    st.lists(
-        st.tuples(st.sampled_from(list(steps(None, None))), st.integers(1, 2), st.integers(1, 4)),
-        min_size=4,
-        max_size=12,
-    )
-)
-def test_an_optimised_program_equals_the_unoptimised_one(recipe):
+def check_optimised_equals_unoptimised(recipe):
+    """For each step, a recipe has its name and how many values back its two operands are."""
     b, random = ProgramBuilder(), np.random.default_rng(0)
 
     def weight(*shape):
@@ -69,3 +63,21 @@ def test_an_optimised_program_equals_the_unoptimised_one(recipe):
     plain = jax.jit(lambda *inputs: Evaluator(target, target.context()).run(program.graph, *inputs))
     expected = tuple(plain(x, *program.weights.values()))
     chex.assert_trees_all_close(exjax.compile(program)(x), expected, rtol=1e-4, atol=1e-4)
+
+
+NAMES = list(steps(None, None))
+RECIPES = st.lists(st.tuples(st.sampled_from(NAMES), st.integers(1, 2), st.integers(1, 4)), min_size=4, max_size=12)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_every_step_in_a_random_order(seed):
+    random = np.random.default_rng(seed)
+    for half in np.array_split(random.permutation(NAMES), 2):  # the error would grow over a longer chain
+        check_optimised_equals_unoptimised([(name, 1, random.integers(1, 5)) for name in half])
+
+
+@pytest.mark.slow
+@settings(max_examples=30, deadline=None, derandomize=True, database=None)
+@given(RECIPES)
+def test_an_optimised_program_equals_the_unoptimised_one(recipe):
+    check_optimised_equals_unoptimised(recipe)

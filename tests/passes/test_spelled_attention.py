@@ -24,10 +24,9 @@ FUSED = {
 
 
 @pytest.mark.parametrize("decomposed", [False, True])
-@pytest.mark.parametrize("name", FUSED)
-def test_it_becomes_one_node(name, decomposed):
-    run = assert_matches_torch(FUSED[name], Q, K, V, BIAS, decomposed=decomposed)
-    assert "exjax.attention" in ops_of(run.program)
+def test_each_becomes_one_node(decomposed):
+    run = assert_matches_torch(lambda *args: [fn(*args) for fn in FUSED.values()], Q, K, V, BIAS, decomposed=decomposed)
+    assert ops_of(run.program).count("exjax.attention") == len(FUSED)
 
 
 def test_a_hidden_row_is_nan_on_either_kernel():

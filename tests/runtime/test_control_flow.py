@@ -1,3 +1,5 @@
+import functools
+
 import jax
 import numpy as np
 import pytest
@@ -8,7 +10,7 @@ from torch._higher_order_ops import map as torch_map
 from torch._higher_order_ops import scan, while_loop
 
 import exjax
-from tests.support import Fn, assert_matches_torch, assert_same, delegate_count, needs_recent_torch, save
+from tests.support import Fn, assert_matches_torch, assert_same, delegate_count, needs_recent_torch
 
 X = torch.tensor([[1.0, -2.0, 3.0], [0.5, 0.25, -4.0]])
 
@@ -64,11 +66,17 @@ SPLITTING = {
 }
 
 
+@functools.cache
+def exported(fn):
+    return torch.export.export(Fn(fn), (X,))
+
+
 @pytest.mark.parametrize("decomposed", [False, True])
 @pytest.mark.parametrize("name", INSIDE_THE_DELEGATE)
 def test_control_flow_stays_inside_one_delegate(tmp_path, name, decomposed):
     fn = INSIDE_THE_DELEGATE[name]
-    run = exjax.compile(exjax.load(save(fn, (X,), tmp_path / "m.pt2", decomposed=decomposed)))
+    torch.export.save(exported(fn).run_decompositions() if decomposed else exported(fn), tmp_path / "m.pt2")
+    run = exjax.compile(exjax.load(tmp_path / "m.pt2"))
     for x in (X, -X):
         assert_same(run(x), fn(x))
     assert delegate_count(run) == len(run.program.graph.nodes) == 1
@@ -107,8 +115,10 @@ def test_weights_are_used_inside_branches():
             y = self.left(x)
             return torch.cond(x.sum() > 0, self.left, self.right, (y,))
 
-    for sign in (1, -1):
-        assert_matches_torch(Gated(), sign * torch.rand(1, 2, 3, 4))
+    model, x = Gated(), torch.rand(1, 2, 3, 4)
+    run = assert_matches_torch(model, x)
+    with torch.no_grad():
+        assert_same(run(-x), model(-x))
 
 
 def test_runtime_asserts_hold():

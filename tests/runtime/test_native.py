@@ -71,8 +71,8 @@ def test_a_lowered_program_is_saved_unpacked_and_runs_anywhere(expected, tmp_pat
 
 def test_a_lowered_program_can_be_lowered_for_training(expected):
     apply, params, state = exjax.to_jax(on_cpu(network()).program)
-    chex.assert_trees_all_close(apply(params, state, X)[0], expected, atol=1e-4)
-    assert np.any(jax.grad(lambda x: apply(params, state, x)[0].sum())(X))
+    chex.assert_trees_all_close(jax.jit(apply)(params, state, X)[0], expected, atol=1e-4)
+    assert np.any(jax.jit(jax.grad(lambda x: apply(params, state, x)[0].sum()))(X))
 
 
 def test_an_inference_function_refuses_a_gradient():

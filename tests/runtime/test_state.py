@@ -1,3 +1,4 @@
+import functools
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
@@ -28,9 +29,14 @@ def after_a_split(token, position, cache, calls):
     return F.embedding(token[token >= 0], TABLE).sum() * 0 + cache.sum()
 
 
-def decoder(fn=step):
+@functools.cache
+def program_of(fn):
     module = Fn(fn, cache=torch.zeros(3, 2), calls=torch.tensor(10))
-    return exjax.compile(exjax.from_torch(module, (torch.tensor([0]), torch.tensor([1]))))
+    return exjax.from_torch(module, (torch.tensor([0]), torch.tensor([1])))
+
+
+def decoder(fn=step):
+    return exjax.compile(program_of(fn))
 
 
 def test_state_is_carried_read_set_and_reset():
