@@ -58,7 +58,7 @@ def assert_same(actual, expected, **tolerances):
             torch.testing.assert_close(to_torch(ours), reference, equal_nan=True, msg=message, **tolerances)
         else:
             assert type(ours) is type(theirs), f"output {index}"
-            np.testing.assert_equal(ours, theirs, f"output {index}")
+            np.testing.assert_array_equal(ours, theirs, f"output {index}")
 
 
 def assert_matches_torch(fn, *args, decomposed=False, calls=1, native=True, **tolerances):
