@@ -5,6 +5,7 @@ import math
 import os
 
 import numpy as np
+import pytest
 from hypothesis import HealthCheck, Phase, event, given, note, settings
 from hypothesis import strategies as st
 
@@ -34,15 +35,22 @@ UNARY_STEPS = [
 BINARY_STEPS = [Step(op, (("other", 1), ("self", 0))) for op in _BINARY]
 
 
-def examples(count):
-    """Makes a property of `test(draw)`. It runs on each machine, `count` times in `make test`."""
+def examples(count, over=None):
+    """Makes a property of `test(draw)`. It runs on each machine, `count` times in `make test`.
+
+    With cases to run `over`, it is `test(draw, case)`, and runs so many times for each.
+    """
 
     def decorate(test):
-        def run(machine, data):
+        def run_alone(machine, data):
             test(Draw(machine, data))
 
+        def run_case(machine, case, data):
+            test(Draw(machine, data), case)
+
+        run = run_case if over else run_alone
         run.__name__ = run.__qualname__ = test.__name__
-        return settings(
+        checked = settings(
             max_examples=count * EFFORT,
             derandomize=EFFORT == 1,
             database=None,
@@ -51,6 +59,7 @@ def examples(count):
             report_multiple_bugs=False,
             suppress_health_check=list(HealthCheck),
         )(given(data=st.data())(run))
+        return pytest.mark.parametrize("case", over)(checked) if over else checked
 
     return decorate
 

@@ -4,6 +4,7 @@ import math
 from unittest import mock
 
 from exjax_kernels.native.gemm.epilogue import Epilogue, Step
+from exjax_kernels.native.gemm.store import Finish
 from exjax_kernels.native.layers import normalization, pooling
 from exjax_kernels.native.layers.attention import attention
 from exjax_kernels.native.layers.convolution import convolution, convolution_packing
@@ -11,7 +12,7 @@ from exjax_kernels.native.layers.depthwise import depthwise, depthwise_packing
 from exjax_kernels.native.layers.elementwise import elementwise
 from exjax_kernels.native.layers.expansion import Expansion, Stage, expansion
 from exjax_kernels.native.layers.geometry import Geometry
-from exjax_kernels.native.layers.linear import Layer, linear, linear_packing
+from exjax_kernels.native.layers.linear import LinearLayer, linear, linear_packing
 from exjax_kernels.native.layers.transposed import transposed, transposed_packing
 from tests.native.harness import normal
 
@@ -26,14 +27,16 @@ def weight(*shape):
 
 def dense(cpu, x, matrix):
     packing = linear_packing(cpu, [matrix.shape])
-    return linear(cpu, x, [Layer(len(matrix), [packing.pack(matrix)], [None], SILU)], packing)[0]
+    return linear(cpu, x, [LinearLayer(len(matrix), [packing.pack(matrix)], Finish(epilogue=SILU))], packing)[0]
 
 
 def sliding(function, choose, shape, stride=1, groups=1):
     def layer(cpu, x):
         geometry = Geometry((stride, stride), ((1, 1), (1, 1)), (1, 1), groups)
         packing = choose(cpu, shape, geometry)
-        return function(cpu, x, packing.pack(weight(*shape)), normal(CHANNELS), shape, geometry, packing, SILU)
+        return function(
+            cpu, x, packing.pack(weight(*shape)), Finish([normal(CHANNELS)], SILU), shape, geometry, packing
+        )
 
     return layer
 
@@ -42,7 +45,7 @@ def bottleneck(cpu, x, wide=2 * CHANNELS):
     def stage(shape, groups=1):
         geometry = Geometry((1, 1), ((shape[-1] // 2,) * 2,) * 2, (1, 1), groups)
         packing = depthwise_packing(cpu, shape) if groups > 1 else convolution_packing(cpu, shape, geometry)
-        return Stage(packing.pack(weight(*shape)), None, shape, geometry, packing, SILU)
+        return Stage(packing.pack(weight(*shape)), Finish(epilogue=SILU), shape, geometry, packing)
 
     with mock.patch.object(Expansion, "pays", True):  # whatever the cache and the threads
         return expansion(

@@ -8,12 +8,15 @@ import pytest
 
 from exjax_ir.quantization import DEQUANTIZE, QUANTIZE, Quantization
 from exjax_kernels.native.gemm.epilogue import Epilogue, Step
+from exjax_kernels.native.gemm.microkernels.screened import byte_microkernel
 from exjax_kernels.native.gemm.quantized.steps import ADD, BYTES
 from exjax_kernels.native.gemm.store import Finish, Scaling
-from exjax_kernels.native.layers import byte_layers as layers
 from exjax_kernels.native.layers import pooling
+from exjax_kernels.native.layers.convolution import convolution, convolution_packing
+from exjax_kernels.native.layers.depthwise import depthwise, depthwise_packing
 from exjax_kernels.native.layers.elementwise import elementwise
 from exjax_kernels.native.layers.geometry import Geometry
+from exjax_kernels.native.layers.linear import LinearLayer, linear, linear_packing
 from exjax_kernels.native.layers.winograd.integers import ByteWinograd
 from exjax_kernels.native.runtime import cpu, jit, launch
 from exjax_kernels.registry import default_registry
@@ -121,6 +124,31 @@ def check_layer(draw, x, zero_point, weight, sums, run, per_row=False):
     np.testing.assert_array_equal(result, by_chunks(reference, totals, scales * scale, bias, *extras), strict=True)
 
 
+def run_linear(processor, x, weight, finish):
+    packing = linear_packing(processor, [weight.shape])
+    microkernel = byte_microkernel(processor, x.dtype, finish.scaling.zero_point)
+    layer = LinearLayer(len(weight), [pack(microkernel, packing, weight)], finish)
+    return linear(processor, x, [layer], packing, microkernel)[0]
+
+
+def run_convolution(processor, x, weight, finish, geometry):
+    packing = convolution_packing(processor, weight.shape, geometry)
+    microkernel = byte_microkernel(processor, x.dtype, finish.scaling.zero_point)
+    packed = pack(microkernel, packing, weight)
+    return convolution(processor, x, packed, finish, weight.shape, geometry, packing, microkernel)
+
+
+def run_depthwise(processor, x, weight, finish, geometry):
+    packing = depthwise_packing(processor, weight.shape, on_bytes=True)
+    return depthwise(processor, x, packing.pack(weight), finish, weight.shape, geometry, packing)
+
+
+def pack(microkernel, packing, weight):
+    (layout,) = microkernel.packings(packing)
+    np.testing.assert_array_equal(layout.unpack(packed := layout.pack(weight), weight.shape), weight)
+    return packed
+
+
 @examples(10)
 def test_linear(draw):
     rows = (*draw.sizes(draw.one_of(0, 1), 3), *draw.sizes(draw.one_of(1, 1, 1, 1, 0), 120))
@@ -128,9 +156,7 @@ def test_linear(draw):
     weight = draw_bytes(draw, np.int8, draw.size(12 * draw.lanes, least=1), x.shape[-1])
 
     def run(terms):
-        packing = layers.byte_packing(draw.cpu, weight.shape, x.dtype, terms.scaling.zero_point)
-        np.testing.assert_array_equal(packing.unpack(packing.pack(weight), weight.shape), weight)
-        return layers.linear(draw.cpu, x, packing.pack(weight), terms, packing)
+        return run_linear(draw.cpu, x, weight, terms)
 
     check_layer(draw, x, zero_point, weight, lambda x, w: references.product(x, w.T), run, per_row=draw.flag())
 
@@ -147,18 +173,16 @@ def test_sums_at_the_edge_of_16_bits_are_exact(machine, zero_point, apart):
         row[[0, apart]] += total // 2, total - total // 2
     weight, ones = np.int8([[-128] * 64, [127] * 64]), np.ones(2, np.float32)
     with machine.running():
-        packing = layers.byte_packing(machine.cpu, weight.shape, np.dtype(np.int8), zero_point)
         terms = Finish(scaling=Scaling(ones, weight.sum(1, np.int32), 1.0, zero_point))
-        result = layers.linear(machine.cpu, x.astype(np.int8), packing.pack(weight), terms, packing)
+        result = run_linear(machine.cpu, x.astype(np.int8), weight, terms)
     np.testing.assert_array_equal(result, (x - zero_point) @ weight.T)
 
 
-def check_convolution(draw, x, zero_point, shape, geometry, function, choose):
+def check_convolution(draw, x, zero_point, shape, geometry, function=run_convolution):
     weight = draw_bytes(draw, np.int8, *shape)
 
     def run(terms):
-        packing = choose(terms)
-        return function(draw.cpu, x, packing.pack(weight), terms, shape, geometry, packing)
+        return function(draw.cpu, x, weight, terms, geometry)
 
     check_layer(draw, x, zero_point, weight, lambda x, w: references.convolution(x, w, geometry), run)
 
@@ -170,10 +194,7 @@ def test_convolution(draw):
     x, zero_point = draw_input(draw, draw.size(3), *space, groups * (inputs := draw.size(40, least=1)))
     shape = groups * draw.size(5 * draw.lanes, least=1), inputs, *window
 
-    def choose(terms):
-        return layers.byte_packing(draw.cpu, shape, x.dtype, terms.scaling.zero_point, groups)
-
-    check_convolution(draw, x, zero_point, shape, geometry, layers.convolution, choose)
+    check_convolution(draw, x, zero_point, shape, geometry)
 
 
 @examples(4)
@@ -183,11 +204,8 @@ def test_winograd(draw):
     x, zero_point = draw_input(draw, draw.integer(1, 2), draw.integer(3, 14), draw.one_of(3, 6, 9, 41), channels)
     shape, geometry = (draw.size(3 * draw.lanes, least=1), channels, 3, 3), Geometry((1, 1), padding, (1, 1))
 
-    def choose(terms):
-        return layers.byte_packing(draw.cpu, shape, x.dtype, terms.scaling.zero_point)
-
     with mock.patch.object(ByteWinograd, "pays", True):
-        check_convolution(draw, x, zero_point, shape, geometry, layers.convolution, choose)
+        check_convolution(draw, x, zero_point, shape, geometry)
 
 
 @pytest.mark.parametrize("channels", [224, 228, 448])
@@ -199,8 +217,7 @@ def test_winograd_holds_the_largest_sums(machine, channels):
     x, weight = patches[..., None].repeat(channels, -1), np.int8([-128, 127]).repeat(9 * channels).reshape(2, -1, 3, 3)
     terms, geometry = Finish(scaling=Scaling(ones, np.int32(ones), 1.0, 0)), Geometry((1, 1), ((0, 0),) * 2, (1, 1))
     with machine.running(), mock.patch.object(ByteWinograd, "pays", True):
-        packing = layers.byte_packing(machine.cpu, weight.shape, x.dtype, 0)
-        result = layers.convolution(machine.cpu, x, packing.pack(weight), terms, weight.shape, geometry, packing)
+        result = run_convolution(machine.cpu, x, weight, terms, geometry)
     np.testing.assert_array_equal(result, np.float32(references.convolution(x, weight, geometry)))
 
 
@@ -211,7 +228,7 @@ def test_depthwise(draw):
     geometry, window, space = draw_geometry(draw, rank, channels, widest)
     x, zero_point = draw_input(draw, draw.size(2), *space, channels)
     shape = channels * draw.one_of(1, 1, 2), 1, *window
-    check_convolution(draw, x, zero_point, shape, geometry, layers.depthwise, lambda _: layers.depthwise_packing(shape))
+    check_convolution(draw, x, zero_point, shape, geometry, run_depthwise)
 
 
 @examples(5)
@@ -248,6 +265,5 @@ def test_each_processor_multiplies_with_its_own_instruction(processor, instructi
     x, weight, ones = np.zeros((1, 9, 9, 32), np.int8), np.zeros((64, 32, 3, 3), np.int8), np.ones(64, np.float32)
     terms, geometry = Finish(scaling=Scaling(ones, np.int32(ones), 1.0, 3)), Geometry((2, 2), ((1, 1),) * 2, (1, 1))
     with launch.intercept(lambda kernel, *_: [jit.assembly(kernel)]):
-        packing = layers.byte_packing(processor, weight.shape, x.dtype, 3)
-        assembly = layers.convolution(processor, x, packing.pack(weight), terms, weight.shape, geometry, packing)
+        assembly = run_convolution(processor, x, weight, terms, geometry)
     assert instruction in assembly

@@ -6,6 +6,7 @@ from unittest import mock
 import numpy as np
 import pytest
 
+from exjax_kernels.native.gemm.store import Finish
 from exjax_kernels.native.layers.convolution import convolution, convolution_packing
 from exjax_kernels.native.layers.depthwise import depthwise, depthwise_packing
 from exjax_kernels.native.layers.expansion import Expansion, Stage, expansion
@@ -13,18 +14,22 @@ from exjax_kernels.native.layers.geometry import Geometry
 from exjax_kernels.native.layers.lines import Lines
 from tests.native import references
 from tests.native.examples import examples
+from tests.native.formats import draw_for_filter, draw_weight, packed
 from tests.native.harness import assert_close, normal
-from tests.native.test_products import biased, draw_geometry, draw_weight
+from tests.native.test_products import biased, draw_geometry
 
 POINTWISE = Geometry((1, 1), ((0, 0), (0, 0)), (1, 1))
 
 
 def draw_stage(draw, x, shape, geometry, packing):
     """With its result, for an input that has its channels last."""
-    weight, bias = draw_weight(draw, shape, math.prod(shape[1:]), True), draw.optional(shape[0])
+    format = draw.one_of("float32", "narrow")
+    microkernel = draw_for_filter(draw, format, math.prod(shape[1:]))
+    (arrays, weight), bias = draw_weight(draw, microkernel, shape, meets_zeros=True), draw.optional(shape[0])
     sums = biased(references.convolution(x, weight, geometry), bias)
     epilogue, extras = draw.epilogue(sums.shape)
-    stage = Stage(packing.pack(weight), bias, shape, geometry, packing, epilogue, extras)
+    weights = packed(microkernel, packing, arrays)
+    stage = Stage(weights, Finish([bias], epilogue, extras), shape, geometry, packing, microkernel)
     return stage, references.epilogue(epilogue, sums, *extras)
 
 
@@ -79,7 +84,7 @@ def test_only_arrays_that_would_leave_the_cache_are_fused_away(machine, l2, coun
             if geometry.groups > 1
             else convolution_packing(machine.cpu, shape, geometry)
         )
-        return Stage(packing.pack(normal(*shape)), None, shape, geometry, packing)
+        return Stage(packing.pack(normal(*shape)), Finish(), shape, geometry, packing)
 
     with machine.running(l2=l2, threads=2) as kernels:
         halving = stage((32, 1, 3, 3), Geometry((2, 2), ((1, 1), (1, 1)), (1, 1), 32))

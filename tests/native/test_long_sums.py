@@ -4,10 +4,11 @@ import numpy as np
 import pytest
 
 from exjax_kernels.context import Context
+from exjax_kernels.native.gemm.store import Finish
 from exjax_kernels.native.gradients.norms import LayerNorm
 from exjax_kernels.native.layers import normalization, pooling
 from exjax_kernels.native.layers.attention import attention
-from exjax_kernels.native.layers.linear import Layer, linear, linear_packing
+from exjax_kernels.native.layers.linear import LinearLayer, linear, linear_packing
 from exjax_kernels.xla.linalg.matmul import accumulate
 from tests.native import references
 from tests.native.harness import assert_close
@@ -60,7 +61,7 @@ def test_a_linear_layer(machine):
     x, weight = two_values(2, 70_001), np.full((3, 70_001), 0.3, np.float32)
     with machine.running():
         packing = linear_packing(machine.cpu, [weight.shape])
-        (result,) = linear(machine.cpu, x, [Layer(3, [packing.pack(weight)], [None])], packing)
+        (result,) = linear(machine.cpu, x, [LinearLayer(3, [packing.pack(weight)], Finish())], packing)
     assert_close(result, x.astype(np.float64) @ weight.T, 3 * TOLERANCE)
 
 

@@ -10,6 +10,7 @@ import pytest
 
 from exjax_kernels.native.gemm.epilogue import Epilogue, Step
 from exjax_kernels.native.gemm.packing import Panels
+from exjax_kernels.native.gemm.store import Finish
 from exjax_kernels.native.language.emitter import Module
 from exjax_kernels.native.language.values import Int, Vector
 from exjax_kernels.native.layers import normalization, pooling
@@ -18,7 +19,7 @@ from exjax_kernels.native.layers.convolution import convolution, convolution_pac
 from exjax_kernels.native.layers.depthwise import depthwise, depthwise_packing
 from exjax_kernels.native.layers.elementwise import elementwise
 from exjax_kernels.native.layers.geometry import Geometry
-from exjax_kernels.native.layers.linear import Layer, linear, linear_packing
+from exjax_kernels.native.layers.linear import LinearLayer, linear, linear_packing
 from exjax_kernels.native.layers.transposed import transposed, transposed_packing
 from exjax_kernels.native.runtime import cpu, jit, launch, linking
 from tests.native.harness import HOST, assert_close, normal
@@ -34,14 +35,16 @@ def sliding(function, choose, shape, groups=1):
         packing = choose(HOST, shape, Geometry((1,), ((1, 1),), (1,), groups))
         geometry = Geometry((stride,), ((low, high),), (dilation,), groups)
         more = {name: [value] for name, value in more.items()}
-        return function(HOST, X, packing.pack(normal(*shape)), None, (*shape[:2], window), geometry, packing, **more)
+        return function(
+            HOST, X, packing.pack(normal(*shape)), Finish(), (*shape[:2], window), geometry, packing, **more
+        )
 
     return layer
 
 
 def dense(columns):
     packing = linear_packing(HOST, [(1, 16)])
-    return linear(HOST, X, [Layer(columns, [packing.pack(normal(1, 16))], [None])], packing)
+    return linear(HOST, X, [LinearLayer(columns, [packing.pack(normal(1, 16))], Finish())], packing)
 
 
 def max_pool(size=3, stride=1, padding=1, dilation=1):
@@ -98,7 +101,7 @@ def test_only_integers_in_range_reach_llvm(use):
 def test_panels_that_fit_no_tile_are_refused(width):
     packing = Panels(width)
     with launch.intercept(stop_at_llvm), pytest.raises(ValueError, match="Panels"):
-        linear(cpu.AVX2, X, [Layer(5, [packing.pack(normal(5, 16))], [None])], packing)
+        linear(cpu.AVX2, X, [LinearLayer(5, [packing.pack(normal(5, 16))], Finish())], packing)
 
 
 @pytest.mark.parametrize("x", [X[..., 1:], X.astype(np.float16), X.astype(np.int32)], ids=["narrow", "half", "int"])
@@ -144,7 +147,7 @@ def test_the_largest_steps(machine):
                 if groups == 1
                 else depthwise_packing(machine.cpu, weight.shape)
             )
-            result = function(machine.cpu, x, packing.pack(weight), None, weight.shape, geometry, packing)
+            result = function(machine.cpu, x, packing.pack(weight), Finish(), weight.shape, geometry, packing)
         middle, first = weight[:, :, 1, 1].T, x[:, :1, :1]
         assert_close(result, first @ middle if groups == 1 else first * middle)
     with machine.running():

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from exjax_kernels.native.gemm.store import Finish
 from exjax_kernels.native.language import addresses
 from exjax_kernels.native.language.kernel import Kernel
 from exjax_kernels.native.language.values import Vector
@@ -56,7 +57,7 @@ def test_the_threads_do_not_choose_the_algorithm():
         with intercept(lambda kernel, *_: [type(kernel)]):
             packing = convolution_packing(host, shape, geometry)
             packed = jax.ShapeDtypeStruct(packing.array_shape(shape), np.float32)
-            return convolution(host, x, packed, None, shape, geometry, packing)
+            return convolution(host, x, packed, Finish(), shape, geometry, packing)
 
     cases = itertools.product([cpu.AVX2, cpu.AVX512, cpu.NEON], range(6, 120, 3), [16, 32, 48, 64, 128, 256, 512])
     for host, *sizes in cases:

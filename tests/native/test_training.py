@@ -11,7 +11,6 @@ from exjax_kernels.native.gradients.embedding import Embedding
 from exjax_kernels.native.gradients.gelu import Gelu
 from exjax_kernels.native.gradients.linear import product, weight_gradient
 from exjax_kernels.native.gradients.norms import BatchNorm, LayerNorm
-from exjax_kernels.native.gradients.panels import Straight
 from exjax_kernels.native.gradients.pooling import MaxPool
 from exjax_kernels.native.layers.geometry import Geometry
 from tests.native import references
@@ -52,7 +51,7 @@ def test_product(draw):
             transposed, bias = draw.flag(), draw.optional(columns)
             result = product(draw.cpu, left, right.T if transposed else right, bias, transposed=transposed)
         else:
-            result = weight_gradient(draw.cpu, left.T, right, Straight(right.shape), draw.optional(1))
+            result = weight_gradient(draw.cpu, left.T, right, draw.optional(1))
     assert_close(result, references.product(left, right) + (0 if bias is None else bias))
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from exjax_kernels.native.language.kernel import Shape, ceil_div
+from exjax_kernels.native.language.kernel import Shape, ceil_div, round_up
 from exjax_kernels.native.runtime.memory import aligned_zeros
 
 
@@ -65,3 +65,47 @@ class Panels:
     def _ordered_shape(self, shape: Shape) -> Shape:
         grouped = self._grouped_shape(shape)
         return tuple(grouped[axis] for axis in self._order(shape))
+
+
+@dataclass(frozen=True)
+class WordPanels:
+    """For a narrow `dtype`: an array of (groups, panels, words, width, elements), which is `Panels` of 32-bit words.
+
+    So a lane holds neighbouring weights of one output channel. Zeros fill the depth up to a `multiple` of words. With
+    `is_unsigned` each int8 has 128 added, and is to be read as a uint8.
+    """
+
+    width: int
+    groups: int
+    dtype: np.dtype
+    multiple: int = 1
+    is_unsigned: bool = False
+
+    def array_shape(self, shape: Shape) -> Shape:
+        elements = 4 // self.dtype.itemsize
+        words = round_up(ceil_div(math.prod(shape[1:]), elements), self.multiple)
+        return self.groups, ceil_div(shape[0] // self.groups, self.width), words, self.width, elements
+
+    def pack(self, weight: Any) -> Any:
+        library: Any = np if isinstance(weight, np.ndarray) else jnp
+        _, _, words, _, elements = shape = self.array_shape(weight.shape)
+        depth = math.prod(weight.shape[1:])
+        rows = library.moveaxis(weight, 1, -1).reshape(len(weight), depth)
+        if depth < words * elements:
+            rows = library.pad(rows, [(0, 0), (0, words * elements - depth)])
+        rows = self._flipped(np.ascontiguousarray(rows) if library is np else rows)
+        return Panels(self.width, self.groups).pack(rows.view(np.int32)).view(weight.dtype).reshape(shape)
+
+    def unpack(self, array: Any, shape: Shape) -> Any:
+        groups, panels, words, width, elements = array.shape
+        rows = self._flipped(array).swapaxes(2, 3).reshape(groups, panels * width, words * elements)
+        ordered = rows[:, : shape[0] // groups, : math.prod(shape[1:])].reshape(shape[0], *shape[2:], shape[1])
+        return ordered.transpose(0, len(shape) - 1, *range(1, len(shape) - 1))
+
+    def rows(self, array: Any, numbers: Any, shape: Shape) -> Any:
+        """Of a matrix."""
+        words = self._flipped(array[0, numbers // self.width, :, numbers % self.width])
+        return words.reshape(*numbers.shape, array.shape[2] * array.shape[4])[..., : shape[1]]
+
+    def _flipped(self, array: Any) -> Any:
+        return array ^ np.int8(-128) if self.is_unsigned else array

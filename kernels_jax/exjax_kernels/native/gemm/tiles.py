@@ -1,7 +1,10 @@
 """The inner loop of every product: a tile of sums that stays in registers. And the rules for its shape."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
 
 from exjax_kernels.native.language.control import branch, fold
 from exjax_kernels.native.language.emitter import module
@@ -11,9 +14,10 @@ from exjax_kernels.native.language.sweeps import LONG_SUM, cascade
 from exjax_kernels.native.language.values import Bool, Index, Int, Ints, Pointer, Vector
 from exjax_kernels.native.runtime.cpu import Cpu
 
-Sums = list[list[Vector]]
+# For each row of a tile, its vectors: of floats, or of integers.
+Sums = list[list[Any]]
 
-_MOST_ROWS = 8  # each has a pointer, and x86-64 has few registers for those
+MOST_ROWS = 8  # each has a pointer, and x86-64 has few registers for those
 _BUSY_SUMS = 8  # two multipliers, of four stages each
 
 
@@ -32,26 +36,29 @@ def check_width(cpu: Cpu, width: int) -> None:
         raise ValueError(f"Panels of {width} floats are not whole vectors of {cpu.lanes}")
 
 
-def tile_height(cpu: Cpu, rows: int, vectors: int) -> int:
-    """The last tile overlaps the one before, so a lower tile is better where it divides the rows more evenly."""
-    heights = range(min(rows, _most_rows(cpu, vectors)), 0, -1)
-    return min(heights, key=lambda height: round_up(rows, height) * _time_per_sum(height, vectors))
+def tile_height(cpu: Cpu, rows: int, vectors: int, digits: int = 1, busy_sums: int = _BUSY_SUMS) -> int:
+    """The last tile overlaps the one before, so a lower tile is better where it divides the rows more evenly.
+
+    A row whose values have several `digits` takes the registers of so many rows.
+    """
+    heights = range(min(rows, _most_rows(cpu, vectors * digits, vectors)), 0, -1)
+    return min(heights, key=lambda height: round_up(rows, height) * _time_per_sum(height * digits, vectors, busy_sums))
 
 
-def _most_rows(cpu: Cpu, vectors: int) -> int:
+def _most_rows(cpu: Cpu, sums_per_row: int, vectors: int) -> int:
     """The registers hold the sums, a row of the panel, and a value of the input. On NEON, one for each row."""
     room = cpu.registers - vectors
-    return min(_MOST_ROWS, (room - 1) // vectors if cpu.is_x86 else room // (vectors + 1))
+    return max(1, min(MOST_ROWS, (room - 1) // sums_per_row if cpu.is_x86 else room // (sums_per_row + 1)))
 
 
-def _time_per_sum(rows: int, vectors: int) -> float:
+def _time_per_sum(rows: int, vectors: int, busy_sums: int) -> float:
     """Multipliers stall with too few sums. Loads cost a little, and the weights' more, since they come from further."""
     sums = rows * vectors
-    return (max(sums, _BUSY_SUMS + 1) + 0.1 * rows + 0.25 * vectors) / sums
+    return (max(sums, busy_sums + 1) + 0.1 * rows + 0.25 * vectors) / sums
 
 
-def zero_sums(rows: int, vectors: int) -> Sums:
-    return [[Vector.of(0.0)] * vectors for _ in range(rows)]
+def zero_sums(rows: int, vectors: int, dtype: Any = np.float32) -> Sums:
+    return [[Ints.of(0) if dtype == np.int32 else Vector.of(0.0)] * vectors for _ in range(rows)]
 
 
 def resume_sums(at: Pointer, rows: int, vectors: int, is_first: Bool | bool) -> Sums:
@@ -59,9 +66,9 @@ def resume_sums(at: Pointer, rows: int, vectors: int, is_first: Bool | bool) -> 
     lanes = module().cpu.lanes
 
     def load() -> Sums:
-        return [[at[(row * vectors + v) * lanes] for v in range(vectors)] for row in range(rows)]
+        return [[_load(at, (row * vectors + v) * lanes) for v in range(vectors)] for row in range(rows)]
 
-    return branch(is_first, lambda: zero_sums(rows, vectors), load)
+    return branch(is_first, lambda: zero_sums(rows, vectors, at.dtype), load)
 
 
 def add_sums(first: Sums, second: Sums) -> Sums:
@@ -75,11 +82,20 @@ def store_sums(at: Pointer, sums: Sequence[Sequence[Vector | Ints]]) -> None:
 
 @dataclass(frozen=True)
 class Ahead:
-    """Memory to prefetch during a product: `pace` floats more at each step, in lines that start `apart`."""
+    """Memory to prefetch during a loop: `pace` elements more at each turn, in lines that adjoin or start `apart`."""
 
     start: Pointer
     pace: int
-    apart: int = LINE
+    apart: int | None = None
+    level: int = 2  # of the cache
+
+    def after(self, turns: Index) -> "Ahead":
+        return replace(self, start=self.start + turns * self.pace)
+
+    def prefetch(self, first: Index, turns: int) -> None:
+        start = self.after(first).start
+        for line in range(0, turns * self.pace, self.apart or 4 * LINE // start.dtype.itemsize):
+            start.prefetch(line, self.level)
 
 
 def multiply(
@@ -90,33 +106,48 @@ def multiply(
     divisor: int,
     spacing: int = 1,
     ahead: Sequence[Ahead] = (),
+    add_product: Callable[[Any, Any, Any], Any] = fma,
+    unpack: Callable[[Any, int], list[Any]] = lambda word, vector: [word],
+    steps: int = 1,
 ) -> Sums:
-    """sums[r] += rows[r][k * spacing] * panels[k], for k up to `length`, which is a multiple of `divisor`."""
+    """sums[r] += rows[r][k * spacing] * panels[k], for k up to `length`, which is a multiple of `divisor`.
+
+    Both sides are 32-bit words: floats, or int32 that hold narrower values for `add_product(inputs, weights, sum)`.
+    A word of the weights may `unpack` to several `steps`, each of which takes the next word of the rows.
+    """
     lanes = module().cpu.lanes
     width = len(sums[0]) // len(panels) * lanes
-    unroll = _unrolling(divisor, len(sums) * len(sums[0]))
+    unroll = _unrolling(divisor, steps, len(sums) * len(sums[0]))
 
-    def steps(k: Index, sums: Sums) -> Sums:
-        values, weights = [row + k * spacing for row in rows], [panel + k * width for panel in panels]
+    def add_words(k: Index, sums: Sums) -> Sums:
+        values, weights = [row + k * (steps * spacing) for row in rows], [panel + k * width for panel in panels]
         for stream in ahead:
-            at = stream.start + k * stream.pace
-            for line in range(0, unroll * stream.pace, stream.apart):
-                at.prefetch(line)
-        for step in range(unroll):
-            columns = [panel[step * width + column] for panel in weights for column in range(0, width, lanes)]
-            inputs = (row.splat(step * spacing) for row in values)
-            sums = [[fma(x, w, total) for w, total in zip(columns, row)] for x, row in zip(inputs, sums)]
+            stream.prefetch(k, unroll)
+        for word in range(unroll):
+            words = [_load(panel, word * width + column) for panel in weights for column in range(0, width, lanes)]
+            by_vector = [unpack(each, vector) for vector, each in enumerate(words)]
+            for step, columns in enumerate(zip(*by_vector), word * steps):
+                inputs = (_splat(row, step * spacing) for row in values)
+                sums = [[add_product(x, w, total) for w, total in zip(columns, row)] for x, row in zip(inputs, sums)]
         return sums
 
     if not isinstance(length, Int) and length == unroll:
-        return steps(0, sums)
-    if isinstance(length, int) and length > LONG_SUM:
-        added = cascade(0, length, steps, zero_sums(len(sums), len(sums[0])), unroll, length // unroll)
+        return add_words(0, sums)
+    if isinstance(length, int) and length > LONG_SUM and isinstance(sums[0][0], Vector):
+        added = cascade(0, length, add_words, zero_sums(len(sums), len(sums[0])), unroll, length // unroll)
         return add_sums(sums, added)
-    return fold(0, length, steps, sums, step=unroll)
+    return fold(0, length, add_words, sums, step=unroll)
 
 
-def _unrolling(length: int, sums: int) -> int:
-    """Steps to write out: all of a short run, or else as many as hide the loop's own instructions."""
-    most = 7 if length <= 7 else min(4, max(2, 48 // sums))
-    return max(count for count in range(1, most + 1) if length % count == 0)
+def _unrolling(words: int, steps: int, sums: int) -> int:
+    """Words to write out: all of a short run, or else as many as hide the loop's own instructions."""
+    most = 7 if words * steps <= 7 else min(4, max(1, 48 // (steps * sums)))
+    return max(count for count in range(1, most + 1) if words % count == 0)
+
+
+def _load(array: Pointer, offset: Index) -> Vector | Ints:
+    return array.load_ints(offset) if array.dtype == np.int32 else array.load(offset)
+
+
+def _splat(array: Pointer, offset: Index) -> Vector | Ints:
+    return array.splat_ints(offset) if array.dtype == np.int32 else array.splat(offset)

@@ -1,19 +1,22 @@
 """A dense 2-D convolution. Its value and its input's gradient come from the kernels of inference."""
 
-import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import jax.numpy as jnp
 from jax import Array, lax
 
+from exjax_kernels.native.gemm.item import Item, Slice
+from exjax_kernels.native.gemm.operands import Operand
+from exjax_kernels.native.gemm.store import Finish
+from exjax_kernels.native.gemm.tiles import panel_width
 from exjax_kernels.native.gradients.linear import weight_gradient
-from exjax_kernels.native.gradients.panels import Right
 from exjax_kernels.native.gradients.primitive import Gradients, TrainingLayer, Wanted
 from exjax_kernels.native.language.control import loop
 from exjax_kernels.native.language.emitter import module
 from exjax_kernels.native.language.functions import smaller
-from exjax_kernels.native.language.kernel import Shape, ceil_div, round_up, unravel
-from exjax_kernels.native.language.values import Index, Pointer
+from exjax_kernels.native.language.kernel import ceil_div, round_up, unravel
+from exjax_kernels.native.language.values import Pointer
 from exjax_kernels.native.layers.convolution import convolution, convolution_packing
 from exjax_kernels.native.layers.geometry import Axis, Geometry, pixel
 from exjax_kernels.native.layers.transposed import transposed, transposed_packing
@@ -48,12 +51,14 @@ class Convolution(TrainingLayer):
         packing = transposed_packing(self.cpu, weight.shape, self.geometry)
         unread = [(axis.low + axis.size + axis.high - axis.span) % axis.stride for axis in axes]
         packed = packing.pack(jnp.asarray(weight))
-        return transposed(self.cpu, gradient, packed, None, weight.shape, self.geometry, packing, output_padding=unread)
+        return transposed(
+            self.cpu, gradient, packed, Finish(), weight.shape, self.geometry, packing, output_padding=unread
+        )
 
 
 def _convolve(cpu: Cpu, x: Array, weight: Array, bias: Array | None, geometry: Geometry) -> Array:
     packing = convolution_packing(cpu, weight.shape, geometry)
-    return convolution(cpu, x, packing.pack(weight), bias, weight.shape, geometry, packing)
+    return convolution(cpu, x, packing.pack(weight), Finish((bias,)), weight.shape, geometry, packing)
 
 
 def _for_weight(cpu: Cpu, gradient: Array, x: Array, axes: tuple[Axis, ...], for_x: Array | None) -> Array:
@@ -63,41 +68,36 @@ def _for_weight(cpu: Cpu, gradient: Array, x: Array, axes: tuple[Axis, ...], for
     run = round_up(pixels * channels, cpu.lanes)
     beyond = ceil_div(run, channels) - pixels
     padded = jnp.pad(x, [(0, 0), (down.low, down.high), (across.low, across.high + beyond), (0, 0)])
-    windows = Windows(tuple(padded.shape), axes, across.window // pixels, run)
-    outputs = gradient.shape[-1]
-    sums = weight_gradient(cpu, gradient.reshape(-1, outputs), padded, windows, for_x)
+    runs, outputs = across.window // pixels, gradient.shape[-1]
+    windows = _Windows(panel_width(cpu, [down.window * runs * run]), tuple(padded.shape), axes, runs, run)
+    sums = weight_gradient(cpu, gradient.reshape(-1, outputs), padded, for_x, windows)
     by_tap = sums.reshape(outputs, -1, run)[..., : pixels * channels]
     return by_tap.reshape(outputs, down.window, across.window, channels).transpose(0, 3, 1, 2)
 
 
 @dataclass(frozen=True)
-class Windows(Right):
+class _Windows(Operand):
     """A line for each window of an input that has its padding. Each row of a window is `runs` runs of whole vectors."""
 
-    array: Shape
     axes: tuple[Axis, ...]
     runs: int
     run: int
 
     @property
-    def grid(self) -> list[int]:
-        return [self.array[0], *(axis.outputs for axis in self.axes)]
+    def columns(self) -> int:
+        return self.axes[0].window * self.runs * self.run
 
-    @property
-    def shape(self) -> Shape:
-        return math.prod(self.grid), self.axes[0].window * self.runs * self.run
-
-    def pack(self, packed: Pointer, x: Pointer, k: Index, length: int, width: int, first: Index, stop: Index) -> None:
-        (down, across), (_, *space, channels), lanes = self.axes, self.array, module().cpu.lanes
-        for panel in loop(first, stop):
+    def fill(self, item: Item, arrays: Sequence[Pointer], part: Slice, target: Pointer, apart: int) -> None:
+        (down, across), (batch, *space, channels), lanes = self.axes, self.array, module().cpu.lanes
+        for panel in loop(0, item.panels):
             offsets = []
-            for start in range(0, width, lanes):
-                column = smaller(panel * width + start, self.shape[1] - lanes)
+            for start in range(0, self.width, lanes):
+                column = smaller((item.first_panel + panel) * self.width + start, self.columns - lanes)
                 row, run, at = unravel(column, [down.window, self.runs, self.run])
                 offsets.append(pixel(0, [row * down.dilation, run * across.dilation], space) * channels + at)
-            for step in loop(0, length):
-                image, top, left = unravel(k + step, self.grid)
-                corner = x + pixel(image, [top * down.stride, left * across.stride], space) * channels
-                line = packed + ((panel - first) * length + step) * width
+            for step in loop(0, part.length):
+                image, top, left = unravel(part.start + step, [batch, down.outputs, across.outputs])
+                corner = arrays[0] + pixel(image, [top * down.stride, left * across.stride], space) * channels
+                line = target + (panel * apart + step * self.width)
                 for number, offset in enumerate(offsets):
                     line[number * lanes] = corner[offset]

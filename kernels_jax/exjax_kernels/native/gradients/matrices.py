@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
+from exjax_kernels.native.gemm.operands import pack_columns, pack_lines
 from exjax_kernels.native.gemm.tiles import multiply, tile_height, zero_sums
-from exjax_kernels.native.gradients.panels import pack_columns, pack_lines
 from exjax_kernels.native.language.control import loop, when
 from exjax_kernels.native.language.emitter import module
 from exjax_kernels.native.language.functions import smaller
@@ -32,11 +32,11 @@ class MatrixView:
 
 
 def pack(packed: Pointer, right: MatrixView, width: int) -> Pointer:
-    sizes = right.rows, right.columns, width, 0, ceil_div(right.columns, width)
+    apart, sizes = right.rows * width, (right.rows, right.columns, width, (0, ceil_div(right.columns, width)))
     if right.spacing == 1:
-        pack_lines(packed, lambda k, column: right.start + (k * right.stride + column), *sizes)
+        pack_lines(packed, apart, lambda k, column: right.start + (k * right.stride + column), *sizes)
     else:
-        pack_columns(packed, right.start, right.spacing, *sizes)
+        pack_columns(packed, apart, right.start, right.spacing, *sizes)
     return packed
 
 

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from exjax_kernels.native.gemm.quantized.packing import WORD
+from exjax_kernels.native.gemm.microkernels.bytes import WORD
 from exjax_kernels.native.gemm.store import Strip
 from exjax_kernels.native.language.byte_moves import factor_dtype, interleave, load_bytes, moved
 from exjax_kernels.native.language.control import loop
@@ -79,8 +79,8 @@ class ByteDepthwise(ConvolutionKernel):
         return [ceil_div(math.prod(self.stretches), self.step), max(1, self.channels // self.part)]
 
     @property
-    def weight(self) -> Shape:
-        return typed((1, 1, len(self.taps), self.channels), np.int8)
+    def weight_arrays(self) -> list[Shape]:
+        return [typed((1, 1, len(self.taps), self.channels), np.int8)]
 
     @property
     def items(self) -> int:

@@ -1,4 +1,4 @@
-"""Convolutions, as products whose rows are windows of the input."""
+"""Convolutions, as products whose rows are windows of the input, with weights of any format."""
 
 import math
 from collections.abc import Sequence
@@ -6,20 +6,21 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
 from exjax_kernels.native.gemm.driver import Product
-from exjax_kernels.native.gemm.epilogue import IDENTITY, Epilogue
+from exjax_kernels.native.gemm.microkernels.base import FLOAT32, Microkernel
+from exjax_kernels.native.gemm.microkernels.bytes import Bytes
 from exjax_kernels.native.gemm.packing import Panels
-from exjax_kernels.native.gemm.rows import Matrix, Reader, Rows
+from exjax_kernels.native.gemm.rows import InPlace, Matrix, Reader
 from exjax_kernels.native.gemm.store import Finish, Output
 from exjax_kernels.native.gemm.tiles import panel_width
 from exjax_kernels.native.language.functions import filled, where
-from exjax_kernels.native.language.kernel import Kernel, Shape, unravel
+from exjax_kernels.native.language.kernel import Kernel, Shape, shape_of, unravel
 from exjax_kernels.native.language.values import Index, Int, Pointer
 from exjax_kernels.native.layers.geometry import Axis, Geometry, pixel
 from exjax_kernels.native.layers.lines import Lines
 from exjax_kernels.native.layers.winograd.floats import Winograd
+from exjax_kernels.native.layers.winograd.integers import ByteWinograd
 from exjax_kernels.native.layers.winograd.patches import suits_winograd
 from exjax_kernels.native.runtime.cpu import Cpu
 from exjax_kernels.native.runtime.launch import launch
@@ -39,32 +40,32 @@ def convolution(
     cpu: Cpu,
     x: Any,
     weight: Any,
-    bias: Any,
+    finish: Finish,
     shape: Shape,
     geometry: Geometry,
     packing: Panels,
-    epilogue: Epilogue = IDENTITY,
-    extras: Sequence[Any] = (),
+    microkernel: Microkernel = FLOAT32,
 ) -> jax.Array:
-    """`weight` is packed, and `shape` is what it was before. The result is (batch, *space, channels)."""
-    finish = Finish([bias], epilogue, extras)
-    lines = convolution_lines(cpu, x.shape, finish, shape, geometry, packing)
-    first, axes, output = packing.channels_first, lines.axes, lines.output
+    """The result is (batch, *space, channels). An input of bytes is padded with its zero point.
+
+    `weight` is an array, or a sequence of it and its scales and zero points, in `microkernel.packings(packing)`.
+    `shape` is the filter's, as PyTorch has it.
+    """
+    lines = convolution_lines(cpu, x.shape, finish, shape, geometry, packing, microkernel)
+    axes, arrays = lines.axes, [*jax.tree.leaves(weight), *finish.arrays]
     is_padded = any(axis.is_padded for axis in axes)
-    if first and is_padded and lines.applies:
-        return launch(lines, x, weight, *finish.arrays)[0]
-    if (first or x.shape[-1] < FEW_CHANNELS) and is_padded:
-        pads = [(axis.low, axis.high) for axis in axes]
-        x = jax.lax.pad(
-            x, jnp.float32(0), [(*p, 0) for p in ([(0, 0), (0, 0), *pads] if first else [(0, 0), *pads, (0, 0)])]
-        )
+    if packing.channels_first and is_padded and lines.applies:
+        return launch(lines, x, *arrays)[0]
+    if (packing.channels_first or x.shape[-1] < FEW_CHANNELS) and is_padded:
+        pads = [(axis.low, axis.high, 0) for axis in axes]
+        pads = [(0, 0, 0), (0, 0, 0), *pads] if packing.channels_first else [(0, 0, 0), *pads, (0, 0, 0)]
+        x = jax.lax.pad(x, x.dtype.type(lines.output.zero_point), pads)
         axes = tuple(axis.after_padding() for axis in axes)
-    kernel = _kernel(cpu, tuple(x.shape), axes, packing, output)
-    return launch(kernel, x, weight, *finish.arrays)[0]
+    return launch(_kernel(cpu, shape_of(x), axes, lines.output, packing, microkernel), x, *arrays)[0]
 
 
 def convolution_lines(
-    cpu: Cpu, input: Shape, finish: Finish, shape: Shape, geometry: Geometry, packing: Panels
+    cpu: Cpu, input: Shape, finish: Finish, shape: Shape, geometry: Geometry, packing: Panels, microkernel: Microkernel
 ) -> Lines:
     """The convolution line by line. Ask whether that `applies`."""
     groups = geometry.groups
@@ -73,24 +74,31 @@ def convolution_lines(
         raise ValueError(f"An input {input} and a weight {shape} in {packing} do not make a convolution {geometry}")
     axes = geometry.axes(space, shape[2:])
     output = finish.output((input[0], *(axis.outputs for axis in axes), shape[0]))
-    return Lines(tuple(input), axes, output, packing, cpu=cpu)
+    return Lines(tuple(input), axes, output, microkernel, packing, cpu=cpu)
 
 
-def _kernel(cpu: Cpu, input: Shape, axes: tuple[Axis, ...], packing: Panels, output: Output) -> Kernel:
-    if packing.channels_first:
-        return Product(Planes(input, axes, packing.groups), packing.width, (output,), cpu=cpu)
-    if packing.groups == 1 and all(axis == Axis(axis.size, 1) for axis in axes):
-        return Product(Matrix(input), packing.width, (output,), cpu=cpu)
-    if suits_winograd(axes, packing.groups):
-        winograd = Winograd(input, axes, output, packing.width, cpu=cpu)
+def _kernel(
+    cpu: Cpu, input: Shape, axes: tuple[Axis, ...], output: Output, packing: Panels, microkernel: Microkernel
+) -> Kernel:
+    if suits_winograd(axes, packing.groups) and not packing.channels_first:
+        sizes = input, axes, output, packing.width
+        if isinstance(microkernel, Bytes):
+            winograd: ByteWinograd | Winograd = ByteWinograd(*sizes, microkernel.has_unsigned_weights, cpu=cpu)
+        else:
+            winograd = Winograd(*sizes, microkernel, cpu=cpu)
         if winograd.pays:
             return winograd
-    return Product(Windows(input, axes, packing.groups), packing.width, (output,), cpu=cpu)
+    if packing.channels_first:
+        rows: InPlace = Planes(input, axes, packing.groups)
+    elif packing.groups == 1 and all(axis == Axis(axis.size, 1) for axis in axes):
+        rows = Matrix(input)
+    else:
+        rows = Windows(input, axes, packing.groups, output.zero_point)
+    return Product(*microkernel.parts(cpu, rows, packing.width), (output,), cpu=cpu)
 
 
 @dataclass(frozen=True)
-class _Sliding(Rows):
-    input: Shape
+class _Sliding(InPlace):
     axes: tuple[Axis, ...]
     groups: int = 1
 
@@ -118,6 +126,10 @@ class Windows(_Sliding):
     fill: int = 0  # the padding of bytes
 
     @property
+    def window(self) -> int:
+        return math.prod(axis.window for axis in self.axes)
+
+    @property
     def tap_grid(self) -> list[int]:
         *outer, last = self.axes
         adjoin = self.groups == last.dilation == 1 and not last.is_padded
@@ -131,7 +143,7 @@ class Windows(_Sliding):
     def run(self) -> int:
         return self.input[-1] // self.groups * self.axes[-1].window // self.tap_grid[-1]
 
-    def reader(self, x: Pointer, top: Index, height: int, group: Index, phase: Index) -> Reader:
+    def locate(self, x: Pointer, top: Index, height: int, group: Index, phase: Index) -> Reader:
         channels = self.input[-1]
         corners = [self.corner(top + row) for row in range(height)]
         starts = [x + (self.pixel(*corner) * channels + group * self.run) for corner in corners]
@@ -170,7 +182,7 @@ class Planes(_Sliding):
     def spacing(self) -> int:
         return self.axes[-1].dilation
 
-    def reader(self, x: Pointer, top: Index, height: int, group: Index, phase: Index) -> Reader:
+    def locate(self, x: Pointer, top: Index, height: int, group: Index, phase: Index) -> Reader:
         corners = [self.corner(top + row) for row in range(height)]
         starts = [x + self.pixel(item * self.input[1] + group * self.tap_grid[0], at) for item, at in corners]
 

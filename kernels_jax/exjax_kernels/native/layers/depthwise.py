@@ -7,21 +7,23 @@ import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
-from exjax_kernels.native.gemm.epilogue import IDENTITY, Epilogue
+from exjax_kernels.native.gemm.microkernels.base import FLOAT32, Microkernel
 from exjax_kernels.native.gemm.packing import Panels
 from exjax_kernels.native.gemm.store import Finish, Strip, Writer
 from exjax_kernels.native.language.control import branch, fold
 from exjax_kernels.native.language.functions import fma, larger, smaller, where, zeros
 from exjax_kernels.native.language.kernel import Shape, ceil_div, dtype_of, shape_of, typed
-from exjax_kernels.native.language.scratch import Scratch
+from exjax_kernels.native.language.scratch import Scratch, ScratchLayout
 from exjax_kernels.native.language.sweeps import even_step, rows_per_item, share, vectors
 from exjax_kernels.native.language.values import Index, Int, Mask, Pointer, Vector
 from exjax_kernels.native.layers.byte_depthwise import MOST_TAPS, ByteDepthwise
-from exjax_kernels.native.layers.convolution_kernel import ConvolutionKernel
+from exjax_kernels.native.layers.convolution_kernel import FloatConvolution
 from exjax_kernels.native.layers.geometry import Axis, Geometry
 from exjax_kernels.native.runtime.cpu import Cpu
 from exjax_kernels.native.runtime.launch import launch
@@ -33,38 +35,30 @@ _MOST_TAPS = 7  # of a row of the window, in registers at once
 _MOST_EDGES = 3  # tiles that get their own code
 
 
-def depthwise_packing(cpu: Cpu, shape: Shape) -> Panels:
+def depthwise_packing(cpu: Cpu, shape: Shape, *, on_bytes: bool = False) -> Panels:
     """For a weight (outputs, 1, *window). Each vector's taps lie together, unless the last vector overlaps another."""
-    return Panels(shape[0] if shape[0] % cpu.lanes else cpu.lanes)
+    return Panels(shape[0] if on_bytes or shape[0] % cpu.lanes else cpu.lanes)
 
 
 def depthwise(
     cpu: Cpu,
     x: Array,
-    weight: Array,
-    bias: Array | None,
+    weight: Any,
+    finish: Finish,
     shape: Shape,
     geometry: Geometry,
     packing: Panels,
-    epilogue: Epilogue = IDENTITY,
-    extras: Sequence[Array] = (),
+    microkernel: Microkernel = FLOAT32,
 ) -> Array:
-    """`weight` is packed, and `shape` is what it was before. `geometry.groups` is the input's channels."""
-    return launch_depthwise(cpu, x, weight, Finish([bias], epilogue, extras), shape, geometry, packing)
-
-
-def launch_depthwise(
-    cpu: Cpu, x: Array, weight: Array, finish: Finish, shape: Shape, geometry: Geometry, packing: Panels
-) -> Array:
-    """Of floats; or of bytes, if `finish` has a scaling."""
-    kernel = depthwise_kernel(cpu, shape_of(x), finish, shape, geometry, packing)
+    """As `convolution`, with a group for each input channel: of floats, or of bytes if `finish` has a scaling."""
+    kernel = depthwise_kernel(cpu, shape_of(x), finish, shape, geometry, packing, microkernel)
     if shape[0] != x.shape[-1]:
         x = jnp.repeat(x, shape[0] // x.shape[-1], -1)
-    return launch(kernel, x, weight, *finish.arrays)[0]
+    return launch(kernel, x, *jax.tree.leaves(weight), *finish.arrays)[0]
 
 
 def depthwise_kernel(
-    cpu: Cpu, input: Shape, finish: Finish, shape: Shape, geometry: Geometry, packing: Panels
+    cpu: Cpu, input: Shape, finish: Finish, shape: Shape, geometry: Geometry, packing: Panels, microkernel: Microkernel
 ) -> Depthwise | ByteDepthwise:
     """It takes an input in which each channel is repeated for each of its outputs."""
     channels, axes = input[-1], geometry.axes(input[1:-1], shape[2:])
@@ -76,11 +70,11 @@ def depthwise_kernel(
         return ByteDepthwise(typed(repeated, dtype_of(input)), axes, output, cpu=cpu)
     if packing != depthwise_packing(cpu, shape):
         raise ValueError(f"A depthwise convolution cannot read a weight {shape} in {packing}")
-    return Depthwise(repeated, axes, output, packing.width, cpu=cpu)
+    return Depthwise(repeated, axes, output, microkernel, packing.width, cpu=cpu)
 
 
 @dataclass(frozen=True)
-class Depthwise(ConvolutionKernel):
+class Depthwise(FloatConvolution):
     """A tile is neighbouring outputs of one row, for one vector of channels.
 
     It holds a row of taps in registers, so it loads each input once for all the outputs that use it.
@@ -105,8 +99,12 @@ class Depthwise(ConvolutionKernel):
         return math.prod(axis.window for axis in self.axes)
 
     @property
-    def weight(self) -> Shape:
-        return 1, self.channels // self.panel, self.taps, self.panel
+    def panel_shape(self) -> tuple[int, int]:
+        return self.taps, self.panel
+
+    @property
+    def panels(self) -> int:
+        return self.channels // self.panel
 
     @property
     def held(self) -> int:
@@ -151,13 +149,17 @@ class Depthwise(ConvolutionKernel):
         """A tile's first output. The last tile overlaps the one before it, and stores the same values again."""
         return smaller(tile * self.width, self.across.outputs - self.width)
 
+    @property
+    def scratch(self) -> ScratchLayout:
+        return ScratchLayout(unpacked=self.unpacked)
+
     def emit(self, item: Int, operands: Sequence[Pointer], results: Sequence[Pointer], scratch: Scratch) -> None:
         def place(image: Int, y: Int) -> Pointer:
             return operands[0] + (image * self.down.size + y) * (self.across.size * self.channels)
 
-        writer = self.writer(operands, results[0])
+        weights, writer = self.held_panels(operands, scratch), self.writer(operands, results[0])
         for number in share(item, self.step, self.tiles):
-            self.write(number // self.tiles_in_row, number % self.tiles_in_row, place, operands[1], writer)
+            self.write(number // self.tiles_in_row, number % self.tiles_in_row, place, weights, writer)
 
     def write(self, row: Int, tile: Int, place: Place, weight: Pointer, writer: Writer) -> None:
         """One tile. `row` counts through all the images."""

@@ -1,15 +1,15 @@
 """A convolution that widens its input, a depthwise one, and one that narrows it, without the wide arrays between."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+import jax
 from jax import Array
 
-from exjax_kernels.native.gemm.epilogue import IDENTITY, Epilogue
+from exjax_kernels.native.gemm.microkernels.base import FLOAT32, Microkernel
 from exjax_kernels.native.gemm.packing import Panels
-from exjax_kernels.native.gemm.store import Finish, Writer
+from exjax_kernels.native.gemm.store import Finish
 from exjax_kernels.native.language.control import loop
 from exjax_kernels.native.language.functions import larger, smaller, where
 from exjax_kernels.native.language.kernel import LINE, Kernel, Shape, ceil_div, round_up
@@ -30,28 +30,24 @@ class Stage(NamedTuple):
     """The arguments of `convolution` or `depthwise`, after the input."""
 
     weight: Any
-    bias: Any
+    finish: Finish
     shape: Shape
     geometry: Geometry
     packing: Panels
-    epilogue: Epilogue = IDENTITY
-    extras: Sequence[Any] = ()
-
-    @property
-    def finish(self) -> Finish:
-        return Finish([self.bias], self.epilogue, self.extras)
-
-    @property
-    def sizes(self) -> tuple[Finish, Shape, Geometry, Panels]:
-        return self.finish, self.shape, self.geometry, self.packing
+    microkernel: Microkernel = FLOAT32
 
 
 def expansion(cpu: Cpu, x: Any, first: Stage, second: Stage, third: Stage | None = None) -> Array:
-    """`convolution`, `depthwise` and perhaps `convolution`, in as few kernels as pay. That does not change the bits."""
-    lines = convolution_lines(cpu, x.shape, *first.sizes)
-    kernel = Expansion(lines, depthwise_kernel(cpu, lines.output.shape, *second.sizes), cpu=cpu)
+    """`convolution`, `depthwise` and perhaps `convolution`, in as few kernels as pay.
+
+    That does not change the bits, so long as no microkernel rounds its input.
+    """
+    lines = convolution_lines(cpu, x.shape, *first[1:])
+    middle = depthwise_kernel(cpu, lines.output.shape, *second[1:])
+    assert isinstance(middle, Depthwise)
+    kernel = Expansion(lines, middle, cpu=cpu)
     if third:
-        whole = replace(kernel, third=convolution_lines(cpu, kernel.results[0], *third.sizes))
+        whole = replace(kernel, third=convolution_lines(cpu, kernel.results[0], *third[1:]))
         if whole.pays:
             return _launch(whole, x, first, second, third)
     x = _launch(kernel, x, first, second) if kernel.pays else depthwise(cpu, convolution(cpu, x, *first), *second)
@@ -59,8 +55,7 @@ def expansion(cpu: Cpu, x: Any, first: Stage, second: Stage, third: Stage | None
 
 
 def _launch(kernel: Kernel, x: Any, *stages: Stage) -> Array:
-    operands = [array for stage in stages for array in (stage.weight, *stage.finish.arrays)]
-    return launch(kernel, x, *operands)[0]
+    return launch(kernel, x, *jax.tree.leaves([(stage.weight, stage.finish.arrays) for stage in stages]))[0]
 
 
 @dataclass(frozen=True)
@@ -76,13 +71,17 @@ class Expansion(Kernel):
     third: Lines | None = None
 
     @property
+    def stages(self) -> list[Lines | Depthwise]:
+        return [self.first, self.second, *([self.third] if self.third else [])]
+
+    @property
     def pays(self) -> bool:
         """If a thread's share of each wide array would not stay in its L2, and is several times the ring."""
         first, third, cache = self.first, self.third, self.cpu.l2 // 4
         if not first.applies or self.second.channels != first.output.shape[-1]:
             return False
         if third:
-            weights = math.prod(first.weight) + math.prod(third.weight)
+            weights = first.weight_count + third.weight_count
             fits = third.applies and not third.packing.channels_first and weights <= cache // 2
             if not fits or self.count * self.line // self.cpu.threads <= cache:
                 return False
@@ -99,11 +98,11 @@ class Expansion(Kernel):
 
     @property
     def operands(self) -> list[Shape]:
-        return [*self.first.operands, *self.second.operands[1:], *(self.third.operands[1:] if self.third else ())]
+        return [self.first.input, *(shape for stage in self.stages for shape in stage.operands[1:])]
 
     @property
     def results(self) -> Sequence[Shape]:
-        return (self.third or self.second).results
+        return self.stages[-1].results
 
     @property
     def count(self) -> int:
@@ -119,19 +118,25 @@ class Expansion(Kernel):
 
     @property
     def cost(self) -> int:
-        return sum(stage.cost for stage in (self.first, self.second, self.third) if stage)
+        return sum(stage.cost for stage in self.stages)
 
     @property
     def scratch(self) -> ScratchLayout:
         """It holds the number of the item for which the ring is ready."""
-        return ScratchLayout(ring=self.ring, copies=self.first.copies, line=self.line if self.third else 0)
+        weights = {f"weights{number}": stage.unpacked for number, stage in enumerate(self.stages)}
+        return ScratchLayout(ring=self.ring, copies=self.first.copies, line=self.line if self.third else 0, **weights)
 
     def emit(self, item: Int, operands: Sequence[Pointer], results: Sequence[Pointer], scratch: Scratch) -> None:
         first, second, down = self.first, self.second, self.second.down
-        rest = iter(operands)
-        firsts, (weight, *seconds) = [next(rest) for _ in first.operands], [next(rest) for _ in second.operands[1:]]
         is_ready = scratch.holds(item)
         scratch.hold(item + 1)
+        # Each stage's operands, as it would have them by itself. Only the first reads the input.
+        x, rest = operands[0], iter(operands[1:])
+        own = [[x, *(next(rest) for _ in stage.operands[1:])] for stage in self.stages]
+        panels = [
+            stage.all_panels(own[number], getattr(scratch, f"weights{number}"), is_ready)
+            for number, stage in enumerate(self.stages)
+        ]
 
         def place(image: Int, y: Int) -> Pointer:
             # LLVM takes longer to analyse a remainder in a loop than to compile all the rest.
@@ -145,9 +150,10 @@ class Expansion(Kernel):
             for y in loop(larger(top + held, 0), smaller(top + down.span, down.size)):
                 line = image * down.size + y
                 # Where the whole array would start, if this line were part of it.
-                first.write(line, firsts, place(image, y) + line * -first.length, scratch)
+                writer = first.writer(own[0], place(image, y) + line * -first.length)
+                first.write(line, x, panels[0], writer, scratch)
             target = scratch.line + row * -self.line if self.third else results[0]
             for tile in loop(0, second.tiles_in_row):
-                second.write(row, tile, place, weight, Writer(second.output, seconds, target))
+                second.write(row, tile, place, panels[1], second.writer(own[1], target))
             if self.third:
-                self.third.write(row, [target, *rest], results[0], scratch)
+                self.third.write(row, target, panels[2], self.third.writer(own[2], results[0]), scratch)

@@ -5,21 +5,22 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from exjax_kernels.native.gemm.packing import Panels
+from exjax_kernels.native.gemm.store import Writer
 from exjax_kernels.native.gemm.tiles import Sums, multiply, tile_height, zero_sums
 from exjax_kernels.native.language.control import fold, loop
 from exjax_kernels.native.language.functions import smaller, where, zeros
-from exjax_kernels.native.language.kernel import LINE, Shape, ceil_div, round_up
+from exjax_kernels.native.language.kernel import LINE, ceil_div, round_up
 from exjax_kernels.native.language.scratch import Scratch, ScratchLayout
 from exjax_kernels.native.language.sweeps import rows_per_item, share, vectors
 from exjax_kernels.native.language.values import Int, Pointer
-from exjax_kernels.native.layers.convolution_kernel import ConvolutionKernel
+from exjax_kernels.native.layers.convolution_kernel import FloatConvolution
 from exjax_kernels.native.layers.geometry import Axis
 
 _SHORTEST = 12  # pixels in a line; fewer would leave its tiles part empty
 
 
 @dataclass(frozen=True)
-class Lines(ConvolutionKernel):
+class Lines(FloatConvolution):
     """In two dimensions and one group: any window over (batch, channels, *space), or one pixel of channels last.
 
     The lines of an image that the windows cover are first copied to scratch, with their padding.
@@ -31,7 +32,7 @@ class Lines(ConvolutionKernel):
     def applies(self) -> bool:
         """Every line reads all the weights, so they must stay in L2."""
         is_plain = len(self.axes) == 2 and self.packing.groups == 1 and 0 not in (*self.input, *self.output.shape)
-        if not is_plain or self.axes[1].outputs < _SHORTEST or math.prod(self.weight) > self.cpu.l2 // 8:
+        if not is_plain or self.axes[1].outputs < _SHORTEST or self.weight_count > self.cpu.l2 // 8:
             return False
         if self.packing.channels_first:
             return self.axes[1].low >= 0 and self.copies <= self.cpu.l2 // 16
@@ -50,8 +51,12 @@ class Lines(ConvolutionKernel):
         return ceil_div(self.output.shape[-1], self.packing.width)
 
     @property
-    def weight(self) -> Shape:
-        return 1, self.panels, self.taps * self.run, self.packing.width
+    def panel_shape(self) -> tuple[int, int]:
+        return self.taps * self.run, self.packing.width
+
+    @property
+    def weight_count(self) -> int:
+        return self.panels * math.prod(self.panel_shape)
 
     @property
     def count(self) -> int:
@@ -87,24 +92,24 @@ class Lines(ConvolutionKernel):
 
     @property
     def scratch(self) -> ScratchLayout:
-        return ScratchLayout(copies=self.copies)
+        return ScratchLayout(copies=self.copies, unpacked=self.unpacked)
 
     def emit(self, item: Int, operands: Sequence[Pointer], results: Sequence[Pointer], scratch: Scratch) -> None:
+        panels = self.held_panels(operands, scratch)
         for line in share(item, self.step, self.count):
-            self.write(line, operands, results[0], scratch)
+            self.write(line, operands[0], panels, self.writer(operands, results[0]), scratch)
 
-    def write(self, line: Int, operands: Sequence[Pointer], result: Pointer, scratch: Scratch) -> None:
+    def write(self, line: Int, input: Pointer, panels: Pointer, writer: Writer, scratch: Scratch) -> None:
         """One line, which counts through all the images."""
         across, width, run = self.axes[1], self.packing.width, self.run
-        writer = self.writer(operands, result)
         height = tile_height(self.cpu, across.outputs, width // self.cpu.lanes)
         if self.packing.channels_first:
-            self._copy(line, operands[0], scratch.copies)
+            self._copy(line, input, scratch.copies)
             x, apart = scratch.copies, across.stride
         else:
-            x, apart = operands[0] + line * (across.size * run), run
+            x, apart = input + line * (across.size * run), run
         for panel in loop(0, self.panels):
-            weights = operands[1] + panel * (self.taps * run * width)
+            weights = panels + panel * (self.taps * run * width)
             for start in loop(0, across.outputs, height):
                 left = smaller(start, across.outputs - height)  # the last tile overlaps the one before
                 sums = self._tile([x + left * apart + row * apart for row in range(height)], weights)

@@ -14,9 +14,9 @@ from typing import Any
 import jax
 
 from exjax_kernels.native.gemm.driver import Product
-from exjax_kernels.native.gemm.epilogue import IDENTITY, Epilogue
+from exjax_kernels.native.gemm.microkernels.base import FLOAT32, Microkernel
 from exjax_kernels.native.gemm.packing import Panels
-from exjax_kernels.native.gemm.rows import Reader, Rows
+from exjax_kernels.native.gemm.rows import InPlace, Reader
 from exjax_kernels.native.gemm.store import Finish
 from exjax_kernels.native.gemm.tiles import panel_width
 from exjax_kernels.native.language.functions import where, zeros
@@ -36,16 +36,18 @@ def transposed(
     cpu: Cpu,
     x: Any,
     weight: Any,
-    bias: Any,
+    finish: Finish,
     shape: Shape,
     geometry: Geometry,
     packing: Panels,
-    epilogue: Epilogue = IDENTITY,
-    extras: Sequence[Any] = (),
+    microkernel: Microkernel = FLOAT32,
     *,
     output_padding: Sequence[int] | None = None,
 ) -> jax.Array:
-    """As `convolution`, of an input (batch, *space, channels). The geometry's padding is cut from the result."""
+    """As `convolution`, of an input (batch, *space, channels). The geometry's padding is cut from the result.
+
+    A narrow weight is a matrix with a row for each output channel here too, and the row is (inputs / groups, *window).
+    """
     groups = geometry.groups
     if x.shape[-1] != shape[0] or shape[0] % groups or packing != Panels(packing.width, groups, transposed=True):
         raise ValueError(f"An input {x.shape} and a weight {shape} in {packing} do not make a convolution {geometry}")
@@ -55,17 +57,15 @@ def transposed(
         max(0, (axis.size - 1) * axis.stride + axis.span - axis.low - axis.high + more)
         for axis, more in zip(axes, output_padding or [0] * len(axes), strict=True)
     )
-    finish = Finish([bias], epilogue, extras)
     output = finish.output((x.shape[0], *space, shape[1] * groups))
-    kernel = Product(Phases(tuple(x.shape), axes, space, groups), packing.width, (output,), cpu=cpu)
-    return launch(kernel, x, weight, *finish.arrays)[0]
+    parts = microkernel.parts(cpu, Phases(tuple(x.shape), axes, space, groups), packing.width)
+    return launch(Product(*parts, (output,), cpu=cpu), x, *jax.tree.leaves(weight), *finish.arrays)[0]
 
 
 @dataclass(frozen=True)
-class Phases(Rows):
+class Phases(InPlace):
     """Along an axis, tap t takes input i to output i × stride + t × dilation − low. `space` is the result's."""
 
-    input: Shape
     axes: tuple[Axis, ...]
     space: Shape
     groups: int = 1
@@ -87,6 +87,10 @@ class Phases(Rows):
         return math.prod(axis.window for axis in self.axes)
 
     @property
+    def window(self) -> int:
+        return self.taps
+
+    @property
     def phases(self) -> int:
         return math.prod(axis.stride for axis in self.axes)
 
@@ -106,7 +110,7 @@ class Phases(Rows):
     def uses(self, tap: Index, phase: Index) -> Bool:
         return _all([remainder.equals(0) for _, remainder in self.shifts(tap, phase)])
 
-    def reader(self, x: Pointer, top: Index, height: int, group: Index, phase: Index) -> Reader:
+    def locate(self, x: Pointer, top: Index, height: int, group: Index, phase: Index) -> Reader:
         sizes, channels = self.input[1:-1], self.input[-1]
         places = [unravel(top + row, self.grid) for row in range(height)]
         starts = [x + (pixel(item, position, sizes) * channels + group * self.run) for item, *position in places]

@@ -47,7 +47,8 @@ class CpuBackend(XlaBackend):
         return layer.output.tensor.rank <= 4
 
     def input_groups(self, weight: Quantization, depth: int) -> Sequence[int]:
-        from exjax_kernels.native.layers.narrow_linear import LONGEST_SPAN, can_round, longest_span
+        from exjax_kernels.native.gemm.microkernels.narrow import LONGEST_SPAN, longest_span
+        from exjax_kernels.native.gemm.microkernels.rounded import can_round
 
         groups = weight.counts((1, depth))[1]
         best = None if weight.is_fixed else longest_span(depth, groups)

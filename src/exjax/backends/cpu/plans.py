@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import enum
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from exjax_ir.layout import Layout, Order
 
 if TYPE_CHECKING:
     from exjax_kernels.native.gemm.epilogue import Epilogue
-    from exjax_kernels.native.gemm.narrow.packing import Format
+    from exjax_kernels.native.gemm.microkernels.base import Microkernel
+    from exjax_kernels.native.gemm.packing import Panels
+    from exjax_kernels.native.gemm.store import Scaling
     from exjax_kernels.native.layers.geometry import Geometry
-    from exjax_kernels.native.layers.narrow_linear import Plan as NarrowPlan
 
 
 @dataclass(frozen=True)
@@ -24,21 +25,12 @@ class Operand:
 
 @dataclass(frozen=True)
 class Parameters:
-    """A weight of integers has `scales`, and may have `zero_points`."""
+    """A weight of integers that multiplies floats has `scales`, and may have `zero_points`."""
 
     weight: Operand
     bias: Operand | None
-    scales: Operand | None
-    zero_points: Operand | None
-
-
-@dataclass(frozen=True)
-class ByteInput:
-    """What a layer on bytes needs to scale its sums."""
-
-    weight_sums: Operand | None
-    scale: Operand | float
-    zero_point: Operand | int
+    scales: Operand | None = None
+    zero_points: Operand | None = None
 
 
 @dataclass(frozen=True)
@@ -52,7 +44,7 @@ class LayerPlan:
     parameters: tuple[Parameters, ...]
     epilogue: Epilogue
     extras: tuple[Operand, ...]
-    on_bytes: ByteInput | None
+    scaling: Scaling | None  # of a layer on bytes, with operands in place of its arrays
 
 
 @dataclass(frozen=True)
@@ -69,8 +61,8 @@ class LinearPlan(Plan):
 
     input: Operand
     layers: tuple[LayerPlan, ...]
-    packing: Any
-    narrow: NarrowPlan | None
+    packing: Panels
+    microkernel: Microkernel
     input_scales: Operand | None
 
 
@@ -82,15 +74,14 @@ class Algorithm(enum.Enum):
 
 @dataclass(frozen=True)
 class StagePlan:
-    """One convolution. A weight with a `format` is widened to `packing`, unless `narrow` multiplies it as it is."""
+    """One convolution."""
 
     layer: LayerPlan
     algorithm: Algorithm
     geometry: Geometry
     output_padding: tuple[int, ...]
-    packing: Any
-    format: Format | None
-    narrow: NarrowPlan | None
+    packing: Panels
+    microkernel: Microkernel
 
 
 @dataclass(frozen=True)

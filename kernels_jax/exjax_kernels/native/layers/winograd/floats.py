@@ -11,7 +11,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from exjax_kernels.native.gemm import tiles
+from exjax_kernels.native.gemm.microkernels.base import Microkernel
 from exjax_kernels.native.gemm.store import Writer
+from exjax_kernels.native.gemm.weights import Packed, Unpacked
 from exjax_kernels.native.language.control import fold, loop, when
 from exjax_kernels.native.language.functions import any_lane, fma, smaller, where
 from exjax_kernels.native.language.kernel import LINE, Shape, ceil_div, round_up, typed
@@ -31,9 +33,15 @@ _INNER = POINTS - 2  # the points along a side at which the weights are not simp
 
 @dataclass(frozen=True)
 class Winograd(PatchKernel):
+    microkernel: Microkernel
+
     @property
-    def weight(self) -> Shape:
-        return 1, self.panels, 9 * self.channels, self.width
+    def weights(self) -> Packed | Unpacked:
+        return self.microkernel.float_weights(self.width, 9 * self.channels, window=9)
+
+    @property
+    def weight_arrays(self) -> list[Shape]:
+        return self.weights.operands(1, self.panels)
 
     @property
     def pays(self) -> bool:
@@ -101,6 +109,7 @@ class Winograd(PatchKernel):
             inputs=(self.slices, _PRODUCTS, self.input_pitch),
             has_outlier=typed((self.tile_count * self.height,), np.int32),
             sums=(_PRODUCTS, self.sum_pitch),
+            unpacked=self.weights.scratch(1, 9 * self.channels),
             # A slice of the weights at the inner points: down each of the window's columns, and then along one line.
             weight_columns=(3, _INNER, self.weight_pitch),
             weight_line=(_INNER, self.weight_pitch),
@@ -155,9 +164,16 @@ class Winograd(PatchKernel):
         return any_lane(fold(0, self.channels, add_channels, screen.Totals(), step=self.cpu.lanes).has_outlier())
 
     def convolve(
-        self, x: Pointer, weight: Pointer, first: Int, count: Int, panel: Int, writer: Writer, scratch: Scratch
+        self,
+        x: Pointer,
+        weight: Sequence[Pointer],
+        first: Int,
+        count: Int,
+        panel: Int,
+        writer: Writer,
+        scratch: Scratch,
     ) -> None:
-        weights = weight + panel * (9 * self.channels * self.width)
+        weights = self.weights.whole_panels(weight, panel, 1, scratch.unpacked)
         for part in loop(0, self.slices):
             self._multiply_slice(weights, part, scratch)
         for row in loop(0, count):
@@ -207,7 +223,7 @@ class Winograd(PatchKernel):
             top = scratch.inputs + ((part * _PRODUCTS + point) * self.input_pitch + tile * (height * size))
             slot = scratch.sums + (point * self.sum_pitch + tile * (height * self.width))
             rows = [top + row * size for row in range(height)]
-            streams = [tiles.Ahead(stream.start + tile * (stream.pace * size), stream.pace) for stream in ahead]
+            streams = [stream.after(tile * size) for stream in ahead]
             totals = tiles.resume_sums(slot, height, self.vectors, part.equals(0))
             tiles.store_sums(slot, tiles.multiply(totals, rows, [panel], size, size, ahead=streams))
 

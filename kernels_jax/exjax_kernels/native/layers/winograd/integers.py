@@ -2,13 +2,14 @@
 
 import functools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from exjax_kernels.native.gemm.quantized.packing import WORD
+from exjax_kernels.native.gemm.microkernels.bytes import WORD
 from exjax_kernels.native.gemm.store import Writer
-from exjax_kernels.native.gemm.tiles import store_sums, tile_height
+from exjax_kernels.native.gemm.tiles import Sums, multiply, store_sums, tile_height
 from exjax_kernels.native.language.byte_moves import load_bytes, moved
 from exjax_kernels.native.language.control import fold, loop
 from exjax_kernels.native.language.dots import INT8, SIGN_BITS, byte_pairs, dot_pairs, on_pairs
@@ -33,7 +34,7 @@ _MOST_PATCHES = 48  # that share one transform of the weights
 
 @dataclass(frozen=True)
 class ByteWinograd(PatchKernel):
-    """It reads `BytePanels`, to which 128 was added if they are `is_unsigned`.
+    """It reads `WordPanels`, to which 128 was added if they are `is_unsigned`.
 
     A word of four channels becomes two pairs of int16. So a row at a point has two halves: the pairs of each word's
     even bytes, and then those of the odd ones.
@@ -45,8 +46,8 @@ class ByteWinograd(PatchKernel):
         return moved(zero_point, dtype_of(self.input), _INT8)
 
     @property
-    def weight(self) -> Shape:
-        return typed((1, self.panels, 9 * self.words, self.width, WORD), np.int8)
+    def weight_arrays(self) -> list[Shape]:
+        return [typed((1, self.panels, 9 * self.words, self.width, WORD), np.int8)]
 
     @property
     def pays(self) -> bool:
@@ -128,9 +129,16 @@ class ByteWinograd(PatchKernel):
                 scatter(column, POINTS * pitch, [point.ints for point in points])
 
     def convolve(
-        self, x: Pointer, weight: Pointer, first: Int, count: Int, panel: Int, writer: Writer, scratch: Scratch
+        self,
+        x: Pointer,
+        weight: Sequence[Pointer],
+        first: Int,
+        count: Int,
+        panel: Int,
+        writer: Writer,
+        scratch: Scratch,
     ) -> None:
-        weights, pitch = weight.view(np.int32) + panel * (9 * self.words * self.width), self.sum_pitch
+        weights, pitch = weight[0].view(np.int32) + panel * (9 * self.words * self.width), self.sum_pitch
         for word in loop(0, self.words, self.slice):
             length = smaller(self.words - word, self.slice)
             self._transform_weights(weights + word * self.width, length, scratch.weights)
@@ -160,16 +168,11 @@ class ByteWinograd(PatchKernel):
         for top in loop(0, count, self.height):
             store_sums(sums + top * self.width, self._tile(inputs + top * (2 * self.half), weights, length))
 
-    def _tile(self, inputs: Pointer, weights: Pointer, length: Int) -> list[list[Ints]]:
-        def add_half(half: Int, sums: list[list[Ints]]) -> list[list[Ints]]:
-            rows, panel = inputs + half * self.half, weights + half * (self.slice * self.width)
-
-            def step(k: Int, sums: list[list[Ints]]) -> list[list[Ints]]:
-                columns = [(panel + k * self.width).load_ints(at) for at in range(0, self.width, self.cpu.lanes)]
-                values = ((rows + k).splat_ints(row * 2 * self.half) for row in range(self.height))
-                return [[total + dot_pairs(x, w) for w, total in zip(columns, row)] for x, row in zip(values, sums)]
-
-            return fold(0, length, step, sums)
+    def _tile(self, inputs: Pointer, weights: Pointer, length: Int) -> Sums:
+        def add_half(half: Int, sums: Sums) -> Sums:
+            first, panel = inputs + half * self.half, weights + half * (self.slice * self.width)
+            rows = [first + row * 2 * self.half for row in range(self.height)]
+            return multiply(sums, rows, [panel], length, 1, add_product=lambda x, w, total: total + dot_pairs(x, w))
 
         return fold(0, 2, add_half, [[Ints.of(0)] * self.vectors for _ in range(self.height)])
 

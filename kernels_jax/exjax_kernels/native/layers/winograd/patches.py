@@ -76,12 +76,19 @@ class PatchKernel(ConvolutionKernel):
 
     @abc.abstractmethod
     def convolve(
-        self, x: Pointer, weight: Pointer, first: Int, count: Int, panel: Int, writer: Writer, scratch: Scratch
+        self,
+        x: Pointer,
+        weight: Sequence[Pointer],
+        first: Int,
+        count: Int,
+        panel: Int,
+        writer: Writer,
+        scratch: Scratch,
     ) -> None:
         """Multiplies that block by one panel, and stores each of its patches."""
 
     def emit(self, item: Int, operands: Sequence[Pointer], results: Sequence[Pointer], scratch: Scratch) -> None:
-        x, weight = operands[:2]
+        x, *weight = operands[: 1 + len(self.weight_arrays)]
         block, panel = item // self.panels, item % self.panels
         first = block * self.block
         count = smaller(self.patches - first, self.block)

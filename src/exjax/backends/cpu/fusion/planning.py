@@ -14,14 +14,16 @@ from exjax_ir.graph import Graph, Node
 from exjax_ir.layout import Layout, Order
 from exjax_ir.traits import Trait
 from exjax_kernels.native.gemm.epilogue import Epilogue
-from exjax_kernels.native.gemm.narrow.packing import Format
-from exjax_kernels.native.layers import byte_layers, narrow_linear
+from exjax_kernels.native.gemm.microkernels.base import FLOAT32, Microkernel
+from exjax_kernels.native.gemm.microkernels.narrow import Narrow
+from exjax_kernels.native.gemm.microkernels.rounded import narrow_microkernel
+from exjax_kernels.native.gemm.microkernels.screened import byte_microkernel
+from exjax_kernels.native.gemm.store import Scaling
 from exjax_kernels.native.layers.byte_depthwise import MOST_TAPS
 from exjax_kernels.native.layers.convolution import convolution_packing
 from exjax_kernels.native.layers.depthwise import depthwise_packing
 from exjax_kernels.native.layers.geometry import Geometry
 from exjax_kernels.native.layers.linear import linear_packing
-from exjax_kernels.native.layers.narrow_filters import matrix_packing
 from exjax_kernels.native.layers.transposed import transposed_packing
 from exjax_kernels.native.runtime.cpu import Cpu
 from exjax_kernels.xla.nn.convolution import per_dim
@@ -42,12 +44,6 @@ def plan_group(cpu: Cpu, group: Group) -> tuple[str, object]:
     return "exjax.group_norm", _group_norm(group)
 
 
-def format_of(node: Node) -> Format:
-    quantization, scales = node.args["quantization"], node.args["scales"]
-    groups = scales.tensor.shape[1] if scales else 1
-    return Format(quantization.stored_dtype, quantization.scale_dtype, quantization.zero_point_dtype, groups)
-
-
 def _shape(layer: Node) -> Any:
     return layer.args["weight"].tensor.shape
 
@@ -61,46 +57,39 @@ def _epilogue(match: Match) -> Epilogue:
     return Epilogue.of(Graph(inputs, tuple(match.steps), (match.output,)))
 
 
-def _layer(operands: Operands, match: Match, order: Order, packing: Layout, tables: Layout = ()) -> plans.LayerPlan:
-    """`packing` is the weight's layout, and `tables` that of its scales and zero points."""
+def _layer(operands: Operands, match: Match, order: Order, layouts: Sequence[Layout]) -> plans.LayerPlan:
+    """`layouts` are the weight's, and then those of the scales and zero points of a narrow one."""
 
     def parameters(layer: Node) -> plans.Parameters:
-        holder, weight = (match.filter, "input") if match.filter else (layer, "weight")
-        scales, zero_points = (operands.of(holder, name, tables) for name in ("scales", "zero_points"))
-        return plans.Parameters(operands.of(holder, weight, packing), operands.of(layer, "bias"), scales, zero_points)
+        holder, name = (match.filter, "input") if match.filter else (layer, "weight")
+        weight, *tables = (operands.of(holder, *pair) for pair in zip((name, "scales", "zero_points"), layouts))
+        return plans.Parameters(weight, operands.of(layer, "bias"), *tables)
 
-    layer, epilogue, on_bytes = match.layer, _epilogue(match), None
+    layer, epilogue, scaling = match.layer, _epilogue(match), None
     if ON_BYTES.matches(layer):
-        on_bytes = plans.ByteInput(*(operands.of(layer, name) for name in ("sums", "scale", "zero_point")))
+        scaling = Scaling(*(operands.of(layer, name) for name in ("scales", "sums", "scale", "zero_point")))
         if output := layer.args["output"]:
             epilogue = epilogue.after_requantizing(output)
     each = tuple(map(parameters, _in_order(match)))
-    return plans.LayerPlan(_shape(layer), each, epilogue, operands.extras(match, order), on_bytes)
+    return plans.LayerPlan(_shape(layer), each, epilogue, operands.extras(match, order), scaling)
 
 
-def _byte_packing(cpu: Cpu, layer: Node) -> Any:
-    dtype, zero_point = layer.args["input"].tensor.dtype, layer.args["zero_point"]
-    return byte_layers.byte_packing(cpu, _shape(layer), dtype, zero_point, layer.args.get("groups", 1))
+def _for_bytes(cpu: Cpu, layer: Node) -> Microkernel:
+    return byte_microkernel(cpu, layer.args["input"].tensor.dtype, layer.args["zero_point"])
 
 
 def _linear(cpu: Cpu, group: Group) -> plans.LinearPlan:
     operands, first = Operands(group), group.matches[0].layer
-    narrow = None
-    packing: Layout
-    tables: Layout = ()
+    microkernel = _for_bytes(cpu, first) if ON_BYTES.matches(first) else FLOAT32
     if NARROW_LINEAR.matches(first):
-        format, columns = format_of(first), [_shape(match.layer)[0] for match in group.matches]
-        depth = first.args["quantization"].unpacked_shape(_shape(first))[1]
-        narrow = narrow_linear.plan(cpu, format, columns, depth, first.args["input_bits"], first.args["input_group"])
-        packing, tables = narrow.weights, narrow.parameters
-    elif ON_BYTES.matches(first):
-        packing = _byte_packing(cpu, first)
-    else:
-        shapes = [_shape(layer) for match in group.matches for layer in match.layers]
-        packing = linear_packing(cpu, shapes, gated=len(group.matches[0].layers) > 1)
+        args, depth = first.args, first.args["quantization"].unpacked_shape(_shape(first))[1]
+        rounding = args["input_bits"], args["input_group"], args["steps"] is not None
+        microkernel = narrow_microkernel(cpu, args["quantization"], depth, *rounding)
+    shapes = [_shape(layer) for match in group.matches for layer in match.layers]
+    packing = linear_packing(cpu, shapes, gated=len(group.matches[0].layers) > 1)
     input, input_scales = operands.of(first, "input"), operands.of(first, "steps")
-    layers = tuple(_layer(operands, match, (), packing, tables) for match in group.matches)
-    return plans.LinearPlan(operands.layouts, (), input, layers, packing, narrow, input_scales)
+    layers = tuple(_layer(operands, match, (), microkernel.packings(packing)) for match in group.matches)
+    return plans.LinearPlan(operands.layouts, (), input, layers, packing, microkernel, input_scales)
 
 
 def _convolution(cpu: Cpu, group: Group) -> plans.ConvolutionPlan:
@@ -134,36 +123,36 @@ def _stage(
 ) -> plans.StagePlan:
     layer, algorithm, geometry = match.layer, _algorithm(match.layer), _geometry(match)
     shape = _shape(layer)
-    packing: Any
-    if ON_BYTES.matches(layer):
-        is_depthwise = algorithm is Algorithm.DEPTHWISE
-        packing = byte_layers.depthwise_packing(shape) if is_depthwise else _byte_packing(cpu, layer)
-    elif algorithm is Algorithm.TRANSPOSED:
+    if algorithm is Algorithm.TRANSPOSED:
         packing = transposed_packing(cpu, shape, geometry)
     elif algorithm is Algorithm.DEPTHWISE:
-        packing = depthwise_packing(cpu, shape)
+        packing = depthwise_packing(cpu, shape, on_bytes=ON_BYTES.matches(layer))
     else:
         packing = convolution_packing(cpu, shape, geometry, channels_first=channels_first)
-    format, narrow, layouts = None, None, [packing]
+    microkernel = FLOAT32
     if match.filter:
-        format = format_of(match.filter)
-        narrow = _as_linear(cpu, match, geometry) if is_alone else None
-        layouts = [narrow.weights, narrow.parameters] if narrow else [matrix_packing(packing)] * 2
-    planned = _layer(operands, match, channels_last(len(shape)), *layouts)
+        microkernel = _for_filter(cpu, match.filter, match.rounding, is_alone and _is_linear(shape, geometry))
+    elif ON_BYTES.matches(layer) and algorithm is Algorithm.DENSE:
+        microkernel = _for_bytes(cpu, layer)
+    planned = _layer(operands, match, channels_last(len(shape)), microkernel.packings(packing))
     output_padding = per_dim(layer.args["output_padding"], len(shape) - 2) if layer.args.get("transposed") else ()
-    return plans.StagePlan(planned, algorithm, geometry, output_padding, packing, format, narrow)
+    return plans.StagePlan(planned, algorithm, geometry, output_padding, packing, microkernel)
 
 
-def _as_linear(cpu: Cpu, match: Match, geometry: Geometry) -> narrow_linear.Plan | None:
-    """A convolution of one tap is a linear layer, which can multiply the integers as they are."""
-    columns, depth, *window = _shape(match.layer)
-    if not match.filter or not match.rounding:
-        return None
-    has_one_tap = set(window) == {1} and geometry.groups == 1
-    keeps_pixels = set(geometry.stride) == {1} and not any(map(any, geometry.padding))
-    if has_one_tap and keeps_pixels and min(columns, depth) >= _LEAST_ROUNDED_CHANNELS:
-        return narrow_linear.plan(cpu, format_of(match.filter), [columns], depth, 16, match.rounding.args["group_size"])
-    return None
+def _is_linear(shape: Sequence[int], geometry: Geometry) -> bool:
+    """Whether a convolution is a linear layer on each pixel."""
+    has_one_tap = set(shape[2:]) == {1} and geometry.groups == 1
+    return has_one_tap and set(geometry.stride) == {1} and not any(map(any, geometry.padding))
+
+
+def _for_filter(cpu: Cpu, matrix: Node, rounding: Node | None, may_round: bool) -> Microkernel:
+    quantization = matrix.args["quantization"]
+    columns, depth = quantization.unpacked_shape(matrix.args["input"].tensor.shape)
+    if not may_round or min(columns, depth) < _LEAST_ROUNDED_CHANNELS:
+        return Narrow(quantization, depth)
+    if rounding:
+        return narrow_microkernel(cpu, quantization, depth, rounding.args["bits"], rounding.args["group_size"])
+    return narrow_microkernel(cpu, quantization, depth)
 
 
 def _geometry(match: Match) -> Geometry:

@@ -14,14 +14,11 @@ from exjax_ir.graph import Node
 from exjax_ir.layout import Order, convert
 from exjax_kernels.context import Context
 from exjax_kernels.native.gemm.store import Finish, Scaling
-from exjax_kernels.native.layers import byte_layers
 from exjax_kernels.native.layers.convolution import convolution
 from exjax_kernels.native.layers.depthwise import depthwise
 from exjax_kernels.native.layers.elementwise import elementwise
 from exjax_kernels.native.layers.expansion import Stage, expansion
-from exjax_kernels.native.layers.linear import Layer, linear
-from exjax_kernels.native.layers.narrow_filters import widen
-from exjax_kernels.native.layers.narrow_linear import narrow_linear
+from exjax_kernels.native.layers.linear import LinearLayer, linear
 from exjax_kernels.native.layers.normalization import group_norm
 from exjax_kernels.native.layers.transposed import transposed
 from exjax_kernels.registry import Declared
@@ -64,34 +61,22 @@ class _Arrays:
     def extras(self, extras: Sequence[plans.Operand]) -> list[Array]:
         return [_in_order(self[extra], self._order) for extra in extras]
 
-    def layer(self, plan: plans.LayerPlan) -> Layer:
-        weights, biases = [self[p.weight] for p in plan.parameters], [self[p.bias] for p in plan.parameters]
-        return Layer(plan.shape[0], weights, biases, plan.epilogue, self.extras(plan.extras))
+    def weights(self, plan: plans.LayerPlan) -> list[list[Array | None]]:
+        return [[self[each.weight], self[each.scales], self[each.zero_points]] for each in plan.parameters]
 
-    def tables(self, *layers: plans.LayerPlan) -> list[Array]:
-        return [self[table] for layer in layers for p in layer.parameters for table in (p.scales, p.zero_points)]
-
-    def on_bytes(self, plan: plans.LayerPlan) -> tuple[Array, Finish]:
-        (parameters,), input = plan.parameters, plan.on_bytes
-        assert input
-        scaling = Scaling(self[parameters.scales], self[input.weight_sums], self[input.scale], self[input.zero_point])
-        return self[parameters.weight], Finish(
-            [self[parameters.bias]], plan.epilogue, self.extras(plan.extras), scaling
-        )
+    def finish(self, plan: plans.LayerPlan) -> Finish:
+        scaling = Scaling(*(self[item] for item in plan.scaling)) if plan.scaling else None
+        return Finish([self[each.bias] for each in plan.parameters], plan.epilogue, self.extras(plan.extras), scaling)
 
 
 @native("exjax.linear", layout=_as_planned, condition=_has_plan(plans.LinearPlan))
 def fused_linear(graph: Any, operands: Sequence[Array], ctx: Context) -> Any:
     plan: plans.LinearPlan = _plan(ctx.node)
-    cpu, arrays = ctx.machine, _Arrays(operands, plan.order)
+    arrays = _Arrays(operands, plan.order)
     x = arrays[plan.input]
-    if plan.layers[0].on_bytes:
-        return byte_layers.linear(cpu, x, *arrays.on_bytes(plan.layers[0]), plan.packing)
-    layers = [arrays.layer(layer) for layer in plan.layers]
-    if not plan.narrow:
-        return linear(cpu, x, layers, plan.packing)
+    layers = [LinearLayer(layer.shape[0], arrays.weights(layer), arrays.finish(layer)) for layer in plan.layers]
     input_scales = plan.input_scales and arrays[plan.input_scales].reshape(*x.shape[:-1], 1)
-    return narrow_linear(cpu, x, layers, arrays.tables(*plan.layers), plan.narrow, input_scales)
+    return linear(ctx.machine, x, layers, plan.packing, plan.microkernel, input_scales)
 
 
 @native("exjax.convolution", layout=_as_planned, condition=_has_plan(plans.ConvolutionPlan))
@@ -101,23 +86,15 @@ def fused_convolution(graph: Any, operands: Sequence[Array], ctx: Context) -> Ar
     x, first = arrays[plan.input], plan.stages[0]
 
     def as_stage(stage: plans.StagePlan) -> Stage:
-        layer, (parameters,) = stage.layer, stage.layer.parameters
-        weight, bias, extras = arrays[parameters.weight], arrays[parameters.bias], arrays.extras(layer.extras)
-        if stage.format:
-            weight = widen(cpu, [weight, *arrays.tables(layer)], stage.format, layer.shape, stage.packing, after=x)
-        return Stage(weight, bias, layer.shape, stage.geometry, stage.packing, layer.epilogue, extras)
+        weight, finish = arrays.weights(stage.layer)[0], arrays.finish(stage.layer)
+        return Stage(weight, finish, stage.layer.shape, stage.geometry, stage.packing, stage.microkernel)
 
     if len(plan.stages) > 1:
         return expansion(cpu, x, *map(as_stage, plan.stages))
-    if first.layer.on_bytes:
-        on_bytes = byte_layers.depthwise if first.algorithm is Algorithm.DEPTHWISE else byte_layers.convolution
-        return on_bytes(cpu, x, *arrays.on_bytes(first.layer), first.layer.shape, first.geometry, first.packing)
-    if first.narrow:
-        return narrow_linear(cpu, x, [arrays.layer(first.layer)], arrays.tables(first.layer), first.narrow)[0]
     if first.algorithm is Algorithm.TRANSPOSED:
         return transposed(cpu, x, *as_stage(first), output_padding=first.output_padding)
-    on_floats = depthwise if first.algorithm is Algorithm.DEPTHWISE else convolution
-    return on_floats(cpu, x, *as_stage(first))
+    run = depthwise if first.algorithm is Algorithm.DEPTHWISE else convolution
+    return run(cpu, x, *as_stage(first))
 
 
 @native("exjax.group_norm", layout=_as_planned, condition=_has_plan(plans.GroupNormPlan))

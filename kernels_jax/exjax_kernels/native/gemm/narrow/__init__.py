@@ -1,1 +1,0 @@
-"""Layers on floats whose weights are narrower: int8, int4 or bfloat16."""
