@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import importlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, ParamSpec, TypeVar
 
@@ -90,12 +91,11 @@ def using_settings(wanted: Mapping[str, Any]) -> Iterator[None]:
 @_or_else(lambda device: None, "the cache is not used")
 def compiler_state(device: jax.Device) -> tuple[Any, ...] | None:
     """What the cache's key needs beside JAX's version and settings; `None` if that cannot be known."""
-    from jaxlib._jax import CompileOptions, ExecuteResults, LoadedExecutable, batched_device_put
-
+    xla = importlib.import_module("jaxlib._jax")
     # Code from the cache is called without a trial, so it must have been tried with these very signatures.
-    called = batched_device_put, LoadedExecutable.execute_sharded, ExecuteResults.consume_with_handlers
+    called = xla.batched_device_put, xla.LoadedExecutable.execute_sharded, xla.ExecuteResults.consume_with_handlers
     signatures = [function.__doc__ for function in called]
-    xla_flags = CompileOptions().SerializeAsString()
+    xla_flags = xla.CompileOptions().SerializeAsString()
     return signatures, sorted(jax.config.values), xla_flags, device.client.platform_version
 
 
@@ -110,7 +110,7 @@ def _device_put(array: np.ndarray, sharding: Sharding) -> jax.Array:
 @_or_else(_device_put, "arrays take longer to reach the device")
 def adopt(array: np.ndarray, sharding: Sharding) -> jax.Array:
     """`jax.device_put` for one device, many times as quick. A CPU takes over memory that is aligned."""
-    from jaxlib._jax import batched_device_put
+    from jaxlib._jax import batched_device_put  # type: ignore[import-not-found]
 
     type = jax.core.ShapedArray(array.shape, array.dtype)
     return batched_device_put(type, sharding, [array], list(sharding.device_set), enable_x64=True)

@@ -1,6 +1,7 @@
 """Custom ops that write to their arguments."""
 
 import sys
+from functools import partial
 
 import numpy as np
 import pytest
@@ -97,6 +98,10 @@ def test_without_the_ops_definition_a_write_is_made_or_refused(files, tmp_path, 
             exjax.compile(programs[2], registry=registry_of())
         with pytest.raises(exjax.UnsupportedError, match=r"writing.remember.default.* takes a buffer"):
             exjax.compile(programs[2], registry=registry_of(writes=None))
+    # The op's definition is there now, and tells what the file did not.
+    for lower in (exjax.compile, exjax.to_jax, partial(exjax.to_jax, trainable=False), exjax.to_stablehlo):
+        with pytest.raises(exjax.UnsupportedError, match="writes `store`, and the export does not record that"):
+            lower(programs[2], registry=registry_of(writes=None))
     assert_runs_as_in_torch(runs[0], silent)
     assert_runs_as_in_torch(runs[1], model())
     np.testing.assert_array_equal(X, [1, 2])

@@ -9,6 +9,7 @@ import numpy as np
 
 from exjax._support.weights import owned
 from exjax.backends import make_target
+from exjax.frontends.custom_ops import check_writes
 from exjax.lowering.failures import show_failure
 from exjax.lowering.polymorphism import PolymorphicEvaluator, shape_of, symbolic_dims
 from exjax.lowering.target import Target
@@ -16,7 +17,7 @@ from exjax.passes.pipeline import run_passes
 from exjax.runtime.calling import randomness
 from exjax_ir.errors import ExecutionError, InputError, UnsupportedError
 from exjax_ir.graph import DELEGATE, Graph
-from exjax_ir.program import InputKind, OutputKind, Program, Tree
+from exjax_ir.program import InputKind, OutputKind, Program, Tree, check_is_program
 from exjax_ir.types import FixedType, TensorType
 from exjax_kernels.context import Effects, no_failure
 from exjax_kernels.jax_private import using_settings
@@ -45,6 +46,8 @@ def to_stablehlo(
     """
     platforms = [platforms] if isinstance(platforms, str) else list(dict.fromkeys(platforms))
     target = _target(registry, platforms, precision)
+    check_is_program(program)
+    check_writes(program, target)
     with jax.enable_x64(True):
         lowered = run_passes(program, target)
         _check_pure(lowered.graph, target)

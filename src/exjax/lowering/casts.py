@@ -36,5 +36,6 @@ def _keeps_dtype(node: Node) -> bool:
     """True of the usual in-place ops. Reading then imports no kernels, and neither does a start from the cache."""
     if not node.has(Trait.KEEPS_DTYPE) or any(isinstance(argument, complex) for argument in node.args.values()):
         return False
-    types = [value.type for value in (*node.tensors, *node.outputs)]
-    return all(isinstance(type, TensorType) and type.is_floating and type.dtype == types[0].dtype for type in types)
+    if not all(isinstance(type, TensorType) and type.is_floating for type in node.types):
+        return False
+    return len({value.tensor.dtype for value in (*node.tensors, *node.outputs)}) == 1

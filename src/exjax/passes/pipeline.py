@@ -16,7 +16,6 @@ from exjax.passes.canonicalize.delegates import inline_delegates
 from exjax.passes.canonicalize.items import keep_items_on_device
 from exjax.passes.canonicalize.positions import keep_positions_on_device
 from exjax.passes.canonicalize.quantized import unify_quantization
-from exjax.passes.canonicalize.writes import check_writes
 from exjax.passes.checkpoints import gather_checkpoints
 from exjax.passes.constants import fold_constants
 from exjax.passes.fuse.attention import group_queries
@@ -37,7 +36,6 @@ def check_supported(program: Program, target: Target) -> Program:
 # These leave every weight as PyTorch holds it.
 CANONICAL: tuple[Pass, ...] = (
     inline_delegates,
-    check_writes,
     remove_dead_code,
     decompose,
     keep_items_on_device,

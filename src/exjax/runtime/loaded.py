@@ -110,12 +110,14 @@ def _lower(
     program: Program, target: Target, pad: Mapping[str, Any] | None, mesh: jax.sharding.Mesh | None, rules: Rules
 ) -> tuple[list[LoweredMethod], dict[str, str]]:
     """The methods that can run, with the program's own first, and the reason why each of the others cannot."""
+    from exjax.frontends.custom_ops import check_writes
     from exjax.passes.pipeline import run_passes
     from exjax.runtime.sharding.meshes import lower_for_mesh
 
     target = replace(target, folded={})
 
     def lower(method: Program) -> LoweredMethod:
+        check_writes(method, target)
         proof = Proof()
         if pad:
             from exjax.runtime.sizes.proof.prove import prove

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from exjax.backends import make_target
+from exjax.frontends.custom_ops import check_writes
 from exjax.lowering.target import Target
 from exjax.lowering.widths import is_wide
 from exjax.passes.blocks import matching_modules, repeated_blocks
@@ -60,6 +61,7 @@ def to_jax(
         function = Differentiable(program, target)
         params, state = (_master_weights(program, kind, target) for kind in SHARED_KINDS)
     else:
+        check_writes(program, target)
         lowered = run_passes(program, target)
         params, state = _prepared(lowered)
         function = PureFunction(lowered, target, params, state, wide_weights(lowered))
@@ -88,6 +90,7 @@ class Differentiable:
     """A program that keeps its weights as PyTorch holds them. Without a `dtype`, it computes in that of a call's."""
 
     def __init__(self, program: Program, target: Target) -> None:
+        check_writes(program, target)
         params, state = program.inputs(InputKind.PARAMETER), program.inputs(InputKind.BUFFER)
         skeleton = without_values(program, params | state)
         # An optimizer narrows the parameters that it changes, and those are then the user's values.

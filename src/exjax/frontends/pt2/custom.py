@@ -8,7 +8,7 @@ from typing import Any
 from exjax.frontends.common.functionalize import Functionalizer, Result
 from exjax.frontends.common.storage import AS_STRIDED
 from exjax.frontends.common.variables import Variable, variables_in
-from exjax.passes.canonicalize.writes import defined_schema
+from exjax.frontends.custom_ops import defined_schema
 from exjax_ir.errors import UnsupportedError
 from exjax_ir.graph import MAY_WRITE, WRITES
 from exjax_ir.op_def import op_def

@@ -34,7 +34,7 @@ class _Method(torch.nn.Module):
     def __init__(self, model: Any) -> None:
         super().__init__()
         torch_private.share_children(self, model)
-        vars(self)["whole"] = model  # which must not become a child too
+        self.__dict__["whole"] = model  # which must not become a child too
         self.accepted = inspect.signature(model.forward).parameters
 
     def run(self, call: Call, cache: Any, **inputs: Any) -> Any:

@@ -58,7 +58,7 @@ class Encoder:
             case Graph():
                 return self._graph(item)
             case _ if dataclasses.is_dataclass(item):
-                cls = Program if isinstance(item, Program) else type(item)
+                cls: Any = Program if isinstance(item, Program) else type(item)
                 return ["object", *_name(cls), *[self(getattr(item, name)) for name in _field_names(cls)]]
             case Mapping():
                 return ["dict", self(tuple(item)), self(tuple(item.values()))]

@@ -88,7 +88,7 @@ class Code:
             direct = jax_private.deserialize(stored.data, sharding, stored.operands, stored.results, uses_lapack)
         except jax.errors.JaxRuntimeError:  # as for a custom call whose library has not been imported yet
             return None
-        return direct and cls(direct, stored.operands, stored.results, stored.calls, holds)
+        return cls(direct, stored.operands, stored.results, stored.calls, holds) if direct else None
 
 
 class CodeInJax:

@@ -1,8 +1,9 @@
-"""Check that a custom op's kernel and its node agree on what it writes, or a write would be lost."""
+"""What torch knows of a custom op, and whether the user's kernel agrees with the export on what the op writes."""
 
 import sys
 from collections.abc import Collection
 
+from exjax.frontends import torch_private
 from exjax.lowering.target import Target
 from exjax_ir.errors import UnsupportedError
 from exjax_ir.graph import MAY_WRITE, Node, Value, values_in
@@ -14,18 +15,18 @@ from exjax_kernels.writes import recorded_writes
 
 def defined_schema(op: str) -> Schema | None:
     """A custom op's schema, if this process has imported torch and the op's library."""
-    torch = sys.modules.get("torch")
     name, _, overload = op.rpartition(".")
-    schemas = torch._C._jit_get_schemas_for_operator(name.replace(".", "::")) if torch and name.count(".") == 1 else ()
+    can_ask = "torch" in sys.modules and name.count(".") == 1
+    schemas = torch_private.schemas_of(name.replace(".", "::")) if can_ask else ()
     return next((parse_schema(str(s)) for s in schemas if (s.overload_name or "default") == overload), None)
 
 
-def check_writes(program: Program, target: Target) -> Program:
+def check_writes(program: Program, target: Target) -> None:
+    """Refuses a program that would lose a write. This is no pass, since it asks the torch of this process."""
     buffers = set(program.inputs(InputKind.BUFFER).values())
     for node in program.graph.walk():
         if node.definition.is_custom and (kernel := target.select(node)) and not is_ours(kernel):
             _check(node, kernel, buffers)
-    return program
 
 
 def _check(node: Node, kernel: Kernel, buffers: Collection[Value]) -> None:
