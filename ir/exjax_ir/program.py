@@ -151,6 +151,10 @@ class Program:
         return self.inputs(InputKind.USER_INPUT)
 
     @property
+    def weight_inputs(self) -> dict[str, Value]:
+        return self.inputs(InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
+
+    @property
     def user_outputs(self) -> list[Argument]:
         pairs = zip(self.graph_signature.output_specs, self.graph.outputs)
         return [value for spec, value in pairs if spec.kind is OutputKind.USER_OUTPUT]

@@ -1,15 +1,32 @@
+import numpy as np
 import pytest
 
 from exjax.kernels import default_registry
+from exjax.lowering.infer import infer_types
+from exjax_ir.graph import Value
 from exjax_ir.op_def import listed, op_def
-from exjax_ir.schema import op_names
+from exjax_ir.schema import REQUIRED, op_names
 from exjax_ir.traits import MEMBERS, ROLES, Trait
+from exjax_ir.types import TensorType
 
 
 @pytest.mark.parametrize("names", [*MEMBERS.values(), *ROLES.values()], ids=map(str, [*MEMBERS, *ROLES]))
 def test_every_listed_op_exists(names):
     stems = {name.rpartition(".")[0] for name in op_names()}
     assert [name for name in listed(names) if name not in stems and op_def(name).is_custom] == []
+
+
+def test_the_ops_that_are_said_to_keep_their_dtype_do():
+    """The readers take the trait's word for it, and do not ask the kernel."""
+    type = TensorType(np.dtype("float16"), (2,))
+    required = {"Tensor": Value("x", type), "Scalar": 2, "float": 0.5, "bool": False, "str?": "floor"}
+    ops = [op for op in default_registry.names() if op_def(op).has(Trait.KEEPS_DTYPE)]
+    assert "aten.add.Tensor" in ops
+    for op in ops:
+        schema = op_def(op).schema
+        given = {name: required[p.type] for name, p in schema.parameters.items() if p.default is REQUIRED}
+        if required["Tensor"] in given.values():
+            assert infer_types(op, schema.bind((), given)) == [type], op
 
 
 def test_every_kernel_of_ours_is_for_a_defined_op():

@@ -17,7 +17,7 @@ import safetensors
 import safetensors.numpy
 
 import exjax
-from exjax.ir import InputKind, ProgramBuilder, ops
+from exjax.ir import InputKind, ProgramBuilder, TensorType, ops
 from exjax.saving.file import checksum, read_exjax
 from exjax.saving.tensors import DTYPES
 
@@ -217,6 +217,20 @@ def test_a_bad_file_is_refused_with_its_cause(path, message):
     edit(path, DAMAGE[message])
     with pytest.raises(exjax.ExjaxError, match=f"un.exjax: .*{message}"):
         exjax.load(path)
+
+
+def test_load_checks_the_types_unless_save_wrote_them(path):
+    edit(path, lambda h, p: first_node(p)["types"][0].update(shape=[4]))
+    with pytest.raises(exjax.SpecViolationError, match=r"gives float32\[3\]"):
+        exjax.load(path)
+    program = scaling()
+    wrong = replace(program.graph.nodes[0], types=(TensorType("float32", (4,)),))
+    exjax.save(replace(program, graph=replace(program.graph, nodes=(wrong,), outputs=wrong.outputs)), path)
+    with pytest.raises(exjax.SpecViolationError, match=r"gives float32\[3\]"):
+        exjax.load(path, verify=True)
+    loaded = exjax.load(path)
+    with pytest.raises(exjax.ExjaxError, match=r"float32\[4\]"):
+        exjax.compile(loaded)(WEIGHT)
 
 
 @pytest.mark.parametrize("length", [9, 200, -1])

@@ -135,7 +135,7 @@ class Rewriter(GraphBuilder):
 
 def constant_weights(program: Program) -> dict[Value, Any]:
     mutated, arrays = set(program.written_buffers), program.weights
-    weights = program.inputs(InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
+    weights = program.weight_inputs
     return {value: arrays[name] for name, value in weights.items() if name not in mutated}
 
 

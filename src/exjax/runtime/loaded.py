@@ -146,7 +146,7 @@ def _executors(lowered: Sequence[LoweredMethod], shared: Options) -> dict[str, E
 
     def place_weights(program: Program, options: Options) -> dict[str, Any]:
         weights, buffers = {}, program.inputs(InputKind.BUFFER)
-        held = program.inputs(InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
+        held = program.weight_inputs
         for name in progress(held, "Placing weights"):
             weight, sharding = program.weights[name], options.sharding_of(held[name])
             if name in state and name in buffers:

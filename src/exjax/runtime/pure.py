@@ -208,7 +208,7 @@ def _prepared(lowered: Program) -> tuple[Arrays, Arrays]:
     """The weights that are never written, as their kernels take them; and the others, as PyTorch holds them."""
     constant = constant_weights(lowered)
     params, state = {}, {}
-    for name, value in lowered.inputs(InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR).items():
+    for name, value in lowered.weight_inputs.items():
         if value not in constant:
             state[name] = _placed(in_torch_order(held_weight(lowered, name), value))
         elif isinstance(constant[value], jax.Array) and not is_wide(value.type):

@@ -13,7 +13,7 @@ from exjax.saving.decode import decode_program
 from exjax.saving.encode import Json, encode_program
 from exjax.saving.tensors import METADATA, Tensors, write_tensors
 from exjax_ir.errors import FormatError, InputError
-from exjax_ir.program import InputKind, Program, held_program
+from exjax_ir.program import Program, held_program
 from exjax_ir.types import TensorType
 from exjax_ir.verifier import verify
 
@@ -54,8 +54,7 @@ def write_exjax(program: Program, file: IO[bytes]) -> None:
         return stored[identity]
 
     def keys(method: Program) -> dict[str, str]:
-        weights = method.inputs(InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
-        return {name: store(name, method.weights[name], value.tensor) for name, value in weights.items()}
+        return {name: store(name, method.weights[name], value.tensor) for name, value in method.weight_inputs.items()}
 
     data = encode_program(program, keys)
     text = json.dumps({**data, "seal": _seal(data)}, separators=(",", ":"), allow_nan=False)

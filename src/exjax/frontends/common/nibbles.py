@@ -8,12 +8,10 @@ import numpy as np
 from exjax._support.weights import owned
 from exjax.passes.rewrite import relink
 from exjax_ir.graph import Node, Value
-from exjax_ir.program import InputKind, Program, map_methods
+from exjax_ir.program import Program, map_methods
 from exjax_ir.quantization import UNPACK, pack_int4
 from exjax_ir.traits import Trait
 from exjax_ir.types import TensorType
-
-_WEIGHTS = InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR
 
 
 def with_nibbles(program: Program) -> Program:
@@ -28,7 +26,7 @@ def with_nibbles(program: Program) -> Program:
 
 
 def _declared(method: Program) -> Iterator[str]:
-    names = {value: name for name, value in method.inputs(*_WEIGHTS).items()}
+    names = {value: name for name, value in method.weight_inputs.items()}
     for node in method.graph.nodes:
         integers, low, high = (node.args.get(name) for name in ("input", "quant_min", "quant_max"))
         is_narrow = node.has(Trait.DECOMPRESS) and type(low) is type(high) is int and -8 <= low <= high < 8
@@ -46,7 +44,7 @@ def _packed(weight: np.ndarray) -> np.ndarray | None:
 
 def _unpacking(method: Program, halved: Mapping[int, np.ndarray]) -> Program:
     weights, inputs, nodes = dict(method.weights), dict[Value, Value](), list[Node]()
-    for name, value in method.inputs(*_WEIGHTS).items():
+    for name, value in method.weight_inputs.items():
         if id(weights[name]) in halved:
             weights[name] = array = halved[id(weights[name])]
             inputs[value] = Value(value.name, TensorType(array.dtype, array.shape))

@@ -92,7 +92,7 @@ class Narrowing:
 
     @cached_property
     def _magnitudes(self) -> list[Magnitude]:
-        weights = self._program.inputs(InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
+        weights = self._program.weight_inputs
         constants = {weights[name]: array for name, array in self._constants.items() if name in weights}
         return estimate_magnitudes(self._program.graph, constants, set(self._program.user_inputs.values()))
 

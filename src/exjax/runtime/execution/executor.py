@@ -45,7 +45,7 @@ class Executor:
         self.method, self.options = method, options
         values = [*graph.inputs, *(value for node in graph.nodes for value in node.outputs)]
         slots = {value: slot for slot, value in enumerate(values)}
-        held = method.inputs(InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
+        held = method.weight_inputs
         weights = {value: method.weights[name] for name, value in held.items() if name not in self.reads}
         self._start = [weights.get(value) for value in values]
         self._inputs = [slots[value] for value in (*map(buffers.__getitem__, self.reads), *method.user_inputs.values())]

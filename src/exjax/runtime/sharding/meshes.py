@@ -75,7 +75,7 @@ def lower_for_mesh(program: Program, target: Target, mesh: Mesh, rules: Rules) -
     """Run the passes so that a sharded weight keeps its name and shape, and is never whole on one device."""
     sharded, weights = _match(program, mesh, rules), _input_specs(program)
     lowered = run_passes(program, replace(target, kept=frozenset(weights[value].name for value in sharded)))
-    held = lowered.inputs(InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
+    held = lowered.weight_inputs
     specs = {value.name: sharded.get(value, PartitionSpec()) for value in held.values()}
     for spec, value in zip(lowered.graph_signature.output_specs, lowered.graph.outputs):
         if spec.kind is OutputKind.BUFFER_MUTATION and spec.target and (found := _DELEGATE.match(value)):

@@ -12,7 +12,7 @@ from exjax.runtime.sizes.proof.intervals import ANYTHING, held_as, of_array
 from exjax.runtime.sizes.proof.outcome import when_padded
 from exjax.runtime.sizes.proof.step import Demand, Ledger, Rule, Step, is_one_of, real_extents, stated
 from exjax_ir.graph import Node, Value, values_in
-from exjax_ir.program import InputKind, Program
+from exjax_ir.program import Program
 from exjax_ir.shape.sizes import Expr, symbols_of
 from exjax_ir.traits import Trait
 from exjax_ir.types import TensorType
@@ -38,7 +38,7 @@ class Analysis:
     def __init__(
         self, program: Program, padded: Collection[str], fills: Mapping[Value, Any], unknown_ops: Collection[str]
     ) -> None:
-        held = program.inputs(InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
+        held = program.weight_inputs
         weights = {
             value: program.weights[name]
             for name, value in held.items()
