@@ -72,8 +72,6 @@ class Node:
     """One op, with its arguments by schema name. Its results are flat: a list of tensors gives one value each.
 
     The schema says which kind of `Argument` each one is. `custom` declares an op that has no definition.
-    `plan` is what a backend's pass tells its own kernel about the node, as a frozen dataclass. It never changes what
-    the node computes, and like a packing it suits one machine, so it is neither printed nor saved.
     """
 
     name: str
@@ -83,7 +81,7 @@ class Node:
     source: Source = field(default_factory=Source)
     edge: bool = False
     custom: bool = False
-    plan: Any = None
+    held_plan: Any = None  # the plan, or a function that gives it
     outputs: tuple[Value, ...] = field(init=False)
 
     def __post_init__(self) -> None:
@@ -91,6 +89,14 @@ class Node:
         object.__setattr__(self, "args", MappingProxyType(dict(self.args)))
         object.__setattr__(self, "types", tuple(self.types))
         object.__setattr__(self, "outputs", tuple(Value(name, type, self) for name, type in zip(names, self.types)))
+
+    @property
+    def plan(self) -> Any:
+        """What a backend's pass tells its own kernel about the node, as a frozen dataclass; or None.
+
+        It never changes what the node computes. Like a packing it suits one machine, so it is not saved.
+        """
+        return self.held_plan() if callable(self.held_plan) else self.held_plan
 
     @property
     def definition(self) -> OpDef:

@@ -50,7 +50,7 @@ rules, kernels = Rules(), Registry()
 def _fuse(b, node):
     graph, operands = extract([node], node.outputs)
     fused = Node("abacus", "exjax.linear", {"graph": graph, "operands": operands}, node.types)
-    return b.append(replace(fused, plan=AbacusPlan(b.target.backend.machine))).outputs
+    return b.append(replace(fused, held_plan=AbacusPlan(b.target.backend.machine))).outputs
 
 
 @kernel("exjax.linear", registry=kernels)

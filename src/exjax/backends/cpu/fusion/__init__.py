@@ -44,7 +44,8 @@ def fuse_layers(program: Program, target: Target) -> Program:
 
 
 def _fused(cpu: Cpu, group: Group) -> Node:
-    operands, (op, plan) = Operands(group), plan_group(cpu, group)
+    operands = Operands(group)
+    op, plan = plan_group(cpu, group, operands)
     first = (group.matches[0].layers or group.nodes)[0]
     args = {"graph": operands.graph(), "operands": operands.values}
-    return Node(first.name, op, args, [value.type for value in group.outputs], first.source, plan=plan)
+    return Node(first.name, op, args, [value.type for value in group.outputs], first.source, held_plan=plan)

@@ -18,12 +18,13 @@ from exjax_kernels.native.gemm.microkernels.base import FLOAT32, Microkernel
 from exjax_kernels.native.gemm.microkernels.narrow import Narrow
 from exjax_kernels.native.gemm.microkernels.rounded import narrow_microkernel
 from exjax_kernels.native.gemm.microkernels.screened import byte_microkernel
-from exjax_kernels.native.gemm.store import Scaling
+from exjax_kernels.native.gemm.store import Finish, Scaling
 from exjax_kernels.native.layers.byte_depthwise import MOST_TAPS
 from exjax_kernels.native.layers.convolution import convolution_packing
 from exjax_kernels.native.layers.depthwise import depthwise_packing
+from exjax_kernels.native.layers.expansion import Stage
 from exjax_kernels.native.layers.geometry import Geometry
-from exjax_kernels.native.layers.linear import linear_packing
+from exjax_kernels.native.layers.linear import LinearLayer, linear_packing
 from exjax_kernels.native.layers.transposed import transposed_packing
 from exjax_kernels.native.runtime.cpu import Cpu
 from exjax_kernels.xla.nn.convolution import per_dim
@@ -32,78 +33,76 @@ from exjax_kernels.xla.nn.convolution import per_dim
 _LEAST_ROUNDED_CHANNELS = 64
 
 
-def plan_group(cpu: Cpu, group: Group) -> tuple[str, object]:
+def plan_group(cpu: Cpu, group: Group, operands: Operands) -> tuple[str, object]:
     """The fused node's op, and its plan."""
     first = group.matches[0]
     if not first.layers:
         return "exjax.pointwise", plans.PointwisePlan(_epilogue(first))
     if first.layer.has(Trait.PRODUCT):
-        return "exjax.linear", _linear(cpu, group)
+        return "exjax.linear", _linear(cpu, operands, group.matches)
     if first.layer.has(Trait.CONVOLUTION):
-        return "exjax.convolution", _convolution(cpu, group)
-    return "exjax.group_norm", _group_norm(group)
+        return "exjax.convolution", _convolution(cpu, operands, group.matches)
+    return "exjax.group_norm", _group_norm(operands, first)
 
 
 def _shape(layer: Node) -> Any:
     return layer.args["weight"].tensor.shape
 
 
-def _in_order(match: Match) -> list[Node]:
-    return [node for node in match.nodes if node in match.layers]
-
-
 def _epilogue(match: Match) -> Epilogue:
-    inputs = *(layer.output for layer in _in_order(match)), *match.extras
+    inputs = *(layer.output for layer in match.layers), *match.extras
     return Epilogue.of(Graph(inputs, tuple(match.steps), (match.output,)))
 
 
-def _layer(operands: Operands, match: Match, order: Order, layouts: Sequence[Layout]) -> plans.LayerPlan:
+def _weight(operands: Operands, node: Node, name: str, layouts: Sequence[Layout]) -> tuple[plans.Operand | None, ...]:
     """`layouts` are the weight's, and then those of the scales and zero points of a narrow one."""
+    return tuple(operands.of(node, *pair) for pair in zip((name, "scales", "zero_points"), layouts))
 
-    def parameters(layer: Node) -> plans.Parameters:
-        holder, name = (match.filter, "input") if match.filter else (layer, "weight")
-        weight, *tables = (operands.of(holder, *pair) for pair in zip((name, "scales", "zero_points"), layouts))
-        return plans.Parameters(weight, operands.of(layer, "bias"), *tables)
 
+def _finish(operands: Operands, match: Match, order: Order) -> Finish:
     layer, epilogue, scaling = match.layer, _epilogue(match), None
     if ON_BYTES.matches(layer):
         scaling = Scaling(*(operands.of(layer, name) for name in ("scales", "sums", "scale", "zero_point")))
         if output := layer.args["output"]:
             epilogue = epilogue.after_requantizing(output)
-    each = tuple(map(parameters, _in_order(match)))
-    return plans.LayerPlan(_shape(layer), each, epilogue, operands.extras(match, order), scaling)
+    biases = tuple(operands.of(each, "bias") for each in match.layers)
+    return Finish(biases, epilogue, operands.extras(match, order), scaling)
 
 
 def _for_bytes(cpu: Cpu, layer: Node) -> Microkernel:
     return byte_microkernel(cpu, layer.args["input"].tensor.dtype, layer.args["zero_point"])
 
 
-def _linear(cpu: Cpu, group: Group) -> plans.LinearPlan:
-    operands, first = Operands(group), group.matches[0].layer
+def _linear(cpu: Cpu, operands: Operands, matches: Sequence[Match]) -> plans.LinearPlan:
+    first = matches[0].layer
     microkernel = _for_bytes(cpu, first) if ON_BYTES.matches(first) else FLOAT32
     if NARROW_LINEAR.matches(first):
         args, depth = first.args, first.args["quantization"].unpacked_shape(_shape(first))[1]
         rounding = args["input_bits"], args["input_group"], args["steps"] is not None
         microkernel = narrow_microkernel(cpu, args["quantization"], depth, *rounding)
-    shapes = [_shape(layer) for match in group.matches for layer in match.layers]
-    packing = linear_packing(cpu, shapes, gated=len(group.matches[0].layers) > 1)
+    shapes = [_shape(layer) for match in matches for layer in match.layers]
+    packing = linear_packing(cpu, shapes, gated=len(matches[0].layers) > 1)
+    layers = []
+    for match in matches:
+        weights = tuple(_weight(operands, layer, "weight", microkernel.packings(packing)) for layer in match.layers)
+        layers.append(LinearLayer(_shape(match.layer)[0], weights, _finish(operands, match, ())))
     input, input_scales = operands.of(first, "input"), operands.of(first, "steps")
-    layers = tuple(_layer(operands, match, (), microkernel.packings(packing)) for match in group.matches)
-    return plans.LinearPlan(operands.layouts, (), input, layers, packing, microkernel, input_scales)
+    return plans.LinearPlan(operands.layouts, (), input, tuple(layers), packing, microkernel, input_scales)
 
 
-def _convolution(cpu: Cpu, group: Group) -> plans.ConvolutionPlan:
-    first, *others = group.matches
-    order = channels_last(first.layer.output.tensor.rank)
+def _convolution(cpu: Cpu, operands: Operands, matches: Sequence[Match]) -> plans.ConvolutionPlan:
+    first, *others = matches
+    args, shape = first.layer.args, _shape(first.layer)
+    order, algorithm = channels_last(len(shape)), Algorithm.EXPANSION if others else _algorithm(first.layer)
+    output_padding = per_dim(args["output_padding"], len(shape) - 2) if algorithm is Algorithm.TRANSPOSED else ()
 
     def plan(channels_first: bool) -> plans.ConvolutionPlan:
-        operands = Operands(group)
         input = operands.input(first, () if channels_first else order)
         stages = [_stage(cpu, operands, first, channels_first, is_alone=not others)]
         stages += [_stage(cpu, operands, match) for match in others]
-        return plans.ConvolutionPlan(operands.layouts, order, input, tuple(stages))
+        return plans.ConvolutionPlan(operands.layouts, order, input, algorithm, tuple(stages), output_padding)
 
-    has_few_channels = _shape(first.layer)[1] * first.layer.args["groups"] <= IMAGE_CHANNELS
+    has_few_channels = shape[1] * args["groups"] <= IMAGE_CHANNELS
     reads_images = has_few_channels and _algorithm(first.layer) is Algorithm.DENSE and not ON_BYTES.matches(first.layer)
     return replace(plan(False), for_image=plan(True)) if reads_images else plan(False)
 
@@ -112,15 +111,12 @@ def _algorithm(layer: Node) -> Algorithm:
     _, inputs, *window = _shape(layer)
     if layer.args.get("transposed"):
         return Algorithm.TRANSPOSED
-    has_too_many_taps = ON_BYTES.matches(layer) and math.prod(window) > MOST_TAPS
-    return (
-        Algorithm.DEPTHWISE if layer.args["groups"] > 1 and inputs == 1 and not has_too_many_taps else Algorithm.DENSE
-    )
+    if ON_BYTES.matches(layer) and math.prod(window) > MOST_TAPS:
+        return Algorithm.DENSE
+    return Algorithm.DEPTHWISE if layer.args["groups"] > 1 and inputs == 1 else Algorithm.DENSE
 
 
-def _stage(
-    cpu: Cpu, operands: Operands, match: Match, channels_first: bool = False, is_alone: bool = False
-) -> plans.StagePlan:
+def _stage(cpu: Cpu, operands: Operands, match: Match, channels_first: bool = False, is_alone: bool = False) -> Stage:
     layer, algorithm, geometry = match.layer, _algorithm(match.layer), _geometry(match)
     shape = _shape(layer)
     if algorithm is Algorithm.TRANSPOSED:
@@ -134,9 +130,9 @@ def _stage(
         microkernel = _for_filter(cpu, match.filter, match.rounding, is_alone and _is_linear(shape, geometry))
     elif ON_BYTES.matches(layer) and algorithm is Algorithm.DENSE:
         microkernel = _for_bytes(cpu, layer)
-    planned = _layer(operands, match, channels_last(len(shape)), microkernel.packings(packing))
-    output_padding = per_dim(layer.args["output_padding"], len(shape) - 2) if layer.args.get("transposed") else ()
-    return plans.StagePlan(planned, algorithm, geometry, output_padding, packing, microkernel)
+    holder, name = (match.filter, "input") if match.filter else (layer, "weight")
+    weight = _weight(operands, holder, name, microkernel.packings(packing))
+    return Stage(weight, _finish(operands, match, channels_last(len(shape))), shape, geometry, packing, microkernel)
 
 
 def _is_linear(shape: Sequence[int], geometry: Geometry) -> bool:
@@ -164,9 +160,8 @@ def _geometry(match: Match) -> Geometry:
     return Geometry(per_dim(args["stride"], dims), padding, per_dim(args["dilation"], dims), args["groups"])
 
 
-def _group_norm(group: Group) -> plans.GroupNormPlan:
-    operands, (match,) = Operands(group), group.matches
-    norm, order = match.layer, channels_last(match.output.tensor.rank)
+def _group_norm(operands: Operands, match: Match) -> plans.GroupNormPlan:
+    order = channels_last(match.output.tensor.rank)
     input, extras = operands.input(match, order), operands.extras(match, order)
-    arguments = (operands.of(norm, name) for name in ("weight", "bias", "num_groups", "eps"))
-    return plans.GroupNormPlan(operands.layouts, order, input, *arguments, _epilogue(match), extras)  # type: ignore
+    groups, weight, bias, eps = (operands.of(match.layer, name) for name in ("num_groups", "weight", "bias", "eps"))
+    return plans.GroupNormPlan(operands.layouts, order, input, groups, weight, bias, eps, _epilogue(match), extras)

@@ -19,13 +19,9 @@ _BY_POSITION = (0, 2, 1, 3)
 def _is_plain_attention(node: Node) -> bool:
     query, key, value = (node.args[name].tensor.shape for name in ("query", "key", "value"))
     mask = node.args["attn_mask"]
-    if (
-        node.args.get("dropout_p")
-        or {len(query), len(key), len(value)} != {4}
-        or query[0] != node.output.tensor.shape[0]
-    ):
-        return False
-    return query[1] == node.output.tensor.shape[1] and (mask is None or mask.tensor.dtype in (np.float32, np.bool_))
+    has_heads = {len(query), len(key), len(value)} == {4} and query[:2] == node.output.tensor.shape[:2]
+    has_plain_mask = mask is None or mask.tensor.dtype in (np.float32, np.bool_)
+    return has_heads and has_plain_mask and not node.args.get("dropout_p")
 
 
 def _by_position(node: Node) -> dict[str, bool]:
@@ -37,44 +33,25 @@ def _layout(node: Node) -> Declared:
     return {name: _BY_POSITION for name, flag in _by_position(node).items() if flag}, _BY_POSITION
 
 
-@native(
-    "aten.scaled_dot_product_attention.default",
-    layout=_layout,
-    condition=on_float32(_is_plain_attention),
-)
-def scaled_dot_product_attention(
-    query: Array,
-    key: Array,
-    value: Array,
-    attn_mask: Array | None,
-    scale: float | None,
-    ctx: Context,
-    is_causal: bool = False,
-    safe: bool = True,
-    fills: bool = False,
-    **_: Any,
-) -> Array:
+def _attend(ctx: Context, *arrays: Any, **options: Any) -> Array:
+    """In the orders that `_layout` has declared."""
     assert ctx.node
-    flags: Any = (*_by_position(ctx.node).values(), True)
-    return attention(
-        ctx.machine,
-        query,
-        key,
-        value,
-        attn_mask,
-        scale=scale,
-        is_causal=is_causal,
-        safe=safe,
-        fills=fills,
-        by_position=flags,
-    )
+    by_position: Any = (*_by_position(ctx.node).values(), True)
+    return attention(ctx.machine, *arrays, by_position=by_position, **options)
+
+
+@native("aten.scaled_dot_product_attention.default", layout=_layout, condition=on_float32(_is_plain_attention))
+def scaled_dot_product_attention(
+    query: Array, key: Array, value: Array, attn_mask: Array | None, scale: float | None, ctx: Context, **args: Any
+) -> Array:
+    return _attend(ctx, query, key, value, attn_mask, scale=scale, is_causal=args["is_causal"])
 
 
 @native("exjax.attention", layout=_layout, condition=on_float32(_is_plain_attention))
 def spelled_attention(
     query: Array, key: Array, value: Array, attn_mask: Array | None, scale: float, safe: bool, ctx: Context
 ) -> Array:
-    return scaled_dot_product_attention(query, key, value, attn_mask, scale, ctx, safe=safe, fills=True)
+    return _attend(ctx, query, key, value, attn_mask, scale=scale, safe=safe, fills=True)
 
 
 def _has_float32(*names: str) -> Callable[[Node], bool]:
@@ -98,11 +75,7 @@ def cached_attention(
     sinks: None,
     ctx: Context,
 ) -> Array:
-    assert ctx.node
-    flags = (*_by_position(ctx.node).values(), True)
-    return attention(
-        ctx.machine, query, key, value, bias, scale=scale, by_position=flags, spans=(first, stop), softcap=softcap
-    )
+    return _attend(ctx, query, key, value, bias, scale=scale, spans=(first, stop), softcap=softcap)
 
 
 @native("llama.custom_sdpa.default", layout=logical, condition=_has_float32("query", "key", "value", "attn_mask"))

@@ -1,8 +1,11 @@
 """Kernels for fused nodes. Each follows the node's plan."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -11,14 +14,13 @@ from exjax.backends.cpu.kernels.registries import native
 from exjax.backends.cpu.layouts import can_read_in
 from exjax.backends.cpu.plans import Algorithm
 from exjax_ir.graph import Node
-from exjax_ir.layout import Order, convert
+from exjax_ir.layout import Layout, Order, convert
 from exjax_kernels.context import Context
-from exjax_kernels.native.gemm.store import Finish, Scaling
 from exjax_kernels.native.layers.convolution import convolution
 from exjax_kernels.native.layers.depthwise import depthwise
 from exjax_kernels.native.layers.elementwise import elementwise
-from exjax_kernels.native.layers.expansion import Stage, expansion
-from exjax_kernels.native.layers.linear import LinearLayer, linear
+from exjax_kernels.native.layers.expansion import expansion
+from exjax_kernels.native.layers.linear import linear
 from exjax_kernels.native.layers.normalization import group_norm
 from exjax_kernels.native.layers.transposed import transposed
 from exjax_kernels.registry import Declared
@@ -42,68 +44,46 @@ def _as_planned(node: Node) -> Declared:
     return {"operands": list(plan.layouts)}, plan.order
 
 
-def _in_order(extra: Array, order: Order) -> Array:
-    """One of a lower rank has no such order yet."""
-    missing = len(order) - extra.ndim
-    return convert(jnp.expand_dims(extra, range(missing)), (), order) if missing > 0 else extra
+def _in_order(array: Array, layout: Layout) -> Array:
+    """An operand that is broadcast may have a lower rank than its dim order, and is then not yet in that order."""
+    missing = len(layout) - array.ndim if isinstance(layout, tuple) else 0
+    return convert(jnp.expand_dims(array, range(missing)), (), layout) if missing > 0 else array
 
 
-class _Arrays:
-    """The arrays of one call, by the names that its plan has for them."""
-
-    def __init__(self, operands: Sequence[Array], order: Order) -> None:
-        self._operands, self._order = operands, order
-
-    def __getitem__(self, item: object) -> Any:
-        """What is no operand, a number or None, stands for itself."""
-        return self._operands[item.index] if isinstance(item, plans.Operand) else item
-
-    def extras(self, extras: Sequence[plans.Operand]) -> list[Array]:
-        return [_in_order(self[extra], self._order) for extra in extras]
-
-    def weights(self, plan: plans.LayerPlan) -> list[list[Array | None]]:
-        return [[self[each.weight], self[each.scales], self[each.zero_points]] for each in plan.parameters]
-
-    def finish(self, plan: plans.LayerPlan) -> Finish:
-        scaling = Scaling(*(self[item] for item in plan.scaling)) if plan.scaling else None
-        return Finish([self[each.bias] for each in plan.parameters], plan.epilogue, self.extras(plan.extras), scaling)
+def _binder(plan: plans.Plan, operands: Sequence[Array]) -> Callable[[Any], Any]:
+    """A function that puts the arrays of one call in the places of some `Operand`s."""
+    return partial(jax.tree.map, lambda operand: _in_order(operands[operand.index], plan.layouts[operand.index]))
 
 
 @native("exjax.linear", layout=_as_planned, condition=_has_plan(plans.LinearPlan))
-def fused_linear(graph: Any, operands: Sequence[Array], ctx: Context) -> Any:
+def fused_linear(graph: Any, operands: Sequence[Array], ctx: Context) -> list[Array]:
     plan: plans.LinearPlan = _plan(ctx.node)
-    arrays = _Arrays(operands, plan.order)
-    x = arrays[plan.input]
-    layers = [LinearLayer(layer.shape[0], arrays.weights(layer), arrays.finish(layer)) for layer in plan.layers]
-    input_scales = plan.input_scales and arrays[plan.input_scales].reshape(*x.shape[:-1], 1)
+    bind = _binder(plan, operands)
+    x = bind(plan.input)
+    layers = [replace(layer, weights=bind(layer.weights), finish=layer.finish.map(bind)) for layer in plan.layers]
+    input_scales = plan.input_scales and bind(plan.input_scales).reshape(*x.shape[:-1], 1)
     return linear(ctx.machine, x, layers, plan.packing, plan.microkernel, input_scales)
 
 
 @native("exjax.convolution", layout=_as_planned, condition=_has_plan(plans.ConvolutionPlan))
 def fused_convolution(graph: Any, operands: Sequence[Array], ctx: Context) -> Array:
     plan: plans.ConvolutionPlan = _plan(ctx.node)
-    cpu, arrays = ctx.machine, _Arrays(operands, plan.order)
-    x, first = arrays[plan.input], plan.stages[0]
-
-    def as_stage(stage: plans.StagePlan) -> Stage:
-        weight, finish = arrays.weights(stage.layer)[0], arrays.finish(stage.layer)
-        return Stage(weight, finish, stage.layer.shape, stage.geometry, stage.packing, stage.microkernel)
-
-    if len(plan.stages) > 1:
-        return expansion(cpu, x, *map(as_stage, plan.stages))
-    if first.algorithm is Algorithm.TRANSPOSED:
-        return transposed(cpu, x, *as_stage(first), output_padding=first.output_padding)
-    run = depthwise if first.algorithm is Algorithm.DEPTHWISE else convolution
-    return run(cpu, x, *as_stage(first))
+    bind = _binder(plan, operands)
+    x = bind(plan.input)
+    stages = [stage._replace(weight=bind(stage.weight), finish=stage.finish.map(bind)) for stage in plan.stages]
+    if plan.algorithm is Algorithm.EXPANSION:
+        return expansion(ctx.machine, x, *stages)
+    if plan.algorithm is Algorithm.TRANSPOSED:
+        return transposed(ctx.machine, x, *stages[0], output_padding=plan.output_padding)
+    run = depthwise if plan.algorithm is Algorithm.DEPTHWISE else convolution
+    return run(ctx.machine, x, *stages[0])
 
 
 @native("exjax.group_norm", layout=_as_planned, condition=_has_plan(plans.GroupNormPlan))
 def fused_group_norm(graph: Any, operands: Sequence[Array], ctx: Context) -> Array:
     plan: plans.GroupNormPlan = _plan(ctx.node)
-    arrays = _Arrays(operands, plan.order)
-    input, weight, bias = arrays[plan.input], arrays[plan.weight], arrays[plan.bias]
-    extras = arrays.extras(plan.extras)
-    return group_norm(ctx.machine, input, plan.groups, weight, bias, plan.eps, plan.epilogue, extras)
+    x, weight, bias, extras = _binder(plan, operands)((plan.input, plan.weight, plan.bias, plan.extras))
+    return group_norm(ctx.machine, x, plan.groups, weight, bias, plan.eps, plan.epilogue, extras)
 
 
 def _pointwise_order(node: Node) -> Order:

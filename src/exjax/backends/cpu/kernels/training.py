@@ -123,13 +123,7 @@ def spelled_attention(
 
 @training("aten.layer_norm.default", when=lambda node: _rank(node, "weight") == 1)
 def layer_norm(
-    input: Array,
-    normalized_shape: Sizes,
-    weight: Array,
-    bias: Array | None,
-    eps: float,
-    cudnn_enable: bool,
-    ctx: Context,
+    input: Array, normalized_shape: Sizes, weight: Array, bias: Array | None, eps: float, ctx: Context, **_: Any
 ) -> Array:
     if not _reaches(FEWEST_ELEMENTS, *input.shape):
         return normalization.layer_norm(input, normalized_shape, weight, bias, eps)
@@ -138,11 +132,9 @@ def layer_norm(
 
 @training("aten.gelu.default")
 def gelu(self: Array, approximate: str, ctx: Context) -> Array:
-    return (
-        Gelu(ctx.machine, approximate)(self)
-        if _reaches(FEWEST_ELEMENTS, *self.shape)
-        else activations.gelu(self, approximate)
-    )
+    if not _reaches(FEWEST_ELEMENTS, *self.shape):
+        return activations.gelu(self, approximate)
+    return Gelu(ctx.machine, approximate)(self)
 
 
 @training("aten.embedding.default", when=lambda node: not node.args["scale_grad_by_freq"])
@@ -157,17 +149,8 @@ def _is_dense(node: Node) -> bool:
 
 
 @training(convolution.CONVOLUTION, when=_is_dense, layout=_in_nhwc("input"))
-def convolve(
-    input: Array,
-    weight: Array,
-    bias: Array | None,
-    stride: Sizes,
-    padding: Sizes,
-    dilation: Sizes,
-    ctx: Context,
-    **_: Any,
-) -> Array:
-    stride, padding, dilation = (convolution.per_dim(sizes, 2) for sizes in (stride, padding, dilation))
+def convolve(input: Array, weight: Array, bias: Array | None, ctx: Context, **sizes: Any) -> Array:
+    stride, padding, dilation = (convolution.per_dim(sizes[name], 2) for name in ("stride", "padding", "dilation"))
     layer = Convolution(ctx.machine, Geometry(stride, tuple(zip(padding, padding)), dilation))
     is_large = _reaches(FEWEST_PRODUCTS * math.prod(stride), *input.shape[:3], *weight.shape)
     return (layer if is_large else layer.plain)(input, weight, bias)
