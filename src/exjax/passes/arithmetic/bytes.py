@@ -12,10 +12,10 @@ import numpy as np
 
 from exjax.passes.arithmetic.operands import reshaped, transposed
 from exjax.passes.layers import CAST, DEQUANTIZED, MOVE, PLAIN_SUM, LayerOperands, clamp_bounds, pad_fill
-from exjax.passes.patterns import op
+from exjax.passes.patterns import Var, op
 from exjax.passes.rewrite import Rewriter
 from exjax_ir.graph import Node, Value
-from exjax_ir.quantization import QUANTIZE, UNPACK, Quantization
+from exjax_ir.quantization import DEQUANTIZE, QUANTIZE, UNPACK, Quantization
 from exjax_ir.traits import Trait
 from exjax_ir.types import TensorType
 from exjax_kernels.xla.quantized.convolution import CONVOLUTION
@@ -38,6 +38,9 @@ class Bytes(NamedTuple):
 
 def is_fixed_bytes(quantization: Quantization) -> bool:
     return quantization.is_fixed and quantization.dtype in BYTES and not quantization.is_packed
+
+
+_FIXED_BYTES = op(DEQUANTIZE, input=Var("input"), quantization=is_fixed_bytes).named("source")
 
 
 def suits_integer_sums(weight: Node, axis: int) -> bool:
@@ -112,14 +115,15 @@ def quantize_early(b: Rewriter, value: Value, wanted: Quantization) -> Value:
 
 
 def _fits(source: Quantization, wanted: Quantization) -> bool:
-    is_alike = source == replace(wanted, limits=source.limits) if source.dtype == wanted.dtype else False
+    is_alike = source.dtype == wanted.dtype and source == replace(wanted, limits=source.limits)
     return is_alike and wanted.limits[0] <= source.limits[0] and source.limits[1] <= wanted.limits[1]
 
 
 def _nearest(quantization: Quantization, value: float) -> int:
     with np.errstate(over="ignore"):
         steps = np.rint(np.float32(value) * np.float32(1 / quantization.scale)) + quantization.zero_point
-    return int(np.clip(steps, *quantization.limits))
+    low, high = quantization.limits
+    return int(np.clip(steps, low, high))
 
 
 def _absorb(b: Rewriter, node: Node, wanted: Quantization) -> Value | None:
@@ -147,11 +151,10 @@ def _absorb(b: Rewriter, node: Node, wanted: Quantization) -> Value | None:
 def _sum(b: Rewriter, node: Node, wanted: Quantization) -> Value | None:
     args = _spelled_out("out", wanted)
     for name, term in zip("ab", node.tensors):
-        found = DEQUANTIZED.match(term, b)
-        quantization = found and found["source"].args["quantization"]
-        if not found or not is_fixed_bytes(quantization) or quantization.dtype != wanted.dtype:
+        found = _FIXED_BYTES.match(term, b)
+        if not found or found["input"].tensor.dtype != wanted.dtype:
             return None
-        args |= {name: found["source"].args["input"], **_spelled_out(name, quantization)}
+        args |= {name: found["input"], **_spelled_out(name, found["source"].args["quantization"])}
     return b.add("quantized_decomposed.add.default", node.output.tensor.with_dtype(wanted.dtype), **args)
 
 

@@ -120,8 +120,7 @@ def _converted(
     if dequantizes:
         integers = packed["packed"] if packed else input
         return _dequantized(b, integers, quantization, scales, zero_points, result.dtype, subtracts_in)
-    args = _arguments(input, quantization, scales, zero_points)
-    return args and b.add(QUANTIZE, result, **args, rounds_last=rounds_last)  # type: ignore[return-value]
+    return _add(b, QUANTIZE, dtype, input, quantization, scales, zero_points, rounds_last=rounds_last)
 
 
 def _dequantized(
@@ -137,35 +136,38 @@ def _dequantized(
     rounds_to = dtype
     if quantization.block:
         zero_points = None if _changes_nothing(b, zero_points, scales) else zero_points
-        other = (zero_points or scales).tensor.dtype
-        difference = subtracts_in or jnp.promote_types(quantization.dtype, other)
+        difference = subtracts_in or jnp.promote_types(quantization.dtype, (zero_points or scales).tensor.dtype)
         product = jnp.promote_types(difference, scales.tensor.dtype)
+
+        # Our op subtracts in the product's type, which is the same if the difference is exact in both.
         is_whole = not (zero_points and zero_points.tensor.is_floating)
         is_exact = is_whole and quantization.bits <= min(_digits(difference), _digits(product))
         if not scales.tensor.is_floating or not (is_exact or difference == product):
             return None
-        # Our op multiplies in the wider of the scales' dtype and its result's.
+
+        # It multiplies in the wider of the scales' type and its result's, so a narrower product needs a cast after it.
         rounds_to = dtype if jnp.promote_types(product, dtype) == product else product
         zero_points = zero_points and _before_widening(zero_points)
         if jnp.promote_types(scales.tensor.dtype, rounds_to) != product:
             scales = b.cast(scales, product)
-        elif rounds_to == product or (is_whole and quantization.bits <= 8):  # such a product is rounded only once
+        elif rounds_to == product or (is_whole and quantization.bits <= 8):  # float32 holds a byte times a half exactly
             scales = _before_widening(scales)
-    args = _arguments(integers, quantization, scales, zero_points)
-    type = TensorType(rounds_to, quantization.unpacked_shape(integers.tensor.shape))
-    return args and b.cast(b.add(DEQUANTIZE, type, **args, dtype=type.dtype), dtype)  # type: ignore[return-value]
+    result = _add(b, DEQUANTIZE, rounds_to, integers, quantization, scales, zero_points, dtype=rounds_to)
+    return result and b.cast(result, dtype)
 
 
-def _arguments(
-    input: Value, quantization: Quantization, scales: Value | None, zero_points: Value | None
-) -> dict[str, Any] | None:
-    """Those that both ops have, if each table has one entry for each block."""
-    count = math.prod(quantization.counts(quantization.unpacked_shape(input.tensor.shape)))
-    if any(table and math.prod(table.tensor.shape) != count for table in (scales, zero_points)):  # type: ignore[arg-type]
+def _add(
+    b: Rewriter, op: str, gives: Any, input: Value, quantization: Quantization, *tables: Any, **args: Any
+) -> Value | None:
+    """A node of either op, if its scales and zero points have one entry for each block."""
+    shape = quantization.unpacked_shape(input.tensor.shape)
+    if any(table and math.prod(table.tensor.shape) != math.prod(quantization.counts(shape)) for table in tables):
         return None
+    scales, zero_points = tables
     if scales:
         quantization = quantization.with_tables(quantization.block, scales.tensor, zero_points and zero_points.tensor)
-    return {"input": input, "quantization": quantization, "scales": scales, "zero_points": zero_points}
+    args |= {"quantization": quantization, "scales": scales, "zero_points": zero_points}
+    return b.add(op, TensorType(gives, shape), input=input, **args)
 
 
 def _changes_nothing(b: Rewriter, zero_points: Any, scales: Value) -> bool:

@@ -11,7 +11,7 @@ import numpy as np
 from exjax.frontends.pte.memory import Memory
 from exjax.frontends.pte.xnnpack.blob import FLOAT32, Tensor
 from exjax_ir.errors import FormatError
-from exjax_ir.graph import Value
+from exjax_ir.graph import Argument, Value
 from exjax_ir.program import InputKind
 from exjax_ir.quantization import DEQUANTIZE, QUANTIZE, Quantization, by_channel, pack_int4
 from exjax_ir.types import TensorType
@@ -146,6 +146,6 @@ class Tensors:
         choose = "quantized_decomposed.choose_qparams_per_token_asymmetric.default"
         scales, zero_points = b.add_node(choose, {"input": rows, "dtype": quantization.dtype}, types).outputs
         quantization = quantization.with_tables((1,) * start + (None,) * (len(shape) - start), *types)
-        args = {"quantization": quantization, "scales": scales, "zero_points": zero_points}
+        args: dict[str, Argument] = {"quantization": quantization, "scales": scales, "zero_points": zero_points}
         integers = b.add(QUANTIZE, value.tensor.with_dtype(quantization.dtype), input=value, **args, rounds_last=True)
         return self._dequantized(integers, quantization, scales, zero_points), axes

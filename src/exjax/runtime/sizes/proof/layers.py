@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from exjax.runtime.sizes.proof.facts import READS_PADDING, REAL, Facts, Unproven, any_of, combined
 from exjax.runtime.sizes.proof.intervals import ANYTHING, Interval
 from exjax.runtime.sizes.proof.pointwise import pointwise
-from exjax.runtime.sizes.proof.step import Rules, Step, by_op, entry_for
+from exjax.runtime.sizes.proof.step import Results, Rules, Step, by_op, entry_for
 from exjax_ir.graph import Value, values_in
 from exjax_ir.shape.sizes import call
 from exjax_ir.traits import Trait
@@ -220,7 +220,7 @@ def _scales_by_block(step: Step) -> list[Facts]:
 
 
 @rules.on("exjax::quantize exjax::dequantize")
-def _conversion(step: Step) -> list[Facts]:
+def _conversion(step: Step) -> Results:
     quantization = step.args["quantization"]
     return _by_block(step, quantization.block) if quantization.block or quantization.is_packed else pointwise(step)
 
