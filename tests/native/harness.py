@@ -17,6 +17,7 @@ import jax
 import numpy as np
 
 from exjax_kernels.native.language.kernel import dtype_of
+from exjax_kernels.native.language.scratch import scratch_floats
 from exjax_kernels.native.runtime import cpu, jit, launch, threads
 
 # Shapes of vectors, one of which is this machine's own. `make test-aarch64` has "qemu" in their place.
@@ -85,8 +86,8 @@ class Machine:
 
     def run(self, kernel, name, path, arrays, at_end, threads):
         results = [_poisoned(shape, at_end) for shape in kernel.results]
-        scratch = np.full(kernel.scratch * max(threads, 1), _LEFT_OVER[at_end], np.uint32)
-        scratch[:1] = 0 if threads else _LEFT_OVER[0]  # a thread starts with NaN there, which the runtime must write
+        scratch = np.full(scratch_floats(kernel.scratch) * max(threads, 1), _LEFT_OVER[at_end], np.uint32)
+        scratch[:1] = 0 if threads else _LEFT_OVER[0]  # no block has this number; the runtime writes its own
         buffers = [np.asarray(array).tobytes() for array in (*arrays, *results, scratch)]
         words = path.name, name, kernel.items, threads, int(at_end), len(arrays), *map(len, buffers)
         if not self.process:

@@ -10,8 +10,8 @@ import pytest
 from exjax_kernels.native.language.dots import INT8, NIBBLE, SYMMETRIC, UINT8, dot_bytes, dot_pairs, load_pairs, nibbles
 from exjax_kernels.native.language.emitter import module
 from exjax_kernels.native.language.kernel import Kernel, dtype_of, shape_of, typed
-from exjax_kernels.native.language.sweeps import pieces, vectors
 from exjax_kernels.native.language.values import Ints
+from exjax_kernels.native.language.vector_loops import pieces, vectors
 from exjax_kernels.native.runtime import cpu, jit
 from exjax_kernels.native.runtime.launch import launch
 from tests.native.harness import HOST, TARGETS

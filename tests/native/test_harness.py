@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 import pytest
 
-from exjax_kernels.native.language.kernel import Kernel
+from exjax_kernels.native.language.kernel import LINE, Kernel
+from exjax_kernels.native.language.scratch import ScratchLayout
 from exjax_kernels.native.runtime.launch import launch
 from tests.native.harness import TARGETS, assert_same_bits, normal
 
@@ -17,10 +18,10 @@ class Pair(Kernel):
 
     body: Callable
     operands = results = ((2,),)
-    items, cost, scratch = 2, 1, 2
+    items, cost, scratch = 2, 1, ScratchLayout(line=LINE)
 
     def emit(self, item, operands, results, scratch):
-        self.body(item, *operands, *results, scratch)
+        self.body(item, *operands, *results, scratch.line)
 
 
 def copy(i, x, y, scratch):
@@ -36,7 +37,7 @@ FAULTS = {
     "read before the start": ("SIG.* starts", lambda i, x, y, _: y.store_first(i, x.splat(i - 1))),
     "read pages away": ("SIG", lambda i, x, y, _: y.store_first(i, x.splat(i * 100_000))),
     "write past the end": ("SIG.* ends", after_copying(lambda i, x, y, _: y.store_first(2, x.splat()))),
-    "write past the scratch": ("SIG.* ends", after_copying(lambda i, x, _, s: s.store_first(2, x.splat()))),
+    "write past the scratch": ("SIG.* ends", after_copying(lambda i, x, _, s: s.store_first(LINE, x.splat()))),
     "write to an operand": ("SIG", after_copying(lambda i, x, y, _: x.store_first(0, y.splat(i)))),
     "leave a float out": ("not all written", lambda i, x, y, _: y.store_first(0, x.splat())),
     "trust the scratch": ("depends on", lambda i, x, y, s: y.store_first(i, x.splat(i) + s.splat(1) * 0.0)),

@@ -11,7 +11,7 @@ from exjax_kernels.native.layers.convolution import convolution, convolution_pac
 from exjax_kernels.native.layers.depthwise import depthwise, depthwise_packing
 from exjax_kernels.native.layers.expansion import Expansion, Stage, expansion
 from exjax_kernels.native.layers.geometry import Geometry
-from exjax_kernels.native.layers.lines import Lines
+from exjax_kernels.native.layers.line_convolution import LineConvolution
 from tests.native import references
 from tests.native.examples import examples
 from tests.native.formats import draw_for_filter, draw_weight, packed
@@ -48,11 +48,11 @@ def draw_first(draw, space, is_image):
 
 @examples(8)
 def test_first_layer(draw):
-    with draw.running() as kernels, mock.patch.object(Lines, "applies", True):
+    with draw.running() as kernels, mock.patch.object(LineConvolution, "applies", True):
         x, stage, expected = draw_first(draw, (draw.size(9, 1), draw.size(40, 1)), is_image=True)
         assert_close(convolution(draw.cpu, x, *stage), expected)
     if any(low for low, _ in stage.geometry.padding):
-        assert [type(kernel) for kernel in kernels] == [Lines]
+        assert [type(kernel) for kernel in kernels] == [LineConvolution]
 
 
 @examples(12)

@@ -12,6 +12,7 @@ from exjax_kernels.native.gemm.epilogue import Epilogue, Step
 from exjax_kernels.native.gemm.packing import Panels
 from exjax_kernels.native.gemm.store import Finish
 from exjax_kernels.native.language.emitter import Module
+from exjax_kernels.native.language.scratch import scratch_floats
 from exjax_kernels.native.language.values import Int, Vector
 from exjax_kernels.native.layers import normalization, pooling
 from exjax_kernels.native.layers.attention import attention
@@ -168,7 +169,7 @@ def sparse(shape):
 
 
 def run_last_items(kernel, *arrays):
-    results, scratch = [sparse(shape) for shape in kernel.results], sparse([kernel.scratch])
+    results, scratch = [sparse(shape) for shape in kernel.results], sparse([scratch_floats(kernel.scratch)])
     scratch[:1] = np.nan
     buffers = [np.ascontiguousarray(array) for array in (*arrays, *results)]
     table = (ctypes.c_void_p * len(buffers))(*(array.ctypes.data for array in buffers))

@@ -15,7 +15,9 @@ import pytest
 
 from exjax_kernels.native.gemm.store import Finish
 from exjax_kernels.native.language import addresses
+from exjax_kernels.native.language.functions import where
 from exjax_kernels.native.language.kernel import Kernel
+from exjax_kernels.native.language.scratch import ScratchLayout
 from exjax_kernels.native.language.values import Vector
 from exjax_kernels.native.layers.convolution import convolution, convolution_packing
 from exjax_kernels.native.layers.geometry import Geometry
@@ -112,14 +114,14 @@ def test_helpers_take_part_and_no_more_than_asked(call, threads, fewest):
 
 @dataclass(frozen=True)
 class Marker(Kernel):
-    """Gives the first float of the scratch, and leaves its operand there."""
+    """Gives whether the scratch holds the number 0, and then leaves that there."""
 
     operands = results = ((1,),)
-    items, cost, scratch = 1, 1, 1
+    items, cost, scratch = 1, 1, ScratchLayout(unused=1)
 
     def emit(self, item, operands, results, scratch):
-        results[0].store_first(0, scratch.splat())
-        scratch.store_first(0, operands[0].splat())
+        results[0].store_first(0, where(scratch.holds(0), 1.0, 0.0))
+        scratch.hold(0)
 
 
 def marks():
@@ -127,7 +129,7 @@ def marks():
 
 
 def test_no_call_finds_the_mark_of_the_one_before(call):
-    assert np.isnan(call(marks)).all()
+    assert not call(marks).any()
 
 
 def cpu_seconds_while_idle():

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from exjax_kernels.native.language.kernel import ceil_div, even_part, round_up
-from exjax_kernels.native.language.sweeps import LONG_SUM
+from exjax_kernels.native.language.vector_loops import LONG_SUM
 from exjax_kernels.native.runtime.cpu import Cpu
 
 if TYPE_CHECKING:

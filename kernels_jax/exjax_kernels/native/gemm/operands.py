@@ -10,8 +10,8 @@ from exjax_kernels.native.language.control import either, loop
 from exjax_kernels.native.language.emitter import module
 from exjax_kernels.native.language.functions import smaller, transpose
 from exjax_kernels.native.language.kernel import Shape
-from exjax_kernels.native.language.sweeps import panel_vectors, vectors
 from exjax_kernels.native.language.values import Index, Int, Pointer
+from exjax_kernels.native.language.vector_loops import panel_vectors, vectors
 
 Range = tuple[Index, Index]  # the first panel, and how many
 

@@ -19,8 +19,8 @@ from exjax_kernels.native.language.byte_moves import as_interleaved, in_order, s
 from exjax_kernels.native.language.emitter import module
 from exjax_kernels.native.language.functions import fma
 from exjax_kernels.native.language.kernel import LINE, Shape, shape_of, typed
-from exjax_kernels.native.language.sweeps import panel_vectors
 from exjax_kernels.native.language.values import Index, Ints, Mask, Pointer, Vector
+from exjax_kernels.native.language.vector_loops import panel_vectors
 
 
 class Scaling(NamedTuple):

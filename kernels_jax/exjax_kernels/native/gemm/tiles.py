@@ -10,8 +10,8 @@ from exjax_kernels.native.language.control import branch, fold
 from exjax_kernels.native.language.emitter import module
 from exjax_kernels.native.language.functions import fma
 from exjax_kernels.native.language.kernel import LINE, check_sizes, round_up
-from exjax_kernels.native.language.sweeps import LONG_SUM, cascade
 from exjax_kernels.native.language.values import Bool, Index, Int, Ints, Pointer, Vector
+from exjax_kernels.native.language.vector_loops import LONG_SUM, cascade
 from exjax_kernels.native.runtime.cpu import Cpu
 
 # For each row of a tile, its vectors: of floats, or of integers.
@@ -21,11 +21,11 @@ MOST_ROWS = 8  # each has a pointer, and x86-64 has few registers for those
 _BUSY_SUMS = 8  # two multipliers, of four stages each
 
 
-def panel_width(cpu: Cpu, columns: Sequence[int], meeting: int = 1) -> int:
-    """In floats, for weights of these widths. When two weights meet in one tile, each has half of it."""
+def panel_width(cpu: Cpu, columns: Sequence[int], products: int = 1) -> int:
+    """In floats, for weights of these widths. A gated layer's two products each have half of a tile."""
     # How slow a tile of so many vectors is. A narrow one loads more inputs, and a wide one more weights.
     slowness = {4: 1.0, 3: 1.02, 2: 1.06, 1: 1.5} if cpu.registers >= 32 else {2: 1.0, 3: 1.04, 1: 1.5}
-    widths = {vectors // meeting * cpu.lanes: time for vectors, time in slowness.items() if vectors % meeting == 0}
+    widths = {vectors // products * cpu.lanes: time for vectors, time in slowness.items() if vectors % products == 0}
     return min(widths, key=lambda width: widths[width] * sum(round_up(count, width) for count in columns))
 
 

@@ -26,8 +26,8 @@ from exjax_kernels.native.language.kernel import (
     shape_of,
 )
 from exjax_kernels.native.language.scratch import Scratch, ScratchLayout
-from exjax_kernels.native.language.sweeps import fold_vectors, pieces, reduce_row, sum_vectors, vectors
 from exjax_kernels.native.language.values import Index, Int, Mask, Pointer, Vector
+from exjax_kernels.native.language.vector_loops import fold_vectors, pieces, reduce_row, sum_vectors, vectors
 from exjax_kernels.native.layers.normalization import LOWEST_MAXIMUM, inverse_total
 from exjax_kernels.native.runtime.launch import launch
 

@@ -10,8 +10,8 @@ from exjax_kernels.context import Context
 from exjax_kernels.native.gradients.primitive import Gradients, TrainingLayer, Wanted
 from exjax_kernels.native.language.kernel import Kernel, Shape
 from exjax_kernels.native.language.scratch import Scratch
-from exjax_kernels.native.language.sweeps import stretch, stretch_count, vectors
 from exjax_kernels.native.language.values import Int, Pointer
+from exjax_kernels.native.language.vector_loops import stretch, stretch_count, vectors
 from exjax_kernels.native.runtime.launch import launch
 from exjax_kernels.xla.nn.embedding import embedding, table_rows
 

@@ -11,8 +11,8 @@ from exjax_kernels.native.gradients.primitive import Gradients, TrainingLayer, W
 from exjax_kernels.native.language.functions import erf, exp, fma, tanh
 from exjax_kernels.native.language.kernel import Kernel
 from exjax_kernels.native.language.scratch import Scratch
-from exjax_kernels.native.language.sweeps import stretch, stretch_count, vectors
 from exjax_kernels.native.language.values import Int, Pointer, Vector
+from exjax_kernels.native.language.vector_loops import stretch, stretch_count, vectors
 from exjax_kernels.native.layers.elementwise import elementwise
 from exjax_kernels.native.runtime.launch import launch
 from exjax_kernels.xla.pointwise.activations import gelu

@@ -8,8 +8,8 @@ from exjax_kernels.native.language.control import loop, when
 from exjax_kernels.native.language.emitter import module
 from exjax_kernels.native.language.functions import smaller
 from exjax_kernels.native.language.kernel import ceil_div
-from exjax_kernels.native.language.sweeps import panel_vectors
 from exjax_kernels.native.language.values import Index, Int, Pointer, Vector
+from exjax_kernels.native.language.vector_loops import panel_vectors
 
 
 @dataclass(frozen=True)

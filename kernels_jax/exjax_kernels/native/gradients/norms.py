@@ -14,8 +14,8 @@ from exjax_kernels.native.language.control import fold
 from exjax_kernels.native.language.functions import fma, lane_sum, smaller, sqrt
 from exjax_kernels.native.language.kernel import Kernel, Shape, ceil_div, check_sizes, even_part
 from exjax_kernels.native.language.scratch import Scratch
-from exjax_kernels.native.language.sweeps import CHAINS, bundles, even_step, share, sum_vectors, vectors
 from exjax_kernels.native.language.values import Index, Int, Mask, Pointer, Vector
+from exjax_kernels.native.language.vector_loops import CHAINS, bundles, share, sum_vectors, vectors
 from exjax_kernels.native.layers import normalization, pooling
 from exjax_kernels.native.runtime.launch import launch
 from exjax_kernels.xla.nn.normalization import batch_norm, layer_norm
@@ -143,7 +143,7 @@ class CentredSums(Kernel):
 
     operands = property(lambda self: [self.shape, self.shape, self.shape[1:]])
     results = property(lambda self: [(self.items, 2, self.shape[1])])
-    step = property(lambda self: even_step(self.shape[0], _BATCH_ROWS))
+    step = property(lambda self: even_part(self.shape[0], _BATCH_ROWS))
     items = property(lambda self: ceil_div(self.shape[0], self.step))
     cost = property(lambda self: 6 * math.prod(self.shape) // self.cpu.lanes)
 

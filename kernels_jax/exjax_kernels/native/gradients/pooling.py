@@ -12,8 +12,8 @@ from exjax_kernels.native.language.control import fold, loop
 from exjax_kernels.native.language.functions import larger, smaller, where
 from exjax_kernels.native.language.kernel import Kernel, Shape
 from exjax_kernels.native.language.scratch import Scratch
-from exjax_kernels.native.language.sweeps import fold_vectors, vectors
 from exjax_kernels.native.language.values import Index, Int, Mask, Pointer, Vector
+from exjax_kernels.native.language.vector_loops import fold_vectors, vectors
 from exjax_kernels.native.layers import pooling
 from exjax_kernels.native.runtime.launch import launch
 from exjax_kernels.xla.nn.pooling import max_pool

@@ -8,8 +8,8 @@ import numpy as np
 from exjax_kernels.native.language.dots import packed
 from exjax_kernels.native.language.emitter import module
 from exjax_kernels.native.language.functions import Lanes, shuffle
-from exjax_kernels.native.language.sweeps import pieces
 from exjax_kernels.native.language.values import Ints, Pointer
+from exjax_kernels.native.language.vector_loops import pieces
 from exjax_kernels.native.runtime.cpu import Cpu
 
 _BLOCK = 16  # bytes, within which x86-64 moves them quickly

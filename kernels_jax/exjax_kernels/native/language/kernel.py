@@ -1,16 +1,21 @@
 """What a kernel is."""
 
+from __future__ import annotations
+
 import abc
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from exjax_kernels.native.language.values import Index, Int, Pointer
 from exjax_kernels.native.runtime.cpu import Cpu
+
+if TYPE_CHECKING:
+    from exjax_kernels.native.language.scratch import Scratch, ScratchLayout
 
 Shape = tuple[int, ...]
 
@@ -82,15 +87,12 @@ class Kernel(abc.ABC):
         """Roughly how many vector instructions all the items take."""
 
     @property
-    def scratch(self) -> int:
-        """How many floats each thread needs for itself.
-
-        A thread's items find what its earlier ones left. Its first finds NaN in the first float, and anything after.
-        """
-        return 0
+    def scratch(self) -> ScratchLayout:
+        """The memory that each thread needs for itself."""
+        return {}
 
     @abc.abstractmethod
-    def emit(self, item: Int, operands: Sequence[Pointer], results: Sequence[Pointer], scratch: Pointer) -> None:
+    def emit(self, item: Int, operands: Sequence[Pointer], results: Sequence[Pointer], scratch: Scratch) -> None:
         """Writes the code for one item."""
 
     @property
@@ -115,7 +117,7 @@ def round_up(size: int, multiple: int) -> int:
 
 def even_part(size: int, most: int) -> int:
     """The size of the fewest equal parts that have at most `most` each."""
-    return ceil_div(size, ceil_div(size, most))
+    return ceil_div(size, ceil_div(size, most)) if size else 1
 
 
 def unravel(index: Index, sizes: Sequence[int]) -> list[Any]:

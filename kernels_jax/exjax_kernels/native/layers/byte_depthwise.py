@@ -30,8 +30,8 @@ from exjax_kernels.native.language.dots import (
 from exjax_kernels.native.language.functions import filled, first_lanes, smaller, where
 from exjax_kernels.native.language.kernel import Shape, ceil_div, dtype_of, even_part, typed, unravel
 from exjax_kernels.native.language.scratch import Scratch
-from exjax_kernels.native.language.sweeps import share
 from exjax_kernels.native.language.values import Index, Int, Ints, Pointer
+from exjax_kernels.native.language.vector_loops import share
 from exjax_kernels.native.layers.convolution_kernel import ConvolutionKernel
 from exjax_kernels.native.layers.geometry import pixel
 

@@ -18,7 +18,7 @@ from exjax_kernels.native.language.functions import filled, where
 from exjax_kernels.native.language.kernel import Kernel, Shape, shape_of, unravel
 from exjax_kernels.native.language.values import Index, Int, Pointer
 from exjax_kernels.native.layers.geometry import Axis, Geometry, pixel
-from exjax_kernels.native.layers.lines import Lines
+from exjax_kernels.native.layers.line_convolution import LineConvolution
 from exjax_kernels.native.layers.winograd.floats import Winograd
 from exjax_kernels.native.layers.winograd.integers import ByteWinograd
 from exjax_kernels.native.layers.winograd.patches import suits_winograd
@@ -66,7 +66,7 @@ def convolution(
 
 def convolution_lines(
     cpu: Cpu, input: Shape, finish: Finish, shape: Shape, geometry: Geometry, packing: Panels, microkernel: Microkernel
-) -> Lines:
+) -> LineConvolution:
     """The convolution line by line. Ask whether that `applies`."""
     groups = geometry.groups
     channels, space = (input[1], input[2:]) if packing.channels_first else (input[-1], input[1:-1])
@@ -74,7 +74,7 @@ def convolution_lines(
         raise ValueError(f"An input {input} and a weight {shape} in {packing} do not make a convolution {geometry}")
     axes = geometry.axes(space, shape[2:])
     output = finish.output((input[0], *(axis.outputs for axis in axes), shape[0]))
-    return Lines(tuple(input), axes, output, microkernel, packing, cpu=cpu)
+    return LineConvolution(tuple(input), axes, output, microkernel, packing, cpu=cpu)
 
 
 def _kernel(
@@ -103,16 +103,16 @@ class _Sliding(InPlace):
     groups: int = 1
 
     @property
-    def grid(self) -> list[int]:
+    def row_counts(self) -> list[int]:
         return [self.input[0], *(axis.outputs for axis in self.axes)]
 
     @property
     def count(self) -> int:
-        return math.prod(self.grid)
+        return math.prod(self.row_counts)
 
     def corner(self, row: Index) -> tuple[Index, list[Index]]:
         """The batch item, and where the row's window starts."""
-        item, *position = unravel(row, self.grid)
+        item, *position = unravel(row, self.row_counts)
         return item, [at * axis.stride - axis.low for at, axis in zip(position, self.axes)]
 
     def pixel(self, image: Index, position: Sequence[Index]) -> Index:
@@ -130,18 +130,18 @@ class Windows(_Sliding):
         return math.prod(axis.window for axis in self.axes)
 
     @property
-    def tap_grid(self) -> list[int]:
+    def tap_counts(self) -> list[int]:
         *outer, last = self.axes
         adjoin = self.groups == last.dilation == 1 and not last.is_padded
         return [*(axis.window for axis in outer), 1 if adjoin else last.window]
 
     @property
     def taps(self) -> int:
-        return math.prod(self.tap_grid)
+        return math.prod(self.tap_counts)
 
     @property
     def run(self) -> int:
-        return self.input[-1] // self.groups * self.axes[-1].window // self.tap_grid[-1]
+        return self.input[-1] // self.groups * self.axes[-1].window // self.tap_counts[-1]
 
     def locate(self, x: Pointer, top: Index, height: int, group: Index, phase: Index) -> Reader:
         channels = self.input[-1]
@@ -149,7 +149,7 @@ class Windows(_Sliding):
         starts = [x + (self.pixel(*corner) * channels + group * self.run) for corner in corners]
 
         def read(tap: Index) -> list[Pointer]:
-            shifts = [at * axis.dilation for at, axis in zip(unravel(tap, self.tap_grid), self.axes)]
+            shifts = [at * axis.dilation for at, axis in zip(unravel(tap, self.tap_counts), self.axes)]
             offset = self.pixel(0, shifts) * channels
             pointers = [start + offset for start in starts]
             for number, (axis, shift) in enumerate(zip(self.axes, shifts)):
@@ -167,12 +167,12 @@ class Planes(_Sliding):
     """Of an input (batch, channels, *space) that has its padding. A run is one line of the window, in one channel."""
 
     @property
-    def tap_grid(self) -> list[int]:
+    def tap_counts(self) -> list[int]:
         return [max(1, self.input[1] // self.groups), *(axis.window for axis in self.axes[:-1]), 1]
 
     @property
     def taps(self) -> int:
-        return math.prod(self.tap_grid)
+        return math.prod(self.tap_counts)
 
     @property
     def run(self) -> int:
@@ -184,10 +184,10 @@ class Planes(_Sliding):
 
     def locate(self, x: Pointer, top: Index, height: int, group: Index, phase: Index) -> Reader:
         corners = [self.corner(top + row) for row in range(height)]
-        starts = [x + self.pixel(item * self.input[1] + group * self.tap_grid[0], at) for item, at in corners]
+        starts = [x + self.pixel(item * self.input[1] + group * self.tap_counts[0], at) for item, at in corners]
 
         def read(tap: Index) -> list[Pointer]:
-            channel, *position = unravel(tap, self.tap_grid)
+            channel, *position = unravel(tap, self.tap_counts)
             offset = self.pixel(channel, [at * axis.dilation for at, axis in zip(position, self.axes)])
             return [start + offset for start in starts]
 

@@ -18,10 +18,10 @@ from exjax_kernels.native.gemm.packing import Panels
 from exjax_kernels.native.gemm.store import Finish, Strip, Writer
 from exjax_kernels.native.language.control import branch, fold
 from exjax_kernels.native.language.functions import fma, larger, smaller, where, zeros
-from exjax_kernels.native.language.kernel import Shape, ceil_div, dtype_of, shape_of, typed
+from exjax_kernels.native.language.kernel import Shape, ceil_div, dtype_of, even_part, shape_of, typed
 from exjax_kernels.native.language.scratch import Scratch, ScratchLayout
-from exjax_kernels.native.language.sweeps import even_step, rows_per_item, share, vectors
 from exjax_kernels.native.language.values import Index, Int, Mask, Pointer, Vector
+from exjax_kernels.native.language.vector_loops import rows_per_item, share, vectors
 from exjax_kernels.native.layers.byte_depthwise import MOST_TAPS, ByteDepthwise
 from exjax_kernels.native.layers.convolution_kernel import FloatConvolution
 from exjax_kernels.native.layers.geometry import Axis, Geometry
@@ -109,12 +109,12 @@ class Depthwise(FloatConvolution):
     @property
     def held(self) -> int:
         """The taps in registers. A wider window takes several turns."""
-        return even_step(self.across.window, _MOST_TAPS)
+        return even_part(self.across.window, _MOST_TAPS)
 
     @property
     def width(self) -> int:
         """A tile's outputs, which share the registers with the taps and one input. Eight sums hide an FMA's latency."""
-        return even_step(self.across.outputs, min(8, self.cpu.registers - self.held - 1))
+        return even_part(self.across.outputs, min(8, self.cpu.registers - self.held - 1))
 
     @property
     def tiles_in_row(self) -> int:

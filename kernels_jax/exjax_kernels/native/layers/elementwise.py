@@ -10,8 +10,8 @@ from exjax_kernels.native.gemm.epilogue import Epilogue, can_read, read_input
 from exjax_kernels.native.gemm.store import Finish, Output, Writer
 from exjax_kernels.native.language.kernel import Kernel, Shape, ceil_div, shape_of, typed
 from exjax_kernels.native.language.scratch import Scratch
-from exjax_kernels.native.language.sweeps import rows_per_item, share, stretch, stretch_count, vectors
 from exjax_kernels.native.language.values import Int, Pointer
+from exjax_kernels.native.language.vector_loops import rows_per_item, share, stretch, stretch_count, vectors
 from exjax_kernels.native.runtime.cpu import Cpu
 from exjax_kernels.native.runtime.launch import launch
 

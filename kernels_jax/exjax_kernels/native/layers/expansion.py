@@ -12,14 +12,14 @@ from exjax_kernels.native.gemm.packing import Panels
 from exjax_kernels.native.gemm.store import Finish
 from exjax_kernels.native.language.control import loop
 from exjax_kernels.native.language.functions import larger, smaller, where
-from exjax_kernels.native.language.kernel import LINE, Kernel, Shape, ceil_div, round_up
+from exjax_kernels.native.language.kernel import LINE, Kernel, Shape, ceil_div, even_part, round_up
 from exjax_kernels.native.language.scratch import Scratch, ScratchLayout
-from exjax_kernels.native.language.sweeps import even_step, share
 from exjax_kernels.native.language.values import Int, Pointer
+from exjax_kernels.native.language.vector_loops import share
 from exjax_kernels.native.layers.convolution import convolution, convolution_lines
 from exjax_kernels.native.layers.depthwise import Depthwise, depthwise, depthwise_kernel
 from exjax_kernels.native.layers.geometry import Geometry
-from exjax_kernels.native.layers.lines import Lines
+from exjax_kernels.native.layers.line_convolution import LineConvolution
 from exjax_kernels.native.runtime.cpu import Cpu
 from exjax_kernels.native.runtime.launch import launch
 
@@ -66,12 +66,12 @@ class Expansion(Kernel):
     convolution reads each line of the depthwise result from scratch too.
     """
 
-    first: Lines
+    first: LineConvolution
     second: Depthwise
-    third: Lines | None = None
+    third: LineConvolution | None = None
 
     @property
-    def stages(self) -> list[Lines | Depthwise]:
+    def stages(self) -> list[LineConvolution | Depthwise]:
         return [self.first, self.second, *([self.third] if self.third else [])]
 
     @property
@@ -110,7 +110,7 @@ class Expansion(Kernel):
 
     @property
     def step(self) -> int:
-        return even_step(self.count, ceil_div(self.count, _ITEMS * self.cpu.threads))
+        return even_part(self.count, ceil_div(self.count, _ITEMS * self.cpu.threads))
 
     @property
     def items(self) -> int:

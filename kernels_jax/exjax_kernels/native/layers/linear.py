@@ -30,7 +30,7 @@ class LinearLayer:
 
 
 def linear_packing(cpu: Cpu, shapes: Sequence[Shape], *, gated: bool = False) -> Panels:
-    """For all the weights (N, K) of one call, and any input. `gated` says that two of them meet in one epilogue."""
+    """For all the weights (N, K) of one call, and any input. With `gated`, each epilogue takes two products."""
     return Panels(panel_width(cpu, [shape[0] for shape in shapes], 2 if gated else 1))
 
 

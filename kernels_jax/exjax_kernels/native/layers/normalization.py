@@ -15,8 +15,8 @@ from exjax_kernels.native.language.control import loop
 from exjax_kernels.native.language.functions import exp, fma, lane_sum, larger, smaller, sqrt, where
 from exjax_kernels.native.language.kernel import Kernel, Shape, check_sizes, shape_of
 from exjax_kernels.native.language.scratch import Scratch, ScratchLayout
-from exjax_kernels.native.language.sweeps import cascade, reduce_row, share, sum_vectors, vectors
 from exjax_kernels.native.language.values import Index, Int, Mask, Pointer, Vector
+from exjax_kernels.native.language.vector_loops import cascade, reduce_row, share, sum_vectors, vectors
 from exjax_kernels.native.layers.elementwise import RowKernel
 from exjax_kernels.native.layers.pooling import ChannelSums
 from exjax_kernels.native.runtime.cpu import Cpu

@@ -11,10 +11,19 @@ from jax import Array
 
 from exjax_kernels.native.language.control import fold
 from exjax_kernels.native.language.functions import fma, larger, maximum, smaller
-from exjax_kernels.native.language.kernel import Kernel, Shape, ceil_div, check_sizes, dtype_of, shape_of, typed
+from exjax_kernels.native.language.kernel import (
+    Kernel,
+    Shape,
+    ceil_div,
+    check_sizes,
+    dtype_of,
+    even_part,
+    shape_of,
+    typed,
+)
 from exjax_kernels.native.language.scratch import Scratch
-from exjax_kernels.native.language.sweeps import CHAINS, bundles, cascade, even_step, rows_per_item, share
 from exjax_kernels.native.language.values import Index, Int, Mask, Pointer, Vector
+from exjax_kernels.native.language.vector_loops import CHAINS, bundles, cascade, rows_per_item, share
 from exjax_kernels.native.runtime.cpu import Cpu
 from exjax_kernels.native.runtime.launch import launch
 from exjax_kernels.xla.windows import Sizes, Window, sliding_windows
@@ -166,7 +175,7 @@ class ChannelSums(Kernel):
     @staticmethod
     def in_parts(cpu: Cpu, shape: Shape, factor: float = 1.0, moments: bool = False) -> "ChannelSums":
         """The parts decide the rounding, so they do not depend on the threads."""
-        return ChannelSums(shape, even_step(math.prod(shape[1:-1]), _PART), factor, moments, cpu=cpu)
+        return ChannelSums(shape, even_part(math.prod(shape[1:-1]), _PART), factor, moments, cpu=cpu)
 
     @property
     def positions(self) -> int:

@@ -71,12 +71,12 @@ class Phases(InPlace):
     groups: int = 1
 
     @property
-    def grid(self) -> list[int]:
+    def row_counts(self) -> list[int]:
         return [self.input[0], *(ceil_div(size, axis.stride) for size, axis in zip(self.space, self.axes))]
 
     @property
     def count(self) -> int:
-        return math.prod(self.grid)
+        return math.prod(self.row_counts)
 
     @property
     def run(self) -> int:
@@ -95,7 +95,7 @@ class Phases(InPlace):
         return math.prod(axis.stride for axis in self.axes)
 
     def shifts(self, tap: Index, phase: Index) -> list[tuple[Int, Int]]:
-        """For each axis, how far the tap's input is from the row's place in the grid, and the remainder."""
+        """For each axis, how far the tap's input is from the row's position, and the remainder."""
         taps = unravel(tap, [axis.window for axis in self.axes])
         shifts = []
         for axis, at, offset in zip(self.axes, taps, self.offsets(phase)):
@@ -112,7 +112,7 @@ class Phases(InPlace):
 
     def locate(self, x: Pointer, top: Index, height: int, group: Index, phase: Index) -> Reader:
         sizes, channels = self.input[1:-1], self.input[-1]
-        places = [unravel(top + row, self.grid) for row in range(height)]
+        places = [unravel(top + row, self.row_counts) for row in range(height)]
         starts = [x + (pixel(item, position, sizes) * channels + group * self.run) for item, *position in places]
 
         def read(tap: Index) -> list[Pointer]:
@@ -124,7 +124,7 @@ class Phases(InPlace):
         return read
 
     def destination(self, row: Index, phase: Index) -> tuple[Index, Bool]:
-        item, *place = unravel(row, self.grid)
+        item, *place = unravel(row, self.row_counts)
         position = [
             Int.of(at * axis.stride + offset) for at, axis, offset in zip(place, self.axes, self.offsets(phase))
         ]

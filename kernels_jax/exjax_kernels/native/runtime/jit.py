@@ -5,13 +5,12 @@ import functools
 import hashlib
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import llvmlite.binding as llvm
 
 from exjax_kernels.native.language.emitter import Module
 from exjax_kernels.native.language.kernel import Kernel, dtype_of
-from exjax_kernels.native.language.scratch import Scratch, ScratchLayout
+from exjax_kernels.native.language.scratch import Scratch
 from exjax_kernels.native.language.values import Int, Pointer
 from exjax_kernels.native.runtime.cpu import Cpu
 from exjax_kernels.native.runtime.table import NAME_BYTES
@@ -36,9 +35,7 @@ def source(kernel: Kernel) -> tuple[str, str]:
         shapes = [*kernel.operands, *kernel.results]
         slots = [code.assign(f"getelementptr ptr, ptr {table}, i64 {i}") for i in range(len(shapes))]
         buffers = [Pointer.emit(f"load ptr, ptr {slot}").view(dtype_of(shape)) for slot, shape in zip(slots, shapes)]
-        own: Any = Pointer(scratch)
-        own = Scratch(kernel.scratch, own) if isinstance(kernel.scratch, ScratchLayout) else own
-        kernel.emit(Int(item), buffers[:count], buffers[count:], own)
+        kernel.emit(Int(item), buffers[:count], buffers[count:], Scratch(kernel.scratch, Pointer(scratch)))
     text = str(code)
     identity = repr((text, kernel.cpu, kernel.operands, kernel.results, kernel.items, kernel.threads, kernel.scratch))
     name = f"exjax_{hashlib.sha256(identity.encode()).hexdigest()}"[:NAME_BYTES]

@@ -91,7 +91,8 @@ def _result_types(*arrays: Any, kernel: Kernel) -> list[Any]:
     from exjax_kernels.native.runtime import threads
 
     # Scratch is a result, so that XLA plans its memory along with the rest.
-    shapes = [*kernel.results, *([threads.scratch_shape(kernel)] if kernel.scratch else [])]
+    scratch = threads.scratch_shape(kernel)
+    shapes = [*kernel.results, *([scratch] if math.prod(scratch) else [])]
     return [jax.core.ShapedArray(tuple(shape), dtype_of(shape)) for shape in shapes]
 
 

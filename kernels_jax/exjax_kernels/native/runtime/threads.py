@@ -33,7 +33,8 @@ from exjax_kernels.native.language.addresses import (
 from exjax_kernels.native.language.control import branch, fold, loop, repeat, when
 from exjax_kernels.native.language.emitter import Module
 from exjax_kernels.native.language.functions import smaller, where
-from exjax_kernels.native.language.kernel import LINE, Kernel, round_up
+from exjax_kernels.native.language.kernel import Kernel
+from exjax_kernels.native.language.scratch import scratch_floats
 from exjax_kernels.native.language.values import Bool, Int
 from exjax_kernels.native.runtime import cpu, ffi, frames, jit, table
 
@@ -51,7 +52,7 @@ _WORK, _ITEMS, _THREADS, _SCRATCH_BYTES, _BUFFERS, _SCRATCH = range(0, 6 * WORD,
 
 def scratch_shape(kernel: Kernel) -> tuple[int, int]:
     """Of the result that a call has after the kernel's own, if the kernel needs scratch."""
-    return kernel.threads, round_up(kernel.scratch, LINE)
+    return kernel.threads, scratch_floats(kernel.scratch)
 
 
 def plan(kernel: Kernel) -> tuple[int, int, int]:
@@ -92,7 +93,7 @@ def _work(job: Int, seat: Int) -> None:
     work, items, threads, buffers = (read(job + field) for field in (_WORK, _ITEMS, _THREADS, _BUFFERS))
     scratch = read(job + _SCRATCH) + seat * read(job + _SCRATCH_BYTES)
     with when(read(job + _SCRATCH_BYTES) > 0):
-        write_int32(scratch, -1)  # a NaN
+        write_int32(scratch, -1)  # the scratch holds no number yet
     for turn in loop(0, threads):
         share, is_own = (seat + turn) % threads, turn.equals(0)
         start, stop = share * items // threads, (share + 1) * items // threads

@@ -19,8 +19,8 @@ from exjax_kernels.native.language.control import branch, fold
 from exjax_kernels.native.language.emitter import module
 from exjax_kernels.native.language.functions import fma
 from exjax_kernels.native.language.kernel import LINE
-from exjax_kernels.native.language.sweeps import LONG_SUM
 from exjax_kernels.native.language.values import Index, Pointer
+from exjax_kernels.native.language.vector_loops import LONG_SUM
 from exjax_kernels.native.runtime.cpu import Cpu
 
 

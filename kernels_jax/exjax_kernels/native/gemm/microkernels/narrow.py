@@ -28,8 +28,8 @@ from exjax_kernels.native.language.dots import dot_bfloat16
 from exjax_kernels.native.language.emitter import module
 from exjax_kernels.native.language.functions import first_lanes
 from exjax_kernels.native.language.kernel import LINE, round_up, typed
-from exjax_kernels.native.language.sweeps import bundles, pieces
 from exjax_kernels.native.language.values import Index, Int, Ints, Mask, Pointer, Vector
+from exjax_kernels.native.language.vector_loops import bundles, pieces
 from exjax_kernels.native.runtime.cpu import Cpu
 
 LONGEST_SPAN = 64

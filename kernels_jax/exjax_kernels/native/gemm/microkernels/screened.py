@@ -29,8 +29,8 @@ from exjax_kernels.native.language.dots import dot_pairs, nibbles, on_bytes, on_
 from exjax_kernels.native.language.emitter import module
 from exjax_kernels.native.language.functions import any_lane, clamp, lane_sum, shuffle, smaller, where, zeros
 from exjax_kernels.native.language.kernel import LINE, typed
-from exjax_kernels.native.language.sweeps import fold_vectors
 from exjax_kernels.native.language.values import Index, Int, Ints, Mask, Pointer
+from exjax_kernels.native.language.vector_loops import fold_vectors
 from exjax_kernels.native.runtime.cpu import Cpu
 
 _EACH_BYTE, _EACH_HALF = 0x01010101, 0x00010001

@@ -8,8 +8,8 @@ import numpy as np
 from exjax_kernels.native.language.control import fold
 from exjax_kernels.native.language.functions import exp, first_lanes, larger, smaller, tanh, where
 from exjax_kernels.native.language.kernel import Kernel, Shape, typed
-from exjax_kernels.native.language.sweeps import LONG_SUM, cascade
 from exjax_kernels.native.language.values import Index, Int, Mask, Pointer, Vector
+from exjax_kernels.native.language.vector_loops import LONG_SUM, cascade
 
 HIDDEN = -np.inf
 

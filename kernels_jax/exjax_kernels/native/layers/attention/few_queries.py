@@ -18,8 +18,8 @@ from exjax_kernels.native.language.functions import (
 )
 from exjax_kernels.native.language.kernel import LINE, ceil_div, round_up
 from exjax_kernels.native.language.scratch import Scratch, ScratchLayout
-from exjax_kernels.native.language.sweeps import fold_vectors, pieces, vectors
 from exjax_kernels.native.language.values import Index, Int, Mask, Pointer, Vector
+from exjax_kernels.native.language.vector_loops import fold_vectors, pieces, vectors
 from exjax_kernels.native.layers.attention.attention_kernel import HIDDEN, AttentionKernel, HeadLayout, exponentiate
 from exjax_kernels.native.layers.normalization import LOWEST_MAXIMUM, inverse_total
 

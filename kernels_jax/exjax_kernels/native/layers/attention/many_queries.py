@@ -9,10 +9,10 @@ from typing import NamedTuple
 from exjax_kernels.native.gemm.tiles import multiply, store_sums, tile_height, zero_sums
 from exjax_kernels.native.language.control import fold, loop, when
 from exjax_kernels.native.language.functions import any_lane, exp, first_lanes, fma, larger, smaller, transpose, where
-from exjax_kernels.native.language.kernel import LINE, ceil_div, round_up
+from exjax_kernels.native.language.kernel import LINE, ceil_div, even_part, round_up
 from exjax_kernels.native.language.scratch import Scratch, ScratchLayout
-from exjax_kernels.native.language.sweeps import even_step, fold_vectors, pieces, vectors
 from exjax_kernels.native.language.values import Bool, Index, Int, Ints, Mask, Pointer, Vector
+from exjax_kernels.native.language.vector_loops import fold_vectors, pieces, vectors
 from exjax_kernels.native.layers.attention.attention_kernel import HIDDEN, AttentionKernel, exponentiate
 from exjax_kernels.native.layers.normalization import LOWEST_MAXIMUM, inverse_total
 
@@ -60,7 +60,7 @@ class PanelAttention(AttentionKernel):
         """An item's queries: enough to outweigh copying the keys, unless that leaves a thread under four items."""
         panels = ceil_div(self.query.length, self.panel)
         limit = min(256 // self.panel, self.heads * panels // (4 * self.cpu.threads))
-        return even_step(panels, max(1, limit)) * self.panel
+        return even_part(panels, max(1, limit)) * self.panel
 
     @property
     def items(self) -> int:

@@ -5,6 +5,7 @@ The transforms spread rounding errors and NaNs over a whole patch, so one that f
 
 import functools
 import math
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -120,7 +121,7 @@ class Winograd(PatchKernel):
             outputs=(OUTPUTS, OUTPUTS, self.width),  # by column, and then by row
         )
 
-    def transform_inputs(self, x: Pointer, first: Int, count: Int, scratch: Scratch) -> None:
+    def transform_inputs(self, x: Pointer, first: Int, scratch: Scratch) -> None:
         # Rows that only fill the last tile get a patch too, since what the scratch held could be slow denormals.
         for row in loop(0, self.tile_count * self.height):
             patch, inputs = smaller(first + row, self.patches - 1), scratch.inputs + row * self.slice
@@ -164,19 +165,12 @@ class Winograd(PatchKernel):
         return any_lane(fold(0, self.channels, add_channels, screen.Totals(), step=self.cpu.lanes).has_outlier())
 
     def convolve(
-        self,
-        x: Pointer,
-        weight: Sequence[Pointer],
-        first: Int,
-        count: Int,
-        panel: Int,
-        writer: Writer,
-        scratch: Scratch,
+        self, x: Pointer, weight: Sequence[Pointer], first: Int, panel: Int, writer: Writer, scratch: Scratch
     ) -> None:
         weights = self.weights.whole_panels(weight, panel, 1, scratch.unpacked)
         for part in loop(0, self.slices):
             self._multiply_slice(weights, part, scratch)
-        for row in loop(0, count):
+        for row in loop(0, self.patches_from(first)):
             sums = scratch.sums + row * self.width
             fails = any_lane(self._transform_sums(sums, scratch) | self._is_uneven(sums))
             with when(fails | (scratch.has_outlier.load_int(row) > 0)):
@@ -191,8 +185,8 @@ class Winograd(PatchKernel):
         columns = [scratch.weight_columns + j * _INNER * pitch for j in range(3)]
         for at in loop(0, size, lanes):
             taps = [(window + number * tap)[at] for number in range(9)]
-            for j, column in enumerate(columns):
-                scatter(column + at, pitch, window_to_points(taps[j::3]))
+            for across, column in enumerate(columns):
+                scatter(column + at, pitch, window_to_points(taps[across::3]))
             scatter(scratch.weight_bounds + at, pitch, screen.weight_bounds(taps))
         for bound in loop(0, 2):
             self._multiply_at(_BOUNDS + bound, part, scratch.weight_bounds + bound * pitch, scratch)
@@ -246,7 +240,7 @@ class Winograd(PatchKernel):
     def _is_uneven(self, sums: Pointer) -> Mask:
         upper, lower = sums + _BOUNDS * self.sum_pitch, sums + (_BOUNDS + 1) * self.sum_pitch
         failures = [screen.is_uneven(upper[c], lower[c]) for c in range(0, self.width, self.cpu.lanes)]
-        return functools.reduce(Mask.__or__, failures)
+        return functools.reduce(operator.or_, failures)
 
     def _convolve_directly(self, x: Pointer, weights: Pointer, patch: Index, outputs: Pointer) -> None:
         """A tile is one of the patch's columns."""

@@ -16,8 +16,8 @@ from exjax_kernels.native.language.dots import INT8, SIGN_BITS, byte_pairs, dot_
 from exjax_kernels.native.language.functions import smaller, where
 from exjax_kernels.native.language.kernel import LINE, Shape, ceil_div, dtype_of, even_part, round_up, typed
 from exjax_kernels.native.language.scratch import Scratch, ScratchLayout
-from exjax_kernels.native.language.sweeps import vectors
 from exjax_kernels.native.language.values import Bool, Index, Int, Ints, Pointer
+from exjax_kernels.native.language.vector_loops import vectors
 from exjax_kernels.native.layers.winograd.integer_transforms import (
     MOST_CHANNELS,
     Pairs,
@@ -109,8 +109,8 @@ class ByteWinograd(PatchKernel):
             outputs=typed((OUTPUTS, OUTPUTS, self.sum_pitch), np.int32),
         )
 
-    def transform_inputs(self, x: Pointer, first: Int, count: Int, scratch: Scratch) -> None:
-        for row in loop(0, count):
+    def transform_inputs(self, x: Pointer, first: Int, scratch: Scratch) -> None:
+        for row in loop(0, self.patches_from(first)):
             self._transform_patch(x, first + row, scratch.inputs + row * (2 * self.half))
 
     def _transform_patch(self, x: Pointer, patch: Index, target: Pointer) -> None:
@@ -129,16 +129,10 @@ class ByteWinograd(PatchKernel):
                 scatter(column, POINTS * pitch, [point.ints for point in points])
 
     def convolve(
-        self,
-        x: Pointer,
-        weight: Sequence[Pointer],
-        first: Int,
-        count: Int,
-        panel: Int,
-        writer: Writer,
-        scratch: Scratch,
+        self, x: Pointer, weight: Sequence[Pointer], first: Int, panel: Int, writer: Writer, scratch: Scratch
     ) -> None:
-        weights, pitch = weight[0].view(np.int32) + panel * (9 * self.words * self.width), self.sum_pitch
+        weights = weight[0].view(np.int32) + panel * (9 * self.words * self.width)
+        count, pitch = self.patches_from(first), self.sum_pitch
         for word in loop(0, self.words, self.slice):
             length = smaller(self.words - word, self.slice)
             self._transform_weights(weights + word * self.width, length, scratch.weights)

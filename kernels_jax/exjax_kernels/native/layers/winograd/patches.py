@@ -71,19 +71,12 @@ class PatchKernel(ConvolutionKernel):
         return self.blocks * self.panels
 
     @abc.abstractmethod
-    def transform_inputs(self, x: Pointer, first: Int, count: Int, scratch: Scratch) -> None:
-        """Takes the block of `count` patches from `first` to the points."""
+    def transform_inputs(self, x: Pointer, first: Int, scratch: Scratch) -> None:
+        """Takes the block that starts with patch `first` to the points."""
 
     @abc.abstractmethod
     def convolve(
-        self,
-        x: Pointer,
-        weight: Sequence[Pointer],
-        first: Int,
-        count: Int,
-        panel: Int,
-        writer: Writer,
-        scratch: Scratch,
+        self, x: Pointer, weight: Sequence[Pointer], first: Int, panel: Int, writer: Writer, scratch: Scratch
     ) -> None:
         """Multiplies that block by one panel, and stores each of its patches."""
 
@@ -91,10 +84,13 @@ class PatchKernel(ConvolutionKernel):
         x, *weight = operands[: 1 + len(self.weight_arrays)]
         block, panel = item // self.panels, item % self.panels
         first = block * self.block
-        count = smaller(self.patches - first, self.block)
         with scratch.unless_held(block):
-            self.transform_inputs(x, first, count, scratch)
-        self.convolve(x, weight, first, count, panel, self.writer(operands, results[0]), scratch)
+            self.transform_inputs(x, first, scratch)
+        self.convolve(x, weight, first, panel, self.writer(operands, results[0]), scratch)
+
+    def patches_from(self, first: Int) -> Int:
+        """How many a block has. The last may have fewer."""
+        return smaller(self.patches - first, self.block)
 
     def corner(self, patch: Index) -> tuple[Int, Int, Int]:
         """A patch's image, and the row and the column of its first output."""

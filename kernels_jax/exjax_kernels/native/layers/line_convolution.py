@@ -11,8 +11,8 @@ from exjax_kernels.native.language.control import fold, loop
 from exjax_kernels.native.language.functions import smaller, where, zeros
 from exjax_kernels.native.language.kernel import LINE, ceil_div, round_up
 from exjax_kernels.native.language.scratch import Scratch, ScratchLayout
-from exjax_kernels.native.language.sweeps import rows_per_item, share, vectors
 from exjax_kernels.native.language.values import Int, Pointer
+from exjax_kernels.native.language.vector_loops import rows_per_item, share, vectors
 from exjax_kernels.native.layers.convolution_kernel import FloatConvolution
 from exjax_kernels.native.layers.geometry import Axis
 
@@ -20,7 +20,7 @@ _SHORTEST = 12  # pixels in a line; fewer would leave its tiles part empty
 
 
 @dataclass(frozen=True)
-class Lines(FloatConvolution):
+class LineConvolution(FloatConvolution):
     """In two dimensions and one group: any window over (batch, channels, *space), or one pixel of channels last.
 
     The lines of an image that the windows cover are first copied to scratch, with their padding.

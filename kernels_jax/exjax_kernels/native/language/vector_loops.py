@@ -12,7 +12,7 @@ import jax
 from exjax_kernels.native.language.control import either, fold, loop
 from exjax_kernels.native.language.emitter import module
 from exjax_kernels.native.language.functions import across_lanes, first_lanes, smaller, where
-from exjax_kernels.native.language.kernel import ceil_div
+from exjax_kernels.native.language.kernel import ceil_div, even_part
 from exjax_kernels.native.language.values import Index, Int, Mask, Vector
 from exjax_kernels.native.runtime.cpu import Cpu
 
@@ -39,7 +39,7 @@ def bundles(
 ) -> Iterator[tuple[list[Index], Mask | None]]:
     """Like `vectors`, up to `most` of them at a time."""
     lanes = module().cpu.lanes
-    step = even_step(ceil_div(size, lanes), most) * lanes
+    step = even_part(ceil_div(size, lanes), most) * lanes
     if size > lanes:
         for first in loop(start, size if stop is None else stop, step):
             starts = [first + offset if offset else first for offset in range(0, step, lanes)]
@@ -133,11 +133,6 @@ def pieces(size: int, step: int) -> Iterator[tuple[Index, int]]:
         yield whole, size % step
 
 
-def even_step(size: int, limit: int) -> int:
-    """The smallest step that covers `size` in as few pieces as `limit` does."""
-    return ceil_div(size, ceil_div(size, limit)) if size else 1
-
-
 def share(item: Int, step: int, size: int) -> Iterator[Int]:
     """Loops over an item's share of `size` things."""
     return loop(item * step, smaller(item * step + step, size))
@@ -154,4 +149,4 @@ def stretch(number: Int, size: int, step: int) -> tuple[Int, Int]:
 
 def rows_per_item(cpu: Cpu, rows: int, width: int) -> int:
     """About the size of L1: enough to outweigh the taking of an item, and little for other threads to wait for."""
-    return even_step(rows, max(1, cpu.l1 // 4 // max(width, 1)))
+    return even_part(rows, max(1, cpu.l1 // 4 // max(width, 1)))
