@@ -35,6 +35,8 @@ class CpuBackend(XlaBackend):
         """One that has a gradient packs its weights at every call, which pays only in training."""
         if not runs_native_code():
             return super().kernels(needs)
+        if Ability.DIFFERENTIATE in needs:  # only then, since importing these would slow every first start
+            from exjax.backends.cpu.kernels import training  # noqa: F401
         from exjax.backends.cpu.kernels import FOR_INFERENCE, FOR_TRAINING
 
         return FOR_TRAINING if Ability.DIFFERENTIATE in needs else FOR_INFERENCE

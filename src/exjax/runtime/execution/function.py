@@ -57,11 +57,12 @@ class Function(ShapeTable):
         from exjax.runtime.execution.tracing import Compiler
 
         leaves, tree = jax.tree.flatten_with_path(call)
+        count = len(leaves)
         donated = [index for index, (path, _) in enumerate(leaves) if path[0].key in self._donate]
         compiler = Compiler(self.graph, self.options, [*((None, x) for _, x in leaves), *self._weights.items()])
 
         def compute(*arrays: jax.Array) -> list[jax.Array]:
-            arguments, weights = tree.unflatten(arrays[: tree.num_leaves]), arrays[tree.num_leaves :]
+            arguments, weights = jax.tree.unflatten(tree, arrays[:count]), arrays[count:]
             function = self._function
             if self._method:
                 method = partial(_call_method, self._method, compiler.run_graph, dict(zip(self._weights, weights)))
