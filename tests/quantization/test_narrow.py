@@ -11,6 +11,7 @@ from torch import nn
 import exjax
 from exjax.quantization.weights import to_int4
 from exjax_ir.program import with_methods
+from exjax_kernels.native.runtime import launch
 from exjax_kernels.xla.quantized.affine import dequantize
 from tests.support import Fn, assert_matches_torch, ops_of
 
@@ -123,11 +124,35 @@ def test_convolutions_run_natively_on_their_integers(scheme):
     assert error(run(x), exjax.compile(small, native=False)(x)) < 1e-4
 
 
-def test_a_transposed_filter_in_4_bits_is_not_read_as_a_plain_one():
-    x = torch.randn(1, 32, 3, 3)
-    small = exjax.quantize(exjax.from_torch(nn.ConvTranspose2d(32, 8, 2, 2), (x,)), None, "int4-weights", report=None)
+def test_a_grouped_transposed_filter_in_4_bits_is_not_read_as_a_plain_one():
+    x, layer = torch.randn(1, 32, 3, 3), nn.ConvTranspose2d(32, 16, 2, 2, groups=2)
+    small = exjax.quantize(exjax.from_torch(layer, (x,)), None, "int4-weights", report=None)
     assert small.weights["weight_int"].shape == (32, 16)
     assert error(exjax.compile(small)(x), exjax.compile(small, native=False)(x)) < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("form", "bits", "tolerance"), [("int8-weights", 8, 0.02), ("int4-weights", 4, 0.3), (None, 16, 0.02)]
+)
+def test_every_kind_of_convolution_reads_its_narrow_filter_in_one_launch(form, bits, tolerance):
+    layers = [
+        nn.Conv2d(64, 64, 2, groups=2),
+        nn.Conv2d(64, 64, (4, 8), padding=4, groups=64),
+        nn.ConvTranspose2d(64, 24, 2, 2),
+    ]
+    dtype = torch.float32 if form else torch.bfloat16
+    model, x = nn.Sequential(*layers).to(dtype), torch.randn(1, 64, 5, 6, dtype=dtype)
+    program = exjax.from_torch(model, (x,))
+    run, launched = exjax.compile(exjax.quantize(program, None, form, report=None) if form else program), []
+
+    def record(kernel, *arrays):
+        launched.append(kernel.weights.microkernel.quantization.bits)
+        return launch.call_through_xla(kernel, *arrays)
+
+    with launch.intercept(record):
+        result = run(x)
+    assert launched == [bits] * 3
+    assert error(result, model(x).detach().float()) < tolerance
 
 
 def test_int4_leaves_8_bits_to_a_vocabulary_and_to_small_siblings():

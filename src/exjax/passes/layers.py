@@ -14,7 +14,14 @@ def _adds_like_tensors(node: Node) -> bool:
     return [value.tensor.dtype for value in node.tensors] == [node.output.tensor.dtype] * 2
 
 
+def _swaps_first_two(node: Node) -> bool:
+    return permutation(node) == (1, 0, *range(2, node.output.tensor.rank))
+
+
 TRANSPOSE = op(Trait.PERMUTE, self=Var("matrix")).where(lambda node: permutation(node) == (1, 0))
+# A transposed convolution's filter is (inputs, outputs, *window), which this swap makes of an ordinary one.
+TRANSPOSED_CONVOLUTION = op("aten.convolution.default", transposed=True, groups=1)
+SWAP = op(Trait.PERMUTE, self=Var("filter")).where(_swaps_first_two)
 # These move elements without changing them.
 MOVE = op(Trait.RESHAPE, Trait.PERMUTE, self=Var("input"))
 CAST = op(Trait.CAST, self=Var("input"))

@@ -9,7 +9,7 @@ import numpy as np
 
 from exjax.lowering.target import Target
 from exjax.passes.canonicalize.dead_code import remove_dead_code
-from exjax.passes.layers import LayerOperands, as_layer
+from exjax.passes.layers import TRANSPOSED_CONVOLUTION, LayerOperands, as_layer
 from exjax.passes.rewrite import Rewriter, constant_weights, with_graph
 from exjax.quantization.sites import Kind, Site
 from exjax.quantization.weights import GROUP_SIZE, Weights
@@ -86,7 +86,7 @@ class FormWriter(Rewriter):
         if site.kind is Kind.WEIGHTLESS:
             current |= {value: self.static(current[value], self.ranges[value]) for value in site.inputs}
         elif site.kind in (Kind.HOLDER, Kind.EMBEDDING):
-            current |= {value: self._held(value, bits) for value in site.weights}
+            current |= {value: self._held(node, value, bits) for value in site.weights}
         else:
             return (self._layer(site, node, form, bits),)
         return self.add_node(node.op, map_args(current.__getitem__, site.node.args), node.types).outputs
@@ -149,9 +149,16 @@ class FormWriter(Rewriter):
         result = self.add(DEQUANTIZE, type, **args, quantization=quantization, dtype=type.dtype)
         if type.rank == weight.tensor.rank:
             return result
-        return self.add("aten.view.default", weight.tensor.with_layout(()), self=result, size=weight.tensor.shape)
+        shape = list(weight.tensor.shape)
+        shape[0], shape[axis] = shape[axis], shape[0]
+        result = self.add("aten.view.default", TensorType(type.dtype, tuple(shape)), self=result, size=tuple(shape))
+        if axis == 0:
+            return result
+        return self.add("aten.transpose.int", weight.tensor.with_layout(()), self=result, dim0=0, dim1=axis)
 
-    def _held(self, weight: Value, bits: int) -> Value:
-        """Which axis has the output channels is not known, so past a matrix the longest one gets the scales."""
-        shape = weight.tensor.shape
-        return self._dequantized(weight, 0 if len(shape) == 2 else int(np.argmax(np.array(shape))), bits)
+    def _held(self, node: Node, weight: Value, bits: int) -> Value:
+        """Where it is not known which axis has the output channels, past a matrix the longest one gets the scales."""
+        if TRANSPOSED_CONVOLUTION.matches(node):
+            return self._dequantized(weight, 1, bits)
+        axis = 0 if weight.tensor.rank == 2 else int(np.argmax(np.array(weight.tensor.shape)))
+        return self._dequantized(weight, axis, 8 if axis else bits)

@@ -159,7 +159,7 @@ class Weights:
         return False
 
     def rounded(self, value: Value, axis: int, bits: int) -> Rounded:
-        """A matrix always has its channels first. Rows that do not divide into groups get 8 bits."""
+        """A matrix, and anything in 4 bits, has its channels first. Rows that are not whole groups get 8 bits."""
         # Each method computes its own copy of what is derived from a weight.
         array = self._arrays[value]
         source = (hashlib.sha256(np.asarray(array).tobytes()).digest(), value.type) if value.node else id(array)
@@ -168,7 +168,9 @@ class Weights:
             if not np.isfinite(weight).all():
                 name = self.origins[value].name
                 raise InputError(f"the weight {name!r} holds NaN or infinity; leave it in float with skip=[{name!r}]")
-            weight, channels = (weight.T, 0) if axis and weight.ndim == 2 else (weight, axis)
-            in_groups = bits == 4 and not channels and weight[0].size % GROUP_SIZE == 0
-            self.store.rounded[source, axis, bits] = to_int4(weight) if in_groups else to_int8(weight, channels)
+            if bits == 4 and weight.size // weight.shape[axis] % GROUP_SIZE == 0:
+                rounded = to_int4(weight.swapaxes(0, axis))
+            else:
+                rounded = to_int8(weight.swapaxes(0, axis), 0) if weight.ndim == 2 else to_int8(weight, axis)
+            self.store.rounded[source, axis, bits] = rounded
         return self.store.rounded[source, axis, bits]

@@ -14,7 +14,7 @@ from exjax.passes.arithmetic.bytes import (
 from exjax.passes.arithmetic.narrow import narrow_layer, unrounded
 from exjax.passes.arithmetic.operands import reshaped
 from exjax.passes.canonicalize.dead_code import remove_dead_code
-from exjax.passes.layers import DEQUANTIZED, as_layer
+from exjax.passes.layers import DEQUANTIZED, TRANSPOSED_CONVOLUTION, LayerOperands, as_layer
 from exjax.passes.patterns import Var, op
 from exjax.passes.rewrite import Rewriter, Rules, rewrite
 from exjax_ir.graph import Node, Value
@@ -52,6 +52,12 @@ def _layer(b: Rewriter, node: Node) -> Value | None:
     if floats is layer.input:
         return None
     return b.add(node.op, node.output.type, **{k: floats if v is layer.input else v for k, v in node.args.items()})
+
+
+@rules.on(TRANSPOSED_CONVOLUTION)
+def _transposed_convolution(b: Rewriter, node: Node) -> Value | None:
+    layer = LayerOperands(node.args["input"], node.args["weight"], node.args["bias"], axis=1)
+    return narrow_layer(b, node, layer) if layer.weight.tensor.is_static else None
 
 
 @rules.on(op(QUANTIZE, input=Var("input"), quantization=is_fixed_bytes))

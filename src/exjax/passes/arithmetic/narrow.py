@@ -5,13 +5,14 @@ with an entry for each group of a row.
 """
 
 import math
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 
 from exjax.passes.arithmetic.operands import cast, reshaped, transposed
-from exjax.passes.layers import CAST, DEQUANTIZED, LayerOperands
+from exjax.passes.layers import CAST, DEQUANTIZED, SWAP, LayerOperands
 from exjax.passes.patterns import Var, op
 from exjax.passes.rewrite import Rewriter
 from exjax_ir.graph import Argument, Node, Value
@@ -47,7 +48,7 @@ def narrow_layer(b: Rewriter, node: Node, layer: LayerOperands) -> Value | None:
     if is_empty or not b.is_constant(layer.weight) or b.target.may_be_overridden(node):
         return None
     is_linear = node.has(Trait.PRODUCT)
-    matrix = _linear_matrix(b, layer) if is_linear else _filter_matrix(b, layer.weight)
+    matrix = _linear_matrix(b, layer) if is_linear else _filter_matrix(b, layer)
     if matrix is None or not b.target.backend.reads_narrow(b.target.needs, node, matrix.quantization, matrix.shape[1]):
         return None
     return _linear(b, node, layer, matrix) if is_linear else _convolution(b, node, layer, matrix)
@@ -65,12 +66,31 @@ def _linear_matrix(b: Rewriter, layer: LayerOperands) -> _Matrix | None:
     return None
 
 
-def _filter_matrix(b: Rewriter, filter: Value) -> _Matrix | None:
-    found = _FILTER.match(filter, b)
-    if not found or filter.tensor.dtype != _FLOAT32:
+def _filter_matrix(b: Rewriter, layer: LayerOperands) -> _Matrix | None:
+    filter, axis = layer.weight, layer.axis
+    if axis and (swap := SWAP.match(filter, b)):
+        filter, axis = swap["filter"], 0
+    if not (found := _FILTER.match(filter, b)):
+        if filter.tensor.dtype != _BFLOAT16:
+            return None
+        channels, *rest = (filter := _swapped(b, filter) if axis else filter).tensor.shape
+        return _Matrix(reshaped(b, filter, (channels, math.prod(rest))), Quantization(_BFLOAT16))  # type: ignore[arg-type]
+    args, shape = dict(found["source"].args), found["source"].output.tensor.shape
+    if filter.tensor.dtype.itemsize > 4 or shape[: axis + 1] != filter.tensor.shape[: axis + 1]:
         return None
-    keeps_channels = found["source"].output.tensor.shape[:1] == filter.tensor.shape[:1]
-    return _integer_matrix(b, 0, **found["source"].args) if keeps_channels else None
+    if axis:
+        quantization = args["quantization"]
+        if quantization.is_packed or quantization.counts(shape)[0] != 1:
+            return None
+        block = quantization.block[1::-1] + quantization.block[2:]
+        args |= {"input": _swapped(b, args["input"]), "quantization": replace(quantization, block=block)}
+    return _integer_matrix(b, 0, **args)
+
+
+def _swapped(b: Rewriter, filter: Value) -> Value:
+    first, second, *window = filter.tensor.shape
+    type = TensorType(filter.tensor.dtype, (second, first, *window))
+    return b.add("aten.transpose.int", type, self=filter, dim0=0, dim1=1)
 
 
 def _integer_matrix(
@@ -118,15 +138,17 @@ def _has_groups_of_whole_bytes(quantization: Quantization, group_size: int) -> b
     return quantization.dtype == _INT8 and quantization.bits in (4, 8) and group_size * quantization.bits % 8 == 0
 
 
-def is_narrow_filter(convolution: Node, matrix: Node) -> bool:
-    """Whether the dequantize node that is reshaped to its filter has the form that this module gives one.
+def is_narrow_filter(filter: Value, matrix: Node) -> bool:
+    """Whether the dequantize node that is reshaped to `filter` has the form that this module gives one.
 
     A filter that was passed over may also be a reshaped matrix.
     """
     quantization, shape = matrix.args["quantization"], matrix.output.tensor.shape
-    channels = convolution.args["weight"].tensor.shape[0]
-    if convolution.args["transposed"] or shape[0] != channels or len(quantization.block) != 2:
+    channels = filter.tensor.shape[0]
+    if len(shape) != 2 or shape[0] != channels:
         return False
+    if len(quantization.block) != 2:
+        return quantization == Quantization(_BFLOAT16)
     counts, tables = quantization.counts(shape), [table.tensor for table in matrix.tensors[1:]]
     has_tables = all(table.shape == (channels, counts[1]) and table.dtype.name in _TABLE_DTYPES for table in tables)
     return has_tables and _has_groups_of_whole_bytes(quantization, shape[1] // counts[1])
@@ -164,7 +186,8 @@ def _steps(b: Rewriter, input: Value) -> Value | None:
 
 def _convolution(b: Rewriter, node: Node, layer: LayerOperands, matrix: _Matrix) -> Value:
     """The nodes that dequantize its filter and round its input are its alone, so that the backend can fuse them."""
-    input, shape = unrounded(b, layer.input), layer.weight.tensor.shape
+    input, type = cast(b, unrounded(b, layer.input), _FLOAT32), node.output.tensor
+    shape = matrix.shape[0], layer.weight.tensor.shape[1 - layer.axis], *layer.weight.tensor.shape[2:]
     found = _ROUNDED_PIXELS.match(layer.input, b)
     has_one_tap = math.prod(shape[2:]) == 1  # type: ignore[arg-type]
     if found and has_one_tap and found["group"] in b.target.backend.input_groups(matrix.quantization, matrix.shape[1]):
@@ -172,7 +195,9 @@ def _convolution(b: Rewriter, node: Node, layer: LayerOperands, matrix: _Matrix)
     args: dict[str, Argument] = matrix._asdict()
     rows = b.add(DEQUANTIZE, TensorType(_FLOAT32, matrix.shape), input=args.pop("weight"), **args, dtype=_FLOAT32)
     filter = b.add("aten.reshape.default", TensorType(_FLOAT32, shape), self=rows, shape=shape)
-    return b.add(node.op, node.output.type, **{**node.args, "input": input, "weight": filter})
+    bias = layer.bias and b.cast(layer.bias, _FLOAT32)
+    args = {**node.args, "input": input, "weight": _swapped(b, filter) if layer.axis else filter, "bias": bias}
+    return b.cast(b.add(node.op, type.with_dtype(_FLOAT32), **args), type.dtype)
 
 
 def unrounded(b: Rewriter, input: Value) -> Value:

@@ -38,7 +38,7 @@ class Match:
 
     @property
     def steps(self) -> list[Node]:
-        return [node for node in self.nodes if node.has(Trait.POINTWISE)]
+        return [node for node in self.nodes if node.has(Trait.POINTWISE) and node is not self.filter]
 
     @property
     def extras(self) -> list[Value]:

@@ -8,7 +8,6 @@ from exjax.backends.cpu.plans import Operand
 from exjax_ir.graph import Graph, Node, Value
 from exjax_ir.graph_builder import GraphBuilder
 from exjax_ir.layout import Layout, Order
-from exjax_ir.traits import Trait
 
 _EXTRA = "extra"
 
@@ -21,8 +20,9 @@ class Operands:
 
     def __init__(self, group: Group) -> None:
         self._group = group
+        self._steps = {step for match in group.matches for step in match.steps}
         nodes = group.nodes
-        arguments = ((value, _role(node, name)) for node in nodes for name, value in node.args.items())
+        arguments = ((value, self._role(node, name)) for node in nodes for name, value in node.args.items())
         outside = (pair for pair in arguments if isinstance(pair[0], Value) and pair[0].node not in nodes)
         self._layouts: dict[tuple[Value, str], Layout] = dict.fromkeys(outside, ())
 
@@ -55,10 +55,11 @@ class Operands:
         inputs = {(value, role): b.add_input(value.name, value.type) for value, role in self._layouts}
         for node in self._group.nodes:
             values = {name: value for name, value in node.args.items() if isinstance(value, Value)}
-            inside = {name: results.get(value) or inputs[value, _role(node, name)] for name, value in values.items()}
+            inside = {
+                name: results.get(value) or inputs[value, self._role(node, name)] for name, value in values.items()
+            }
             results[node.output] = b.append(replace(node, args={**node.args, **inside})).output
         return b.get_graph([results[value] for value in self._group.outputs])
 
-
-def _role(node: Node, argument: str) -> str:
-    return _EXTRA if node.has(Trait.POINTWISE) else argument
+    def _role(self, node: Node, argument: str) -> str:
+        return _EXTRA if node in self._steps else argument

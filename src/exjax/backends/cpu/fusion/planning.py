@@ -127,7 +127,9 @@ def _stage(cpu: Cpu, operands: Operands, match: Match, channels_first: bool = Fa
         packing = convolution_packing(cpu, shape, geometry, channels_first=channels_first)
     microkernel = FLOAT32
     if match.filter:
-        microkernel = _for_filter(cpu, match.filter, match.rounding, is_alone and _is_linear(shape, geometry))
+        microkernel = _for_filter(
+            cpu, match.filter, match.rounding, is_alone and algorithm is Algorithm.DENSE and _is_linear(shape, geometry)
+        )
     elif ON_BYTES.matches(layer) and algorithm is Algorithm.DENSE:
         microkernel = _for_bytes(cpu, layer)
     holder, name = (match.filter, "input") if match.filter else (layer, "weight")

@@ -9,7 +9,7 @@ from exjax.backends.cpu.fusion.groups import CONVOLUTION, GROUP_NORM, LINEAR, NA
 from exjax.backends.cpu.layouts import can_read_in, channels_last
 from exjax.lowering.target import Target
 from exjax.passes.arithmetic.narrow import is_narrow_filter
-from exjax.passes.layers import MOVE
+from exjax.passes.layers import MOVE, SWAP, TRANSPOSED_CONVOLUTION
 from exjax.passes.patterns import op
 from exjax_ir.graph import Graph, Node, Value, values_in
 from exjax_ir.quantization import DEQUANTIZE
@@ -123,10 +123,17 @@ class Search:
 
     def _filter(self, layer: Node) -> list[Node]:
         """The nodes that make a convolution's filter from the narrow matrix that `choose_arithmetic` gave it."""
-        found = _FILTER.match(layer.args["weight"], self) if CONVOLUTION.matches(layer) else None
-        if not found or not is_narrow_filter(layer, found["matrix"]) or not self._are_constant(found["matrix"].inputs):
+        if not CONVOLUTION.matches(layer):
             return []
-        return [found["matrix"], found["reshape"]]
+        filter, swap = layer.args["weight"], []
+        if layer.args["transposed"]:
+            if not TRANSPOSED_CONVOLUTION.matches(layer) or not SWAP.used_once().matches(filter, self):
+                return []
+            filter, swap = filter.node.args["self"], [filter.node]
+        found = _FILTER.match(filter, self)
+        if not found or not is_narrow_filter(filter, found["matrix"]) or not self._are_constant(found["matrix"].inputs):
+            return []
+        return [found["matrix"], found["reshape"], *swap]
 
     def _padding(self, layer: Node) -> Node | None:
         """Zeros around a convolution's input, which it can leave unread."""
