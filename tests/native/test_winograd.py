@@ -10,7 +10,7 @@ from exjax_kernels.native.layers.geometry import Geometry
 from exjax_kernels.native.layers.winograd.floats import Winograd
 from tests.native import references
 from tests.native.examples import examples
-from tests.native.harness import HOST
+from tests.native.harness import HOST, TARGETS
 
 # Of the sum of |input| × |weight| over an output's window. A direct sum of 576 products may err by 3.4e-5 of that.
 TOLERANCE = 2e-5
@@ -101,6 +101,20 @@ def test_values_and_gradients(draw):
     assert [type(kernel) for kernel in kernels] == [Winograd, Winograd]
     assert_as_a_direct_sum(result, x, weight, bias, forward)
     assert_as_a_direct_sum(for_input, gradient, weight, 0, backward)
+
+
+@pytest.mark.parametrize("machine", TARGETS[:1], indirect=True)
+def test_a_filter_that_reads_one_channel_is_screened_more_strictly(machine):
+    """Its errors do not average out. With taps of one size, a spike of 600 is about 150 times a square of inputs."""
+    rng, layer = np.random.default_rng(0), Convolution(machine.cpu, Geometry((1, 1), ((0, 0), (0, 0)), (1, 1)))
+    x = rng.uniform(0.9, 1.1, (1, 6, 6, 256)).astype(np.float32)
+    x[0, 0, 0, 0] = 600
+    weight = np.zeros((4 * machine.cpu.lanes, 256, 3, 3), np.float32)
+    weight[:, 0] = rng.choice([-0.7, 0.7], (len(weight), 3, 3))
+    with machine.running():
+        result = layer.forward(x, weight, None)
+        with mock.patch.object(Winograd, "pays", False):
+            np.testing.assert_array_equal(result, layer.forward(x, weight, None))
 
 
 @pytest.mark.parametrize("side", [13, 14])

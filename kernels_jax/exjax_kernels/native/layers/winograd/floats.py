@@ -16,7 +16,7 @@ from exjax_kernels.native.gemm.microkernels.base import Microkernel
 from exjax_kernels.native.gemm.store import Writer
 from exjax_kernels.native.gemm.weights import Packed, Unpacked
 from exjax_kernels.native.language.control import fold, loop, when
-from exjax_kernels.native.language.functions import any_lane, fma, smaller, where
+from exjax_kernels.native.language.functions import any_lane, fma, larger, smaller, where
 from exjax_kernels.native.language.kernel import LINE, Shape, ceil_div, round_up, typed
 from exjax_kernels.native.language.scratch import Scratch, ScratchLayout
 from exjax_kernels.native.language.values import Bool, Index, Int, Mask, Pointer, Vector
@@ -115,6 +115,7 @@ class Winograd(PatchKernel):
             weight_columns=(3, _INNER, self.weight_pitch),
             weight_line=(_INNER, self.weight_pitch),
             weight_bounds=(2, self.weight_pitch),
+            filter_sizes=(2, self.width),  # the largest of the upper bounds so far, and their total
             # One patch, between the transforms along its two axes. The input's also has the screen's three row sizes.
             half_inputs=(POINTS + 3, POINTS, self.slice),
             half_outputs=(POINTS, OUTPUTS, self.width),
@@ -170,9 +171,11 @@ class Winograd(PatchKernel):
         weights = self.weights.whole_panels(weight, panel, 1, scratch.unpacked)
         for part in loop(0, self.slices):
             self._multiply_slice(weights, part, scratch)
+        sizes = scratch.filter_sizes
+        limits = {c: screen.filter_limit(sizes[c], sizes[self.width + c]) for c in range(0, self.width, self.cpu.lanes)}
         for row in loop(0, self.patches_from(first)):
             sums = scratch.sums + row * self.width
-            fails = any_lane(self._transform_sums(sums, scratch) | self._is_uneven(sums))
+            fails = any_lane(self._transform_sums(sums, scratch) | self._is_uneven(sums, limits))
             with when(fails | (scratch.has_outlier.load_int(row) > 0)):
                 self._convolve_directly(x, weights, first + row, scratch.outputs)
             self.store(writer, first + row, panel, scratch.outputs, down=self.width, across=OUTPUTS * self.width)
@@ -188,6 +191,7 @@ class Winograd(PatchKernel):
             for across, column in enumerate(columns):
                 scatter(column + at, pitch, window_to_points(taps[across::3]))
             scatter(scratch.weight_bounds + at, pitch, screen.weight_bounds(taps))
+        self._add_filter_sizes(part, scratch)
         for bound in loop(0, 2):
             self._multiply_at(_BOUNDS + bound, part, scratch.weight_bounds + bound * pitch, scratch)
 
@@ -203,6 +207,14 @@ class Winograd(PatchKernel):
                 point, panel = POINTS * i + j, self._weights_at(j, line[0], scratch.weight_line, line[2])
                 ahead = tiles.Ahead(following + (point // 4 * tap + point % 4 * quarter), pace)
                 self._multiply_at(point, part, panel, scratch, [ahead])
+
+    def _add_filter_sizes(self, part: Int, scratch: Scratch) -> None:
+        def add(at: Int, sizes: tiles.Sums) -> tiles.Sums:
+            uppers = [scratch.weight_bounds[at + c] for c in range(0, self.width, self.cpu.lanes)]
+            return [list(map(larger, uppers, sizes[0])), list(map(operator.add, uppers, sizes[1]))]
+
+        sizes = tiles.resume_sums(scratch.filter_sizes, 2, self.vectors, part.equals(0))
+        tiles.store_sums(scratch.filter_sizes, fold(0, self.slice * self.width, add, sizes, self.width))
 
     def _weights_at(self, point: Int, first: Pointer, inner: Pointer, last: Pointer) -> Pointer:
         between = inner + (point - 1) * self.weight_pitch
@@ -237,9 +249,9 @@ class Winograd(PatchKernel):
 
         return fold(0, column_size, transform_row, 0.0, step=lanes).is_nan()
 
-    def _is_uneven(self, sums: Pointer) -> Mask:
+    def _is_uneven(self, sums: Pointer, limits: dict[int, Vector]) -> Mask:
         upper, lower = sums + _BOUNDS * self.sum_pitch, sums + (_BOUNDS + 1) * self.sum_pitch
-        failures = [screen.is_uneven(upper[c], lower[c]) for c in range(0, self.width, self.cpu.lanes)]
+        failures = [screen.is_uneven(upper[c], lower[c], limit) for c, limit in limits.items()]
         return functools.reduce(operator.or_, failures)
 
     def _convolve_directly(self, x: Pointer, weights: Pointer, patch: Index, outputs: Pointer) -> None:

@@ -19,6 +19,8 @@ from exjax_kernels.native.language.values import Mask, Vector
 
 # The most that upper bounds may be, over the sum of the lower ones. Ordinary activations stay a little below these.
 _FOR_ONE_CHANNEL, _FOR_ALL_CHANNELS, _WITH_WEIGHTS = 1.0, 16.0, 256.0
+# Errors average out over the channels, so a filter whose weight lies in few of them is allowed only this for each.
+_FOR_EACH_CHANNEL_READ = 64.0
 
 
 def weight_bounds(taps: Sequence[Vector]) -> list[Vector]:
@@ -55,9 +57,14 @@ class Totals(NamedTuple):
         return (self.largest > lower * _FOR_ONE_CHANNEL) | (lane_sum(self.upper) > lower * _FOR_ALL_CHANNELS)
 
 
-def is_uneven(upper: Vector, lower: Vector) -> Mask:
+def filter_limit(largest: Vector, total: Vector) -> Vector:
+    """For `is_uneven`, from the largest of a filter's upper bounds and their total over the channels."""
+    return smaller(total / largest * _FOR_EACH_CHANNEL_READ, _WITH_WEIGHTS)
+
+
+def is_uneven(upper: Vector, lower: Vector, limit: Vector) -> Mask:
     """From the sums of the inputs' bounds times a filter's. A filter may read few channels, or few of its taps."""
-    return upper > lower * _WITH_WEIGHTS
+    return upper > lower * limit
 
 
 def _is_round(x: Vector) -> Mask:
