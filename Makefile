@@ -17,11 +17,12 @@ demo: .venv-demo/installed
 	.venv-demo/bin/python examples/digits/demo.py
 
 # Each worker has one core, on which more threads of torch's or NumPy's would only spin.
-test test-newest: export OMP_NUM_THREADS = 1
+test test-optimized test-newest: export OMP_NUM_THREADS = 1
 
+# pytest's capture of logs would switch on torch's tracing of each export.
 # ARGS may choose some of the tests, so only a run without it must have tested every kernel.
 test: .venv/installed
-	$(BIN)/pytest -n 2 --dist loadfile --quick-xla -q $(or $(ARGS),-p tests.every_kernel)
+	$(BIN)/pytest -n 2 --dist loadfile --quick-xla -p no:logging -q $(or $(ARGS),-p tests.every_kernel)
 
 test-newest: .venv-newest/installed
 	.venv-newest/bin/pytest -p tests.without_torch --replay-every $(REPLAY_EVERY) -n 2 -q $(ARGS)
@@ -140,6 +141,7 @@ sharing: .venv/installed
 	.venv-demo/bin/pip install -q -e .
 	touch $@
 
+# All that CI installs.
 .PHONY: environments
 environments: .venv/installed .venv-newest/installed $(EXTRAS:%=.cache/extras/%/installed)
 
