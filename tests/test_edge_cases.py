@@ -7,6 +7,7 @@ from torch import nn
 from torch import tensor as t
 from torch.ao.quantization.fx import _decomposed  # noqa: F401  (registers quantized_decomposed)
 
+from tests.selection import slow_except
 from tests.support import Fn, assert_matches_torch
 
 
@@ -69,10 +70,22 @@ CASES = {
     "nan_in_wide_maximum": (Fn(lambda x: x.amax(1)), (wide_row_with_nan(),)),
     "data_dependent_size": (Fn(lambda x: x[x > 20] * 2), (grid(),)),
 }
+MOST_CHANGED_BY_DECOMPOSING = [
+    "write_through_view",
+    "boolean_mask_write",
+    "buffer_keeps_counting",
+    "fully_masked_attention_row",
+    "data_dependent_size",
+]
 
 
-@pytest.mark.parametrize("decomposed", [False, True])
 @pytest.mark.parametrize("name", CASES)
-def test_edge_case(name, decomposed):
+def test_edge_case(name):
     module, args = CASES[name]
-    assert_matches_torch(module, *args, decomposed=decomposed, calls=2)
+    assert_matches_torch(module, *args, calls=2)
+
+
+@pytest.mark.parametrize("name", slow_except(CASES, *MOST_CHANGED_BY_DECOMPOSING))
+def test_edge_case_decomposed(name):
+    module, args = CASES[name]
+    assert_matches_torch(module, *args, decomposed=True, calls=2)

@@ -16,6 +16,7 @@ def assert_agrees(run, module, args):
     np.testing.assert_allclose(run(*args), expected, rtol=0, atol=1e-4 * abs(expected).max())
 
 
+@pytest.mark.slow
 def test_one_minilm_file_serves_every_batch_and_length(tmp_path):
     def padded(batch, length):
         mask = (np.arange(length) < length - 2 * np.arange(1, batch + 1)[:, None]).astype(np.int64)

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 import exjax
+from tests.selection import slow
 
 SETTINGS = [
     (jax.default_prng_impl, "rbg"),
@@ -67,7 +68,7 @@ def quantized():
     ]
 
 
-@pytest.mark.parametrize("use", [compiled, differentiated, exported, quantized])
+@pytest.mark.parametrize("use", [compiled, exported, slow(differentiated), slow(quantized)])
 @pytest.mark.filterwarnings("ignore:.*eval")
 def test_the_settings_change_nothing(use):
     with contextlib.ExitStack() as stack:

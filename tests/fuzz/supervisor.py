@@ -18,7 +18,8 @@ def fuzz(reader, folder, start, stop):
         end = min(start + CASES_PER_WORKER, stop)
         command = [sys.executable, "-m", "tests.fuzz.worker", reader, str(folder), str(start), str(end)]
         # Optimizing the machine code would take most of the time, and no damage reaches that far.
-        environment = {**os.environ, "JAX_PLATFORMS": "cpu", "XLA_FLAGS": "--xla_backend_optimization_level=0"}
+        flags = f"--xla_backend_optimization_level=0 {os.environ.get('XLA_FLAGS', '')}"
+        environment = {**os.environ, "JAX_PLATFORMS": "cpu", "XLA_FLAGS": flags}
         with (
             (folder / "stderr").open("w") as log,
             subprocess.Popen(command, cwd=ROOT, env=environment, stdout=subprocess.PIPE, stderr=log) as worker,

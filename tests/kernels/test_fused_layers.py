@@ -6,16 +6,12 @@ import torch
 from torch import nn
 
 import exjax
+from tests.selection import slow
 from tests.support import Fn, assert_matches_torch, assert_same, ops_of
 
 aten = torch.ops.aten
 PADDING = torch.tensor([[False] * 4, [False, False, True, True]])
 FUTURE = torch.ones(4, 4, dtype=torch.bool).triu(1)
-
-
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
 
 
 class Called(nn.Module):
@@ -69,8 +65,9 @@ def test_the_smaller_fused_ops():
     assert_matches_torch(function, torch.randn(3, 3), torch.randn(1, 2, 3, 4))
 
 
-@pytest.mark.parametrize("decomposed", [False, True])
-@pytest.mark.parametrize("backend", ["qnnpack", "x86"])
+@pytest.mark.parametrize(
+    ("backend", "decomposed"), [("qnnpack", True), ("x86", False), slow("qnnpack", False), slow("x86", True)]
+)
 @pytest.mark.filterwarnings("ignore")
 def test_a_model_that_is_prepared_for_quantization_aware_training(backend, decomposed):
     """Its observers go on learning, so each call depends on those before it."""

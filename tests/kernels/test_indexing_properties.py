@@ -2,17 +2,24 @@
 
 import math
 
+import pytest
 import torch
 from hypothesis import HealthCheck, Phase, given, note, settings
 from hypothesis import strategies as st
 
+from tests.selection import slow
 from tests.support import assert_matches_torch
 
-# Every example costs an export and a compilation, so a failure is reported as found, without shrinking.
-quick = settings(
-    max_examples=12, phases=[Phase.generate], derandomize=True, deadline=None, suppress_health_check=list(HealthCheck)
-)
-choices = st.randoms(use_true_random=True)
+
+def on_random_choices(test):
+    """Every example costs an export and a compilation, so a failure is reported as found, without shrinking."""
+    seeded = settings(phases=[Phase.generate], derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
+
+    @pytest.mark.parametrize("count", [4, slow(12)])
+    def on_examples(count):
+        settings(seeded, max_examples=count)(given(st.randoms(use_true_random=True))(test))()
+
+    return on_examples
 
 
 def numbered(shape, start=0):
@@ -84,16 +91,14 @@ def some_subscripts(random):
     return x, subscripts
 
 
-@quick
-@given(choices)
+@on_random_choices
 def test_reading_with_any_subscript(random):
     x, subscripts = some_subscripts(random)
     tensors, rebuild = with_tensors_as_inputs([exportable(subscript) for subscript in subscripts])
     assert_matches_torch(lambda x, tensors: [x[subscript] for subscript in rebuild(tensors)], x, tensors)
 
 
-@quick
-@given(choices)
+@on_random_choices
 def test_writing_with_any_subscript(random):
     x, subscripts = some_subscripts(random)
     tensors, rebuild = with_tensors_as_inputs(subscripts)
@@ -161,8 +166,7 @@ def perform(tensors, step):
         tensors += result[-2:] if isinstance(result, tuple | list) else [result]
 
 
-@quick
-@given(choices)
+@on_random_choices
 def test_chains_of_views_with_writes(random):
     shape = [random.randint(1, 4) for _ in range(random.randint(1, 3))]
     tensors, steps = [numbered(shape)], []
