@@ -12,16 +12,22 @@ import jax
 from exjax import backends
 from exjax.lowering import evaluator
 from exjax_kernels import call, out_variant, writes
+from exjax_kernels.on_host import host_registry
 from exjax_kernels.registry import Registry, default_registry, is_ours
+
+
+def _ships(kernel):
+    """Whether it comes with exjax, and not from a test."""
+    return is_ours(kernel) or kernel in host_registry.kernels(kernel.name)
 
 
 @cache
 def registered_kernels():
-    """Those of the default registry and of every backend, by their `repr`, which is how a check reports them."""
+    """Those of our registries, the backends' included, by their `repr`, which is how a check reports them."""
     names = [module.name for module in pkgutil.walk_packages(backends.__path__, f"{backends.__name__}.")]
     items = [item for name in names for item in vars(importlib.import_module(name)).values()]
-    registries = {default_registry, *(item for item in items if isinstance(item, Registry))}
-    kernels = [kernel for each in registries for op in each.names() for kernel in each.kernels(op) if is_ours(kernel)]
+    registries = {default_registry, host_registry, *(item for item in items if isinstance(item, Registry))}
+    kernels = [kernel for each in registries for op in each.names() for kernel in each.kernels(op) if _ships(kernel)]
     by_name = {repr(kernel): kernel for kernel in sorted(kernels, key=repr)}
     assert len(by_name) == len(kernels), "two registries have one kernel under one variant's name"
     return by_name
@@ -40,7 +46,7 @@ def kernels_run():
 
     def noting(kernel, *args, **kwargs):
         result = call_kernel(kernel, *args, **kwargs)
-        if is_ours(kernel) and not is_inferring.get():
+        if _ships(kernel) and not is_inferring.get():
             called.add(repr(kernel))
         return result
 

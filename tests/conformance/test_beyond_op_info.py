@@ -1,5 +1,6 @@
 """Ops that no OpInfo sample can hold: those on sizes, assertions, packed sequences, and some of ExecuTorch's."""
 
+import math
 import operator
 
 import jax.numpy as jnp
@@ -36,6 +37,15 @@ def test_arithmetic_on_sizes_is_pythons(name, a, b):
     actual, expected = kernel(f"operator.{name}")(a=a, b=b), getattr(operator, name)(a, b)
     assert type(actual) is type(expected)
     np.testing.assert_equal(actual, expected)
+
+
+@pytest.mark.parametrize("a", [2.5, 7])
+def test_functions_of_a_number_are_pythons(a):
+    functions = [abs, float, int, round, operator.neg, operator.not_, math.ceil, math.floor, math.trunc]
+    for function in [*functions, math.sqrt, math.log2]:
+        assert_same(kernel(f"operator.{function.__name__.rstrip('_')}")(a=a), function(a))
+    for function in (min, max):
+        assert_same(kernel(f"operator.{function.__name__}")(a=a, b=3), function(a, 3))
 
 
 def test_sign_and_choice_of_sizes():
@@ -175,3 +185,47 @@ def test_a_storage_offset_is_pytorchs_or_refused():
 
     assert_matches_torch(fixed, torch.ones(3, 4))
     assert_matches_torch(from_data, torch.ones(3, 4), torch.tensor(2))
+
+
+@pytest.mark.parametrize(("name", "bits"), [("byte", 8), ("4bit", 4), ("2bit", 2)])
+def test_quantized_embeddings_that_state_a_dtype(name, bits):
+    """A pass replaces them in a program, unless their dtypes are odd."""
+    pytest.importorskip("executorch.exir.passes._quant_patterns_and_replacements")
+    table = torch.randint(256, (7, 8)).to(torch.int8 if bits == 8 else torch.uint8)
+    args = table, torch.rand(7, 2), None, -(2 ** (bits - 1)), 2 ** (bits - 1) - 1, torch.tensor([6, 0, 2])
+    expected = getattr(torch.ops.quantized_decomposed, f"embedding_{name}").dtype(*args, dtype=torch.float32)
+    assert_same(kernel(f"quantized_decomposed.embedding_{name}.dtype")(*args, dtype=np.dtype("float32")), expected)
+
+
+def test_checks_that_an_export_seldom_keeps():
+    x = torch.ones(3)
+    assert_same(kernel("aten.sym_storage_offset.default")(x), aten.sym_storage_offset(x))
+    assert_same(kernel("aten.sym_constrain_range.default")(9, 3, 9), aten.sym_constrain_range(9, min=3, max=9))
+    with pytest.raises(exjax.ExecutionError, match="10 is outside the range"):
+        kernel("aten.sym_constrain_range.default")(10, 3, 9)
+
+
+def test_an_assertion_on_a_tensor():
+    def checked(x):
+        torch._assert_async(x.sum() > 0, "the sum must be positive")
+        return x + 1
+
+    run = assert_matches_torch(checked, torch.ones(2))
+    with pytest.raises(exjax.ExecutionError, match="the sum must be positive"):
+        run(-torch.ones(2))
+
+
+def test_ops_that_the_samples_reach_only_in_another_spelling():
+    def results(x, scale, zero_point, enabled):
+        fake_quantize = aten._fake_quantize_per_tensor_affine_cachemask_tensor_qparams
+        return [
+            aten.mT(x),
+            aten.resize(x, [2, 2]),
+            aten.new_empty(x, [2]).fill_(1),
+            aten.adaptive_avg_pool1d(x, [3]),
+            aten.linalg_qr(x),
+            fake_quantize(x, scale, zero_point, enabled, -8, 7),
+        ]
+
+    parameters = torch.tensor([0.1]), torch.tensor([2], dtype=torch.int32), torch.tensor([1])
+    assert_matches_torch(results, torch.randn(3, 4), *parameters, native=False)

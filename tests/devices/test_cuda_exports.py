@@ -7,6 +7,7 @@ from functools import partial
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -18,6 +19,7 @@ import exjax
 from exjax_ir.op_def import find_schema
 from exjax_kernels.call import call_op
 from exjax_kernels.context import Context, Effects
+from tests.selection import slow
 from tests.support import Fn, assert_matches_torch, assert_same, needs_recent_torch, ops_of
 
 aten = torch.ops.aten
@@ -25,8 +27,7 @@ HALF = {"atol": 2e-2, "rtol": 2e-2}
 
 
 @pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
+def exact_cudnn():
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         yield
 
@@ -341,7 +342,7 @@ def test_the_backward_of_cuda_norms():
 def test_fused_dropout_is_told_the_share_to_keep():
     result, mask = kernel_gives("_fused_dropout", torch.ones(1000), 0.8)
     assert mask.dtype == jnp.uint8 and 750 < (mask == 1).sum() < 850
-    assert (result == mask * 1.25).all()
+    np.testing.assert_array_equal(result, mask * 1.25)
 
 
 class Mixed(nn.Module):
@@ -361,8 +362,9 @@ class Mixed(nn.Module):
         return *inside, y, exact, z[1:] * 2, z.float() * 2
 
 
-@pytest.mark.parametrize("strict", [False, True])
-@pytest.mark.parametrize("dtype", [None, torch.float16])
+@pytest.mark.parametrize(
+    ("dtype", "strict"), [(None, False), slow(None, True), slow(torch.float16, False), (torch.float16, True)]
+)
 @pytest.mark.parametrize("device", ["cpu", "cuda"][: 1 + torch.cuda.is_available()])
 @pytest.mark.filterwarnings("ignore")
 def test_a_model_under_autocast(device, dtype, strict):

@@ -10,6 +10,8 @@ import torch.nn.functional as F
 import exjax
 from exjax.kernels import default_registry
 from exjax_ir.errors import ExecutionError
+from exjax_kernels.call import call_op
+from exjax_kernels.context import Context
 from tests.support import Fn, assert_gradients_match_torch, assert_matches_torch, assert_same
 
 aten = torch.ops.aten
@@ -131,12 +133,13 @@ def test_overloads_that_opinfos_do_not_reach():
 
 
 def test_python_results():
-    equal, allclose = (default_registry.get_op_function(f"aten.{name}.default") for name in ("equal", "allclose"))
     x = np.array([1, 2], "float32")
-    assert equal(x, x.astype("int32")) is True
-    assert equal(x, x[None]) is False
-    assert allclose(x, x + 1e-6) is True
-    assert allclose(x, x + 1e-3) is False
+
+    def compared(name, other):
+        return call_op(f"aten.{name}.default", {"self": x, "other": other}, Context())
+
+    assert_same([compared("equal", x.astype("int32")), compared("equal", x[None])], [True, False])
+    assert_same([compared("allclose", x + 1e-6), compared("allclose", x + 1e-3)], [True, False])
 
 
 def test_rrelu_draws_slopes_in_training():
