@@ -7,15 +7,15 @@ import transformers
 
 import exjax
 from tests.generation.models import CONFIGS, greedy, prompts_of, tiny
+from tests.selection import slow
 
-QUICK = ["gemma2", "t5", "whisper"]  # test_generator.py has Llama
+# test_generator.py has Llama. An export takes time for each layer, and only Whisper's layers are all alike.
+QUICK = [("gemma2", {}), ("t5", {}), ("whisper", {"encoder_layers": 1, "decoder_layers": 1})]
 
 
-@pytest.mark.parametrize(
-    "kind", [pytest.param(kind, marks=[pytest.mark.slow] * (kind not in QUICK)) for kind in CONFIGS]
-)
-def test_a_tiny_model_gives_transformers_tokens(kind, tmp_path):
-    model, prompts = tiny(kind), prompts_of(1, 5, 20, 5)
+@pytest.mark.parametrize(("kind", "sizes"), [*QUICK, *(slow(kind, {}) for kind in CONFIGS if (kind, {}) not in QUICK)])
+def test_a_tiny_model_gives_transformers_tokens(kind, sizes, tmp_path):
+    model, prompts = tiny(kind, **sizes), prompts_of(1, 5, 20, 5)
     if kind == "whisper":
         prompts = list(np.random.default_rng(0).standard_normal((3, 8, 30), np.float32))
     expected = [greedy(model, prompt, 12) for prompt in prompts]

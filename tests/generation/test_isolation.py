@@ -5,21 +5,19 @@ import torch
 
 import exjax
 from tests.generation.models import greedy, prompts_of, tiny
+from tests.selection import slow
 
 BAD = 0  # also what a generator gives to a row that rests
 CASES = [
-    ("gpt_neo", True),
-    *(
-        pytest.param(kind, True, marks=pytest.mark.slow)
-        for kind in ("bloom", "llama", "mixtral", "gemma2", "t5", "bart")
-    ),
-    *(pytest.param(kind, False, marks=pytest.mark.slow) for kind in ("bloom", "llama", "t5")),
+    ("gpt_neo", True, {"num_layers": 1, "attention_types": [[["local"], 1]]}),
+    *(slow(kind, True, {}) for kind in ("gpt_neo", "bloom", "llama", "mixtral", "gemma2", "t5", "bart")),
+    *(slow(kind, False, {}) for kind in ("bloom", "llama", "t5")),
 ]
 
 
-@pytest.mark.parametrize(("kind", "native"), CASES)
-def test_a_nan_stays_in_its_own_prompt(kind, native):
-    model = tiny(kind, tie_word_embeddings=False, decoder_start_token_id=1)
+@pytest.mark.parametrize(("kind", "native", "sizes"), CASES)
+def test_a_nan_stays_in_its_own_prompt(kind, native, sizes):
+    model = tiny(kind, tie_word_embeddings=False, decoder_start_token_id=1, **sizes)
     model.get_output_embeddings().weight = torch.nn.Parameter(model.get_output_embeddings().weight.clone())
     model.generation_config.suppress_tokens = [BAD]
     with torch.no_grad():

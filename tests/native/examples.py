@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from exjax_kernels.native.gemm.epilogue import FORMULAS, IDENTITY, Epilogue, Step
 
-# `make test` runs the same few examples every time. `make test-native` runs this many times more, and new ones.
+# `make test` runs the same few examples every time. `make test-native` sets this for many more, and new ones.
 EFFORT = int(os.environ.get("NATIVE_EFFORT", 1))
 
 _BINARY = [f"aten.{name}.Tensor" for name in ("add", "mul", "sub", "rsub", "div")]
@@ -36,10 +36,12 @@ BINARY_STEPS = [Step(op, (("other", 1), ("self", 0))) for op in _BINARY]
 
 
 def examples(count, over=None):
-    """Makes a property of `test(draw)`. It runs on each machine, `count` times in `make test`.
+    """Makes a property of `test(draw)`. It runs on each machine, `count` times for each unit of effort.
 
     With cases to run `over`, it is `test(draw, case)`, and runs so many times for each.
     """
+    # The machines get different examples, so together they still run more than `count` in `make test`.
+    quick = min(count, max(3, count // 2))
 
     def decorate(test):
         def run_alone(machine, data):
@@ -51,7 +53,7 @@ def examples(count, over=None):
         run = run_case if over else run_alone
         run.__name__ = run.__qualname__ = test.__name__
         checked = settings(
-            max_examples=count * EFFORT,
+            max_examples=quick if EFFORT == 1 else count * EFFORT,
             derandomize=EFFORT == 1,
             database=None,
             deadline=None,

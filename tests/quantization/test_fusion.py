@@ -13,6 +13,7 @@ import exjax
 from exjax.backends import make_target
 from exjax_kernels.features import FEATURES, has_vnni
 from exjax_kernels.registry import KernelKey
+from tests.selection import slow
 from tests.support import Fn, assert_matches_torch, assert_same, ops_of
 
 Q = torch.ops.quantized_decomposed
@@ -49,7 +50,7 @@ def both_ways(module, x):
 
 @pytest.mark.parametrize(
     ("options", "decomposed"),
-    [({}, False), ({"is_per_channel": True}, True), ({"is_per_channel": True, "is_dynamic": True}, False)],
+    [slow({}, False), ({"is_per_channel": True}, True), ({"is_per_channel": True, "is_dynamic": True}, False)],
 )
 def test_a_pt2e_file(tmp_path, options, decomposed):
     x = torch.randn(2, 3, 24)

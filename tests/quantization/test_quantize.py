@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 import exjax
+from tests.selection import slow
 from tests.support import Fn, ops_of
 
 SCHEMES = {"int8": 0.05, "int8-dynamic": 0.02, "int8-weights": 0.02, "int4-weights": 0.2}
@@ -75,7 +76,7 @@ class Residual(nn.Module):
         return self.head(nn.functional.adaptive_avg_pool2d(x, 2).permute(0, 2, 3, 1))
 
 
-@pytest.mark.parametrize("decomposed", [False, True])
+@pytest.mark.parametrize("decomposed", [slow(False), True])
 def test_a_cnn_runs_in_bytes_from_end_to_end(decomposed):
     model, (x, unseen) = Residual().eval(), torch.randn(2, 4, 32, 6, 6)
     exported = torch.export.export(model, (x,))
@@ -169,7 +170,7 @@ def test_calibration_carries_state_and_changes_nothing():
     np.testing.assert_allclose(run.state["total"], model.total, rtol=1e-6)
 
 
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64])
+@pytest.mark.parametrize("dtype", [slow(torch.float16), torch.bfloat16, torch.float64])
 def test_other_float_types(dtype):
     model, x = (
         nn.Sequential(nn.Conv1d(16, 4, 1), nn.ReLU(), nn.Linear(32, 8)).to(dtype),
@@ -195,7 +196,7 @@ def test_skipped_modules_stay_float(mlp, capsys):
 def test_gradients_pass_through_integer_weights(mlp):
     def gradient(program):
         apply, params, state = exjax.to_jax(program)
-        return jax.grad(lambda params: apply(params, state, np.ones((1, 4), "f"))[0].sum())(params)["8.bias"]
+        return jax.jit(jax.grad(lambda params: apply(params, state, np.ones((1, 4), "f"))[0].sum()))(params)["8.bias"]
 
     np.testing.assert_allclose(gradient(exjax.quantize(mlp, None, "int8-weights")), gradient(mlp), atol=0.01)
 
@@ -236,8 +237,9 @@ def test_a_lowered_program_is_quantized_as_the_original(native):
     np.testing.assert_allclose(actual, expected, atol=1e-6)
 
 
-@pytest.mark.parametrize("bias", [True, False])
-@pytest.mark.parametrize("kind", ["linear", "convolution"])
+@pytest.mark.parametrize(
+    ("kind", "bias"), [("linear", True), ("convolution", False), slow("linear", False), slow("convolution", True)]
+)
 def test_int8_takes_back_the_mean_error_of_rounded_weights(kind, bias):
     model = nn.Linear(64, 32, bias) if kind == "linear" else nn.Conv1d(64, 32, 1, bias=bias)
     seen, unseen = 1 + torch.rand((2, 4096, 64) if kind == "linear" else (2, 4096, 64, 1))

@@ -7,6 +7,7 @@ from torch import nn
 
 import exjax
 from tests.pte.lowering import lower, quantized
+from tests.selection import slow
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -44,7 +45,7 @@ def for_xnnpack(module, args, folder):
     return exjax.load(lower(folder / "m.pte", quantized(module, args, is_per_channel=True), args, xnnpack=True))
 
 
-@pytest.mark.parametrize("source", [by_exjax, by_pt2e, for_xnnpack])
+@pytest.mark.parametrize("source", [by_exjax, slow(by_pt2e), for_xnnpack])
 def test_each_layer_is_one_native_kernel(network, source, tmp_path):
     module, args = network
     program = source(module, args, tmp_path)

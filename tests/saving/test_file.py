@@ -5,7 +5,6 @@ import json
 import os
 import shutil
 import struct
-import time
 import zipfile
 from dataclasses import replace
 from pathlib import Path
@@ -20,6 +19,7 @@ import exjax
 from exjax.ir import InputKind, ProgramBuilder, TensorType, ops
 from exjax.saving.file import checksum, read_exjax
 from exjax.saving.tensors import DTYPES
+from tests.saving.ticks import wait_for_a_tick
 
 WEIGHT = np.array([1, 2, 3], "float32")
 
@@ -132,8 +132,8 @@ def as_saved_and_without_checksums(path, weight):
 
 def test_a_file_that_is_overwritten_with_its_size_and_time_kept(tmp_path):
     olds, news = (as_saved_and_without_checksums(tmp_path / str(sign), sign * WEIGHT) for sign in (1, -1))
-    time.sleep(0.02)  # a tick of the file system's clock
     for old, new in zip(olds, news):
+        wait_for_a_tick(old)
         program, before = exjax.load(old, verify=True), old.stat()
         shutil.copyfile(new, old)
         os.utime(old, ns=(before.st_atime_ns, before.st_mtime_ns))
@@ -145,7 +145,7 @@ def test_a_file_may_be_protected_linked_renamed_and_removed_after_loading(tmp_pa
     for path in as_saved_and_without_checksums(tmp_path / "m", WEIGHT):
         program, link, moved = exjax.load(path), tmp_path / "link", tmp_path / "moved"
         for change, *args in [(os.chmod, path, 0o400), (os.link, path, link), (os.rename, path, moved)]:
-            time.sleep(0.02)
+            wait_for_a_tick(path)
             change(*args)
             assert program.weights["w"].tolist() == [1, 2, 3]
         link.unlink()
