@@ -81,9 +81,10 @@ def _setting(name: str, value: Any) -> Any:
 @contextlib.contextmanager
 def using_settings(wanted: Mapping[str, Any]) -> Iterator[None]:
     """For this thread and this block. The few settings that JAX has only for the whole process stay as they are."""
+    current = settings()
     with contextlib.ExitStack() as stack:
         for name, value in wanted.items():
-            if getattr(jax.config, name, value) != value:
+            if current.get(name, value) != value:
                 stack.enter_context(_setting(name, value))
         yield
 
