@@ -35,6 +35,22 @@ def processor(shape):
         return replace(cpu.host.__wrapped__(), lanes=like.lanes, registers=like.registers, byte_dot=like.byte_dot)
 
 
+def intercept(launcher):
+    """Has `launcher(kernel, *arrays)` give the results of every launch."""
+    return mock.patch.object(launch, "call_through_xla", launcher)
+
+
+def compile_kernel(kernel):
+    """Its name and its object file, for the kernel's processor, which need not be this one."""
+    name, text = jit.source(kernel)
+    return name, jit.compile_text(text, kernel.cpu)
+
+
+def assembly(kernel):
+    with jit._parse(jit.source(kernel)[1]) as parsed:
+        return jit._machine(kernel.cpu.triple, kernel.cpu.baseline, kernel.cpu.features).emit_assembly(parsed)
+
+
 def _poisoned(shape, at_end):
     """Any byte can be a result, so narrow ones start differently in each run."""
     size = dtype_of(shape).itemsize
@@ -65,13 +81,13 @@ class Machine:
                     np.testing.assert_array_equal(result, other, f"{same_for_threads} threads differ in {kernel}")
             return results
 
-        with mock.patch.object(self, "cpu", replace(self.cpu, **changes)), launch.intercept(launcher):
+        with mock.patch.object(self, "cpu", replace(self.cpu, **changes)), intercept(launcher):
             yield kernels
 
     def launch(self, kernel, *arrays):
-        code = jit.compile_kernel(kernel)
-        path = self.loadable(code.name, code.data)
-        first, *others = (self.run(kernel, code.name, path, arrays, *run) for run in self.runs)
+        name, code = compile_kernel(kernel)
+        path = self.loadable(name, code)
+        first, *others = (self.run(kernel, name, path, arrays, *run) for run in self.runs)
         path.unlink()
         for number, bits in enumerate(first):
             assert not (bits == np.uint32(_UNWRITTEN)).any(), f"result {number} of {kernel} is not all written"

@@ -18,12 +18,12 @@ from exjax_kernels.native.layers.elementwise import elementwise
 from exjax_kernels.native.layers.geometry import Geometry
 from exjax_kernels.native.layers.linear import LinearLayer, linear, linear_packing
 from exjax_kernels.native.layers.winograd.integers import ByteWinograd
-from exjax_kernels.native.runtime import cpu, jit, launch
+from exjax_kernels.native.runtime import cpu
 from exjax_kernels.registry import default_registry
 from exjax_kernels.xla.quantized.layers import finish
 from tests.native import references
 from tests.native.examples import examples
-from tests.native.harness import TARGETS
+from tests.native.harness import TARGETS, assembly, intercept
 from tests.native.test_products import draw_geometry
 
 NAMES = "scale", "zero_point", "quant_min", "quant_max"
@@ -264,6 +264,6 @@ def test_max_pool(draw):
 def test_each_processor_multiplies_with_its_own_instruction(processor, instruction):
     x, weight, ones = np.zeros((1, 9, 9, 32), np.int8), np.zeros((64, 32, 3, 3), np.int8), np.ones(64, np.float32)
     terms, geometry = Finish(scaling=Scaling(ones, np.int32(ones), 1.0, 3)), Geometry((2, 2), ((1, 1),) * 2, (1, 1))
-    with launch.intercept(lambda kernel, *_: [jit.assembly(kernel)]):
-        assembly = run_convolution(processor, x, weight, terms, geometry)
-    assert instruction in assembly
+    with intercept(lambda kernel, *_: [assembly(kernel)]):
+        text = run_convolution(processor, x, weight, terms, geometry)
+    assert instruction in text

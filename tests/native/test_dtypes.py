@@ -7,17 +7,17 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from exjax_kernels.native.language.dots import INT8, NIBBLE, SYMMETRIC, UINT8, dot_bytes, dot_pairs, load_pairs, nibbles
+from exjax_kernels.native.language.dots import INT8, NIBBLE, UINT8, byte_pairs, dot_bytes, dot_pairs, nibbles
 from exjax_kernels.native.language.emitter import module
 from exjax_kernels.native.language.kernel import Kernel, dtype_of, shape_of, typed
 from exjax_kernels.native.language.values import Ints
 from exjax_kernels.native.language.vector_loops import pieces, vectors
-from exjax_kernels.native.runtime import cpu, jit
+from exjax_kernels.native.runtime import cpu
 from exjax_kernels.native.runtime.launch import launch
-from tests.native.harness import HOST, TARGETS
+from tests.native.harness import HOST, TARGETS, assembly
 
 DTYPES = [np.int8, np.uint8, np.int16, np.int32, np.float16, jnp.bfloat16]
-RANGES = [(UINT8, INT8), (INT8, INT8), (INT8, SYMMETRIC), (NIBBLE, INT8), ((0, 127), INT8)]
+RANGES = [(UINT8, INT8), (INT8, INT8), (INT8, (-127, 127)), (NIBBLE, INT8), ((0, 127), INT8)]
 SIZE = 64
 
 
@@ -104,13 +104,14 @@ def test_dot_products_of_bytes_are_exact(machine, ranges):
 
 
 def test_pairs_and_nibbles(machine):
-    a, b = extremes(*UINT8, (1, SIZE, 2), 0), extremes(*INT8, (1, SIZE, 2), 1)
+    a, b = extremes(*UINT8, (1, SIZE, 4), 0), extremes(*INT8, (1, SIZE, 4), 1)
 
     def body(a, b, products, low, high):
         for at, _ in pieces(SIZE, module().cpu.lanes):
-            products[at] = dot_pairs(load_pairs(a, 2 * at), load_pairs(b, 2 * at))
-        for at, _ in pieces(SIZE // 2, module().cpu.lanes):
-            low.view(np.int32)[at], high.view(np.int32)[at] = nibbles(a.view(np.int32).load_ints(at))
+            x, y = (array.view(np.int32).load_ints(at) for array in (a, b))
+            even, odd = map(dot_pairs, byte_pairs(x, UINT8), byte_pairs(y, INT8))
+            products[at] = even + odd
+            low.view(np.int32)[at], high.view(np.int32)[at] = nibbles(x)
 
     with machine.running():
         products, low, high = run(machine.cpu, body, [a, b], typed([SIZE], np.int32), shape_of(a), shape_of(a))
@@ -125,4 +126,4 @@ def test_pairs_and_nibbles(machine):
 def test_each_processor_gets_its_own_instruction(processor, instruction):
     shapes = (typed((1, SIZE, 4), np.int8),) * 2, (typed([SIZE], np.int32),)
     for ranges in RANGES:
-        assert instruction in jit.assembly(Once(dotting(1, *ranges), *shapes, cpu=processor))
+        assert instruction in assembly(Once(dotting(1, *ranges), *shapes, cpu=processor))

@@ -12,11 +12,11 @@ from exjax_kernels.native.gemm.microkernels.rounded import narrow_microkernel
 from exjax_kernels.native.gemm.packing import Panels
 from exjax_kernels.native.gemm.store import Finish
 from exjax_kernels.native.layers.linear import LinearLayer, linear, linear_packing
-from exjax_kernels.native.runtime import cpu, jit, launch
+from exjax_kernels.native.runtime import cpu
 from exjax_kernels.native.runtime.memory import aligned_zeros
 from tests.native.examples import examples
 from tests.native.formats import BFLOAT16, draw_for_matrix, draw_weight, integers, narrow_weight, packed
-from tests.native.harness import assert_same_bits, normal
+from tests.native.harness import assembly, assert_same_bits, intercept, normal
 
 ZEN4 = replace(cpu.AVX512_VNNI, name="znver4", features=f"{cpu.AVX512_VNNI.features},+avx512bf16")
 
@@ -40,7 +40,7 @@ def run(processor, x, quantization, arrays, bits):
 )
 def test_each_processor_gets_its_instruction(processor, quantization, bits, instruction):
     arrays, _ = narrow_weight(np.random.default_rng(0), quantization, 64, 128)
-    with launch.intercept(lambda kernel, *_: [jit.assembly(kernel)]):
+    with intercept(lambda kernel, *_: [assembly(kernel)]):
         assert instruction in run(processor, normal(30, 128), quantization, arrays, bits)
 
 

@@ -22,8 +22,8 @@ from exjax_kernels.native.layers.elementwise import elementwise
 from exjax_kernels.native.layers.geometry import Geometry
 from exjax_kernels.native.layers.linear import LinearLayer, linear, linear_packing
 from exjax_kernels.native.layers.transposed import transposed, transposed_packing
-from exjax_kernels.native.runtime import cpu, jit, launch, linking
-from tests.native.harness import HOST, assert_close, normal
+from exjax_kernels.native.runtime import cpu, jit, linking
+from tests.native.harness import HOST, assert_close, compile_kernel, intercept, normal
 from tests.native.layers import LAYERS, SAMPLE
 
 X = normal(1, 9, 16)
@@ -89,7 +89,7 @@ def stop_at_llvm(kernel, *arrays):
 def test_only_integers_in_range_reach_llvm(use):
     def outcome(size):
         try:
-            with launch.intercept(stop_at_llvm):
+            with intercept(stop_at_llvm):
                 USES[use](size)
         except (TypeError, ValueError, Reached) as error:
             return type(error)
@@ -101,13 +101,13 @@ def test_only_integers_in_range_reach_llvm(use):
 @pytest.mark.parametrize("width", [4, 20])
 def test_panels_that_fit_no_tile_are_refused(width):
     packing = Panels(width)
-    with launch.intercept(stop_at_llvm), pytest.raises(ValueError, match="Panels"):
+    with intercept(stop_at_llvm), pytest.raises(ValueError, match="Panels"):
         linear(cpu.AVX2, X, [LinearLayer(5, [packing.pack(normal(5, 16))], Finish())], packing)
 
 
 @pytest.mark.parametrize("x", [X[..., 1:], X.astype(np.float16), X.astype(np.int32)], ids=["narrow", "half", "int"])
 def test_operands_of_another_shape_or_dtype_are_refused(x):
-    with launch.intercept(stop_at_llvm), pytest.raises(TypeError, match="takes arrays, float32 unless named, of"):
+    with intercept(stop_at_llvm), pytest.raises(TypeError, match="takes arrays, float32 unless named, of"):
         normalization.layer_norm(HOST, x, normal(16), None, 1e-5)
 
 
@@ -130,7 +130,7 @@ MISFITS = {
 
 @pytest.mark.parametrize("misfit", MISFITS)
 def test_arrays_that_do_not_fit_together_are_refused(misfit):
-    with launch.intercept(stop_at_llvm), pytest.raises((TypeError, ValueError)):
+    with intercept(stop_at_llvm), pytest.raises((TypeError, ValueError)):
         MISFITS[misfit]()
 
 
@@ -173,9 +173,9 @@ def run_last_items(kernel, *arrays):
     scratch[:1] = np.nan
     buffers = [np.ascontiguousarray(array) for array in (*arrays, *results)]
     table = (ctypes.c_void_p * len(buffers))(*(array.ctypes.data for array in buffers))
-    code = jit.compile_kernel(kernel)
-    library = linking.link(code.data, [code.name])
-    work = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p)(library[code.name])
+    name, code = compile_kernel(kernel)
+    library = linking.link(code, [name])
+    work = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p)(library[name])
     for item in range(max(0, kernel.items - 128), kernel.items):
         work(table, item, scratch.ctypes.data)
     return results
@@ -185,7 +185,7 @@ def last_sample(name):
     """Alone, and at the end of a batch of over 2³² floats. Planning for many threads keeps the items small."""
     x = sparse((2**32 // math.prod(SAMPLE) + 2, *SAMPLE))
     x[-1] = normal(*SAMPLE)
-    with launch.intercept(run_last_items):
+    with intercept(run_last_items):
         alone = LAYERS[name](HOST, x[-1:])[0].copy()
         return LAYERS[name](replace(HOST, threads=1 << 14), x)[-1].copy(), alone
 

@@ -12,7 +12,8 @@ import llvmlite.binding as llvm
 import pytest
 
 from exjax_kernels.native.layers.normalization import Softmax
-from exjax_kernels.native.runtime import cpu, ffi, jit, launch, threads
+from exjax_kernels.native.runtime import cpu, ffi, launch, threads
+from tests.native.harness import assembly
 
 HEADER = "xla/ffi/api/c_api.h"
 
@@ -97,7 +98,7 @@ def assembly_for(monkeypatch, *description, **more):
     """Of a kernel with masked loads and stores, for which LLVM takes SVE or AVX-512 if it may."""
     host = describe(monkeypatch, *description, **more)
     monkeypatch.undo()
-    return jit.assembly(Softmax((5, 3), False, cpu=host)) + jit.assembly(Softmax((5, 99), False, cpu=host))
+    return assembly(Softmax((5, 3), False, cpu=host)) + assembly(Softmax((5, 99), False, cpu=host))
 
 
 @pytest.mark.parametrize("name", ["neoverse-v1", "neoverse-v2", "neoverse-n2", "a64fx", "apple-m4"])

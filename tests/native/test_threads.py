@@ -22,9 +22,16 @@ from exjax_kernels.native.language.values import Vector
 from exjax_kernels.native.layers.convolution import convolution, convolution_packing
 from exjax_kernels.native.layers.geometry import Geometry
 from exjax_kernels.native.runtime import cpu
-from exjax_kernels.native.runtime.launch import intercept, launch
+from exjax_kernels.native.runtime.launch import launch
 from tests.native.examples import EFFORT
-from tests.native.harness import Machine, assert_close, assert_same_bits, new_process, normal
+from tests.native.harness import (
+    Machine,
+    assert_close,
+    assert_same_bits,
+    intercept,
+    new_process,
+    normal,
+)
 from tests.native.layers import CHANNELS, LAYERS, SAMPLE, dense, weight
 
 

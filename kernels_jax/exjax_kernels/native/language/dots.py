@@ -7,11 +7,11 @@ import numpy as np
 
 from exjax_kernels.native.language.emitter import module
 from exjax_kernels.native.language.functions import fma
-from exjax_kernels.native.language.values import Index, Ints, Pointer, Vector
+from exjax_kernels.native.language.values import Ints, Vector
 
 # The lowest and the highest value of a byte. One that can be negative is an int8, and any other a uint8.
 Range = tuple[int, int]
-INT8, UINT8, SYMMETRIC, NIBBLE = (-128, 127), (0, 255), (-127, 127), (0, 15)
+INT8, UINT8, NIBBLE = (-128, 127), (0, 255), (0, 15)
 
 SIGN_BITS = 0x80808080  # ^ with these adds 128 to each int8, or takes 128 from each uint8
 
@@ -19,13 +19,6 @@ SIGN_BITS = 0x80808080  # ^ with these adds 128 to each int8, or takes 128 from 
 def nibbles(x: Ints) -> tuple[Ints, Ints]:
     """The low four bits of each byte, and the high four, as bytes from 0 to 15."""
     return x & 0x0F0F0F0F, (x >> 4) & 0x0F0F0F0F
-
-
-def load_pairs(array: Pointer, offset: Index = 0) -> Ints:
-    """Two bytes for each lane, widened to a pair."""
-    code, extend = module(), "sext" if array.dtype.kind == "i" else "zext"
-    narrow = code.assign(f"load {_vector(8, 2)}, {array + offset}, align 1")
-    return _ints(code.assign(f"{extend} {_vector(8, 2)} {narrow} to {_vector(16)}"), 16)
 
 
 def byte_pairs(x: Ints, range: Range) -> tuple[Ints, Ints]:

@@ -4,7 +4,6 @@ import contextlib
 import functools
 import hashlib
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 import llvmlite.binding as llvm
 
@@ -16,20 +15,12 @@ from exjax_kernels.native.runtime.cpu import Cpu
 from exjax_kernels.native.runtime.table import NAME_BYTES
 
 
-@dataclass(frozen=True)
-class ObjectCode:
-    """An object file that needs no other.
+def source(kernel: Kernel) -> tuple[str, str]:
+    """The kernel's name, which is a hash, and its text for LLVM.
 
     It defines `void <name>(float **buffers, int64_t item, float *scratch)`. The buffers are the operands, then the
     results.
     """
-
-    name: str
-    data: bytes
-
-
-def source(kernel: Kernel) -> tuple[str, str]:
-    """The kernel's name, which is a hash, and its text for LLVM."""
     code, count = Module(kernel.cpu), len(kernel.operands)
     with code.function("NAME", "ptr", "i64", "ptr noalias") as (table, item, scratch):
         shapes = [*kernel.operands, *kernel.results]
@@ -42,21 +33,10 @@ def source(kernel: Kernel) -> tuple[str, str]:
     return name, text.replace("@NAME", f"@{name}")
 
 
-def compile_kernel(kernel: Kernel) -> ObjectCode:
-    """For the kernel's processor, which need not be this one."""
-    name, text = source(kernel)
-    return ObjectCode(name, compile_text(text, kernel.cpu))
-
-
 def compile_text(text: str, cpu: Cpu) -> bytes:
     """Kernels are written as they should run, so only LLVM's code generator sees them, and none of its optimizer."""
     with _parse(text) as parsed:
         return _machine(cpu.triple, cpu.baseline, cpu.features).emit_object(parsed)
-
-
-def assembly(kernel: Kernel) -> str:
-    with _parse(source(kernel)[1]) as parsed:
-        return _machine(kernel.cpu.triple, kernel.cpu.baseline, kernel.cpu.features).emit_assembly(parsed)
 
 
 @contextlib.contextmanager

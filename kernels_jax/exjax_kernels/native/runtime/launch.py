@@ -5,7 +5,7 @@ import functools
 import math
 import re
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -20,8 +20,6 @@ from exjax_ir.errors import UnsupportedError
 from exjax_kernels import jax_private
 from exjax_kernels.native.language.kernel import Kernel, check_sizes, dtype_of, shape_of
 from exjax_kernels.native.runtime import cpu, ffi
-
-Launcher = Callable[..., Sequence[Any]]
 
 _MOST_FLOATS = 2**46  # more than an address space holds, and far from overflowing an offset
 _lock = threading.RLock()
@@ -38,17 +36,7 @@ def launch(kernel: Kernel, *arrays: Any) -> list[jax.Array]:
         )
     if not any(math.prod(shape) for shape in kernel.results):
         return [jnp.zeros(tuple(shape), dtype_of(shape)) for shape in kernel.results]
-    return list(_launcher.get()(kernel, *arrays))
-
-
-@contextlib.contextmanager
-def intercept(launcher: Launcher) -> Iterator[None]:
-    """Has `launcher(kernel, *arrays)` give the results of every launch, in place of `call_through_xla`."""
-    token = _launcher.set(launcher)
-    try:
-        yield
-    finally:
-        _launcher.reset(token)
+    return list(call_through_xla(kernel, *arrays))
 
 
 @contextlib.contextmanager
@@ -71,8 +59,6 @@ def call_through_xla(kernel: Kernel, *arrays: Any) -> Sequence[jax.Array]:
     compilation.begin(kernel)
     return _primitive.bind(*arrays, kernel=kernel)[: len(kernel.results)]
 
-
-_launcher: ContextVar[Launcher] = ContextVar("launcher", default=call_through_xla)
 
 # In place of `jax.ffi.ffi_call`, so that code is loaded only by a lowering, and a trace that JAX keeps holds none.
 _primitive = Primitive("exjax_kernel")
