@@ -71,7 +71,8 @@ def test_processes_that_race_leave_what_a_later_one_maps_without_a_pass(tmp_path
 import sys, numpy as np, exjax, jax
 run = exjax.compile(exjax.load("m.exjax"), cache=True)
 np.save(sys.argv[1], run(np.array({IDS.tolist()})))
-print(*(name for name in sys.modules if name.startswith(("exjax.passes.pipeline", "exjax_kernels.xla"))), end="")
+slow = "exjax.passes.pipeline", "exjax.backends.cpu.", "exjax_kernels.xla", "exjax_kernels.native.layers"
+print(*(name for name in sys.modules if name.startswith(slow)), end="")
 if sys.platform == "linux" and jax.default_backend() == "cpu":
     spans = [line.split()[0].split("-") for line in open("/proc/self/maps") if line.strip().endswith(".program")]
     for weight in run.program.weights.values():

@@ -84,7 +84,8 @@ class Encoder:
     def _graph(self, graph: Graph) -> Any:
         values = (*graph.inputs, *(value for node in graph.nodes for value in node.outputs))
         outer, self._numbers = self._numbers, {value: number for number, value in enumerate(values)}
-        nodes = [[self(getattr(node, name)) for name in _field_names(Node)] for node in graph.nodes]
+        names = [name for name in _field_names(Node) if name != "held_plan"]
+        nodes = [[self(getattr(node, name)) for name in (*names, "plan")] for node in graph.nodes]
         encoded = ["graph", [[value.name, self(value.type)] for value in graph.inputs], nodes, self(graph.outputs)]
         self._numbers = outer
         return encoded
@@ -134,12 +135,16 @@ class Decoder:
     def _graph(self, declared: list[Any], flat_nodes: list[Any], outputs: Any) -> Graph:
         inputs, nodes = tuple(Value(name, self(type)) for name, type in declared), []
         outer, self._values = self._values, list(inputs)
-        for fields in flat_nodes:
-            nodes.append(Node(*map(self, fields)))
+        for *fields, plan in flat_nodes:
+            nodes.append(Node(*map(self, fields), held_plan=plan and self._later(plan)))  # type: ignore[misc]
             self._values += nodes[-1].outputs
         graph = Graph(inputs, tuple(nodes), self(outputs))
         self._values = outer
         return graph
+
+    def _later(self, plan: Any) -> Callable[[], Any]:
+        """Only a new trace reads a plan. Decoding one imports the backend's kernels, which a start has no time for."""
+        return functools.cache(functools.partial(Decoder(self._blob, self._place, self._restore), plan))
 
 
 @functools.cache

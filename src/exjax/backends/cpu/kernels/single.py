@@ -1,7 +1,8 @@
-"""Kernels for single ops, and for the moves that keep their layouts free."""
+"""Kernels for single ops, and for the moves and look-ups that keep their layouts free."""
 
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
@@ -14,6 +15,7 @@ from exjax_kernels.context import Context
 from exjax_kernels.native.gemm.quantized.steps import BYTES
 from exjax_kernels.native.layers import normalization, pooling
 from exjax_kernels.registry import Declared
+from exjax_kernels.xla.nn.embedding import table_rows
 from exjax_kernels.xla.quantized.affine import quantize
 from exjax_kernels.xla.shape.views import permutation
 from exjax_kernels.xla.windows import per_axis
@@ -134,3 +136,22 @@ def merge_dims(self: Array, ctx: Context, **_: Any) -> Array:
     axes = ctx.node and _merged_axes(ctx.node)
     assert axes
     return lax.collapse(self, axes.start, axes.stop)
+
+
+def _packed_table(node: Node) -> Declared:
+    return {"weight": node.args["weight"].tensor.layout}, ()
+
+
+def _is_packed(node: Node) -> bool:
+    return node.args["weight"].tensor.packing is not None
+
+
+@native("aten.embedding.default", layout=_packed_table, condition=_is_packed)
+def packed_embedding(weight: Array, indices: Array, ctx: Context, **_: Any) -> Array:
+    """A table that is tied to a linear layer is held once, in that layer's packing."""
+    assert ctx.node
+    type = ctx.node.args["weight"].tensor
+    rows = table_rows(indices, type.shape[0], ctx)
+    found = type.packing.rows(weight, rows, type.shape)
+    missing = np.nan if type.is_floating else 0  # for integers, it is their scales that are NaN
+    return jnp.where((rows < type.shape[0])[..., None], found, jnp.asarray(missing, weight.dtype))
