@@ -8,7 +8,7 @@ import numpy as np
 from exjax_ir.quantization import Quantization, unpack
 from exjax_kernels.native.gemm.microkernels.base import FLOAT32
 from exjax_kernels.native.gemm.microkernels.narrow import Bfloat16Pairs, Narrow
-from exjax_kernels.native.gemm.microkernels.rounded import narrow_microkernel
+from exjax_kernels.native.gemm.microkernels.rounded import input_groups, narrow_microkernel
 
 BFLOAT16 = np.dtype(jnp.bfloat16)
 
@@ -37,7 +37,7 @@ def draw_for_matrix(draw, format):
     quantization = draw_integers(draw, bits, group)
     if format == "narrow":
         return Narrow(quantization, depth), depth
-    input_bits, input_group = draw.one_of(16, 8), draw.one_of(*(n for n in (32, 16, 64) if (group or n) % n == 0))
+    input_bits, input_group = draw.one_of(16, 8), draw.one_of(*input_groups(quantization, depth))
     has_scales = input_bits == 16 and draw.one_of(False, False, True)
     return narrow_microkernel(draw.cpu, quantization, depth, input_bits, input_group, has_scales), depth
 

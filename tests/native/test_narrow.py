@@ -22,7 +22,7 @@ ZEN4 = replace(cpu.AVX512_VNNI, name="znver4", features=f"{cpu.AVX512_VNNI.featu
 
 
 def run(processor, x, quantization, arrays, bits):
-    microkernel = narrow_microkernel(processor, quantization, x.shape[-1], bits)
+    microkernel = narrow_microkernel(processor, quantization, x.shape[-1], bits, input_group=32)
     packing = linear_packing(processor, [arrays[0].shape])
     layer = LinearLayer(len(arrays[0]), [packed(microkernel, packing, arrays)], Finish())
     return linear(processor, x, [layer], packing, microkernel)[0]

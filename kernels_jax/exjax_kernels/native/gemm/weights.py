@@ -45,7 +45,8 @@ class Weights(abc.ABC):
     def operands(self, groups: int, panels: int) -> list[Shape]:
         """The arrays of one weight."""
 
-    def scratch(self, panels: int, depth: int) -> Shape:
+    def scratch(self, panels: int, depth: int | None = None) -> Shape:
+        """For so many panels, over a slice or over all the depth."""
         return (0,)
 
     def prepare(self, item: Item, part: Slice) -> None:  # noqa: B027
@@ -121,14 +122,16 @@ class Packed(Weights):
 class Prepared(Weights):
     """A slice of an item's panels is written to scratch, and then serves all its tiles."""
 
+    depth: int
+
     is_prepared = True
 
     @abc.abstractmethod
     def fill(self, item: Item, arrays: Sequence[Pointer], part: Slice, target: Pointer, apart: int) -> None:
         """Writes the slice of one weight. Its panels start `apart`."""
 
-    def scratch(self, panels: int, depth: int) -> Shape:
-        return typed((panels, depth * self.bits // 32, self.width), self.word)
+    def scratch(self, panels: int, depth: int | None = None) -> Shape:
+        return typed((panels, (depth or self.depth) * self.bits // 32, self.width), self.word)
 
     def prepare(self, item: Item, part: Slice) -> None:
         is_held = item.blocks.keeps_weights and not item.kernel.rows.is_copied
@@ -153,7 +156,6 @@ class Unpacked(Prepared):
     """Weights that were packed ahead of time in a narrower form than the microkernel's."""
 
     source: Packed
-    depth: int
 
     @abc.abstractmethod
     def unpack(self, panel: Sequence[Pointer], start: Index, stop: Index, target: Pointer) -> None:
@@ -177,7 +179,7 @@ class Unpacked(Prepared):
         self, arrays: Sequence[Pointer], first: Index, count: int, scratch: Pointer, is_there: Bool | bool = False
     ) -> Pointer:
         """They are unpacked to `scratch`, unless an earlier item has left them there."""
-        size = math.prod(self.scratch(1, self.depth))
+        size = math.prod(self.scratch(1))
         for panel in loop(0, where(is_there, 0, count)):
             self.unpack(self.source.panel(arrays, first + panel), 0, self.depth, scratch + panel * size)
         return scratch

@@ -9,8 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from exjax_kernels.native.gemm.operands import MatrixView
 from exjax_kernels.native.gemm.tiles import panel_width, tile_height
-from exjax_kernels.native.gradients.matrices import MatrixView, multiply_into, pack
+from exjax_kernels.native.gradients.matrices import multiply_into
 from exjax_kernels.native.gradients.pages import ask_for_huge_pages_around
 from exjax_kernels.native.gradients.primitive import Gradients, TrainingLayer, Wanted
 from exjax_kernels.native.language.control import loop
@@ -249,7 +250,9 @@ class _HeadWriter:
         return lambda x, at, mask: x * (row.load(at, mask) * self.kernel.layer.kept_scale)
 
     def pack(self, packed: Pointer, right: MatrixView) -> Pointer:
-        return pack(packed, right, self.kernel.width)
+        width = self.kernel.width
+        right.pack(packed, right.rows * width, width, 0, ceil_div(right.columns, width))
+        return packed
 
     def multiply(self, left: MatrixView, packed: Pointer, result: MatrixView, adds: bool = False) -> None:
         multiply_into(result, left, packed, self.kernel.width, adds)

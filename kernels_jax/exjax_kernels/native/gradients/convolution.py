@@ -1,5 +1,6 @@
 """A dense 2-D convolution. Its value and its input's gradient come from the kernels of inference."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -7,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from exjax_kernels.native.gemm.item import Item, Slice
-from exjax_kernels.native.gemm.operands import Operand
+from exjax_kernels.native.gemm.operands import PackedOnUse
 from exjax_kernels.native.gemm.store import Finish
 from exjax_kernels.native.gemm.tiles import panel_width
 from exjax_kernels.native.gradients.linear import weight_gradient
@@ -15,7 +16,7 @@ from exjax_kernels.native.gradients.primitive import Gradients, TrainingLayer, W
 from exjax_kernels.native.language.control import loop
 from exjax_kernels.native.language.emitter import module
 from exjax_kernels.native.language.functions import smaller
-from exjax_kernels.native.language.kernel import ceil_div, round_up, unravel
+from exjax_kernels.native.language.kernel import Shape, ceil_div, round_up, unravel
 from exjax_kernels.native.language.values import Pointer
 from exjax_kernels.native.layers.convolution import convolution, convolution_packing
 from exjax_kernels.native.layers.geometry import Axis, Geometry, pixel
@@ -69,23 +70,24 @@ def _for_weight(cpu: Cpu, gradient: Array, x: Array, axes: tuple[Axis, ...], for
     beyond = ceil_div(run, channels) - pixels
     padded = jnp.pad(x, [(0, 0), (down.low, down.high), (across.low, across.high + beyond), (0, 0)])
     runs, outputs = across.window // pixels, gradient.shape[-1]
-    windows = _Windows(panel_width(cpu, [down.window * runs * run]), tuple(padded.shape), axes, runs, run)
+    depth, columns = math.prod(gradient.shape[:-1]), down.window * runs * run
+    windows = _Windows(panel_width(cpu, [columns]), depth, columns, tuple(padded.shape), axes, runs, run)
     sums = weight_gradient(cpu, gradient.reshape(-1, outputs), padded, for_x, windows)
     by_tap = sums.reshape(outputs, -1, run)[..., : pixels * channels]
     return by_tap.reshape(outputs, down.window, across.window, channels).transpose(0, 3, 1, 2)
 
 
 @dataclass(frozen=True)
-class _Windows(Operand):
+class _Windows(PackedOnUse):
     """A line for each window of an input that has its padding. Each row of a window is `runs` runs of whole vectors."""
 
+    array: Shape
     axes: tuple[Axis, ...]
     runs: int
     run: int
 
-    @property
-    def columns(self) -> int:
-        return self.axes[0].window * self.runs * self.run
+    def operands(self, groups: int, panels: int) -> list[Shape]:
+        return [self.array]
 
     def fill(self, item: Item, arrays: Sequence[Pointer], part: Slice, target: Pointer, apart: int) -> None:
         (down, across), (batch, *space, channels), lanes = self.axes, self.array, module().cpu.lanes

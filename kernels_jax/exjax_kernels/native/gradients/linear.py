@@ -8,7 +8,7 @@ from jax import Array, lax
 
 from exjax_kernels.native.gemm.driver import Product
 from exjax_kernels.native.gemm.microkernels.base import FLOAT32
-from exjax_kernels.native.gemm.operands import Operand, Straight, Transposed
+from exjax_kernels.native.gemm.operands import PackedOnUse
 from exjax_kernels.native.gemm.rows import Matrix, TransposedMatrix
 from exjax_kernels.native.gemm.store import Finish
 from exjax_kernels.native.gemm.tiles import panel_width
@@ -39,18 +39,20 @@ class _InStep(Product):
 def product(cpu: Cpu, left: Array, right: Array, bias: Array | None = None, *, transposed: bool = False) -> Array:
     """`left @ right + bias`, or with `right.T`."""
     depth, columns = left.shape[1], right.shape[0 if transposed else 1]
-    width, finish = panel_width(cpu, [columns]), Finish((bias,))
-    weights = Transposed(width, (columns, depth)) if transposed else Straight(width, (depth, columns))
+    finish = Finish((bias,))
+    weights = PackedOnUse(panel_width(cpu, [columns]), depth, columns, is_transposed=transposed)
     kernel = _InStep(Matrix(tuple(left.shape)), weights, FLOAT32, (finish.output((len(left), columns)),), cpu=cpu)
     return launch(kernel, left, right, *finish.arrays)[0]
 
 
-def weight_gradient(cpu: Cpu, left: Array, right: Array, for_input: Array | None, side: Operand | None = None) -> Array:
+def weight_gradient(
+    cpu: Cpu, left: Array, right: Array, for_input: Array | None, side: PackedOnUse | None = None
+) -> Array:
     """`left.T @ right`, after the input's gradient. That reads the weight, which XLA would else copy to update it.
 
     `side` says how to read a `right` that is no matrix.
     """
-    side = side or Straight(panel_width(cpu, right.shape[1:]), (len(left), right.shape[1]))
+    side = side or PackedOnUse(panel_width(cpu, right.shape[1:]), len(left), right.shape[1])
     awaited = [] if for_input is None else [for_input]
     rows, output = TransposedMatrix(tuple(left.shape)), Finish().output((left.shape[1], side.columns))
     kernel = _InStep(rows, side, FLOAT32, (output,), tuple(tuple(array.shape) for array in awaited), cpu=cpu)

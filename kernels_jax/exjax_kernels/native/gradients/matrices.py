@@ -1,8 +1,6 @@
 """Products of matrices that are small enough for one item, and lie anywhere."""
 
-from dataclasses import dataclass
-
-from exjax_kernels.native.gemm.operands import pack_columns, pack_lines
+from exjax_kernels.native.gemm.operands import MatrixView
 from exjax_kernels.native.gemm.tiles import multiply, tile_height, zero_sums
 from exjax_kernels.native.language.control import loop, when
 from exjax_kernels.native.language.emitter import module
@@ -10,34 +8,6 @@ from exjax_kernels.native.language.functions import smaller
 from exjax_kernels.native.language.kernel import ceil_div
 from exjax_kernels.native.language.values import Index, Int, Pointer, Vector
 from exjax_kernels.native.language.vector_loops import panel_vectors
-
-
-@dataclass(frozen=True)
-class MatrixView:
-    start: Pointer
-    rows: int
-    columns: int
-    stride: int
-    spacing: int = 1
-
-    def row(self, number: Index) -> Pointer:
-        return self.start + number * self.stride
-
-    def part(self, top: Index, rows: int) -> "MatrixView":
-        return MatrixView(self.row(top), rows, self.columns, self.stride)
-
-    @property
-    def transposed(self) -> "MatrixView":
-        return MatrixView(self.start, self.columns, self.rows, self.spacing, self.stride)
-
-
-def pack(packed: Pointer, right: MatrixView, width: int) -> Pointer:
-    apart, sizes = right.rows * width, (right.rows, right.columns, width, (0, ceil_div(right.columns, width)))
-    if right.spacing == 1:
-        pack_lines(packed, apart, lambda k, column: right.start + (k * right.stride + column), *sizes)
-    else:
-        pack_columns(packed, apart, right.start, right.spacing, *sizes)
-    return packed
 
 
 def multiply_into(result: MatrixView, left: MatrixView, packed: Pointer, width: int, adds: bool = False) -> None:

@@ -15,6 +15,7 @@ import numpy as np
 
 from exjax_kernels.native.gemm.microkernels.bytes import WORD
 from exjax_kernels.native.gemm.store import Strip
+from exjax_kernels.native.gemm.weights import Packed
 from exjax_kernels.native.language.byte_moves import factor_dtype, interleave, load_bytes, moved
 from exjax_kernels.native.language.control import loop
 from exjax_kernels.native.language.dots import (
@@ -28,7 +29,7 @@ from exjax_kernels.native.language.dots import (
     pair_products,
 )
 from exjax_kernels.native.language.functions import filled, first_lanes, smaller, where
-from exjax_kernels.native.language.kernel import Shape, ceil_div, dtype_of, even_part, typed, unravel
+from exjax_kernels.native.language.kernel import ceil_div, dtype_of, even_part, typed, unravel
 from exjax_kernels.native.language.scratch import Scratch
 from exjax_kernels.native.language.values import Index, Int, Ints, Pointer
 from exjax_kernels.native.language.vector_loops import share
@@ -79,8 +80,8 @@ class ByteDepthwise(ConvolutionKernel):
         return [ceil_div(math.prod(self.stretches), self.step), max(1, self.channels // self.part)]
 
     @property
-    def weight_arrays(self) -> list[Shape]:
-        return [typed((1, 1, len(self.taps), self.channels), np.int8)]
+    def weights(self) -> Packed:
+        return Packed(self.channels, (typed((len(self.taps), self.channels), np.int8),))
 
     @property
     def items(self) -> int:

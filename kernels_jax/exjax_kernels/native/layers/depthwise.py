@@ -16,6 +16,7 @@ from jax import Array
 from exjax_kernels.native.gemm.microkernels.base import FLOAT32, Microkernel
 from exjax_kernels.native.gemm.packing import Panels
 from exjax_kernels.native.gemm.store import Finish, Strip, Writer
+from exjax_kernels.native.gemm.weights import Packed, Unpacked
 from exjax_kernels.native.language.control import branch, fold
 from exjax_kernels.native.language.functions import fma, larger, smaller, where, zeros
 from exjax_kernels.native.language.kernel import Shape, ceil_div, dtype_of, even_part, shape_of, typed
@@ -23,7 +24,7 @@ from exjax_kernels.native.language.scratch import Scratch, ScratchLayout
 from exjax_kernels.native.language.values import Index, Int, Mask, Pointer, Vector
 from exjax_kernels.native.language.vector_loops import rows_per_item, share, vectors
 from exjax_kernels.native.layers.byte_depthwise import MOST_TAPS, ByteDepthwise
-from exjax_kernels.native.layers.convolution_kernel import FloatConvolution
+from exjax_kernels.native.layers.convolution_kernel import ConvolutionKernel
 from exjax_kernels.native.layers.geometry import Axis, Geometry
 from exjax_kernels.native.runtime.cpu import Cpu
 from exjax_kernels.native.runtime.launch import launch
@@ -74,12 +75,13 @@ def depthwise_kernel(
 
 
 @dataclass(frozen=True)
-class Depthwise(FloatConvolution):
+class Depthwise(ConvolutionKernel):
     """A tile is neighbouring outputs of one row, for one vector of channels.
 
     It holds a row of taps in registers, so it loads each input once for all the outputs that use it.
     """
 
+    microkernel: Microkernel
     panel: int
 
     @property
@@ -99,12 +101,8 @@ class Depthwise(FloatConvolution):
         return math.prod(axis.window for axis in self.axes)
 
     @property
-    def panel_shape(self) -> tuple[int, int]:
-        return self.taps, self.panel
-
-    @property
-    def panels(self) -> int:
-        return self.channels // self.panel
+    def weights(self) -> Packed | Unpacked:
+        return self.microkernel.float_weights(self.panel, self.taps, window=1)
 
     @property
     def held(self) -> int:
@@ -151,7 +149,7 @@ class Depthwise(FloatConvolution):
 
     @property
     def scratch(self) -> ScratchLayout:
-        return ScratchLayout(unpacked=self.unpacked)
+        return ScratchLayout(unpacked=self.weights.scratch(self.panels))
 
     def emit(self, item: Int, operands: Sequence[Pointer], results: Sequence[Pointer], scratch: Scratch) -> None:
         def place(image: Int, y: Int) -> Pointer:

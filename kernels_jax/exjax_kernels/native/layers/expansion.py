@@ -123,7 +123,7 @@ class Expansion(Kernel):
     @property
     def scratch(self) -> ScratchLayout:
         """It holds the number of the item for which the ring is ready."""
-        weights = {f"weights{number}": stage.unpacked for number, stage in enumerate(self.stages)}
+        weights = {f"weights{number}": stage.weights.scratch(stage.panels) for number, stage in enumerate(self.stages)}
         return ScratchLayout(ring=self.ring, copies=self.first.copies, line=self.line if self.third else 0, **weights)
 
     def emit(self, item: Int, operands: Sequence[Pointer], results: Sequence[Pointer], scratch: Scratch) -> None:

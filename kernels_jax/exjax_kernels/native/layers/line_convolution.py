@@ -1,31 +1,33 @@
 """Convolutions with short sums, one line of the result at a time. Within a line, a tile needs no index arithmetic."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from exjax_kernels.native.gemm.microkernels.base import Microkernel
 from exjax_kernels.native.gemm.packing import Panels
 from exjax_kernels.native.gemm.store import Writer
 from exjax_kernels.native.gemm.tiles import Sums, multiply, tile_height, zero_sums
+from exjax_kernels.native.gemm.weights import Packed, Unpacked
 from exjax_kernels.native.language.control import fold, loop
 from exjax_kernels.native.language.functions import smaller, where, zeros
 from exjax_kernels.native.language.kernel import LINE, ceil_div, round_up
 from exjax_kernels.native.language.scratch import Scratch, ScratchLayout
 from exjax_kernels.native.language.values import Int, Pointer
 from exjax_kernels.native.language.vector_loops import rows_per_item, share, vectors
-from exjax_kernels.native.layers.convolution_kernel import FloatConvolution
+from exjax_kernels.native.layers.convolution_kernel import ConvolutionKernel
 from exjax_kernels.native.layers.geometry import Axis
 
 _SHORTEST = 12  # pixels in a line; fewer would leave its tiles part empty
 
 
 @dataclass(frozen=True)
-class LineConvolution(FloatConvolution):
+class LineConvolution(ConvolutionKernel):
     """In two dimensions and one group: any window over (batch, channels, *space), or one pixel of channels last.
 
     The lines of an image that the windows cover are first copied to scratch, with their padding.
     """
 
+    microkernel: Microkernel
     packing: Panels
 
     @property
@@ -47,16 +49,12 @@ class LineConvolution(FloatConvolution):
         return self.axes[1].window if self.packing.channels_first else self.input[-1]
 
     @property
-    def panels(self) -> int:
-        return ceil_div(self.output.shape[-1], self.packing.width)
-
-    @property
-    def panel_shape(self) -> tuple[int, int]:
-        return self.taps * self.run, self.packing.width
+    def weights(self) -> Packed | Unpacked:
+        return self.microkernel.float_weights(self.packing.width, self.taps * self.run, window=1)
 
     @property
     def weight_count(self) -> int:
-        return self.panels * math.prod(self.panel_shape)
+        return self.panels * self.taps * self.run * self.packing.width
 
     @property
     def count(self) -> int:
@@ -92,7 +90,7 @@ class LineConvolution(FloatConvolution):
 
     @property
     def scratch(self) -> ScratchLayout:
-        return ScratchLayout(copies=self.copies, unpacked=self.unpacked)
+        return ScratchLayout(copies=self.copies, unpacked=self.weights.scratch(self.panels))
 
     def emit(self, item: Int, operands: Sequence[Pointer], results: Sequence[Pointer], scratch: Scratch) -> None:
         panels = self.held_panels(operands, scratch)

@@ -49,12 +49,9 @@ class CpuBackend(XlaBackend):
         return layer.output.tensor.rank <= 4
 
     def input_groups(self, weight: Quantization, depth: int) -> Sequence[int]:
-        from exjax_kernels.native.gemm.microkernels.narrow import LONGEST_SPAN, longest_span
-        from exjax_kernels.native.gemm.microkernels.rounded import can_round
+        from exjax_kernels.native.gemm.microkernels.rounded import input_groups
 
-        groups = weight.counts((1, depth))[1]
-        best = None if weight.is_fixed else longest_span(depth, groups)
-        return [best, *(size for size in range(1, LONGEST_SPAN + 1) if can_round(depth, groups, size))] if best else ()
+        return input_groups(weight, depth)
 
     @property
     def cache_key(self) -> str:

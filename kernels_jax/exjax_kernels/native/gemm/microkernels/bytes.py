@@ -29,12 +29,10 @@ _FEW_TAPS = 7  # that are written out
 class Bytes(Microkernel):
     """With the processor's dot product of bytes, or failing that with pairs of int16."""
 
+    has_unsigned_weights: bool = False
+
     sums, adds_floats, cost = np.int32, False, 0.25
     is_unrolled = False  # that would gain nothing, and take longer to compile
-
-    @property
-    def has_unsigned_weights(self) -> bool:
-        return False
 
     def packings(self, packing: Panels) -> list[Packing]:
         if packing != Panels(packing.width, packing.groups):

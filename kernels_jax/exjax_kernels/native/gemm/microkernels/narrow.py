@@ -32,7 +32,7 @@ from exjax_kernels.native.language.values import Index, Int, Ints, Mask, Pointer
 from exjax_kernels.native.language.vector_loops import bundles, pieces
 from exjax_kernels.native.runtime.cpu import Cpu
 
-LONGEST_SPAN = 64
+_LONGEST_SPAN = 64
 BFLOAT16 = np.dtype(jnp.bfloat16)
 
 # The scale of a vector of unpacked weights, if they are integers, and what stands for zero among them, if not 0.
@@ -64,7 +64,7 @@ class Narrow(Microkernel):
 
     @property
     def span(self) -> int:
-        return math.gcd(round_up(self.group_size, LINE), LONGEST_SPAN)
+        return math.gcd(round_up(self.group_size, LINE), _LONGEST_SPAN)
 
     @property
     def grain(self) -> int:
@@ -97,7 +97,7 @@ class Narrow(Microkernel):
     def float_weights(self, width: int, depth: int, window: int) -> Unpacked:
         if depth != self.depth:
             raise ValueError(f"Rows of {depth} values cannot be multiplied by rows of {self.depth} weights")
-        return _Filter(width, self.packed(width), depth, self, window)
+        return _Filter(width, depth, self.packed(width), self, window)
 
     def parts(self, cpu: Cpu, rows: InPlace, width: int) -> tuple[Rows, Weights, Microkernel]:
         """Whole words serve a matrix, whose values come in the weights' order, so long as no span has two scales."""
@@ -107,7 +107,7 @@ class Narrow(Microkernel):
         usual_vectors = cpu.registers // 8  # in a tile
         if rows.count <= self.few_tiles * self.tile_height(cpu, max(1, rows.count), usual_vectors):
             return self.rows(rows), self.packed(width), self
-        return self.rows(rows), _Words(width, self.packed(width), self.depth, self), self
+        return self.rows(rows), _Words(width, self.depth, self.packed(width), self), self
 
     def rows(self, source: Matrix) -> Rows:
         is_ready = self.input == np.float32 and self.depth % self.span == 0
@@ -179,12 +179,6 @@ class Bfloat16Pairs(Narrow):
 def gains_by_bfloat16(cpu: Cpu) -> bool:
     """AMD's processors multiply a pair in the time of one float. Intel's take as long as for two."""
     return cpu.has("avx512bf16") and cpu.lanes == 16 and cpu.name.startswith("znver")
-
-
-def longest_span(depth: int, groups: int) -> int | None:
-    """The most weights that can be summed between two changes of scale, if these groups are whole spans."""
-    span = LONGEST_SPAN if groups == 1 else math.gcd(depth // groups, LONGEST_SPAN)
-    return None if span % LINE else span
 
 
 @dataclass(frozen=True)

@@ -15,28 +15,11 @@ import numpy as np
 from exjax_ir.quantization import Quantization
 from exjax_kernels.native.gemm import tiles
 from exjax_kernels.native.gemm.item import Item, Tile
-from exjax_kernels.native.gemm.microkernels.narrow import (
-    LONGEST_SPAN,
-    Bfloat16Pairs,
-    Narrow,
-    Scale,
-    gains_by_bfloat16,
-    longest_span,
-    spans_of,
-)
+from exjax_kernels.native.gemm.microkernels.narrow import Bfloat16Pairs, Narrow, Scale, gains_by_bfloat16, spans_of
 from exjax_kernels.native.gemm.rows import Copied, Matrix, Reader, Rows
+from exjax_kernels.native.language import dots
 from exjax_kernels.native.language.control import loop
-from exjax_kernels.native.language.dots import (
-    INT8,
-    NIBBLE,
-    SIGN_BITS,
-    UINT8,
-    byte_pairs,
-    dot_bytes,
-    dot_pairs,
-    nibbles,
-    on_pairs,
-)
+from exjax_kernels.native.language.dots import INT8, NIBBLE, SIGN_BITS, UINT8
 from exjax_kernels.native.language.emitter import module
 from exjax_kernels.native.language.functions import across_lanes, fma, lane_sum, larger, shuffle, where, zeros
 from exjax_kernels.native.language.kernel import LINE, Shape, ceil_div, round_up
@@ -45,10 +28,10 @@ from exjax_kernels.native.runtime.cpu import Cpu
 from exjax_kernels.xla.quantized.narrow import LEAST_RANGE, MOST_STEPS
 
 
-def can_round(depth: int, groups: int, input_group: int) -> bool:
-    """Whether the input can be rounded in groups of this size."""
-    fits_weights = groups == 1 or depth // groups % max(input_group, 1) == 0
-    return 0 < input_group <= LONGEST_SPAN and input_group % LINE == 0 and fits_weights
+def input_groups(weight: Quantization, depth: int) -> list[int]:
+    """The sizes of group in which the input of such a matrix can be rounded, the quickest first."""
+    groups = weight.counts((1, depth))[1]
+    return [] if weight.is_fixed else [size for size in (64, 48, 32, 16) if groups == 1 or depth // groups % size == 0]
 
 
 def narrow_microkernel(
@@ -89,13 +72,12 @@ class Rounded(Narrow):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.quantization.bits == 16 or not can_round(self.depth, self.depth // self.group_size, self.span):
-            raise ValueError(f"Rows of {self.depth} weights of {self.quantization} do not come in spans of {self.span}")
+        if self.input_group not in input_groups(self.quantization, self.depth):
+            raise ValueError(f"The input of {self.quantization} cannot be rounded in groups of {self.input_group}")
 
     @property
     def span(self) -> int:
-        longest = self.input_group or longest_span(self.depth, self.depth // self.group_size) or 0
-        return min(longest, round_up(self.depth, LINE))
+        return min(self.input_group, round_up(self.depth, LINE))
 
     @property
     def digits(self) -> int:
@@ -141,22 +123,22 @@ class _Pairs(Rounded):
 
     def unpack(self, word: Ints, scale: Scale) -> list[Ints]:
         if self.quantization.bits == 8:
-            return list(byte_pairs(word, INT8))
-        return [*((word >> shift) & 0x000F000F for shift in (0, 4, 8)), on_pairs("lshr", word, 0x000C000C)]
+            return list(dots.byte_pairs(word, INT8))
+        return [*((word >> shift) & 0x000F000F for shift in (0, 4, 8)), dots.on_pairs("lshr", word, 0x000C000C)]
 
     def add_product(self, inputs: Ints, weights: Ints, total: Ints) -> Ints:
         # Without the fence LLVM regroups the additions, and runs out of registers.
-        return Vector.intrinsic("arithmetic.fence", (total + dot_pairs(weights, inputs)).as_floats()).as_bits()
+        return Vector.intrinsic("arithmetic.fence", (total + dots.dot_pairs(weights, inputs)).as_floats()).as_bits()
 
 
 class _Quads(Rounded):
     input = np.dtype(np.int8)
 
     def unpack(self, word: Ints, scale: Scale) -> list[Ints]:
-        return [word] if self.quantization.bits == 8 else list(nibbles(word))
+        return [word] if self.quantization.bits == 8 else list(dots.nibbles(word))
 
     def add_product(self, inputs: Ints, weights: Ints, total: Ints) -> Ints:
-        return dot_bytes(total, [weights], [inputs], INT8 if self.quantization.bits == 8 else NIBBLE, INT8)
+        return dots.dot_bytes(total, [weights], [inputs], INT8 if self.quantization.bits == 8 else NIBBLE, INT8)
 
 
 class _UnsignedQuads(_Quads):
@@ -168,7 +150,7 @@ class _UnsignedQuads(_Quads):
         return [word ^ SIGN_BITS]
 
     def add_product(self, inputs: Ints, weights: Ints, total: Ints) -> Ints:
-        return dot_bytes(total, [weights], [inputs], UINT8, INT8)
+        return dots.dot_bytes(total, [weights], [inputs], UINT8, INT8)
 
 
 @dataclass(frozen=True)

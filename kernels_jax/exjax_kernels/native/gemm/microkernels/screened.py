@@ -45,24 +45,18 @@ def byte_microkernel(cpu: Cpu, dtype: np.dtype, zero_point: Any) -> Bytes:
     """The quickest for an input of this dtype and zero point, which is an array if it is chosen at run time."""
     if cpu.byte_dot or not cpu.is_x86:
         return Bytes()
-    return Screened(is_signed=not isinstance(zero_point, int) or zero_point > np.iinfo(dtype).min + _NEAR_ZERO)
+    has_signs = not isinstance(zero_point, int) or zero_point > np.iinfo(dtype).min + _NEAR_ZERO
+    return Screened(has_unsigned_weights=has_signs)
 
 
-@dataclass(frozen=True)
 class Screened(Bytes):
-    """With `is_signed` the centred rows may be negative, so the weights are the unsigned side, with 128 added."""
-
-    is_signed: bool
+    """Where the centred rows may be negative, the weights are the unsigned side, with 128 added."""
 
     cost = 0.5
     grain = sys.maxsize  # the runs that fail are listed for all the depth
 
-    @property
-    def has_unsigned_weights(self) -> bool:
-        return self.is_signed
-
     def rows(self, cpu: Cpu, source: InPlace) -> Rows:
-        return _ScreenedRows(source, np.dtype(np.uint8), self.is_signed)
+        return _ScreenedRows(source, np.dtype(np.uint8), self.has_unsigned_weights)
 
     def tile_height(self, cpu: Cpu, rows: int, vectors: int) -> int:
         """A register holds each product before it is added."""
@@ -72,7 +66,7 @@ class Screened(Bytes):
         rows, scratch, width = tile.rows, tile.item.scratch, tile.blocks.width
         assert isinstance(rows, _ScreenedRows)
         size, length = tile.blocks.height * width, scratch.run_length.load_int()
-        initial = scratch.initial_sums + tile.number * size if self.is_signed else zeros(size).view(np.int32)
+        initial = scratch.initial_sums + tile.number * size if rows.is_signed else zeros(size).view(np.int32)
         starts, ahead = tile.read(0), tile.ahead(0, WORD)
         for k in loop(0, rows.words, length):
             _widen(self._run(tile, starts, k, length, ahead), 1, where(k.equals(0), initial, tile.sums), tile.sums)
@@ -93,7 +87,7 @@ class Screened(Bytes):
             columns = range(0, width, module().cpu.lanes)
             weights, results = [(panel + k * width).load_ints(at) for panel in panels for at in columns], []
             for number, x in enumerate(row.splat_ints(k) for row in rows):
-                terms = (pair_products(w, x) if self.is_signed else pair_products(x, w) for w in weights)
+                terms = (pair_products(w, x) if self.has_unsigned_weights else pair_products(x, w) for w in weights)
                 results.append([on_pairs("add", sums[number][v], t) if sums else t for v, t in enumerate(terms)])
             return results
 

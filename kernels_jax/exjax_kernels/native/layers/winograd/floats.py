@@ -17,7 +17,7 @@ from exjax_kernels.native.gemm.store import Writer
 from exjax_kernels.native.gemm.weights import Packed, Unpacked
 from exjax_kernels.native.language.control import fold, loop, when
 from exjax_kernels.native.language.functions import any_lane, fma, larger, smaller, where
-from exjax_kernels.native.language.kernel import LINE, Shape, ceil_div, round_up, typed
+from exjax_kernels.native.language.kernel import LINE, ceil_div, round_up, typed
 from exjax_kernels.native.language.scratch import Scratch, ScratchLayout
 from exjax_kernels.native.language.values import Bool, Index, Int, Mask, Pointer, Vector
 from exjax_kernels.native.layers.winograd import screen
@@ -39,10 +39,6 @@ class Winograd(PatchKernel):
     @property
     def weights(self) -> Packed | Unpacked:
         return self.microkernel.float_weights(self.width, 9 * self.channels, window=9)
-
-    @property
-    def weight_arrays(self) -> list[Shape]:
-        return self.weights.operands(1, self.panels)
 
     @property
     def pays(self) -> bool:
@@ -110,7 +106,7 @@ class Winograd(PatchKernel):
             inputs=(self.slices, _PRODUCTS, self.input_pitch),
             has_outlier=typed((self.tile_count * self.height,), np.int32),
             sums=(_PRODUCTS, self.sum_pitch),
-            unpacked=self.weights.scratch(1, 9 * self.channels),
+            unpacked=self.weights.scratch(1),
             # A slice of the weights at the inner points: down each of the window's columns, and then along one line.
             weight_columns=(3, _INNER, self.weight_pitch),
             weight_line=(_INNER, self.weight_pitch),
@@ -165,10 +161,7 @@ class Winograd(PatchKernel):
 
         return any_lane(fold(0, self.channels, add_channels, screen.Totals(), step=self.cpu.lanes).has_outlier())
 
-    def convolve(
-        self, x: Pointer, weight: Sequence[Pointer], first: Int, panel: Int, writer: Writer, scratch: Scratch
-    ) -> None:
-        weights = self.weights.whole_panels(weight, panel, 1, scratch.unpacked)
+    def convolve(self, x: Pointer, weights: Pointer, first: Int, panel: Int, writer: Writer, scratch: Scratch) -> None:
         for part in loop(0, self.slices):
             self._multiply_slice(weights, part, scratch)
         sizes = scratch.filter_sizes

@@ -2,7 +2,6 @@
 
 import functools
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -10,11 +9,12 @@ import numpy as np
 from exjax_kernels.native.gemm.microkernels.bytes import WORD
 from exjax_kernels.native.gemm.store import Writer
 from exjax_kernels.native.gemm.tiles import Sums, multiply, store_sums, tile_height
+from exjax_kernels.native.gemm.weights import Packed
 from exjax_kernels.native.language.byte_moves import load_bytes, moved
 from exjax_kernels.native.language.control import fold, loop
 from exjax_kernels.native.language.dots import INT8, SIGN_BITS, byte_pairs, dot_pairs, on_pairs
 from exjax_kernels.native.language.functions import smaller, where
-from exjax_kernels.native.language.kernel import LINE, Shape, ceil_div, dtype_of, even_part, round_up, typed
+from exjax_kernels.native.language.kernel import LINE, ceil_div, dtype_of, even_part, round_up, typed
 from exjax_kernels.native.language.scratch import Scratch, ScratchLayout
 from exjax_kernels.native.language.values import Bool, Index, Int, Ints, Pointer
 from exjax_kernels.native.language.vector_loops import vectors
@@ -46,8 +46,8 @@ class ByteWinograd(PatchKernel):
         return moved(zero_point, dtype_of(self.input), _INT8)
 
     @property
-    def weight_arrays(self) -> list[Shape]:
-        return [typed((1, self.panels, 9 * self.words, self.width, WORD), np.int8)]
+    def weights(self) -> Packed:
+        return Packed(self.width, (typed((9 * self.words, self.width, WORD), np.int8),), WORD)
 
     @property
     def pays(self) -> bool:
@@ -103,6 +103,7 @@ class ByteWinograd(PatchKernel):
     @property
     def scratch(self) -> ScratchLayout:
         return ScratchLayout(
+            unpacked=self.weights.scratch(1),
             inputs=typed((POINTS, POINTS, self.input_pitch), np.int32),
             weights=typed((POINTS, POINTS, self.weight_pitch), np.int32),
             sums=typed((POINTS, POINTS, self.sum_pitch), np.int32),
@@ -128,10 +129,7 @@ class ByteWinograd(PatchKernel):
                 points = input_to_points([Pairs(column.load_ints(i * POINTS * pitch)) for i in range(POINTS)])
                 scatter(column, POINTS * pitch, [point.ints for point in points])
 
-    def convolve(
-        self, x: Pointer, weight: Sequence[Pointer], first: Int, panel: Int, writer: Writer, scratch: Scratch
-    ) -> None:
-        weights = weight[0].view(np.int32) + panel * (9 * self.words * self.width)
+    def convolve(self, x: Pointer, weights: Pointer, first: Int, panel: Int, writer: Writer, scratch: Scratch) -> None:
         count, pitch = self.patches_from(first), self.sum_pitch
         for word in loop(0, self.words, self.slice):
             length = smaller(self.words - word, self.slice)

@@ -50,10 +50,6 @@ class PatchKernel(ConvolutionKernel):
         return math.prod(self.patch_counts)
 
     @property
-    def panels(self) -> int:
-        return ceil_div(self.output.shape[-1], self.width)
-
-    @property
     def vectors(self) -> int:
         return self.width // self.cpu.lanes
 
@@ -75,18 +71,17 @@ class PatchKernel(ConvolutionKernel):
         """Takes the block that starts with patch `first` to the points."""
 
     @abc.abstractmethod
-    def convolve(
-        self, x: Pointer, weight: Sequence[Pointer], first: Int, panel: Int, writer: Writer, scratch: Scratch
-    ) -> None:
+    def convolve(self, x: Pointer, weights: Pointer, first: Int, panel: Int, writer: Writer, scratch: Scratch) -> None:
         """Multiplies that block by one panel, and stores each of its patches."""
 
     def emit(self, item: Int, operands: Sequence[Pointer], results: Sequence[Pointer], scratch: Scratch) -> None:
-        x, *weight = operands[: 1 + len(self.weight_arrays)]
+        x = operands[0]
         block, panel = item // self.panels, item % self.panels
         first = block * self.block
         with scratch.unless_held(block):
             self.transform_inputs(x, first, scratch)
-        self.convolve(x, weight, first, panel, self.writer(operands, results[0]), scratch)
+        weights = self.weights.whole_panels(self.weight(operands), panel, 1, scratch.unpacked)
+        self.convolve(x, weights, first, panel, self.writer(operands, results[0]), scratch)
 
     def patches_from(self, first: Int) -> Int:
         """How many a block has. The last may have fewer."""
