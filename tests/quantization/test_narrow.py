@@ -11,8 +11,9 @@ from torch import nn
 import exjax
 from exjax.quantization.weights import to_int4
 from exjax_ir.program import with_methods
-from exjax_kernels.native.runtime import launch
+from exjax_kernels.native.runtime.launch import call_through_xla
 from exjax_kernels.xla.quantized.affine import dequantize
+from tests.native.harness import intercept
 from tests.support import Fn, assert_matches_torch, ops_of
 
 pytest.importorskip("torchao.quantization")
@@ -147,9 +148,9 @@ def test_every_kind_of_convolution_reads_its_narrow_filter_in_one_launch(form, b
 
     def record(kernel, *arrays):
         launched.append(kernel.weights.microkernel.quantization.bits)
-        return launch.call_through_xla(kernel, *arrays)
+        return call_through_xla(kernel, *arrays)
 
-    with launch.intercept(record):
+    with intercept(record):
         result = run(x)
     assert launched == [bits] * 3
     assert error(result, model(x).detach().float()) < tolerance
