@@ -20,7 +20,7 @@ from exjax.passes.checkpoints import gather_checkpoints
 from exjax.passes.constants import fold_constants
 from exjax.passes.fuse.attention import group_queries
 from exjax.passes.fuse.batch_norm import fold_batch_norm
-from exjax.passes.layout.assign import assign_layouts
+from exjax.passes.layouts import assign_layouts
 from exjax.passes.mixed_precision import mix_precision
 from exjax.passes.partition import partition
 from exjax_ir.errors import ExjaxError, PassError, SpecViolationError

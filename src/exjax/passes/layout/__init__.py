@@ -1,1 +1,0 @@
-"""Passes that lay arrays out as their kernels want them."""
