@@ -11,6 +11,8 @@ import pytest
 import exjax
 from exjax.ir import InputKind, ProgramBuilder, ops
 from exjax_kernels import jax_private
+from tests.generation import toy
+from tests.selection import slow
 
 
 class Changed:
@@ -128,19 +130,30 @@ def test_public_settings_are_kept_without_the_private_ones(patch):
             assert jax.config.jax_default_matmul_precision == "bfloat16"
 
 
-@pytest.mark.filterwarnings("ignore:.*not kept in the cache")
-def test_training_and_generation_work_without_any(patch, on_cpu):
-    torch = pytest.importorskip("torch")
+def toy_model(prompt, count):
+    """A generator's program, and its answer to the prompt."""
+    return toy.program(), toy.greedy(prompt, count)
+
+
+def llama(prompt, count):
     from tests.generation.models import greedy, tiny
 
-    model, linear, x = tiny("llama", num_hidden_layers=1), torch.nn.Linear(64, 64), torch.ones(64, 64)
-    language_model = exjax.from_transformers(model, 16)
+    model = tiny("llama", num_hidden_layers=1)
+    return exjax.from_transformers(model, 16), greedy(model, prompt, count)
+
+
+@pytest.mark.filterwarnings("ignore:.*not kept in the cache")
+@pytest.mark.parametrize("make", [toy_model, slow(llama)])
+def test_training_and_generation_work_without_any(patch, on_cpu, make):
+    torch = pytest.importorskip("torch")
+    language_model, answer = make([5, 6], 3)
+    linear, x = torch.nn.Linear(64, 64), torch.ones(64, 64)
     loss = exjax.from_torch(lambda x: linear(x).double().sum().float(), (x,))
     for name in ("the module _jax", "config.values", "config_states", "runtime_executable"):
         CHANGES[name](patch)
     in_lowering(patch)
     with pytest.warns(UserWarning, match="has changed a private name"):
-        assert exjax.Generator(language_model, cache=True).generate([5, 6], 3) == greedy(model, [5, 6], 3)
+        assert exjax.Generator(language_model, cache=True).generate([5, 6], 3) == answer
         apply, params, state = exjax.to_jax(loss)
         gradients = jax.jit(jax.grad(lambda params: apply(params, state, x.numpy())[0]))(params)
         np.testing.assert_array_equal(gradients["weight"], 64 * x)
