@@ -54,7 +54,8 @@ def test_the_format_knows_every_field_of_a_program():
     """A new field must be added to the file, and its version raised."""
     fields = {
         Program: "graph graph_signature weights call constraints name methods attachments",
-        Node: "name op args types source edge custom outputs",  # `custom` follows from the op
+        # `custom` follows from the op, and a plan suits only one machine.
+        Node: "name op args types source edge custom held_plan outputs",
         Source: "file line code module origin",  # only `compare` reads the origin, from a live module
         InputSpec: "kind name aliases persistent trainable was_parameter",
         OutputSpec: "kind target",
