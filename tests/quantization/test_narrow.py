@@ -14,6 +14,7 @@ from exjax_ir.program import with_methods
 from exjax_kernels.native.runtime.launch import call_through_xla
 from exjax_kernels.xla.quantized.affine import dequantize
 from tests.native.harness import intercept
+from tests.selection import slow
 from tests.support import Fn, assert_matches_torch, ops_of
 
 pytest.importorskip("torchao.quantization")
@@ -104,7 +105,7 @@ class Block(nn.Module):
         return self.head(x + self.down(F.silu(self.gate(x)) * self.up(x)))
 
 
-@pytest.mark.parametrize(("scheme", "launches"), [("int8-weights", 4), ("int8-dynamic", 4), ("int4-weights", 5)])
+@pytest.mark.parametrize(("scheme", "launches"), [slow("int8-weights", 4), ("int8-dynamic", 4), ("int4-weights", 5)])
 def test_a_scheme_runs_in_merged_products_and_means_the_same_without_them(scheme, launches):
     ids = torch.randint(256, (9,))
     small = exjax.quantize(exjax.from_torch(Block(), (ids,)), None, scheme, report=None)
@@ -172,7 +173,7 @@ def test_an_outlier_spoils_only_its_own_group():
     assert error(gradient, model.weight.detach().sum(0)) < 0.01
 
 
-@pytest.mark.parametrize("scheme", ["int8", "int4-weights"])
+@pytest.mark.parametrize("scheme", ["int8", slow("int4-weights")])
 def test_methods_still_share_their_weights(scheme, tmp_path):
     model, calls = Block(), {"forward": torch.arange(9), "other": torch.arange(6).view(2, 3)}
     first, other = (exjax.from_torch(model, (ids,)) for ids in calls.values())

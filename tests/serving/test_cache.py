@@ -5,7 +5,6 @@ import shutil
 import subprocess
 import sys
 import threading
-import time
 from dataclasses import replace
 
 import jax
@@ -21,6 +20,7 @@ from exjax.passes import pipeline
 from exjax.runtime.cache import codec, keys
 from exjax_ir.program import with_methods
 from exjax_kernels.native.runtime import cpu
+from tests.saving.ticks import wait_for_a_tick
 
 RANDOM = np.random.default_rng(0)
 TABLE, WEIGHT = RANDOM.standard_normal((9, 40), "f"), RANDOM.standard_normal((24, 40), "f")
@@ -46,7 +46,7 @@ def files(*suffixes):
 
 def settled(program, path):
     exjax.save(program, path)
-    time.sleep(0.06)
+    wait_for_a_tick(path)
     return path
 
 
@@ -181,7 +181,7 @@ def test_a_file_that_changes_but_keeps_its_size_and_time_is_read_again(tmp_path)
     path, other = settled(model(), tmp_path / "m.exjax"), settled(model(-WEIGHT), tmp_path / "other.exjax")
     check(exjax.compile(exjax.load(path), cache=True))
     copy_keeping_time(other, path)
-    time.sleep(0.06)
+    wait_for_a_tick(path)
     check(exjax.compile(exjax.load(path), cache=True), -WEIGHT)
 
 
