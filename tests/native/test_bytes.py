@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from exjax_ir.quantization import DEQUANTIZE, QUANTIZE, Quantization
+from exjax_kernels.native.gemm.byte_steps import ADD, BYTES
 from exjax_kernels.native.gemm.epilogue import Epilogue, Step
 from exjax_kernels.native.gemm.microkernels.screened import byte_microkernel
-from exjax_kernels.native.gemm.quantized.steps import ADD, BYTES
 from exjax_kernels.native.gemm.store import Finish, Scaling
 from exjax_kernels.native.layers import pooling
 from exjax_kernels.native.layers.convolution import convolution, convolution_packing

@@ -12,7 +12,7 @@ import numpy as np
 from exjax_ir.graph import Graph, Node, Value, values_in
 from exjax_ir.quantization import Quantization
 from exjax_ir.types import TensorType
-from exjax_kernels.native.gemm.quantized import steps as byte_steps
+from exjax_kernels.native.gemm import byte_steps
 from exjax_kernels.native.language.functions import clamp, erf, exp, fma, sigmoid, tanh, times_sigmoid, where
 from exjax_kernels.native.language.kernel import Shape
 from exjax_kernels.native.language.values import Floats, Index, Mask, Pointer, Vector

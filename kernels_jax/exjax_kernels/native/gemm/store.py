@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from exjax_kernels.native.gemm.byte_steps import BYTES, REQUANTIZE, requantize_unsigned
 from exjax_kernels.native.gemm.epilogue import IDENTITY, Epilogue, read_extra
-from exjax_kernels.native.gemm.quantized.steps import BYTES, REQUANTIZE, requantize_unsigned
 from exjax_kernels.native.language.byte_moves import as_interleaved, in_order, store_bytes
 from exjax_kernels.native.language.emitter import module
 from exjax_kernels.native.language.functions import fma

@@ -14,8 +14,8 @@ from exjax.passes.patterns import op
 from exjax_ir.graph import Graph, Node, Value, values_in
 from exjax_ir.quantization import DEQUANTIZE
 from exjax_ir.traits import Trait
+from exjax_kernels.native.gemm import byte_steps
 from exjax_kernels.native.gemm.epilogue import supports
-from exjax_kernels.native.gemm.quantized import steps as on_bytes
 from exjax_kernels.xla.quantized.narrow import ROUND
 
 # Each step and each extra operand takes registers and code in every tile.
@@ -43,13 +43,13 @@ _LAYERS = (
     (LINEAR.where(_is_plain_layer), ("weight",)),
     (CONVOLUTION.where(_is_plain_layer), ("weight",)),
     (NARROW_LINEAR, ("weight", "scales", "zero_points")),
-    (ON_BYTES.where(on_bytes.is_layer), ("weight",)),
+    (ON_BYTES.where(byte_steps.is_layer), ("weight",)),
     (GROUP_NORM.where(lambda node: _is_float32(node) and node.output.tensor.rank > 2), ()),
 )
 _FILTER = op(Trait.RESHAPE, self=op(DEQUANTIZE).used_once().named("matrix")).used_once().named("reshape")
 _ROUNDING = op(ROUND, bits=16, dim=1).used_once()
 _PADDING = op("aten.constant_pad_nd.default").where(_only_surrounds_pixels).used_once()
-_DEQUANTIZE = op(DEQUANTIZE).where(on_bytes.supports)
+_DEQUANTIZE = op(DEQUANTIZE).where(byte_steps.supports)
 _NATIVE_ALONE = op(Trait.ROW_NORM, Trait.POOL)
 
 
@@ -183,4 +183,4 @@ class Search:
 def _has_formula(node: Node, first: Node) -> bool:
     """Layers on floats store only floats."""
     may_store_bytes = ON_BYTES.matches(first) or first.has(Trait.POINTWISE)
-    return supports(node) or (may_store_bytes and on_bytes.supports(node))
+    return supports(node) or (may_store_bytes and byte_steps.supports(node))

@@ -12,7 +12,7 @@ from exjax_ir.graph import Node
 from exjax_ir.op_def import ops_with
 from exjax_ir.traits import Trait
 from exjax_kernels.context import Context
-from exjax_kernels.native.gemm.quantized.steps import BYTES
+from exjax_kernels.native.gemm.byte_steps import BYTES
 from exjax_kernels.native.layers import normalization, pooling
 from exjax_kernels.registry import Declared
 from exjax_kernels.xla.nn.embedding import table_rows
