@@ -7,7 +7,7 @@ from torch import nn
 from torch.export import Dim
 
 import exjax
-from exjax.runtime.execution import region, table
+from exjax.runtime.execution import executor, table
 from tests.support import Fn, assert_same, delegate_count, needs_recent_torch, save
 
 
@@ -32,8 +32,8 @@ def program(tmp_path_factory):
 
 @pytest.fixture
 def compilations(monkeypatch):
-    calls, original = [], region.Region._compile
-    monkeypatch.setattr(region.Region, "_compile", lambda *args: calls.append(1) or original(*args))
+    calls, original = [], executor.Region._compile
+    monkeypatch.setattr(executor.Region, "_compile", lambda *args: calls.append(1) or original(*args))
     return calls
 
 

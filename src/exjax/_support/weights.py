@@ -57,6 +57,8 @@ def place_computed(compute: Callable[..., Sequence[np.ndarray]], weights: Sequen
 
 def place(weight: Any, where: Any = None) -> jax.Array:
     """The weight on a device or a sharding, sharing no memory that someone else can write."""
+    if getattr(weight, "committed", False) and weight.sharding == where:
+        return weight
     if isinstance(where, jax.sharding.NamedSharding) and not _can_reshard(weight, where):
         # Each device gets only its shard, and each process reads only the shards of its own devices.
         whole = np.asarray(weight)

@@ -5,7 +5,7 @@ import statistics
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
@@ -16,14 +16,8 @@ from exjax.runtime.loaded import LoadedProgram
 from exjax.runtime.tuning.examples import made_up_inputs
 from exjax_ir.program import Program
 
-
-class _Subject(NamedTuple):
-    """`reset` comes before each `call` that is timed. `inputs` describes what the call is given."""
-
-    loaded: LoadedProgram
-    call: Callable[[], Any]
-    reset: Callable[[], None]
-    inputs: list[tuple[str, Any]]
+# The loaded program, the call to time, what comes before each call, and a description of the inputs.
+_Subject = tuple[LoadedProgram, Callable[[], Any], Callable[[], None], list[tuple[str, Any]]]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -70,7 +64,7 @@ def _call(program: Program, args: argparse.Namespace) -> _Subject:
     keywords = arrays.as_keywords(program, leaves)
     run = common.compile(program, args)
     shapes = [(name, np.shape(leaf)) for name, leaf in zip(arrays.input_names(program), leaves)]
-    return _Subject(run._loaded, lambda: run(**keywords), run.reset, shapes)
+    return run._loaded, lambda: run(**keywords), run.reset, shapes
 
 
 def _token(program: Program, args: argparse.Namespace) -> _Subject:
@@ -85,4 +79,4 @@ def _token(program: Program, args: argparse.Namespace) -> _Subject:
         _, token, cache = model.step(np.zeros((1, 1), np.int32), [position], 0, cache, [model.source_length])
         return token
 
-    return _Subject(model.loaded, step, lambda: None, [("one token", f"at position {position} of {model.max_length}")])
+    return model.loaded, step, lambda: None, [("one token", f"at position {position} of {model.max_length}")]

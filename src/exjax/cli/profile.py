@@ -14,6 +14,7 @@ from exjax.runtime.loaded import LoadedProgram
 
 _CALLS = 5
 _ROWS = 25
+_NO_NODE = "other", "", ""
 
 
 def report(loaded: LoadedProgram, call: Callable[[], Any], trace: Path | None) -> None:
@@ -30,19 +31,11 @@ def report(loaded: LoadedProgram, call: Callable[[], Any], trace: Path | None) -
         return f"{amount / 1e9:7.1f} {unit} ({amount / peak:.0%})"
 
     print(f"Measured peaks: {peak_flops / 1e9:.0f} GFLOP/s, {peak_bytes / 1e9:.1f} GB/s\n")
-    rows = [
-        (
-            *time(p.seconds),
-            rate(p.flops / p.seconds, peak_flops, "GFLOP/s"),
-            rate(p.bytes / p.seconds, peak_bytes, "GB/s"),
-            *(
-                (p.node.name, p.node.types[0] if p.node.types else "", p.node.source.module)
-                if p.node
-                else ("other", "", "")
-            ),
-        )
-        for p in profiles[:_ROWS]
-    ]
+    rows = []
+    for p in profiles[:_ROWS]:
+        rates = rate(p.flops / p.seconds, peak_flops, "GFLOP/s"), rate(p.bytes / p.seconds, peak_bytes, "GB/s")
+        node = (p.node.name, p.node.types[0] if p.node.types else "", p.node.source.module) if p.node else _NO_NODE
+        rows.append((*time(p.seconds), *rates, *node))
     print_table("Slowest nodes, each with what XLA fused into it", rows)
     by_op: Counter[str] = Counter()
     for profile in profiles:
@@ -66,15 +59,6 @@ def _events(spans: list[profiling.Span]) -> list[dict[str, Any]]:
         busy_until[track] = span.start + span.seconds
         details = {"xla": span.operation} | ({"op": span.node.op, "source": str(span.node.source)} if span.node else {})
         name = span.node.name if span.node else span.operation
-        events.append(
-            {
-                "name": name,
-                "ph": "X",
-                "pid": 0,
-                "tid": track,
-                "ts": span.start * 1e6,
-                "dur": span.seconds * 1e6,
-                "args": details,
-            }
-        )
+        microseconds = {"ts": span.start * 1e6, "dur": span.seconds * 1e6}
+        events.append({"name": name, "ph": "X", "pid": 0, "tid": track, **microseconds, "args": details})
     return events

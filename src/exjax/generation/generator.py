@@ -130,12 +130,8 @@ class Generator:
 
     def __copy__(self) -> Generator:
         other = object.__new__(type(self))
-        own = {
-            "_single": self._run(copy.copy, self._single),
-            "_batch": Cache(self._model, 0),
-            "_lock": threading.RLock(),
-        }
-        vars(other).update(vars(self), **own)
+        single, batch = self._run(copy.copy, self._single), Cache(self._model, 0)
+        vars(other).update(vars(self), _single=single, _batch=batch, _lock=threading.RLock())
         return other
 
     def __deepcopy__(self, memo: Any) -> Generator:

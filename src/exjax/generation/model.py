@@ -111,10 +111,9 @@ class Model:
                 source = jax.ShapeDtypeStruct((1, *shape), dtype)
                 self._functions[name].prepare(source=source, bounds=_BOUNDS, cache=single.source)
         self._functions["clear"].prepare(bounds=_BOUNDS, cache=single.own)
-        for size in self.chunks:
-            self._functions["step"].prepare(numbers=_numbers(1, size), cache=single.own, source=single.source)
-        batch = self._shapes(rows)
-        self._functions["step"].prepare(numbers=_numbers(rows, 1), cache=batch.own, source=batch.source)
+        for count, size in [*((1, size) for size in self.chunks), (rows, 1)]:
+            own, encoded = self._shapes(count)
+            self._functions["step"].prepare(numbers=_numbers(count, size), cache=own, source=encoded)
         self._prepared_rows.add(rows)
 
     def step(

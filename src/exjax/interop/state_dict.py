@@ -1,6 +1,9 @@
 """A program's weights, back in PyTorch."""
 
+from importlib.util import find_spec
 from typing import Any
+
+import numpy as np
 
 from exjax._support.weights import owned
 from exjax.runtime.pure_function import in_torch_order
@@ -13,10 +16,8 @@ def to_state_dict(program: Any) -> dict[str, Any]:
 
     A tied weight has all of its names.
     """
-    try:
-        import torch
-    except ImportError as error:
-        raise UnsupportedError("to_state_dict needs torch; without it, use exjax.save or program.weights") from error
+    if find_spec("torch") is None:
+        raise UnsupportedError("to_state_dict needs torch; without it, use exjax.save or program.weights")
     program = held_program(program)
     if not isinstance(program, Program):
         hint = "put trained arrays into a Program with program.with_weights"
@@ -24,16 +25,18 @@ def to_state_dict(program: Any) -> dict[str, Any]:
             f"to_state_dict takes a Program or a module from to_flax, not {type(program).__name__}; {hint}"
         )
     tensors: dict[str, Any] = {}
-    inputs = (
-        (m, *pair)
-        for m in (program, *program.methods.values())
-        for pair in zip(m.graph_signature.input_specs, m.graph.inputs)
-    )
-    for method, spec, value in inputs:
-        if spec.kind in SHARED_KINDS and spec.persistent and spec.name not in tensors:
-            array = owned(in_torch_order(method.weights[spec.name], value))
-            # torch cannot take a bfloat16 or a float8 from NumPy, but it can take their bits.
-            bits = array if array.dtype.isbuiltin == 1 else array.view(f"i{array.itemsize}")
-            tensor = torch.from_numpy(bits).view(getattr(torch, array.dtype.name))
-            tensors.update(dict.fromkeys((spec.name, *spec.aliases), tensor))
+    for method in (program, *program.methods.values()):
+        for spec, value in zip(method.graph_signature.input_specs, method.graph.inputs):
+            if spec.kind in SHARED_KINDS and spec.persistent and spec.name not in tensors:
+                tensor = to_torch(in_torch_order(method.weights[spec.name], value))
+                tensors.update(dict.fromkeys((spec.name, *spec.aliases), tensor))
     return tensors
+
+
+def to_torch(array: Any) -> Any:
+    """A copy. torch cannot take a bfloat16 or a float8 from NumPy, but it can take their bits."""
+    import torch
+
+    copy = owned(np.asarray(array))
+    bits = copy if copy.dtype.isbuiltin == 1 else copy.view(f"i{copy.itemsize}")
+    return torch.from_numpy(bits).view(getattr(torch, copy.dtype.name))

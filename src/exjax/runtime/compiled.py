@@ -55,18 +55,7 @@ def compile(
     check_is_program(program)
     if not isinstance(pad, Mapping | None):
         raise InputError(f'pad= takes a value for each input by name, such as {{"input_ids": 0}}, not {pad!r}')
-    loaded = LoadedProgram(
-        program,
-        device=device,
-        precision=precision,
-        tune=tune,
-        registry=registry,
-        mesh=mesh,
-        rules=rules,
-        native=native,
-        pad=pad,
-        cache=cache,
-    )
+    loaded = LoadedProgram(program, device, precision, tune, registry, mesh, rules, native, pad, cache)
     run = CompiledProgram(loaded, pad or {}, buckets)
     warn_of_training(run.program)
     # Other programs are tuned at their first call: on its shapes, and on values for which a loop ends.

@@ -51,7 +51,6 @@ class LoadedProgram:
     def __init__(
         self,
         program: Program,
-        *,
         device: jax.Device | str | None = None,
         precision: str = "highest",
         tune: bool | float = False,
@@ -140,24 +139,19 @@ def _lower(
 
 def _executors(lowered: Sequence[LoweredMethod], shared: Options) -> dict[str, Executor]:
     state = {name for method in lowered for name in method.program.written_buffers}
-    initial: dict[str, Any] = {}
-    # Methods share a weight by holding the same array.
-    placed: dict[tuple[int, jax.sharding.Sharding], jax.Array] = {}
+    # Methods share a weight by holding the same array, and an entry of the state by its name.
+    placed: dict[Any, Any] = {}
 
     def place_weights(program: Program, options: Options) -> dict[str, Any]:
         weights, buffers = {}, program.inputs(InputKind.BUFFER)
         held = program.weight_inputs
         for name in progress(held, "Placing weights"):
             weight, sharding = program.weights[name], options.sharding_of(held[name])
-            if name in state and name in buffers:
-                if name not in initial:
-                    initial[name] = owned(weight)
-                weights[name] = initial[name]
-            else:
-                if (key := (id(weight), sharding)) not in placed:
-                    is_there = getattr(weight, "committed", False) and weight.sharding == sharding
-                    placed[key] = weight if is_there else place(weight, sharding)
-                weights[name] = placed[key]
+            is_state = name in state and name in buffers
+            key = name if is_state else (id(weight), sharding)
+            if key not in placed:
+                placed[key] = owned(weight) if is_state else place(weight, sharding)
+            weights[name] = placed[key]
         return weights
 
     executors = {}

@@ -8,6 +8,7 @@ import numpy as np
 
 from exjax.frontends import torch_private
 from exjax.frontends.pt2.tracing import export
+from exjax.interop.state_dict import to_torch
 from exjax.runtime.compiled import compile
 from exjax.testing.stages import Quantize
 from exjax_ir.arrays import is_torch, to_numpy
@@ -58,14 +59,6 @@ def _call(target: Any, /, **args: Any) -> Any:
 
     result = target(**{name: argument(name, value) for name, value in args.items()})
     return torch_private.tree_map(lambda leaf: to_numpy(leaf) if is_torch(leaf) else leaf, result)
-
-
-def to_torch(array: Any) -> Any:
-    import torch
-
-    array = np.array(array, order="C")
-    flat = torch.from_numpy(array.reshape(-1).view(np.uint8)) if array.size else torch.empty(0, dtype=torch.uint8)
-    return flat.view(getattr(torch, array.dtype.name)).reshape(array.shape)
 
 
 def output_step(output: Any) -> float:

@@ -26,27 +26,25 @@ class State:
     """
 
     def __init__(self, loaded: LoadedProgram) -> None:
-        self._types: dict[str, Type] = {}
-        self._shardings: dict[str, Any] = {}
+        self._entries: dict[str, tuple[Type, jax.sharding.Sharding]] = {}
         self.initial: dict[str, np.ndarray] = {}
         written = loaded.program.written_buffers
         for executor in loaded.executors.values():
             program, options, buffers = executor.method, executor.options, executor.method.inputs(InputKind.BUFFER)
             for name in written:
-                if name in buffers and name not in self._types:
-                    self._add(name, buffers[name].type, program.weights[name], options.sharding_of(buffers[name]))
+                if name in buffers and name not in self._entries:
+                    self._entries[name] = buffers[name].type, options.sharding_of(buffers[name])
+                    self.initial[name] = program.weights[name]
             if randomness.draws(program.graph):
-                self._add(randomness.KEY, randomness.KEY_TYPE, randomness.initial_key(), options.sharding)
-        self.lock: AbstractContextManager[Any] = threading.RLock() if self._types else nullcontext()
+                self._entries[randomness.KEY] = randomness.KEY_TYPE, options.sharding
+                self.initial[randomness.KEY] = randomness.initial_key()
+        self.lock: AbstractContextManager[Any] = threading.RLock() if self.initial else nullcontext()
         self.arrays: dict[str, jax.Array] = {}
         self.reset()
 
-    def _add(self, name: str, type: Type, initial: np.ndarray, sharding: Any) -> None:
-        self._types[name], self.initial[name], self._shardings[name] = type, initial, sharding
-
     def __copy__(self) -> State:
         other = object.__new__(State)
-        vars(other).update(vars(self), arrays=self.read(), lock=threading.RLock() if self._types else nullcontext())
+        vars(other).update(vars(self), arrays=self.read(), lock=threading.RLock() if self.initial else nullcontext())
         return other
 
     def reset(self) -> None:
@@ -61,10 +59,11 @@ class State:
             raise InputError(f"the state is set from a dict of arrays by name, not from {type(values).__name__}")
         new = dict(self.arrays)
         for name, value in values.items():
-            if name not in self._types:
-                raise InputError(f"the state has no entry {name!r}; it has {', '.join(self._types) or 'none'}")
-            array = checked(name, self._types[name], randomness.key_data(value) if name == randomness.KEY else value)
-            new[name] = place(array.copy() if isinstance(array, jax.Array) else array, self._shardings[name])
+            if name not in self.initial:
+                raise InputError(f"the state has no entry {name!r}; it has {', '.join(self.initial) or 'none'}")
+            expected, sharding = self._entries[name]
+            array = checked(name, expected, randomness.key_data(value) if name == randomness.KEY else value)
+            new[name] = place(array.copy() if isinstance(array, jax.Array) else array, sharding)
         self.arrays = new
 
 

@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from exjax._support.weights import place
 from exjax_kernels import jax_private
 from exjax_kernels.jax_private import Call, DirectCall, Sizes
 
@@ -94,12 +95,13 @@ class Code:
 class CodeInJax:
     """Code that only JAX can call, and only in this process: for a mesh, or with callbacks into Python."""
 
-    def __init__(self, compiled: jax.stages.Compiled) -> None:
-        self.compiled = compiled
+    def __init__(self, compiled: jax.stages.Compiled, shardings: Sequence[jax.sharding.Sharding] = ()) -> None:
+        """On a mesh, `shardings` says where each operand is moved to."""
+        self.compiled, self._shardings = compiled, shardings
 
     def __call__(self, arrays: Sequence[Any]) -> list[jax.Array]:
         with jax.enable_x64(True):
-            return self.compiled(*arrays)
+            return self.compiled(*(map(place, arrays, self._shardings) if self._shardings else arrays))
 
     def stored(self) -> None:
         """The cache cannot keep it."""

@@ -11,10 +11,12 @@ import numpy as np
 
 from exjax._support.process import HeldSignals
 from exjax._support.weights import place
+from exjax.runtime.calling.inputs import is_dynamic
 from exjax.runtime.execution.code import Code
+from exjax.runtime.execution.executable import Executable
 from exjax.runtime.execution.options import Options
-from exjax.runtime.execution.region import Region
-from exjax_ir.graph import DELEGATE, Node, Value
+from exjax.runtime.execution.table import ShapeTable
+from exjax_ir.graph import DELEGATE, Graph, Node, Value
 from exjax_ir.program import InputKind, OutputKind, Program
 from exjax_ir.types import TensorType
 from exjax_kernels.context import Effects, no_failure
@@ -22,6 +24,29 @@ from exjax_kernels.jax_private import Call
 
 # From operands and the random key, or `None`, to results and the next key.
 Run = Callable[[Sequence[Any], Any], tuple[list[Any], Any]]
+
+
+class Region(ShapeTable):
+    """A delegate at run time, called like an `Executable`'s `run`. A call overwrites the operands at `donated`."""
+
+    def __init__(self, graph: Graph, options: Options, donated: Collection[int]) -> None:
+        super().__init__(graph, options)
+        self.donated = donated
+        self._varying = [index for index, value in enumerate(graph.inputs) if is_dynamic(value.type)]
+
+    def __call__(self, args: Sequence[Any], key: Any) -> tuple[list[Any], Any]:
+        return self.executable(args, key).run(args, key)
+
+    def executable(self, args: Sequence[Any], key: Any, for_good: bool = False) -> Executable:
+        if not self._varying and self.executables:
+            return self.executables[()]
+        sizes = tuple([args[i].shape if hasattr(args[i], "shape") else repr(args[i]) for i in self._varying])
+        return self._find(sizes, (args, key), for_good)
+
+    def _compile(self, call: tuple[Sequence[Any], Any]) -> Executable:
+        from exjax.runtime.execution.tracing import compile_graph
+
+        return compile_graph(self.graph, self.options, *call, self.donated)
 
 
 class _Step(NamedTuple):

@@ -15,7 +15,7 @@ from exjax.runtime.execution.options import Options
 from exjax.runtime.execution.table import ShapeTable
 from exjax_ir.errors import UnsupportedError
 from exjax_ir.graph import DELEGATE, Graph, Node, Value, map_values
-from exjax_ir.program import InputKind, Program
+from exjax_ir.program import Program
 
 
 class Function(ShapeTable):
@@ -26,19 +26,12 @@ class Function(ShapeTable):
     """
 
     def __init__(
-        self,
-        function: Callable[..., list[jax.Array]],
-        method: Program | None,
-        options: Options,
-        donate: Collection[str],
+        self, function: Callable[..., Any], method: Program | None, options: Options, donate: Collection[str]
     ) -> None:
         graph = _only_delegate(method, options).args["graph"] if method else Graph((), (), ())
         super().__init__(graph, options.within(f"{function.__module__}.{function.__qualname__}"))
         self._function, self._method, self._donate = function, method, donate
-        self._weights: dict[Value, jax.Array] = {}
-        if method:
-            held = method.inputs(InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
-            self._weights = {value: method.weights[name] for name, value in held.items()}
+        self._weights = {value: method.weights[name] for name, value in method.weight_inputs.items()} if method else {}
 
     def __call__(self, **arguments: Any) -> list[jax.Array]:
         arrays, executable = self._executable(arguments)
@@ -57,9 +50,9 @@ class Function(ShapeTable):
         from exjax.runtime.execution.tracing import Compiler
 
         leaves, tree = jax.tree.flatten_with_path(call)
-        count = len(leaves)
         donated = [index for index, (path, _) in enumerate(leaves) if path[0].key in self._donate]
-        compiler = Compiler(self.graph, self.options, [*((None, x) for _, x in leaves), *self._weights.items()])
+        operands = [*((None, array) for _, array in leaves), *self._weights.items()]
+        compiler, count = Compiler(self.graph, self.options, operands, frozenset()), len(leaves)
 
         def compute(*arrays: jax.Array) -> list[jax.Array]:
             arguments, weights = jax.tree.unflatten(tree, arrays[:count]), arrays[count:]

@@ -39,7 +39,8 @@ class Options:
         return self.placement.replicated if self.placement else jax.sharding.make_single_device_sharding(self.device)
 
     def sharding_of(self, value: Value | None, shape: Sequence[int] = ()) -> jax.sharding.Sharding:
-        return self.placement.sharding(value, shape) if self.placement else self.sharding
+        """`None` stands for an array that is no value of the graph, such as the random key. Every device has it."""
+        return self.placement.sharding(value, shape) if self.placement and value else self.sharding
 
     def using_kernels(self, variants: Mapping[str, str]) -> Options:
         """With the tuner's choices, whose code the cache keeps apart from that of any others."""

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import jax
 
 from exjax._support.memory import collector_paused
-from exjax._support.weights import place
 from exjax.lowering.evaluator import Evaluator
 from exjax.lowering.outlining import Outliner
 from exjax.passes.constants import EXACT_OPTIONS
@@ -29,16 +28,10 @@ _HEAVY_WORK = ("stablehlo.dot_general", "stablehlo.convolution", "custom_call @e
 class Compiler:
     """Compiles a function that runs `graph`, takes arrays like the `operands` and gives a list of arrays.
 
-    Each operand comes with the value of the graph that it stands for, or `None`. `updates` are new values of the state.
+    An operand is a pair of a value of the graph, or `None`, and an array. `updates` are the new values of the state.
     """
 
-    def __init__(
-        self,
-        graph: Graph,
-        options: Options,
-        operands: Sequence[tuple[Value | None, Any]],
-        updates: frozenset[Value] = frozenset(),
-    ) -> None:
+    def __init__(self, graph: Graph, options: Options, operands: Sequence[Any], updates: frozenset[Value]) -> None:
         self.ctx = options.target.context()
         self._graph, self._options, self._updates = graph, options, updates
         self._abstract = [
@@ -77,17 +70,29 @@ class Compiler:
 
     def compile(self, lowered: jax.stages.Lowered, **conventions: Any) -> Executable:
         """The `conventions` are further fields of the `Executable`."""
-        options, platform = self._options, self._options.target.platform
-        code = _to_code(lowered, _xla_options(self._graph, platform), options.sharding)
-        used = code.compiled.memory_analysis() if code.compiled and platform == "cpu" else None
+        platform = self._options.target.platform
+        compiled = lowered.compile(_xla_options(self._graph, platform))
+        used: Any = compiled.memory_analysis() if platform == "cpu" else None
         executable = Executable(
-            _OnMesh(code, self._abstract) if options.placement else code,
+            self._code(lowered, compiled),
             memory=used.temp_size_in_bytes + used.output_size_in_bytes - used.alias_size_in_bytes if used else 0,
             checks=tuple((repr(node), message) for message, node in self.ctx.checks),
             **conventions,
         )
         executable.examples = self._examples
         return executable
+
+    def _code(self, lowered: jax.stages.Lowered, compiled: jax.stages.Compiled) -> Code | CodeInJax:
+        if self._options.placement:
+            return CodeInJax(compiled, [operand.sharding for operand in self._abstract])
+        text = lowered.as_text()
+        calls = sorted(set(re.findall(r"custom_call @([\w.$]+)", text)))
+        if any("callback" in name for name in calls):
+            return CodeInJax(compiled)
+        operands = [(array.shape, array.dtype) for array in jax.tree.leaves(lowered.args_info)]
+        results = [(array.shape, array.dtype) for array in jax.tree.leaves(lowered.out_info)]
+        direct = jax_private.unwrap(compiled, self._options.sharding, operands, results)
+        return Code(direct, operands, results, calls, kernels_in(text), compiled) if direct else CodeInJax(compiled)
 
 
 @collector_paused()
@@ -136,32 +141,6 @@ def _xla_options(graph: Graph, platform: str) -> dict[str, Any]:
         if sum(node.has(Trait.CONVOLUTION) for node in graph.walk()) > 2:
             options["xla_cpu_experimental_ynn_fusion_type"] = "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"
     return options
-
-
-def _to_code(
-    lowered: jax.stages.Lowered, flags: Mapping[str, Any], sharding: jax.sharding.Sharding
-) -> Code | CodeInJax:
-    compiled, text = lowered.compile(dict(flags)), lowered.as_text()
-    calls = sorted(set(re.findall(r"custom_call @([\w.$]+)", text)))
-    if isinstance(sharding, jax.sharding.NamedSharding) or any("callback" in name for name in calls):
-        return CodeInJax(compiled)
-    operands, results = (
-        [(a.shape, a.dtype) for a in jax.tree.leaves(x)] for x in (lowered.args_info, lowered.out_info)
-    )
-    direct = jax_private.unwrap(compiled, sharding, operands, results)
-    return Code(direct, operands, results, calls, kernels_in(text), compiled) if direct else CodeInJax(compiled)
-
-
-class _OnMesh:
-    """Moves each array to where the code expects it."""
-
-    def __init__(self, code: Code | CodeInJax, abstract: Sequence[jax.ShapeDtypeStruct]) -> None:
-        self.compiled, self._code = code.compiled, code
-        self._shardings = [operand.sharding for operand in abstract]
-
-    def __call__(self, arrays: Sequence[Any]) -> list[jax.Array]:
-        pairs = zip(arrays, self._shardings)
-        return self._code([x if getattr(x, "sharding", None) == where else place(x, where) for x, where in pairs])
 
 
 def _is_tensor(argument: Any) -> bool:

@@ -15,7 +15,7 @@ from exjax.lowering.target import Target
 from exjax.passes.patterns import Var, op
 from exjax.passes.pipeline import run_passes
 from exjax_ir.errors import InputError
-from exjax_ir.graph import DELEGATE, Argument, Value
+from exjax_ir.graph import DELEGATE, Value
 from exjax_ir.program import InputKind, InputSpec, OutputKind, Program
 from exjax_ir.types import TensorType
 
@@ -36,11 +36,8 @@ class Placement:
     def replicated(self) -> NamedSharding:
         return NamedSharding(self.mesh, PartitionSpec())
 
-    def sharding(self, value: Argument, shape: Sequence[int]) -> NamedSharding:
-        """`None` stands for an array that is no value of the graph, such as the random key. Every device has it."""
-        if isinstance(value, Value) and value.name in self.specs:
-            return NamedSharding(self.mesh, self.specs[value.name])
-        return self.replicated if value is None else self.batched(shape)
+    def sharding(self, value: Value, shape: Sequence[int]) -> NamedSharding:
+        return NamedSharding(self.mesh, self.specs[value.name]) if value.name in self.specs else self.batched(shape)
 
     def batched(self, shape: Sequence[int]) -> NamedSharding:
         splits = DATA_AXIS in self.mesh.shape and shape and shape[0] % self.mesh.shape[DATA_AXIS] == 0

@@ -19,8 +19,8 @@ from exjax._support.store import NOTE, Store, cache_directory, digest
 from exjax.passes.rewrite import extract
 from exjax.runtime.cache.keys import machine_key, thread_count
 from exjax.runtime.execution.executable import Executable
+from exjax.runtime.execution.executor import Region
 from exjax.runtime.execution.options import Options
-from exjax.runtime.execution.region import Region
 from exjax.runtime.execution.tracing import compile_graph
 from exjax.runtime.tuning.examples import made_up
 from exjax_ir.errors import ExjaxError, InputError
