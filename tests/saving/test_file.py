@@ -219,13 +219,18 @@ def test_a_bad_file_is_refused_with_its_cause(path, message):
         exjax.load(path)
 
 
-def test_load_checks_the_types_unless_save_wrote_them(path):
+def test_load_checks_the_types_unless_save_has(path, monkeypatch):
     edit(path, lambda h, p: first_node(p)["types"][0].update(shape=[4]))
     with pytest.raises(exjax.SpecViolationError, match=r"gives float32\[3\]"):
         exjax.load(path)
     program = scaling()
     wrong = replace(program.graph.nodes[0], types=(TensorType("float32", (4,)),))
-    exjax.save(replace(program, graph=replace(program.graph, nodes=(wrong,), outputs=wrong.outputs)), path)
+    program = replace(program, graph=replace(program.graph, nodes=(wrong,), outputs=wrong.outputs))
+    exjax.save(program, path)
+    with pytest.raises(exjax.SpecViolationError, match=r"gives float32\[3\]"):
+        exjax.load(path)
+    monkeypatch.setattr("exjax.saving.file.verify", lambda program: None)  # so that the wrong graph is sealed
+    exjax.save(program, path)
     with pytest.raises(exjax.SpecViolationError, match=r"gives float32\[3\]"):
         exjax.load(path, verify=True)
     loaded = exjax.load(path)

@@ -3,19 +3,21 @@
 import json
 import zlib
 from collections.abc import Mapping
+from contextlib import suppress
 from os import PathLike
 from typing import IO, Any
 
 import numpy as np
 
 from exjax._support.atomic import replacing
+from exjax.lowering.verifier import verify
 from exjax.saving.decode import decode_program
 from exjax.saving.encode import Json, encode_program
 from exjax.saving.tensors import METADATA, Tensors, write_tensors
-from exjax_ir.errors import FormatError, InputError
+from exjax_ir.errors import FormatError, InputError, SpecViolationError
 from exjax_ir.program import Program, held_program
 from exjax_ir.types import TensorType
-from exjax_ir.verifier import verify
+from exjax_ir.verifier import verify as verify_structure
 
 FORMAT = "exjax"
 VERSION = 4
@@ -37,7 +39,7 @@ def save(program: Program, path: str | PathLike[str]) -> None:
 
 
 def write_exjax(program: Program, file: IO[bytes]) -> None:
-    verify(program)
+    verify_structure(program)
     tensors: dict[str, Any] = {}
     stored: dict[tuple[int, Any], str] = {}
 
@@ -57,13 +59,17 @@ def write_exjax(program: Program, file: IO[bytes]) -> None:
         return {name: store(name, method.weights[name], value.tensor) for name, value in method.weight_inputs.items()}
 
     data = encode_program(program, keys)
-    text = json.dumps({**data, "seal": _seal(data)}, separators=(",", ":"), allow_nan=False)
+    # A graph whose types do not hold gets no seal, so loading adds the casts that it leaves out, or else refuses it.
+    with suppress(SpecViolationError):
+        verify(program)
+        data["seal"] = _seal(data)
+    text = json.dumps(data, separators=(",", ":"), allow_nan=False)
     metadata = {"format": FORMAT, "format_version": str(VERSION), "program": text}
     write_tensors(file, tensors, {**metadata, "crc32": checksum(metadata)})
 
 
 def _seal(data: Json) -> int:
-    """Shows that a graph is still as `save` wrote it, since a tool that edits the graph renews only the checksum."""
+    """Shows that a graph is still the one whose types `save` checked. A tool that edits it renews only the checksum."""
     return zlib.crc32(json.dumps(data).encode())
 
 
@@ -77,7 +83,7 @@ def read_exjax(content: np.ndarray, check_types: bool = False) -> Program | None
     """The program in an array of bytes, with weights that are views of it; `None` for bare safetensors.
 
     Checking the nodes' types takes longer than all the rest of a start from the cache. So unless `check_types` is set,
-    those that `save` wrote are checked when they are traced, as they would have been in the program that was saved.
+    a sealed graph, whose types `save` has checked, is not checked again.
     """
     tensors = Tensors(content)
     if tensors.metadata.get("format") != FORMAT:
