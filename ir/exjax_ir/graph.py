@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import MappingProxyType
@@ -150,6 +151,16 @@ class Graph:
             for graph in node.subgraphs:
                 yield from graph.walk()
 
+    def users(self) -> dict[Value, list[Node | None]]:
+        """The node of each use of a value, with `None` for a use as an output."""
+        users: dict[Value, list[Node | None]] = defaultdict(list)
+        for node in self.nodes:
+            for value in node.inputs:
+                users[value].append(node)
+        for value in values_in(self.outputs):
+            users[value].append(None)
+        return users
+
     def __reduce__(self) -> tuple[Any, ...]:
         """Flat, with values by number: following each to its node would recurse as deep as the graph is long."""
         values = (*self.inputs, *(value for node in self.nodes for value in node.outputs))
@@ -184,6 +195,27 @@ def _unflatten(inputs: list[tuple[str, Type]], flat_nodes: list[tuple[Any, ...]]
         nodes.append(Node(name, op, {key: linked(item) for key, item in args.items()}, *rest))
         values += nodes[-1].outputs
     return Graph(tuple(values[: len(inputs)]), tuple(nodes), linked(outputs))
+
+
+def needed_nodes(
+    nodes: Sequence[Node], outputs: Sequence[Argument], is_kept: Callable[[Node], bool] = lambda node: False
+) -> list[Node]:
+    """Those that are kept, and those that they or the outputs depend on, in their order."""
+    live, found = set(values_in(tuple(outputs))), []
+    for node in reversed(nodes):
+        if is_kept(node) or not live.isdisjoint(node.outputs):
+            live.update(node.inputs)
+            found.append(node)
+    return found[::-1]
+
+
+def is_tensor(argument: object) -> bool:
+    return isinstance(argument, Value) and isinstance(argument.type, TensorType)
+
+
+def stated(argument: Any) -> Any:
+    """A constant, or the expression that the graph states for a number, or `None`."""
+    return getattr(argument.type, "expr", None) if isinstance(argument, Value) else argument
 
 
 def values_in(argument: Argument) -> list[Value]:

@@ -9,7 +9,7 @@ import numpy as np
 
 from exjax_ir.errors import SpecViolationError
 from exjax_ir.layout import Layout, Packing
-from exjax_ir.shape.sizes import Expr, Size
+from exjax_ir.shape.sizes import Expr, Size, symbols_of
 
 
 @dataclass(frozen=True, slots=True)
@@ -95,3 +95,12 @@ class FixedType:
 Type = TensorType | ScalarType | FixedType
 INDEX = ScalarType("index")
 NONE = FixedType(None)
+
+
+def sizes_in(type: Type) -> tuple[Any, ...]:
+    """A tensor's shape. A Python number counts as one size, which is `None` unless its type states it."""
+    return type.shape if isinstance(type, TensorType) else (getattr(type, "expr", None),)
+
+
+def symbols_in(type: Type) -> set[str]:
+    return set().union(*map(symbols_of, sizes_in(type)))

@@ -5,8 +5,7 @@ from collections import defaultdict
 
 from exjax_ir.errors import UnsupportedError
 from exjax_ir.graph import MAY_WRITE, WRITES, Node
-from exjax_ir.shape.sizes import symbols_of
-from exjax_ir.types import ScalarType, TensorType, Type
+from exjax_ir.types import ScalarType, symbols_in
 from exjax_kernels.registry import KernelKey
 from exjax_kernels.writes import recorded_writes
 
@@ -52,10 +51,5 @@ def _stub(node: Node) -> str:
 
 
 def _depends_on_data(node: Node) -> bool:
-    given = set().union(*(_symbols(value.type) for value in node.inputs))
-    return any(_symbols(type) - given or (isinstance(type, ScalarType) and type.expr is None) for type in node.types)
-
-
-def _symbols(type: Type) -> set[str]:
-    sizes = type.shape if isinstance(type, TensorType) else [getattr(type, "expr", None)]
-    return set().union(*map(symbols_of, sizes))
+    given = set().union(*(symbols_in(value.type) for value in node.inputs))
+    return any(symbols_in(type) - given or (isinstance(type, ScalarType) and type.expr is None) for type in node.types)

@@ -17,8 +17,7 @@ from jax.experimental.xla_metadata import set_xla_metadata
 
 from exjax.lowering.blocks import find_blocks, kind_of, wiring
 from exjax.lowering.evaluator import Evaluator
-from exjax_ir.graph import Graph, Node, Value, map_values, values_in
-from exjax_ir.types import TensorType
+from exjax_ir.graph import Graph, Node, Value, is_tensor, map_values, values_in
 from exjax_kernels.context import Effects
 
 # A graph of more than twice this many nodes is cut into regions of at least this many.
@@ -92,12 +91,12 @@ class Outliner:
         own = set(nodes)
         inputs = list(dict.fromkeys(value for node in nodes for value in node.inputs if value.node not in own))
         outputs = [value for node in nodes for value in node.outputs if self._last_use.get(value, 0) >= span.stop]
-        arrays = [env[value] for value in inputs if _is_tensor(value)]
-        sizes = tuple((env[v].shape, env[v].dtype) if _is_tensor(v) else repr(env[v]) for v in inputs)
+        arrays = [env[value] for value in inputs if is_tensor(value)]
+        sizes = tuple((env[v].shape, env[v].dtype) if is_tensor(v) else repr(env[v]) for v in inputs)
         key = is_region, tuple(self._kinds[span.start : span.stop]), wiring(nodes, inputs, outputs), sizes
         if key not in self._functions:
             self._functions[key] = function = _Function(span)
-            numbers = {value: env[value] for value in inputs if not _is_tensor(value)}
+            numbers = {value: env[value] for value in inputs if not is_tensor(value)}
             function.call = jax.jit(partial(self._body, function, is_region, numbers, inputs, outputs))
         function = self._functions[key]
         with jax.named_scope(f"{SHIFT}{span.start - function.span.start}"):
@@ -106,8 +105,8 @@ class Outliner:
             effects, results = _not_inlined((effects, results))
         twins = dict(zip(_walk(self._nodes(function.span)), _walk(nodes)))
         self.originals |= {twin: node for node, twin in twins.items() if twin is not node}
-        env.update(zip(filter(_is_tensor, outputs), results))
-        env.update(zip((value for value in outputs if not _is_tensor(value)), function.numbers.values()))
+        env.update(zip(filter(is_tensor, outputs), results))
+        env.update(zip((value for value in outputs if not is_tensor(value)), function.numbers.values()))
         failure = ctx.effects.failure
         if function.checks and failure is not None:
             is_new = (failure[0] == 0) & (effects.failure[0] != 0)
@@ -125,12 +124,12 @@ class Outliner:
         effects: Effects,
         *arrays: Any,
     ) -> tuple[Effects, list[Any]]:
-        env = numbers | dict(zip(filter(_is_tensor, inputs), arrays))
+        env = numbers | dict(zip(filter(is_tensor, inputs), arrays))
         ctx = replace(self._evaluator.ctx, effects=effects, checks=[])
         (self._run_steps if is_region else self._run_nodes)(replace(self._evaluator, ctx=ctx), function.span, env)
-        function.numbers, function.checks = {v: env[v] for v in outputs if not _is_tensor(v)}, ctx.checks
+        function.numbers, function.checks = {v: env[v] for v in outputs if not is_tensor(v)}, ctx.checks
         effects = ctx.effects if ctx.checks else ctx.effects._replace(failure=None)
-        return effects, [env[value] for value in outputs if _is_tensor(value)]
+        return effects, [env[value] for value in outputs if is_tensor(value)]
 
     def _nodes(self, span: range) -> Sequence[Node]:
         return self._graph.nodes[span.start : span.stop]
@@ -143,7 +142,3 @@ def _not_inlined(results: Any) -> Any:
 
 def _walk(nodes: Sequence[Node]) -> Iterator[Node]:
     return Graph((), tuple(nodes), ()).walk()
-
-
-def _is_tensor(value: Value) -> bool:
-    return isinstance(value.type, TensorType)

@@ -10,7 +10,7 @@ from typing import Any
 from exjax.lowering.infer import infer_types
 from exjax.lowering.target import Target
 from exjax.passes.patterns import Pattern, Var, op
-from exjax_ir.graph import Argument, Graph, Node, Value, map_args, map_values, values_in
+from exjax_ir.graph import Argument, Graph, Node, Value, is_tensor, map_args, map_values, values_in
 from exjax_ir.graph_builder import GraphBuilder
 from exjax_ir.layout import Layout
 from exjax_ir.program import InputKind, InputSpec, Program
@@ -76,10 +76,30 @@ class Rewriter(GraphBuilder):
         return value
 
     def add_once(self, op: str, type: Type, /, **args: Argument) -> Value:
-        """Like `add`, but all who ask for the same get the same value."""
+        """Like `add`, but all who ask for the same get the same value, so that a tied weight stays one.
+
+        The four methods below share their results in this way.
+        """
         if (key := (op, type, *args.items())) not in self._added:
             self._added[key] = self.add(op, type, **args)
         return self._added[key]
+
+    def cast_once(self, value: Value, dtype: Any) -> Value:
+        type = value.tensor.with_dtype(dtype)
+        if type == value.type:
+            return value
+        return self.add_once("aten._to_copy.default", type, self=value, dtype=type.dtype)
+
+    def reshape(self, value: Value, shape: tuple[Any, ...]) -> Value:
+        if shape == value.tensor.shape:
+            return value
+        return self.add_once("aten.reshape.default", value.tensor.with_shape(shape), self=value, shape=shape)
+
+    def transpose(self, value: Value) -> Value:
+        """Swap the first two dims."""
+        first, second, *rest = value.tensor.shape
+        type = value.tensor.with_shape((second, first, *rest))
+        return self.add_once("aten.transpose.int", type, self=value, dim0=0, dim1=1)
 
     def reorder(self, value: Value, layout: Layout) -> Value:
         type = value.tensor.with_layout(layout)
@@ -127,26 +147,20 @@ class Rewriter(GraphBuilder):
 
         def restored(old: Value) -> Argument:
             value = new[old]
-            is_tensor = isinstance(value, Value) and isinstance(old.type, TensorType)
-            return self.reorder(value, old.tensor.layout) if is_tensor else value  # type: ignore[arg-type]
+            return self.reorder(value, old.tensor.layout) if isinstance(value, Value) and is_tensor(old) else value
 
         return self.get_graph(map_values(restored, graph.outputs))
 
 
-def constant_weights(program: Program) -> dict[Value, Any]:
-    mutated, arrays = set(program.written_buffers), program.weights
-    weights = program.weight_inputs
-    return {value: arrays[name] for name, value in weights.items() if name not in mutated}
+def constant_weights(program: Program, excluded: Iterable[str] = ()) -> dict[Value, Any]:
+    """Those that the program never writes."""
+    names = {*program.written_buffers, *excluded}
+    return {value: program.weights[name] for name, value in program.weight_inputs.items() if name not in names}
 
 
 def foldable_weights(program: Program, target: Target) -> dict[Value, Any]:
     """The constant weights that the target lets passes compute with and rearrange."""
-    kept = {
-        value
-        for spec, value in zip(program.graph_signature.input_specs, program.graph.inputs)
-        if spec.name in target.kept
-    }
-    return {} if target.is_trainable else {v: array for v, array in constant_weights(program).items() if v not in kept}
+    return {} if target.is_trainable else constant_weights(program, excluded=target.kept)
 
 
 def rewrite(program: Program, target: Target, rules: Rules) -> Program:
@@ -195,3 +209,20 @@ def extract(nodes: Sequence[Node], outputs: Sequence[Argument]) -> tuple[Graph, 
     used = values_in((*(tuple(node.args.values()) for node in nodes), tuple(outputs)))
     inputs = {value: Value(value.name, value.type) for value in used if value.node not in own}
     return relink(list(inputs.values()), nodes, outputs, inputs), tuple(inputs)
+
+
+def gather(program: Program, op: str, runs: Iterable[tuple[str | None, Sequence[Node]]]) -> Program:
+    """The program with its nodes in these runs. One that has a name becomes a node of `op`, which holds its graph."""
+    graph, users = program.graph, program.graph.users()
+    nodes: list[Node] = []
+    stand_ins: dict[Value, Value] = {}
+    for name, members in runs:
+        if name is None:
+            nodes += members
+            continue
+        own = set(members)
+        outputs = [value for node in members for value in node.outputs if not own.issuperset(users[value])]
+        subgraph, operands = extract(members, outputs)
+        nodes.append(Node(name, op, {"graph": subgraph, "operands": operands}, [value.type for value in outputs]))
+        stand_ins.update(zip(outputs, nodes[-1].outputs))
+    return with_graph(program, relink(graph.inputs, nodes, graph.outputs, stand_ins))

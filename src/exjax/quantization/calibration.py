@@ -64,7 +64,7 @@ def _spanning(below: float, above: float) -> Quantization:
     return Quantization(np.dtype(np.int8), scale=scale, zero_point=round(below / scale) - 128)
 
 
-class _Trials(FormWriter):
+class Trials(FormWriter):
     """Keeps the float program, and sets beside each site its other forms and their errors."""
 
     def __init__(
@@ -104,38 +104,30 @@ class _Trials(FormWriter):
             value = self.add(clamp.op, value.type, **{**clamp.args, "self": value})
         return value
 
+    def measure(
+        self, samples: Sequence[Sample], compile: Compile
+    ) -> tuple[dict[Site, dict[Form, Errors]], dict[Site, np.ndarray]]:
+        """Each site's error alone, on the float program's inputs to it; and each static layer's mean error by channel.
 
-def measure_errors(
-    program: Program,
-    target: Target,
-    weights: Weights,
-    trials: Mapping[Site, Sequence[Form]],
-    ranges: Mapping[Value, Quantization],
-    samples: Sequence[Sample],
-    compile: Compile,
-) -> tuple[dict[Site, dict[Form, Errors]], dict[Site, np.ndarray]]:
-    """The error of each site alone, on the float program's inputs to it; and each static layer's mean error by channel.
+        Inputs have a mean, so the errors of rounded weights do not cancel. A bias can take that part back.
+        """
+        graph = self.copy(self.program.graph)
+        probes = [*self.deviations.values(), *self.histograms.values(), *self.drift_sums.values()]
+        run = compile(returning(with_graph(self.program, graph, self.new_weights), graph, probes))
+        totals: dict[Value, Any] = dict.fromkeys(probes, 0.0)
+        for sample in progress(samples, "Measuring errors"):
+            totals = {probe: totals[probe] + np.asarray(x) for probe, x in zip(probes, jax.tree.leaves(run(*sample)))}
 
-    Inputs have a mean, so the errors of rounded weights do not cancel. A bias can take that part back.
-    """
-    writer = _Trials(program, target, weights, trials, ranges)
-    graph = writer.copy(program.graph)
-    probes = [*writer.deviations.values(), *writer.histograms.values(), *writer.drift_sums.values()]
-    run = compile(returning(with_graph(program, graph, writer.new_weights), graph, probes))
-    totals: dict[Value, Any] = dict.fromkeys(probes, 0.0)
-    for sample in progress(samples, "Measuring errors"):
-        totals = {probe: totals[probe] + np.asarray(x) for probe, x in zip(probes, jax.tree.leaves(run(*sample)))}
+        def errors_of(site: Site, form: Form) -> Errors:
+            total, count = totals[self.deviations[site, form]]
+            return Errors(float(total / max(count, 1)), relative_error(totals[self.histograms[site, form]]))
 
-    def errors_of(site: Site, form: Form) -> Errors:
-        total, count = totals[writer.deviations[site, form]]
-        return Errors(float(total / max(count, 1)), relative_error(totals[writer.histograms[site, form]]))
+        def drift_of(site: Site) -> np.ndarray:
+            _, count = totals[self.deviations[site, Form.STATIC]]
+            return np.nan_to_num(totals[self.drift_sums[site]], posinf=0, neginf=0) / (count + _DOUBT)
 
-    errors = {site: {form: errors_of(site, form) for form in forms} for site, forms in trials.items()}
-    counts = {site: totals[writer.deviations[site, Form.STATIC]][1] + _DOUBT for site in writer.drift_sums}
-    return errors, {
-        site: np.nan_to_num(totals[probe], posinf=0, neginf=0) / counts[site]
-        for site, probe in writer.drift_sums.items()
-    }
+        errors = {site: {form: errors_of(site, form) for form in forms} for site, forms in self.trials.items()}
+        return errors, {site: drift_of(site) for site in self.drift_sums}
 
 
 def returning(program: Program, graph: Graph, values: Sequence[Value]) -> Program:

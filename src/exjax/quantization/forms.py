@@ -9,7 +9,7 @@ import numpy as np
 
 from exjax.lowering.target import Target
 from exjax.passes.canonicalize.dead_code import remove_dead_code
-from exjax.passes.layers import TRANSPOSED_CONVOLUTION, LayerOperands, as_layer
+from exjax.passes.layers import TRANSPOSED_CONVOLUTION, LayerOperands
 from exjax.passes.rewrite import Rewriter, constant_weights, with_graph
 from exjax.quantization.sites import Kind, Site
 from exjax.quantization.weights import GROUP_SIZE, Weights
@@ -83,17 +83,16 @@ class FormWriter(Rewriter):
         bits = 4 if form is Form.INT4 else 8
         if form is Form.FLOAT:
             return self.append(node).outputs
+        if site.layer:
+            return (self._layer(site, site.layer, node, form, bits),)
         if site.kind is Kind.WEIGHTLESS:
             current |= {value: self.static(current[value], self.ranges[value]) for value in site.inputs}
-        elif site.kind in (Kind.HOLDER, Kind.EMBEDDING):
-            current |= {value: self._held(node, value, bits) for value in site.weights}
         else:
-            return (self._layer(site, node, form, bits),)
+            current |= {value: self._held(node, value, bits) for value in site.weights}
         return self.add_node(node.op, map_args(current.__getitem__, site.node.args), node.types).outputs
 
-    def _layer(self, site: Site, node: Node, form: Form, bits: int) -> Value:
-        layer, current = as_layer(site.node), dict(zip(site.node.inputs, node.inputs))
-        assert layer
+    def _layer(self, site: Site, layer: LayerOperands, node: Node, form: Form, bits: int) -> Value:
+        current = dict(zip(site.node.inputs, node.inputs))
         input, bias = current[layer.input], layer.bias and current[layer.bias]
         if form is Form.STATIC:
             input = self.static(input, self.ranges[layer.input])
@@ -149,12 +148,10 @@ class FormWriter(Rewriter):
         result = self.add(DEQUANTIZE, type, **args, quantization=quantization, dtype=type.dtype)
         if type.rank == weight.tensor.rank:
             return result
-        shape = list(weight.tensor.shape)
-        shape[0], shape[axis] = shape[axis], shape[0]
-        result = self.add("aten.view.default", TensorType(type.dtype, tuple(shape)), self=result, size=tuple(shape))
+        first, second, *window = weight.tensor.shape
         if axis == 0:
-            return result
-        return self.add("aten.transpose.int", weight.tensor.with_layout(()), self=result, dim0=0, dim1=axis)
+            return self.reshape(result, weight.tensor.shape)
+        return self.transpose(self.reshape(result, (second, first, *window)))
 
     def _held(self, node: Node, weight: Value, bits: int) -> Value:
         """Where it is not known which axis has the output channels, past a matrix the longest one gets the scales."""

@@ -10,17 +10,16 @@ import numpy as np
 from exjax.quantization.calibration import Compile, Sample, returning
 from exjax.quantization.errors import histogram_of, relative_error
 from exjax_ir.errors import ExecutionError
-from exjax_ir.graph import Node, Value
+from exjax_ir.graph import Node, Value, is_tensor
 from exjax_ir.program import Program
 from exjax_ir.traits import Trait
-from exjax_ir.types import TensorType
 
 
 class Results:
     """`program` is the float one, returning its results and the values that are `judged`. Quantize it to compare."""
 
     def __init__(self, program: Program, changed: Collection[Node], samples: Sequence[Sample], compile: Compile):
-        results = [value for value in program.user_outputs if _is_tensor(value)]
+        results = [value for value in program.user_outputs if is_tensor(value)]
         self.judged = _judged(program, changed, results)
         self._values: list[Any] = list(dict.fromkeys([*results, *self.judged]))
         self.program = returning(program, program.graph, self._values)
@@ -64,12 +63,8 @@ def _judged(program: Program, changed: Collection[Node], results: Sequence[Any])
         earlier = list(dict.fromkeys(score for value in node.inputs for score in scores.get(value, ())))
         floats = [value for value in node.tensors if value in moved and value.tensor.is_floating]
         for output in node.outputs:
-            is_choice = node.has(Trait.HOST) or (_is_tensor(output) and output.tensor.dtype.kind in "iu")
+            is_choice = node.has(Trait.HOST) or (is_tensor(output) and output.tensor.dtype.kind in "iu")
             if is_choice or not scores.keys().isdisjoint(node.inputs):
                 scores[output] = earlier or floats
         moved.update(node.outputs)
     return list(dict.fromkeys(value for result in results for value in scores.get(result, [result])))
-
-
-def _is_tensor(argument: Any) -> bool:
-    return isinstance(argument, Value) and isinstance(argument.type, TensorType)

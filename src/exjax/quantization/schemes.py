@@ -10,9 +10,8 @@ from typing import Any
 from exjax.lowering.target import Target
 from exjax.passes.canonicalize.dead_code import remove_dead_code
 from exjax.passes.fuse.batch_norm import fold_batch_norm
-from exjax.passes.layers import as_layer
 from exjax.passes.pipeline import CANONICAL, check_supported, run_passes
-from exjax.quantization.calibration import Compile, Sample, measure_errors, measure_ranges
+from exjax.quantization.calibration import Compile, Sample, Trials, measure_ranges
 from exjax.quantization.choices import Forms, allowed_error, candidates, fall_back, first_that_suits
 from exjax.quantization.forms import Form, FormWriter
 from exjax.quantization.report import LayerReport
@@ -38,17 +37,19 @@ def apply_scheme(
 
     The samples are calls of the program's own method. The others take forms that need none.
     """
-    methods = [_Method(program.method(name), target, scheme, skip) for name in (program.name, *program.methods)]
+    store = Store()
+    methods = [_Method(program.method(name), target, scheme, skip, store) for name in (program.name, *program.methods)]
+    if scheme is Form.INT4:
+        _spare_sensitive_weights(methods)
     own, *others = methods
-    in_bytes, store = _sensitive(methods) if scheme is Form.INT4 else set(), Store()
     first, written = list(itertools.islice(samples, _ERROR_SAMPLES)), []
     if first and own.sites:
-        quantized, rows, errors = own.calibrated(in_bytes, store, first, samples, compile)
+        quantized, rows, errors = own.calibrated(first, samples, compile)
     else:
-        quantized, rows = own.without_samples(in_bytes, store)
+        quantized, rows = own.without_samples()
         errors = {}
     for method in others:
-        other, other_rows = method.without_samples(in_bytes, store)
+        other, other_rows = method.without_samples()
         known = {row.name for row in rows}
         rows += [row for row in other_rows if row.name not in known]
         written.append(other)
@@ -56,38 +57,34 @@ def apply_scheme(
 
 
 class _Method:
-    def __init__(self, program: Program, target: Target, scheme: Form, skip: Collection[str]) -> None:
-        self.program, self.target, self.scheme = run_passes(program, target, _PREPARE), target, scheme
+    """`sites` has the scheme for each of the method's sites."""
+
+    def __init__(self, program: Program, target: Target, scheme: Form, skip: Collection[str], store: Store) -> None:
+        self.program, self.target, self.store = run_passes(program, target, _PREPARE), target, store
         self.origins = weight_origins(self.program, target)
         sites = find_sites(self.program, self.origins, skip)
-        self.sites = [site for site in sites if site.weights or scheme is Form.STATIC]
+        self.sites = {site: scheme for site in sites if site.weights or scheme is Form.STATIC}
 
     def weight_name(self, site: Site) -> str | None:
         return self.origins[site.weights[0]].name if site.weights else None
 
-    def without_samples(self, in_bytes: Collection[str | None], store: Store) -> tuple[Program, list[LayerReport]]:
-        weights = self._weights(store)
+    def without_samples(self) -> tuple[Program, list[LayerReport]]:
+        weights = self._weights()
         forms = {
             site: Form.FLOAT if weights.would_be_lost(site) else choices[0]
-            for site, choices in self._candidates(in_bytes, {}).items()
+            for site, choices in self._candidates({}).items()
             if choices
         }
         rows = [self._row(site, form, None) for site, form in forms.items()]
         return FormWriter(self.program, self.target, weights, forms, {}).write(), rows
 
     def calibrated(
-        self,
-        in_bytes: Collection[str | None],
-        store: Store,
-        first: Sequence[Sample],
-        rest: Iterator[Sample],
-        compile: Compile,
+        self, first: Sequence[Sample], rest: Iterator[Sample], compile: Compile
     ) -> tuple[Program, list[LayerReport], dict[int, float]]:
-        program, target, weights, ranges = self.program, self.target, self._weights(store), {}
-        if self.scheme is Form.STATIC:
+        program, target, weights, ranges = self.program, self.target, self._weights(), {}
+        if Form.STATIC in self.sites.values():
             ranges = measure_ranges(program, self.sites, itertools.chain(first, rest), compile)
-        trials = self._candidates(in_bytes, ranges)
-        errors, drifts = measure_errors(program, target, weights, trials, ranges, first, compile)
+        errors, drifts = Trials(program, target, weights, self._candidates(ranges), ranges).measure(first, compile)
         results = Results(program, {site.node for site in self.sites}, first, compile)
 
         @functools.cache
@@ -110,16 +107,13 @@ class _Method:
         by_place = {place: found[value] for place, value in outputs if isinstance(value, Value) and value in found}
         return FormWriter(program, target, weights, forms, ranges, drifts).write(), rows, by_place
 
-    def _weights(self, store: Store) -> Weights:
-        biases = [layer.bias for site in self.sites if (layer := as_layer(site.node)) and layer.bias in self.origins]
+    def _weights(self) -> Weights:
+        biases = [site.layer.bias for site in self.sites if site.layer and site.layer.bias in self.origins]
         wanted = [*(weight for site in self.sites for weight in site.weights), *filter(None, biases)]
-        return Weights(self.program, self.target, self.origins, wanted, store)
+        return Weights(self.program, self.target, self.origins, wanted, self.store)
 
-    def _candidates(
-        self, in_bytes: Collection[str | None], ranges: Mapping[Value, Quantization]
-    ) -> dict[Site, list[Form]]:
-        schemes = {site: Form.WEIGHTS if self.weight_name(site) in in_bytes else self.scheme for site in self.sites}
-        return {site: candidates(site, scheme, ranges) for site, scheme in schemes.items()}
+    def _candidates(self, ranges: Mapping[Value, Quantization]) -> dict[Site, list[Form]]:
+        return {site: candidates(site, scheme, ranges) for site, scheme in self.sites.items()}
 
     def _connected(self, forms: Forms) -> Forms:
         """Without the weightless sites that are float, or that a float op reads."""
@@ -131,8 +125,8 @@ class _Method:
         return LayerReport(name, site.node.op.split(".")[1], form.value, error)
 
 
-def _sensitive(methods: Sequence[_Method]) -> set[str | None]:
-    """The few weights that would lose as much in 4 bits as all the others together.
+def _spare_sensitive_weights(methods: Sequence[_Method]) -> None:
+    """Give 8 bits to the few weights that would lose as much in 4 as all the others together.
 
     They are those that score a vocabulary, and the small ones among layers on one input, as keys and values that
     several queries share.
@@ -144,8 +138,7 @@ def _sensitive(methods: Sequence[_Method]) -> set[str | None]:
     largest = Counter[Value]()
     for site, shape in shapes.items():
         largest |= {site.inputs[0]: math.prod(shape)}
-    return {
-        name
-        for site, name in sites
-        if site in shapes and (shapes[site] in heads or 2 * math.prod(shapes[site]) <= largest[site.inputs[0]])
-    }
+    small = {site for site, shape in shapes.items() if 2 * math.prod(shape) <= largest[site.inputs[0]]}
+    sensitive = {name for site, name in sites if site in small or shapes.get(site) in heads}
+    for method in methods:
+        method.sites |= {site: Form.WEIGHTS for site in method.sites if method.weight_name(site) in sensitive}

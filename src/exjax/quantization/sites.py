@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 
 from exjax.lowering.target import Target
-from exjax.passes.layers import MOVE, PLAIN_SUM, as_layer, clamp_bounds, pad_fill
+from exjax.passes.layers import MOVE, PLAIN_SUM, LayerOperands, as_layer, clamp_bounds, pad_fill
 from exjax.passes.rewrite import constant_weights
 from exjax_ir.errors import InputError
 from exjax_ir.graph import Node, Value, values_in
@@ -43,6 +43,7 @@ class Site:
     inputs: tuple[Value, ...] = ()
     clamps: tuple[Node, ...] = ()
     is_returned: bool = False
+    layer: LayerOperands | None = None
 
     @property
     def result(self) -> Value | None:
@@ -83,7 +84,7 @@ def _is_float(value: Value) -> bool:
 def _weighted(node: Node, origins: Mapping[Value, Value], parameters: Collection[Value]) -> Site | None:
     if (layer := as_layer(node)) and layer.weight in origins and _is_float(layer.weight):
         kind = Kind.CONVOLUTION if node.has(Trait.CONVOLUTION) else Kind.LINEAR
-        return Site(node, kind, (layer.weight,), (layer.input,))
+        return Site(node, kind, (layer.weight,), (layer.input,), layer=layer)
     if node.op == "aten.embedding.default" and node.args["weight"] in origins and _is_float(node.args["weight"]):
         return Site(node, Kind.EMBEDDING, (node.args["weight"],))
     if node.subgraphs or node.has(Trait.HOLDS_MATRICES):

@@ -13,12 +13,11 @@ import numpy as np
 from exjax._support.weights import owned, place
 from exjax.lowering.evaluator import Evaluator
 from exjax.lowering.target import Target
-from exjax.passes.layers import as_layer
 from exjax.passes.rewrite import constant_weights, extract
 from exjax.quantization.errors import RUINED, histogram_of, relative_error
 from exjax.quantization.sites import Site
 from exjax_ir.errors import InputError
-from exjax_ir.graph import Value
+from exjax_ir.graph import Value, needed_nodes
 from exjax_ir.layout import convert
 from exjax_ir.program import Program
 from exjax_ir.quantization import Quantization, by_channel, pack_int4
@@ -130,12 +129,7 @@ class Weights:
         self.origins, self.store = origins, store
         self._arrays = constant_weights(program)
         if derived := [value for value in dict.fromkeys(wanted) if value.node]:
-            needed, nodes = set(derived), []
-            for node in reversed(program.graph.nodes):
-                if not needed.isdisjoint(node.outputs):
-                    needed.update(node.inputs)
-                    nodes.append(node)
-            graph, operands = extract(nodes[::-1], derived)
+            graph, operands = extract(needed_nodes(program.graph.nodes, derived), derived)
             compute = jax.jit(functools.partial(Evaluator(target, Context(target.platform)).run, graph))
             with jax.enable_x64(True):
                 self._arrays.update(zip(derived, compute(*(place(self._arrays[value]) for value in operands))))
@@ -148,7 +142,7 @@ class Weights:
 
     def would_be_lost(self, site: Site) -> bool:
         """Whether huge weights, as in a table of masks, leave no steps for the others in their channels."""
-        axis = layer.axis if (layer := as_layer(site.node)) else 0
+        axis = site.layer.axis if site.layer else 0
         for value in site.weights:
             weight = np.moveaxis(np.asarray(self._logical(value), np.float32), axis, 0)
             if _HUGE < max(weight.max(), -weight.min()) < np.inf:

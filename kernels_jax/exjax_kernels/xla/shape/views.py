@@ -241,6 +241,6 @@ def permutation(node: Node) -> Order:
         return tuple(dim % rank for dim in args["dims"])
     if node.op == "aten.numpy_T.default" or rank < 2:
         return tuple(reversed(dims))
-    first, second = args.get("dim0", -2), args.get("dim1", -1)
+    first, second = [dim for name, dim in args.items() if name != "self"] or (-2, -1)
     dims[first], dims[second] = dims[second], dims[first]
     return tuple(dims)

@@ -16,7 +16,7 @@ from exjax.frontends.pt2.hooked import Hooks
 from exjax.frontends.pt2.lost import Loss, LostBackwards
 from exjax.passes.rewrite import extract
 from exjax_ir.errors import FormatError, UnsupportedError
-from exjax_ir.graph import Argument, Graph, Node, Value, values_in
+from exjax_ir.graph import Argument, Graph, Node, Value, needed_nodes, values_in
 
 _FUNCTORCH = "torch._functorch.predispatch."
 # The namespace of the markers that `from_torch` puts around backwards and hooks.
@@ -126,7 +126,7 @@ class Transforms:
         nodes = self.builder.dependents(
             batch.start, firsts, lambda node: batch.randomness == "different" and node.draws
         )
-        graph, operands = _closed(firsts, nodes if is_over else _needed(nodes, outputs), outputs)
+        graph, operands = _closed(firsts, nodes if is_over else needed_nodes(nodes, outputs), outputs)
         args = {
             "graph": graph,
             "batched": tuple(first.node.args["self"] for first in firsts if first.node),
@@ -172,7 +172,7 @@ class Transforms:
     def _unpack_dual(self, results: Sequence[Result], dual: Variable, level: int) -> list[Variable | None]:
         """The nodes stay for the primal. XLA finds that the derivative's graph computes it too."""
         (start, tangents), value = self._duals[-1], self.tensors.read(dual)
-        nodes = _needed(self.builder.dependents(start, tangents), [value])
+        nodes = needed_nodes(self.builder.dependents(start, tangents), [value])
         if random := next((node for node in nodes if node.draws), None):
             raise UnsupportedError(f"a forward-mode derivative of {random.op} is not supported; draw before it")
         graph, operands = _closed(list(tangents), nodes, [value])
@@ -216,20 +216,11 @@ class Transforms:
         gradients, own = self.tensors.read(gradients), self.builder.since(start)
         if any(root.serial < serial for root in self.tensors.writes[writes:]):
             raise UnsupportedError(f"the backward of {name} writes to a tensor that outlives it")
-        graph, operands = _closed(stand_ins, _needed(own[len(stand_ins) :], gradients), gradients)
+        graph, operands = _closed(stand_ins, needed_nodes(own[len(stand_ins) :], gradients), gradients)
         self.builder.discard(
             start, [*own[: len(stand_ins)], *self.builder.dependents(start, stand_ins, lambda node: node.draws)]
         )
         return graph, operands
-
-
-def _needed(nodes: Sequence[Node], outputs: Sequence[Argument]) -> list[Node]:
-    live, found = set(outputs), []
-    for node in reversed(nodes):
-        if not live.isdisjoint(node.outputs):
-            live.update(node.inputs)
-            found.append(node)
-    return found[::-1]
 
 
 def _closed(

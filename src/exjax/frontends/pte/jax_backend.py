@@ -16,7 +16,7 @@ from exjax_ir.graph_builder import GraphBuilder
 from exjax_ir.program import InputKind, Program
 from exjax_ir.shape.manager import SymbolicDimManager
 from exjax_ir.shape.sizes import Expr, call, substitute, symbols_of
-from exjax_ir.types import ScalarType, TensorType, Type
+from exjax_ir.types import ScalarType, TensorType, Type, sizes_in
 
 
 def import_jax(memory: Memory, blob: np.ndarray, slots: Sequence[int]) -> None:
@@ -38,7 +38,7 @@ def import_jax(memory: Memory, blob: np.ndarray, slots: Sequence[int]) -> None:
 
 def _sizes(item: Argument) -> tuple[Any, ...]:
     type = item.type if isinstance(item, Value) else ScalarType("int", item if isinstance(item, int) else None)
-    return type.shape if isinstance(type, TensorType) else (getattr(type, "expr", None),)
+    return sizes_in(type)
 
 
 def _bind_sizes(builder: MethodBuilder, program: Program, given: Mapping[Value, Argument]) -> dict[str, Any]:

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from exjax.passes.arithmetic.operands import reshaped, transposed
 from exjax.passes.layers import CAST, DEQUANTIZED, MOVE, PLAIN_SUM, LayerOperands, clamp_bounds, pad_fill
 from exjax.passes.patterns import Var, op
 from exjax.passes.rewrite import Rewriter
@@ -59,8 +58,8 @@ def integer_layer(b: Rewriter, node: Node, layer: LayerOperands, weight: Node, i
     if quantization.is_packed:
         integers = b.add(UNPACK, weight.output.tensor.with_dtype(np.int8), packed=integers)
     if layer.axis:
-        integers = transposed(b, integers)
-    scale = reshaped(b, scales, (math.prod(scales.tensor.shape),)) if scales else quantization.scale
+        integers = b.transpose(integers)
+    scale = b.reshape(scales, (math.prod(scales.tensor.shape),)) if scales else quantization.scale
     types = [TensorType(np.dtype(dtype), integers.tensor.shape[:1]) for dtype in (np.float32, np.int32, np.float32)]
     terms = b.add_node("exjax.channel_terms", {"weight": integers, "scale": scale, "bias": layer.bias}, types).outputs
     args = {**input._asdict(), "weight": integers, **dict(zip(("scales", "sums", "bias"), terms)), "output": None}
@@ -90,7 +89,7 @@ def bytes_behind(b: Rewriter, value: Value, dynamic: bool = False) -> Bytes | No
         return None
     if math.prod(counts) != math.prod(shape) or not zero_points or not _is_whole(zero_points):
         return None
-    return Bytes(input, *(b.cast(reshaped(b, table, shape), np.float32) for table in (scales, zero_points)))
+    return Bytes(input, *(b.cast(b.reshape(table, shape), np.float32) for table in (scales, zero_points)))
 
 
 def _is_whole(zero_points: Value) -> bool:

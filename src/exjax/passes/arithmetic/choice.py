@@ -12,7 +12,6 @@ from exjax.passes.arithmetic.bytes import (
     suits_integer_sums,
 )
 from exjax.passes.arithmetic.narrow import narrow_layer, unrounded
-from exjax.passes.arithmetic.operands import reshaped
 from exjax.passes.canonicalize.dead_code import remove_dead_code
 from exjax.passes.layers import DEQUANTIZED, TRANSPOSED_CONVOLUTION, LayerOperands, as_layer
 from exjax.passes.patterns import Var, op
@@ -82,7 +81,7 @@ def _look_up(b: Rewriter, node: Node, source: Node) -> Value | None:
     args["input"] = rows(args["input"])
     for name in ("scales", "zero_points"):
         if args[name] and along_rows == (1,):
-            args[name] = rows(reshaped(b, args[name], quantization.counts(source.output.tensor.shape)))
+            args[name] = rows(b.reshape(args[name], quantization.counts(source.output.tensor.shape)))
     args["quantization"] = replace(quantization, block=along_rows * len(index_shape) + along_columns)
     floats = b.add(DEQUANTIZE, node.output.tensor.with_dtype(args["dtype"]), **args)
     return b.cast(floats, node.output.tensor.dtype)

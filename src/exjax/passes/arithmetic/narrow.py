@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from exjax.passes.arithmetic.operands import cast, reshaped, transposed
 from exjax.passes.layers import CAST, DEQUANTIZED, SWAP, LayerOperands
 from exjax.passes.patterns import Var, op
 from exjax.passes.rewrite import Rewriter
@@ -61,8 +60,8 @@ def _linear_matrix(b: Rewriter, layer: LayerOperands) -> _Matrix | None:
         return _integer_matrix(b, layer.axis, found["input"], Quantization(_INT8))
     dtype = layer.weight.tensor.dtype
     if dtype == _BFLOAT16 or (dtype == _FLOAT32 and b.target.precision == "bfloat16"):
-        weight = transposed(b, layer.weight) if layer.axis else layer.weight
-        return _Matrix(cast(b, weight, _BFLOAT16), Quantization(_BFLOAT16))
+        weight = b.transpose(layer.weight) if layer.axis else layer.weight
+        return _Matrix(b.cast_once(weight, _BFLOAT16), Quantization(_BFLOAT16))
     return None
 
 
@@ -73,8 +72,9 @@ def _filter_matrix(b: Rewriter, layer: LayerOperands) -> _Matrix | None:
     if not (found := _FILTER.match(filter, b)):
         if filter.tensor.dtype != _BFLOAT16:
             return None
-        channels, *rest = (filter := _swapped(b, filter) if axis else filter).tensor.shape
-        return _Matrix(reshaped(b, filter, (channels, math.prod(rest))), Quantization(_BFLOAT16))  # type: ignore[arg-type]
+        filter = b.transpose(filter) if axis else filter
+        channels, *rest = filter.tensor.shape
+        return _Matrix(b.reshape(filter, (channels, math.prod(rest))), Quantization(_BFLOAT16))  # type: ignore[arg-type]
     args, shape = dict(found["source"].args), found["source"].output.tensor.shape
     if filter.tensor.dtype.itemsize > 4 or shape[: axis + 1] != filter.tensor.shape[: axis + 1]:
         return None
@@ -83,14 +83,8 @@ def _filter_matrix(b: Rewriter, layer: LayerOperands) -> _Matrix | None:
         if quantization.is_packed or quantization.counts(shape)[0] != 1:
             return None
         block = quantization.block[1::-1] + quantization.block[2:]
-        args |= {"input": _swapped(b, args["input"]), "quantization": replace(quantization, block=block)}
+        args |= {"input": b.transpose(args["input"]), "quantization": replace(quantization, block=block)}
     return _integer_matrix(b, 0, **args)
-
-
-def _swapped(b: Rewriter, filter: Value) -> Value:
-    first, second, *window = filter.tensor.shape
-    type = TensorType(filter.tensor.dtype, (second, first, *window))
-    return b.add("aten.transpose.int", type, self=filter, dim0=0, dim1=1)
 
 
 def _integer_matrix(
@@ -107,11 +101,8 @@ def _integer_matrix(
     counts, channels, depth = quantization.counts(shape), shape[axis], math.prod(shape) // shape[axis]
     rows, groups, *others = counts[::-1] if axis else (*counts, 1)
     is_by_row = (rows == channels or rows == groups == 1) and math.prod(others) == 1
-    if (
-        not is_by_row
-        or not _has_groups_of_whole_bytes(quantization, depth // groups)
-        or (quantization.is_packed and axis)
-    ):
+    is_packed_by_column = quantization.is_packed and axis
+    if not is_by_row or is_packed_by_column or not _has_groups_of_whole_bytes(quantization, depth // groups):
         return None
 
     def table(given: Value | None, number: float) -> Value:
@@ -119,12 +110,12 @@ def _integer_matrix(
         if given is None:
             return b.add_once("aten.full.default", type, size=type.shape, fill_value=number, dtype=type.dtype)
         if given.tensor.dtype.name not in _TABLE_DTYPES:
-            given = cast(b, given, _FLOAT32)
-        given = transposed(b, reshaped(b, given, counts)) if axis else reshaped(b, given, (rows, groups))
+            given = b.cast_once(given, _FLOAT32)
+        given = b.transpose(b.reshape(given, counts)) if axis else b.reshape(given, (rows, groups))
         type = given.tensor.with_shape(type.shape)
         return given if rows == channels else b.add_once("aten.expand.default", type, self=given, size=type.shape)
 
-    weight = transposed(b, input) if axis else reshaped(b, input, (channels, depth * quantization.bits // 8))
+    weight = b.transpose(input) if axis else b.reshape(input, (channels, depth * quantization.bits // 8))
     scales = table(scales, quantization.scale)
     zero_points = table(zero_points, quantization.zero_point) if zero_points or quantization.zero_point else None
     block = 1, None if groups == 1 else depth // groups
@@ -163,7 +154,7 @@ def _linear(b: Rewriter, node: Node, layer: LayerOperands, matrix: _Matrix) -> V
             args |= found
         elif (steps := _steps(b, input)) or input.tensor.dtype.itemsize < 4:
             args |= {"input_bits": 16, "input_group": group_sizes[0], "steps": steps}
-    args["input"] = cast(b, unrounded(b, args["input"]), _FLOAT32)
+    args["input"] = b.cast_once(unrounded(b, args["input"]), _FLOAT32)
     bias = layer.bias and b.cast(layer.bias, _FLOAT32 if matrix.scales else _BFLOAT16)
     return b.cast(b.add(LINEAR, type.with_dtype(_FLOAT32), **args, **matrix._asdict(), bias=bias), type.dtype)
 
@@ -181,12 +172,12 @@ def _steps(b: Rewriter, input: Value) -> Value | None:
         zeros = found["input"]
     is_chosen = zeros is None or op(Trait.CHOOSES_SCALE).matches(zeros)  # and so whole, and within a byte
     is_by_row = scales and shape[-1:] == (depth,) and quantization.counts(shape) == (*shape[:-1], 1)
-    return cast(b, scales, _FLOAT32) if is_by_row and is_chosen and quantization.bits == 8 else None
+    return b.cast_once(scales, _FLOAT32) if is_by_row and is_chosen and quantization.bits == 8 else None
 
 
 def _convolution(b: Rewriter, node: Node, layer: LayerOperands, matrix: _Matrix) -> Value:
     """The nodes that dequantize its filter and round its input are its alone, so that the backend can fuse them."""
-    input, type = cast(b, unrounded(b, layer.input), _FLOAT32), node.output.tensor
+    input, type = b.cast_once(unrounded(b, layer.input), _FLOAT32), node.output.tensor
     shape = matrix.shape[0], layer.weight.tensor.shape[1 - layer.axis], *layer.weight.tensor.shape[2:]
     found = _ROUNDED_PIXELS.match(layer.input, b)
     has_one_tap = math.prod(shape[2:]) == 1  # type: ignore[arg-type]
@@ -196,11 +187,11 @@ def _convolution(b: Rewriter, node: Node, layer: LayerOperands, matrix: _Matrix)
     rows = b.add(DEQUANTIZE, TensorType(_FLOAT32, matrix.shape), input=args.pop("weight"), **args, dtype=_FLOAT32)
     filter = b.add("aten.reshape.default", TensorType(_FLOAT32, shape), self=rows, shape=shape)
     bias = layer.bias and b.cast(layer.bias, _FLOAT32)
-    args = {**node.args, "input": input, "weight": _swapped(b, filter) if layer.axis else filter, "bias": bias}
+    args = {**node.args, "input": input, "weight": b.transpose(filter) if layer.axis else filter, "bias": bias}
     return b.cast(b.add(node.op, type.with_dtype(_FLOAT32), **args), type.dtype)
 
 
 def unrounded(b: Rewriter, input: Value) -> Value:
     """Sixteen bits are next to a float's own, and only a kernel that multiplies them as integers gains by them."""
     found = _ROUNDED.match(input, b)
-    return cast(b, found["input"], input.tensor.dtype) if found else input
+    return b.cast_once(found["input"], input.tensor.dtype) if found else input

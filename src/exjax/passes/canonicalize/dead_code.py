@@ -4,26 +4,21 @@ from dataclasses import replace
 
 from exjax.lowering.target import Target
 from exjax.passes.rewrite import Rewriter, constant_weights, with_graph
-from exjax_ir.graph import Graph, Node, Value, values_in
+from exjax_ir.graph import Graph, Node, Value, needed_nodes
 from exjax_ir.program import Program
 from exjax_ir.traits import Trait
 
 
 def remove_dead_code(program: Program, target: Target) -> Program:
-    graph, live = _prune(program.graph)
+    graph = _prune(program.graph)
     if any(node.subgraphs for node in graph.nodes):
         graph = Rewriter(_prune_nested, target, {}).copy(graph)
-    unused = constant_weights(program).keys() - live
+    unused = constant_weights(program).keys() - graph.users().keys()
     return with_graph(program, replace(graph, inputs=tuple(value for value in graph.inputs if value not in unused)))
 
 
-def _prune(graph: Graph) -> tuple[Graph, set[Value]]:
-    live, nodes = set(values_in(graph.outputs)), []
-    for node in reversed(graph.nodes):
-        if _asserts(node) or not live.isdisjoint(node.outputs):
-            live.update(node.inputs)
-            nodes.append(node)
-    return replace(graph, nodes=tuple(reversed(nodes))), live
+def _prune(graph: Graph) -> Graph:
+    return replace(graph, nodes=tuple(needed_nodes(graph.nodes, graph.outputs, _asserts)))
 
 
 def _asserts(node: Node) -> bool:
@@ -32,5 +27,5 @@ def _asserts(node: Node) -> bool:
 
 
 def _prune_nested(b: Rewriter, node: Node) -> tuple[Value, ...]:
-    args = {name: _prune(arg)[0] if isinstance(arg, Graph) else arg for name, arg in node.args.items()}
+    args = {name: _prune(arg) if isinstance(arg, Graph) else arg for name, arg in node.args.items()}
     return b.append(replace(node, args=args)).outputs

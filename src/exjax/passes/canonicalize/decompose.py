@@ -12,6 +12,12 @@ from exjax_ir.traits import Trait
 from exjax_kernels.xla.nn.convolution import SPELLINGS, convolution_arguments
 
 rules = Rules()
+# For some ops, the one that takes the same arguments and gives only the first result.
+_WITH_ONE_RESULT = {
+    "aten.native_layer_norm.default": "aten.layer_norm.default",
+    "aten._fused_rms_norm.default": "aten.rms_norm.default",
+    "aten.max_pool2d_with_indices.default": "aten.max_pool2d.default",
+}
 
 
 def decompose(program: Program, target: Target) -> Program:
@@ -54,20 +60,15 @@ def _batch_norm(b: Rewriter, node: Node) -> Sequence[Argument] | None:
     return _first_alone(b, node, "aten.batch_norm.default", **{**node.args, "training": False}, cudnn_enabled=False)
 
 
-@rules.on(op("aten.native_layer_norm.default"))
-def _layer_norm(b: Rewriter, node: Node) -> Sequence[Argument] | None:
-    return _first_alone(b, node, "aten.layer_norm.default", **node.args)
+@rules.on(op(*_WITH_ONE_RESULT))
+def _same_arguments(b: Rewriter, node: Node) -> Sequence[Argument] | None:
+    return _first_alone(b, node, _WITH_ONE_RESULT[node.op], **node.args)
 
 
 @rules.on(op("aten.native_group_norm.default"))
 def _group_norm(b: Rewriter, node: Node) -> Sequence[Argument] | None:
     args = {name: node.args[name] for name in ("input", "weight", "bias", "eps")}
     return _first_alone(b, node, "aten.group_norm.default", num_groups=node.args["group"], **args)
-
-
-@rules.on(op("aten._fused_rms_norm.default"))
-def _rms_norm(b: Rewriter, node: Node) -> Sequence[Argument] | None:
-    return _first_alone(b, node, "aten.rms_norm.default", **node.args)
 
 
 _FLASH = "aten._scaled_dot_product_flash_attention.default"
@@ -85,11 +86,6 @@ def _attention(b: Rewriter, node: Node) -> Sequence[Argument] | None:
     args = {name: node.args[name] for name in ("query", "key", "value", "dropout_p", "is_causal", "scale")}
     args |= {"attn_mask": node.args.get("attn_bias", node.args.get("attn_mask")), "enable_gqa": query[-3] != key[-3]}
     return _first_alone(b, node, "aten.scaled_dot_product_attention.default", **args)
-
-
-@rules.on(op("aten.max_pool2d_with_indices.default"))
-def _max_pool(b: Rewriter, node: Node) -> Sequence[Argument] | None:
-    return _first_alone(b, node, "aten.max_pool2d.default", **node.args)
 
 
 @rules.on(
@@ -124,10 +120,8 @@ _VIEWED = op(Trait.RESHAPE, self=_UNBIASED).used_once().if_any().named("view")
 def _late_bias(b: Rewriter, node: Node, linear: Node, view: Node | None, bias: Value) -> Value | None:
     """Such a layer also adds its bias last. A half type is rounded in between, and that must stay."""
     columns = node.args["self"].tensor.shape[-1:]
-    if (
-        bias.tensor.dtype.itemsize < 4
-        or not bias.tensor.shape == columns == linear.args["weight"].tensor.shape[:-1] != ()
-    ):
+    is_per_column = bias.tensor.shape == columns == linear.args["weight"].tensor.shape[:-1] != ()
+    if bias.tensor.dtype.itemsize < 4 or not is_per_column:
         return None
     b.source = linear.source
     biased = b.add(linear.op, linear.output.type, **{**linear.args, "bias": bias})

@@ -10,7 +10,7 @@ import numpy as np
 from exjax.lowering.target import Target
 from exjax.passes.patterns import op
 from exjax.passes.rewrite import Replacement, Rewriter, with_graph
-from exjax_ir.graph import Argument, Graph, Node, Value, values_in
+from exjax_ir.graph import Argument, Graph, Node, Value, stated, values_in
 from exjax_ir.program import Program
 from exjax_ir.traits import Trait
 from exjax_ir.types import ScalarType, TensorType
@@ -43,7 +43,7 @@ def keep_positions_on_device(program: Program, target: Target) -> Program:
     tensors: dict[Value, Value] = {}
 
     def rule(b: Rewriter, node: Node) -> Replacement:
-        if b is not rewriter:
+        if b is not rewriter or node.name not in moved:
             return None
 
         def tensor(number: Argument) -> Value:
@@ -53,8 +53,6 @@ def keep_positions_on_device(program: Program, target: Target) -> Program:
             type = _FLAG if is_flag else _INDEX
             return b.add("aten.scalar_tensor.default", type, s=number, dtype=type.dtype)
 
-        if node.name not in moved:
-            return None
         if node.has(Trait.ITEM):
             source = node.args["self"]
             single = b.add("aten.reshape.default", source.tensor.with_shape(()), self=source, shape=())
@@ -85,16 +83,10 @@ def _movable(graph: Graph, target: Target) -> set[str]:
             items[node.output] = frozenset([node])
         elif used := frozenset().union(*(items.get(value, ()) for value in node.inputs)):
             others = values_in(tuple(argument for name, argument in node.args.items() if name not in _positions(node)))
+            is_host_slice = node.op in _SLICES and not _is_movable_slice(node, has_cache, items)
             if node.op in _ON_TENSORS and all(map(_is_whole, node.args.values())):
                 items[node.output] = used
-            elif (
-                target.is_overridden(node)
-                or any(value in items for value in others)
-                or (
-                    node.op in _SLICES
-                    and not (node.args["start"] in items and _has_known_length(node, has_cache, items))
-                )
-            ):
+            elif is_host_slice or target.is_overridden(node) or any(value in items for value in others):
                 needed |= used
     needed.update(item for value in values_in(graph.outputs) for item in items.get(value, ()))
     movable = {value for value, sources in items.items() if sources - needed}
@@ -121,14 +113,14 @@ def _stated_length(node: Node) -> Argument:
     return node.args.get("src", node.output).tensor.shape[node.args["dim"]]
 
 
-def _has_known_length(node: Node, has_cache: bool, items: dict[Value, frozenset[Node]]) -> bool:
+def _is_movable_slice(node: Node, has_cache: bool, items: dict[Value, frozenset[Node]]) -> bool:
     """A slice that may run past the end is shorter then. A position in a cache may not, whatever its file states."""
+    if node.args["start"] not in items:
+        return False
     length = _length(node)
     if node.args["step"] != 1 or length is None or length in items:
         return False
-    return has_cache or _stated_length(node) == (
-        getattr(length.type, "expr", None) if isinstance(length, Value) else length
-    )
+    return has_cache or _stated_length(node) == stated(length)
 
 
 def _use(b: Rewriter, node: Node, position: Value) -> Replacement:

@@ -17,7 +17,7 @@ from exjax.lowering.target import Target
 from exjax.passes.layers import CAST
 from exjax.passes.patterns import Pattern, Var, op
 from exjax.passes.rewrite import Rewriter, Rules, rewrite
-from exjax_ir.graph import Node, Value
+from exjax_ir.graph import Node, Value, stated
 from exjax_ir.program import Program
 from exjax_ir.quantization import DEQUANTIZE, QUANTIZE, UNPACK, Quantization, by_channel
 from exjax_ir.traits import Trait
@@ -72,9 +72,9 @@ def _per_group(b: Rewriter, node: Node, input: Value, **tables: Any) -> Value | 
 
 @rules.on(op("torchao.quantize_affine.default", "torchao.dequantize_affine.default", input=Var("input"), **_LONE_SCALE))
 def _affine(b: Rewriter, node: Node, input: Value, **tables: Any) -> Value | None:
-    stated = [getattr(size.type, "expr", None) if isinstance(size, Value) else size for size in node.args["block_size"]]
-    block = [None if size == whole != 1 else size for size, whole in zip(stated, input.tensor.shape)]
-    if not block or None in stated or not all(isinstance(size, int | None) for size in block):
+    sizes = [stated(size) for size in node.args["block_size"]]
+    block = [None if size == whole != 1 else size for size, whole in zip(sizes, input.tensor.shape)]
+    if not block or None in sizes or not all(isinstance(size, int | None) for size in block):
         return None
     return _converted(b, node, input, block, **tables, subtracts_in=node.output.tensor.dtype)
 
@@ -107,8 +107,8 @@ def _converted(
         return None
     packed = _UNPACK.match(input, b) if dequantizes else None
     quantization = Quantization(dtype, bits=4 if packed else 0, block=tuple(block))
-    stated = node.args["quant_min"], node.args["quant_max"]
-    limits = tuple(widest if limit is None else limit for limit, widest in zip(stated, quantization.limits))
+    given = node.args["quant_min"], node.args["quant_max"]
+    limits = tuple(widest if limit is None else limit for limit, widest in zip(given, quantization.limits))
     if all(isinstance(limit, int) for limit in limits):
         quantization = replace(quantization, limits=limits)
     elif not dequantizes:

@@ -25,10 +25,6 @@ def checked_value(name: str, type: Type, value: Any) -> np.ndarray:
     raise InputError(f"pad= gives `{name}` the value {value!r}, but it must be a number that {type.dtype.name} holds")
 
 
-def shape_at(type: TensorType, sizes: Mapping[str, int]) -> tuple[Any, ...]:
-    return tuple(substitute(size, sizes) for size in type.shape)
-
-
 def padded(array: Any, shape: tuple[int, ...], value: np.ndarray) -> Any:
     """In NumPy, since JAX would compile for each size."""
     if array.shape == shape:
@@ -43,6 +39,9 @@ def cut(result: Any, output: Argument, sizes: Mapping[str, int]) -> Any:
     type = getattr(output, "type", None)
     if isinstance(type, ScalarType) and isinstance(number := substitute(type.expr, sizes), int | float):
         return number
-    if not isinstance(type, TensorType) or result.shape == (shape := shape_at(type, sizes)):
+    if not isinstance(type, TensorType):
+        return result
+    shape = tuple(substitute(size, sizes) for size in type.shape)
+    if result.shape == shape:
         return result
     return np.asarray(result)[tuple(slice(size if isinstance(size, int) else None) for size in shape)]

@@ -15,7 +15,7 @@ from exjax_ir.errors import InputError
 from exjax_ir.graph import values_in
 from exjax_ir.program import OutputKind, Program
 from exjax_ir.shape.sizes import Size, substitute, symbols_of
-from exjax_ir.types import TensorType, Type
+from exjax_ir.types import TensorType, Type, sizes_in
 
 
 def check_names(methods: Sequence[Program], pad: Mapping[str, Any], buckets: Any) -> None:
@@ -43,10 +43,8 @@ class Plan:
     ) -> None:
         """Batches are not split if `unknown_ops` is `None`. Once there is a proof, only its symbols are padded."""
         self._program, positions = program, _positions(program)
-        self.names, self.types = (
-            list(leaf_names(program.call.arguments)),
-            [v.type for v in program.user_inputs.values()],
-        )
+        self.names = list(leaf_names(program.call.arguments))
+        self.types = [value.type for value in program.user_inputs.values()]
         self.fills = {positions[n]: checked_value(n, self.types[positions[n]], pad[n]) for n in pad if n in positions}
         self.symbols = _symbols(self.types)
         leading = [name for t in self.types if isinstance(t, TensorType) and t.rank for name in symbols_of(t.shape[0])]
@@ -70,10 +68,13 @@ class Plan:
         if buckets is not None:
             self._choose(buckets, inner or padded or [self.batch] * bool(self.batch))
 
+    def _first_dim(self, name: str) -> tuple[int, int, Size]:
+        """The position of the first input that has the symbol, and the dim that has it, with its size."""
+        dims = ((position, dim, size) for position, type in enumerate(self.types) for dim, size in _dims(type))
+        return next(found for found in dims if name in symbols_of(found[2]))
+
     def place_of(self, name: str) -> str:
-        position, dim = next(
-            (p, d) for p, type in enumerate(self.types) for d, size in _dims(type) if name in symbols_of(size)
-        )
+        position, dim, _ = self._first_dim(name)
         return f"dim {dim} of `{self.names[position]}`" if dim >= 0 else f"`{self.names[position]}`"
 
     def _ladder(self, name: str, is_batch: bool, fine: bool) -> Ladder:
@@ -98,11 +99,8 @@ class Plan:
     def _choose(self, buckets: Buckets, usual: Sequence[str]) -> None:
         if not isinstance(buckets, Mapping):
             for name in usual:
-                self._set(
-                    name,
-                    checked_sizes(buckets),
-                    next(s for t in self.types for _, s in _dims(t) if name in symbols_of(s)),
-                )
+                *_, size = self._first_dim(name)
+                self._set(name, checked_sizes(buckets), size)
             return
         positions = _positions(self._program)
         for input, given in ((input, buckets[input]) for input in buckets if input in positions):
@@ -123,13 +121,9 @@ class Plan:
         for given in sizes:
             value, rest = divmod(given - offset, step)
             if rest or not ladder.lower <= value <= (ladder.upper or value):
-                limits = f"from {ladder.lower * step + offset}" + f" to {(ladder.upper or 0) * step + offset}" * bool(
-                    ladder.upper
-                )
-                raise InputError(
-                    f"buckets= has {given}, but {self.place_of(name)} goes {limits}"
-                    + f" in steps of {step}" * (step > 1)
-                )
+                upper = f" to {ladder.upper * step + offset}" if ladder.upper else ""
+                limits = f"from {ladder.lower * step + offset}{upper}" + (f" in steps of {step}" if step > 1 else "")
+                raise InputError(f"buckets= has {given}, but {self.place_of(name)} goes {limits}")
         ladder = replace(ladder, chosen=tuple((given - offset) // step for given in sizes))
         if name == self.batch:
             self.batch_ladder = ladder
@@ -144,7 +138,7 @@ def _positions(program: Program) -> dict[str, int]:
 
 def _dims(type: Type) -> Iterator[tuple[int, Any]]:
     """A Python integer's value counts as its dim -1."""
-    return enumerate(type.shape) if isinstance(type, TensorType) else iter([(-1, getattr(type, "expr", None))])
+    return enumerate(sizes_in(type), 0 if isinstance(type, TensorType) else -1)
 
 
 def _symbols(types: Sequence[Type]) -> list[str]:

@@ -14,7 +14,7 @@ from exjax_ir.graph import DELEGATE, Argument, Graph, Node, Value, values_in
 from exjax_ir.program import Program
 from exjax_ir.shape.sizes import Size, quotient, symbol, symbols_of
 from exjax_ir.traits import Trait
-from exjax_ir.types import ScalarType, TensorType
+from exjax_ir.types import ScalarType, TensorType, symbols_in
 
 # The arguments that state the sizes of a result.
 _SIZES = ("size", "sizes", "shape", "repeats", "N")
@@ -67,7 +67,7 @@ class _Analysis:
     def fresh(self, value: Value, outer: Size = 1) -> Rows | None:
         """From the value's shape alone."""
         if not isinstance(value.type, TensorType):
-            _require(self._name not in symbols_of(getattr(value.type, "expr", None)))
+            _require(self._name not in symbols_in(value.type))
             return None
         axes = [axis for axis, size in enumerate(value.type.shape) if self._name in symbols_of(size)]
         if not axes:
@@ -155,18 +155,14 @@ def _keeps_apart(node: Node, tensors: dict[Value, Rows]) -> bool:
     args, first = node.args, node.tensors[0]
     # How many dims follow the batch's.
     after = [value.tensor.rank - 1 - rows.axis for value, rows in tensors.items()]
-    if node.has(Trait.POINTWISE, Trait.ELEMENTWISE, Trait.PERMUTE, Trait.INDEXES, Trait.STACKS):
-        return True
     if node.has(Trait.ATTENDS):
         return min(after) >= 2 + bool(args.get("enable_gqa"))
-    if node.has(Trait.PRODUCT):
+    if node.has(Trait.POINTWISE, Trait.ELEMENTWISE, Trait.PERMUTE, Trait.INDEXES, Trait.STACKS, Trait.PRODUCT):
         return True
     if node.has(Trait.EINSUM):
         terms = args["equation"].replace(" ", "").partition("->")[0].split(",")
-        return (
-            len({einsum_labels(term, v)[tensors[v].axis] for term, v in zip(terms, args["tensors"]) if v in tensors})
-            == 1
-        )
+        labels = {einsum_labels(term, v)[tensors[v].axis] for term, v in zip(terms, args["tensors"]) if v in tensors}
+        return len(labels) == 1
     if node.has(Trait.ONLY_ALONG_DIM):
         dims = args.get("dim", args.get("dims", args.get("dimension")))
         dims = (dims,) if isinstance(dims, int) else dims

@@ -115,9 +115,8 @@ class Sizer:
         if not ladders or not all(map(sizes.get, ladders)):
             return None
         options = (itertools.islice(ladder.from_size(sizes[name]), _TRIES) for name, ladder in ladders.items())
-        return next(
-            filter(self._check.allows, ({**sizes, **dict(zip(ladders, o))} for o in itertools.product(*options))), None
-        )
+        buckets = ({**sizes, **dict(zip(ladders, larger))} for larger in itertools.product(*options))
+        return next(filter(self._check.allows, buckets), None)
 
     def _every_bucket(self) -> list[Sizes]:
         plan = self._plan
@@ -130,9 +129,8 @@ class Sizer:
         if ladder := plan.batch_ladder:
             few = sorted({next(ladder.from_size(min(size, ladder.upper or size))) for size in _WARM_BATCHES})
             options = {plan.batch: ladder.chosen or (few if options else ladder.to_warm_up()[:7]), **options}
-        return list(
-            filter(self._check.allows, (dict(zip(options, sizes)) for sizes in itertools.product(*options.values())))
-        )
+        buckets = (dict(zip(options, sizes)) for sizes in itertools.product(*options.values()))
+        return list(filter(self._check.allows, buckets))
 
     def _require_proven(self, sizes: Sizes, larger: Sizes) -> None:
         grown = [name for name in self._plan.ladders if larger[name] != sizes[name]]

@@ -1,6 +1,5 @@
 """Finding the layers that native kernels serve, and the pointwise ops that can be their epilogues."""
 
-from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 
 import numpy as np
@@ -64,12 +63,7 @@ class Search:
         self._graph, self._target, self.constants = graph, target, constants
         self._taken: set[Node] = set()
         self.position = {node: position for position, node in enumerate(graph.nodes)}
-        self.users: dict[Value, list[Node | None]] = defaultdict(list)  # None stands for the graph's outputs
-        for node in graph.nodes:
-            for value in node.inputs:
-                self.users[value].append(node)
-        for value in values_in(graph.outputs):
-            self.users[value].append(None)
+        self.users = graph.users()
 
     def uses(self, value: Value) -> int:
         return len(self.users[value])

@@ -6,10 +6,9 @@ from exjax.lowering.target import Target
 from exjax.passes.canonicalize.dead_code import remove_dead_code
 from exjax.passes.patterns import Pattern, Var, op
 from exjax.passes.rewrite import Rewriter, Rules, rewrite
-from exjax_ir.graph import Node, Value
+from exjax_ir.graph import Node, Value, is_tensor
 from exjax_ir.program import Program
 from exjax_ir.traits import Trait
-from exjax_ir.types import TensorType
 
 ATTENTION, MATMUL = "exjax.attention", "aten.matmul.default"
 _SOFTMAXES = ("aten.softmax.int", "aten._softmax.default", "aten._safe_softmax.default")
@@ -39,17 +38,13 @@ def _maybe(name: str, *ops: str, **args: object) -> Pattern:
     return op(*ops, **args).used_once().if_any().named(name)
 
 
-def _is_tensor(argument: object) -> bool:
-    return isinstance(argument, Value) and isinstance(argument.type, TensorType)
-
-
 def _is_factor(number: object) -> bool:
     return isinstance(number, int | float) and 1e-30 < abs(number) < 1e30
 
 
 _SCORES = op(MATMUL, self=Var("query"), other=Var("keys")).used_once()
 _SCALED = _maybe("scaling", "aten.mul.Tensor", "aten.mul.Scalar", "aten.div.Tensor", self=_SCORES, other=_is_factor)
-_BIASED = _maybe("adding", "aten.add.Tensor", self=_SCALED, other=_is_tensor, alpha=1)
+_BIASED = _maybe("adding", "aten.add.Tensor", self=_SCALED, other=is_tensor, alpha=1)
 _HIDDEN = _maybe("hiding", "aten.masked_fill.Scalar", self=_BIASED, value=-math.inf)
 _WEIGHTS = op(*_SOFTMAXES, self=_HIDDEN, dim=lambda dim: dim in (-1, 3)).used_once().named("softmax")
 

@@ -6,16 +6,17 @@ import enum
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
+from exjax.passes.rewrite import constant_weights
 from exjax.runtime.sizes.proof import indexing, layers, pointwise, products, reductions, slices, views
 from exjax.runtime.sizes.proof.facts import READS_PADDING, Facts, Unproven
 from exjax.runtime.sizes.proof.intervals import ANYTHING, held_as, of_array
 from exjax.runtime.sizes.proof.outcome import when_padded
-from exjax.runtime.sizes.proof.step import Demand, Ledger, Rule, Step, is_one_of, real_extents, stated
-from exjax_ir.graph import Node, Value, values_in
+from exjax.runtime.sizes.proof.step import Demand, Ledger, Rule, Step, is_one_of, real_extents
+from exjax_ir.graph import Node, Value, stated, values_in
 from exjax_ir.program import Program
 from exjax_ir.shape.sizes import Expr, symbols_of
 from exjax_ir.traits import Trait
-from exjax_ir.types import TensorType
+from exjax_ir.types import TensorType, symbols_in
 
 _RULES = [module.rules for module in (views, slices, indexing, reductions, products, pointwise, layers)]
 # Weights up to this size are read, since a model may keep the value of its mask in one.
@@ -38,17 +39,13 @@ class Analysis:
     def __init__(
         self, program: Program, padded: Collection[str], fills: Mapping[Value, Any], unknown_ops: Collection[str]
     ) -> None:
-        held = program.weight_inputs
-        weights = {
-            value: program.weights[name]
-            for name, value in held.items()
-            if name not in program.written_buffers and not value.tensor.is_permuted and not value.tensor.packing
-        }
+        constants = constant_weights(program).items()
+        weights = {v: array for v, array in constants if not v.tensor.is_permuted and not v.tensor.packing}
         self.ledger = Ledger(frozenset(padded), weights)
         self._unknown_ops = unknown_ops
         self._known = self.ledger.known
         self._known.update({value: self._input(value, fills) for value in program.graph.inputs})
-        self._given = set().union(*(_symbols(value) for value in program.graph.inputs))
+        self._given = set().union(*(symbols_in(value.type) for value in program.graph.inputs))
         # A tensor whose real part is right unless a NaN from the padding has got into it.
         self._at_risk: set[Value] = set()
         for node in program.graph.nodes:
@@ -113,7 +110,7 @@ class Analysis:
         """Without a tensor of which the op reads only the type, unless its shape depends on data."""
         name = "self" if node.has(Trait.FILLS) else "other"
         reads_type = node.has(Trait.FILLS) or is_one_of(node, _READS_TYPE_OF_OTHER)
-        if reads_type and name in node.args and _symbols(node.args[name]) <= self._given:
+        if reads_type and name in node.args and symbols_in(node.args[name].type) <= self._given:
             return values_in(tuple(argument for other, argument in node.args.items() if other != name))
         return node.inputs
 
@@ -185,8 +182,3 @@ def _keeps_nan(node: Node) -> bool:
 
 def _is_inexact(value: Value) -> bool:
     return isinstance(value.type, TensorType) and value.type.dtype.kind not in "biu"
-
-
-def _symbols(value: Value) -> set[str]:
-    sizes = value.type.shape if isinstance(value.type, TensorType) else [stated(value)]
-    return set().union(*map(symbols_of, sizes))

@@ -108,14 +108,12 @@ def _diff(step: Step) -> Facts:
     source = step.args["self"]
     facts, (dim,) = step.facts(source), step.dims(source, step.args["dim"])
     ends = [step.facts(value) for value in step.node.tensors[1:]]
-    if axis := facts.along(dim):
-        if step.args["append"] or any(end.places([dim]) for end in ends):
-            raise Unproven(READS_PADDING)
-        facts = facts.with_axis(
-            axis.resized(step.shape[dim], step.shape[dim] + call("-", axis.real, axis.size), step.node)
-        )
-    elif any(end.places([dim]) for end in ends):
+    axis = facts.along(dim)
+    if any(end.places([dim]) for end in ends) or (axis and step.args["append"]):
         raise Unproven(READS_PADDING)
+    if axis:
+        size = step.shape[dim]
+        facts = facts.with_axis(axis.resized(size, size + call("-", axis.real, axis.size), step.node))
     return combined([facts, *ends], lambda *_: ANYTHING)
 
 

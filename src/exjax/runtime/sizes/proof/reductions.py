@@ -40,19 +40,13 @@ def _closed_up(step: Step, facts: Facts, dims: Collection[int]) -> Facts:
     return facts if len(step.shape) == rank else facts.moved([d - sum(gone < d for gone in dims) for d in range(rank)])
 
 
-@rules.on("sum count_nonzero")
-def _sum(step: Step) -> Facts:
+_NEUTRAL = by_op({"sum count_nonzero any": ZERO, "prod all": ONE})
+
+
+@rules.on("sum count_nonzero prod")
+def _sum_or_product(step: Step) -> Facts:
     source, dims = _reduced_dims(step)
-    return _closed_up(step, summed(step, step.facts(source), dims), dims)
-
-
-@rules.on("prod")
-def _product(step: Step) -> Facts:
-    source, dims = _reduced_dims(step)
-    return _closed_up(step, summed(step, step.facts(source), dims, ONE), dims)
-
-
-_NEUTRAL_TRUTH = by_op({"any": ZERO, "all": ONE})
+    return _closed_up(step, summed(step, step.facts(source), dims, entry_for(step.node, _NEUTRAL)), dims)
 
 
 @rules.on("any all")
@@ -61,7 +55,7 @@ def _any_or_all(step: Step) -> Facts:
     # To these ops an empty list means no dim.
     dims = [] if step.args.get("dim") == () else dims
     facts = step.facts(source).mapped(truth)
-    summed(step, facts, dims, entry_for(step.node, _NEUTRAL_TRUTH))
+    summed(step, facts, dims, entry_for(step.node, _NEUTRAL))
     return _closed_up(step, facts.collapsed(dims), dims)
 
 

@@ -10,8 +10,8 @@ import numpy as np
 
 from exjax.runtime.sizes.proof.facts import READS_PADDING, REAL, Axis, Facts, Unproven, any_of, combined, padded_places
 from exjax.runtime.sizes.proof.intervals import ANYTHING, ZERO, Interval, choice, hull, of_array
-from exjax.runtime.sizes.proof.step import Rules, Step, is_one_of, stated
-from exjax_ir.graph import Value
+from exjax.runtime.sizes.proof.step import Rules, Step, is_one_of
+from exjax_ir.graph import Value, stated
 from exjax_ir.shape.sizes import Size, call
 from exjax_ir.traits import Trait
 

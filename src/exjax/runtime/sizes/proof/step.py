@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 from exjax.runtime.sizes.proof.facts import READS_PADDING, Axis, Facts, Unproven
 from exjax.runtime.sizes.proof.intervals import ANYTHING, Interval, exactly
-from exjax_ir.graph import Node, Value
+from exjax_ir.graph import Node, Value, is_tensor, stated
 from exjax_ir.op_def import listed
 from exjax_ir.shape.sizes import Expr, Size, call, symbols_of
 from exjax_ir.traits import Trait
-from exjax_ir.types import ScalarType, TensorType
+from exjax_ir.types import ScalarType
 
 
 class Demand(NamedTuple):
@@ -95,7 +95,7 @@ class Step:
 
     def facts(self, argument: Any) -> Facts:
         """Of a tensor, or of a number in its stead."""
-        if isinstance(argument, Value) and isinstance(argument.type, TensorType):
+        if is_tensor(argument):
             facts: Facts = self.ledger.known[argument]
             return facts.mapped(lambda held: replace(held, nan=False)) if argument in self.free_of_nan else facts
         if isinstance(argument, Value):
@@ -182,11 +182,6 @@ def entry_for(node: Node, table: Mapping[str, Any]) -> Any:
 
 def is_one_of(node: Node, ops: str) -> bool:
     return not {node.op, node.op.rpartition(".")[0]}.isdisjoint(listed(ops))
-
-
-def stated(argument: Any) -> Any:
-    """A constant, or the expression that the graph states for a number, or `None`."""
-    return getattr(argument.type, "expr", None) if isinstance(argument, Value) else argument
 
 
 def real_extents(value: Value, facts: Facts) -> tuple[Size | None, ...]:

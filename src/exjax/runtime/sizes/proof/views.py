@@ -8,9 +8,11 @@ from typing import Any
 
 from exjax.runtime.sizes.proof.facts import READS_PADDING, REAL, Axis, Facts, Unproven, combined
 from exjax.runtime.sizes.proof.intervals import ANYTHING, EITHER, ONE, ZERO, Interval
-from exjax.runtime.sizes.proof.step import Rules, Step, by_op, entry_for, is_one_of, stated
+from exjax.runtime.sizes.proof.step import Rules, Step, by_op, entry_for
+from exjax_ir.graph import stated
 from exjax_ir.shape.sizes import Size, call, quotient, symbols_of
 from exjax_ir.traits import Trait
+from exjax_kernels.xla.shape.views import permutation
 
 rules = Rules()
 
@@ -51,17 +53,7 @@ def _complex(step: Step) -> Facts:
 
 @rules.on(Trait.PERMUTE, "swapaxes swapdims")
 def _permute(step: Step) -> Facts:
-    source, rank = step.args["self"], len(step.shape)
-    order = list(range(rank))
-    if "dims" in step.args:
-        order = step.dims(source, step.args["dims"])
-    elif is_one_of(step.node, "numpy_T"):
-        order.reverse()
-    elif rank > 1:
-        pair = [argument for name, argument in step.args.items() if name != "self"]
-        first, second = step.dims(source, pair or (-2, -1))
-        order[first], order[second] = second, first
-    return step.facts(source).moved({old: new for new, old in enumerate(order)})
+    return step.facts(step.args["self"]).moved({old: new for new, old in enumerate(permutation(step.node))})
 
 
 @rules.on("movedim moveaxis")
