@@ -33,17 +33,19 @@ def times(a: Array, b: Array) -> Array:
     return settled(settled(a) * b)
 
 
-def minus(a: Array, b: Operand | None) -> Array:
-    return a if b is None else jnp.subtract(*promote(a, b))
-
-
-def plus(a: Array, b: Operand | None) -> Array:
-    return a if b is None else jnp.add(*promote(a, b))
-
-
 def saturate(steps: Array, quant_min: Operand, quant_max: Operand, dtype: Any) -> Array:
     clamped = jnp.clip(steps, cast(quant_min, steps.dtype), cast(quant_max, steps.dtype))
     return lax.convert_element_type(clamped, dtype)
+
+
+def to_steps(x: Array, scales: Array, zero_points: Array | None, rounds_last: bool = False) -> Array:
+    """With `rounds_last`, the zero points are added before the rounding, which moves some ties."""
+    steps = times(x, 1.0 / scales)
+    if zero_points is None:
+        return jnp.round(steps)
+    if rounds_last:
+        return jnp.round(jnp.add(*promote(steps, zero_points)))
+    return jnp.add(*promote(jnp.round(steps), zero_points))
 
 
 def item(value: Operand) -> Operand:
@@ -72,14 +74,11 @@ def quantize(
     zero_points: Array | None = None,
     rounds_last: bool = False,
 ) -> Array:
-    """With `rounds_last`, a block's zero point is added before the rounding, which moves some ties."""
     (low, high), dtype = quantization.limits, quantization.dtype
     if not quantization.block:
         return quantize_per_tensor(input, *_for_all(quantization, scales, zero_points), low, high, dtype)
     blocks, scale, zero_point = in_blocks(input, quantization.block, scales, zero_points)
-    steps = times(blocks, 1.0 / scale)
-    rounded = jnp.round(plus(steps, zero_point)) if rounds_last else plus(jnp.round(steps), zero_point)
-    return saturate(rounded, low, high, dtype).reshape(input.shape)
+    return saturate(to_steps(blocks, scale, zero_point, rounds_last), low, high, dtype).reshape(input.shape)
 
 
 @kernel(DEQUANTIZE)
@@ -116,8 +115,8 @@ def dequantize_per_tensor(input: Array, scale: Operand, zero_point: Operand, out
 def quantize_per_channel(
     input: Array, scales: Array, zero_points: Array, axis: int, quant_min: int, quant_max: int, dtype: Any
 ) -> Array:
-    steps = jnp.round(times(widen(input), along(1.0 / scales, axis, input.ndim)))
-    return saturate(plus(steps, along(zero_points, axis, input.ndim)), quant_min, quant_max, dtype)
+    steps = to_steps(widen(input), along(scales, axis, input.ndim), along(zero_points, axis, input.ndim))
+    return saturate(steps, quant_min, quant_max, dtype)
 
 
 @kernel(*quantized("dequantize_per_channel"))
@@ -132,13 +131,13 @@ def dequantize_per_channel(
 def quantize_per_token(
     input: Array, scales: Array, zero_points: Array, quant_min: int, quant_max: int, dtype: Any
 ) -> Array:
-    """Unlike the forms above, this adds the zero point before it rounds."""
-    return saturate(jnp.round(plus(times(input, 1.0 / scales), zero_points)), quant_min, quant_max, dtype)
+    return saturate(to_steps(input, scales, zero_points, rounds_last=True), quant_min, quant_max, dtype)
 
 
 @kernel(*quantized("dequantize_per_token"))
 def dequantize_per_token(input: Array, scales: Array, zero_points: Array | None, output_dtype: Any, **_: Any) -> Array:
-    return cast(jnp.multiply(*promote(minus(input, zero_points), scales)), output_dtype or np.float32)
+    steps = input if zero_points is None else jnp.subtract(*promote(input, zero_points))
+    return cast(jnp.multiply(*promote(steps, scales)), output_dtype or np.float32)
 
 
 def _grouped(input: Array, group_size: int, *parameters: Array | None) -> list[Any]:

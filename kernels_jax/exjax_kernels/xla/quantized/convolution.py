@@ -56,7 +56,7 @@ def in_float(
         convolve = floats.one_by_one
     centred, filter = cast(input, np.float32) - zero_point, cast(weight, np.float32)
     total = convolve(centred, filter, None, transposed=False, output_padding=(0,), ctx=ctx, **geometry)
-    return finish(total, scales * scale, bias, output)
+    return finish(total, scales, bias, output, scale)
 
 
 def _suits_a_product(node: Node) -> bool:
@@ -69,17 +69,14 @@ def _suits_a_product(node: Node) -> bool:
 def in_integers(
     input: Array,
     weight: Array,
-    scales: Array,
     sums: Array,
-    bias: Array,
-    scale: float,
     zero_point: int,
-    output: Quantization | None,
     stride: Ints,
     padding: Ints,
     dilation: Ints,
     groups: int,
     byte: Any,
+    **scaling: Any,
 ) -> Array:
     """One product of the patches and the filters. The padding is the zero point, which stands for 0."""
     taps = weight.shape[:-2]
@@ -90,4 +87,4 @@ def in_integers(
     patches = jnp.concatenate([window for _, window in shifted_windows(padded, taps, stride, (0,), dilation)], -1)
     *pixels, depth = patches.shape
     total = byte_product(patches.reshape(math.prod(pixels), depth), weight.reshape(depth, len(sums)), 0)
-    return finish(total - zero_point * sums, scales * scale, bias, output).reshape(*pixels, len(sums))
+    return finish(total - zero_point * sums, **scaling).reshape(*pixels, len(sums))

@@ -7,7 +7,7 @@ import numpy as np
 from jax import Array
 
 from exjax_ir.quantization import Quantization
-from exjax_kernels.dtypes import cast
+from exjax_kernels.dtypes import Operand, cast
 from exjax_kernels.registry import KernelKey, TensorMeta, kernel
 from exjax_kernels.xla.quantized.affine import quantize
 
@@ -29,7 +29,10 @@ def layer_key(dtype: Any, input: tuple[int, ...], weight: tuple[int, ...], *more
     return KernelKey([TensorMeta(dtype, input), TensorMeta(np.dtype(np.int8), weight), *terms, *more])
 
 
-def finish(total: Array, scales: Array, bias: Array, output: Quantization | None) -> Array:
-    """From sums of products, with the channels last, to the layer's result: bytes, or with no `output` float32."""
-    result = cast(total, np.float32) * scales + bias
+def finish(total: Array, scales: Array, bias: Array, output: Quantization | None, scale: Operand = 1.0) -> Array:
+    """From sums of products, with the channels last, to the layer's result: bytes, or with no `output` float32.
+
+    `scales` are the weight's, and `scale` is the input's. A layer's kernel passes these arguments on as its `scaling`.
+    """
+    result = cast(total, np.float32) * (scales * scale) + bias
     return quantize(result, output) if output else result

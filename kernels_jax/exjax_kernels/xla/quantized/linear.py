@@ -7,7 +7,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from exjax_ir.quantization import Quantization
 from exjax_kernels.context import Context
 from exjax_kernels.dtypes import FLOATS, Operand, cast
 from exjax_kernels.registry import TensorMeta, kernel
@@ -34,36 +33,16 @@ def _rows(x: Array) -> Array:
 
 
 @kernel(LINEAR)
-def in_float(
-    input: Array,
-    weight: Array,
-    scales: Array,
-    sums: Array,
-    bias: Array,
-    scale: Operand,
-    zero_point: Operand,
-    output: Quantization | None,
-    ctx: Context,
-) -> Array:
+def in_float(input: Array, weight: Array, sums: Array, zero_point: Operand, ctx: Context, **scaling: Any) -> Array:
     total = linear(cast(input, np.float32) - zero_point, cast(weight, np.float32), None, ctx)
-    return finish(total, scales * scale, bias, output)
+    return finish(total, **scaling)
 
 
 @byte_kernel(LINEAR, keys=_BYTE_KEYS)
-def in_integers(
-    input: Array,
-    weight: Array,
-    scales: Array,
-    sums: Array,
-    bias: Array,
-    scale: Operand,
-    zero_point: Operand,
-    output: Quantization | None,
-    byte: Any,
-) -> Array:
+def in_integers(input: Array, weight: Array, sums: Array, zero_point: Operand, byte: Any, **scaling: Any) -> Array:
     rows, zero_point = operand(_rows(input), zero_point, byte)
     total = byte_product(rows, weight, 1).reshape(*input.shape[:-1], len(sums))
-    return finish(total - cast(zero_point, np.int32) * sums, scales * scale, bias, output)
+    return finish(total - cast(zero_point, np.int32) * sums, **scaling)
 
 
 @byte_kernel(
@@ -73,26 +52,18 @@ def in_integers(
     platforms=["cpu"],
 )
 def in_digits(
-    input: Array,
-    weight: Array,
-    scales: Array,
-    sums: Array,
-    bias: Array,
-    output: Quantization | None,
-    ctx: Context,
-    byte: Any,
-    **_: Any,
+    input: Array, weight: Array, sums: Array, zero_point: Operand, ctx: Context, byte: Any, **scaling: Any
 ) -> Array:
     """Each float row as 24-bit fixed point, whose three bytes are rows of one integer product: float32's precision."""
     rows = _rows(cast(input, np.float32))
     if not isinstance(rows.shape[0], int) or len(rows) > _FEW_ROWS:
-        return in_float(input, weight, scales, sums, bias, 1.0, 0, output, ctx)
+        return in_float(input, weight, sums, zero_point, ctx, **scaling)
     largest = jnp.where(jnp.isnan(rows), math.inf, jnp.abs(rows)).max(-1, keepdims=True, initial=1e-30)
     step = largest * np.float32(1 / 0x7F0000)
     # With 128 added at every place, each byte is a digit from -128 to 127 whose zero point is 128.
     fixed = lax.convert_element_type(jnp.round(rows / step), np.int32) + 0x808080
     shifts = 8 * np.arange(_DIGITS, dtype=np.int32)[:, None, None]
-    digits, zero_point = operand(_rows(lax.convert_element_type(fixed >> shifts, np.uint8)), 128, byte)
-    totals = byte_product(digits, weight, 1).reshape(_DIGITS, len(rows), len(sums)) - zero_point * sums
+    digits, offset = operand(_rows(lax.convert_element_type(fixed >> shifts, np.uint8)), 128, byte)
+    totals = byte_product(digits, weight, 1).reshape(_DIGITS, len(rows), len(sums)) - offset * sums
     total = sum(cast(totals[place], np.float32) * 256**place for place in range(_DIGITS))
-    return finish(total * step, scales, bias, output).reshape(*input.shape[:-1], len(sums))
+    return finish(total * step, **scaling).reshape(*input.shape[:-1], len(sums))

@@ -12,7 +12,7 @@ from exjax_kernels.context import Context
 from exjax_kernels.dtypes import cast, is_inexact, widen
 from exjax_kernels.registry import kernel
 from exjax_kernels.xla.linalg.matmul import linear
-from exjax_kernels.xla.quantized.affine import in_blocks, plus, saturate, times
+from exjax_kernels.xla.quantized.affine import in_blocks, saturate, times, to_steps
 from exjax_kernels.xla.quantized.parameters import extremes, over
 
 
@@ -31,8 +31,7 @@ def quantize_affine(
     quant_min: Any,
     quant_max: Any,
 ) -> Array:
-    blocks, scale, zero_point = in_blocks(input, block_size, scale, zero_point)
-    steps = plus(jnp.round(times(blocks, 1.0 / scale)), zero_point)
+    steps = to_steps(*in_blocks(input, block_size, scale, zero_point))
     return saturate(steps, *_bounds(output_dtype, quant_min, quant_max), output_dtype).reshape(input.shape)
 
 
