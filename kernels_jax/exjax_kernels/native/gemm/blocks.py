@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 _LONG_SUMS_SLICE = 512  # products that are added one by one
 _FEWEST_ROWS = 128  # in a block of copies, however long they are: the weights are read again for each block
-_REREAD_TIME = 0.02  # of a tile from L2, in products of a tile and a panel
+_REREAD_TIME = 0.07  # of a tile from L2, in products of a tile and a panel
 _ITEM_COST = 600  # instructions that could run while an item starts
 _LATE = 0.4  # the part of an item for which the last thread is waited for
 READING = 4  # rows that take about as long to multiply as the weights take to read
@@ -66,8 +66,8 @@ def choose_blocks(
         most_panels = 1 if is_sliced else max(panels)
     else:
         most_panels = max(1, int(cpu.l2 * weights.share) // _bytes(weights, taps * run, width))
-    # An item's sums take half of L2.
-    most_products = max(1, cpu.l2 // 2 // (4 * height * width))
+    # An item's sums take no more than L2.
+    most_products = max(1, cpu.l2 // (4 * height * width))
     # Rows that stay in half of L2 serve all the items of their block.
     staying_tiles = cpu.l2 // 2 // (height * max(1, rows.run) * rows.value_bytes)
     most_tiles = max(staying_tiles, ceil_div(_FEWEST_ROWS, height)) if rows.is_copied else tiles

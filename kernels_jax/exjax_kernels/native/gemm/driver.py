@@ -22,6 +22,7 @@ from exjax_kernels.native.language.scratch import Scratch, ScratchLayout
 from exjax_kernels.native.language.values import Index, Int, Pointer
 
 _SHORT = 256  # products in a sum
+_HALF_LINE = 32  # bytes; narrower tiles would ask for each line of the cache over and over
 
 
 @dataclass(frozen=True)
@@ -147,7 +148,8 @@ class Product(Kernel):
     def _prefetch_result(self, tile: Tile) -> None:
         """What the store will touch: this tile, or the one below if the item goes through whole rows in order."""
         item, height, width = tile.item, self.blocks.height, self.weights.width
-        if self._has_plain_result and item.writers[0].result.dtype.itemsize == 4:  # bytes fill few lines
+        row_bytes = width * item.writers[0].result.dtype.itemsize
+        if self._has_plain_result and row_bytes >= _HALF_LINE:
             top = tile.top + height if self.blocks.keeps_weights else tile.top
             with when(tile.slice.is_last):
                 item.writers[0].prefetch(top, height, (item.first_panel + tile.panel) * width, width)

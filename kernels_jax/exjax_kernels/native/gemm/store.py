@@ -147,7 +147,7 @@ class Writer:
         large = [array for array, extra in self.extras if math.prod(extra) == math.prod(shape)]
         for array in [self.result, *large]:
             corner = array + (row * shape[-1] + column)
-            for down, across in itertools.product(range(height), range(0, width, LINE)):
+            for down, across in itertools.product(range(height), range(0, width, 4 * LINE // array.dtype.itemsize)):
                 corner.prefetch(down * shape[-1] + across)
 
     @property

@@ -43,6 +43,7 @@ _LINGER_NANOSECONDS = 50_000
 _HUGE_BYTES = 4 << 20  # from which NumPy asks for them too
 _PLACES = 8  # a caller that finds them all taken works alone
 _APART = 128  # bytes between words that different threads write
+_SCRATCH_GAP = 1024  # floats after a thread's scratch; without them its core prefetches what the next thread writes
 _CLOSED = 1  # in place of a job that has no items left; zero is a free place
 _FROM_END = 1 << 32  # a share counts the items taken from its start in the low half of a word, and the rest above
 
@@ -52,7 +53,8 @@ _WORK, _ITEMS, _THREADS, _SCRATCH_BYTES, _BUFFERS, _SCRATCH = range(0, 6 * WORD,
 
 def scratch_shape(kernel: Kernel) -> tuple[int, int]:
     """Of the result that a call has after the kernel's own, if the kernel needs scratch."""
-    return kernel.threads, scratch_floats(kernel.scratch)
+    floats = scratch_floats(kernel.scratch)
+    return kernel.threads, floats + _SCRATCH_GAP if floats else 0
 
 
 def plan(kernel: Kernel) -> tuple[int, int, int]:
