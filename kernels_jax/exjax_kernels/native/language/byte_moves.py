@@ -1,13 +1,13 @@
 """Moving bytes, four to a lane. Between int8 and uint8, a value moves by 128."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from exjax_kernels.native.language.dots import packed
+from exjax_kernels.native.language.dots import as_parts, from_parts, packed
 from exjax_kernels.native.language.emitter import module
-from exjax_kernels.native.language.functions import Lanes, shuffle
+from exjax_kernels.native.language.functions import Lanes, shuffle, shuffle_parts
 from exjax_kernels.native.language.values import Ints, Pointer
 from exjax_kernels.native.language.vector_loops import pieces
 from exjax_kernels.native.runtime.cpu import Cpu
@@ -34,29 +34,28 @@ def copy_bytes(source: Pointer, target: Pointer, count: int) -> None:
 
 def load_bytes(source: Pointer, count: int, dtype: np.dtype) -> Ints:
     """As the first of a register's bytes. The others repeat them."""
-    x, size = _load(source, count, dtype), 4 * module().cpu.lanes
-    return _ints(_picked(x, x, count, (at % count for at in range(size))))
+    x, size = f"<{count} x i8> {_load(source, count, dtype)}", 4 * module().cpu.lanes
+    return from_parts(shuffle_parts(x, x, (at % count for at in range(size))), 8)
 
 
 def store_bytes(values: Sequence[Ints], dtype: np.dtype, target: Pointer, is_interleaved: bool = False) -> None:
     """Saturates up to four vectors to `dtype`, and stores them side by side. That takes fewer steps than one by one."""
     lanes, pairs = module().cpu.lanes, np.dtype(np.int16)
     a, b, c, d = [*values, *values, *values, *values][:4]
-    x = packed(packed(a, b, pairs), packed(c, d, pairs), dtype)
+    bytes = as_parts(packed(packed(a, b, pairs), packed(c, d, pairs), dtype), 8)
     order = range(4 * lanes) if is_interleaved else _block_order(lanes)[: len(values) * lanes]
-    bytes = module().assign(f"bitcast {x} to <{4 * lanes} x i8>")
-    _store(_as(_picked(bytes, bytes, 4 * lanes, order), len(order), dtype, target.dtype), len(order), target)
+    _store(_as(shuffle_parts(bytes, bytes, order), len(order), dtype, target.dtype), len(order), target)
 
 
 def interleave(a: Ints, b: Ints, size: int) -> tuple[Ints, Ints]:
     """`size` bytes of each by turns: from the first half of each block, and from the second."""
     count = 4 * module().cpu.lanes
-    left, right = (module().assign(f"bitcast {x} to <{count} x i8>") for x in (a, b))
+    left, right = as_parts(a, 8), as_parts(b, 8)
 
     def half(first: int) -> Ints:
         starts = [block + at for block in range(0, count, _BLOCK) for at in range(first, first + _BLOCK // 2, size)]
         picks = (start + side + byte for start in starts for side in (0, count) for byte in range(size))
-        return _ints(_picked(left, right, count, picks))
+        return from_parts(shuffle_parts(left, right, picks), 8)
 
     return half(0), half(_BLOCK // 2)
 
@@ -94,12 +93,3 @@ def _store(x: str, count: int, target: Pointer) -> None:
 
 def _as(x: str, count: int, current: np.dtype, wanted: np.dtype) -> str:
     return x if current == wanted else module().assign(f"xor <{count} x i8> {x}, splat (i8 -128)")
-
-
-def _ints(bytes: str) -> Ints:
-    return Ints.emit(f"bitcast <{4 * module().cpu.lanes} x i8> {bytes} to {Ints.type()}")
-
-
-def _picked(a: str, b: str, count: int, picks: Iterable[int]) -> str:
-    type, numbers = f"<{count} x i8>", [f"i32 {pick:d}" for pick in picks]
-    return module().assign(f"shufflevector {type} {a}, {type} {b}, <{len(numbers)} x i32> <{', '.join(numbers)}>")

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from exjax_kernels.native.language.emitter import module
-from exjax_kernels.native.language.functions import fma
+from exjax_kernels.native.language.functions import fma, shuffle_parts
 from exjax_kernels.native.language.values import Ints, Vector
 
 # The lowest and the highest value of a byte. One that can be negative is an int8, and any other a uint8.
@@ -30,15 +30,15 @@ def byte_pairs(x: Ints, range: Range) -> tuple[Ints, Ints]:
 
 def on_pairs(instruction: str, a: Ints, b: Ints | int) -> Ints:
     """One of LLVM's instructions, such as "add", on each int16."""
-    return _ints(module().assign(f"{instruction} {_parts(a, 16)}, {_parts(Ints.of(b), 16).split()[-1]}"), 16)
+    return from_parts(module().assign(f"{instruction} {as_parts(a, 16)}, {as_parts(Ints.of(b), 16).split()[-1]}"), 16)
 
 
 def on_bytes(instruction: str, a: Ints, b: Ints) -> Ints:
     """Likewise on each byte; or an intrinsic, such as "usub.sat"."""
-    code, left, right = module(), _parts(a, 8), _parts(b, 8)
+    code, left, right = module(), as_parts(a, 8), as_parts(b, 8)
     if "." in instruction:
-        return _ints(code.intrinsic(_vector(8), instruction, left, right), 8)
-    return _ints(code.assign(f"{instruction} {left}, {right.split()[-1]}"), 8)
+        return from_parts(code.intrinsic(_vector(8), instruction, left, right), 8)
+    return from_parts(code.assign(f"{instruction} {left}, {right.split()[-1]}"), 8)
 
 
 def pair_products(a: Ints, b: Ints) -> Ints:
@@ -54,10 +54,10 @@ def packed(a: Ints, b: Ints, dtype: np.dtype) -> Ints:
         names = {4: f"sse2.{name}.128", 8: f"avx2.{name}", 16: f"avx512.{name}.512"}
         return _x86(names, bits, (a, 2 * bits), (b, 2 * bits))
     wide = _vector(2 * bits, 32 // bits)
-    x = _picked(_parts(a, 2 * bits), _parts(b, 2 * bits), range(code.cpu.lanes * 32 // bits))
+    x = shuffle_parts(as_parts(a, 2 * bits), as_parts(b, 2 * bits), range(code.cpu.lanes * 32 // bits))
     for bound, limit in [("smax", limits.min), ("smin", limits.max)]:
         x = code.intrinsic(wide, bound, f"{wide} {x}", f"{wide} splat (i{2 * bits} {limit:d})")
-    return _ints(code.assign(f"trunc {wide} {x} to {_vector(bits)}"), bits)
+    return from_parts(code.assign(f"trunc {wide} {x} to {_vector(bits)}"), bits)
 
 
 def dot_pairs(a: Ints, b: Ints) -> Ints:
@@ -65,9 +65,9 @@ def dot_pairs(a: Ints, b: Ints) -> Ints:
     if module().cpu.is_x86:
         return _x86({4: "sse2.pmadd.wd", 8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.512"}, 32, (a, 16), (b, 16))
     code, wide = module(), _vector(32, 2)
-    left, right = (code.assign(f"sext {_parts(x, 16)} to {wide}") for x in (a, b))
+    left, right = (code.assign(f"sext {as_parts(x, 16)} to {wide}") for x in (a, b))
     products = f"{wide} {code.assign(f'mul {wide} {left}, {right}')}"
-    even, odd = (Ints(_picked(products, products, range(first, 2 * code.cpu.lanes, 2))) for first in (0, 1))
+    even, odd = (Ints(shuffle_parts(products, products, range(first, 2 * code.cpu.lanes, 2))) for first in (0, 1))
     return even + odd
 
 
@@ -115,14 +115,14 @@ def _vnni(sums: Ints, a: Ints, b: Ints) -> Ints:
 
 
 def _sdot(sums: Ints, a: Ints, b: Ints) -> Ints:
-    return Ints.intrinsic("aarch64.neon.sdot", sums, _parts(a, 8), _parts(b, 8))
+    return Ints.intrinsic("aarch64.neon.sdot", sums, as_parts(a, 8), as_parts(b, 8))
 
 
 def _add_products(a: Ints, b: Ints, is_unsigned: bool) -> Ints:
     """Of neighbouring bytes, as pairs. The instruction takes an unsigned `a`, so `b` gets its sign."""
     if not is_unsigned:
         b = _x86({4: "ssse3.psign.b.128", 8: "avx2.psign.b"}, 8, (b, 8), (a, 8))
-        a = _ints(module().intrinsic(_vector(8), "abs", _parts(a, 8), "i1 false"), 8)
+        a = from_parts(module().intrinsic(_vector(8), "abs", as_parts(a, 8), "i1 false"), 8)
     return pair_products(a, b)
 
 
@@ -134,27 +134,25 @@ def _x86(names: dict[int, str], result_bits: int, *arguments: tuple[Ints, int]) 
     for start in range(0, lanes, step):
         parts = []
         for x, bits in arguments:
-            whole, count = _parts(x, bits), 32 // bits
+            whole, count = as_parts(x, bits), 32 // bits
             picks = range(start * count, (start + step) * count)
-            parts.append(whole if step == lanes else f"{_vector(bits, lanes=step)} {_picked(whole, whole, picks)}")
+            parts.append(
+                whole if step == lanes else f"{_vector(bits, lanes=step)} {shuffle_parts(whole, whole, picks)}"
+            )
         halves.append(code.intrinsic(result, f"x86.{names[step]}", *parts))
     if step < lanes:
-        halves = [_picked(f"{result} {halves[0]}", f"{result} {halves[1]}", range(lanes * 32 // result_bits))]
-    return _ints(halves[0], result_bits)
+        halves = [shuffle_parts(f"{result} {halves[0]}", f"{result} {halves[1]}", range(lanes * 32 // result_bits))]
+    return from_parts(halves[0], result_bits)
 
 
 def _vector(bits: int, per_lane: int = 0, lanes: int = 0) -> str:
     return f"<{(lanes or module().cpu.lanes) * (per_lane or 32 // bits)} x i{bits}>"
 
 
-def _parts(x: Ints, bits: int) -> str:
+def as_parts(x: Ints, bits: int) -> str:
     """The type and the name of `x` as integers of so many bits."""
     return f"{_vector(bits)} {module().assign(f'bitcast {x} to {_vector(bits)}')}"
 
 
-def _ints(parts: str, bits: int) -> Ints:
+def from_parts(parts: str, bits: int) -> Ints:
     return Ints.emit(f"bitcast {_vector(bits)} {parts} to {Ints.type()}")
-
-
-def _picked(a: str, b: str, picks: range) -> str:
-    return module().assign(f"shufflevector {a}, {b}, <{len(picks)} x i32> <{', '.join(f'i32 {i}' for i in picks)}>")

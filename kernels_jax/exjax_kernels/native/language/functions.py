@@ -69,7 +69,12 @@ def any_lane(mask: Mask) -> Bool:
 
 def shuffle(a: Lanes, b: Lanes, lanes: Iterable[int]) -> Lanes:
     """Picks from the lanes of `a`, followed by those of `b`."""
-    return a.emit(f"shufflevector {a}, {b}, {_indices(lanes)}")
+    return type(a)(shuffle_parts(str(a), str(b), lanes))
+
+
+def shuffle_parts(a: str, b: str, picks: Iterable[int]) -> str:
+    """`shuffle` for any of LLVM's vectors, each given as its type and its name. Gives the result's name."""
+    return module().assign(f"shufflevector {a}, {b}, {_indices(picks)}")
 
 
 def across_lanes(combine: Callable[[Lanes, Lanes], Lanes], x: Lanes) -> Lanes:
