@@ -7,13 +7,13 @@ from exjax_kernels.native.gemm.epilogue import Epilogue, Step
 from exjax_kernels.native.gemm.store import Finish
 from exjax_kernels.native.layers import normalization, pooling
 from exjax_kernels.native.layers.attention import attention
-from exjax_kernels.native.layers.convolution import convolution, convolution_packing
-from exjax_kernels.native.layers.depthwise import depthwise, depthwise_packing
+from exjax_kernels.native.layers.convolution import DenseConvolution, convolution_packing
+from exjax_kernels.native.layers.depthwise import DepthwiseConvolution, depthwise_packing
 from exjax_kernels.native.layers.elementwise import elementwise
-from exjax_kernels.native.layers.expansion import Expansion, Stage, expansion
+from exjax_kernels.native.layers.expansion import ConvolutionChain, Expansion
 from exjax_kernels.native.layers.geometry import Geometry
-from exjax_kernels.native.layers.linear import LinearLayer, linear, linear_packing
-from exjax_kernels.native.layers.transposed import transposed, transposed_packing
+from exjax_kernels.native.layers.linear import LinearLayer, LinearLayers, linear_packing
+from exjax_kernels.native.layers.transposed import TransposedConvolution, transposed_packing
 from tests.native.harness import normal
 
 CHANNELS = 64
@@ -27,16 +27,14 @@ def weight(*shape):
 
 def dense(cpu, x, matrix):
     packing = linear_packing(cpu, [matrix.shape])
-    return linear(cpu, x, [LinearLayer(len(matrix), [packing.pack(matrix)], Finish(epilogue=SILU))], packing)[0]
+    return LinearLayers([LinearLayer(len(matrix), [packing.pack(matrix)], Finish(epilogue=SILU))], packing)(cpu, x)[0]
 
 
-def sliding(function, choose, shape, stride=1, groups=1):
+def sliding(kind, choose, shape, stride=1, groups=1):
     def layer(cpu, x):
         geometry = Geometry((stride, stride), ((1, 1), (1, 1)), (1, 1), groups)
         packing = choose(cpu, shape, geometry)
-        return function(
-            cpu, x, packing.pack(weight(*shape)), Finish([normal(CHANNELS)], SILU), shape, geometry, packing
-        )
+        return kind(packing.pack(weight(*shape)), Finish([normal(CHANNELS)], SILU), shape, geometry, packing)(cpu, x)
 
     return layer
 
@@ -45,12 +43,12 @@ def bottleneck(cpu, x, wide=2 * CHANNELS):
     def stage(shape, groups=1):
         geometry = Geometry((1, 1), ((shape[-1] // 2,) * 2,) * 2, (1, 1), groups)
         packing = depthwise_packing(cpu, shape) if groups > 1 else convolution_packing(cpu, shape, geometry)
-        return Stage(packing.pack(weight(*shape)), Finish(epilogue=SILU), shape, geometry, packing)
+        kind = DepthwiseConvolution if groups > 1 else DenseConvolution
+        return kind(packing.pack(weight(*shape)), Finish(epilogue=SILU), shape, geometry, packing)
 
+    chain = ConvolutionChain(stage((wide, CHANNELS, 1, 1)), stage((wide, 1, 3, 3), wide), stage((CHANNELS, wide, 1, 1)))
     with mock.patch.object(Expansion, "pays", True):  # whatever the cache and the threads
-        return expansion(
-            cpu, x, stage((wide, CHANNELS, 1, 1)), stage((wide, 1, 3, 3), wide), stage((CHANNELS, wide, 1, 1))
-        )
+        return chain(cpu, x)
 
 
 def self_attention(cpu, x):
@@ -60,16 +58,16 @@ def self_attention(cpu, x):
 
 LAYERS = {
     "linear": lambda cpu, x: dense(cpu, x, weight(70, CHANNELS)),
-    "convolution": sliding(convolution, convolution_packing, (CHANNELS, CHANNELS, 3, 2), stride=2),
-    "winograd": sliding(convolution, convolution_packing, (CHANNELS, CHANNELS, 3, 3)),
-    "transposed": sliding(transposed, transposed_packing, (CHANNELS, CHANNELS, 3, 3), stride=2),
+    "convolution": sliding(DenseConvolution, convolution_packing, (CHANNELS, CHANNELS, 3, 2), stride=2),
+    "winograd": sliding(DenseConvolution, convolution_packing, (CHANNELS, CHANNELS, 3, 3)),
+    "transposed": sliding(TransposedConvolution, transposed_packing, (CHANNELS, CHANNELS, 3, 3), stride=2),
     "depthwise": sliding(
-        depthwise, lambda cpu, shape, _: depthwise_packing(cpu, shape), (CHANNELS, 1, 3, 3), groups=CHANNELS
+        DepthwiseConvolution, lambda cpu, shape, _: depthwise_packing(cpu, shape), (CHANNELS, 1, 3, 3), groups=CHANNELS
     ),
     "expansion": bottleneck,
     "attention": self_attention,
-    "layer_norm": lambda cpu, x: normalization.layer_norm(cpu, x, normal(CHANNELS), None, 1e-5),
-    "group_norm": lambda cpu, x: normalization.group_norm(cpu, x, 4, None, None, 1e-5),
+    "layer_norm": lambda cpu, x: normalization.row_norm(cpu, x, normal(CHANNELS), None, 1e-5),
+    "group_norm": lambda cpu, x: normalization.GroupNorm(4, None, None, 1e-5)(cpu, x),
     "softmax": normalization.softmax,
     "max_pool": lambda cpu, x: pooling.max_pool(cpu, x, (3,), (1,), (1,), (1,), False),
     "elementwise": lambda cpu, x: elementwise(cpu, x, SILU),

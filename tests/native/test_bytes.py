@@ -12,11 +12,11 @@ from exjax_kernels.native.gemm.epilogue import Epilogue, Step
 from exjax_kernels.native.gemm.microkernels.screened import byte_microkernel
 from exjax_kernels.native.gemm.store import Finish, Scaling
 from exjax_kernels.native.layers import pooling
-from exjax_kernels.native.layers.convolution import convolution, convolution_packing
-from exjax_kernels.native.layers.depthwise import depthwise, depthwise_packing
+from exjax_kernels.native.layers.convolution import DenseConvolution, convolution_packing
+from exjax_kernels.native.layers.depthwise import DepthwiseConvolution, depthwise_packing
 from exjax_kernels.native.layers.elementwise import elementwise
 from exjax_kernels.native.layers.geometry import Geometry
-from exjax_kernels.native.layers.linear import LinearLayer, linear, linear_packing
+from exjax_kernels.native.layers.linear import LinearLayer, LinearLayers, linear_packing
 from exjax_kernels.native.layers.winograd.integers import ByteWinograd
 from exjax_kernels.native.runtime import cpu
 from exjax_kernels.registry import default_registry
@@ -128,19 +128,19 @@ def run_linear(processor, x, weight, finish):
     packing = linear_packing(processor, [weight.shape])
     microkernel = byte_microkernel(processor, x.dtype, finish.scaling.zero_point)
     layer = LinearLayer(len(weight), [pack(microkernel, packing, weight)], finish)
-    return linear(processor, x, [layer], packing, microkernel)[0]
+    return LinearLayers([layer], packing, microkernel)(processor, x)[0]
 
 
 def run_convolution(processor, x, weight, finish, geometry):
     packing = convolution_packing(processor, weight.shape, geometry)
     microkernel = byte_microkernel(processor, x.dtype, finish.scaling.zero_point)
     packed = pack(microkernel, packing, weight)
-    return convolution(processor, x, packed, finish, weight.shape, geometry, packing, microkernel)
+    return DenseConvolution(packed, finish, weight.shape, geometry, packing, microkernel)(processor, x)
 
 
 def run_depthwise(processor, x, weight, finish, geometry):
     packing = depthwise_packing(processor, weight.shape, on_bytes=True)
-    return depthwise(processor, x, packing.pack(weight), finish, weight.shape, geometry, packing)
+    return DepthwiseConvolution(packing.pack(weight), finish, weight.shape, geometry, packing)(processor, x)
 
 
 def pack(microkernel, packing, weight):

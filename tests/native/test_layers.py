@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from exjax_kernels.native.gemm.store import Finish
 from exjax_kernels.native.layers import normalization, pooling
 from exjax_kernels.native.layers.attention import attention
 from exjax_kernels.native.layers.elementwise import elementwise
@@ -69,11 +70,7 @@ def test_layer_and_rms_norm(draw):
     axes = draw.integer(1, x.ndim)
     weight, bias = draw.optional(*x.shape[-axes:]), draw.optional(*x.shape[-axes:]) if centred else None
     with draw.running():
-        result = (
-            normalization.layer_norm(draw.cpu, x, weight, bias, eps, axes)
-            if centred
-            else normalization.rms_norm(draw.cpu, x, weight, eps, axes)
-        )
+        result = normalization.row_norm(draw.cpu, x, weight, bias, eps, axes, centred=centred)
     assert_close(result, affine(references.norm(x, tuple(range(-axes, 0)), eps, centred), weight, bias))
 
 
@@ -86,7 +83,8 @@ def test_group_norm(draw):
     weight, bias = draw.optional(x.shape[-1]), draw.optional(x.shape[-1])
     epilogue, extras = draw.epilogue(x.shape)
     with draw.running():
-        result = normalization.group_norm(draw.cpu, x, groups, weight, bias, eps, epilogue, extras)
+        layer = normalization.GroupNorm(groups, weight, bias, eps, Finish(epilogue=epilogue, extras=extras))
+        result = layer(draw.cpu, x)
     normed = references.norm(x.reshape(*x.shape[:-1], groups, each), (*range(1, x.ndim - 1), -1), eps)
     assert_close(result, references.epilogue(epilogue, affine(normed.reshape(x.shape), weight, bias), *extras))
 
@@ -136,8 +134,8 @@ def test_a_large_mean_does_not_cancel_the_variance(machine):
     x = normal(2, 700, 50) + np.float32(1000)
     with machine.running():
         by_row, by_group = (
-            normalization.layer_norm(machine.cpu, x, None, None, 0.0),
-            normalization.group_norm(machine.cpu, x, 1, None, None, 0.0),
+            normalization.row_norm(machine.cpu, x, None, None, 0.0),
+            normalization.GroupNorm(1, None, None, 0.0)(machine.cpu, x),
         )
     assert_close(by_row, references.norm(x, (2,), 0.0))
     assert_close(by_group, references.norm(x, (1, 2), 0.0))

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from exjax_kernels.native.gemm.store import Finish
-from exjax_kernels.native.layers.convolution import convolution, convolution_packing
-from exjax_kernels.native.layers.depthwise import depthwise, depthwise_packing
-from exjax_kernels.native.layers.expansion import Expansion, Stage, expansion
+from exjax_kernels.native.layers.convolution import DenseConvolution, convolution_packing
+from exjax_kernels.native.layers.depthwise import DepthwiseConvolution, depthwise_packing
+from exjax_kernels.native.layers.expansion import ConvolutionChain, Expansion
 from exjax_kernels.native.layers.geometry import Geometry
 from exjax_kernels.native.layers.line_convolution import LineConvolution
 from tests.native import references
@@ -21,7 +21,7 @@ from tests.native.test_products import biased, draw_geometry
 POINTWISE = Geometry((1, 1), ((0, 0), (0, 0)), (1, 1))
 
 
-def draw_stage(draw, x, shape, geometry, packing):
+def draw_stage(draw, x, shape, geometry, packing, kind=DenseConvolution):
     """With its result, for an input that has its channels last."""
     format = draw.one_of("float32", "narrow")
     microkernel = draw_for_filter(draw, format, math.prod(shape[1:]))
@@ -29,7 +29,7 @@ def draw_stage(draw, x, shape, geometry, packing):
     sums = biased(references.convolution(x, weight, geometry), bias)
     epilogue, extras = draw.epilogue(sums.shape)
     weights = packed(microkernel, packing, arrays)
-    stage = Stage(weights, Finish([bias], epilogue, extras), shape, geometry, packing, microkernel)
+    stage = kind(weights, Finish([bias], epilogue, extras), shape, geometry, packing, microkernel)
     return stage, references.epilogue(epilogue, sums, *extras)
 
 
@@ -50,7 +50,7 @@ def draw_first(draw, space, is_image):
 def test_first_layer(draw):
     with draw.running() as kernels, mock.patch.object(LineConvolution, "applies", True):
         x, stage, expected = draw_first(draw, (draw.size(9, 1), draw.size(40, 1)), is_image=True)
-        assert_close(convolution(draw.cpu, x, *stage), expected)
+        assert_close(stage(draw.cpu, x), expected)
     if any(low for low, _ in stage.geometry.padding):
         assert [type(kernel) for kernel in kernels] == [LineConvolution]
 
@@ -61,17 +61,18 @@ def test_expansion(draw):
     space = max(1, height) + draw.one_of(0, 30), max(1, width) + draw.one_of(0, 17)
     with draw.running(), mock.patch.object(Expansion, "pays", True):
         x, first, expected = draw_first(draw, space, is_image=draw.flag())
-        assert_close(wide := convolution(draw.cpu, x, *first), expected)
+        assert_close(wide := first(draw.cpu, x), expected)
         shape = wide.shape[-1], 1, *window
         geometry = Geometry(geometry.stride, geometry.padding, geometry.dilation, shape[0])
-        second, expected = draw_stage(draw, wide, shape, geometry, depthwise_packing(draw.cpu, shape))
-        stages, apart = [first, second], depthwise(draw.cpu, wide, *second)
+        packing = depthwise_packing(draw.cpu, shape)
+        second, expected = draw_stage(draw, wide, shape, geometry, packing, DepthwiseConvolution)
+        stages, apart = [first, second], second(draw.cpu, wide)
         assert_close(apart, expected)
         if draw.flag():
             shape = draw.size(5 * draw.lanes, 1), shape[0], 1, 1
             third, expected = draw_stage(draw, apart, shape, POINTWISE, convolution_packing(draw.cpu, shape, POINTWISE))
-            stages, apart = [*stages, third], convolution(draw.cpu, apart, *third)
-        result = expansion(draw.cpu, x, *stages)
+            stages, apart = [*stages, third], third(draw.cpu, apart)
+        result = ConvolutionChain(*stages)(draw.cpu, x)
     assert_close(result, expected)
     np.testing.assert_array_equal(result, apart)  # since the number of threads decides how many kernels there are
 
@@ -79,14 +80,13 @@ def test_expansion(draw):
 @pytest.mark.parametrize(("l2", "count"), [(16 << 10, 1), (64 << 10, 2), (1 << 20, 3)])
 def test_only_arrays_that_would_leave_the_cache_are_fused_away(machine, l2, count):
     def stage(shape, geometry=POINTWISE):
-        packing = (
-            depthwise_packing(machine.cpu, shape)
-            if geometry.groups > 1
-            else convolution_packing(machine.cpu, shape, geometry)
-        )
-        return Stage(packing.pack(normal(*shape)), Finish(), shape, geometry, packing)
+        if geometry.groups > 1:
+            kind, packing = DepthwiseConvolution, depthwise_packing(machine.cpu, shape)
+        else:
+            kind, packing = DenseConvolution, convolution_packing(machine.cpu, shape, geometry)
+        return kind(packing.pack(normal(*shape)), Finish(), shape, geometry, packing)
 
     with machine.running(l2=l2, threads=2) as kernels:
         halving = stage((32, 1, 3, 3), Geometry((2, 2), ((1, 1), (1, 1)), (1, 1), 32))
-        expansion(machine.cpu, normal(2, 40, 32, 4), stage((32, 4, 1, 1)), halving, stage((8, 32, 1, 1)))
+        ConvolutionChain(stage((32, 4, 1, 1)), halving, stage((8, 32, 1, 1)))(machine.cpu, normal(2, 40, 32, 4))
     assert len(kernels) == count

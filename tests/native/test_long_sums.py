@@ -8,7 +8,7 @@ from exjax_kernels.native.gemm.store import Finish
 from exjax_kernels.native.gradients.norms import LayerNorm
 from exjax_kernels.native.layers import normalization, pooling
 from exjax_kernels.native.layers.attention import attention
-from exjax_kernels.native.layers.linear import LinearLayer, linear, linear_packing
+from exjax_kernels.native.layers.linear import LinearLayer, LinearLayers, linear_packing
 from exjax_kernels.xla.linalg.matmul import accumulate
 from tests.native import references
 from tests.native.harness import assert_close
@@ -25,11 +25,11 @@ def test_norms_and_softmax(machine):
     x = two_values(1, LENGTH)
     with machine.running():
         by_layer, by_rms = (
-            normalization.layer_norm(machine.cpu, x, None, None, 0.0),
-            normalization.rms_norm(machine.cpu, x, None, 0.0),
+            normalization.row_norm(machine.cpu, x, None, None, 0.0),
+            normalization.row_norm(machine.cpu, x, None, None, 0.0, centred=False),
         )
         by_group, weights = (
-            normalization.group_norm(machine.cpu, x[..., None], 1, None, None, 0.0),
+            normalization.GroupNorm(1, None, None, 0.0)(machine.cpu, x[..., None]),
             normalization.softmax(machine.cpu, x),
         )
     assert_close(by_layer, references.norm(x, (1,), 0.0), TOLERANCE)
@@ -61,7 +61,7 @@ def test_a_linear_layer(machine):
     x, weight = two_values(2, 70_001), np.full((3, 70_001), 0.3, np.float32)
     with machine.running():
         packing = linear_packing(machine.cpu, [weight.shape])
-        (result,) = linear(machine.cpu, x, [LinearLayer(3, [packing.pack(weight)], Finish())], packing)
+        (result,) = LinearLayers([LinearLayer(3, [packing.pack(weight)], Finish())], packing)(machine.cpu, x)
     assert_close(result, x.astype(np.float64) @ weight.T, 3 * TOLERANCE)
 
 

@@ -11,7 +11,7 @@ from exjax_ir.quantization import Quantization
 from exjax_kernels.native.gemm.microkernels.rounded import narrow_microkernel
 from exjax_kernels.native.gemm.packing import Panels
 from exjax_kernels.native.gemm.store import Finish
-from exjax_kernels.native.layers.linear import LinearLayer, linear, linear_packing
+from exjax_kernels.native.layers.linear import LinearLayer, LinearLayers, linear_packing
 from exjax_kernels.native.runtime import cpu
 from exjax_kernels.native.runtime.memory import aligned_zeros
 from tests.native.examples import examples
@@ -25,7 +25,7 @@ def run(processor, x, quantization, arrays, bits):
     microkernel = narrow_microkernel(processor, quantization, x.shape[-1], bits, input_group=32)
     packing = linear_packing(processor, [arrays[0].shape])
     layer = LinearLayer(len(arrays[0]), [packed(microkernel, packing, arrays)], Finish())
-    return linear(processor, x, [layer], packing, microkernel)[0]
+    return LinearLayers([layer], packing, microkernel)(processor, x)[0]
 
 
 @pytest.mark.parametrize(

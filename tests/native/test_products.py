@@ -1,6 +1,7 @@
 """Linear layers and convolutions on floats, with weights of every format."""
 
 import math
+from dataclasses import replace
 
 import jax
 import numpy as np
@@ -9,11 +10,11 @@ import pytest
 from exjax_kernels.native.gemm.microkernels.base import FLOAT32
 from exjax_kernels.native.gemm.microkernels.rounded import Rounded
 from exjax_kernels.native.gemm.store import Finish
-from exjax_kernels.native.layers.convolution import convolution, convolution_packing
-from exjax_kernels.native.layers.depthwise import depthwise, depthwise_packing
+from exjax_kernels.native.layers.convolution import DenseConvolution, convolution_packing
+from exjax_kernels.native.layers.depthwise import DepthwiseConvolution, depthwise_packing
 from exjax_kernels.native.layers.geometry import Geometry
-from exjax_kernels.native.layers.linear import LinearLayer, linear, linear_packing
-from exjax_kernels.native.layers.transposed import transposed, transposed_packing
+from exjax_kernels.native.layers.linear import LinearLayer, LinearLayers, linear_packing
+from exjax_kernels.native.layers.transposed import TransposedConvolution, transposed_packing
 from exjax_kernels.xla.quantized.narrow import round_groups
 from tests.native import references
 from tests.native.examples import examples
@@ -60,7 +61,7 @@ def test_linear(draw, format):
             layers.append(LinearLayer(width, arrays, Finish(biases, epilogue, extras)))
             sums = [biased(references.product(floats, weight.T), bias) for (_, weight), bias in zip(weights, biases)]
             expected.append(references.epilogue(epilogue, *sums, *extras))
-        results = linear(draw.cpu, x, layers, packing, microkernel, input_scales)
+        results = LinearLayers(layers, packing, microkernel, input_scales)(draw.cpu, x)
     for result, reference in zip(results, expected, strict=True):
         assert_close(result, reference)
 
@@ -76,7 +77,7 @@ def draw_geometry(draw, rank, groups, widest=4):
     return Geometry(stride, padding, dilation, groups), window, space
 
 
-def check_convolution(draw, format, x, shape, geometry, first=False, function=convolution):
+def check_convolution(draw, format, x, shape, geometry, first=False, kind=DenseConvolution):
     microkernel = draw_for_filter(draw, format, math.prod(shape[1:]))
     arrays, weight = draw_weight(draw, microkernel, shape, np.any(geometry.padding))
     bias = draw.optional(shape[0])
@@ -84,12 +85,12 @@ def check_convolution(draw, format, x, shape, geometry, first=False, function=co
     epilogue, extras = draw.epilogue(sums.shape)
     finish = Finish([bias], epilogue, extras)
     with draw.running() as kernels:
-        if function is depthwise:
+        if kind is DepthwiseConvolution:
             packing = depthwise_packing(draw.cpu, shape)
         else:
             packing = convolution_packing(draw.cpu, shape, geometry, channels_first=first)
         x, arrays = np.moveaxis(x, -1, 1) if first else x, packed(microkernel, packing, arrays)
-        result = function(draw.cpu, x, arrays, finish, shape, geometry, packing, microkernel)
+        result = kind(arrays, finish, shape, geometry, packing, microkernel)(draw.cpu, x)
     assert len(kernels) <= 1
     assert_close(result, references.epilogue(epilogue, sums, *extras))
 
@@ -117,7 +118,7 @@ def test_depthwise(draw, format):
     geometry, window, space = draw_geometry(draw, rank, channels, draw.one_of(3, 7, 9 if rank == 2 else 33))
     x = draw.array(draw.size(3), *space[:-1], space[-1] + draw.one_of(0, 17), channels)
     shape = channels * draw.one_of(1, 1, 1, 2), 1, *window
-    check_convolution(draw, format, x, shape, geometry, function=depthwise)
+    check_convolution(draw, format, x, shape, geometry, kind=DepthwiseConvolution)
 
 
 @examples(6, over=FILTER_FORMATS)
@@ -137,7 +138,8 @@ def test_transposed(draw, format):
     with draw.running():
         packing = transposed_packing(draw.cpu, shape, geometry)
         arrays = packed(microkernel, packing, [weight] if microkernel == FLOAT32 else arrays)
-        result = transposed(draw.cpu, x, arrays, finish, shape, geometry, packing, microkernel, output_padding=more)
+        geometry = replace(geometry, output_padding=tuple(more))
+        result = TransposedConvolution(arrays, finish, shape, geometry, packing, microkernel)(draw.cpu, x)
     assert_close(result, references.epilogue(epilogue, sums, *extras))
 
 
@@ -168,5 +170,5 @@ def test_a_convolution_of_no_channels_gives_its_bias(machine, first):
     with machine.running():
         packing = convolution_packing(machine.cpu, weight.shape, geometry, channels_first=first)
         x = normal(1, 0, 4) if first else normal(1, 4, 0)
-        result = convolution(machine.cpu, x, packing.pack(weight), Finish([bias]), weight.shape, geometry, packing)
+        result = DenseConvolution(packing.pack(weight), Finish([bias]), weight.shape, geometry, packing)(machine.cpu, x)
     assert_close(result, np.broadcast_to(bias, (1, 3, 5)))

@@ -16,12 +16,12 @@ from exjax_kernels.native.language.scratch import scratch_floats
 from exjax_kernels.native.language.values import Int, Vector
 from exjax_kernels.native.layers import normalization, pooling
 from exjax_kernels.native.layers.attention import attention
-from exjax_kernels.native.layers.convolution import convolution, convolution_packing
-from exjax_kernels.native.layers.depthwise import depthwise, depthwise_packing
+from exjax_kernels.native.layers.convolution import DenseConvolution, convolution_packing
+from exjax_kernels.native.layers.depthwise import DepthwiseConvolution, depthwise_packing
 from exjax_kernels.native.layers.elementwise import elementwise
 from exjax_kernels.native.layers.geometry import Geometry
-from exjax_kernels.native.layers.linear import LinearLayer, linear, linear_packing
-from exjax_kernels.native.layers.transposed import transposed, transposed_packing
+from exjax_kernels.native.layers.linear import LinearLayer, LinearLayers, linear_packing
+from exjax_kernels.native.layers.transposed import TransposedConvolution, transposed_packing
 from exjax_kernels.native.runtime import cpu, jit, linking
 from tests.native.harness import HOST, assert_close, compile_kernel, intercept, normal
 from tests.native.layers import LAYERS, SAMPLE
@@ -29,23 +29,21 @@ from tests.native.layers import LAYERS, SAMPLE
 X = normal(1, 9, 16)
 
 
-def sliding(function, choose, shape, groups=1):
+def sliding(kind, choose, shape, groups=1):
     """The weight is packed for the usual geometry."""
 
     def layer(stride=1, low=1, high=1, dilation=1, window=shape[-1], **more):
         packing = choose(HOST, shape, Geometry((1,), ((1, 1),), (1,), groups))
-        geometry = Geometry((stride,), ((low, high),), (dilation,), groups)
-        more = {name: [value] for name, value in more.items()}
-        return function(
-            HOST, X, packing.pack(normal(*shape)), Finish(), (*shape[:2], window), geometry, packing, **more
-        )
+        more = {name: (value,) for name, value in more.items()}
+        geometry = Geometry((stride,), ((low, high),), (dilation,), groups, **more)
+        return kind(packing.pack(normal(*shape)), Finish(), (*shape[:2], window), geometry, packing)(HOST, X)
 
     return layer
 
 
 def dense(columns):
     packing = linear_packing(HOST, [(1, 16)])
-    return linear(HOST, X, [LinearLayer(columns, [packing.pack(normal(1, 16))], Finish())], packing)
+    return LinearLayers([LinearLayer(columns, [packing.pack(normal(1, 16))], Finish())], packing)(HOST, X)
 
 
 def max_pool(size=3, stride=1, padding=1, dilation=1):
@@ -53,9 +51,11 @@ def max_pool(size=3, stride=1, padding=1, dilation=1):
 
 
 _SLIDING = {
-    "convolution": sliding(convolution, convolution_packing, (16, 16, 1)),
-    "depthwise": sliding(depthwise, lambda cpu, shape, _: depthwise_packing(cpu, shape), (16, 1, 1), groups=16),
-    "transposed": sliding(transposed, transposed_packing, (16, 16, 1)),
+    "convolution": sliding(DenseConvolution, convolution_packing, (16, 16, 1)),
+    "depthwise": sliding(
+        DepthwiseConvolution, lambda cpu, shape, _: depthwise_packing(cpu, shape), (16, 1, 1), groups=16
+    ),
+    "transposed": sliding(TransposedConvolution, transposed_packing, (16, 16, 1)),
 }
 # Each takes one size, for which 1 is right.
 USES = {
@@ -70,8 +70,8 @@ USES = {
     },
     "transposed output_padding": lambda size: _SLIDING["transposed"](output_padding=size),
     "linear columns": dense,
-    "group_norm groups": lambda size: normalization.group_norm(HOST, X, size, None, None, 1e-5),
-    "layer_norm axes": lambda size: normalization.layer_norm(HOST, X, None, None, 1e-5, size),
+    "group_norm groups": lambda size: normalization.GroupNorm(size, None, None, 1e-5)(HOST, X),
+    "layer_norm axes": lambda size: normalization.row_norm(HOST, X, None, None, 1e-5, size),
 }
 NOT_SIZES = [1.0, 1.5, math.nan, True, np.int32(1), "1", "1\nret void", None, -1, -(2**63), 2**62, 2**64 + 1]
 
@@ -102,13 +102,13 @@ def test_only_integers_in_range_reach_llvm(use):
 def test_panels_that_fit_no_tile_are_refused(width):
     packing = Panels(width)
     with intercept(stop_at_llvm), pytest.raises(ValueError, match="Panels"):
-        linear(cpu.AVX2, X, [LinearLayer(5, [packing.pack(normal(5, 16))], Finish())], packing)
+        LinearLayers([LinearLayer(5, [packing.pack(normal(5, 16))], Finish())], packing)(cpu.AVX2, X)
 
 
 @pytest.mark.parametrize("x", [X[..., 1:], X.astype(np.float16), X.astype(np.int32)], ids=["narrow", "half", "int"])
 def test_operands_of_another_shape_or_dtype_are_refused(x):
     with intercept(stop_at_llvm), pytest.raises(TypeError, match="takes arrays, float32 unless named, of"):
-        normalization.layer_norm(HOST, x, normal(16), None, 1e-5)
+        normalization.row_norm(HOST, x, normal(16), None, 1e-5)
 
 
 ADD = Epilogue(2, (Step("aten.add.Tensor", (("other", 1), ("self", 0))),), 2)
@@ -124,7 +124,7 @@ MISFITS = {
     "heads that do not divide": lambda: attention(HOST, HEADS, HEADS[:, :3], HEADS[:, :3]),
     "a window wider than the weight": lambda: _SLIDING["convolution"](window=2),
     "a window wider than the input": lambda: max_pool(size=20),
-    "groups that do not divide": lambda: normalization.group_norm(HOST, X, 3, None, None, 1e-5),
+    "groups that do not divide": lambda: normalization.GroupNorm(3, None, None, 1e-5)(HOST, X),
 }
 
 
@@ -137,7 +137,7 @@ def test_arrays_that_do_not_fit_together_are_refused(misfit):
 def test_the_largest_steps(machine):
     """Each window has its middle tap on the first position, and the others far out in the padding."""
     most, x = 2**31 - 1, normal(2, 3, 3, 16)
-    for function, groups in [(convolution, 1), (depthwise, 16)]:
+    for kind, groups in [(DenseConvolution, 1), (DepthwiseConvolution, 16)]:
         geometry, weight = (
             Geometry((most,) * 2, ((most, most),) * 2, (most,) * 2, groups),
             normal(16, 16 // groups, 3, 3),
@@ -148,7 +148,7 @@ def test_the_largest_steps(machine):
                 if groups == 1
                 else depthwise_packing(machine.cpu, weight.shape)
             )
-            result = function(machine.cpu, x, packing.pack(weight), Finish(), weight.shape, geometry, packing)
+            result = kind(packing.pack(weight), Finish(), weight.shape, geometry, packing)(machine.cpu, x)
         middle, first = weight[:, :, 1, 1].T, x[:, :1, :1]
         assert_close(result, first @ middle if groups == 1 else first * middle)
     with machine.running():

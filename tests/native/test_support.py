@@ -11,6 +11,7 @@ import jax
 import llvmlite.binding as llvm
 import pytest
 
+from exjax_kernels.native.gemm.store import Output
 from exjax_kernels.native.layers.normalization import Softmax
 from exjax_kernels.native.runtime import cpu, ffi, launch, threads
 from tests.native.harness import assembly
@@ -98,7 +99,7 @@ def assembly_for(monkeypatch, *description, **more):
     """Of a kernel with masked loads and stores, for which LLVM takes SVE or AVX-512 if it may."""
     host = describe(monkeypatch, *description, **more)
     monkeypatch.undo()
-    return assembly(Softmax((5, 3), False, cpu=host)) + assembly(Softmax((5, 99), False, cpu=host))
+    return "".join(assembly(Softmax(shape, Output(shape), False, cpu=host)) for shape in [(5, 3), (5, 99)])
 
 
 @pytest.mark.parametrize("name", ["neoverse-v1", "neoverse-v2", "neoverse-n2", "a64fx", "apple-m4"])

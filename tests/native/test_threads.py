@@ -19,7 +19,7 @@ from exjax_kernels.native.language.functions import where
 from exjax_kernels.native.language.kernel import Kernel
 from exjax_kernels.native.language.scratch import ScratchLayout
 from exjax_kernels.native.language.values import Vector
-from exjax_kernels.native.layers.convolution import convolution, convolution_packing
+from exjax_kernels.native.layers.convolution import DenseConvolution, convolution_packing
 from exjax_kernels.native.layers.geometry import Geometry
 from exjax_kernels.native.runtime import cpu
 from exjax_kernels.native.runtime.launch import launch
@@ -66,7 +66,7 @@ def test_the_threads_do_not_choose_the_algorithm():
         with intercept(lambda kernel, *_: [type(kernel)]):
             packing = convolution_packing(host, shape, geometry)
             packed = jax.ShapeDtypeStruct(packing.array_shape(shape), np.float32)
-            return convolution(host, x, packed, Finish(), shape, geometry, packing)
+            return DenseConvolution(packed, Finish(), shape, geometry, packing)(host, x)
 
     cases = itertools.product([cpu.AVX2, cpu.AVX512, cpu.NEON], range(6, 120, 3), [16, 32, 48, 64, 128, 256, 512])
     for host, *sizes in cases:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -18,9 +18,9 @@ from exjax_kernels.native.language.emitter import module
 from exjax_kernels.native.language.functions import smaller
 from exjax_kernels.native.language.kernel import Shape, ceil_div, round_up, unravel
 from exjax_kernels.native.language.values import Pointer
-from exjax_kernels.native.layers.convolution import convolution, convolution_packing
+from exjax_kernels.native.layers.convolution import DenseConvolution, convolution_packing
 from exjax_kernels.native.layers.geometry import Axis, Geometry, pixel
-from exjax_kernels.native.layers.transposed import transposed, transposed_packing
+from exjax_kernels.native.layers.transposed import TransposedConvolution, transposed_packing
 from exjax_kernels.native.runtime.cpu import Cpu
 
 
@@ -50,16 +50,14 @@ class Convolution(TrainingLayer):
             mirrored = weight[:, :, ::-1, ::-1].swapaxes(0, 1)
             return _convolve(self.cpu, gradient, mirrored, None, Geometry((1, 1), padding, self.geometry.dilation))
         packing = transposed_packing(self.cpu, weight.shape, self.geometry)
-        unread = [(axis.low + axis.size + axis.high - axis.span) % axis.stride for axis in axes]
-        packed = packing.pack(jnp.asarray(weight))
-        return transposed(
-            self.cpu, gradient, packed, Finish(), weight.shape, self.geometry, packing, output_padding=unread
-        )
+        unread = tuple((axis.low + axis.size + axis.high - axis.span) % axis.stride for axis in axes)
+        packed, geometry = packing.pack(jnp.asarray(weight)), replace(self.geometry, output_padding=unread)
+        return TransposedConvolution(packed, Finish(), weight.shape, geometry, packing)(self.cpu, gradient)
 
 
 def _convolve(cpu: Cpu, x: Array, weight: Array, bias: Array | None, geometry: Geometry) -> Array:
     packing = convolution_packing(cpu, weight.shape, geometry)
-    return convolution(cpu, x, packing.pack(weight), Finish((bias,)), weight.shape, geometry, packing)
+    return DenseConvolution(packing.pack(weight), Finish((bias,)), weight.shape, geometry, packing)(cpu, x)
 
 
 def _for_weight(cpu: Cpu, gradient: Array, x: Array, axes: tuple[Axis, ...], for_x: Array | None) -> Array:

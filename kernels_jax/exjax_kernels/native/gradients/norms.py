@@ -35,7 +35,7 @@ class LayerNorm(TrainingLayer):
         return layer_norm(x, x.shape[1:], weight, bias, self.eps)
 
     def forward(self, x: Array, weight: Array, bias: Array | None) -> Array:
-        return normalization.layer_norm(self.cpu, x, weight, bias, self.eps)
+        return normalization.row_norm(self.cpu, x, weight, bias, self.eps)
 
     def backward(self, wanted: Wanted, gradient: Array, x: Array, weight: Array, bias: Array | None) -> Gradients:
         for_x, parts = launch(LayerNormGradient(tuple(x.shape), self.eps, cpu=self.cpu), gradient, x, weight)

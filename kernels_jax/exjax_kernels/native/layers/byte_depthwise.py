@@ -33,7 +33,7 @@ from exjax_kernels.native.language.kernel import ceil_div, dtype_of, even_part, 
 from exjax_kernels.native.language.scratch import Scratch
 from exjax_kernels.native.language.values import Index, Int, Ints, Pointer
 from exjax_kernels.native.language.vector_loops import share
-from exjax_kernels.native.layers.convolution_kernel import ConvolutionKernel
+from exjax_kernels.native.layers.convolution_base import ConvolutionKernel
 from exjax_kernels.native.layers.geometry import pixel
 
 MOST_TAPS = 64  # each is written out
@@ -44,10 +44,6 @@ _NIBBLE_TAPS = 16  # whose products of a uint8 and at most 8 fit in 16 bits
 @dataclass(frozen=True)
 class ByteDepthwise(ConvolutionKernel):
     """An item is some stretches of lines, and a cache line of channels. The weight is (1, 1, taps, channels)."""
-
-    @property
-    def channels(self) -> int:
-        return self.input[-1]
 
     @property
     def taps(self) -> list[tuple[int, ...]]:

@@ -8,15 +8,15 @@ from typing import Any
 import jax
 
 from exjax_kernels.native.gemm.driver import Product
-from exjax_kernels.native.gemm.microkernels.base import FLOAT32, Microkernel
 from exjax_kernels.native.gemm.microkernels.bytes import Bytes
 from exjax_kernels.native.gemm.packing import Panels
 from exjax_kernels.native.gemm.rows import InPlace, Matrix, Reader
-from exjax_kernels.native.gemm.store import Finish, Output
+from exjax_kernels.native.gemm.store import Output
 from exjax_kernels.native.gemm.tiles import panel_width
 from exjax_kernels.native.language.functions import filled, where
 from exjax_kernels.native.language.kernel import Kernel, Shape, shape_of, unravel
 from exjax_kernels.native.language.values import Index, Int, Pointer
+from exjax_kernels.native.layers.convolution_base import ConvolutionLayer
 from exjax_kernels.native.layers.geometry import Axis, Geometry, pixel
 from exjax_kernels.native.layers.line_convolution import LineConvolution
 from exjax_kernels.native.layers.winograd.floats import Winograd
@@ -36,69 +36,54 @@ def convolution_packing(cpu: Cpu, shape: Shape, geometry: Geometry, *, channels_
     return Panels(panel_width(cpu, [shape[0] // geometry.groups]), geometry.groups, channels_first)
 
 
-def convolution(
-    cpu: Cpu,
-    x: Any,
-    weight: Any,
-    finish: Finish,
-    shape: Shape,
-    geometry: Geometry,
-    packing: Panels,
-    microkernel: Microkernel = FLOAT32,
-) -> jax.Array:
-    """The result is (batch, *space, channels). An input of bytes is padded with its zero point.
+class DenseConvolution(ConvolutionLayer):
+    """It may have groups. An input of bytes is padded with its zero point."""
 
-    `weight` is an array, or a sequence of it and its scales and zero points, in `microkernel.packings(packing)`.
-    `shape` is the filter's, as PyTorch has it.
-    """
-    lines = convolution_lines(cpu, x.shape, finish, shape, geometry, packing, microkernel)
-    axes, arrays = lines.axes, [*jax.tree.leaves(weight), *finish.arrays]
-    is_padded = any(axis.is_padded for axis in axes)
-    if packing.channels_first and is_padded and lines.applies:
-        return launch(lines, x, *arrays)[0]
-    if (packing.channels_first or x.shape[-1] < FEW_CHANNELS) and is_padded:
-        pads = [(axis.low, axis.high, 0) for axis in axes]
-        pads = [(0, 0, 0), (0, 0, 0), *pads] if packing.channels_first else [(0, 0, 0), *pads, (0, 0, 0)]
-        x = jax.lax.pad(x, x.dtype.type(lines.output.zero_point), pads)
-        axes = tuple(axis.after_padding() for axis in axes)
-    return launch(_kernel(cpu, shape_of(x), axes, lines.output, packing, microkernel), x, *arrays)[0]
+    def __call__(self, cpu: Cpu, x: Any) -> jax.Array:
+        lines, channels_first = self.by_lines(cpu, x.shape), self.packing.channels_first
+        axes = lines.axes
+        is_padded = any(axis.is_padded for axis in axes)
+        if channels_first and is_padded and lines.applies:
+            return launch(lines, x, *self.arrays)[0]
+        if (channels_first or x.shape[-1] < FEW_CHANNELS) and is_padded:
+            pads = [(axis.low, axis.high, 0) for axis in axes]
+            pads = [(0, 0, 0), (0, 0, 0), *pads] if channels_first else [(0, 0, 0), *pads, (0, 0, 0)]
+            x = jax.lax.pad(x, x.dtype.type(lines.output.zero_point), pads)
+            axes = tuple(axis.after_padding() for axis in axes)
+        return launch(self._kernel(cpu, shape_of(x), lines.output, axes), x, *self.arrays)[0]
 
+    def by_lines(self, cpu: Cpu, input: Shape) -> LineConvolution:
+        """The convolution line by line. Ask whether that `applies`."""
+        shape, geometry, packing, groups = self.shape, self.geometry, self.packing, self.geometry.groups
+        channels, space = (input[1], input[2:]) if packing.channels_first else (input[-1], input[1:-1])
+        if channels != shape[1] * groups or shape[0] % groups or packing.groups != groups or packing.transposed:
+            raise ValueError(f"An input {input} and a weight {shape} in {packing} do not make a convolution {geometry}")
+        axes = geometry.axes(space, shape[2:])
+        return LineConvolution(tuple(input), self.output(input[0], axes), axes, self.microkernel, packing, cpu=cpu)
 
-def convolution_lines(
-    cpu: Cpu, input: Shape, finish: Finish, shape: Shape, geometry: Geometry, packing: Panels, microkernel: Microkernel
-) -> LineConvolution:
-    """The convolution line by line. Ask whether that `applies`."""
-    groups = geometry.groups
-    channels, space = (input[1], input[2:]) if packing.channels_first else (input[-1], input[1:-1])
-    if channels != shape[1] * groups or shape[0] % groups or (packing.groups, packing.transposed) != (groups, False):
-        raise ValueError(f"An input {input} and a weight {shape} in {packing} do not make a convolution {geometry}")
-    axes = geometry.axes(space, shape[2:])
-    output = finish.output((input[0], *(axis.outputs for axis in axes), shape[0]))
-    return LineConvolution(tuple(input), axes, output, microkernel, packing, cpu=cpu)
-
-
-def _kernel(
-    cpu: Cpu, input: Shape, axes: tuple[Axis, ...], output: Output, packing: Panels, microkernel: Microkernel
-) -> Kernel:
-    if suits_winograd(axes, packing.groups) and not packing.channels_first:
-        sizes = input, axes, output, packing.width
-        if isinstance(microkernel, Bytes):
-            winograd: ByteWinograd | Winograd = ByteWinograd(*sizes, microkernel.has_unsigned_weights, cpu=cpu)
+    def _kernel(self, cpu: Cpu, input: Shape, output: Output, axes: tuple[Axis, ...]) -> Kernel:
+        packing, microkernel = self.packing, self.microkernel
+        if suits_winograd(axes, packing.groups) and not packing.channels_first:
+            sizes = input, output, axes, packing.width
+            if isinstance(microkernel, Bytes):
+                winograd: ByteWinograd | Winograd = ByteWinograd(*sizes, microkernel.has_unsigned_weights, cpu=cpu)
+            else:
+                winograd = Winograd(*sizes, microkernel, cpu=cpu)
+            if winograd.pays:
+                return winograd
+        if packing.channels_first:
+            rows: InPlace = Planes(input, axes, packing.groups)
+        elif packing.groups == 1 and all(axis == Axis(axis.size, 1) for axis in axes):
+            rows = Matrix(input)
         else:
-            winograd = Winograd(*sizes, microkernel, cpu=cpu)
-        if winograd.pays:
-            return winograd
-    if packing.channels_first:
-        rows: InPlace = Planes(input, axes, packing.groups)
-    elif packing.groups == 1 and all(axis == Axis(axis.size, 1) for axis in axes):
-        rows = Matrix(input)
-    else:
-        rows = Windows(input, axes, packing.groups, output.zero_point)
-    return Product(*microkernel.parts(cpu, rows, packing.width), (output,), cpu=cpu)
+            rows = Windows(input, axes, packing.groups, output.zero_point)
+        return Product(*microkernel.parts(cpu, rows, packing.width), (output,), cpu=cpu)
 
 
 @dataclass(frozen=True)
-class _Sliding(InPlace):
+class Sliding(InPlace):
+    """A row for each position of a window. The rows, and each row's taps, are counted along several axes."""
+
     axes: tuple[Axis, ...]
     groups: int = 1
 
@@ -110,6 +95,18 @@ class _Sliding(InPlace):
     def count(self) -> int:
         return math.prod(self.row_counts)
 
+    @property
+    def tap_counts(self) -> list[int]:
+        return [axis.window for axis in self.axes]
+
+    @property
+    def taps(self) -> int:
+        return math.prod(self.tap_counts)
+
+    @property
+    def window(self) -> int:
+        return math.prod(axis.window for axis in self.axes)
+
     def corner(self, row: Index) -> tuple[Index, list[Index]]:
         """The batch item, and where the row's window starts."""
         item, *position = unravel(row, self.row_counts)
@@ -120,24 +117,16 @@ class _Sliding(InPlace):
 
 
 @dataclass(frozen=True)
-class Windows(_Sliding):
+class Windows(Sliding):
     """Of an input (batch, *space, channels). A run is a pixel's channels, or a line of pixels where they adjoin."""
 
     fill: int = 0  # the padding of bytes
-
-    @property
-    def window(self) -> int:
-        return math.prod(axis.window for axis in self.axes)
 
     @property
     def tap_counts(self) -> list[int]:
         *outer, last = self.axes
         adjoin = self.groups == last.dilation == 1 and not last.is_padded
         return [*(axis.window for axis in outer), 1 if adjoin else last.window]
-
-    @property
-    def taps(self) -> int:
-        return math.prod(self.tap_counts)
 
     @property
     def run(self) -> int:
@@ -163,16 +152,14 @@ class Windows(_Sliding):
 
 
 @dataclass(frozen=True)
-class Planes(_Sliding):
+class Planes(Sliding):
     """Of an input (batch, channels, *space) that has its padding. A run is one line of the window, in one channel."""
+
+    window = 1  # the depth is in PyTorch's order
 
     @property
     def tap_counts(self) -> list[int]:
         return [max(1, self.input[1] // self.groups), *(axis.window for axis in self.axes[:-1]), 1]
-
-    @property
-    def taps(self) -> int:
-        return math.prod(self.tap_counts)
 
     @property
     def run(self) -> int:

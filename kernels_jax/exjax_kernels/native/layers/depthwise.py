@@ -7,15 +7,13 @@ import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
-from exjax_kernels.native.gemm.microkernels.base import FLOAT32, Microkernel
+from exjax_kernels.native.gemm.microkernels.base import Microkernel
 from exjax_kernels.native.gemm.packing import Panels
-from exjax_kernels.native.gemm.store import Finish, Strip, Writer
+from exjax_kernels.native.gemm.store import Strip, Writer
 from exjax_kernels.native.gemm.weights import Packed, Unpacked
 from exjax_kernels.native.language.control import branch, fold
 from exjax_kernels.native.language.functions import fma, larger, smaller, where, zeros
@@ -24,8 +22,8 @@ from exjax_kernels.native.language.scratch import Scratch, ScratchLayout
 from exjax_kernels.native.language.values import Index, Int, Mask, Pointer, Vector
 from exjax_kernels.native.language.vector_loops import rows_per_item, share, vectors
 from exjax_kernels.native.layers.byte_depthwise import MOST_TAPS, ByteDepthwise
-from exjax_kernels.native.layers.convolution_kernel import ConvolutionKernel
-from exjax_kernels.native.layers.geometry import Axis, Geometry
+from exjax_kernels.native.layers.convolution_base import ConvolutionKernel, ConvolutionLayer
+from exjax_kernels.native.layers.geometry import Axis
 from exjax_kernels.native.runtime.cpu import Cpu
 from exjax_kernels.native.runtime.launch import launch
 
@@ -41,37 +39,28 @@ def depthwise_packing(cpu: Cpu, shape: Shape, *, on_bytes: bool = False) -> Pane
     return Panels(shape[0] if on_bytes or shape[0] % cpu.lanes else cpu.lanes)
 
 
-def depthwise(
-    cpu: Cpu,
-    x: Array,
-    weight: Any,
-    finish: Finish,
-    shape: Shape,
-    geometry: Geometry,
-    packing: Panels,
-    microkernel: Microkernel = FLOAT32,
-) -> Array:
-    """As `convolution`, with a group for each input channel: of floats, or of bytes if `finish` has a scaling."""
-    kernel = depthwise_kernel(cpu, shape_of(x), finish, shape, geometry, packing, microkernel)
-    if shape[0] != x.shape[-1]:
-        x = jnp.repeat(x, shape[0] // x.shape[-1], -1)
-    return launch(kernel, x, *jax.tree.leaves(weight), *finish.arrays)[0]
+class DepthwiseConvolution(ConvolutionLayer):
+    """It has a group for each input channel. The input is floats, or bytes if `finish` has a scaling."""
 
+    def __call__(self, cpu: Cpu, x: Array) -> Array:
+        kernel = self.kernel(cpu, shape_of(x))
+        if kernel.channels != x.shape[-1]:
+            x = jnp.repeat(x, kernel.channels // x.shape[-1], -1)
+        return launch(kernel, x, *self.arrays)[0]
 
-def depthwise_kernel(
-    cpu: Cpu, input: Shape, finish: Finish, shape: Shape, geometry: Geometry, packing: Panels, microkernel: Microkernel
-) -> Depthwise | ByteDepthwise:
-    """It takes an input in which each channel is repeated for each of its outputs."""
-    channels, axes = input[-1], geometry.axes(input[1:-1], shape[2:])
-    is_served = math.prod(shape[2:]) <= MOST_TAPS if finish.scaling else len(axes) in (1, 2)
-    if not is_served or (shape[1], geometry.groups) != (1, channels) or shape[0] % channels:
-        raise ValueError(f"An input {input} and a weight {shape} do not make a depthwise convolution {geometry}")
-    repeated, output = (*input[:-1], shape[0]), finish.output((input[0], *(axis.outputs for axis in axes), shape[0]))
-    if finish.scaling:
-        return ByteDepthwise(typed(repeated, dtype_of(input)), axes, output, cpu=cpu)
-    if packing != depthwise_packing(cpu, shape):
-        raise ValueError(f"A depthwise convolution cannot read a weight {shape} in {packing}")
-    return Depthwise(repeated, axes, output, microkernel, packing.width, cpu=cpu)
+    def kernel(self, cpu: Cpu, input: Shape) -> Depthwise | ByteDepthwise:
+        """It takes an input in which each channel is repeated for each of its outputs."""
+        shape, geometry = self.shape, self.geometry
+        channels, axes = input[-1], geometry.axes(input[1:-1], shape[2:])
+        is_served = math.prod(shape[2:]) <= MOST_TAPS if self.finish.scaling else len(axes) in (1, 2)
+        if not is_served or (shape[1], geometry.groups) != (1, channels) or shape[0] % channels:
+            raise ValueError(f"An input {input} and a weight {shape} do not make a depthwise convolution {geometry}")
+        repeated, output = (*input[:-1], shape[0]), self.output(input[0], axes)
+        if self.finish.scaling:
+            return ByteDepthwise(typed(repeated, dtype_of(input)), output, axes, cpu=cpu)
+        if self.packing != depthwise_packing(cpu, shape):
+            raise ValueError(f"A depthwise convolution cannot read a weight {shape} in {self.packing}")
+        return Depthwise(repeated, output, axes, self.microkernel, self.packing.width, cpu=cpu)
 
 
 @dataclass(frozen=True)
@@ -83,10 +72,6 @@ class Depthwise(ConvolutionKernel):
 
     microkernel: Microkernel
     panel: int
-
-    @property
-    def channels(self) -> int:
-        return self.input[-1]
 
     @property
     def down(self) -> Axis:

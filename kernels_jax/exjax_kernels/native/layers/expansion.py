@@ -4,21 +4,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-import jax
 from jax import Array
 
-from exjax_kernels.native.gemm.microkernels.base import FLOAT32, Microkernel
-from exjax_kernels.native.gemm.packing import Panels
-from exjax_kernels.native.gemm.store import Finish
 from exjax_kernels.native.language.control import loop
 from exjax_kernels.native.language.functions import larger, smaller, where
 from exjax_kernels.native.language.kernel import LINE, Kernel, Shape, ceil_div, even_part, round_up
 from exjax_kernels.native.language.scratch import Scratch, ScratchLayout
 from exjax_kernels.native.language.values import Int, Pointer
 from exjax_kernels.native.language.vector_loops import share
-from exjax_kernels.native.layers.convolution import convolution, convolution_lines
-from exjax_kernels.native.layers.depthwise import Depthwise, depthwise, depthwise_kernel
-from exjax_kernels.native.layers.geometry import Geometry
+from exjax_kernels.native.layers.convolution import DenseConvolution
+from exjax_kernels.native.layers.depthwise import Depthwise, DepthwiseConvolution
 from exjax_kernels.native.layers.line_convolution import LineConvolution
 from exjax_kernels.native.runtime.cpu import Cpu
 from exjax_kernels.native.runtime.launch import launch
@@ -26,36 +21,28 @@ from exjax_kernels.native.runtime.launch import launch
 _ITEMS = 16  # for each thread
 
 
-class Stage(NamedTuple):
-    """The arguments of `convolution` or `depthwise`, after the input."""
-
-    weight: Any
-    finish: Finish
-    shape: Shape
-    geometry: Geometry
-    packing: Panels
-    microkernel: Microkernel = FLOAT32
-
-
-def expansion(cpu: Cpu, x: Any, first: Stage, second: Stage, third: Stage | None = None) -> Array:
-    """`convolution`, `depthwise` and perhaps `convolution`, in as few kernels as pay.
+class ConvolutionChain(NamedTuple):
+    """Convolutions of which each reads the one before. They share a kernel where that pays.
 
     That does not change the bits, so long as no microkernel rounds its input.
     """
-    lines = convolution_lines(cpu, x.shape, *first[1:])
-    middle = depthwise_kernel(cpu, lines.output.shape, *second[1:])
-    assert isinstance(middle, Depthwise)
-    kernel = Expansion(lines, middle, cpu=cpu)
-    if third:
-        whole = replace(kernel, third=convolution_lines(cpu, kernel.results[0], *third[1:]))
-        if whole.pays:
-            return _launch(whole, x, first, second, third)
-    x = _launch(kernel, x, first, second) if kernel.pays else depthwise(cpu, convolution(cpu, x, *first), *second)
-    return convolution(cpu, x, *third) if third else x
 
+    first: DenseConvolution
+    second: DepthwiseConvolution
+    third: DenseConvolution | None = None
 
-def _launch(kernel: Kernel, x: Any, *stages: Stage) -> Array:
-    return launch(kernel, x, *jax.tree.leaves([(stage.weight, stage.finish.arrays) for stage in stages]))[0]
+    def __call__(self, cpu: Cpu, x: Any) -> Array:
+        first, second, third = self
+        lines = first.by_lines(cpu, x.shape)
+        middle = second.kernel(cpu, lines.output.shape)
+        assert isinstance(middle, Depthwise)
+        kernel = Expansion(lines, middle, cpu=cpu)
+        if third:
+            whole = replace(kernel, third=third.by_lines(cpu, middle.output.shape))
+            if whole.pays:
+                return launch(whole, x, *first.arrays, *second.arrays, *third.arrays)[0]
+        x = launch(kernel, x, *first.arrays, *second.arrays)[0] if kernel.pays else second(cpu, first(cpu, x))
+        return third(cpu, x) if third else x
 
 
 @dataclass(frozen=True)

@@ -37,16 +37,20 @@ class Axis:
 
 @dataclass(frozen=True)
 class Geometry:
-    """Each tuple has an entry for every spatial axis. Padding is (low, high)."""
+    """Each tuple has an entry for every spatial axis. Padding is (low, high).
+
+    Only a transposed convolution may have `output_padding`, which lengthens its result.
+    """
 
     stride: tuple[int, ...]
     padding: tuple[tuple[int, int], ...]
     dilation: tuple[int, ...]
     groups: int = 1
+    output_padding: tuple[int, ...] = ()
 
     def __post_init__(self) -> None:
         check_sizes("A convolution's stride, dilation and groups", *self.stride, *self.dilation, self.groups, least=1)
-        check_sizes("A convolution's padding", *(size for pair in self.padding for size in pair))
+        check_sizes("A convolution's padding", *(size for pair in self.padding for size in pair), *self.output_padding)
 
     def axes(self, space: Sequence[int], window: Sequence[int]) -> tuple[Axis, ...]:
         check_sizes("A convolution's window", *window, least=1)

@@ -14,7 +14,7 @@ from exjax_kernels.native.language.kernel import LINE, ceil_div, round_up
 from exjax_kernels.native.language.scratch import Scratch, ScratchLayout
 from exjax_kernels.native.language.values import Int, Pointer
 from exjax_kernels.native.language.vector_loops import rows_per_item, share, vectors
-from exjax_kernels.native.layers.convolution_kernel import ConvolutionKernel
+from exjax_kernels.native.layers.convolution_base import ConvolutionKernel
 from exjax_kernels.native.layers.geometry import Axis
 
 _SHORTEST = 12  # pixels in a line; fewer would leave its tiles part empty

@@ -1,8 +1,7 @@
 """Linear layers, with weights of any format."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
@@ -17,9 +16,8 @@ from exjax_kernels.native.runtime.cpu import Cpu
 from exjax_kernels.native.runtime.launch import launch
 
 
-@dataclass(frozen=True)
-class LinearLayer:
-    """One result of `linear`: the `finish` of `x @ weight.T`, for one weight or for the two of a gated layer.
+class LinearLayer(NamedTuple):
+    """The `finish` of `x @ weight.T`, for one weight or for the two of a gated layer.
 
     A weight is packed: an array, or a sequence of it and its scales and zero points.
     """
@@ -34,18 +32,23 @@ def linear_packing(cpu: Cpu, shapes: Sequence[Shape], *, gated: bool = False) ->
     return Panels(panel_width(cpu, [shape[0] for shape in shapes], 2 if gated else 1))
 
 
-def linear(
-    cpu: Cpu,
-    x: Any,
-    layers: Sequence[LinearLayer],
-    packing: Panels,
-    microkernel: Microkernel = FLOAT32,
-    input_scales: Any = None,
-) -> list[jax.Array]:
-    """Layers that read one input (..., K), in one launch. Their weights are in `microkernel.packings(packing)`."""
-    if len({len(part) for layer in layers for part in (layer.weights, layer.finish.biases)}) != 1:
-        raise ValueError("Every layer needs the same number of weights, and a bias or None for each")
-    outputs = tuple(layer.finish.output((*x.shape[:-1], layer.columns)) for layer in layers)
-    kernel = Product(*microkernel.parts(cpu, Matrix(shape_of(x)), packing.width), outputs, cpu=cpu)
-    arrays = x, input_scales, [layer.weights for layer in layers], [layer.finish.arrays for layer in layers]
-    return launch(kernel, *jax.tree.leaves(arrays))
+class LinearLayers(NamedTuple):
+    """Layers that read one input (..., K), in one launch. Their weights are in `microkernel.packings(packing)`.
+
+    An input that was bytes has `input_scales`, one for each row.
+    """
+
+    layers: Sequence[LinearLayer]
+    packing: Panels
+    microkernel: Microkernel = FLOAT32
+    input_scales: Any = None
+
+    def __call__(self, cpu: Cpu, x: Any) -> list[jax.Array]:
+        layers, rows = self.layers, x.shape[:-1]
+        if len({len(part) for layer in layers for part in (layer.weights, layer.finish.biases)}) != 1:
+            raise ValueError("Every layer needs the same number of weights, and a bias or None for each")
+        outputs = tuple(layer.finish.output((*rows, layer.columns)) for layer in layers)
+        kernel = Product(*self.microkernel.parts(cpu, Matrix(shape_of(x)), self.packing.width), outputs, cpu=cpu)
+        scales = None if self.input_scales is None else self.input_scales.reshape(*rows, 1)
+        arrays = x, scales, [layer.weights for layer in layers], [layer.finish.arrays for layer in layers]
+        return launch(kernel, *jax.tree.leaves(arrays))

@@ -4,20 +4,20 @@ import math
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from exjax_kernels.native.gemm.epilogue import IDENTITY, Epilogue
-from exjax_kernels.native.gemm.store import Finish
+from exjax_kernels.native.gemm.store import Finish, Output
 from exjax_kernels.native.language.control import loop
 from exjax_kernels.native.language.functions import exp, fma, lane_sum, larger, smaller, sqrt, where
-from exjax_kernels.native.language.kernel import Kernel, Shape, check_sizes, shape_of
+from exjax_kernels.native.language.kernel import Kernel, Shape, check_sizes
 from exjax_kernels.native.language.scratch import Scratch, ScratchLayout
 from exjax_kernels.native.language.values import Index, Int, Mask, Pointer, Vector
 from exjax_kernels.native.language.vector_loops import cascade, reduce_row, share, sum_vectors, vectors
-from exjax_kernels.native.layers.elementwise import RowKernel
+from exjax_kernels.native.layers.layer_kernel import RowKernel
 from exjax_kernels.native.layers.pooling import ChannelSums
 from exjax_kernels.native.runtime.cpu import Cpu
 from exjax_kernels.native.runtime.launch import launch
@@ -26,53 +26,44 @@ from exjax_kernels.native.runtime.launch import launch
 LOWEST_MAXIMUM = float(np.finfo(np.float32).min)
 
 
-def layer_norm(cpu: Cpu, x: Array, weight: Array | None, bias: Array | None, eps: float, axes: int = 1) -> Array:
-    """Over the last `axes` axes, whose shape the weight and the bias have."""
-    return _row_norm(cpu, x, weight, bias, eps, axes, centred=True)
-
-
-def rms_norm(cpu: Cpu, x: Array, weight: Array | None, eps: float, axes: int = 1) -> Array:
-    return _row_norm(cpu, x, weight, None, eps, axes, centred=False)
-
-
-def _row_norm(
-    cpu: Cpu, x: Array, weight: Array | None, bias: Array | None, eps: float, axes: int, centred: bool
+def row_norm(
+    cpu: Cpu, x: Array, weight: Array | None, bias: Array | None, eps: float, axes: int = 1, *, centred: bool = True
 ) -> Array:
+    """Layer norm, or RMS norm if not `centred`. Over the last `axes` axes, whose shape the weight and the bias have."""
     check_sizes("A norm's axes", axes, most=x.ndim)
     shape = math.prod(x.shape[: x.ndim - axes]), math.prod(x.shape[x.ndim - axes :])
-    kernel = RowNorm(shape, centred, weight is not None, bias is not None, float(eps), cpu=cpu)
+    kernel = RowNorm(shape, Output(shape), centred, weight is not None, bias is not None, float(eps), cpu=cpu)
     parameters = [array.ravel() for array in (weight, bias) if array is not None]
     return launch(kernel, x.reshape(shape), *parameters)[0].reshape(x.shape)
 
 
-def group_norm(
-    cpu: Cpu,
-    x: Array,
-    groups: int,
-    weight: Array | None,
-    bias: Array | None,
-    eps: float,
-    epilogue: Epilogue = IDENTITY,
-    extras: Sequence[Array] = (),
-) -> Array:
+class GroupNorm(NamedTuple):
     """Of (batch, *space, channels)."""
-    channels = x.shape[-1]
-    check_sizes("A norm's groups", groups, least=1)
-    if channels % groups:
-        raise ValueError(f"{channels} channels do not make {groups} groups")
-    if not x.size:
-        return jnp.zeros(x.shape, np.float32)
-    weight = jnp.ones(channels, np.float32) if weight is None else weight
-    bias = jnp.zeros(channels, np.float32) if bias is None else bias
-    sums = ChannelSums.in_parts(cpu, x.shape, moments=True)
-    mean, scale = launch(GroupStatistics(sums, groups, float(eps), cpu=cpu), *launch(sums, x), weight)
-    kernel = ChannelNorm(tuple(x.shape), finish=Finish(epilogue=epilogue, extras=extras).map(shape_of), cpu=cpu)
-    return launch(kernel, x, mean, scale, bias, *extras)[0]
+
+    groups: int
+    weight: Any
+    bias: Any
+    eps: float
+    finish: Finish = Finish()
+
+    def __call__(self, cpu: Cpu, x: Array) -> Array:
+        channels = x.shape[-1]
+        check_sizes("A norm's groups", self.groups, least=1)
+        if channels % self.groups:
+            raise ValueError(f"{channels} channels do not make {self.groups} groups")
+        if not x.size:
+            return jnp.zeros(x.shape, np.float32)
+        weight = jnp.ones(channels, np.float32) if self.weight is None else self.weight
+        bias = jnp.zeros(channels, np.float32) if self.bias is None else self.bias
+        sums = ChannelSums.in_parts(cpu, x.shape, moments=True)
+        mean, scale = launch(GroupStatistics(sums, self.groups, float(self.eps), cpu=cpu), *launch(sums, x), weight)
+        kernel = ChannelNorm(tuple(x.shape), self.finish.output(x.shape), cpu=cpu)
+        return launch(kernel, x, mean, scale, bias, *self.finish.arrays)[0]
 
 
 def softmax(cpu: Cpu, x: Array, *, safe: bool = False) -> Array:
     """Over the last axis. With `safe`, a row that is all -inf gives zeros, not NaN."""
-    return launch(Softmax(tuple(x.shape), safe, cpu=cpu), x)[0]
+    return launch(Softmax(x.shape, Output(x.shape), safe, cpu=cpu), x)[0]
 
 
 @dataclass(frozen=True)
@@ -192,12 +183,12 @@ class ChannelNorm(RowKernel):
 
     @property
     def parameters(self) -> Sequence[Shape]:
-        return [(self.shape[0], self.width), (self.shape[0], self.width), (self.width,)]
+        return [(self.input[0], self.width), (self.input[0], self.width), (self.width,)]
 
     def emit(self, item: Int, operands: Sequence[Pointer], results: Sequence[Pointer], scratch: Scratch) -> None:
         writer, (x, means, scales, biases) = self.writer(operands, results[0]), operands[:4]
         for row in share(item, self.step, self.rows):
-            sample = row // (self.rows // self.shape[0]) * self.width
+            sample = row // (self.rows // self.input[0]) * self.width
             for at, mask in vectors(self.width):
                 centred = x.load(row * self.width + at, mask) - means.load(sample + at, mask)
                 writer.write(row, at, mask, fma(centred, scales.load(sample + at, mask), biases.load(at, mask)))

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from exjax_kernels.native.gemm.store import Output
 from exjax_kernels.native.language.control import fold
 from exjax_kernels.native.language.functions import fma, larger, maximum, smaller
 from exjax_kernels.native.language.kernel import (
@@ -16,7 +17,6 @@ from exjax_kernels.native.language.kernel import (
     Shape,
     ceil_div,
     check_sizes,
-    dtype_of,
     even_part,
     shape_of,
     typed,
@@ -24,6 +24,7 @@ from exjax_kernels.native.language.kernel import (
 from exjax_kernels.native.language.scratch import Scratch
 from exjax_kernels.native.language.values import Index, Int, Mask, Pointer, Vector
 from exjax_kernels.native.language.vector_loops import CHAINS, bundles, cascade, rows_per_item, share
+from exjax_kernels.native.layers.layer_kernel import RowKernel
 from exjax_kernels.native.runtime.cpu import Cpu
 from exjax_kernels.native.runtime.launch import launch
 from exjax_kernels.xla.windows import Sizes, Window, sliding_windows
@@ -35,7 +36,8 @@ _PART = 128  # positions that are summed at a time: few enough to round little, 
 
 def max_pool(cpu: Cpu, x: Array, size: Sizes, stride: Sizes, padding: Sizes, dilation: Sizes, ceil_mode: bool) -> Array:
     """With PyTorch's arguments. A NaN wins."""
-    return launch(Pool(shape_of(x), _windows(x, size, stride, padding, dilation, ceil_mode), cpu=cpu), x)[0]
+    windows = _windows(x, size, stride, padding, dilation, ceil_mode)
+    return launch(Pool(shape_of(x), _pooled(x, windows), windows, cpu=cpu), x)[0]
 
 
 def avg_pool(
@@ -52,7 +54,8 @@ def avg_pool(
     if divisor_override is not None:
         check_sizes("A pool's divisor", divisor_override, least=-(2**63), most=2**63 - 1)
     windows = _windows(x, size, stride, padding, (1,), ceil_mode)
-    return launch(Pool(tuple(x.shape), windows, True, count_include_pad, divisor_override, cpu=cpu), x)[0]
+    kernel = Pool(tuple(x.shape), _pooled(x, windows), windows, True, count_include_pad, divisor_override, cpu=cpu)
+    return launch(kernel, x)[0]
 
 
 def spatial_mean(cpu: Cpu, x: Array) -> Array:
@@ -79,59 +82,43 @@ def _windows(x: Array, size: Sizes, stride: Sizes, padding: Sizes, dilation: Siz
     return tuple(windows)
 
 
+def _pooled(x: Array, windows: Sequence[Window]) -> Output:
+    return Output(typed((len(x), *(window.count for window in windows), x.shape[-1]), x.dtype))
+
+
 @dataclass(frozen=True)
-class Pool(Kernel):
+class Pool(RowKernel):
     """A maximum or an average. Each window is cut to the input, so padding is never read."""
 
-    shape: Shape
     windows: tuple[Window, ...]
     is_average: bool = False
     counts_padding: bool = False
     divisor: int | None = None
 
     @property
-    def operands(self) -> Sequence[Shape]:
-        return [self.shape]
-
-    @property
-    def results(self) -> Sequence[Shape]:
-        return [
-            typed((self.shape[0], *(window.count for window in self.windows), self.shape[-1]), dtype_of(self.shape))
-        ]
-
-    @property
-    def pixels(self) -> int:
-        return math.prod(self.results[0][:-1])
-
-    @property
     def floats_per_pixel(self) -> int:
-        return self.shape[-1] * math.prod(window.size for window in self.windows)
+        return self.width * math.prod(window.size for window in self.windows)
 
     @property
     def step(self) -> int:
-        return rows_per_item(self.cpu, self.pixels, self.floats_per_pixel // CHAINS)
-
-    @property
-    def items(self) -> int:
-        return ceil_div(self.pixels, self.step)
+        return rows_per_item(self.cpu, self.rows, self.floats_per_pixel // CHAINS)
 
     @property
     def cost(self) -> int:
-        return 4 * self.pixels * ceil_div(self.floats_per_pixel, self.cpu.lanes)
+        return 4 * self.rows * ceil_div(self.floats_per_pixel, self.cpu.lanes)
 
     def emit(self, item: Int, operands: Sequence[Pointer], results: Sequence[Pointer], scratch: Scratch) -> None:
-        channels = self.shape[-1]
-        for pixel in share(item, self.step, self.pixels):
+        for pixel in share(item, self.step, self.rows):
             image, spans, count = self._locate(pixel)
             x, factor = operands[0] + image, 1.0 / Vector.of(self.divisor or count)
-            for columns, mask in bundles(channels, 2 * CHAINS if self.cpu.registers >= 32 else CHAINS):
+            for columns, mask in bundles(self.width, 2 * CHAINS if self.cpu.registers >= 32 else CHAINS):
                 pooled = self._reduce(x, spans, columns, mask, [0.0 if self.is_average else -np.inf] * len(columns))
                 for at, vector in zip(columns, pooled):
-                    results[0].store(pixel * channels + at, vector * factor if self.is_average else vector, mask)
+                    results[0].store(pixel * self.width + at, vector * factor if self.is_average else vector, mask)
 
     def _locate(self, pixel: Int) -> tuple[Int, list[Span], Int]:
         """Of one output: where its image starts, its window along each axis, and the inputs that an average counts."""
-        rest, stride, count, spans = pixel, self.shape[-1], Int.of(1), list[Span]()
+        rest, stride, count, spans = pixel, self.width, Int.of(1), list[Span]()
         for window in reversed(self.windows):
             rest, position = rest // window.count, rest % window.count
             start = position * window.stride - window.padding

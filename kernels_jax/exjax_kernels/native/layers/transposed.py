@@ -8,21 +8,21 @@ import functools
 import math
 import operator
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import jax
 
 from exjax_kernels.native.gemm.driver import Product
-from exjax_kernels.native.gemm.microkernels.base import FLOAT32, Microkernel
 from exjax_kernels.native.gemm.packing import Panels
-from exjax_kernels.native.gemm.rows import InPlace, Reader
-from exjax_kernels.native.gemm.store import Finish
+from exjax_kernels.native.gemm.rows import Reader
 from exjax_kernels.native.gemm.tiles import panel_width
 from exjax_kernels.native.language.functions import where, zeros
-from exjax_kernels.native.language.kernel import Shape, ceil_div, check_sizes, unravel
+from exjax_kernels.native.language.kernel import Shape, ceil_div, unravel
 from exjax_kernels.native.language.values import Bool, Index, Int, Pointer
-from exjax_kernels.native.layers.geometry import Axis, Geometry, pixel
+from exjax_kernels.native.layers.convolution import Sliding
+from exjax_kernels.native.layers.convolution_base import ConvolutionLayer
+from exjax_kernels.native.layers.geometry import Geometry, pixel
 from exjax_kernels.native.runtime.cpu import Cpu
 from exjax_kernels.native.runtime.launch import launch
 
@@ -32,63 +32,40 @@ def transposed_packing(cpu: Cpu, shape: Shape, geometry: Geometry) -> Panels:
     return Panels(panel_width(cpu, [shape[1]]), geometry.groups, transposed=True)
 
 
-def transposed(
-    cpu: Cpu,
-    x: Any,
-    weight: Any,
-    finish: Finish,
-    shape: Shape,
-    geometry: Geometry,
-    packing: Panels,
-    microkernel: Microkernel = FLOAT32,
-    *,
-    output_padding: Sequence[int] | None = None,
-) -> jax.Array:
-    """As `convolution`, of an input (batch, *space, channels). The geometry's padding is cut from the result.
+class TransposedConvolution(ConvolutionLayer):
+    """Of an input (batch, *space, channels). The geometry's padding is cut from the result.
 
     A narrow weight is a matrix with a row for each output channel here too, and the row is (inputs / groups, *window).
     """
-    groups = geometry.groups
-    if x.shape[-1] != shape[0] or shape[0] % groups or packing != Panels(packing.width, groups, transposed=True):
-        raise ValueError(f"An input {x.shape} and a weight {shape} in {packing} do not make a convolution {geometry}")
-    check_sizes("A convolution's output padding", *(output_padding or ()))
-    axes = geometry.axes(x.shape[1:-1], shape[2:])
-    space = tuple(
-        max(0, (axis.size - 1) * axis.stride + axis.span - axis.low - axis.high + more)
-        for axis, more in zip(axes, output_padding or [0] * len(axes), strict=True)
-    )
-    output = finish.output((x.shape[0], *space, shape[1] * groups))
-    parts = microkernel.parts(cpu, Phases(tuple(x.shape), axes, space, groups), packing.width)
-    return launch(Product(*parts, (output,), cpu=cpu), x, *jax.tree.leaves(weight), *finish.arrays)[0]
+
+    def __call__(self, cpu: Cpu, x: Any) -> jax.Array:
+        input, shape, geometry, packing = tuple(x.shape), self.shape, self.geometry, self.packing
+        groups = geometry.groups
+        if input[-1] != shape[0] or shape[0] % groups or packing != Panels(packing.width, groups, transposed=True):
+            raise ValueError(f"An input {input} and a weight {shape} in {packing} do not make a convolution {geometry}")
+        axes = geometry.axes(input[1:-1], shape[2:])
+        space = tuple(
+            max(0, (axis.size - 1) * axis.stride + axis.span - axis.low - axis.high + more)
+            for axis, more in zip(axes, geometry.output_padding or [0] * len(axes), strict=True)
+        )
+        output = self.finish.output((input[0], *space, shape[1] * groups))
+        parts = self.microkernel.parts(cpu, Phases(input, axes, groups, space=space), packing.width)
+        return launch(Product(*parts, (output,), cpu=cpu), x, *self.arrays)[0]
 
 
 @dataclass(frozen=True)
-class Phases(InPlace):
+class Phases(Sliding):
     """Along an axis, tap t takes input i to output i × stride + t × dilation − low. `space` is the result's."""
 
-    axes: tuple[Axis, ...]
-    space: Shape
-    groups: int = 1
+    space: Shape = field(kw_only=True)
 
     @property
     def row_counts(self) -> list[int]:
         return [self.input[0], *(ceil_div(size, axis.stride) for size, axis in zip(self.space, self.axes))]
 
     @property
-    def count(self) -> int:
-        return math.prod(self.row_counts)
-
-    @property
     def run(self) -> int:
         return self.input[-1] // self.groups
-
-    @property
-    def taps(self) -> int:
-        return math.prod(axis.window for axis in self.axes)
-
-    @property
-    def window(self) -> int:
-        return self.taps
 
     @property
     def phases(self) -> int:
@@ -96,9 +73,8 @@ class Phases(InPlace):
 
     def shifts(self, tap: Index, phase: Index) -> list[tuple[Int, Int]]:
         """For each axis, how far the tap's input is from the row's position, and the remainder."""
-        taps = unravel(tap, [axis.window for axis in self.axes])
         shifts = []
-        for axis, at, offset in zip(self.axes, taps, self.offsets(phase)):
+        for axis, at, offset in zip(self.axes, unravel(tap, self.tap_counts), self.offsets(phase)):
             lift = axis.span + abs(axis.low)  # whole strides, to keep the division's operand positive
             distance = Int.of(offset + (axis.low + lift * axis.stride) - at * axis.dilation)
             shifts.append((distance // axis.stride - lift, distance % axis.stride))

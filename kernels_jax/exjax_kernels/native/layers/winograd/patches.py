@@ -18,7 +18,7 @@ from exjax_kernels.native.language.functions import filled, smaller, where
 from exjax_kernels.native.language.kernel import ceil_div, unravel
 from exjax_kernels.native.language.scratch import Scratch
 from exjax_kernels.native.language.values import Index, Int, Ints, Pointer, Vector
-from exjax_kernels.native.layers.convolution_kernel import ConvolutionKernel
+from exjax_kernels.native.layers.convolution_base import ConvolutionKernel
 from exjax_kernels.native.layers.geometry import Axis, pixel
 
 OUTPUTS, POINTS = 4, 6  # along one side of a patch, which has as many inputs as points
@@ -36,10 +36,6 @@ class PatchKernel(ConvolutionKernel):
 
     def __post_init__(self) -> None:
         check_width(self.cpu, self.width)
-
-    @property
-    def channels(self) -> int:
-        return self.input[-1]
 
     @property
     def patch_counts(self) -> list[int]:

@@ -5,11 +5,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from exjax.backends.cpu import plans
 from exjax.backends.cpu.fusion.groups import NARROW_LINEAR, ON_BYTES, Group, Match
 from exjax.backends.cpu.fusion.operands import Operands
 from exjax.backends.cpu.layouts import IMAGE_CHANNELS, channels_last
-from exjax.backends.cpu.plans import Algorithm
+from exjax.backends.cpu.plans import LayerPlan, Operand, PointwisePlan
 from exjax_ir.graph import Graph, Node
 from exjax_ir.layout import Layout, Order
 from exjax_ir.traits import Trait
@@ -20,12 +19,14 @@ from exjax_kernels.native.gemm.microkernels.rounded import narrow_microkernel
 from exjax_kernels.native.gemm.microkernels.screened import byte_microkernel
 from exjax_kernels.native.gemm.store import Finish, Scaling
 from exjax_kernels.native.layers.byte_depthwise import MOST_TAPS
-from exjax_kernels.native.layers.convolution import convolution_packing
-from exjax_kernels.native.layers.depthwise import depthwise_packing
-from exjax_kernels.native.layers.expansion import Stage
+from exjax_kernels.native.layers.convolution import DenseConvolution, convolution_packing
+from exjax_kernels.native.layers.convolution_base import ConvolutionLayer
+from exjax_kernels.native.layers.depthwise import DepthwiseConvolution, depthwise_packing
+from exjax_kernels.native.layers.expansion import ConvolutionChain
 from exjax_kernels.native.layers.geometry import Geometry
-from exjax_kernels.native.layers.linear import LinearLayer, linear_packing
-from exjax_kernels.native.layers.transposed import transposed_packing
+from exjax_kernels.native.layers.linear import LinearLayer, LinearLayers, linear_packing
+from exjax_kernels.native.layers.normalization import GroupNorm
+from exjax_kernels.native.layers.transposed import TransposedConvolution, transposed_packing
 from exjax_kernels.native.runtime.cpu import Cpu
 from exjax_kernels.xla.nn.convolution import per_dim
 
@@ -33,15 +34,15 @@ from exjax_kernels.xla.nn.convolution import per_dim
 _LEAST_ROUNDED_CHANNELS = 64
 
 
-def plan_group(cpu: Cpu, group: Group, operands: Operands) -> tuple[str, object]:
+def plan_group(cpu: Cpu, group: Group, operands: Operands) -> tuple[str, LayerPlan | PointwisePlan]:
     """The fused node's op, and its plan."""
     first = group.matches[0]
     if not first.layers:
-        return "exjax.pointwise", plans.PointwisePlan(_epilogue(first))
+        return "exjax.pointwise", PointwisePlan(_epilogue(first))
     if first.layer.has(Trait.PRODUCT):
         return "exjax.linear", _linear(cpu, operands, group.matches)
     if first.layer.has(Trait.CONVOLUTION):
-        return "exjax.convolution", _convolution(cpu, operands, group.matches)
+        return "exjax.convolution", _convolutions(cpu, operands, group.matches)
     return "exjax.group_norm", _group_norm(operands, first)
 
 
@@ -54,7 +55,7 @@ def _epilogue(match: Match) -> Epilogue:
     return Epilogue.of(Graph(inputs, tuple(match.steps), (match.output,)))
 
 
-def _weight(operands: Operands, node: Node, name: str, layouts: Sequence[Layout]) -> tuple[plans.Operand | None, ...]:
+def _weight(operands: Operands, node: Node, name: str, layouts: Sequence[Layout]) -> tuple[Operand | None, ...]:
     """`layouts` are the weight's, and then those of the scales and zero points of a narrow one."""
     return tuple(operands.of(node, *pair) for pair in zip((name, "scales", "zero_points"), layouts))
 
@@ -73,7 +74,7 @@ def _for_bytes(cpu: Cpu, layer: Node) -> Microkernel:
     return byte_microkernel(cpu, layer.args["input"].tensor.dtype, layer.args["zero_point"])
 
 
-def _linear(cpu: Cpu, operands: Operands, matches: Sequence[Match]) -> plans.LinearPlan:
+def _linear(cpu: Cpu, operands: Operands, matches: Sequence[Match]) -> LayerPlan:
     first = matches[0].layer
     microkernel = _for_bytes(cpu, first) if ON_BYTES.matches(first) else FLOAT32
     if NARROW_LINEAR.matches(first):
@@ -87,54 +88,54 @@ def _linear(cpu: Cpu, operands: Operands, matches: Sequence[Match]) -> plans.Lin
         weights = tuple(_weight(operands, layer, "weight", microkernel.packings(packing)) for layer in match.layers)
         layers.append(LinearLayer(_shape(match.layer)[0], weights, _finish(operands, match, ())))
     input, input_scales = operands.of(first, "input"), operands.of(first, "steps")
-    return plans.LinearPlan(operands.layouts, (), input, tuple(layers), packing, microkernel, input_scales)
+    return LayerPlan(operands.layouts, (), input, LinearLayers(tuple(layers), packing, microkernel, input_scales))
 
 
-def _convolution(cpu: Cpu, operands: Operands, matches: Sequence[Match]) -> plans.ConvolutionPlan:
+def _convolutions(cpu: Cpu, operands: Operands, matches: Sequence[Match]) -> LayerPlan:
     first, *others = matches
-    args, shape = first.layer.args, _shape(first.layer)
-    order, algorithm = channels_last(len(shape)), Algorithm.EXPANSION if others else _algorithm(first.layer)
-    output_padding = per_dim(args["output_padding"], len(shape) - 2) if algorithm is Algorithm.TRANSPOSED else ()
+    shape = _shape(first.layer)
+    order = channels_last(len(shape))
 
-    def plan(channels_first: bool) -> plans.ConvolutionPlan:
+    def plan(channels_first: bool) -> LayerPlan:
         input = operands.input(first, () if channels_first else order)
-        stages = [_stage(cpu, operands, first, channels_first, is_alone=not others)]
-        stages += [_stage(cpu, operands, match) for match in others]
-        return plans.ConvolutionPlan(operands.layouts, order, input, algorithm, tuple(stages), output_padding)
+        layer = _convolution(cpu, operands, first, channels_first, is_alone=not others)
+        if others:
+            layer = ConvolutionChain(layer, *(_convolution(cpu, operands, match) for match in others))
+        return LayerPlan(operands.layouts, order, input, layer)
 
-    has_few_channels = shape[1] * args["groups"] <= IMAGE_CHANNELS
-    reads_images = has_few_channels and _algorithm(first.layer) is Algorithm.DENSE and not ON_BYTES.matches(first.layer)
+    has_few_channels = shape[1] * first.layer.args["groups"] <= IMAGE_CHANNELS
+    reads_images = has_few_channels and _kind(first.layer) is DenseConvolution and not ON_BYTES.matches(first.layer)
     return replace(plan(False), for_image=plan(True)) if reads_images else plan(False)
 
 
-def _algorithm(layer: Node) -> Algorithm:
+def _kind(layer: Node) -> type[ConvolutionLayer]:
     _, inputs, *window = _shape(layer)
     if layer.args.get("transposed"):
-        return Algorithm.TRANSPOSED
+        return TransposedConvolution
     if ON_BYTES.matches(layer) and math.prod(window) > MOST_TAPS:
-        return Algorithm.DENSE
-    return Algorithm.DEPTHWISE if layer.args["groups"] > 1 and inputs == 1 else Algorithm.DENSE
+        return DenseConvolution
+    return DepthwiseConvolution if layer.args["groups"] > 1 and inputs == 1 else DenseConvolution
 
 
-def _stage(cpu: Cpu, operands: Operands, match: Match, channels_first: bool = False, is_alone: bool = False) -> Stage:
-    layer, algorithm, geometry = match.layer, _algorithm(match.layer), _geometry(match)
-    shape = _shape(layer)
-    if algorithm is Algorithm.TRANSPOSED:
+def _convolution(
+    cpu: Cpu, operands: Operands, match: Match, channels_first: bool = False, is_alone: bool = False
+) -> Any:
+    layer, kind, shape, geometry = match.layer, _kind(match.layer), _shape(match.layer), _geometry(match)
+    if kind is TransposedConvolution:
         packing = transposed_packing(cpu, shape, geometry)
-    elif algorithm is Algorithm.DEPTHWISE:
+    elif kind is DepthwiseConvolution:
         packing = depthwise_packing(cpu, shape, on_bytes=ON_BYTES.matches(layer))
     else:
         packing = convolution_packing(cpu, shape, geometry, channels_first=channels_first)
     microkernel = FLOAT32
     if match.filter:
-        microkernel = _for_filter(
-            cpu, match.filter, match.rounding, is_alone and algorithm is Algorithm.DENSE and _is_linear(shape, geometry)
-        )
-    elif ON_BYTES.matches(layer) and algorithm is Algorithm.DENSE:
+        may_round = is_alone and kind is DenseConvolution and _is_linear(shape, geometry)
+        microkernel = _for_filter(cpu, match.filter, match.rounding, may_round)
+    elif ON_BYTES.matches(layer) and kind is DenseConvolution:
         microkernel = _for_bytes(cpu, layer)
     holder, name = (match.filter, "input") if match.filter else (layer, "weight")
     weight = _weight(operands, holder, name, microkernel.packings(packing))
-    return Stage(weight, _finish(operands, match, channels_last(len(shape))), shape, geometry, packing, microkernel)
+    return kind(weight, _finish(operands, match, channels_last(len(shape))), shape, geometry, packing, microkernel)
 
 
 def _is_linear(shape: Sequence[int], geometry: Geometry) -> bool:
@@ -159,11 +160,13 @@ def _geometry(match: Match) -> Geometry:
     widths: Sequence[int] = [*(match.padding.args["pad"] if match.padding else ()), *[0] * 2 * dims]
     fused = reversed([widths[2 * dim : 2 * dim + 2] for dim in range(dims)])
     padding = tuple((own + low, own + high) for own, (low, high) in zip(per_dim(args["padding"], dims), fused))
-    return Geometry(per_dim(args["stride"], dims), padding, per_dim(args["dilation"], dims), args["groups"])
+    more = per_dim(args["output_padding"], dims) if args.get("transposed") else ()
+    return Geometry(per_dim(args["stride"], dims), padding, per_dim(args["dilation"], dims), args["groups"], more)
 
 
-def _group_norm(operands: Operands, match: Match) -> plans.GroupNormPlan:
+def _group_norm(operands: Operands, match: Match) -> LayerPlan:
     order = channels_last(match.output.tensor.rank)
-    input, extras = operands.input(match, order), operands.extras(match, order)
+    input = operands.input(match, order)
+    finish = Finish(epilogue=_epilogue(match), extras=operands.extras(match, order))
     groups, weight, bias, eps = (operands.of(match.layer, name) for name in ("num_groups", "weight", "bias", "eps"))
-    return plans.GroupNormPlan(operands.layouts, order, input, groups, weight, bias, eps, _epilogue(match), extras)
+    return LayerPlan(operands.layouts, order, input, GroupNorm(groups, weight, bias, eps, finish))

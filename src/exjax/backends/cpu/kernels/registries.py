@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from exjax.backends.cpu.layouts import channels_last
 from exjax_ir.graph import Node
 from exjax_kernels.registry import Ability, Declared, Function, Registry, kernel
 
@@ -23,6 +24,16 @@ def native(
 
 def logical(node: Node) -> Declared:
     return {}, ()
+
+
+def in_nhwc(argument: str) -> Callable[[Node], Declared]:
+    """A layout in which this argument and the result are images with their channels last."""
+    return lambda node: ({argument: channels_last(4)}, channels_last(4))
+
+
+def is_nhwc(node: Node) -> bool:
+    """Whether its input has that order already. A pool or a norm alone would not pay for moving the channels."""
+    return node.tensors[0].tensor.dim_order == channels_last(4)
 
 
 def on_float32(test: Callable[[Node], Any] = lambda node: True, *others: np.dtype) -> Callable[[Node], bool]:

@@ -6,8 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from exjax.backends.cpu.kernels.registries import logical, native, on_float32
-from exjax.backends.cpu.layouts import channels_last
+from exjax.backends.cpu.kernels.registries import in_nhwc, is_nhwc, logical, native, on_float32
 from exjax_ir.graph import Node
 from exjax_ir.op_def import ops_with
 from exjax_ir.traits import Trait
@@ -18,22 +17,20 @@ from exjax_kernels.registry import Declared
 from exjax_kernels.xla.nn.embedding import table_rows
 from exjax_kernels.xla.quantized.affine import quantize
 from exjax_kernels.xla.shape.views import permutation
-from exjax_kernels.xla.windows import per_axis
-
-Sizes = tuple[int, ...]
+from exjax_kernels.xla.windows import Sizes
 
 
 @native("aten.layer_norm.default", layout=logical, condition=on_float32())
 def layer_norm(
     input: Array, normalized_shape: Sizes, weight: Array | None, bias: Array | None, eps: float, ctx: Context, **_: Any
 ) -> Array:
-    return normalization.layer_norm(ctx.machine, input, weight, bias, eps, len(normalized_shape))
+    return normalization.row_norm(ctx.machine, input, weight, bias, eps, len(normalized_shape))
 
 
 @native("aten.rms_norm.default", layout=logical, condition=on_float32())
 def rms_norm(input: Array, normalized_shape: Sizes, weight: Array | None, eps: float | None, ctx: Context) -> Array:
     eps = float(np.finfo(np.float32).eps) if eps is None else eps
-    return normalization.rms_norm(ctx.machine, input, weight, eps, len(normalized_shape))
+    return normalization.row_norm(ctx.machine, input, weight, None, eps, len(normalized_shape), centred=False)
 
 
 def _along_rows(node: Node) -> bool:
@@ -51,41 +48,26 @@ def safe_softmax(self: Array, ctx: Context, **_: Any) -> Array:
     return normalization.softmax(ctx.machine, self, safe=True)
 
 
-def _is_image(node: Node) -> bool:
-    """Pooling alone would not pay for a move to channels-last."""
-    return node.args["self"].tensor.dim_order == channels_last(4)
-
-
-def _image_layout(node: Node) -> Declared:
-    return {"self": channels_last(4)}, channels_last(4)
-
-
-def _windows(size: Sizes, stride: Sizes, padding: Sizes) -> tuple[Sizes, Sizes, Sizes]:
-    return per_axis(size, 2), per_axis(stride or size, 2), per_axis(padding, 2)
-
-
-@native("aten.max_pool2d.default", layout=_image_layout, condition=on_float32(_is_image, *BYTES))
+@native("aten.max_pool2d.default", layout=in_nhwc("self"), condition=on_float32(is_nhwc, *BYTES))
 def max_pool(
     self: Array, kernel_size: Sizes, stride: Sizes, padding: Sizes, dilation: Sizes, ceil_mode: bool, ctx: Context
 ) -> Array:
-    return pooling.max_pool(
-        ctx.machine, self, *_windows(kernel_size, stride, padding), per_axis(dilation, 2), ceil_mode
-    )
+    return pooling.max_pool(ctx.machine, self, kernel_size, stride, padding, dilation, ceil_mode)
 
 
-@native("aten.avg_pool2d.default", layout=_image_layout, condition=on_float32(_is_image))
+@native("aten.avg_pool2d.default", layout=in_nhwc("self"), condition=on_float32(is_nhwc))
 def avg_pool(self: Array, kernel_size: Sizes, stride: Sizes, padding: Sizes, ctx: Context, **options: Any) -> Array:
-    return pooling.avg_pool(ctx.machine, self, *_windows(kernel_size, stride, padding), **options)
+    return pooling.avg_pool(ctx.machine, self, kernel_size, stride, padding, **options)
 
 
 def _pools_all(node: Node) -> bool:
     dims = node.args.get("dim", (2, 3)) or ()
-    return _is_image(node) and {dim % 4 for dim in dims} == {2, 3} and node.output.tensor.shape[2:] in ((), (1, 1))
+    return is_nhwc(node) and {dim % 4 for dim in dims} == {2, 3} and node.output.tensor.shape[2:] in ((), (1, 1))
 
 
 @native(
     *("aten.mean.dim", "aten.adaptive_avg_pool2d.default", "aten._adaptive_avg_pool2d.default"),
-    layout=_image_layout,
+    layout=in_nhwc("self"),
     condition=on_float32(_pools_all),
 )
 def global_average(self: Array, ctx: Context, keepdim: bool = True, **_: Any) -> Array:
@@ -93,7 +75,7 @@ def global_average(self: Array, ctx: Context, keepdim: bool = True, **_: Any) ->
     return means[:, None, None] if keepdim else means
 
 
-@native("exjax.quantized_adaptive_avg_pool2d", layout=_image_layout, condition=on_float32(_pools_all, *BYTES))
+@native("exjax.quantized_adaptive_avg_pool2d", layout=in_nhwc("self"), condition=on_float32(_pools_all, *BYTES))
 def global_average_of_bytes(self: Array, scale: float, zero_point: int, output: Any, ctx: Context, **_: Any) -> Array:
     count = self.shape[1] * self.shape[2]
     means = (pooling.spatial_sum(ctx.machine, self) - float(count * zero_point)) / count

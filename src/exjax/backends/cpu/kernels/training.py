@@ -8,8 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from exjax.backends.cpu.kernels.registries import FOR_TRAINING
-from exjax.backends.cpu.layouts import channels_last
+from exjax.backends.cpu.kernels.registries import FOR_TRAINING, in_nhwc, is_nhwc
 from exjax_ir.graph import Node
 from exjax_kernels.context import Context
 from exjax_kernels.native.gradients.attention import Attention
@@ -20,7 +19,7 @@ from exjax_kernels.native.gradients.linear import Linear
 from exjax_kernels.native.gradients.norms import BatchNorm, LayerNorm, Moments
 from exjax_kernels.native.gradients.pooling import MaxPool
 from exjax_kernels.native.layers.geometry import Geometry
-from exjax_kernels.registry import Declared, Function, kernel
+from exjax_kernels.registry import Function, kernel
 from exjax_kernels.xla.linalg import matmul
 from exjax_kernels.xla.nn import attention, convolution, dropout, embedding, normalization
 from exjax_kernels.xla.pointwise import activations
@@ -29,7 +28,6 @@ from exjax_kernels.xla.windows import Sizes
 # From here on a kernel saves more in some hundred steps than it takes to compile.
 FEWEST_ELEMENTS, FEWEST_PRODUCTS = 2**16, 2**22
 _FEWEST_ROWS = 4
-_NHWC = channels_last(4)
 
 
 def training(
@@ -55,10 +53,6 @@ def _is_large_product(x: Array, columns: int) -> bool:
 
 def _rank(node: Node, name: str) -> int | None:
     return node.args[name].tensor.rank if node.args[name] else None
-
-
-def _in_nhwc(name: str) -> Callable[[Node], Declared]:
-    return lambda node: ({name: _NHWC}, _NHWC)
 
 
 @training("aten.linear.default", when=lambda node: _rank(node, "weight") == 2 and _rank(node, "bias") in (1, None))
@@ -148,7 +142,7 @@ def _is_dense(node: Node) -> bool:
     return _rank(node, "weight") == 4 and node.args["groups"] == 1 and not node.args["transposed"]
 
 
-@training(convolution.CONVOLUTION, when=_is_dense, layout=_in_nhwc("input"))
+@training(convolution.CONVOLUTION, when=_is_dense, layout=in_nhwc("input"))
 def convolve(input: Array, weight: Array, bias: Array | None, ctx: Context, **sizes: Any) -> Array:
     stride, padding, dilation = (convolution.per_dim(sizes[name], 2) for name in ("stride", "padding", "dilation"))
     layer = Convolution(ctx.machine, Geometry(stride, tuple(zip(padding, padding)), dilation))
@@ -156,15 +150,11 @@ def convolve(input: Array, weight: Array, bias: Array | None, ctx: Context, **si
     return (layer if is_large else layer.plain)(input, weight, bias)
 
 
-def _is_nhwc(node: Node) -> bool:
-    return node.tensors[0].tensor.dim_order == _NHWC
-
-
 def _normalizes_batch(node: Node) -> bool:
-    return _is_nhwc(node) and all(node.args[name] for name in ("training", "weight", "bias"))
+    return is_nhwc(node) and all(node.args[name] for name in ("training", "weight", "bias"))
 
 
-@training("aten.batch_norm.default", when=_normalizes_batch, layout=_in_nhwc("input"))
+@training("aten.batch_norm.default", when=_normalizes_batch, layout=in_nhwc("input"))
 def batch_norm(input: Array, weight: Array, bias: Array, eps: float, ctx: Context, **_: Any) -> Array:
     layer = BatchNorm(ctx.machine, float(eps))
     return (layer if _reaches(FEWEST_ELEMENTS, *input.shape) else layer.plain)(input, weight, bias)
@@ -172,8 +162,8 @@ def batch_norm(input: Array, weight: Array, bias: Array, eps: float, ctx: Contex
 
 @training(
     "exjax.running_statistics",
-    when=lambda node: _is_nhwc(node) and not node.args["per_instance"],
-    layout=_in_nhwc("input"),
+    when=lambda node: is_nhwc(node) and not node.args["per_instance"],
+    layout=in_nhwc("input"),
 )
 def running_statistics(
     input: Array, running_mean: Array, running_var: Array, momentum: float, ctx: Context
@@ -186,10 +176,10 @@ def running_statistics(
 
 
 def _is_undilated(node: Node) -> bool:
-    return _is_nhwc(node) and set(node.args["dilation"]) == {1} and len(node.inputs) == 1
+    return is_nhwc(node) and set(node.args["dilation"]) == {1} and len(node.inputs) == 1
 
 
-@training("aten.max_pool2d.default", when=_is_undilated, layout=_in_nhwc("self"))
+@training("aten.max_pool2d.default", when=_is_undilated, layout=in_nhwc("self"))
 def max_pool(
     self: Array, kernel_size: Sizes, stride: Sizes, padding: Sizes, ceil_mode: bool, ctx: Context, **_: Any
 ) -> Array:
