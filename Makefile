@@ -68,7 +68,7 @@ executorch-suite: .venv/installed
 fuzz: .venv/installed
 	$(BIN)/python -m tests.fuzz $(ARGS)
 
-# The native kernels' properties, on EFFORT times as many examples as `make test` has, and on new ones each time.
+# The native kernels' properties, on at least EFFORT times as many examples as `make test` has, and on new ones each time.
 .PHONY: test-native test-aarch64
 test-native: .venv/installed
 	NATIVE_EFFORT=$(or $(EFFORT),20) $(BIN)/pytest -q tests/native $(ARGS)
