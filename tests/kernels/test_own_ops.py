@@ -57,7 +57,7 @@ def test_a_linear_layer_that_splits_floats_into_bytes():
     kernels = {k.variant: k for k in default_registry.kernels("exjax.quantized_linear") if "digits" in k.variant}
     for kernel in filter(lambda kernel: kernel.runs_here(), kernels.values()):
         with jax.default_device(jax.devices("cpu")[0]):
-            assert_same(result_of(kernel, input=x, **args), F.linear(x, weight, args["bias"]))
+            assert_same(result_of(kernel, input=x, scale=1.0, zero_point=0, **args), F.linear(x, weight, args["bias"]))
 
 
 def test_a_convolution_on_bytes_in_pytorchs_order():
