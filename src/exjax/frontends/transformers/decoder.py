@@ -11,8 +11,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from exjax.frontends.transformers.attention import IMPLEMENTATION
-from exjax.frontends.transformers.copies import copy_of
 from exjax.frontends.transformers.methods import Step
 from exjax.frontends.transformers.positions import PromptLimit
 from exjax.frontends.transformers.reference import Reference, passes
@@ -36,9 +34,9 @@ class _DifferenceError(UnsupportedError):
     pass
 
 
-def export_decoder(reference: Reference, max_length: int, source_length: int, weights: dict[str, Any]) -> Decoder:
+def export_decoder(reference: Reference, max_length: int, source_length: int) -> Decoder:
     """Most models find a query's position by its id. GPT-Neo counts back from the last key, so that is tried next."""
-    attempt = partial(_export, reference, max_length, source_length, weights)
+    attempt = partial(_export, reference, max_length, source_length)
     try:
         return attempt(pads_left=False)
     except _DifferenceError as error:
@@ -51,11 +49,9 @@ def export_decoder(reference: Reference, max_length: int, source_length: int, we
     )
 
 
-def _export(
-    reference: Reference, max_length: int, source_length: int, weights: dict[str, Any], pads_left: bool
-) -> Decoder:
+def _export(reference: Reference, max_length: int, source_length: int, pads_left: bool) -> Decoder:
     traced = _trace(reference, max_length, source_length, pads_left)
-    program = traced.program("forward", weights)
+    program = traced.program("forward")
     start = program.user_inputs["start"]
     aligned = any(node.op == "aten.select.int" and start in node.inputs for node in program.graph.nodes)
     other_path = traced.other_path(2, max_length - 1)
@@ -75,16 +71,14 @@ def _export(
 
 
 def _trace(reference: Reference, max_length: int, source_length: int, pads_left: bool) -> Traced:
-    def make() -> Step:
-        return Step(copy_of(reference.model, IMPLEMENTATION), reference.has_keys, reference.source_width, pads_left)
-
+    step = partial(Step, has_keys=reference.has_keys, source_width=reference.source_width, pads_left=pads_left)
     rows, tokens = torch.export.Dim("rows"), reference.tokens(2, min(3, max_length))
     args = [tokens, tokens.new_zeros(2), tokens.new_zeros(1), _zeros(reference.own, 2, max_length)]
     dynamic = [{0: rows, 1: torch.export.Dim.DYNAMIC}, {0: rows}, None, [{0: rows}] * len(reference.own)]
     if reference.crossed:
         args += [_zeros(reference.crossed, 2, source_length), tokens.new_ones(2)]
         dynamic += [[{0: rows}] * len(reference.crossed), {0: rows}]
-    return Traced(make, args, dynamic)
+    return Traced(reference, step, args, dynamic)
 
 
 class _Check:

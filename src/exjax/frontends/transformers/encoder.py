@@ -9,8 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from exjax.frontends.transformers.attention import IMPLEMENTATION
-from exjax.frontends.transformers.copies import copy_of
 from exjax.frontends.transformers.methods import Encode
 from exjax.frontends.transformers.positions import PromptLimit, largest
 from exjax.frontends.transformers.reference import FAILURES, Reference, passes
@@ -31,23 +29,20 @@ class Encoders:
     limit: PromptLimit | None = None
 
 
-def export_encoders(reference: Reference, longest: int, weights: dict[str, Any]) -> Encoders:
+def export_encoders(reference: Reference, longest: int) -> Encoders:
     """One method for any length if that is shown to be right, and otherwise one for each size to pad a source to."""
     if reference.takes_features:
         length = reference.crossed[0].shape[2]
-        return Encoders({"encode": _export_size(reference, "encode", length, length, weights)}, length)
+        return Encoders({"encode": _export_size(reference, "encode", length, length)}, length)
     traced, changes = _follow_paths(reference, longest)
     if traced and _is_right(traced, reference, _padded_lengths(min(longest, reference.longest_source))):
-        return Encoders({"encode": traced.program("encode", weights)}, longest)
-    return _export_sizes(reference, longest, changes, weights)
+        return Encoders({"encode": traced.program("encode")}, longest)
+    return _export_sizes(reference, longest, changes)
 
 
 def _trace(reference: Reference, size: int, is_dynamic: bool) -> Traced:
-    def make() -> Encode:
-        return Encode(copy_of(reference.model, IMPLEMENTATION))
-
     args = reference.source(size), reference.tokens(1).fill_(1)
-    return Traced(make, args, [{1: torch.export.Dim.DYNAMIC}, None] if is_dynamic else None)
+    return Traced(reference, Encode, args, [{1: torch.export.Dim.DYNAMIC}, None] if is_dynamic else None)
 
 
 def _follow_paths(reference: Reference, longest: int) -> tuple[Traced | None, list[int]]:
@@ -72,7 +67,7 @@ def _padded_lengths(longest: int) -> list[tuple[int, int]]:
     return [(length, min(4 * length + 12, longest)) for length in lengths]
 
 
-def _export_sizes(reference: Reference, longest: int, changes: Sequence[int], weights: dict[str, Any]) -> Encoders:
+def _export_sizes(reference: Reference, longest: int, changes: Sequence[int]) -> Encoders:
     """Each size is the largest to which the next lengths can be padded: for BigBird, the end of their last block."""
     methods, covered, block = dict[str, Program](), 0, longest
     while covered < longest:
@@ -88,7 +83,7 @@ def _export_sizes(reference: Reference, longest: int, changes: Sequence[int], we
         block = longest if size == most else size - covered
         name = f"encode_{size}" if methods else "encode"
         try:
-            methods[name] = _export_size(reference, name, first, size, weights)
+            methods[name] = _export_size(reference, name, first, size)
         except UnsupportedError as error:
             if not methods:
                 raise
@@ -98,12 +93,12 @@ def _export_sizes(reference: Reference, longest: int, changes: Sequence[int], we
     return Encoders(methods, covered)
 
 
-def _export_size(reference: Reference, name: str, first: int, size: int, weights: dict[str, Any]) -> Program:
+def _export_size(reference: Reference, name: str, first: int, size: int) -> Program:
     """For the sources from `first` tokens up to `size`."""
     traced, lengths = _trace(reference, size, is_dynamic=False), sorted({first, size})
     if not _is_right(traced, reference, [(length, size) for length in lengths]):
         raise UnsupportedError(f"the exported encoder of {reference.name} gives other results at a size of {size:,}")
-    return traced.program(name, weights)
+    return traced.program(name)
 
 
 def _ignores_padding(reference: Reference, first: int, changes: Sequence[int], size: int) -> bool:

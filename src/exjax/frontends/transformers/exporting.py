@@ -25,10 +25,10 @@ def export(model: Any, max_length: int) -> tuple[Program, dict[str, Any]]:
 
 
 def _export(model: Any, max_length: int) -> tuple[Program, dict[str, Any]]:
-    reference, weights = Reference(model), dict[str, Any]()
+    reference = Reference(model)
     source_length, max_length = fit_positions(reference, max_length)
-    encoders = export_encoders(reference, source_length, weights) if reference.crossed else Encoders({}, 0)
-    decoder = export_decoder(reference, max_length, encoders.source_length, weights)
+    encoders = export_encoders(reference, source_length) if reference.crossed else Encoders({}, 0)
+    decoder = export_decoder(reference, max_length, encoders.source_length)
     facts = {"aligned": decoder.aligned, "vocabulary": model.get_input_embeddings().weight.shape[0]}
     if limit := encoders.limit or decoder.limit:
         facts["prompt_limit"] = limit

@@ -43,6 +43,8 @@ class Reference:
         self.takes_features = model.config.is_encoder_decoder and model.main_input_name != "input_ids"
         if self.takes_features and not hasattr(model.config, "num_mel_bins"):
             raise UnsupportedError(f"an encoder must take tokens or Whisper's features, not {model.main_input_name}")
+        # The copy of each of the model's weights that the methods exported so far hold, and the later ones share.
+        self.exported_weights: dict[str, Any] = {}
         self._random = torch.Generator().manual_seed(0)
         self._tokens = self._ordinary_tokens()
         self._take_sample()

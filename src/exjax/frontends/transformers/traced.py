@@ -14,9 +14,10 @@ from torch.overrides import TorchFunctionMode
 
 from exjax.frontends.pt2.live import from_torch
 from exjax.frontends.pt2.tracing import export
-from exjax.frontends.transformers.attention import write_to_cache
-from exjax.frontends.transformers.reference import distance
-from exjax.frontends.transformers.widening import HALF_TYPES, Widened
+from exjax.frontends.transformers.attention import IMPLEMENTATION, write_to_cache
+from exjax.frontends.transformers.copies import copy_of
+from exjax.frontends.transformers.reference import Reference, distance
+from exjax.frontends.transformers.widening import Widened
 from exjax.lowering.target import Target
 from exjax.passes.canonicalize.dead_code import remove_dead_code
 from exjax.passes.rewrite import Rewriter, with_graph
@@ -29,25 +30,26 @@ _EVERY_LENGTH = 2**14  # guards are tried on each length up to this, and on as m
 
 
 class Traced:
-    """`make` gives the module, on a new copy of the model each time. Its first argument holds the tokens."""
+    """`method` makes the module from a copy of the model. The module's first argument holds the tokens."""
 
-    def __init__(self, make: Callable[[], Any], args: Sequence[Any], dynamic: Sequence[Any] | None) -> None:
-        self._make, module = make, make()
-        self._dtype = module.whole.dtype
+    def __init__(self, reference: Reference, method: Callable[[Any], Any], args: Sequence[Any], dynamic: Any) -> None:
+        self._reference, self._method = reference, method
         try:
-            self._exported = export(module, tuple(args), dynamic_shapes=dynamic and tuple(dynamic))
+            self._exported = export(self._make(), tuple(args), dynamic_shapes=dynamic and tuple(dynamic))
             self._program = from_torch(self._exported)
         except UnsupportedError as error:
-            raise UnsupportedError(f"{type(module.whole).__name__} cannot be exported with a cache: {error}") from error
+            raise UnsupportedError(f"{reference.name} cannot be exported with a cache: {error}") from error
 
-    def program(self, name: str, weights: dict[str, Any]) -> Program:
-        """`weights` has the model's own that other methods hold, and gets those that only this one does."""
+    def _make(self) -> Any:
+        return self._method(copy_of(self._reference.model, IMPLEMENTATION))
+
+    def program(self, name: str) -> Program:
         program = with_graph(self._program, Rewriter(_own_name, Target(), {}).copy(self._program.graph))
         # torch assumes that a dynamic size is not 1, which is no condition of the graph's. The checks have sizes of 1.
         ranges = {symbol: (1, most) for symbol, (_, most) in program.constraints.ranges.items()}
         program = remove_dead_code(program, Target())
         own = program.weights.keys() & self._exported.state_dict.keys()
-        shared = {key: weights.setdefault(key, program.weights[key]) for key in own}
+        shared = {key: self._reference.exported_weights.setdefault(key, program.weights[key]) for key in own}
         return replace(program, name=name, constraints=ShapeConstraints(ranges), weights={**program.weights, **shared})
 
     def other_path(self, first: int, most: int) -> int | None:
@@ -70,7 +72,7 @@ class Traced:
         A graph in a half type holds constants that are rounded to it, so there the module stands in for the graph.
         """
         with _InPlace():
-            if self._dtype not in HALF_TYPES:
+            if not self._reference.is_half:
                 return leaves(self._run_graph(*args))
             module = self._make()
             with Widened():
@@ -80,7 +82,7 @@ class Traced:
         """Whether the module may stand in for the graph. Both have the same ops, so they round alike."""
         with _InPlace():
             actual, expected = (leaves(method(*args))[0].flatten(1) for method in (self._run_graph, self._make()))
-        return distance(actual, expected) <= 8 * torch.finfo(self._dtype).eps
+        return distance(actual, expected) <= 8 * torch.finfo(self._reference.dtype).eps
 
     def _run_graph(self, *args: Any) -> Any:
         given, held = iter(leaves(args)), self._exported.state_dict | self._exported.constants
