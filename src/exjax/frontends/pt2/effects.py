@@ -1,7 +1,6 @@
 """A decomposed export orders its checks by passing a token along. Our nodes keep their order, so the token can go."""
 
 from exjax.frontends.pt2.serde import Json
-from exjax_ir.op_def import find_schema
 
 _WITH_EFFECTS = "torch.ops.higher_order.with_effects"
 
@@ -19,7 +18,4 @@ def without_tokens(module: Json) -> Json:
 
 def _unwrapped(node: Json) -> Json:
     _token, callee, *inputs = node["inputs"]
-    target = callee["arg"]["as_operator"]
-    if schema := find_schema(target.removeprefix("torch.ops.")):
-        inputs = [{**named, "name": named["name"] or name} for named, name in zip(inputs, schema.parameters)]
-    return {**node, "target": target, "inputs": inputs, "outputs": node["outputs"][1:]}
+    return {**node, "target": callee["arg"]["as_operator"], "inputs": inputs, "outputs": node["outputs"][1:]}

@@ -37,7 +37,8 @@ def has_hooks(tensor: Any) -> bool:
 
 def copy_hooks(source: Any, target: Any) -> None:
     """Give `target` the gradient hooks of `source`."""
-    for hook in (torch_private.tensor_hooks(source) or {}).values() if target.requires_grad else ():
-        target.register_hook(hook)
-    for hook in (torch_private.accumulation_hooks(source) or {}).values() if target.requires_grad else ():
-        target.register_post_accumulate_grad_hook(hook)
+    if target.requires_grad:
+        for hook in (torch_private.tensor_hooks(source) or {}).values():
+            target.register_hook(hook)
+        for hook in (torch_private.accumulation_hooks(source) or {}).values():
+            target.register_post_accumulate_grad_hook(hook)

@@ -12,7 +12,7 @@ from collections.abc import Collection, Iterator, Sequence
 
 from exjax.frontends.pt2.lost import Loss
 from exjax.frontends.pt2.serde import Json
-from exjax.frontends.pt2.traces import Traces, is_in_checkpoint, is_in_dynamo_function, nested_graphs, walk
+from exjax.frontends.pt2.traces import Traces, is_in_checkpoint, is_in_dynamo_function, nested_graphs, source_of, walk
 
 SET_GRAD_ENABLED = "higher_order.wrap_with_set_grad_enabled"
 
@@ -75,9 +75,8 @@ def _dropped_region(node: Json, is_strict: bool) -> Loss | None:
     """
     if not node["metadata"].get("torch_fn", "").startswith("wrap_with_set_grad_enabled") or nested_graphs(node):
         return None
-    module = node["metadata"].get("nn_module_stack", "").rpartition(";")[2].split(",")
-    place = f" in `{module[1]}`" if len(module) > 2 and module[1] else ""
-    return Loss(_DECOMPOSED.format(place), is_custom=is_strict)
+    module = source_of(node).module
+    return Loss(_DECOMPOSED.format(f" in `{module}`" if module else ""), is_custom=is_strict)
 
 
 def _meanings(regions: Sequence[Json], traces: Traces) -> Iterator[Meaning]:

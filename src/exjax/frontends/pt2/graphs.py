@@ -21,6 +21,7 @@ from exjax.frontends.pt2.custom import AUTO_FUNCTIONALIZED, call_custom, call_fu
 from exjax.frontends.pt2.grad_regions import SET_GRAD_ENABLED, UNCLEAR_REGION, Losses, Meaning
 from exjax.frontends.pt2.retyping import Retyping
 from exjax.frontends.pt2.serde import Json
+from exjax.frontends.pt2.traces import source_of
 from exjax.frontends.pt2.transforms import Transforms
 from exjax_ir.errors import ExjaxError, FormatError, UnsupportedError
 from exjax_ir.limits import MAX_GRAPH_NESTING
@@ -64,8 +65,7 @@ class GraphImporter:
         for argument, variable in zip(self.graph["inputs"], inputs, strict=True):
             self.variables[serde.declared(self.graph, argument)[0]] = variable
         for node in self.graph["nodes"]:
-            metadata = node["metadata"]
-            source = serde.source(metadata.get("stack_trace", ""), metadata.get("nn_module_stack", ""))
+            source = source_of(node)
             self.builder.source = replace(source, origin=f"{self.scope.prefix}{node.get('name')}")
             try:
                 self._import(node)
@@ -189,13 +189,12 @@ class GraphImporter:
 
 
 def _argument_names(op: str, inputs: list[Json]) -> list[str]:
-    """The export leaves the arguments of higher-order ops and of Python's functions unnamed."""
+    """The export does not name those of higher-order ops, of the ops that these call, or of Python's functions."""
     known = dict(enumerate(schema.parameters)) if (schema := find_schema(op)) else {}
     return [named["name"] or known.get(index, f"arg{index}") for index, named in enumerate(inputs)]
 
 
 def _mixes_floats(args: dict[str, Any], results: list[Result]) -> bool:
     """Whether the op has floats of several dtypes, so that autocast may have chosen that of a result."""
-    operands = [item for arg in args.values() for item in (arg if isinstance(arg, tuple) else [arg])]
-    types = [*(item.value.type for item in operands if isinstance(item, Variable)), *(type for type, _ in results)]
+    types = [*(operand.value.type for operand in variables_in(list(args.values()))), *(type for type, _ in results)]
     return len({type.dtype for type in types if isinstance(type, TensorType) and type.is_floating}) > 1

@@ -7,6 +7,8 @@ holds what, in which a name is a string and a call is a list of its arguments.
 from __future__ import annotations
 
 import copy
+import functools
+import hashlib
 import pickletools
 import zipfile
 from collections.abc import Collection, Hashable, Iterator
@@ -19,7 +21,6 @@ from exjax_ir.errors import FormatError
 from exjax_ir.program import InputKind, InputSpec, Program, Tree
 
 MAX_PICKLE_BYTES = 4 * 2**20
-_CHUNK_BYTES = 2**23
 
 
 @dataclass(eq=False)
@@ -59,13 +60,11 @@ def _equal_samples(
     arrays = {spec: program.weights[spec.name] for spec in weights}
     arrays = {spec: array for spec, array in arrays.items() if array.size > 1 and array.flags.c_contiguous}
     sizes = {array.nbytes for array in arrays.values()}
-    digests, by_content = {}, {}
+    digest, by_content = functools.cache(functools.partial(_digest, archive)), {}
     for spec, sample in inputs.items():
         info = archive.getinfo(f"{folder}/{sample.storage}")
         if info.file_size in sizes:
-            if sample.storage not in digests:
-                digests[sample.storage] = _digest(archive, info)
-            by_content[values[spec].type, digests[sample.storage]] = sample
+            by_content[values[spec].type, digest(info)] = sample
     contents = {
         spec: (values[spec].type, xxhash.xxh3_128_digest(array.view("uint8").data))
         for spec, array in arrays.items()
@@ -83,11 +82,8 @@ def open_entry(archive: zipfile.ZipFile, info: zipfile.ZipInfo) -> IO[bytes]:
 
 
 def _digest(archive: zipfile.ZipFile, info: zipfile.ZipInfo) -> bytes:
-    hasher = xxhash.xxh3_128()
     with open_entry(archive, info) as entry:
-        while chunk := entry.read(_CHUNK_BYTES):
-            hasher.update(chunk)
-    return hasher.digest()
+        return hashlib.file_digest(entry, xxhash.xxh3_128).digest()  # type: ignore[arg-type]
 
 
 def _leaves(tree: Tree, part: Any) -> Iterator[Any]:

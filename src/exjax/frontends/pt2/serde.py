@@ -2,7 +2,6 @@
 
 import functools
 import math
-import re
 from collections.abc import Callable
 from typing import Any
 
@@ -11,7 +10,6 @@ import numpy as np
 
 from exjax.frontends.common.strides import Strides
 from exjax_ir.errors import FormatError, UnsupportedError
-from exjax_ir.graph import Source
 from exjax_ir.limits import MAX_TENSOR_BYTES
 from exjax_ir.shape.parse import parse_or_name
 from exjax_ir.shape.sizes import Size
@@ -45,7 +43,6 @@ _DTYPE_NAMES = {
 }
 _MEMORY_FORMATS = (None, "contiguous_format", "channels_last", "channels_last_3d", "preserve_format")
 _STRIDED = 7
-_FRAME = re.compile(r'File "(.*)", line (\d+), in .*\n(?: {4}(.*))?')
 _SCALAR_KINDS: dict[str, Any] = {"as_sym_int": "int", "as_sym_float": "float", "as_sym_bool": "bool"}
 _ITEM_KINDS = {"as_nested_tensors": "as_tensors", "as_int_lists": "as_ints", "as_float_lists": "as_floats"}
 
@@ -147,13 +144,3 @@ def _size(size: Json) -> Size:
 def _example(size: Json) -> int | None:
     """The size as it was during the export; `None` where it depends on data."""
     return size["as_int"] if "as_int" in size else (size["as_expr"].get("hint") or {}).get("as_int")
-
-
-@functools.lru_cache(maxsize=1024)
-def source(stack_trace: str, module_stack: str) -> Source:
-    """The innermost frame outside torch itself, which is the model's own line, and the innermost module."""
-    frames = _FRAME.findall(stack_trace + "\n")
-    own = [frame for frame in frames if not re.search(r"[\\/]torch[\\/]|^<eval_with_key>", frame[0])]
-    file, line, code = (own or frames or [("", 0, "")])[-1]
-    module = module_stack.rpartition(";")[2].split(",")
-    return Source(file, int(line), code.strip(), module[1] if len(module) > 2 else "")

@@ -1,4 +1,4 @@
-"""The custom `autograd.Function`s and reentrant checkpoints that the stack traces of an export's nodes show.
+"""What the stack traces of an export's nodes show: their source lines, custom functions and reentrant checkpoints.
 
 A plain export keeps only the frames of functions named `forward`. Each module on the node's stack accounts for one,
 and so does each line that calls or passes `forward` by name. One that is left over is the forward of a custom function,
@@ -7,13 +7,15 @@ unless its lines show a module that the model has not registered.
 
 import functools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from exjax.frontends.pt2.lost import Loss
 from exjax.frontends.pt2.serde import Json
+from exjax_ir.graph import Source
 
 _FRAME = re.compile(r'File "(.*)", line (\d+), in (.*)\n(?: {4}(.*))?')
+_IN_TORCH = re.compile(r"^<eval_with_key>|(^|/)torch/")
 _CHECKPOINT = "torch/utils/checkpoint.py"
 # Dynamo, which traces strict exports and the bodies of branches, runs a custom function from here.
 _DYNAMO_FUNCTION = "torch/_functorch/autograd_function.py"
@@ -28,10 +30,14 @@ _REMEDY = "exjax.from_torch on the module keeps it"
 
 
 class _Frame(NamedTuple):
-    file: str
-    line: str
-    function: str
-    code: str
+    path: str = ""
+    line: str = "0"
+    function: str = ""
+    code: str = ""
+
+    @property
+    def file(self) -> str:
+        return self.path.replace("\\", "/")
 
 
 class _Stack(NamedTuple):
@@ -69,9 +75,8 @@ class Traces:
         callers = self._function_call(stack) or (stack.frames if _is_returned_input(node, stack) else ())
         if not callers:
             return None
-        own = [frame for frame in callers if not re.search(r"^<eval_with_key>|(^|/)torch/", frame.file)]
-        file, line, _, code = (own or callers)[-1]
-        place = f"{file.rpartition('/')[2]}:{line}" + f", `{code}`" * bool(code)
+        frame = _model_frame(callers)
+        place = f"{frame.file.rpartition('/')[2]}:{frame.line}" + f", `{frame.code}`" * bool(frame.code)
         cause = f"the export has lost the backward of a custom autograd.Function or a hook ({place}); {_REMEDY}"
         return Loss(cause, (callers, stack.modules))
 
@@ -99,6 +104,22 @@ class Traces:
             if is_function:
                 return frames[:place]
         return ()
+
+
+def source_of(node: Json) -> Source:
+    return _source(_stack_of(node))
+
+
+@functools.lru_cache(maxsize=1024)
+def _source(stack: _Stack) -> Source:
+    frame, module = _model_frame(stack.frames), stack.modules.rpartition(";")[2].split(",")
+    return Source(frame.path, int(frame.line), frame.code, module[1] if len(module) > 2 else "")
+
+
+def _model_frame(frames: Sequence[_Frame]) -> _Frame:
+    """The innermost one outside torch itself, which is the model's own line."""
+    own = [frame for frame in frames if not _IN_TORCH.search(frame.file)]
+    return (own or frames or [_Frame()])[-1]
 
 
 def is_in_checkpoint(node: Json) -> bool:
@@ -147,4 +168,4 @@ def _stack_of(node: Json) -> _Stack:
 @functools.lru_cache(maxsize=1024)
 def _frames(stack_trace: str) -> tuple[_Frame, ...]:
     found = _FRAME.findall(stack_trace + "\n")
-    return tuple(_Frame(file.replace("\\", "/"), line, function, code.strip()) for file, line, function, code in found)
+    return tuple(_Frame(path, line, function, code.strip()) for path, line, function, code in found)
