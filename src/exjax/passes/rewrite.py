@@ -203,12 +203,14 @@ def relink(
     return builder.get_graph(map_values(current, tuple(outputs)))
 
 
-def extract(nodes: Sequence[Node], outputs: Sequence[Argument]) -> tuple[Graph, tuple[Value, ...]]:
-    """`nodes` as a closed graph, and the outer values that its inputs stand for."""
+def extract(
+    nodes: Sequence[Node], outputs: Sequence[Argument], first: Sequence[Value] = ()
+) -> tuple[Graph, tuple[Value, ...]]:
+    """`nodes` as a closed graph, which takes `first` and then the other outer values that it uses; and those others."""
     own = set(nodes)
     used = values_in((*(tuple(node.args.values()) for node in nodes), tuple(outputs)))
-    inputs = {value: Value(value.name, value.type) for value in used if value.node not in own}
-    return relink(list(inputs.values()), nodes, outputs, inputs), tuple(inputs)
+    inputs = {value: Value(value.name, value.type) for value in (*first, *used) if value.node not in own}
+    return relink(list(inputs.values()), nodes, outputs, inputs), tuple(inputs)[len(first) :]
 
 
 def gather(program: Program, op: str, runs: Iterable[tuple[str | None, Sequence[Node]]]) -> Program:

@@ -10,7 +10,7 @@ from exjax.frontends.common import sharing, storage
 from exjax.frontends.common.overwriting import written_elements
 from exjax.frontends.common.strides import Strides
 from exjax.frontends.common.variables import Variable, Variables, variables_in
-from exjax.frontends.common.views import DETACH, View
+from exjax.frontends.common.views import View
 from exjax.lowering.casts import add_stored
 from exjax_ir.errors import UnsupportedError
 from exjax_ir.graph import Value
@@ -59,11 +59,6 @@ class Functionalizer(Variables):
         if args.get(_WRITES_STATISTICS.get(op, "")) and args["running_mean"] is not None:
             self._update_statistics(args, per_instance=op == "aten.instance_norm.default")
         return variables
-
-    def detach(self, variable: Variable) -> Variable:
-        detached = self.view(variable, DETACH, variable.value.type)
-        detached.strides = variable.strides
-        return detached
 
     def _add(
         self, op: str, args: Mapping[str, Any], results: Sequence[Result], name: str, cast: bool = False
@@ -154,7 +149,8 @@ class Functionalizer(Variables):
         if op != "aten.as_strided_scatter.default":
             memory, offset = storage.addressed(self, args["self"], op, args["storage_offset"])
             return self._add_with_views(op, {**args, "self": memory, "storage_offset": offset}, results, name)
-        memory, order = storage.in_memory_order(self, args["self"], op)
+        order = storage.memory_order(args["self"], op)
+        memory = storage.as_memory(self, args["self"], order)
         args = {**args, "self": memory, "storage_offset": args["storage_offset"] or 0}
         (updated,) = self._add(op, args, [(memory.value.type, None)], "")
         back = tuple(order.index(dim) for dim in range(len(order)))

@@ -15,16 +15,19 @@ READS_STORAGE = (AS_STRIDED, "aten.as_strided_copy.default", "aten.as_strided_sc
 RESIZES = ("aten.resize_.default", "aten.resize_as_.default")
 
 
-def in_memory_order(tensors: Variables, owner: Variable, op: str) -> tuple[Variable, tuple[int, ...]]:
-    """A view of all of `owner` whose elements come as they do in memory, and the order of its dims."""
+def memory_order(owner: Variable, op: str) -> tuple[int, ...]:
+    """The dims of a tensor that fills its memory, from the outermost in."""
     order = owner.strides.storage_order() if owner.strides and owner.strides.offset == 0 else None
     if order is None:
         raise _not_dense(op)
+    return order
+
+
+def as_memory(tensors: Variables, owner: Variable, order: tuple[int, ...]) -> Variable:
+    """A view of all of `owner` whose elements come as they do in memory, where its dims have this order."""
     owner.root.layout_readers.add(AS_STRIDED)
     type = owner.value.tensor
-    return tensors.view(
-        owner, "aten.permute.default", type.with_shape([type.shape[d] for d in order]), dims=order
-    ), order
+    return tensors.view(owner, "aten.permute.default", type.with_shape([type.shape[d] for d in order]), dims=order)
 
 
 def addressed(tensors: Variables, source: Variable, op: str, offset: Any = None) -> tuple[Variable, Any]:
@@ -35,7 +38,7 @@ def addressed(tensors: Variables, source: Variable, op: str, offset: Any = None)
         )
     if offset is None and (offset := source.strides and source.strides.offset) is None:
         raise _not_dense(op)
-    return in_memory_order(tensors, source.owner, op)[0], offset
+    return as_memory(tensors, source.owner, memory_order(source.owner, op)), offset
 
 
 def resized(
@@ -50,9 +53,8 @@ def resized(
     memory, offset = addressed(tensors, source, op)
     if offset + math.prod(type.shape) > math.prod(room.shape):
         return None
-    result = tensors.view(memory, AS_STRIDED, type, size=type.shape, stride=strides.strides, storage_offset=offset)
-    result.strides = strides
-    return result
+    window = {"size": type.shape, "stride": strides.strides, "storage_offset": offset}
+    return tensors.view(memory, AS_STRIDED, type, strides, **window)
 
 
 def outgrown(tensors: Variables, source: Variable, strides: Strides | None, op: str) -> Variable:

@@ -149,10 +149,13 @@ class Variables:
         self.writes.append(root)
         _cast_doubt(root)
 
-    def view(self, base: Variable, op: str, type: Type, **args: Argument) -> Variable:
+    def view(self, base: Variable, op: str, type: Type, strides: Strides | None = None, **args: Argument) -> Variable:
         """For what is known to be a view."""
         view = View(op, "self", args, (type,))
-        return Variable(view.apply(self.builder, self.read(base)), None, base, view)
+        return Variable(view.apply(self.builder, self.read(base)), strides, base, view)
+
+    def detach(self, variable: Variable) -> Variable:
+        return self.view(variable, DETACH, variable.value.type, variable.strides)
 
     def with_derivative(self, base: Variable, value: Value) -> Variable:
         """A tensor in the memory of `base`, whose derivative is that of `value`."""

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
-from exjax.frontends.common.storage import AS_STRIDED
+from exjax.frontends.common.storage import AS_STRIDED, as_memory
 from exjax.frontends.common.strides import Strides
 from exjax.frontends.common.variables import Variable, Variables
 from exjax_ir.errors import UnsupportedError
@@ -25,14 +25,9 @@ class Window(NamedTuple):
         self, tensors: Variables, owner: Variable, array: np.ndarray, type: Any, strides: Strides | None
     ) -> Variable:
         """The weight, of this type, as a view of its owner, whose `array` has the strides."""
-        order, whole = _memory_order(array), owner.value.tensor
-        memory = tensors.view(
-            owner, "aten.permute.default", whole.with_shape([whole.shape[d] for d in order]), dims=order
-        )
-        view = tensors.view(memory, AS_STRIDED, type, size=type.shape, stride=self.strides, storage_offset=self.offset)
-        view.strides = strides
-        owner.layout_readers.add(AS_STRIDED)
-        return view
+        memory = as_memory(tensors, owner, _memory_order(array))
+        window = {"size": type.shape, "stride": self.strides, "storage_offset": self.offset}
+        return tensors.view(memory, AS_STRIDED, type, strides, **window)
 
 
 def find_windows(
@@ -42,8 +37,8 @@ def find_windows(
     windows, spans = {}, {}
     for group in _groups(written, weights):
         arrays = [weights[name] for name in group]
-        start, end = (pick(ends) for pick, ends in zip((min, max), zip(*map(byte_bounds, arrays))))
-        size = arrays[0].itemsize
+        starts, ends = zip(*map(byte_bounds, arrays))
+        start, end, size = min(starts), max(ends), arrays[0].itemsize
         if any(array.dtype != arrays[0].dtype for array in arrays):
             raise UnsupportedError(f"{' and '.join(map(repr, group))} share written memory, but not a dtype; clone one")
         owner = next((name for name in group if _fills(weights[name], start, end)), "")
@@ -59,11 +54,12 @@ def find_windows(
 
 
 def _groups(written: Collection[str], weights: Mapping[str, np.ndarray]) -> list[list[str]]:
-    """Weights whose ranges of addresses meet, where a written one has an element in common with another."""
+    """Weights whose ranges of addresses overlap, where a written one has an element in common with another."""
     runs: list[list[str]] = []
     reach = 0
     for (start, end), name in sorted((byte_bounds(array), name) for name, array in weights.items() if array.size):
-        runs += [[]] * (start >= reach)
+        if start >= reach:
+            runs.append([])
         runs[-1].append(name)
         reach = max(reach, end)
     places = {name: place for place, name in enumerate(weights)}

@@ -16,7 +16,7 @@ from exjax.frontends.pt2.hooked import Hooks
 from exjax.frontends.pt2.lost import Loss, LostBackwards
 from exjax.passes.rewrite import extract
 from exjax_ir.errors import FormatError, UnsupportedError
-from exjax_ir.graph import Argument, Graph, Node, Value, needed_nodes, values_in
+from exjax_ir.graph import Graph, Value, needed_nodes, values_in
 
 _FUNCTORCH = "torch._functorch.predispatch."
 # The namespace of the markers that `from_torch` puts around backwards and hooks.
@@ -126,7 +126,7 @@ class Transforms:
         nodes = self.builder.dependents(
             batch.start, firsts, lambda node: batch.randomness == "different" and node.draws
         )
-        graph, operands = _closed(firsts, nodes if is_over else needed_nodes(nodes, outputs), outputs)
+        graph, operands = extract(nodes if is_over else needed_nodes(nodes, outputs), outputs, firsts)
         args = {
             "graph": graph,
             "batched": tuple(first.node.args["self"] for first in firsts if first.node),
@@ -164,8 +164,7 @@ class Transforms:
         return variables
 
     def _make_dual(self, results: Sequence[Result], primal: Variable, tangent: Variable, level: int) -> list[Variable]:
-        dual = self.tensors.view(primal, "aten.alias.default", primal.value.type)
-        dual.strides = primal.strides
+        dual = self.tensors.view(primal, "aten.alias.default", primal.value.type, primal.strides)
         self._duals[-1][1][dual.value] = self.tensors.read(tangent)
         return [dual]
 
@@ -175,7 +174,7 @@ class Transforms:
         nodes = needed_nodes(self.builder.dependents(start, tangents), [value])
         if random := next((node for node in nodes if node.draws), None):
             raise UnsupportedError(f"a forward-mode derivative of {random.op} is not supported; draw before it")
-        graph, operands = _closed(list(tangents), nodes, [value])
+        graph, operands = extract(nodes, [value], list(tangents))
         primals = tuple(alias.node.args["self"] for alias in tangents if alias.node)
         given = tuple(tangents.values())
         tangent = self.builder.add(
@@ -216,18 +215,8 @@ class Transforms:
         gradients, own = self.tensors.read(gradients), self.builder.since(start)
         if any(root.serial < serial for root in self.tensors.writes[writes:]):
             raise UnsupportedError(f"the backward of {name} writes to a tensor that outlives it")
-        graph, operands = _closed(stand_ins, needed_nodes(own[len(stand_ins) :], gradients), gradients)
+        graph, operands = extract(needed_nodes(own[len(stand_ins) :], gradients), gradients, stand_ins)
         self.builder.discard(
             start, [*own[: len(stand_ins)], *self.builder.dependents(start, stand_ins, lambda node: node.draws)]
         )
         return graph, operands
-
-
-def _closed(
-    formals: Sequence[Value], nodes: Sequence[Node], outputs: Sequence[Argument]
-) -> tuple[Graph, tuple[Value, ...]]:
-    """A graph that takes `formals`, and then the other values that its nodes use; and those values."""
-    graph, outer = extract(nodes, outputs)
-    inputs = dict(zip(outer, graph.inputs))
-    first = [inputs.pop(formal, Value(formal.name, formal.type)) for formal in formals]
-    return replace(graph, inputs=(*first, *inputs.values())), tuple(inputs)

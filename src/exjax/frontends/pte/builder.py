@@ -1,4 +1,4 @@
-"""Building a method's program: weights and sizes that have lost their names, and graphs cut out of a flat list."""
+"""Building a method's program: weights and sizes that have lost their names, and the nodes of nested graphs."""
 
 from __future__ import annotations
 
@@ -10,9 +10,8 @@ from typing import Any
 import numpy as np
 
 from exjax.frontends.common.builder import ImportBuilder
-from exjax.passes.rewrite import relink
 from exjax_ir.errors import FormatError
-from exjax_ir.graph import Argument, Graph, Node, Value, values_in
+from exjax_ir.graph import Node, Value
 from exjax_ir.limits import INFLATION_BYTES, INFLATION_RATIO
 from exjax_ir.program import InputKind, InputSpec
 from exjax_ir.shape.manager import SymbolicDimManager
@@ -22,9 +21,6 @@ from exjax_ir.types import TensorType, Type
 MAX_NODES = 200_000
 
 _STEMS = {InputKind.PARAMETER: "param", InputKind.BUFFER: "buffer", InputKind.CONSTANT_TENSOR: "constant"}
-
-# The inputs, nodes and outputs of a nested graph that still uses values of the graph around it.
-Body = tuple[Sequence[Value], Sequence[Node], Sequence[Argument]]
 
 
 class MethodBuilder(ImportBuilder):
@@ -91,17 +87,3 @@ class MethodBuilder(ImportBuilder):
         value = Value(self._unique(name), type)
         self._values.add(value)
         return value
-
-
-def close(*bodies: Body) -> tuple[list[Graph], tuple[Value, ...]]:
-    """Closed graphs, which after their own inputs all take the same outer values; and those values."""
-    outer: dict[Value, None] = {}
-    for inputs, nodes, outputs in bodies:
-        own = {*inputs, *(value for node in nodes for value in node.outputs)}
-        used = [*(value for node in nodes for value in node.inputs), *values_in(tuple(outputs))]
-        outer.update(dict.fromkeys(value for value in used if value not in own))
-    graphs = []
-    for inputs, nodes, outputs in bodies:
-        stand_ins = {value: Value(value.name, value.type) for value in outer}
-        graphs.append(relink([*inputs, *stand_ins.values()], nodes, outputs, stand_ins))
-    return graphs, tuple(outer)

@@ -73,7 +73,7 @@ def _custom(memory: Memory, op: str, indices: Sequence[int]) -> None:
     operands = [index for index in indices[:-1] if index not in outs]
     args = {f"arg{position}": memory.read(index) for position, index in enumerate(operands)}
     name, _, overload = op.rpartition(".")
-    _add(memory, f"{name}.{overload.removesuffix('out').rstrip('_') or 'default'}", args, outs)
+    memory.add(f"{name}.{overload.removesuffix('out').rstrip('_') or 'default'}", args, outs)
 
 
 def _known(memory: Memory, schema: Schema, slots: dict[str, int], results: Sequence[int]) -> None:
@@ -87,8 +87,7 @@ def _known(memory: Memory, schema: Schema, slots: dict[str, int], results: Seque
     outs = _flat(memory, [slots[name] for name in schema.written if name not in in_place] or results)
     if functional.written:  # it writes some arguments, and has results besides
         variables = memory.tensors.call(functional.op, args, [(memory.type(index), None) for index in outs])
-        for index, variable in zip(outs, variables):
-            memory.write(index, variable.value)
+        memory.write_all(outs, [variable.value for variable in variables])
     elif in_place:
         (result,) = memory.tensors.call(schema.op, args, [(args[in_place[0]].value.type, None)])
         memory.bind(results[0], result)
@@ -98,7 +97,7 @@ def _known(memory: Memory, schema: Schema, slots: dict[str, int], results: Seque
     else:
         if "dtype" in functional.parameters and "dtype" not in args:
             args["dtype"] = memory.tensor(outs[0]).dtype
-        _add(memory, functional.op, args, outs if functional.returns else [])
+        memory.add(functional.op, args, outs if functional.returns else [])
 
 
 @functools.cache
@@ -140,9 +139,3 @@ def _argument(memory: Memory, parameter: Parameter, index: int) -> Argument:
 def _flat(memory: Memory, indices: Sequence[int]) -> list[int]:
     slots = [(index, memory.slot(index)) for index in indices]
     return [item for index, slot in slots for item in (slot.indices if isinstance(slot, References) else [index])]
-
-
-def _add(memory: Memory, op: str, args: dict[str, Any], outs: Sequence[int]) -> None:
-    node = memory.builder.add_node(op, args, [memory.type(index) for index in outs])
-    for index, value in zip(outs, node.outputs):
-        memory.write(index, value)

@@ -6,11 +6,11 @@ import itertools
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from exjax.frontends.pte.builder import Body, close
 from exjax.frontends.pte.calls import import_call, operator_of
 from exjax.frontends.pte.delegates import import_delegate
 from exjax.frontends.pte.memory import Memory
 from exjax.frontends.pte.tables import Table
+from exjax.passes.rewrite import extract
 from exjax_ir.errors import FormatError, UnsupportedError
 from exjax_ir.graph import Argument, Source
 from exjax_ir.limits import MAX_GRAPH_NESTING
@@ -106,21 +106,15 @@ class Interpreter:
         # Moves just before those belong to a branch inside this one.
         others = {move.args[1] for move in self._run_of(_MOVE, range(skip.target - 1, middle - 1, -1))}
         outs = [index for index in reversed(outs) if index in others]
-        bodies: list[Body] = []
+        sides = []
         for first, end in ((start + 1, middle - 1), (middle, skip.target)):
             with memory.nested() as nodes:
                 self.run(first, end, depth)
-                bodies.append(((), nodes, [memory.read(index) for index in outs]))
-        (true_fn, false_fn), operands = close(*bodies)
-        args: dict[str, Argument] = {
-            "pred": memory.read(predicate),
-            "true_fn": true_fn,
-            "false_fn": false_fn,
-            "operands": operands,
-        }
-        node = self.builder.add_node("higher_order.cond", args, [memory.type(index) for index in outs])
-        for index, value in zip(outs, node.outputs):
-            memory.write(index, value)
+                sides.append((nodes, [memory.read(index) for index in outs]))
+        # Both sides take all the outer values that either uses.
+        operands = tuple(dict.fromkeys(value for side in sides for value in extract(*side)[1]))
+        branches = {name: extract(*side, operands)[0] for name, side in zip(("true_fn", "false_fn"), sides)}
+        memory.add("higher_order.cond", {"pred": memory.read(predicate), **branches, "operands": operands}, outs)
         return skip.target
 
     def _loop(self, start: int, limit: int, depth: int) -> int:
@@ -147,18 +141,16 @@ class Interpreter:
         with memory.nested() as nodes:
             slots = [*(step.args[0] for step in inits), *(step.args[-1] for step in rows)]
             inputs = [self.builder.formal("item", memory.type(index)) for index in slots]
-            for index, value in zip(slots, inputs):
-                memory.write(index, value)
+            memory.write_all(slots, inputs)
             self.run(first + len(rows), end, depth)
             results = [memory.value(step.args[1]) for step in (*copies, *stores)]
-        (body,), operands = close((inputs, nodes, results))
+        body, operands = extract(nodes, results, inputs)
         outs = [step.args[0] for step in (*inits, *stores)]
         # The stacked results are marked as dynamic only because the runtime fills them row by row.
         stacked = [y.tensor.with_shape((xs[0].tensor.shape[0], *y.tensor.shape)) for y in results[len(inits) :]]
         args: dict[str, Argument] = {"combine_fn": body, "init": init, "xs": xs, "additional_inputs": operands}
         node = self.builder.add_node("higher_order.scan", args, [*(value.type for value in init), *stacked])
-        for index, value in zip(outs, node.outputs):
-            memory.write(index, value)
+        memory.write_all(outs, node.outputs)
         return back + 2
 
 

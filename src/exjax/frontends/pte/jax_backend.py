@@ -32,8 +32,7 @@ def import_jax(memory: Memory, blob: np.ndarray, slots: Sequence[int]) -> None:
         for spec, formal in zip(program.graph_signature.input_specs, program.graph.inputs)
     ]
     results = _splice(builder, program.graph, operands, _bind_sizes(builder, program, given))
-    for slot, result in zip(slots[len(given) :], results):
-        memory.write(slot, result)
+    memory.write_all(slots[len(given) :], results)
 
 
 def _sizes(item: Argument) -> tuple[Any, ...]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import ChainMap
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -109,6 +109,14 @@ class Memory:
             self.bind(index, variable := Variable(value))
             if self._local is not None:
                 self._local.add(variable)
+
+    def write_all(self, indices: Sequence[int], values: Iterable[Argument]) -> None:
+        for index, value in zip(indices, values):
+            self.write(index, value)
+
+    def add(self, op: str, args: Mapping[str, Argument], outs: Sequence[int]) -> None:
+        """Add a node whose results go to the slots `outs`, and have their types."""
+        self.write_all(outs, self.builder.add_node(op, args, [self.type(index) for index in outs]).outputs)
 
     def bind(self, index: int, variable: Variable) -> None:
         self._variables[index] = variable

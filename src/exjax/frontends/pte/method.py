@@ -24,15 +24,15 @@ _NO_ARGUMENTS = """[1, {"type": "builtins.tuple", "context": "null", "children_s
 _SCALAR_KINDS: dict[type, Any] = {float: "float", bool: "bool"}  # a dynamic int is written as None
 
 
-def import_method(container: Container, name: str) -> tuple[Program, list[str], dict[str, TensorSlot]]:
-    """Also gives the names of the state that has no initial value, and the slot of each weight."""
+def import_method(container: Container, name: str) -> tuple[Program, Memory]:
+    """The memory tells which state has no initial value, and the slot of each weight."""
     plan = container.methods[name]
     slots, code = read_slots(container, plan), read_instructions(plan)
     program, memory = _import(container, plan, slots, code, set())
     if fixed := fixed_sizes(program):
         program, memory = _import(container, plan, slots, code, fixed)
     _refuse_hidden_writes(program)
-    return replace(program, name=name), memory.zeroed, memory.weight_slots
+    return replace(program, name=name), memory
 
 
 def _import(

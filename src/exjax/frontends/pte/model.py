@@ -10,7 +10,7 @@ from exjax.frontends.pte.container import Container
 from exjax.frontends.pte.method import import_method
 from exjax.frontends.pte.slots import TensorSlot
 from exjax_ir.errors import ExjaxError, FormatError, warn
-from exjax_ir.program import GraphSignature, InputKind, OutputKind, Program, with_methods
+from exjax_ir.program import GraphSignature, InputKind, InputSpec, OutputKind, Program, with_methods
 
 # Where the exporter plans the buffers that `share_mutable_buffers` shares. Any other buffer is its method's own.
 _SHARED_ARENA = 2
@@ -26,23 +26,23 @@ def read_pte(container: Container, method: str | None) -> Program:
     shared, methods, zeroed = _Shared(), [], dict[Any, Any]()
     for name in dict.fromkeys([chosen, *container.methods]):
         try:
-            program, unset, slots = import_method(container, name)
+            program, memory = import_method(container, name)
         except ExjaxError as error:
             if name == chosen:
                 raise
             warn(f"the method {name!a} is left out: {error}")
             continue
-        names, weights = shared.join(program, slots)
-        methods.append(_renamed(program, names, weights))
-        zeroed |= dict.fromkeys(names[buffer] for buffer in unset)
+        names, weights = shared.join(program, memory.weight_slots)
+        methods.append((program, names, weights))
+        zeroed |= dict.fromkeys(names[buffer] for buffer in memory.zeroed)
     if zeroed:
         listed = ", ".join(map(ascii, list(zeroed)[:_NAMES_SHOWN])) + ", …" * (len(zeroed) > _NAMES_SHOWN)
         warn(
             f"the .pte file holds no initial value for the state {listed}, so it starts from zero. Set run.state, "
             "or export with InitializedMutableBufferPass"
         )
-    state = {name for method in methods for name in method.written_buffers}
-    first, *others = (_with_state(method, state) for method in methods)
+    state = {names[buffer] for program, names, _ in methods for buffer in program.written_buffers}
+    first, *others = (_renamed(*method, state) for method in methods)
     return with_methods(first, others)
 
 
@@ -83,23 +83,15 @@ class _Shared:
         return names, weights
 
 
-def _renamed(program: Program, names: dict[str, str], weights: dict[str, np.ndarray]) -> Program:
-    inputs = (
-        spec if spec.kind is InputKind.USER_INPUT else replace(spec, name=names[spec.name])
-        for spec in program.graph_signature.input_specs
-    )
+def _renamed(program: Program, names: dict[str, str], weights: dict[str, np.ndarray], state: set[str]) -> Program:
+    """What any method writes is in `state`. One that only reads such a buffer cannot tell it from a parameter."""
+
+    def renamed(spec: InputSpec) -> InputSpec:
+        return replace(spec, name=names[spec.name], kind=InputKind.BUFFER if names[spec.name] in state else spec.kind)
+
+    inputs = (s if s.kind is InputKind.USER_INPUT else renamed(s) for s in program.graph_signature.input_specs)
     outputs = (
         replace(spec, target=names[spec.target]) if spec.kind is OutputKind.BUFFER_MUTATION and spec.target else spec
         for spec in program.graph_signature.output_specs
     )
     return replace(program, graph_signature=GraphSignature(tuple(inputs), tuple(outputs)), weights=weights)
-
-
-def _with_state(program: Program, state: set[str]) -> Program:
-    """A method that only reads a buffer cannot tell it from a parameter."""
-    specs = program.graph_signature.input_specs
-    inputs = (
-        replace(s, kind=InputKind.BUFFER) if s.kind is not InputKind.USER_INPUT and s.name in state else s
-        for s in specs
-    )
-    return replace(program, graph_signature=replace(program.graph_signature, input_specs=tuple(inputs)))
