@@ -83,7 +83,7 @@ def open_entry(archive: zipfile.ZipFile, info: zipfile.ZipInfo) -> IO[bytes]:
 
 def _digest(archive: zipfile.ZipFile, info: zipfile.ZipInfo) -> bytes:
     with open_entry(archive, info) as entry:
-        return hashlib.file_digest(entry, xxhash.xxh3_128).digest()  # type: ignore[arg-type]
+        return hashlib.file_digest(entry, xxhash.xxh3_128).digest()  # type: ignore[call-overload]
 
 
 def _leaves(tree: Tree, part: Any) -> Iterator[Any]:
