@@ -65,6 +65,7 @@ class Trait(enum.Enum):
     READS_BITS = "means something else in another floating type"
 
     KEEPS_DTYPE = "gives the floating dtype that all its tensors have, unless a number is complex"
+    KEEPS_INTEGERS = "gives the integer dtype that all its tensors have, if its numbers are integers"
     SELECTS = "gives no numbers but those of its operands"
     FINDS_POSITIONS = "gives positions as its last result, and before them no integers but those of its operands"
     MULTIPLIES = "multiplies its two operands"
@@ -283,6 +284,7 @@ MEMBERS = {
         "max_pool3d_with_indices adaptive_max_pool1d adaptive_max_pool2d adaptive_max_pool3d"
     ),
     Trait.KEEPS_DTYPE: "add sub mul div relu hardtanh hardswish hardsigmoid leaky_relu silu sigmoid dropout_",
+    Trait.KEEPS_INTEGERS: "add sub mul",
     Trait.MULTIPLIES: "mul multiply",
     Trait.DIVIDES: "div divide floor_divide true_divide",
     Trait.SHIFTS_LEFT: "__lshift__ bitwise_left_shift",

@@ -16,11 +16,12 @@ def test_every_listed_op_exists(names):
     assert [name for name in listed(names) if name not in stems and op_def(name).is_custom] == []
 
 
-def test_the_ops_that_are_said_to_keep_their_dtype_do():
+@pytest.mark.parametrize(("trait", "dtype"), [(Trait.KEEPS_DTYPE, "float16"), (Trait.KEEPS_INTEGERS, "int16")])
+def test_the_ops_that_are_said_to_keep_their_dtype_do(trait, dtype):
     """The readers take the trait's word for it, and do not ask the kernel."""
-    type = TensorType(np.dtype("float16"), (2,))
+    type = TensorType(np.dtype(dtype), (2,))
     required = {"Tensor": Value("x", type), "Scalar": 2, "float": 0.5, "bool": False, "str?": "floor"}
-    ops = [op for op in default_registry.names() if op_def(op).has(Trait.KEEPS_DTYPE)]
+    ops = [op for op in default_registry.names() if op_def(op).has(trait)]
     assert "aten.add.Tensor" in ops
     for op in ops:
         schema = op_def(op).schema

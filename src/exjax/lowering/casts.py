@@ -34,8 +34,14 @@ def add_stored(
 
 def _keeps_dtype(node: Node) -> bool:
     """True of the usual in-place ops. Reading then imports no kernels, and neither does a start from the cache."""
-    if not node.has(Trait.KEEPS_DTYPE) or any(isinstance(argument, complex) for argument in node.args.values()):
+    if len(node.types) != 1 or not isinstance(result := node.types[0], TensorType):
         return False
-    if not all(isinstance(type, TensorType) and type.is_floating for type in node.types):
+    if node.has(Trait.REPLACES_SOME):
+        return node.tensors[0].tensor.dtype == result.dtype
+    if any(value.tensor.dtype != result.dtype for value in node.tensors):
         return False
-    return len({value.tensor.dtype for value in (*node.tensors, *node.outputs)}) == 1
+    if result.dtype.kind in "iu":
+        may_be_float = node.inputs != node.tensors or any(isinstance(x, float | complex) for x in node.args.values())
+        return node.has(Trait.KEEPS_INTEGERS) and not may_be_float
+    is_complex = any(isinstance(argument, complex) for argument in node.args.values())
+    return result.is_floating and node.has(Trait.KEEPS_DTYPE) and not is_complex
