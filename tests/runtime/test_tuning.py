@@ -84,7 +84,7 @@ def test_the_cache_keeps_the_choices_and_tells_tuned_code_from_untuned(tmp_path,
         return [2.0 if np.array_equal(executable.run(*call)[0][0], -call[0][0]) else 1.0]
 
     monkeypatch.setattr(tuning, "_time", cost)
-    assert is_exact(tune=False) and not is_exact(tune=True)
+    assert is_exact(tune=False) and is_exact(tune=1e-9) and not is_exact(tune=True)
     monkeypatch.setattr(tuning, "_recall", None)
     assert is_exact(tune=False) and not is_exact(tune=True)
 

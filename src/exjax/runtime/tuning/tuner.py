@@ -43,7 +43,7 @@ class Tuner:
     """The budget is shared by all the delegates of a program. A step that has begun is finished."""
 
     def __init__(self, seconds: float) -> None:
-        self._left, self._deadline = seconds, 0.0
+        self._budget, self._left, self._deadline = seconds, seconds, 0.0
         self._tuned: set[Region] = set()
         self._lock = threading.Lock()
 
@@ -51,7 +51,7 @@ class Tuner:
     def of(cls, tune: bool | float) -> Tuner | None:
         if not isinstance(tune, int | float) or not tune >= 0:
             raise InputError(f"tune= must be True, False or a budget in seconds, not {tune!r}")
-        return cls(DEFAULT_SECONDS if tune is True else tune) if tune else None
+        return cls(DEFAULT_SECONDS if tune is True else float(tune)) if tune else None
 
     def tune(self, calls: Iterable[tuple[Region, Sequence[Any], Any]]) -> None:
         """Give each delegate its kernels, before it is compiled. Those for its first operands serve all shapes."""
@@ -59,7 +59,8 @@ class Tuner:
             for region, operands, key in calls:
                 if region not in self._tuned:
                     choose = partial(self._choose, region.graph, region.options, (operands, key))
-                    region.options = region.options.using_kernels(region.options.code("choices", choose))
+                    # The cache keeps choices by their budget, since a larger one may find better ones.
+                    region.options = region.options.using_kernels(region.options.code(("tune", self._budget), choose))
                     self._tuned.add(region)
 
     def _choose(self, graph: Graph, options: Options, call: Call) -> Choices:
