@@ -1,6 +1,6 @@
 """`exjax.to_stablehlo`: a program as a `jax.export.Exported`, which runs with JAX alone."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -15,6 +15,7 @@ from exjax.lowering.polymorphism import PolymorphicEvaluator, shape_of, symbolic
 from exjax.lowering.target import Target
 from exjax.passes.pipeline import run_passes
 from exjax.runtime.calling import randomness
+from exjax.runtime.calling.structure import unflatten
 from exjax_ir.errors import ExecutionError, InputError, UnsupportedError
 from exjax_ir.graph import DELEGATE, Graph
 from exjax_ir.program import InputKind, OutputKind, Program, Tree, check_is_program
@@ -29,6 +30,7 @@ RESUME = "_resume"
 MAX_WEIGHT_BYTES = 2**31 - 2**24
 # An op's location then has its node's name, and none of this machine's paths. Without "full", JAX would keep one frame.
 _WITHOUT_TRACEBACKS = {"jax_include_full_tracebacks_in_locations": True, "jax_traceback_in_locations_limit": 0}
+_PLAIN_KINDS = {"record": "dict", "namedtuple": "tuple"}
 _REFUSALS = (ExecutionError, ValueError, TypeError, NotImplementedError, jax.errors.InconclusiveDimensionOperation)
 
 
@@ -88,7 +90,7 @@ def _export(lowered: Program, target: Target, platforms: Sequence[str], symbols:
         results = PolymorphicEvaluator(target, ctx, symbols=symbols).run(lowered.graph, *inputs)
         for index, (spec, output) in enumerate(zip(signature.output_specs, show_failure(lowered, results, ctx))):
             outputs[spec.kind][spec.target or index] = None if output is None else jnp.asarray(output)
-        out = _nested(lowered.call.result, iter(outputs[OutputKind.USER_OUTPUT].values()))
+        out = unflatten(_plain(lowered.call.result), iter(outputs[OutputKind.USER_OUTPUT].values()))
         state |= outputs[OutputKind.BUFFER_MUTATION] | {RESUME: jnp.asarray(True)} if saved else {}
         if ctx.effects.key is not None:
             state[randomness.KEY] = ctx.effects.key
@@ -127,21 +129,16 @@ def _check_exportable(program: Program) -> None:
 
 def _arguments(program: Program) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """The positional and keyword arguments, with the name of an input at each leaf."""
-    tree = program.call.arguments
     leaves = (None if isinstance(value.type, FixedType) else name for name, value in program.user_inputs.items())
-    arguments = [(str(key), _nested(child, leaves)) for key, child in zip(tree.keys, tree.children)]
+    arguments = list(unflatten(_plain(program.call.arguments), leaves).items())
     positional, keywords = arguments[: program.call.positional], arguments[program.call.positional :]
     return tuple(v for _, v in positional if jax.tree.leaves(v)), {k: v for k, v in keywords if jax.tree.leaves(v)}
 
 
-def _nested(tree: Tree, leaves: Iterator[Any]) -> Any:
+def _plain(tree: Tree) -> Tree:
     """Only tuples, lists and dicts with string keys can be read back without registering a type."""
-    if tree.kind == "leaf":
-        return next(leaves)
-    items = [_nested(child, leaves) for child in tree.children]
-    if tree.kind in ("dict", "record"):
-        return dict(zip(map(str, tree.keys), items))
-    return items if tree.kind == "list" else tuple(items)
+    kind = _PLAIN_KINDS.get(tree.kind, tree.kind)
+    return Tree(kind, tuple(map(_plain, tree.children)), tuple(map(str, tree.keys)))
 
 
 def _check_pure(graph: Graph, target: Target) -> None:
