@@ -159,6 +159,14 @@ def test_load_does_not_look_into_the_cache(tmp_path, monkeypatch):
     assert str(exjax.load(path)) == str(model())
 
 
+def test_attachments_come_from_the_program_and_not_from_the_cache(tmp_path, work):
+    path = settled(model(), tmp_path / "m.exjax")
+    for attachments in ({"text": "new"}, {}, {"text": "newer"}):
+        (program := exjax.load(path)).attachments.update(attachments)
+        assert exjax.compile(program, cache=True).program.attachments == attachments
+    assert work == ["lower"]
+
+
 def test_a_bug_in_the_codec_is_not_a_miss(monkeypatch):
     exjax.compile(model(), cache=True)
     monkeypatch.setattr(codec.Decoder, "_graph", lambda *_: {}["a bug"])
@@ -167,7 +175,7 @@ def test_a_bug_in_the_codec_is_not_a_miss(monkeypatch):
 
 
 def test_only_a_users_object_may_be_beyond_the_codec():
-    encode, decode = codec.Encoder(keys.array_key), codec.Decoder(None, None, None)
+    encode, decode = codec.Encoder(), codec.Decoder([], None)
     with pytest.raises(TypeError, match=r"cannot encode.*Store"):
         encode(store.Store(store.cache_directory()))
     with pytest.raises(codec.NotCacheable, match="lock"):
@@ -218,7 +226,6 @@ def test_weights_that_change_while_they_are_compiled_are_not_kept(monkeypatch):
 
 
 CHANGES = {
-    "attachment": lambda program: program.attachments.update(text="new"),
     "range": lambda program: program.constraints.ranges.update(n=(1, 2)),
     "method": lambda program: program.methods.clear(),
     "a method's weight": lambda program: program.methods["other"].weights.update(w=-WEIGHT),
@@ -234,8 +241,8 @@ def test_a_program_that_changes_after_loading_gets_an_entry_of_its_own(tmp_path,
         program = exjax.load(path)
         if is_changed:
             CHANGES[change](program)
-        run = exjax.compile(program, cache=True, native=False)
-        assert (len(files(".program")), run.program.attachments) == (entries, program.attachments)
+        exjax.compile(program, cache=True, native=False)
+        assert len(files(".program")) == entries
 
 
 def test_code_is_traced_under_the_settings_that_compile_met():

@@ -12,7 +12,7 @@ _SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGALRM") i
 
 
 class HeldSignals:
-    """Python's handlers wait from when this is made until `release`, or the end of its `with` block."""
+    """Python's handlers wait from when this is made until `release`."""
 
     def __init__(self) -> None:
         self._arrived: list[tuple[int, Any]] = []
@@ -37,12 +37,6 @@ class HeldSignals:
             signal.signal(number, handler)
         while self._arrived:
             self._handle(*self._arrived.pop(0))
-
-    def __enter__(self) -> None:
-        pass
-
-    def __exit__(self, *error: object) -> None:
-        self.release()
 
 
 class _Use:

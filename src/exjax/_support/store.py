@@ -111,8 +111,8 @@ class Store:
 
     def write(
         self, name: str, header: Any, blobs: Sequence[np.ndarray] = (), confirm: Callable[[], None] = lambda: None
-    ) -> str:
-        """Gives the file's checksum, or raises `OSError`. The files that have been unused for longest make room.
+    ) -> None:
+        """Raises `OSError` if it cannot be written. The files that have been unused for longest make room.
 
         `confirm` is called once all is written. If it raises, nobody ever sees the file.
         """
@@ -125,11 +125,10 @@ class Store:
         try:
             # The checksum catches what a crash leaves, so there is no need to wait for the disk.
             with replacing(self.folder / name, durable=False, mode=0o600) as file:
-                checksum = _write(file, name, text, blobs)
+                _write(file, name, text, blobs)
                 confirm()
         except InputError as error:
             raise OSError(error.args[0]) from error
-        return checksum
 
     def files(self) -> dict[Path, os.stat_result]:
         """The most recently used first."""
@@ -167,7 +166,7 @@ def _is_private(status: os.stat_result) -> bool:
     return is_ours and stat.S_ISREG(status.st_mode)
 
 
-def _write(file: BinaryIO, name: str, text: bytes, blobs: Sequence[np.ndarray]) -> str:
+def _write(file: BinaryIO, name: str, text: bytes, blobs: Sequence[np.ndarray]) -> None:
     def pieces() -> Iterator[Any]:
         yield len(text).to_bytes(_PREFIX - _CHECKSUM, "little") + text
         for blob in blobs:
@@ -181,4 +180,3 @@ def _write(file: BinaryIO, name: str, text: bytes, blobs: Sequence[np.ndarray]) 
         file.write(piece)
     file.seek(0)
     file.write(hasher.digest())
-    return hasher.hexdigest()

@@ -83,7 +83,8 @@ class LoadedProgram:
             self.executors = _executors(lowered, replace(options, cache=entry))
         self.proofs = {method.program.name: method.proof for method in lowered}
         first, *others = (as_called(self.executors[name].method, proof) for name, proof in self.proofs.items())
-        self.program, self.options = with_methods(first, others), self.executors[first.name].options
+        self.program = with_methods(replace(first, attachments=program.attachments), others)
+        self.options = self.executors[first.name].options
         self.tables: list[ShapeTable] = [region for executor in self.executors.values() for region in executor.regions]
 
     def method(self, name: str) -> Program:
@@ -126,12 +127,12 @@ def _lower(
             lowered, placement = run_passes(method, target), None
         else:
             lowered, placement = lower_for_mesh(method, target, mesh, rules)
-        return LoweredMethod(replace(lowered, methods={}), proof, placement)
+        return LoweredMethod(replace(lowered, methods={}, attachments={}), proof, placement)
 
     methods, refused = [lower(program)], {}
     for name in program.methods:
         try:
-            methods.append(lower(replace(program.method(name), attachments={})))
+            methods.append(lower(program.method(name)))
         except UnsupportedError as error:
             refused[name] = error.args[0]
     return methods, refused

@@ -1,4 +1,4 @@
-"""Dataclasses, graphs and arrays as JSON, and back.
+"""Dataclasses, graphs, arrays and machine code as JSON and a list of arrays, and back.
 
 Unlike an `.exjax` file, this holds a program exactly as the passes left it, and is read by the very code that wrote it.
 So it follows every dataclass's fields, and checks nothing. What cannot be kept or read by design raises `NotCacheable`
@@ -12,22 +12,28 @@ import enum
 import functools
 import importlib
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from exjax.runtime.execution.code import Code
 from exjax_ir.graph import Graph, Node, Value
 from exjax_ir.program import Program
+from exjax_kernels.jax_private import adopt
 
-_PLAIN = (bool, int, float, str, type(None))
-_OUR_PACKAGES = ("exjax", "exjax_ir", "exjax_kernels")
+_PLAIN = frozenset({bool, int, float, str, type(None)})
+OUR_PACKAGES = ("exjax", "exjax_ir", "exjax_kernels")
 
 
 class NotCacheable(Exception):
     """Its message says what cannot be kept, or cannot be told from its like."""
+
+
+class OnlyInThisProcess(Exception):
+    """Machine code cannot be stored, as when it calls back into Python."""
 
 
 class Stale(Exception):
@@ -35,14 +41,11 @@ class Stale(Exception):
 
 
 class Encoder:
-    """Anything but a plain value becomes a list that starts with a tag. `blob` gives what stands for an array's bytes.
+    """Anything but a plain value becomes a list that starts with a tag. An array becomes its index in `arrays`."""
 
-    `substitute` may give something to encode in place of an object of an unknown class.
-    """
-
-    def __init__(self, blob: Callable[[Any], Any], substitute: Callable[[Any], Any] = lambda _: None) -> None:
-        self._blob, self._substitute = blob, substitute
-        self._arrays: dict[int, tuple[int, Any]] = {}
+    def __init__(self) -> None:
+        self.arrays: list[Any] = []
+        self._indices: dict[int, int] = {}
         self._numbers: dict[Value, int] = {}
 
     def __call__(self, item: Any) -> Any:
@@ -55,31 +58,37 @@ class Encoder:
                 return ["tuple", *map(self, item)]
             case Value():
                 return ["value", self._numbers[item]]
+            case np.dtype():
+                return ["dtype", _dtype_name(item)]
             case Graph():
                 return self._graph(item)
+            case Code():
+                if (stored := item.stored()) is None:
+                    raise OnlyInThisProcess
+                return ["code", self(stored)]
             case _ if dataclasses.is_dataclass(item):
                 cls: Any = Program if isinstance(item, Program) else type(item)
                 return ["object", *_name(cls), *[self(getattr(item, name)) for name in _field_names(cls)]]
             case Mapping():
                 return ["dict", self(tuple(item)), self(tuple(item.values()))]
-            case np.dtype():
-                return ["dtype", item.name]
             case np.generic():
                 return ["scalar", item.dtype.name, self(item.item())]
             case complex():
                 return ["complex", item.real, item.imag]
             case bytes():
-                return ["bytes", self._blob(np.frombuffer(item, np.uint8))]
+                return ["bytes", self._index(np.frombuffer(item, np.uint8))]
             case np.ndarray() | jax.Array():
-                if id(item) in self._arrays:  # methods share a weight by holding the same array
-                    return ["same", self._arrays[id(item)][0]]
-                self._arrays[id(item)] = len(self._arrays), item
-                return ["array", item.dtype.name, list(item.shape), self._blob(item)]
+                return ["array", _dtype_name(item.dtype), list(item.shape), self._index(item)]
             case enum.Enum():
                 return ["object", *_name(type(item)), self(item.value)]
-        if (other := self._substitute(item)) is None:
-            raise _refusal(type(item), f"it holds a {type(item).__name__}")
-        return ["substitute", self(other)]
+        raise _refusal(type(item), f"it holds a {type(item).__name__}")
+
+    def _index(self, array: Any) -> int:
+        """Methods share a weight by holding the same array, so that is listed once."""
+        if id(array) not in self._indices:
+            self._indices[id(array)] = len(self.arrays)
+            self.arrays.append(array)
+        return self._indices[id(array)]
 
     def _graph(self, graph: Graph) -> Any:
         values = (*graph.inputs, *(value for node in graph.nodes for value in node.outputs))
@@ -92,13 +101,11 @@ class Encoder:
 
 
 class Decoder:
-    """`blob` and `restore` undo the encoder's `blob` and `substitute`. `place` gets each array."""
+    """`blobs` have the bytes of the encoder's arrays. Arrays and code go to the device of `sharding`."""
 
-    def __init__(
-        self, blob: Callable[[Any], np.ndarray], place: Callable[[np.ndarray], Any], restore: Callable[[Any], Any]
-    ) -> None:
-        self._blob, self._place, self._restore = blob, place, restore
-        self._arrays: list[Any] = []
+    def __init__(self, blobs: Sequence[np.ndarray], sharding: jax.sharding.Sharding) -> None:
+        self._blobs, self._sharding = blobs, sharding
+        self._arrays: dict[int, jax.Array] = {}
         self._values: list[Value] = []
 
     def __call__(self, item: Any) -> Any:
@@ -115,36 +122,48 @@ class Decoder:
                 return jnp.dtype(name)
             case ["dict", keys, values]:
                 return dict(zip(self(keys), self(values)))
-            case ["array", dtype, shape, blob]:
-                self._arrays.append(self._place(self._blob(blob).view(jnp.dtype(dtype)).reshape(shape)))
-                return self._arrays[-1]
-            case ["same", number]:
-                return self._arrays[number]
+            case ["array", dtype, shape, index]:
+                if index not in self._arrays:
+                    self._arrays[index] = adopt(
+                        self._blobs[index].view(jnp.dtype(dtype)).reshape(shape), self._sharding
+                    )
+                return self._arrays[index]
             case ["graph", inputs, nodes, outputs]:
                 return self._graph(inputs, nodes, outputs)
-            case ["bytes", blob]:
-                return self._blob(blob).tobytes()
+            case ["bytes", index]:
+                return self._blobs[index].tobytes()
             case ["scalar", dtype, value]:
                 return jnp.dtype(dtype).type(self(value))
             case ["complex", real, imag]:
                 return complex(real, imag)
-            case ["substitute", other]:
-                return self._restore(self(other))
+            case ["code", stored]:
+                if (code := Code.restore(self(stored), self._sharding)) is None:
+                    raise Stale("XLA cannot load the code")
+                return code
         raise ValueError(f"the cache's encoder wrote the tag {item[0]!r}, which its decoder does not know")
 
     def _graph(self, declared: list[Any], flat_nodes: list[Any], outputs: Any) -> Graph:
         inputs, nodes = tuple(Value(name, self(type)) for name, type in declared), []
         outer, self._values = self._values, list(inputs)
         for *fields, plan in flat_nodes:
-            nodes.append(Node(*map(self, fields), held_plan=plan and self._later(plan)))  # type: ignore[misc]
+            # Only a new trace reads a plan. Decoding one imports the backend's kernels, which a start has no time for.
+            later = plan and functools.cache(functools.partial(self, plan))
+            nodes.append(Node(*map(self, fields), held_plan=later))  # type: ignore[misc]
             self._values += nodes[-1].outputs
         graph = Graph(inputs, tuple(nodes), self(outputs))
         self._values = outer
         return graph
 
-    def _later(self, plan: Any) -> Callable[[], Any]:
-        """Only a new trace reads a plan. Decoding one imports the backend's kernels, which a start has no time for."""
-        return functools.cache(functools.partial(Decoder(self._blob, self._place, self._restore), plan))
+
+def as_bytes(array: Any) -> np.ndarray:
+    """In the order of its elements, and in this machine's order of bytes."""
+    return np.ascontiguousarray(array, array.dtype.newbyteorder("=")).reshape(-1).view(np.uint8)
+
+
+@functools.cache
+def _dtype_name(dtype: np.dtype) -> str:
+    """NumPy works the name out anew each time, and a graph asks for it thousands of times."""
+    return dtype.name
 
 
 @functools.cache
@@ -166,7 +185,7 @@ def _refusal(cls: type, reason: str) -> Exception:
 
 
 def _is_ours(module: str) -> bool:
-    return module.partition(".")[0] in _OUR_PACKAGES
+    return module.partition(".")[0] in OUR_PACKAGES
 
 
 def _find(module: str, name: str) -> Any:

@@ -2,24 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from os import PathLike
 from typing import Any, TypeVar
 
 import jax
-import numpy as np
 
 from exjax._support.atomic import remove_abandoned
 from exjax._support.memory import collector_paused
 from exjax._support.store import CODE, PROGRAM, Store, cache_directory, digest, size_limit
-from exjax.runtime.cache.codec import Decoder, Encoder, NotCacheable, Stale
+from exjax.runtime.cache.codec import Decoder, Encoder, NotCacheable, OnlyInThisProcess, Stale, as_bytes
 from exjax.runtime.cache.keys import content_key, kernels_key, machine_key, thread_count
-from exjax.runtime.execution.code import Code, CodeInJax, StoredCode
 from exjax.runtime.execution.options import Options
 from exjax_ir.errors import InputError, warn
 from exjax_ir.program import Program
-from exjax_kernels.jax_private import adopt
 from exjax_kernels.registry import Ability
 
 Kept = TypeVar("Kept")
@@ -27,10 +25,6 @@ Kept = TypeVar("Kept")
 
 class _Overtaken(Exception):
     """Another process has written the same entry."""
-
-
-class _OnlyInThisProcess(Exception):
-    """Machine code cannot be stored, as when it calls back into Python."""
 
 
 @dataclass(frozen=True)
@@ -52,7 +46,7 @@ class Entry:
             return None
         size_limit()
         target = options.target
-        try:
+        with _or_warn():
             store = Store(cache_directory(None if cache is True else cache))
             if cache is not True and store.root.is_file():
                 raise InputError(f"cache= must be a folder, and {store.root} is a file")
@@ -60,11 +54,9 @@ class Entry:
                 raise NotCacheable("it runs on a mesh")
             choices = target.precision, target.backend.cache_key, kernels_key(target.registry), more
             content, machine = content_key(program, store), machine_key(options.device)
-        except (OSError, NotCacheable) as error:
-            _warn(error)
-            return None
-        remove_abandoned(store.folder)
-        return cls(store, options, content, digest(content, machine, choices))
+            remove_abandoned(store.folder)
+            return cls(store, options, content, digest(content, machine, choices))
+        return None
 
     def within(self, *scope: Any) -> Entry:
         return replace(self, scope=(*self.scope, *scope))
@@ -86,72 +78,45 @@ class Entry:
         # Processes that race never wait for each other. All map the file of the first to finish, and share its pages.
         if found := self._find(name):
             return found
-        try:
-            checksum = self._write(name, made, _label(source), confirm)
-        except _Overtaken:
+        with _or_warn():
+            with suppress(_Overtaken):
+                self._write(name, made, _label(source), confirm)
             return self._find(name, trusted=True) or (made, None)
-        except (OSError, NotCacheable) as error:
-            _warn(error)
-            return made, None
-        return self._find(name, trusted=True) or (made, self.within(checksum))
+        return made, None
 
     def code(self, what: Any, make: Callable[[], Kept]) -> Kept:
         """What `make` gives, which may hold `Code`. `what` tells it from the others in this scope by its `repr`."""
-        device = self.options.device
-        try:
-            # What a trace reads may have changed since the entry's key was made.
-            circumstances = machine_key(device), thread_count(device), kernels_key(self.options.target.registry)
-        except NotCacheable as error:
-            _warn(error)
+        if (name := self._code_name(what)) is None:
             return make()
-        name = f"{self.key}-{digest(self.scope, what, circumstances)}{CODE}"
         if found := self._find(name):
             return found[0]
         made = make()
-        try:
+        with _or_warn(), suppress(OnlyInThisProcess):
             self._write(name, made)
-        except _OnlyInThisProcess:
-            pass
-        except (OSError, NotCacheable, jax.errors.JaxRuntimeError) as error:
-            _warn(error)
         return made
 
-    def _write(self, name: str, item: Any, label: str = "", confirm: Callable[[], None] = lambda: None) -> str:
-        blobs: list[np.ndarray] = []
+    def _code_name(self, what: Any) -> str | None:
+        device = self.options.device
+        with _or_warn():
+            # What a trace reads may have changed since the entry's key was made.
+            circumstances = machine_key(device), thread_count(device), kernels_key(self.options.target.registry)
+            return f"{self.key}-{digest(self.scope, what, circumstances)}{CODE}"
+        return None
 
-        def add(array: Any) -> int:
-            blobs.append(np.ascontiguousarray(array, array.dtype.newbyteorder("=")).reshape(-1).view(np.uint8))
-            return len(blobs) - 1
-
-        content = Encoder(add, _stored)(item)
-        return self.store.write(name, {"label": label, "content": content}, blobs, confirm)
+    def _write(self, name: str, item: Any, label: str = "", confirm: Callable[[], None] = lambda: None) -> None:
+        encode = Encoder()
+        header = {"label": label, "content": encode(item)}
+        self.store.write(name, header, [*map(as_bytes, encode.arrays)], confirm)
 
     @collector_paused()
     def _find(self, name: str, trusted: bool = False) -> tuple[Any, Entry] | None:
         """`None` for a file that is absent, damaged or another user's, or that this process cannot load."""
-        if (record := self.store.read(name, trusted)) is None:
-            return None
-        sharding = self.options.sharding
-
-        def restore(stored: StoredCode) -> Code:
-            if (code := Code.restore(stored, sharding)) is None:
-                raise Stale("XLA cannot load the code")
-            return code
-
-        decode = Decoder(record.blobs.__getitem__, lambda array: adopt(array, sharding), restore)
-        try:
-            # Two runs of the passes need not number their values alike, so code belongs to this very file.
-            return decode(record.header["content"]), self.within(record.checksum)
-        except Stale:
-            return None
-
-
-def _stored(item: Any) -> StoredCode | None:
-    if not isinstance(item, Code | CodeInJax):
+        if record := self.store.read(name, trusted):
+            with suppress(Stale):
+                decode = Decoder(record.blobs, self.options.sharding)
+                # Two runs of the passes need not number their values alike, so code belongs to this very file.
+                return decode(record.header["content"]), self.within(record.checksum)
         return None
-    if (stored := item.stored()) is None:
-        raise _OnlyInThisProcess
-    return stored
 
 
 def _label(program: Program) -> str:
@@ -159,5 +124,10 @@ def _label(program: Program) -> str:
     return ", ".join(names) or repr(program)
 
 
-def _warn(reason: Exception) -> None:
-    warn(f"the program runs, but is not kept in the cache: {reason}")
+@contextmanager
+def _or_warn() -> Iterator[None]:
+    """Ends the block with a warning if something cannot be kept."""
+    try:
+        yield
+    except (OSError, NotCacheable, jax.errors.JaxRuntimeError) as error:
+        warn(f"the program runs, but is not kept in the cache: {error}")

@@ -16,7 +16,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from exjax.runtime.cache.codec import NotCacheable
+from exjax.runtime.cache.codec import OUR_PACKAGES, NotCacheable
 from exjax.runtime.cache.keys import array_key
 from exjax_kernels.registry import Kernel
 
@@ -129,14 +129,7 @@ def _installed(item: Any) -> tuple[str, ...] | None:
 def _library(module: str | None) -> str | None:
     """The version of the module's package; `None` for the user's own code, which may change at any time."""
     package = (module or "").partition(".")[0]
-    if package in sys.stdlib_module_names or package in (
-        "exjax",
-        "exjax_ir",
-        "exjax_kernels",
-        "jax",
-        "jaxlib",
-        "numpy",
-    ):
+    if package in sys.stdlib_module_names or package in (*OUR_PACKAGES, "jax", "jaxlib", "numpy"):
         return sys.version  # the key has the others' versions anyway
     path = getattr(sys.modules.get(package), "__file__", None) or ""
     if not path.startswith((sysconfig.get_path("purelib"), sysconfig.get_path("platlib"))):

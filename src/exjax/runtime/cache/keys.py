@@ -7,6 +7,7 @@ import json
 import os
 import platform
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -19,7 +20,7 @@ from exjax._support.jax_settings import current_settings
 from exjax._support.mapped import file_of, unchecked
 from exjax._support.memory import collector_paused
 from exjax._support.store import NOTE, Store, digest, own_version
-from exjax.runtime.cache.codec import Encoder, NotCacheable
+from exjax.runtime.cache.codec import Encoder, NotCacheable, as_bytes
 from exjax_ir.program import Program
 from exjax_kernels.jax_private import compiler_state
 from exjax_kernels.native.runtime import cpu
@@ -31,9 +32,9 @@ _CHUNK_BYTES = 2**23
 
 @collector_paused()
 def content_key(program: Program, store: Store) -> str:
-    """The same for equal programs, wherever they come from."""
-    arrays: list[Any] = []
-    structure = json.dumps(Encoder(arrays.append)(unchecked(program)))
+    """The same for equal programs, wherever they come from. Attachments change no code, and may be megabytes long."""
+    encode = Encoder()
+    structure, arrays = json.dumps(encode(replace(unchecked(program), attachments={}))), encode.arrays
     mapped = iter(_mapped_keys([array for array in arrays if file_of(array)], store))
     return digest(structure, [next(mapped) if file_of(array) else array_key(array) for array in arrays])
 
@@ -66,7 +67,7 @@ def array_key(array: Any) -> str:
     # Some rows at a time, so that neither a copy nor the file's pages add up.
     for start in range(0, len(array) if array.size else 0, rows):
         part = array[start : start + rows]
-        hasher.update(np.ascontiguousarray(part, part.dtype.newbyteorder("=")).reshape(-1).view(np.uint8).data)
+        hasher.update(as_bytes(part).data)
         if file and part.nbytes > _CHUNK_BYTES // 128:
             file.release()
     return hasher.hexdigest()

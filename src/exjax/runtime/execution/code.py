@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -16,42 +16,47 @@ from exjax_kernels.jax_private import Call, DirectCall, Sizes
 
 @dataclass(frozen=True)
 class StoredCode:
-    """`calls` names the functions outside XLA's code, and `kernels` has the code of the native kernels."""
+    """`kernels` has the code of the native kernels, and `runtime` that of the threads which run them."""
 
     data: bytes
-    operands: tuple[Sizes, ...]
-    results: tuple[Sizes, ...]
-    calls: tuple[str, ...]
-    kernels: tuple[Any, ...] = ()
+    operands: Sequence[Sizes]
+    results: Sequence[Sizes]
+    uses_lapack: bool
+    kernels: Sequence[Any] = ()
     runtime: bytes = b""
 
 
+@dataclass(eq=False)
 class Code:
-    """For one device. It takes NumPy arrays, and JAX arrays that are on that device, of exactly the `operands`."""
+    """It takes NumPy arrays, and JAX arrays that are on its device, of exactly the `operands`.
 
-    def __init__(
-        self,
-        direct: DirectCall,
-        operands: Sequence[Sizes],
-        results: Sequence[Sizes],
-        calls: Sequence[str],
-        holds: Sequence[Any],
-        compiled: jax.stages.Compiled | None = None,
-    ) -> None:
-        """`holds` has a `linking.Hold` for each native kernel. Code from the cache has no `compiled`."""
-        self._direct, self._holds, self.compiled = direct, holds, compiled
-        self._described = tuple(operands), tuple(results), tuple(calls)
-        self._has_64_bits = any(dtype.itemsize >= 8 for _, dtype in operands)
+    `compiled` is JAX's own object, which code from the cache lacks. `direct` is the call past JAX, which code for a
+    mesh or with callbacks into Python lacks, so the cache cannot keep that.
+    """
+
+    compiled: Any
+    direct: DirectCall | None = None
+    operands: Sequence[Sizes] = ()
+    results: Sequence[Sizes] = ()
+    uses_lapack: bool = False
+    holds: Sequence[Any] = ()  # a `linking.Hold` for each native kernel
+    shardings: Sequence[jax.sharding.Sharding] = ()  # on a mesh, where each operand is moved to
 
     def __call__(self, arrays: Sequence[Any]) -> list[jax.Array]:
-        return self._direct(arrays)
+        if self.direct:
+            return self.direct(arrays)
+        with jax.enable_x64(True):
+            return self.compiled(*(map(place, arrays, self.shardings) if self.shardings else arrays))
 
-    def bound(self, fixed: list[Any], places: Sequence[tuple[int, int]], like: Sequence[Any]) -> Call:
+    def bound(self, fixed: list[Any], places: Sequence[tuple[int, int]], like: Sequence[Any]) -> Call | None:
         """For inputs `like` these. `places` pairs an operand's index with an input's, and `fixed` has the others."""
+        if self.direct is None:
+            return None
         # JAX's own call takes NumPy arrays quicker, but would narrow 64-bit ones, and the cache does not keep it.
         reads_host = any(x.__class__ is np.ndarray for x in like)
-        if self.compiled is None or self._has_64_bits or not reads_host:
-            return self._direct.bound(fixed, places, like)
+        has_64_bits = any(dtype.itemsize >= 8 for _, dtype in self.operands)
+        if self.compiled is None or has_64_bits or not reads_host:
+            return self.direct.bound(fixed, places, like)
         through_jax = self.compiled.__call__
 
         def call(inputs: Sequence[Any]) -> list[jax.Array]:
@@ -66,14 +71,15 @@ class Code:
         return call
 
     def stored(self) -> StoredCode | None:
-        """`None` if this JAX cannot serialize it."""
-        if (data := self._direct.serialize()) is None:
+        """`None` if it is not direct, or this JAX cannot serialize it."""
+        if self.direct is None or (data := self.direct.serialize()) is None:
             return None
-        if not self._holds:
-            return StoredCode(data, *self._described)
+        stored = StoredCode(data, self.operands, self.results, self.uses_lapack)
+        if not self.holds:
+            return stored
         from exjax_kernels.native.runtime import threads
 
-        return StoredCode(data, *self._described, tuple(hold.code for hold in self._holds), threads.object_code())
+        return replace(stored, kernels=[hold.code for hold in self.holds], runtime=threads.object_code())
 
     @classmethod
     def restore(cls, stored: StoredCode, sharding: jax.sharding.Sharding) -> Code | None:
@@ -84,24 +90,8 @@ class Code:
 
             linking.start(stored.runtime)
             holds = linking.load(stored.kernels)
-        uses_lapack = any(name.startswith(("lapack_", "blas_")) for name in stored.calls)
         try:
-            direct = jax_private.deserialize(stored.data, sharding, stored.operands, stored.results, uses_lapack)
+            direct = jax_private.deserialize(stored.data, sharding, stored.operands, stored.results, stored.uses_lapack)
         except jax.errors.JaxRuntimeError:  # as for a custom call whose library has not been imported yet
             return None
-        return cls(direct, stored.operands, stored.results, stored.calls, holds) if direct else None
-
-
-class CodeInJax:
-    """Code that only JAX can call, and only in this process: for a mesh, or with callbacks into Python."""
-
-    def __init__(self, compiled: jax.stages.Compiled, shardings: Sequence[jax.sharding.Sharding] = ()) -> None:
-        """On a mesh, `shardings` says where each operand is moved to."""
-        self.compiled, self._shardings = compiled, shardings
-
-    def __call__(self, arrays: Sequence[Any]) -> list[jax.Array]:
-        with jax.enable_x64(True):
-            return self.compiled(*(map(place, arrays, self._shardings) if self._shardings else arrays))
-
-    def stored(self) -> None:
-        """The cache cannot keep it."""
+        return cls(None, direct, stored.operands, stored.results, stored.uses_lapack, holds) if direct else None

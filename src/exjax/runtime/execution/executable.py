@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from exjax.runtime.execution.code import Code
 from exjax_ir.errors import ExecutionError
 from exjax_ir.graph import Value
 
@@ -20,9 +21,9 @@ class Executable:
     which gives that record alone, a call that fails overwrites none of its inputs. `memory` is what a call allocates.
     """
 
-    code: Any
+    code: Code
     memory: int
-    precheck: Any = None
+    precheck: Code | None = None
     takes_numbers: bool = False
     numbers: dict[int, Any] = field(default_factory=dict)
     checks: tuple[tuple[str, str], ...] = ()

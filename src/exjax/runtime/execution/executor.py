@@ -12,7 +12,6 @@ import numpy as np
 from exjax._support.process import HeldSignals
 from exjax._support.weights import place
 from exjax.runtime.calling.inputs import is_dynamic
-from exjax.runtime.execution.code import Code
 from exjax.runtime.execution.executable import Executable
 from exjax.runtime.execution.options import Options
 from exjax.runtime.execution.table import ShapeTable
@@ -152,7 +151,7 @@ class Executor:
             return None
         env, reads = self._environment(inputs), self._steps[0].reads
         executable = self.regions[0].executable([env[slot] for slot in reads], None)
-        if executable.checks or executable.numbers or executable.takes_numbers or not isinstance(executable.code, Code):
+        if executable.checks or executable.numbers or executable.takes_numbers:
             return None
         places = [(reads.index(slot), index) for index, slot in enumerate(self._inputs) if slot in reads]
         return executable.code.bound([self._start[slot] for slot in reads], places, inputs)

@@ -12,7 +12,7 @@ from exjax._support.memory import collector_paused
 from exjax.lowering.evaluator import Evaluator
 from exjax.lowering.outlining import Outliner
 from exjax.passes.constants import EXACT_OPTIONS
-from exjax.runtime.execution.code import Code, CodeInJax
+from exjax.runtime.execution.code import Code
 from exjax.runtime.execution.executable import Executable
 from exjax.runtime.execution.options import Options
 from exjax_ir.graph import Graph, Node, Value, values_in
@@ -82,17 +82,18 @@ class Compiler:
         executable.examples = self._examples
         return executable
 
-    def _code(self, lowered: jax.stages.Lowered, compiled: jax.stages.Compiled) -> Code | CodeInJax:
+    def _code(self, lowered: jax.stages.Lowered, compiled: jax.stages.Compiled) -> Code:
         if self._options.placement:
-            return CodeInJax(compiled, [operand.sharding for operand in self._abstract])
+            return Code(compiled, shardings=[operand.sharding for operand in self._abstract])
         text = lowered.as_text()
-        calls = sorted(set(re.findall(r"custom_call @([\w.$]+)", text)))
+        calls = set(re.findall(r"custom_call @([\w.$]+)", text))
         if any("callback" in name for name in calls):
-            return CodeInJax(compiled)
+            return Code(compiled)
         operands = [(array.shape, array.dtype) for array in jax.tree.leaves(lowered.args_info)]
         results = [(array.shape, array.dtype) for array in jax.tree.leaves(lowered.out_info)]
         direct = jax_private.unwrap(compiled, self._options.sharding, operands, results)
-        return Code(direct, operands, results, calls, kernels_in(text), compiled) if direct else CodeInJax(compiled)
+        uses_lapack = any(name.startswith(("lapack_", "blas_")) for name in calls)
+        return Code(compiled, direct, operands, results, uses_lapack, kernels_in(text))
 
 
 @collector_paused()
