@@ -10,7 +10,9 @@ from exjax_kernels.context import Context
 from exjax_kernels.registry import Kernel, default_registry
 
 # These say where and how PyTorch stores a result, never what it is.
-_PLACEMENT = {"layout", "device", "pin_memory", "memory_format", "non_blocking", "cudnn_enabled", "generator"}
+_PLACEMENT = {"layout", "device", "pin_memory", "memory_format", "non_blocking", "generator"}
+# Whether PyTorch may use cuDNN, in both its spellings.
+_CUDNN_SWITCHES = {"cudnn_enable", "cudnn_enabled"}
 # ATen calls the first tensor `self` or `input`, and `from` is a Python keyword.
 _OTHER_SPELLING = {"self": "input", "input": "self", "from": "from_"}
 
@@ -27,7 +29,7 @@ def call_kernel(kernel: Kernel, args: Mapping[str, Any], ctx: Context) -> Any:
             given[other] = value
         elif name in parameters or takes_any:
             given[name] = value
-        elif name not in _PLACEMENT and not (schema and schema.is_default(name, value)):
+        elif name not in _PLACEMENT | _CUDNN_SWITCHES and not (schema and schema.is_default(name, value)):
             raise UnsupportedError(f"its kernel does not take the argument {name}={value!r}")
     return kernel.fn(**given)
 

@@ -32,6 +32,11 @@ def is_inexact(dtype: Any) -> bool:
     return jnp.issubdtype(dtype, jnp.inexact)
 
 
+def lowest(dtype: np.dtype) -> float:
+    """The number that no element of this dtype is below."""
+    return -np.inf if is_inexact(dtype) else jnp.iinfo(dtype).min
+
+
 def _category(dtype: np.dtype) -> int:
     if jnp.issubdtype(dtype, jnp.complexfloating):
         return _COMPLEX

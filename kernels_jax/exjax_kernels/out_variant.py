@@ -104,11 +104,10 @@ def _run(schema: Schema, given: dict[str, Any], registry: Registry, key: Array |
     arguments = {name: jax.tree.map(_imported, value) for name, value in schema.bind(kwargs=given).items()}
     tensors = [x for x in jax.tree.leaves(list(arguments.values())) if isinstance(x, Array)]
     meta = [TensorMeta(x.dtype, tuple(range(x.ndim))) for x in tensors]
-    kernels = [kernel for kernel in registry.candidates(schema.op, meta) if kernel.runs_here()]
-    if not kernels:
+    if (kernel := registry.best(schema.op, meta)) is None:
         raise UnsupportedError(f"{schema.op} has no kernel for {KernelKey(meta)}; register one, and pass `registry`")
     ctx = Context(jax.default_backend(), effects=Effects(key, no_failure()))
-    results = call_kernel(kernels[0], jax.device_get(arguments) if kernels[0].host else arguments, ctx)
+    results = call_kernel(kernel, jax.device_get(arguments) if kernel.host else arguments, ctx)
     ctx.raise_failure(ctx.effects.failure)
     return results
 

@@ -129,7 +129,7 @@ class Kernel:
         )
 
 
-Table = dict[str, dict[KernelKey, list[Kernel]]]
+Table = dict[str, list[Kernel]]
 
 
 class Registry:
@@ -162,35 +162,34 @@ class Registry:
     def over(self, parent: Registry) -> Registry:
         """These kernels, backed by those of `parent`."""
         layered = Registry(self.parent.over(parent) if self.parent else parent)
-        layered._table = {name: {k: list(v) for k, v in keyed.items()} for name, keyed in self._kernels.items()}
+        layered._table = {name: list(kernels) for name, kernels in self._kernels.items()}
         return layered
 
     def names(self) -> set[str]:
         return {*self._kernels, *(self.parent.names() if self.parent else ())}
 
     def kernels(self, name: str) -> list[Kernel]:
-        own = [kernel for peers in self._kernels.get(name, {}).values() for kernel in peers]
-        return own + (self.parent.kernels(name) if self.parent else [])
+        return self._kernels.get(name, []) + (self.parent.kernels(name) if self.parent else [])
 
     def candidates(
         self, name: str, meta: Sequence[TensorMeta] = (), node: Node | None = None, platform: str | None = None
     ) -> list[Kernel]:
         """The kernels that apply: these, the most specific first, and then the parent's."""
-        keyed = self._kernels.get(str(name), {})
-        found = [k for key in {KernelKey(meta), FALLBACK} for k in keyed.get(key, ()) if k.applies(node, platform)]
+        keys = KernelKey(meta), FALLBACK
+        found = [k for k in self._kernels.get(str(name), ()) if k.key in keys and k.applies(node, platform)]
         found.sort(key=lambda kernel: kernel.specificity, reverse=True)
         return found + (self.parent.candidates(name, meta, node, platform) if self.parent else [])
 
-    def select(self, node: Node, platform: str) -> Kernel | None:
-        kernels = self.candidates(node.op, KernelKey.of(node), node, platform)
-        return next((kernel for kernel in kernels if kernel.runs_here()), None)
+    def best(self, name: str, meta: Sequence[TensorMeta] = ()) -> Kernel | None:
+        """For a call outside any graph. For a node, a `Target` chooses."""
+        return next((kernel for kernel in self.candidates(name, meta) if kernel.runs_here()), None)
 
     def has_op_function(self, name: str, meta: Sequence[TensorMeta] = ()) -> bool:
-        return any(kernel.runs_here() for kernel in self.candidates(name, meta))
+        return self.best(name, meta) is not None
 
     def get_op_function(self, name: str, meta: Sequence[TensorMeta] = ()) -> Callable[..., Any]:
-        if found := [kernel for kernel in self.candidates(name, meta) if kernel.runs_here()]:
-            return found[0].fn
+        if best := self.best(name, meta):
+            return best.fn
         if keys := dict.fromkeys(repr(kernel.key) for kernel in self.kernels(str(name))):
             raise RegistryError(f"{name} has no kernel for {KernelKey(meta)}; its keys are {', '.join(keys)}")
         near = difflib.get_close_matches(str(name), self.names())
@@ -198,15 +197,13 @@ class Registry:
 
 
 def _add(table: Table, kernels: Iterable[Kernel]) -> None:
-    batch: dict[tuple[str, KernelKey, str], Kernel] = {}
+    changed: Table = {}
     for kernel in kernels:
-        identity = kernel.name, kernel.key, kernel.variant
-        peers = table.get(kernel.name, {}).get(kernel.key, [])
-        if identity in batch or any(peer.variant == kernel.variant for peer in peers):
+        peers = changed.setdefault(kernel.name, list(table.get(kernel.name, ())))
+        if any(peer.variant == kernel.variant and peer.key == kernel.key for peer in peers):
             raise RegistryError(f"the kernel {kernel} is registered twice; give it another key or variant")
-        batch[identity] = kernel
-    for kernel in batch.values():
-        table.setdefault(kernel.name, {}).setdefault(kernel.key, []).append(kernel)
+        peers.append(kernel)
+    table.update(changed)
 
 
 class _DefaultRegistry(Registry):
@@ -236,7 +233,7 @@ def users_kernels(registry: Registry | None) -> list[Kernel]:
     """All that are not ours, which it does not import."""
     if registry is None:
         return []
-    own = (kernel for keyed in registry._table.values() for peers in keyed.values() for kernel in peers)
+    own = itertools.chain.from_iterable(registry._table.values())
     return [*itertools.filterfalse(is_ours, own), *users_kernels(registry.parent)]
 
 

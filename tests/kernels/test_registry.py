@@ -195,7 +195,7 @@ def test_a_key_in_pytorchs_order_matches_whatever_layout_comes_before(before, op
 
 def test_a_kernel_added_to_the_default_registry_is_not_fused_away(monkeypatch):
     monkeypatch.setitem(
-        default_registry._kernels, "aten.relu.default", {**default_registry._kernels["aten.relu.default"]}
+        default_registry._kernels, "aten.relu.default", [*default_registry._kernels["aten.relu.default"]]
     )
     default_registry.register("aten.relu.default", key=[TensorMeta("float32", (0, 1))])(lambda self: self + 100)
     model, x = torch.nn.Sequential(torch.nn.Linear(3, 3), torch.nn.ReLU()), torch.randn(2, 3)

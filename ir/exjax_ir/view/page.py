@@ -18,10 +18,10 @@ def render(program: Program) -> str:
     graph, signature = program.graph, program.graph_signature
     ops = Counter(node.op for node in graph.walk())
     delegates = ops.pop(DELEGATE, 0)
-    weights = list(program.weights.values())
+    weights = set(program.weight_inputs.values())
     # By their types, since a packed array has padding.
-    count = sum(math.prod(value.tensor.shape) for value in set(graph.inputs) - set(program.user_inputs.values()))
-    megabytes = sum(weight.nbytes for weight in weights) / 1e6
+    count = sum(math.prod(value.tensor.shape) for value in weights)
+    megabytes = sum(weight.nbytes for weight in program.weights.values()) / 1e6
     state = [spec.target for spec in signature.output_specs if spec.target]
     rows = {
         "Inputs": "<br>".join(f"{text(name)} {code(value.type)}" for name, value in program.user_inputs.items()),
@@ -32,6 +32,6 @@ def render(program: Program) -> str:
         + f", {delegates} delegate{'s' * (delegates > 1)}" * bool(delegates),
     }
     table = "".join(f"<tr><th>{title}</th><td>{cell}</td></tr>" for title, cell in rows.items() if cell)
-    drawing = Drawing(graph, set(graph.inputs) - set(program.user_inputs.values()), ops.total())
+    drawing = Drawing(graph, weights, ops.total())
     style = resources.files("exjax_ir.view").joinpath("style.css").read_text("utf-8")
     return f'<style>{style}</style><div class="exjax"><table>{table}</table>{drawing.html()}</div>'

@@ -70,3 +70,12 @@ def only_tangent(x: Array) -> Array:
         return cast((x != x) & False, x.dtype)
 
     return with_derivative(zeros, lambda x, result: 1)(x)
+
+
+@jax.custom_jvp
+def with_gradient_of(value: Array, source: Array) -> Array:
+    """`value`, whose gradient goes to `source` alone."""
+    return value
+
+
+with_gradient_of.defjvp(lambda primals, tangents: (with_gradient_of(*primals), tangents[1]))

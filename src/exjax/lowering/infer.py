@@ -68,13 +68,9 @@ def _infer(op: str, described: tuple[tuple[str, Any], ...], _text: str) -> Seque
     from exjax.lowering.evaluator import Evaluator
 
     def stand_in(item: Any) -> Argument:
-        return (
-            tuple(map(stand_in, item))
-            if isinstance(item, tuple)
-            else Value("", item)
-            if isinstance(item, Type)
-            else item
-        )
+        if isinstance(item, tuple):
+            return tuple(map(stand_in, item))
+        return Value("", item) if isinstance(item, Type) else item
 
     node = Node("new", op, {name: stand_in(item) for name, item in described}, [])
     target = Target(needs=Ability.ALL)
@@ -111,11 +107,9 @@ def to_jax_size(size: Size, scope: jax.export.SymbolicScope) -> Any:
 def _example(type: Type, scope: jax.export.SymbolicScope) -> Any:
     if isinstance(type, TensorType):
         return jax.numpy.zeros([to_jax_size(size, scope) for size in type.shape], type.dtype)
-    if isinstance(type, ScalarType):
-        return (
-            to_jax_size(type.expr, scope) if type.expr is not None else {"float": 1.0, "bool": True}.get(type.kind, 1)
-        )
-    return type.value
+    if not isinstance(type, ScalarType):
+        return type.value
+    return {"float": 1.0, "bool": True}.get(type.kind, 1) if type.expr is None else to_jax_size(type.expr, scope)
 
 
 def _type_of(result: Any) -> Type:

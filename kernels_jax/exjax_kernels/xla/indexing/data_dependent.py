@@ -17,12 +17,9 @@ from exjax_kernels.context import Context
 from exjax_kernels.dtypes import Scalar, index_dtype
 from exjax_kernels.registry import kernel
 from exjax_kernels.xla.indexing.gather import is_mask, take_rows
+from exjax_kernels.xla.spellings import renamed
 
 Host = np.ndarray
-
-
-def _library(array: Any) -> Any:
-    return jnp if isinstance(array, Array) else np
 
 
 def _has_mask(node: Node) -> bool:
@@ -40,7 +37,7 @@ def index_with_mask(self: Host, indices: Sequence[Host | None]) -> Host:
 @kernel("aten.masked_select.default", moves=("self",))
 def masked_select(self: Host, mask: Host) -> Host:
     shape = np.broadcast_shapes(self.shape, mask.shape)
-    return _library(self).broadcast_to(self, shape)[np.broadcast_to(mask != 0, shape)]
+    return self.__array_namespace__().broadcast_to(self, shape)[np.broadcast_to(mask != 0, shape)]
 
 
 @kernel("aten.nonzero.default", "aten.argwhere.default")
@@ -53,9 +50,7 @@ def nonzero_by_dim(self: Host) -> list[Host]:
     return list(nonzero(np.atleast_1d(self)).T)
 
 
-@kernel("aten.where.default")
-def where(condition: Host) -> list[Host]:
-    return nonzero_by_dim(condition)
+kernel("aten.where.default")(renamed(nonzero_by_dim, condition="self"))
 
 
 def _runs(x: Host) -> tuple[Host, Host, Host]:
@@ -124,7 +119,7 @@ def _size_is_unknown(node: Node) -> bool:
 def repeat_interleave(self: Host, repeats: Host, ctx: Context, dim: int | None = None) -> Host:
     _check_not_negative(repeats, "repeats", ctx)
     x, dim = (self.ravel(), 0) if dim is None else (self, dim)
-    return _library(x).take(x, np.repeat(np.arange(x.shape[dim]), repeats), dim)
+    return x.__array_namespace__().take(x, np.repeat(np.arange(x.shape[dim]), repeats), dim)
 
 
 @kernel("aten.repeat_interleave.Tensor", variant="any size", condition=_size_is_unknown, host=True)

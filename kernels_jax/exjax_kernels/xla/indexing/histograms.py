@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -13,6 +14,7 @@ from exjax_kernels.registry import kernel
 from exjax_kernels.xla.indexing.sorting import bucketize
 from exjax_kernels.xla.pointwise.arithmetic import true_divide
 from exjax_kernels.xla.reduction.reductions import aminmax
+from exjax_kernels.xla.spellings import one_result
 from exjax_kernels.xla.tables import aten
 
 
@@ -43,10 +45,10 @@ def _even_edges(low: Array, high: Array, bins: int) -> Array:
 def histogramdd(
     self: Array,
     bins: int | Sequence[int | Array],
-    range: Sequence[float] | None,
     weight: Array | None,
     density: bool,
     ctx: Context,
+    range: Sequence[float] | None = None,
 ) -> tuple[Array, list[Array]]:
     columns = self.reshape(math.prod(self.shape[:-1]), self.shape[-1]).T
     weights = jnp.ones(columns.shape[1], self.dtype) if weight is None else weight.ravel()
@@ -68,32 +70,10 @@ def histogramdd(
 
 
 @kernel("aten.histogram.bin_ct", "aten.histogram.bins_tensor")
-def histogram(
-    self: Array,
-    bins: int | Array,
-    weight: Array | None,
-    density: bool,
-    ctx: Context,
-    range: Sequence[float] | None = None,
-) -> tuple[Array, Array]:
-    counts, (edges,) = histogramdd(self[..., None], [bins], range, weight, density, ctx)
+def histogram(self: Array, bins: int | Array, ctx: Context, **options: Any) -> tuple[Array, Array]:
+    counts, (edges,) = histogramdd(self[..., None], [bins], ctx=ctx, **options)
     return counts, edges
 
 
-@kernel("aten._histogramdd_bin_edges.default")
-def histogramdd_edges(
-    self: Array, bins: Sequence[int], range: Sequence[float] | None, weight: Array | None, density: bool, ctx: Context
-) -> list[Array]:
-    return histogramdd(self, bins, range, weight, density, ctx)[1]
-
-
-@kernel("aten._histogramdd_from_bin_cts.default", "aten._histogramdd_from_bin_tensors.default")
-def histogramdd_counts(
-    self: Array,
-    bins: Sequence[int | Array],
-    weight: Array | None,
-    density: bool,
-    ctx: Context,
-    range: Sequence[float] | None = None,
-) -> Array:
-    return histogramdd(self, bins, range, weight, density, ctx)[0]
+kernel(*aten("_histogramdd_from_bin_cts _histogramdd_from_bin_tensors"))(one_result(histogramdd, 0))
+kernel("aten._histogramdd_bin_edges.default")(one_result(histogramdd, 1))

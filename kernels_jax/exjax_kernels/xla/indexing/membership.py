@@ -5,9 +5,10 @@ import math
 import jax.numpy as jnp
 from jax import Array
 
-from exjax_kernels.dtypes import Operand, is_inexact, promoting
+from exjax_kernels.dtypes import is_inexact, promoting
 from exjax_kernels.registry import kernel
 from exjax_kernels.xla.indexing.sorting import bucketize
+from exjax_kernels.xla.spellings import renamed
 
 # With so few on either side, comparing every pair is faster than sorting.
 _MOST_COMPARED = 32
@@ -25,11 +26,5 @@ def isin(elements: Array, test_elements: Array, assume_unique: bool = False, inv
     return nearest != elements if invert else nearest == elements
 
 
-@kernel("aten.isin.Tensor_Scalar")
-def isin_scalar(elements: Array, test_element: Operand, assume_unique: bool = False, invert: bool = False) -> Array:
-    return isin(elements, test_element, invert=invert)
-
-
-@kernel("aten.isin.Scalar_Tensor")
-def scalar_isin(element: Operand, test_elements: Array, assume_unique: bool = False, invert: bool = False) -> Array:
-    return isin(element, test_elements, invert=invert)
+kernel("aten.isin.Tensor_Scalar")(renamed(isin, test_element="test_elements"))
+kernel("aten.isin.Scalar_Tensor")(renamed(isin, element="elements"))

@@ -13,6 +13,8 @@ from exjax_kernels.context import Context
 from exjax_kernels.dtypes import Operand, Scalar, cast, index_dtype, is_inexact
 from exjax_kernels.registry import kernel
 from exjax_kernels.xla.indexing.gather import Indices, checked, clamped, is_mask, subscript, take_rows
+from exjax_kernels.xla.pointwise.arithmetic import times
+from exjax_kernels.xla.spellings import renamed
 
 Subscript = tuple[Any, ...]
 
@@ -82,7 +84,7 @@ def index_copy(self: Array, dim: int, index: Array, source: Array, ctx: Context)
 
 @kernel("aten.index_add.default")
 def index_add(self: Array, dim: int, index: Array, source: Array, ctx: Context, alpha: Scalar = 1) -> Array:
-    return _along(self, dim, index, source if alpha == 1 else source * cast(alpha, source.dtype), ctx, "sum")
+    return _along(self, dim, index, times(source, alpha), ctx, "sum")
 
 
 @kernel("aten.index_reduce.default")
@@ -123,14 +125,8 @@ def scatter(
     return combine(x, tuple(at), values, reduce, include_self).reshape(self.shape)
 
 
-@kernel("aten.scatter.value", "aten.scatter.value_reduce")
-def scatter_value(self: Array, dim: int, index: Array, value: Scalar, ctx: Context, reduce: str = "set") -> Array:
-    return scatter(self, dim, index, value, ctx, reduce)
-
-
-@kernel("aten.scatter_add.default")
-def scatter_add(self: Array, dim: int, index: Array, src: Array, ctx: Context) -> Array:
-    return scatter(self, dim, index, src, ctx, "sum")
+kernel("aten.scatter.value", "aten.scatter.value_reduce")(renamed(scatter, value="src"))
+kernel("aten.scatter_add.default")(functools.partial(scatter, reduce="sum"))
 
 
 @kernel("aten.index_put.default", "aten._unsafe_index_put.default", "aten._index_put_impl.default")

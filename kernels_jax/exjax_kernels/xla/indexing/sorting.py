@@ -1,13 +1,15 @@
 """Sorting, order statistics, and search in sorted sequences. NaN is the largest value, and ties keep their order."""
 
 import math
+from collections.abc import Callable
+from functools import partial
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from exjax_kernels.context import Context
-from exjax_kernels.dtypes import Operand, cast, index_dtype, is_inexact, promote, widen
+from exjax_kernels.dtypes import Operand, cast, index_dtype, is_inexact, lowest, promote, widen
 from exjax_kernels.registry import kernel
 from exjax_kernels.xla.indexing.gather import gather
 from exjax_kernels.xla.pointwise.arithmetic import lerp
@@ -68,26 +70,16 @@ def median_dim(self: Array, dim: int, keepdim: bool = False) -> tuple[Array, Arr
     return _ranked(self, jnp.where(count < jnp.atleast_1d(self).shape[dim], count, (count - 1) // 2), dim, keepdim)
 
 
-def _overall(x: Array, ignore_nan: bool) -> Array:
-    if x.size == 0:
-        return cast(math.nan, x.dtype)
-    middle, _ = (nanmedian_dim if ignore_nan else median_dim)(lax.stop_gradient(x).ravel(), 0)
+def _overall(median: Callable[[Array, int], tuple[Array, Array]], self: Array) -> Array:
+    if self.size == 0:
+        return cast(math.nan, self.dtype)
+    middle, _ = median(lax.stop_gradient(self).ravel(), 0)
     # The extreme of the equal elements is the median again, but with its gradient shared among them.
-    return jnp.where(jnp.isnan(middle), middle, jnp.max(x, where=x == middle, initial=_lowest(x.dtype)))
+    return jnp.where(jnp.isnan(middle), middle, jnp.max(self, where=self == middle, initial=lowest(self.dtype)))
 
 
-def _lowest(dtype: np.dtype) -> float:
-    return -math.inf if is_inexact(dtype) else jnp.iinfo(dtype).min
-
-
-@kernel("aten.median.default")
-def median(self: Array) -> Array:
-    return _overall(self, ignore_nan=False)
-
-
-@kernel("aten.nanmedian.default")
-def nanmedian(self: Array) -> Array:
-    return _overall(self, ignore_nan=True)
+kernel("aten.median.default")(partial(_overall, median_dim))
+kernel("aten.nanmedian.default")(partial(_overall, nanmedian_dim))
 
 
 @kernel("aten.mode.default")
@@ -116,9 +108,8 @@ def _register_quantile(name: str, ignore_nan: bool) -> None:
         if interpolation in ("linear", "midpoint"):
             result = lerp(below, above, fraction if interpolation == "linear" else 0.5)
         else:
-            result = {"lower": below, "higher": above, "nearest": jnp.where(jnp.round(rank) > rank, above, below)}[
-                interpolation
-            ]
+            nearest = jnp.where(jnp.round(rank) > rank, above, below)
+            result = {"lower": below, "higher": above, "nearest": nearest}[interpolation]
         result = jnp.moveaxis(result, -1, 0)
         result = jnp.expand_dims(result, [axis % self.ndim + 1 for axis in axes]) if keepdim else result
         return result if q.ndim else result[0]

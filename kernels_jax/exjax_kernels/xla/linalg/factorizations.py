@@ -10,6 +10,7 @@ from jax import Array, lax
 from exjax_kernels.context import Context
 from exjax_kernels.dtypes import cast
 from exjax_kernels.registry import kernel
+from exjax_kernels.xla.spellings import renamed
 
 Results = tuple[Array, ...]
 SINGULAR = "the matrix is singular: diagonal element {} of its factorization is zero"
@@ -159,9 +160,7 @@ def householder_product(input: Array, tau: Array, ctx: Context) -> Array:
     return ormqr(input, tau, identity(input), True, False, ctx)  # JAX's own has no derivative
 
 
-@kernel("aten.orgqr.default")
-def orgqr(self: Array, input2: Array, ctx: Context) -> Array:
-    return householder_product(self, input2, ctx)
+kernel("aten.orgqr.default")(renamed(householder_product, input2="tau"))
 
 
 def _lapack(routine: str, A: np.ndarray, hermitian: bool) -> partial:

@@ -1,7 +1,8 @@
 """Fourier transforms."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from functools import partial
 
 import jax.numpy as jnp
 import numpy as np
@@ -91,16 +92,13 @@ _register("hfft", forward=True, real_output=True)
 _register("irfft", forward=False, real_output=True)
 
 
-def _shift(sign: int) -> Callable[..., Array]:
-    def shift(self: Array, dim: Dims | None = None) -> Array:
-        dims = range(self.ndim) if dim is None else dim
-        return roll(self, [sign * (self.shape[axis] // 2) for axis in dims], dims)
-
-    return shift
+def _shift(sign: int, self: Array, dim: Dims | None = None) -> Array:
+    dims = range(self.ndim) if dim is None else dim
+    return roll(self, [sign * (self.shape[axis] // 2) for axis in dims], dims)
 
 
-kernel("aten.fft_fftshift.default")(_shift(1))
-kernel("aten.fft_ifftshift.default")(_shift(-1))
+kernel("aten.fft_fftshift.default")(partial(_shift, 1))
+kernel("aten.fft_ifftshift.default")(partial(_shift, -1))
 
 
 def _frequencies(cycles: Array, period: float, dtype: np.dtype | None) -> Array:

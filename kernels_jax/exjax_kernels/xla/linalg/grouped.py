@@ -49,8 +49,7 @@ def _in_tiles(input: Array, weight: Array, sizes: Array, ctx: Context) -> Array:
 @kernel("aten._grouped_mm.default")
 def grouped_mm(self: Array, mat2: Array, offs: Array | None, ctx: Context) -> Array:
     if offs is None:
-        wide = jnp.matmul(self, mat2, precision=ctx.precision, preferred_element_type=compute_type(self.dtype))
-        return cast(wide, self.dtype)
+        return matmul(self, mat2, ctx)
     if (self.ndim, mat2.ndim) != (2, 3):
         raise UnsupportedError("only the rows of a matrix can be grouped, with a stack of matrices as `mat2`")
     return grouped_rows(self, mat2, offs, ctx)

@@ -8,6 +8,7 @@ from jax import Array, lax
 from exjax_kernels.context import Context
 from exjax_kernels.dtypes import FLOATS, Scalar, cast, compute_type, widen
 from exjax_kernels.registry import kernel, keys
+from exjax_kernels.xla.pointwise.arithmetic import times
 
 # A linear layer's input of any usual rank, its weight held as K × N, and perhaps a bias.
 _K_BY_N = [[tuple(range(rank)), (1, 0), *bias] for rank in range(1, 6) for bias in ([], [(0,)])]
@@ -67,12 +68,13 @@ def addmm(
     alpha: Scalar = 1,
     out_dtype: jnp.dtype | None = None,
 ) -> Array:
-    total = accumulate(mat1, mat2, ctx)
-    if alpha != 1:
-        total *= cast(alpha, total.dtype)
-    if beta != 0:  # with a beta of 0, not even a NaN in `self` counts
-        total += widen(self) if beta == 1 else widen(self) * cast(beta, total.dtype)
-    return cast(total, out_dtype or mat1.dtype)
+    return cast(add_scaled(self, accumulate(mat1, mat2, ctx), beta, alpha), out_dtype or mat1.dtype)
+
+
+def add_scaled(self: Array, product: Array, beta: Scalar, alpha: Scalar) -> Array:
+    """`beta * self + alpha * product`. With `beta` 0, `self` is not read, so its NaNs do not spread."""
+    product = times(product, alpha)
+    return product if beta == 0 else product + times(cast(self, product.dtype), beta)
 
 
 @kernel("aten.linear.default")

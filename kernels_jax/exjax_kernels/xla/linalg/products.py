@@ -10,6 +10,7 @@ from exjax_kernels.context import Context
 from exjax_kernels.dtypes import Scalar, cast, compute_type, index_dtype, is_inexact, promote, result_type, widen
 from exjax_kernels.registry import kernel
 from exjax_kernels.xla.blocks import map_in_blocks
+from exjax_kernels.xla.linalg.matmul import add_scaled
 
 Axes = tuple[int, ...]
 # The rank and the dims with which PyTorch decomposes `bilinear`.
@@ -85,21 +86,15 @@ def kron(self: Array, other: Array) -> Array:
     return cast(jnp.kron(*(cast(x, jnp.uint8 if dtype.kind == "b" else dtype) for x in (self, other))), dtype)
 
 
-def _add_scaled(self: Array, product: Array, beta: Scalar, alpha: Scalar) -> Array:
-    """With `beta` 0, `self` is not read, so its NaNs do not spread."""
-    product = product if alpha == 1 else cast(alpha, product.dtype) * product
-    return product if beta == 0 else product + cast(beta, product.dtype) * cast(self, product.dtype)
-
-
 @kernel("aten.addmv.default")
 def addmv(self: Array, mat: Array, vec: Array, beta: Scalar, alpha: Scalar, ctx: Context) -> Array:
-    return cast(_add_scaled(self, _contract("ij,j", mat, vec, ctx=ctx), beta, alpha), vec.dtype)
+    return cast(add_scaled(self, _contract("ij,j", mat, vec, ctx=ctx), beta, alpha), vec.dtype)
 
 
 @kernel("aten.addr.default")
 def addr(self: Array, vec1: Array, vec2: Array, beta: Scalar, alpha: Scalar) -> Array:
     dtype = result_type(self, vec1, vec2)
-    return _add_scaled(self, outer(cast(alpha, dtype) * cast(vec1, dtype), vec2), beta, 1)
+    return add_scaled(self, outer(cast(alpha, dtype) * cast(vec1, dtype), vec2), beta, 1)
 
 
 @kernel("aten.baddbmm.default", "aten.baddbmm.dtype")
@@ -113,12 +108,12 @@ def baddbmm(
     out_dtype: jnp.dtype | None = None,
 ) -> Array:
     product = _contract("bij,bjk->bik", batch1, batch2, ctx=ctx)
-    return cast(_add_scaled(self, product, beta, alpha), batch1.dtype if out_dtype is None else out_dtype)
+    return cast(add_scaled(self, product, beta, alpha), batch1.dtype if out_dtype is None else out_dtype)
 
 
 @kernel("aten.addbmm.default")
 def addbmm(self: Array, batch1: Array, batch2: Array, beta: Scalar, alpha: Scalar, ctx: Context) -> Array:
-    return cast(_add_scaled(self, _contract("bij,bjk->ik", batch1, batch2, ctx=ctx), beta, alpha), batch1.dtype)
+    return cast(add_scaled(self, _contract("bij,bjk->ik", batch1, batch2, ctx=ctx), beta, alpha), batch1.dtype)
 
 
 @kernel("aten.bilinear.default")

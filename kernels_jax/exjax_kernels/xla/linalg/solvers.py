@@ -8,6 +8,7 @@ from jax import Array, lax
 from exjax_kernels.context import Context
 from exjax_kernels.registry import kernel
 from exjax_kernels.xla.linalg.factorizations import Results, adjoint, identity, lu_factor_ex, permutation
+from exjax_kernels.xla.spellings import renamed
 
 
 def _same_batch(*matrices: Array) -> list[Array]:
@@ -135,6 +136,6 @@ def slogdet_with_factors(A: Array, ctx: Context) -> Results:
 
 
 # The older names call the matrix `self`.
-kernel("aten.inverse.default")(lambda self, ctx: inv(self, ctx))
-kernel("aten.det.default")(lambda self: det(self))
-kernel("aten.slogdet.default")(lambda self: slogdet(self))
+kernel("aten.inverse.default")(renamed(inv, self="A"))
+kernel("aten.det.default")(renamed(det, self="A"))
+kernel("aten.slogdet.default")(renamed(slogdet, self="A"))

@@ -10,6 +10,7 @@ from exjax_kernels.context import Context
 from exjax_kernels.dtypes import cast, index_dtype
 from exjax_kernels.registry import kernel
 from exjax_kernels.xla.linalg.factorizations import Results, adjoint, hermitian_from, nothing
+from exjax_kernels.xla.spellings import one_result
 
 Tolerance = Array | float | None
 
@@ -64,9 +65,7 @@ def eigh(self: Array, UPLO: str = "L") -> Results:
     return values, vectors
 
 
-@kernel("aten.linalg_eigvalsh.default")
-def eigvalsh(self: Array, UPLO: str = "L") -> Array:
-    return eigh(self, UPLO)[0]
+eigvalsh = kernel("aten.linalg_eigvalsh.default")(one_result(eigh))
 
 
 @kernel("aten._linalg_eigh.default")

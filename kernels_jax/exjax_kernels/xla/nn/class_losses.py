@@ -14,6 +14,7 @@ from exjax_kernels.xla.channels_last import along
 from exjax_kernels.xla.linalg.matmul import linear
 from exjax_kernels.xla.nn.losses import MEAN, NONE, SUM, reduced
 from exjax_kernels.xla.nn.softmax import log_softmax
+from exjax_kernels.xla.spellings import one_result
 
 _BAD_TARGET = "target {} is not one of the classes"
 
@@ -44,11 +45,7 @@ def nll_loss_forward(
     return cast(loss, self.dtype), cast(total_weight, self.dtype)
 
 
-@kernel("aten.nll_loss.default", "aten.nll_loss2d.default", "aten.nll_loss_nd.default")
-def nll_loss(
-    self: Array, target: Array, weight: Array | None, reduction: int, ignore_index: int, ctx: Context
-) -> Array:
-    return nll_loss_forward(self, target, weight, reduction, ignore_index, ctx)[0]
+kernel("aten.nll_loss.default", "aten.nll_loss2d.default", "aten.nll_loss_nd.default")(one_result(nll_loss_forward))
 
 
 @kernel("aten.cross_entropy_loss.default")
@@ -140,6 +137,4 @@ def multilabel_margin_loss_forward(self: Array, target: Array, reduction: int, c
     return cast(reduced(loss, reduction), self.dtype), cast(is_target, self.dtype).reshape(target.shape)
 
 
-@kernel("aten.multilabel_margin_loss.default")
-def multilabel_margin_loss(self: Array, target: Array, reduction: int, ctx: Context) -> Array:
-    return multilabel_margin_loss_forward(self, target, reduction, ctx)[0]
+kernel("aten.multilabel_margin_loss.default")(one_result(multilabel_margin_loss_forward))

@@ -75,23 +75,10 @@ for _op in SPELLINGS:
 
 
 @kernel(CONVOLUTION)
-def convolution(
-    input: Array,
-    weight: Array,
-    bias: Array | None,
-    stride: Ints,
-    padding: Ints,
-    dilation: Ints,
-    transposed: bool,
-    output_padding: Ints,
-    groups: int,
-    ctx: Context,
-) -> Array:
+def convolution(input: Array, weight: Array, ctx: Context, **rest: Any) -> Array:
+    """In PyTorch's order, by way of the channels-last kernel."""
     filter = jnp.moveaxis(weight, (0, 1), (-1, -2))
-    result = general(
-        jnp.moveaxis(input, 1, -1), filter, bias, stride, padding, dilation, transposed, output_padding, groups, ctx
-    )
-    return jnp.moveaxis(result, -1, 1)
+    return jnp.moveaxis(general(jnp.moveaxis(input, 1, -1), filter, ctx=ctx, **rest), -1, 1)
 
 
 @kernel(CONVOLUTION, keys=keys(FLOATS, *CHANNELS_LAST))

@@ -3,7 +3,6 @@
 They compute the same. They differ in their side results, and in where a causal mask starts.
 """
 
-from functools import partial
 from typing import Any
 
 import jax
@@ -20,6 +19,7 @@ from exjax_kernels.xla.nn.attention import attention, masked_scores, per_group
 from exjax_kernels.xla.nn.dropout import native_dropout
 from exjax_kernels.xla.nn.softmax import safe_softmax
 from exjax_kernels.xla.scratch import recorded_types, with_scratch
+from exjax_kernels.xla.spellings import renamed
 
 _FROM_TOP_LEFT, _FROM_BOTTOM_RIGHT = 1, 2
 
@@ -59,8 +59,9 @@ def _attend(
 
 
 @kernel("aten._scaled_dot_product_flash_attention_for_cpu.default")
-@kernel("aten._scaled_dot_product_efficient_attention.default")
-def efficient_attention(
+@kernel("aten._scaled_dot_product_efficient_attention.default", "aten._scaled_dot_product_cudnn_attention.default")
+@kernel("aten._scaled_dot_product_fused_attention_overrideable.default")
+def fused_attention(
     query: Array,
     key: Array,
     value: Array,
@@ -72,24 +73,9 @@ def efficient_attention(
     attn_bias: Array | None = None,
     compute_log_sumexp: bool = True,
 ) -> list[Any]:
+    """The ops with more than four results give the lengths as their fifth and sixth."""
     mask = attn_mask if attn_bias is None else attn_bias
-    return with_scratch(ctx, *_attend(query, key, value, ctx, mask, dropout_p, is_causal, scale))
-
-
-@kernel("aten._scaled_dot_product_cudnn_attention.default")
-@kernel("aten._scaled_dot_product_fused_attention_overrideable.default")
-def cudnn_attention(
-    query: Array,
-    key: Array,
-    value: Array,
-    attn_bias: Array | None,
-    dropout_p: float,
-    is_causal: bool,
-    scale: float | None,
-    ctx: Context,
-    compute_log_sumexp: bool = True,
-) -> list[Any]:
-    results = _attend(query, key, value, ctx, attn_bias, dropout_p, is_causal, scale)
+    results = _attend(query, key, value, ctx, mask, dropout_p, is_causal, scale)
     return with_scratch(ctx, *results, None, None, query.shape[-2], key.shape[-2])
 
 
@@ -98,7 +84,7 @@ def flash_attention(
     query: Array, key: Array, value: Array, dropout_p: float, is_causal: bool, scale: float | None, ctx: Context
 ) -> list[Any]:
     mask = _band(query, key, None, 0 if is_causal else None)
-    return cudnn_attention(query, key, value, mask, dropout_p, False, scale, ctx)
+    return fused_attention(query, key, value, dropout_p, False, scale, ctx, mask)
 
 
 def _by_head(*tensors: Array, starts: Array | None) -> list[Array]:
@@ -185,48 +171,27 @@ def attention_backward(
     ctx: Context,
     attn_mask: Array | None = None,
     attn_bias: Array | None = None,
+    grad_input_mask: tuple[bool, ...] | None = None,
     **_: Any,
-) -> tuple[Array, ...]:
+) -> list[Any]:
+    """Only an op with a `grad_input_mask` has a fourth result, the gradient of the bias."""
+    if dropout_p:
+        raise UnsupportedError("a fused backward pass cannot repeat its dropout; trace it with SDPBackend.MATH")
+
+    def forward(query: Array, key: Array, value: Array, mask: Array | None) -> Array:
+        return attention(query, key, value, ctx, mask, is_causal=is_causal, scale=scale, enable_gqa=True)
+
     mask = attn_mask if attn_bias is None else attn_bias
-    return _gradients(grad_out, query, key, value, mask, dropout_p, is_causal, scale, ctx)[:3]
+    *gradients, for_bias = jax.vjp(forward, query, key, value, mask)[1](grad_out)
+    return gradients if grad_input_mask is None else [*gradients, for_bias if grad_input_mask[3] else None]
+
+
+kernel("aten._scaled_dot_product_efficient_attention_backward.default")(
+    renamed(attention_backward, grad_out_="grad_out")
+)
 
 
 @kernel("aten._scaled_dot_product_flash_attention_backward.default")
-def flash_attention_backward(query: Array, key: Array, is_causal: bool, ctx: Context, **args: Any) -> tuple[Array, ...]:
+def flash_attention_backward(query: Array, key: Array, is_causal: bool, ctx: Context, **args: Any) -> list[Any]:
     mask = _band(query, key, None, 0 if is_causal else None)
     return attention_backward(query=query, key=key, is_causal=False, attn_mask=mask, ctx=ctx, **args)
-
-
-@kernel("aten._scaled_dot_product_efficient_attention_backward.default")
-def efficient_attention_backward(
-    grad_out_: Array,
-    query: Array,
-    key: Array,
-    value: Array,
-    attn_bias: Array | None,
-    dropout_p: float,
-    grad_input_mask: tuple[bool, ...],
-    is_causal: bool,
-    scale: float | None,
-    ctx: Context,
-    **_: Any,
-) -> tuple[Array | None, ...]:
-    *gradients, for_bias = _gradients(grad_out_, query, key, value, attn_bias, dropout_p, is_causal, scale, ctx)
-    return *gradients, for_bias if grad_input_mask[3] else None
-
-
-def _gradients(
-    grad: Array,
-    query: Array,
-    key: Array,
-    value: Array,
-    mask: Array | None,
-    dropout_p: float,
-    is_causal: bool,
-    scale: float | None,
-    ctx: Context,
-) -> tuple[Array, ...]:
-    if dropout_p:
-        raise UnsupportedError("a fused backward pass cannot repeat its dropout; trace it with SDPBackend.MATH")
-    forward = partial(attention, ctx=ctx, is_causal=is_causal, scale=scale, enable_gqa=True)
-    return jax.vjp(lambda q, k, v, mask: forward(q, k, v, attn_mask=mask), query, key, value, mask)[1](grad)

@@ -79,27 +79,13 @@ def _require_padded(batch_sizes: Sequence[int]) -> None:
 
 
 @kernel("aten._cudnn_rnn.default", "aten.miopen_rnn.default")
-def cudnn_rnn(
-    input: Array,
-    weight: Sequence[Array],
-    weight_stride0: int,
-    hx: Array,
-    cx: Array | None,
-    mode: int,
-    num_layers: int,
-    batch_first: bool,
-    dropout: float,
-    train: bool,
-    bidirectional: bool,
-    batch_sizes: Sequence[int],
-    ctx: Context,
-    **_: Any,
-) -> list[Any]:
-    """`weight_stride0` counts the tensors of one layer: two weights, perhaps two biases, and perhaps a projection."""
-    _require_padded(batch_sizes)
-    options = weight_stride0 >= 4, num_layers, dropout, train, bidirectional, batch_first
-    state = hx if cx is None else (hx, cx)
-    return with_scratch(ctx, *whole_sequence(CELLS[_MODES[mode]], input, state, weight, *options, ctx))
+def cudnn_rnn(input: Array, weight: Sequence[Array], hx: Array, cx: Array | None, ctx: Context, **args: Any) -> Results:
+    _require_padded(args["batch_sizes"])
+    # This counts the tensors of one layer: two weights, perhaps two biases, and perhaps a projection.
+    has_biases = args["weight_stride0"] >= 4
+    options = {name: args[name] for name in ("num_layers", "dropout", "train", "bidirectional", "batch_first")}
+    cell, state = CELLS[_MODES[args["mode"]]], hx if cx is None else (hx, cx)
+    return with_scratch(ctx, *whole_sequence(cell, input, state, weight, has_biases, ctx=ctx, **options))
 
 
 def _lstm_layer(x: Array, weights: Sequence[Array], state: Sequence[Array], args: Any, ctx: Context) -> Results:

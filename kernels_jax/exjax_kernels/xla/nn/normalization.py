@@ -1,6 +1,9 @@
 """Normalisation layers. None of them writes running statistics: `exjax.running_statistics` returns the new ones."""
 
 import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -8,6 +11,7 @@ from jax import Array, lax
 from exjax_kernels.dtypes import cast, widen
 from exjax_kernels.registry import kernel
 from exjax_kernels.xla.channels_last import along, register_channels_last
+from exjax_kernels.xla.spellings import one_result
 
 Axes = tuple[int, ...]
 Results = tuple[Array, ...]
@@ -56,16 +60,7 @@ def native_layer_norm(
     return output, *_saved(lax.stop_gradient((mean, rstd)), weight, bias, input)
 
 
-@kernel("aten.layer_norm.default")
-def layer_norm(
-    input: Array,
-    normalized_shape: Axes,
-    weight: Array | None,
-    bias: Array | None,
-    eps: float,
-    cudnn_enable: bool = True,
-) -> Array:
-    return native_layer_norm(input, normalized_shape, weight, bias, eps)[0]
+layer_norm = kernel("aten.layer_norm.default")(one_result(native_layer_norm))
 
 
 @kernel("aten._fused_rms_norm.default")
@@ -76,9 +71,7 @@ def fused_rms_norm(input: Array, normalized_shape: Axes, weight: Array | None, e
     return cast(affine(x * rstd, weight, None), input.dtype), lax.stop_gradient(rstd)
 
 
-@kernel("aten.rms_norm.default")
-def rms_norm(input: Array, normalized_shape: Axes, weight: Array | None, eps: float | None) -> Array:
-    return fused_rms_norm(input, normalized_shape, weight, eps)[0]
+kernel("aten.rms_norm.default")(one_result(fused_rms_norm))
 
 
 @kernel("aten.native_group_norm.default")
@@ -142,21 +135,7 @@ def native_batch_norm(
     return output, *_saved(lax.stop_gradient(saved), weight, bias, running_mean, input)
 
 
-@kernel("aten.batch_norm.default")
-def batch_norm(
-    input: Array,
-    weight: Array | None,
-    bias: Array | None,
-    running_mean: Array | None,
-    running_var: Array | None,
-    training: bool,
-    momentum: float,
-    eps: float,
-    channel_axis: int = 1,
-) -> Array:
-    return native_batch_norm(input, weight, bias, running_mean, running_var, training, momentum, eps, channel_axis)[0]
-
-
+batch_norm = kernel("aten.batch_norm.default")(one_result(native_batch_norm))
 register_channels_last(batch_norm, "aten.batch_norm.default", vectors=4)
 register_channels_last(group_norm, "aten.group_norm.default", vectors=2)
 register_channels_last(native_group_norm, "aten.native_group_norm.default", vectors=2)
@@ -197,41 +176,21 @@ def running_statistics(
 
 
 @kernel("aten._native_batch_norm_legit_functional.default")
-def batch_norm_functional(
-    input: Array,
-    weight: Array | None,
-    bias: Array | None,
-    running_mean: Array,
-    running_var: Array,
-    training: bool,
-    momentum: float,
-    eps: float,
-) -> Results:
-    running = running_mean, running_var
-    results = native_batch_norm(input, weight, bias, *running, training, momentum, eps)
-    return *results, *(running_statistics(input, *running, momentum) if training else running)
+def batch_norm_functional(**args: Any) -> Results:
+    """The results of `native_batch_norm`, and then the new running statistics."""
+    results, running = native_batch_norm(**args), (args["running_mean"], args["running_var"])
+    return *results, *(running_statistics(args["input"], *running, args["momentum"]) if args["training"] else running)
 
 
-def _register_with_reserve(name: str, training: bool, returns_statistics: bool) -> None:
+def _with_reserve(norm: Callable[..., Results], **args: Any) -> Results:
     """These also return cuDNN's workspace, which is empty anywhere else."""
-
-    @kernel(name)
-    def with_reserve(
-        input: Array,
-        weight: Array | None,
-        bias: Array | None,
-        running_mean: Array,
-        running_var: Array,
-        momentum: float,
-        eps: float,
-    ) -> Results:
-        results = batch_norm_functional(input, weight, bias, running_mean, running_var, training, momentum, eps)
-        return *results[:3], jnp.zeros(0, jnp.uint8), *(results[3:] if returns_statistics else ())
+    output, mean, rstd, *running = norm(**args)
+    return output, mean, rstd, jnp.zeros(0, jnp.uint8), *running
 
 
-_register_with_reserve("aten._batch_norm_no_update.default", training=False, returns_statistics=False)
-_register_with_reserve("aten._batch_norm_with_update.default", training=True, returns_statistics=False)
-_register_with_reserve("aten._batch_norm_with_update_functional.default", training=True, returns_statistics=True)
+kernel("aten._batch_norm_no_update.default")(partial(_with_reserve, native_batch_norm, training=False))
+kernel("aten._batch_norm_with_update.default")(partial(_with_reserve, native_batch_norm, training=True))
+kernel("aten._batch_norm_with_update_functional.default")(partial(_with_reserve, batch_norm_functional, training=True))
 
 
 @kernel("aten._weight_norm_interface.default")
@@ -242,6 +201,4 @@ def weight_norm_interface(v: Array, g: Array, dim: int = 0) -> Results:
     return cast(widen(v) * (widen(g) / norm), v.dtype), lax.stop_gradient(norm.reshape(g.shape))
 
 
-@kernel("aten._weight_norm.default")
-def weight_norm(v: Array, g: Array, dim: int = 0) -> Array:
-    return weight_norm_interface(v, g, dim)[0]
+kernel("aten._weight_norm.default")(one_result(weight_norm_interface))

@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array, lax
 
 from exjax_kernels.context import Context
-from exjax_kernels.dtypes import canonical, cast, index_dtype, is_inexact, widen
+from exjax_kernels.dtypes import canonical, cast, index_dtype, lowest, widen
 from exjax_kernels.registry import kernel
 from exjax_kernels.xla.channels_last import along, register_channels_last, spatial_axes
 from exjax_kernels.xla.tables import only_tangent
@@ -41,10 +41,6 @@ def _better(best: Array, tap: Array) -> Array:
     return jnp.where((tap > best) | (tap != tap), tap, best)
 
 
-def _lowest(dtype: np.dtype) -> Any:
-    return -math.inf if is_inexact(dtype) else jnp.iinfo(dtype).min
-
-
 def _best_in_windows(x: Array, window: Window) -> Array:
     """The position of each window's maximum. The padding counts as lying past the end, so it loses every tie."""
 
@@ -59,7 +55,7 @@ def _best_in_windows(x: Array, window: Window) -> Array:
         return [value if axis == window.axis else others for axis in range(x.ndim)]
 
     operands = lax.stop_gradient(x), lax.broadcasted_iota(index_dtype(), x.shape, window.axis)
-    padding = np.asarray(_lowest(x.dtype), x.dtype), np.asarray(jnp.iinfo(index_dtype()).max, index_dtype())
+    padding = np.asarray(lowest(x.dtype), x.dtype), np.asarray(jnp.iinfo(index_dtype()).max, index_dtype())
     sizes, strides, widths = on_axis(window.size, 1), on_axis(window.stride, 1), on_axis(window.margins(), (0, 0))
     dilation = on_axis(window.dilation, 1)
     return lax.reduce_window(operands, padding, better, sizes, strides, widths, window_dilation=dilation)[1]
@@ -80,7 +76,7 @@ def _max_with_indices(x: Array, axes: Sizes, best: Callable[[Array, int], Array]
     for axis in reversed(axes):
         position, length = best(x, axis), x.shape[axis]
         indices = jnp.take_along_axis(indices, position, axis, mode="clip") + position.clip(max=length) * stride
-        x = jnp.take_along_axis(x, position, axis, mode="fill", fill_value=_lowest(x.dtype))
+        x = jnp.take_along_axis(x, position, axis, mode="fill", fill_value=lowest(x.dtype))
         stride *= length
     return x, indices
 
@@ -104,7 +100,7 @@ def max_pool(
     windows = sliding_windows(self.shape, axes, kernel_size, stride, padding, dilation, ceil_mode)
     if not _is_small(windows):
         return _sliding_max(self, windows)[0]
-    x = pad_for(self, windows, _lowest(self.dtype))
+    x = pad_for(self, windows, lowest(self.dtype))
     for window in reversed(windows):
         x = functools.reduce(_better, window.taps(x))
     return x

@@ -7,7 +7,7 @@ from jax import Array
 from exjax_kernels.context import Context
 from exjax_kernels.dtypes import Scalar
 from exjax_kernels.registry import kernel
-from exjax_kernels.xla.nn.convolution import Ints, convolution
+from exjax_kernels.xla.nn.convolution import convolution
 from exjax_kernels.xla.nn.grid_sampling import affine_grid, grid_sampler
 from exjax_kernels.xla.nn.normalization import native_batch_norm
 from exjax_kernels.xla.pointwise.activations import add_relu, relu
@@ -16,37 +16,18 @@ from exjax_kernels.xla.tables import aten
 
 
 @kernel(*aten("cudnn_batch_norm miopen_batch_norm _batch_norm_impl_index"))
-def batch_norm(
-    input: Array,
-    weight: Array | None,
-    bias: Array | None,
-    running_mean: Array | None,
-    running_var: Array | None,
-    training: bool,
-    ctx: Context,
-    **args: float,
-) -> list[Any]:
-    eps = args["eps" if "eps" in args else "epsilon"]
-    results = native_batch_norm(input, weight, bias, running_mean, running_var, training, eps=eps)
+def batch_norm(training: bool, ctx: Context, **args: Any) -> list[Any]:
+    tensors = {name: args[name] for name in ("input", "weight", "bias", "running_mean", "running_var")}
+    results = native_batch_norm(**tensors, training=training, eps=args["eps" if "eps" in args else "epsilon"])
     return with_scratch(ctx, *results[: 3 if training else 1])
 
 
 @kernel(*aten("cudnn_convolution miopen_convolution miopen_depthwise_convolution"))
 @kernel(*aten("cudnn_convolution_transpose miopen_convolution_transpose"))
-def convolve(
-    self: Array,
-    weight: Array,
-    padding: Ints,
-    stride: Ints,
-    dilation: Ints,
-    groups: int,
-    ctx: Context,
-    bias: Array | None = None,
-    output_padding: Ints | None = None,
-    **_: Any,
-) -> Array:
-    transposed = output_padding is not None
-    return convolution(self, weight, bias, stride, padding, dilation, transposed, output_padding or (0,), groups, ctx)
+def convolve(self: Array, ctx: Context, bias: Array | None = None, **args: Any) -> Array:
+    shared = {name: args[name] for name in ("weight", "stride", "padding", "dilation", "groups")}
+    transposed, output_padding = "output_padding" in args, args.get("output_padding") or (0,)
+    return convolution(self, bias=bias, transposed=transposed, output_padding=output_padding, ctx=ctx, **shared)
 
 
 @kernel(*aten("cudnn_convolution_relu miopen_convolution_relu cudnn_convolution_add_relu miopen_convolution_add_relu"))

@@ -25,20 +25,21 @@ from exjax_kernels.registry import kernel
 from exjax_kernels.xla.tables import aten, register_binary
 
 
-def _scaled(x: Array, factor: Operand) -> Array:
+def times(x: Array, factor: Operand) -> Array:
+    """`x * factor` in the dtype of `x`. The usual factor, 1, costs nothing."""
     return x if isinstance(factor, Scalar) and factor == 1 else x * cast(factor, x.dtype)
 
 
 @kernel("aten.add.Tensor", "aten.add.Scalar")
 @promoting("self", "other")
 def add(self: Array, other: Array, alpha: Scalar = 1) -> Array:
-    return self + _scaled(other, alpha)
+    return self + times(other, alpha)
 
 
 @kernel("aten.sub.Tensor", "aten.sub.Scalar", "aten.subtract.Tensor", "aten.subtract.Scalar")
 @promoting("self", "other")
 def sub(self: Array, other: Array, alpha: Scalar = 1) -> Array:
-    return self - _scaled(other, alpha)
+    return self - times(other, alpha)
 
 
 @kernel("aten.rsub.Tensor", "aten.rsub.Scalar")
@@ -182,13 +183,13 @@ def ldexp(self: Array, other: Array) -> Array:
 @kernel("aten.addcmul.default")
 @promoting("self", "tensor1", "tensor2")
 def addcmul(self: Array, tensor1: Array, tensor2: Array, value: Scalar = 1) -> Array:
-    return self + _scaled(tensor1, value) * tensor2
+    return self + times(tensor1, value) * tensor2
 
 
 @kernel("aten.addcdiv.default")
 @promoting("self", "tensor1", "tensor2")
 def addcdiv(self: Array, tensor1: Array, tensor2: Array, value: Scalar = 1) -> Array:
-    return self + true_divide(_scaled(tensor1, value), tensor2)
+    return self + true_divide(times(tensor1, value), tensor2)
 
 
 @kernel("aten.lerp.Tensor", "aten.lerp.Scalar")

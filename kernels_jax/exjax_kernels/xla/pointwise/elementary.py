@@ -2,7 +2,6 @@
 
 import math
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -10,7 +9,15 @@ from jax import Array, lax
 from exjax_kernels.dtypes import cast, is_inexact, promote, promoting
 from exjax_kernels.registry import kernel
 from exjax_kernels.xla.pointwise.arithmetic import true_divide
-from exjax_kernels.xla.tables import Formula, aten, precisely, register_binary, register_unary, with_derivative
+from exjax_kernels.xla.tables import (
+    Formula,
+    aten,
+    precisely,
+    register_binary,
+    register_unary,
+    with_derivative,
+    with_gradient_of,
+)
 
 _real_abs = with_derivative(jnp.abs, lambda x, _: jnp.sign(x))
 
@@ -136,15 +143,7 @@ def nextafter(self: Array, other: Array) -> Array:
     """Not widened: the step is one of the promoted dtype."""
     x, target = promote(self, other)
     step = jnp.nextafter(lax.stop_gradient(x), lax.stop_gradient(target))
-    return _with_gradient_of(step, jnp.where(x != target, x, 0))
-
-
-@jax.custom_jvp
-def _with_gradient_of(value: Array, source: Array) -> Array:
-    return value
-
-
-_with_gradient_of.defjvps(None, lambda tangent, *_: tangent)
+    return with_gradient_of(step, jnp.where(x != target, x, 0))
 
 
 @kernel("aten.nan_to_num.default")

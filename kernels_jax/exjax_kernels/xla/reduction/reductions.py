@@ -1,8 +1,8 @@
 """Sums, moments and extremes over dims."""
 
-import functools
 import math
 from collections.abc import Callable
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -98,13 +98,13 @@ _register_spread("std", safe_root, with_mean=False)
 _register_spread("std_mean", safe_root, with_mean=True)
 
 
-def _extreme(reduce: Callable[..., Array], x: Array, dim: Dims, keepdim: bool) -> Array:
-    axes = reduced_axes(x, dim)
-    result = _float_extreme(reduce, axes, x) if is_inexact(x.dtype) else reduce(x, axes, keepdims=True)
+def _extreme(reduce: Callable[..., Array], self: Array, dim: Dims = None, keepdim: bool = False) -> Array:
+    axes = reduced_axes(self, dim)
+    result = _float_extreme(reduce, axes, self) if is_inexact(self.dtype) else reduce(self, axes, keepdims=True)
     return result if keepdim else result.squeeze(axes)
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+@partial(jax.custom_jvp, nondiff_argnums=(0, 1))
 def _float_extreme(reduce: Callable[..., Array], axes: tuple[int, ...], x: Array) -> Array:
     # XLA's vectorised reductions on a CPU can drop a NaN.
     return jnp.where(jnp.isnan(x).any(axes, keepdims=True), math.nan, reduce(x, axes, keepdims=True))
@@ -120,14 +120,8 @@ def _shared_among_ties(
     return result, jnp.sum(tangents[0] * shares, axes, keepdims=True)
 
 
-@kernel("aten.amax.default", "aten.max.default")
-def amax(self: Array, dim: Dims = None, keepdim: bool = False) -> Array:
-    return _extreme(jnp.max, self, dim, keepdim)
-
-
-@kernel("aten.amin.default", "aten.min.default")
-def amin(self: Array, dim: Dims = None, keepdim: bool = False) -> Array:
-    return _extreme(jnp.min, self, dim, keepdim)
+amax = kernel("aten.amax.default", "aten.max.default")(partial(_extreme, jnp.max))
+amin = kernel("aten.amin.default", "aten.min.default")(partial(_extreme, jnp.min))
 
 
 @kernel("aten.aminmax.default", "aten._aminmax.default", "aten._aminmax.dim")
@@ -135,18 +129,12 @@ def aminmax(self: Array, dim: Dims = None, keepdim: bool = False) -> tuple[Array
     return amin(self, dim, keepdim), amax(self, dim, keepdim)
 
 
-def _position(find: Callable[..., Array], x: Array, dim: int | None, keepdim: bool) -> Array:
-    return cast(find(x, dim if x.ndim else None, keepdims=keepdim), index_dtype())
+def _position(find: Callable[..., Array], self: Array, dim: int | None = None, keepdim: bool = False) -> Array:
+    return cast(find(self, dim if self.ndim else None, keepdims=keepdim), index_dtype())
 
 
-@kernel("aten.argmax.default")
-def argmax(self: Array, dim: int | None = None, keepdim: bool = False) -> Array:
-    return _position(jnp.argmax, self, dim, keepdim)
-
-
-@kernel("aten.argmin.default")
-def argmin(self: Array, dim: int | None = None, keepdim: bool = False) -> Array:
-    return _position(jnp.argmin, self, dim, keepdim)
+kernel("aten.argmax.default")(partial(_position, jnp.argmax))
+kernel("aten.argmin.default")(partial(_position, jnp.argmin))
 
 
 def pick(x: Array, indices: Array, dim: int, keepdim: bool) -> tuple[Array, Array]:
@@ -157,14 +145,12 @@ def pick(x: Array, indices: Array, dim: int, keepdim: bool) -> tuple[Array, Arra
     return (values, indices) if keepdim else (values.squeeze(dim), indices.squeeze(dim))
 
 
-@kernel("aten.max.dim")
-def max_dim(self: Array, dim: int, keepdim: bool = False) -> tuple[Array, Array]:
-    return pick(self, argmax(self, dim, keepdim=True), dim, keepdim)
+def _extreme_with_index(find: Callable[..., Array], self: Array, dim: int, keepdim: bool) -> tuple[Array, Array]:
+    return pick(self, _position(find, self, dim, keepdim=True), dim, keepdim)
 
 
-@kernel("aten.min.dim")
-def min_dim(self: Array, dim: int, keepdim: bool = False) -> tuple[Array, Array]:
-    return pick(self, argmin(self, dim, keepdim=True), dim, keepdim)
+kernel("aten.max.dim")(partial(_extreme_with_index, jnp.argmax))
+kernel("aten.min.dim")(partial(_extreme_with_index, jnp.argmin))
 
 
 def _quantify(reduce: Callable[..., Array], self: Array, dim: Dims = None, keepdim: bool = False) -> Array:
@@ -173,8 +159,8 @@ def _quantify(reduce: Callable[..., Array], self: Array, dim: Dims = None, keepd
     return cast(result, np.uint8) if self.dtype == np.uint8 else result
 
 
-kernel(*aten("all.default,dim,dims _is_all_true"))(functools.partial(_quantify, jnp.all))
-kernel(*aten("any.default,dim,dims _is_any_true"))(functools.partial(_quantify, jnp.any))
+kernel(*aten("all.default,dim,dims _is_all_true"))(partial(_quantify, jnp.all))
+kernel(*aten("any.default,dim,dims _is_any_true"))(partial(_quantify, jnp.any))
 
 
 @kernel("aten.hash_tensor.default")

@@ -1,6 +1,7 @@
 """Running sums, products and extremes."""
 
 from collections.abc import Callable
+from functools import partial
 
 import jax.numpy as jnp
 import numpy as np
@@ -33,20 +34,14 @@ def logcumsumexp(self: Array, dim: int) -> Array:
     return _scan(lax.cumlogsumexp, self, dim)
 
 
-def _running_extreme(scan: Scan, x: Array, dim: int) -> tuple[Array, Array]:
+def _running_extreme(scan: Scan, self: Array, dim: int) -> tuple[Array, Array]:
     """The latest of equal elements wins, and a NaN beats every number."""
-    keys = jnp.atleast_1d(cast(x, np.int8) if x.dtype == np.bool_ else lax.stop_gradient(x))
+    keys = jnp.atleast_1d(cast(self, np.int8) if self.dtype == np.bool_ else lax.stop_gradient(self))
     axis = dim % keys.ndim
     is_record = (keys == scan(keys, axis)) | jnp.isnan(keys)
     positions = lax.broadcasted_iota(index_dtype(), keys.shape, axis)
-    return pick(x, lax.cummax(jnp.where(is_record, positions, 0), axis), dim, keepdim=True)
+    return pick(self, lax.cummax(jnp.where(is_record, positions, 0), axis), dim, keepdim=True)
 
 
-@kernel("aten.cummax.default")
-def cummax(self: Array, dim: int) -> tuple[Array, Array]:
-    return _running_extreme(lax.cummax, self, dim)
-
-
-@kernel("aten.cummin.default")
-def cummin(self: Array, dim: int) -> tuple[Array, Array]:
-    return _running_extreme(lax.cummin, self, dim)
+kernel("aten.cummax.default")(partial(_running_extreme, lax.cummax))
+kernel("aten.cummin.default")(partial(_running_extreme, lax.cummin))

@@ -10,6 +10,8 @@ from jax import Array, lax
 
 from exjax_kernels.dtypes import Operand, Scalar, canonical, cast, index_dtype, is_inexact, result_type
 from exjax_kernels.registry import kernel
+from exjax_kernels.xla.spellings import renamed
+from exjax_kernels.xla.tables import aten
 
 Shape = Sequence[int]
 DType = np.dtype | None
@@ -21,14 +23,8 @@ def _or(dtype: DType, default: Any) -> np.dtype:
     return np.dtype(default if dtype is None else dtype)
 
 
-def _number(value: Any) -> Operand:
-    """A symbolic size becomes an array."""
-    return value if isinstance(value, Operand) else jnp.asarray(value)
-
-
 @kernel("aten.full.default")
 def full(size: Shape, fill_value: Operand, dtype: DType = None) -> Array:
-    fill_value = _number(fill_value)
     return jnp.broadcast_to(cast(fill_value, _or(dtype, result_type(fill_value))), size)
 
 
@@ -42,9 +38,7 @@ def new_full(self: Array, size: Shape, fill_value: Operand, dtype: DType = None)
     return full(size, fill_value, _or(dtype, self.dtype))
 
 
-@kernel("aten.fill.Scalar", "aten.fill.Tensor")
-def fill(self: Array, value: Operand) -> Array:
-    return full_like(self, value)
+kernel("aten.fill.Scalar", "aten.fill.Tensor")(renamed(full_like, value="fill_value"))
 
 
 @kernel("aten.scalar_tensor.default")
@@ -52,32 +46,25 @@ def scalar_tensor(s: Scalar, dtype: DType = None) -> Array:
     return full((), s, _or(dtype, FLOAT32))
 
 
-def _register_constant(value: int, new: list[str], like: list[str], new_like: list[str]) -> None:
+def _register_constant(value: int, new: str, like: str, new_like: str) -> None:
     """The forms of `zeros`, `zeros_like` and `new_zeros`. Strides and layouts do not show in a value."""
 
-    @kernel(*(f"aten.{name}" for name in new))
+    @kernel(*aten(new))
     def constant(size: Shape, dtype: DType = None, stride: Shape = (), physical_layout: Shape = ()) -> Array:
         return full(size, value, _or(dtype, FLOAT32))
 
-    @kernel(*(f"aten.{name}" for name in like))
+    @kernel(*aten(like))
     def constant_like(self: Array, dtype: DType = None) -> Array:
         return full_like(self, value, dtype)
 
-    @kernel(*(f"aten.{name}" for name in new_like))
+    @kernel(*aten(new_like))
     def new_constant(self: Array, size: Shape, dtype: DType = None, stride: Shape = ()) -> Array:
         return new_full(self, size, value, dtype)
 
 
-_register_constant(1, ["ones.default"], ["ones_like.default"], ["new_ones.default"])
-_register_constant(
-    0, ["zeros.default", "_efficientzerotensor.default"], ["zeros_like.default", "zero.default"], ["new_zeros.default"]
-)
-_register_constant(
-    0,
-    ["empty.memory_format", "empty_strided.default", "empty_permuted.default"],
-    ["empty_like.default"],
-    ["new_empty.default", "new_empty_strided.default"],
-)
+_register_constant(1, "ones", "ones_like", "new_ones")
+_register_constant(0, "zeros _efficientzerotensor", "zeros_like zero", "new_zeros")
+_register_constant(0, "empty.memory_format empty_strided empty_permuted", "empty_like", "new_empty new_empty_strided")
 
 
 @kernel("aten.eye.default", "aten.eye.m")
@@ -87,14 +74,13 @@ def eye(n: int, m: int | None = None, dtype: DType = None) -> Array:
 
 def _progression(start: Any, step: Any, length: int, dtype: np.dtype) -> Array:
     wide = canonical(np.float64 if is_inexact(dtype) else np.int64)
-    return cast(cast(_number(start), wide) + cast(_number(step), wide) * lax.iota(wide, length), dtype)
+    return cast(cast(start, wide) + cast(step, wide) * lax.iota(wide, length), dtype)
 
 
 @kernel("aten.arange.default", "aten.arange.start", "aten.arange.start_step")
 def arange(end: Any, start: Any = 0, step: Any = 1, dtype: DType = None) -> Array:
-    if (
-        dtype is not None and dtype == index_dtype()
-    ):  # for this dtype alone, PyTorch truncates the arguments before it counts
+    # For this dtype alone, PyTorch truncates the arguments before it counts.
+    if dtype is not None and dtype == index_dtype():
         start, end, step = (int(number) if isinstance(number, float) else number for number in (start, end, step))
     if any(isinstance(number, float) for number in (start, end, step)):
         return _progression(start, step, math.ceil((end - start) / step), _or(dtype, FLOAT32))

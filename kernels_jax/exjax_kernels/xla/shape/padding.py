@@ -9,8 +9,7 @@ from jax.core import max_dim, min_dim
 
 from exjax_kernels.dtypes import FLOATS, Scalar, cast
 from exjax_kernels.registry import kernel, keys
-
-_CHANNELS_LAST = (0, 2, 3, 1)
+from exjax_kernels.xla.channels_last import NHWC
 
 
 def _widths(pad: Sequence[int], rank: int) -> list[tuple[int, int]]:
@@ -27,10 +26,10 @@ def constant_pad(self: Array, pad: Sequence[int], value: Scalar = 0) -> Array:
     return _pad_with(value, self, _widths(pad, self.ndim))
 
 
-@kernel("aten.constant_pad_nd.default", keys=keys(FLOATS, [_CHANNELS_LAST]))
+@kernel("aten.constant_pad_nd.default", keys=keys(FLOATS, [NHWC]))
 def constant_pad_channels_last(self: Array, pad: Sequence[int], value: Scalar = 0) -> Array:
     widths = _widths(pad, 4)
-    return _pad_with(value, self, [widths[dim] for dim in _CHANNELS_LAST])
+    return _pad_with(value, self, [widths[dim] for dim in NHWC])
 
 
 def _extend(x: Array, pad: Sequence[int], mode: str) -> Array:

@@ -4,6 +4,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -35,15 +36,12 @@ def triu(self: Array, diagonal: int = 0) -> Array:
     return jnp.where(_above_diagonal(*self.shape[-2:]) >= diagonal, self, cast(0, self.dtype))
 
 
-def _triangle_indices(find: Callable[..., tuple[np.ndarray, ...]]) -> Callable[..., Array]:
-    def indices(row: int, col: int, offset: int = 0, dtype: np.dtype | None = None) -> Array:
-        return jnp.asarray(np.stack(find(row, offset, col)), index_dtype() if dtype is None else canonical(dtype))
-
-    return indices
+def _triangle_indices(find: Callable[..., Any], row: int, col: int, offset: int, dtype: np.dtype | None) -> Array:
+    return jnp.asarray(np.stack(find(row, offset, col)), index_dtype() if dtype is None else canonical(dtype))
 
 
-kernel("aten.tril_indices.default")(_triangle_indices(np.tril_indices))
-kernel("aten.triu_indices.default")(_triangle_indices(np.triu_indices))
+kernel("aten.tril_indices.default")(functools.partial(_triangle_indices, np.tril_indices))
+kernel("aten.triu_indices.default")(functools.partial(_triangle_indices, np.triu_indices))
 
 
 def _diagonal_positions(rows: int, columns: int, offset: int) -> tuple[Array, Array]:

@@ -18,6 +18,8 @@ from exjax_kernels.xla.quantized.affine import settled
 
 # Up to this many samples along a bin's side are gathered. More, or a number that depends on the box, become a matrix.
 _MOST_GATHERED = 3
+# Where each region starts and ends, the number of its bins, and the image's length.
+Axis = tuple[Array, Array, int, int]
 
 
 def _images(input: Array, rois: Array, ctx: Context) -> Array:
@@ -26,11 +28,11 @@ def _images(input: Array, rois: Array, ctx: Context) -> Array:
     return images
 
 
-def _axes(input: Array, rois: Array, scale: float, height: int, width: int) -> Iterator[tuple[Array, Array, int, int]]:
-    """Down, then across: where each region starts and ends, the number of its bins, and the image's length."""
-    corners = settled(widen(lax.stop_gradient(rois)) * scale)[..., None]
-    yield corners[:, 2], corners[:, 4], height, input.shape[2]
-    yield corners[:, 1], corners[:, 3], width, input.shape[3]
+def _axes(input: Array, rois: Array, spatial_scale: float, pooled_height: int, pooled_width: int) -> Iterator[Axis]:
+    """Down, then across. Every op has the last three arguments, and hands them on as `sizes`."""
+    corners = settled(widen(lax.stop_gradient(rois)) * spatial_scale)[..., None]
+    yield corners[:, 2], corners[:, 4], pooled_height, input.shape[2]
+    yield corners[:, 1], corners[:, 3], pooled_width, input.shape[3]
 
 
 def _divided(x: Array, by: Any) -> Array:
@@ -68,22 +70,13 @@ def _per_region(pool: Callable[[Array, Array, Array], Any], input: Array, images
 
 
 @kernel("torchvision.roi_align.default")
-def roi_align(
-    input: Array,
-    rois: Array,
-    spatial_scale: float,
-    pooled_height: int,
-    pooled_width: int,
-    sampling_ratio: int,
-    aligned: bool,
-    ctx: Context,
-) -> Array:
+def roi_align(input: Array, rois: Array, sampling_ratio: int, aligned: bool, ctx: Context, **sizes: Any) -> Array:
     images = _images(input, rois, ctx)
     axes = [
         (start - 0.5, (end - 0.5) - (start - 0.5), bins, length)
         if aligned
         else (start, jnp.maximum(end - start, 1), bins, length)
-        for start, end, bins, length in _axes(input, rois, spatial_scale, pooled_height, pooled_width)
+        for start, end, bins, length in _axes(input, rois, **sizes)
     ]
     if not 0 < sampling_ratio <= _MOST_GATHERED:
 
@@ -114,9 +107,7 @@ def _bins(start: Array, size: Array, bins: int, length: int, limit: int) -> Arra
 
 
 @kernel("torchvision.roi_pool.default")
-def roi_pool(
-    input: Array, rois: Array, spatial_scale: float, pooled_height: int, pooled_width: int, ctx: Context
-) -> tuple[Array, Array]:
+def roi_pool(input: Array, rois: Array, ctx: Context, **sizes: Any) -> tuple[Array, Array]:
     """The first largest pixel of each bin, and its flat index; 0 and -1 for an empty bin. A NaN never wins."""
 
     def pool(image: Array, down: Array, across: Array) -> tuple[Array, Array]:
@@ -131,7 +122,7 @@ def roi_pool(
 
     bins = (
         _bins(_rounded(start), _rounded(end) - _rounded(start) + 1, count, length, length)
-        for start, end, count, length in _axes(input, rois, spatial_scale, pooled_height, pooled_width)
+        for start, end, count, length in _axes(input, rois, **sizes)
     )
     values, indices = _per_region(pool, input, _images(input, rois, ctx), *bins)
     return cast(values, input.dtype), indices
@@ -151,29 +142,19 @@ def _position_sensitive(input: Array, rois: Array, ctx: Context, *matrices: Arra
 
 
 @kernel("torchvision.ps_roi_align.default")
-def ps_roi_align(
-    input: Array,
-    rois: Array,
-    spatial_scale: float,
-    pooled_height: int,
-    pooled_width: int,
-    sampling_ratio: int,
-    ctx: Context,
-) -> tuple[Array, Array]:
+def ps_roi_align(input: Array, rois: Array, sampling_ratio: int, ctx: Context, **sizes: Any) -> tuple[Array, Array]:
     matrices = (
         _sampling_matrix(start - 0.5, (end - 0.5) - (start - 0.5), bins, length, sampling_ratio)
-        for start, end, bins, length in _axes(input, rois, spatial_scale, pooled_height, pooled_width)
+        for start, end, bins, length in _axes(input, rois, **sizes)
     )
     return _position_sensitive(input, rois, ctx, *matrices)
 
 
 @kernel("torchvision.ps_roi_pool.default")
-def ps_roi_pool(
-    input: Array, rois: Array, spatial_scale: float, pooled_height: int, pooled_width: int, ctx: Context
-) -> tuple[Array, Array]:
+def ps_roi_pool(input: Array, rois: Array, ctx: Context, **sizes: Any) -> tuple[Array, Array]:
     """The mean of each bin. torchvision never reads an image's last row or column here."""
     bins = (
         cast(_bins(_rounded(start), _rounded(end) - _rounded(start), count, length, length - 1), start.dtype)
-        for start, end, count, length in _axes(input, rois, spatial_scale, pooled_height, pooled_width)
+        for start, end, count, length in _axes(input, rois, **sizes)
     )
     return _position_sensitive(input, rois, ctx, *(held / jnp.maximum(held.sum(-1, keepdims=True), 1) for held in bins))
