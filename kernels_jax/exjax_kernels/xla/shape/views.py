@@ -13,6 +13,8 @@ from exjax_ir.errors import ExecutionError
 from exjax_ir.graph import Node
 from exjax_ir.layout import Order
 from exjax_kernels.registry import kernel
+from exjax_kernels.xla.spellings import renamed
+from exjax_kernels.xla.tables import with_gradient_of
 
 Shape = Sequence[int]
 
@@ -32,7 +34,7 @@ def detach(self: Array) -> Array:
 @kernel("exjax.write_detached")
 def write_detached(self: Array, value: Array) -> Array:
     """`self` after a write through `detach()`, which autograd does not see: it has `value`, and its old derivative."""
-    return _with_value(self, value)
+    return with_gradient_of(value, self)
 
 
 @kernel("exjax.if_sizes")
@@ -42,14 +44,6 @@ def if_sizes(self: Array, cases: Sequence[Sequence[tuple[int, int]]], then: Arra
         holds = [jnp.stack([jnp.asarray(self.shape[dim]) == size for dim, size in case]).all() for case in cases]
         return jnp.where(jnp.stack(holds).any(), then, otherwise)
     return then if any(all(self.shape[dim] == size for dim, size in case) for case in cases) else otherwise
-
-
-@jax.custom_jvp
-def _with_value(x: Array, value: Array) -> Array:
-    return value
-
-
-_with_value.defjvp(lambda primals, tangents: (_with_value(*primals), tangents[0]))
 
 
 @kernel("aten.view.default", "aten.view_copy.default", "aten._unsafe_view.default", "aten._reshape_copy.default")
@@ -65,9 +59,7 @@ def view(self: Array, size: Shape) -> Array:
     return jnp.reshape(self, size)
 
 
-@kernel("aten.reshape.default")
-def reshape(self: Array, shape: Shape) -> Array:
-    return view(self, shape)
+kernel("aten.reshape.default")(renamed(view, shape="size"))
 
 
 @kernel("aten._reshape_alias.default", "aten._reshape_alias_copy.default")
@@ -122,9 +114,7 @@ def transpose(self: Array, dim0: int, dim1: int) -> Array:
     return jnp.swapaxes(self, dim0, dim1) if self.ndim else self
 
 
-@kernel("aten.swapaxes.default")
-def swapaxes(self: Array, axis0: int, axis1: int) -> Array:
-    return transpose(self, axis0, axis1)
+kernel("aten.swapaxes.default")(renamed(transpose, axis0="dim0", axis1="dim1"))
 
 
 @kernel("aten.movedim.int", "aten.movedim.intlist", "aten.moveaxis.int", "aten.moveaxis.intlist")
@@ -152,9 +142,7 @@ def repeat(self: Array, repeats: Shape) -> Array:
     return jnp.tile(self, repeats)
 
 
-@kernel("aten.tile.default")
-def tile(self: Array, dims: Shape) -> Array:
-    return jnp.tile(self, dims)
+kernel("aten.tile.default")(renamed(repeat, dims="repeats"))
 
 
 @kernel("aten.repeat_interleave.self_int")
