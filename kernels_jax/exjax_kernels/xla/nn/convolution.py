@@ -18,6 +18,7 @@ from exjax_kernels.dtypes import FLOATS, cast, widen
 from exjax_kernels.registry import kernel, keys
 from exjax_kernels.xla.channels_last import along
 from exjax_kernels.xla.linalg.matmul import accumulate
+from exjax_kernels.xla.windows import per_axis
 
 Ints = Sequence[int]
 
@@ -35,10 +36,6 @@ CHANNELS_LAST = [
 _MAX_SHIFTS = 81
 
 
-def per_dim(values: Ints, count: int) -> tuple[int, ...]:
-    return tuple(values) * count if len(values) == 1 else tuple(values)
-
-
 def convolution_arguments(op: str, filter_shape: Sequence[Any], args: Mapping[str, Any]) -> dict[str, Any] | None:
     """The arguments of another spelling as those of `aten.convolution`; `None` if its padding is lopsided."""
     count = len(filter_shape) - 2
@@ -51,13 +48,13 @@ def convolution_arguments(op: str, filter_shape: Sequence[Any], args: Mapping[st
     sizes = {**args, "padding": padding, "output_padding": args.get("output_padding", (0,))}
     return {
         **{name: args[name] for name in ("input", "weight", "bias", "groups")},
-        **{name: per_dim(sizes[name], count) for name in ("stride", "padding", "dilation", "output_padding")},
+        **{name: per_axis(sizes[name], count) for name in ("stride", "padding", "dilation", "output_padding")},
         "transposed": args.get("transposed", op_def(op).has(Trait.TRANSPOSED)),
     }
 
 
 def _same_padding(sizes: Ints, dilation: Ints) -> list[int]:
-    return [step * (size - 1) for size, step in zip(sizes, per_dim(dilation, len(sizes)))]
+    return [step * (size - 1) for size, step in zip(sizes, per_axis(dilation, len(sizes)))]
 
 
 def _spelled(op: str, ctx: Context, **args: Any) -> Array:
@@ -95,7 +92,7 @@ def general(
     ctx: Context,
 ) -> Array:
     count = input.ndim - 2
-    stride, padding, dilation, extra = (per_dim(sizes, count) for sizes in (stride, padding, dilation, output_padding))
+    stride, padding, dilation, extra = (per_axis(sizes, count) for sizes in (stride, padding, dilation, output_padding))
     pads, spread = [(pad, pad) for pad in padding], None
     if transposed:
         # The plain convolution of the spread-out input with the mirrored filter, its channels swapped in each group.
@@ -135,7 +132,7 @@ def shifted_windows(
     input: Array, taps: Ints, stride: Ints, padding: Ints, dilation: Ints
 ) -> list[tuple[tuple[int, ...], Array]]:
     """For each tap of a filter, the elements of a channels-last input that it multiplies."""
-    stride, padding, dilation = (per_dim(sizes, len(taps)) for sizes in (stride, padding, dilation))
+    stride, padding, dilation = (per_axis(sizes, len(taps)) for sizes in (stride, padding, dilation))
     padded = lax.pad(input, cast(0, input.dtype), [(0, 0, 0), *((pad, pad, 0) for pad in padding), (0, 0, 0)])
     spans = [size - reach for size, reach in zip(padded.shape[1:-1], _same_padding(taps, dilation))]
     windows = []

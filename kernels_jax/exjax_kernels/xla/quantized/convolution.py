@@ -13,9 +13,10 @@ from exjax_kernels.context import Context
 from exjax_kernels.dtypes import cast
 from exjax_kernels.registry import KernelKey, kernel
 from exjax_kernels.xla.nn import convolution as floats
-from exjax_kernels.xla.nn.convolution import Ints, per_dim, shifted_windows
+from exjax_kernels.xla.nn.convolution import Ints, shifted_windows
 from exjax_kernels.xla.quantized.layers import BYTES, finish, layer_key
 from exjax_kernels.xla.quantized.product import byte_kernel, byte_product, operand
+from exjax_kernels.xla.windows import per_axis
 
 CONVOLUTION = "exjax.quantized_convolution"
 # With fewer channels, as in an image's three, gathering the patches costs more than integers save.
@@ -81,7 +82,7 @@ def in_integers(
     """One product of the patches and the filters. The padding is the zero point, which stands for 0."""
     taps = weight.shape[:-2]
     input, zero_point = operand(input, zero_point, byte)
-    pads = [(0, 0, 0), *((pad, pad, 0) for pad in per_dim(padding, len(taps))), (0, 0, 0)]
+    pads = [(0, 0, 0), *((pad, pad, 0) for pad in per_axis(padding, len(taps))), (0, 0, 0)]
     # Without the barrier, XLA computes the layer before this one again for every tap.
     padded = lax.optimization_barrier(lax.pad(input, cast(zero_point, input.dtype), pads))
     patches = jnp.concatenate([window for _, window in shifted_windows(padded, taps, stride, (0,), dilation)], -1)

@@ -28,7 +28,7 @@ from exjax_kernels.native.layers.linear import LinearLayer, LinearLayers, linear
 from exjax_kernels.native.layers.normalization import GroupNorm
 from exjax_kernels.native.layers.transposed import TransposedConvolution, transposed_packing
 from exjax_kernels.native.runtime.cpu import Cpu
-from exjax_kernels.xla.nn.convolution import per_dim
+from exjax_kernels.xla.windows import per_axis
 
 # A convolution with fewer does not pay for the rounding of its input.
 _LEAST_ROUNDED_CHANNELS = 64
@@ -159,9 +159,9 @@ def _geometry(match: Match) -> Geometry:
     args, dims = match.layer.args, match.layer.output.tensor.rank - 2
     widths: Sequence[int] = [*(match.padding.args["pad"] if match.padding else ()), *[0] * 2 * dims]
     fused = reversed([widths[2 * dim : 2 * dim + 2] for dim in range(dims)])
-    padding = tuple((own + low, own + high) for own, (low, high) in zip(per_dim(args["padding"], dims), fused))
-    more = per_dim(args["output_padding"], dims) if args.get("transposed") else ()
-    return Geometry(per_dim(args["stride"], dims), padding, per_dim(args["dilation"], dims), args["groups"], more)
+    padding = tuple((own + low, own + high) for own, (low, high) in zip(per_axis(args["padding"], dims), fused))
+    more = per_axis(args["output_padding"], dims) if args.get("transposed") else ()
+    return Geometry(per_axis(args["stride"], dims), padding, per_axis(args["dilation"], dims), args["groups"], more)
 
 
 def _group_norm(operands: Operands, match: Match) -> LayerPlan:

@@ -23,7 +23,7 @@ from exjax_kernels.registry import Function, kernel
 from exjax_kernels.xla.linalg import matmul
 from exjax_kernels.xla.nn import attention, convolution, dropout, embedding, normalization
 from exjax_kernels.xla.pointwise import activations
-from exjax_kernels.xla.windows import Sizes
+from exjax_kernels.xla.windows import Sizes, per_axis
 
 # From here on a kernel saves more in some hundred steps than it takes to compile.
 FEWEST_ELEMENTS, FEWEST_PRODUCTS = 2**16, 2**22
@@ -144,7 +144,7 @@ def _is_dense(node: Node) -> bool:
 
 @training(convolution.CONVOLUTION, when=_is_dense, layout=in_nhwc("input"))
 def convolve(input: Array, weight: Array, bias: Array | None, ctx: Context, **sizes: Any) -> Array:
-    stride, padding, dilation = (convolution.per_dim(sizes[name], 2) for name in ("stride", "padding", "dilation"))
+    stride, padding, dilation = (per_axis(sizes[name], 2) for name in ("stride", "padding", "dilation"))
     layer = Convolution(ctx.machine, Geometry(stride, tuple(zip(padding, padding)), dilation))
     is_large = _reaches(FEWEST_PRODUCTS * math.prod(stride), *input.shape[:3], *weight.shape)
     return (layer if is_large else layer.plain)(input, weight, bias)
