@@ -11,7 +11,6 @@ import torch.nn.functional as F
 from torch import nn, special
 
 import exjax
-from exjax.backends import gpu
 from exjax_kernels import features
 from tests.support import Fn, assert_same
 
@@ -77,7 +76,7 @@ TRANSFORMS = {
 
 @pytest.mark.parametrize(("transform", "trainable"), [*((name, True) for name in TRANSFORMS), ("vmap", False)])
 def test_to_jax_leaves_out_cudnn_attention_which_jax_cannot_transform(transform, trainable, monkeypatch):
-    monkeypatch.setattr(gpu, "compute_capability", lambda: 9.0)
+    monkeypatch.setattr(features, "compute_capability", lambda: 9.0)
     examples = tuple(torch.zeros(2, 2, 8, 16).bfloat16() for _ in range(3))
     program = exjax.from_torch(Fn(F.scaled_dot_product_attention), examples)
     apply, params, state = exjax.to_jax(program, platform="cuda", trainable=trainable)

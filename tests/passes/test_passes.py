@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import exjax
-from exjax.backends import gpu, make_target
+from exjax.backends import make_target
 from exjax.ir import InputKind, ProgramBuilder
 from exjax.lowering.target import Target
 from exjax.passes.canonicalize.dead_code import remove_dead_code
@@ -15,6 +15,7 @@ from exjax.passes.canonicalize.decompose import decompose
 from exjax.passes.canonicalize.delegates import inline_delegates
 from exjax.passes.constants import fold_constants
 from exjax.passes.partition import partition
+from exjax_kernels import features
 from tests.support import Fn, assert_matches_torch, ops_of
 
 
@@ -148,7 +149,7 @@ def test_repeated_keys_and_values_become_grouped_attention(dim, grouped, queries
 
 @pytest.mark.parametrize(("dtype", "variant"), [(torch.bfloat16, "cudnn"), (torch.float32, "")])
 def test_half_attention_goes_to_cudnn_on_a_recent_gpu(monkeypatch, dtype, variant):
-    monkeypatch.setattr(gpu, "compute_capability", lambda: 9.0)
+    monkeypatch.setattr(features, "compute_capability", lambda: 9.0)
     program = exjax.from_torch(
         Fn(lambda x: F.scaled_dot_product_attention(x, x, x)), (torch.ones(1, 2, 4, 8, dtype=dtype),)
     )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any
 
 from exjax_ir.graph import Node
 from exjax_ir.program import Program
@@ -30,13 +30,16 @@ class Backend:
     """This one adds nothing to the core's passes and to the kernels in JAX. A subclass overrides what it brings.
 
     `machine` describes the processor, in the backend's own terms. Its passes find it here, and its kernels in their
-    `Context`. `features` names those of `exjax_kernels.features` that a kernel may ask for on this backend.
+    `Context`.
 
     A start from the cache calls neither `passes` nor `kernels`, so they should import what they give.
     """
 
     machine: Any = None
-    features: ClassVar[frozenset[str]] = frozenset(["vnni"])
+
+    def offers(self, feature: str) -> bool:
+        """Whether a kernel that needs this one of `exjax_kernels.features` may serve, if the machine has it."""
+        return feature == "vnni"
 
     def passes(self, needs: Ability) -> Passes:
         """For a caller with these needs."""

@@ -67,7 +67,7 @@ class Target:
         return filter(self._can_use, [*general[:first_of_ours], *special, *general[first_of_ours:]])
 
     def _can_use(self, kernel: Kernel) -> bool:
-        has_features = self.backend.features.issuperset(kernel.features) and kernel.runs_here()
+        has_features = all(map(self.backend.offers, kernel.features)) and kernel.runs_here()
         return self.needs in kernel.abilities and has_features
 
     def select(self, node: Node) -> Kernel | None:

@@ -10,7 +10,6 @@ from exjax_ir.errors import warn
 from exjax_ir.graph import Node
 from exjax_ir.quantization import Quantization
 from exjax_ir.traits import Trait
-from exjax_kernels.features import FEATURES
 from exjax_kernels.native.runtime import cpu
 from exjax_kernels.registry import Ability, Registry
 
@@ -22,7 +21,8 @@ class CpuBackend(XlaBackend):
     afford. So that is tried when passes or kernels are first asked for, and XLA's serve if it fails.
     """
 
-    features = XlaBackend.features | {"native"}
+    def offers(self, feature: str) -> bool:
+        return runs_native_code() if feature == "native" else super().offers(feature)
 
     def passes(self, needs: Ability) -> Passes:
         if not runs_native_code():
@@ -80,6 +80,3 @@ def runs_native_code() -> bool:
 @functools.cache
 def _warn_once(reason: str) -> None:
     warn(f"exjax's native kernels are off, and XLA's serve in their place: {reason}")
-
-
-FEATURES["native"] = runs_native_code
