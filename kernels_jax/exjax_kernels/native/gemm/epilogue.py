@@ -68,7 +68,7 @@ FORMULAS: dict[str, Callable[..., Vector]] = {
     "aten.pow.Tensor_Scalar": lambda self, exponent: self * self if exponent == 2 else self * self * self,
 }
 _FLOAT32 = np.dtype(np.float32)
-_LONG = {"gelu", "silu", "sigmoid", "tanh", "erf", "exp"}
+_LONG_FORMULAS = {f"aten.{name}.default" for name in ("gelu", "silu", "sigmoid", "tanh", "erf", "exp")}
 
 
 def supports(node: Node) -> bool:
@@ -147,7 +147,7 @@ class Epilogue:
     @property
     def is_light(self) -> bool:
         """Whether each step is only a few instructions."""
-        return not any(step.op.split(".")[1] in _LONG for step in self.steps)
+        return not any(step.op in _LONG_FORMULAS for step in self.steps)
 
     def __call__(self, *inputs: Any) -> Any:
         if len(inputs) != self.inputs:
