@@ -11,7 +11,7 @@ from tests.selection import slow_except
 from tests.support import Fn, assert_matches_torch
 
 
-def grid():
+def ramp():
     return torch.arange(24.0).view(1, 2, 3, 4)
 
 
@@ -51,24 +51,24 @@ CASES = {
     "float64_kept": (Fn(lambda x: (x + 1e-12) - x), (t([1.0], dtype=torch.float64),)),
     "floor_division": (Fn(lambda x: torch.div(x, 2, rounding_mode="floor")), (t([-7, 7]),)),
     "quantize_ties_to_even": (Fn(lambda x: quantize(x, 1.0, 0, -128, 127, torch.int8)), (t([0.5, 2.5]),)),
-    "python_scalar_keeps_bfloat16": (Fn(lambda x: x + 0.5), (grid().bfloat16(),)),
+    "python_scalar_keeps_bfloat16": (Fn(lambda x: x + 0.5), (ramp().bfloat16(),)),
     "int_times_half_promotes": (Fn(lambda i, h: (i * h, i * 0.5, i / i)), (t([3]), t([2.0]).half())),
-    "bicubic_antialias": (Fn(lambda x: F.interpolate(x * x, (2, 3), mode="bicubic", antialias=True)), (grid(),)),
-    "channels_last_input": (Fn(lambda x: (x + 1).flatten()), (grid().contiguous(memory_format=torch.channels_last),)),
+    "bicubic_antialias": (Fn(lambda x: F.interpolate(x * x, (2, 3), mode="bicubic", antialias=True)), (ramp(),)),
+    "channels_last_input": (Fn(lambda x: (x + 1).flatten()), (ramp().contiguous(memory_format=torch.channels_last),)),
     "empty_flatten": (Fn(lambda x: x.flatten(0, 1)), (torch.ones(2, 3, 0),)),
-    "tied_weights": (tied(), (grid(),)),
-    "write_through_view": (Fn(write_through_view), (grid(),)),
-    "boolean_mask_write": (Fn(masked_increment), (grid(),)),
+    "tied_weights": (tied(), (ramp(),)),
+    "write_through_view": (Fn(write_through_view), (ramp(),)),
+    "boolean_mask_write": (Fn(masked_increment), (ramp(),)),
     "fully_masked_attention_row": (
         Fn(lambda x, mask: F.scaled_dot_product_attention(x, x, x, mask)),
-        (grid() / 24, torch.ones(3, 3).tril(-1).bool()),
+        (ramp() / 24, torch.ones(3, 3).tril(-1).bool()),
     ),
     "alpha_argument": (Fn(lambda a, b: torch.sub(a, b, alpha=3)), (t([5.0]), t([1.0]))),
     "buffer_keeps_counting": (Fn(lambda x, n: x * n.add_(1), n=t([5.0])), (t([1.0]),)),
     "strided_buffer": (Fn(lambda x, b: x + b, b=torch.arange(6.0)[1::2]), (torch.zeros(3),)),
     "gelu_variants": (Fn(lambda x: (F.gelu(x), F.gelu(x, approximate="tanh"))), (t([-2.7, -2.5]),)),
     "nan_in_wide_maximum": (Fn(lambda x: x.amax(1)), (wide_row_with_nan(),)),
-    "data_dependent_size": (Fn(lambda x: x[x > 20] * 2), (grid(),)),
+    "data_dependent_size": (Fn(lambda x: x[x > 20] * 2), (ramp(),)),
 }
 MOST_CHANGED_BY_DECOMPOSING = [
     "write_through_view",

@@ -52,7 +52,7 @@ def test_every_parameter_has_pytorchs_gradient(name, build):
     # Softmax ignores a key's bias, so its true gradient is zero: its rounding noise is held to the query's scale.
     scales = {key: np.abs(expected[key.replace("key.bias", "query.bias")]).max() for key in expected}
     errors = {key: np.abs(found[key] - expected[key]).max() / scales[key] for key in expected}
-    print(f"{len(errors)} parameters; the largest error is {max(errors.values()):.1e} of its gradient's peak")
+    print(f"{len(errors)} parameters; the largest error is {max(errors.values()):.1e} of its gradient's maximum")
     assert {key: error for key, error in errors.items() if not error < (1e-9 if is_double else 1e-3)} == {}
 
 

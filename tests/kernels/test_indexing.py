@@ -18,7 +18,7 @@ aten = torch.ops.aten
 NAN = float("nan")
 
 
-def grid(*shape):
+def ramp(*shape):
     return torch.arange(float(np.prod(shape))).view(shape)
 
 
@@ -50,7 +50,7 @@ def test_reads():
             torch.nonzero_static(x[0] % 5 == 0, size=5, fill_value=-7),
         )
 
-    assert_matches_torch(reads, grid(2, 3, 4), t([1, 0, 1]))
+    assert_matches_torch(reads, ramp(2, 3, 4), t([1, 0, 1]))
 
 
 def test_writes():
@@ -70,7 +70,7 @@ def test_writes():
             x.masked_scatter(x[0] > 1, -x),
         )
 
-    assert_matches_torch(writes, grid(3, 4), t([2, 0, 2]))
+    assert_matches_torch(writes, ramp(3, 4), t([2, 0, 2]))
 
 
 def test_writes_with_masks_stay_in_the_jit():
@@ -90,7 +90,7 @@ def test_writes_with_masks_stay_in_the_jit():
             x.index_put((rows,), x[1], accumulate=True),
         )
 
-    args = grid(3, 2, 4), t([True, False, True]), t([False, True, True, False]), t([False, False, False, True])
+    args = ramp(3, 2, 4), t([True, False, True]), t([False, True, True, False]), t([False, False, False, True])
     results = jax.jit(pure(writes, *args))(*(arg.numpy() for arg in args))
     for result, expected in zip(results, writes(*args), strict=True):
         np.testing.assert_array_equal(result, expected)
@@ -136,7 +136,7 @@ def test_grouped_products():
     def products(x, weight, ends):
         return torch._grouped_mm(x, weight, ends), torch._grouped_mm(weight, weight)
 
-    x, weight = (grid(6, 8) % 5).bfloat16(), (grid(3, 8, 8) % 3).bfloat16()
+    x, weight = (ramp(6, 8) % 5).bfloat16(), (ramp(3, 8, 8) % 3).bfloat16()
     assert_matches_torch(products, x, weight, t([2, 2, 6], dtype=torch.int32))
 
 
@@ -156,20 +156,20 @@ BAD_INDICES = {
 @pytest.mark.parametrize(("fn", "bad"), BAD_INDICES.values(), ids=BAD_INDICES)
 def test_a_bad_index_raises(fn, bad):
     with pytest.raises((IndexError, RuntimeError)):
-        fn(grid(3), t([bad]))
-    run = exjax.compile(exjax.from_torch(Fn(fn), (grid(3), t([0]))))
+        fn(ramp(3), t([bad]))
+    run = exjax.compile(exjax.from_torch(Fn(fn), (ramp(3), t([0]))))
     with pytest.raises(exjax.ExjaxError, match=f"index {bad} is out of range"):
-        run(grid(3), t([bad]))
+        run(ramp(3), t([bad]))
 
 
 def test_a_mask_that_does_not_fit_the_values_raises():
-    run = exjax.compile(exjax.from_torch(Fn(lambda x: written(x, x > 0, x[:2] * 2)), (grid(3),)))
+    run = exjax.compile(exjax.from_torch(Fn(lambda x: written(x, x > 0, x[:2] * 2)), (ramp(3),)))
     with pytest.raises(exjax.ExjaxError, match="3 true elements"):
-        run(grid(3) + 1)
+        run(ramp(3) + 1)
 
 
 def test_in_a_pure_function_a_bad_read_spoils_its_row_and_a_bad_write_the_whole():
-    fn = pure(lambda x, i: (x.index_select(0, i), x.index_copy(0, i, x + 5)), grid(3), t([0, 1, 2]))
+    fn = pure(lambda x, i: (x.index_select(0, i), x.index_copy(0, i, x + 5)), ramp(3), t([0, 1, 2]))
     read, write = fn(np.float32([0, 1, 2]), np.int32([-1, 1, 3]))
     np.testing.assert_array_equal(read, [NAN, 1, NAN])
     np.testing.assert_array_equal(write, [NAN] * 3)

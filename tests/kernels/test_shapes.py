@@ -13,7 +13,7 @@ from tests.support import assert_matches_torch, needs_recent_torch
 aten = torch.ops.aten
 
 
-def grid(*shape):
+def ramp(*shape):
     return torch.arange(float(np.prod(shape))).view(shape)
 
 
@@ -48,7 +48,7 @@ def test_views():
             scalar.unfold(0, 1, 1),
         )
 
-    assert_matches_torch(views, grid(2, 3, 4), torch.tensor(3.0))
+    assert_matches_torch(views, ramp(2, 3, 4), torch.tensor(3.0))
 
 
 @needs_recent_torch
@@ -77,13 +77,13 @@ def test_slices_and_joins():
             torch.row_stack([x[0], x]),
         )
 
-    assert_matches_torch(slices, grid(3, 5), grid(3, 5).long())
+    assert_matches_torch(slices, ramp(3, 5), ramp(3, 5).long())
 
 
 @pytest.mark.parametrize("mode", ["constant", "reflect", "replicate", "circular"])
 def test_padding_that_crops(mode):
     pads = [(-1, 2, 0, 0), (3, -2, 1, -1), (-2, 3, -1, 2), (-1, -1, -1, -1), (0, 0, 0, 0)]
-    assert_matches_torch(lambda x: [F.pad(x, pad, mode) for pad in pads], grid(1, 2, 4, 5))
+    assert_matches_torch(lambda x: [F.pad(x, pad, mode) for pad in pads], ramp(1, 2, 4, 5))
 
 
 @needs_recent_torch
@@ -99,11 +99,11 @@ def test_padding_values_and_sequences():
             torch.nn.utils.rnn.pad_sequence([x[:1], x], batch_first=True, padding_side="left"),
         )
 
-    assert_matches_torch(padded, grid(2, 3))
+    assert_matches_torch(padded, ramp(2, 3))
 
 
 def test_channels_last_padding_takes_logical_widths():
-    x, pad = grid(2, 3, 4, 5), (1, 2, -1, 0, 0, 3)
+    x, pad = ramp(2, 3, 4, 5), (1, 2, -1, 0, 0, 3)
     kernel = default_registry.get_op_function("aten.constant_pad_nd.default", [TensorMeta("float32", (0, 2, 3, 1))])
     result = kernel(jnp.asarray(x.permute(0, 2, 3, 1).numpy()), pad, 7.0)
     np.testing.assert_array_equal(result, F.pad(x, pad, value=7.0).permute(0, 2, 3, 1))
@@ -136,7 +136,7 @@ def test_creation():
             aten._dim_arange(x, 0),
         )
 
-    assert_matches_torch(created, grid(7, 3))
+    assert_matches_torch(created, ramp(7, 3))
 
 
 def test_windows():
@@ -149,7 +149,7 @@ def test_windows():
             torch.kaiser_window(8, False, 5.0),
         ]
 
-    assert_matches_torch(windows, grid(1))
+    assert_matches_torch(windows, ramp(1))
 
 
 def test_fourier_transforms_of_many_dims_and_short_times():

@@ -37,8 +37,8 @@ def check(draw, layer, *inputs, differentiated=3, tolerance=3e-5):
         gradients = native.backward([True] * len(inputs), gradient, *inputs)
     with jax.enable_x64(True):
         wide = {index: inputs[index].astype(np.float64) for index in chosen}
-        expected, slopes = jax.device_get(reference(wide, gradient.astype(np.float64)))
-    for found, wanted in [(result, expected), *((gradients[index], slopes[index]) for index in chosen)]:
+        expected, expected_gradients = jax.device_get(reference(wide, gradient.astype(np.float64)))
+    for found, wanted in [(result, expected), *((gradients[index], expected_gradients[index]) for index in chosen)]:
         assert_close(np.asarray(found), wanted, tolerance)
 
 

@@ -220,7 +220,7 @@ LAYERS = {
     "causal attention": lambda x, mask: (attended(x, is_causal=True), mask),
     "spelled attention": lambda x, mask: ((scores(x) + (1 - mask[:, None]) * LOWEST).softmax(-1) @ x, mask),
     "center": lambda x, mask: (x - x.sum(1, keepdim=True) / 8, mask),
-    "peak": lambda x, mask: (x - x.amax(1, keepdim=True), mask),
+    "maximum subtracted": lambda x, mask: (x - x.amax(1, keepdim=True), mask),
 }
 
 
