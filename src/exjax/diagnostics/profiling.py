@@ -49,7 +49,7 @@ class Span:
 
 @dataclass(frozen=True)
 class NodeProfile:
-    """Per call. `bytes` is the size of the node's operands and results: the least that it has to move."""
+    """Per call. `bytes` is the size of the node's operands and results, even if it touches only a part of them."""
 
     node: Node | None
     seconds: float
