@@ -129,3 +129,13 @@ def test_pt2e_with_the_xnnpack_quantizer():
     tester = Tester(Fn(lambda x, y: x * y), (X, -X)).quantize(stage)
     tester.check_node_count({torch.ops.quantized_decomposed.quantize_per_tensor.default: 3})
     serialized(tester).run_method_and_compare_outputs()
+
+
+def test_quantization_ops_keep_their_names_after_to_edge():
+    def by_token(x, scales, zero_points):
+        integers = torch.ops.quantized_decomposed.quantize_per_token(x, scales, zero_points, -128, 127, torch.int8)
+        return torch.ops.torchao.dequantize_affine(integers, [1, 1, 4], scales, None, torch.int8)
+
+    tester = Tester(Fn(by_token), (X, torch.full((2, 3, 1), 0.02), torch.zeros(2, 3, 1))).export().to_edge()
+    tester.check_count({"quantize_per_token": 1, "torchao.dequantize_affine": 1, "quantized_decomposed": 1})
+    tester.partition().run_method_and_compare_outputs()

@@ -16,6 +16,7 @@ import exjax
 from exjax.backends import make_target
 from exjax.frontends import torch_private
 from exjax.frontends.pt2.examples import apart
+from exjax.passes.canonicalize.quantized import unify_quantization
 from exjax.passes.pipeline import CANONICAL, run_passes
 from exjax.runtime.execution.options import find_device
 from exjax.testing import names, reference
@@ -27,6 +28,8 @@ from exjax_ir.program import OutputKind, Program
 from exjax_ir.verifier import verify_edge
 from exjax_kernels.registry import Registry
 
+# Checks and users' passes look for PyTorch's quantization ops by name, so those stay until the partition.
+_TO_EDGE = tuple(step for step in CANONICAL if step is not unify_quantization)
 _NEXT = {
     "": ("quantize", "export"),
     "quantize": ("export",),
@@ -80,7 +83,7 @@ class Tester:
 
     def to_edge(self) -> Self:
         self._may_run("to_edge")
-        return self._finish("to_edge", run_passes(self._program, self._target, CANONICAL))
+        return self._finish("to_edge", run_passes(self._program, self._target, _TO_EDGE))
 
     def run_passes(self, run_passes_stage: RunPasses | None = None) -> Self:
         self._may_run("run_passes")
