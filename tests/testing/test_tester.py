@@ -108,9 +108,16 @@ def test_more_runs_draw_other_sizes():
     tester.run_method_and_compare_outputs(num_runs=2)
 
 
-def test_the_quantized_reference_does_not_use_our_kernels():
+@pytest.mark.parametrize(
+    ("op", "wrong"),
+    [
+        ("aten.tanh.default", lambda self: self),
+        ("exjax.quantize", lambda input, quantization, **_: jnp.zeros(input.shape, quantization.dtype)),
+    ],
+)
+def test_the_quantized_reference_does_not_use_our_kernels(op, wrong):
     torch.manual_seed(0)
-    registry = with_kernel("aten.tanh.default", lambda self: self)
+    registry = with_kernel(op, wrong)
     tester = Tester(nn.Sequential(nn.Linear(4, 4), nn.Tanh()), (X,), registry=registry).quantize()
     with pytest.raises(AssertionError, match="output 0 differs"):
         tester.run_method_and_compare_outputs()

@@ -12,9 +12,9 @@ from exjax.interop.state_dict import to_torch
 from exjax.runtime.compiled import compile
 from exjax.testing.stages import Quantize
 from exjax_ir.arrays import is_torch, to_numpy
-from exjax_ir.graph import Value
+from exjax_ir.graph import Node, Value
 from exjax_ir.program import Program
-from exjax_ir.quantization import DEQUANTIZE
+from exjax_ir.quantization import DEQUANTIZE, QUANTIZE, Quantization
 from exjax_kernels.registry import Kernel, Registry
 
 
@@ -44,7 +44,21 @@ def in_torch(program: Program, registry: Registry | None) -> Callable[..., Any]:
         namespace, name, overload = op.split(".")
         if target := getattr(getattr(getattr(torch.ops, namespace), name, None), overload, None):
             kernels.register_kernels([Kernel(op, partial(_call, target), host=True)])
+    for op in (QUANTIZE, DEQUANTIZE):
+        target = getattr(torch.ops.quantized_decomposed, f"{op.removeprefix('exjax.')}_per_tensor")
+        kernels.register(op, host=True, condition=_is_per_tensor)(partial(_per_tensor, target))
     return compile(program, registry=kernels)
+
+
+def _is_per_tensor(node: Node) -> bool:
+    return node.args["quantization"].is_fixed and not node.args["quantization"].is_packed
+
+
+def _per_tensor(target: Any, input: np.ndarray, quantization: Quantization, dtype: Any = None, **_: Any) -> Any:
+    """Our two ops round activations, so these are PyTorch's too. Only a dequantize op has a `dtype`."""
+    scale, zero_point, (low, high) = quantization.scale, quantization.zero_point, quantization.limits
+    args = {"input": input, "scale": scale, "zero_point": zero_point, "quant_min": low, "quant_max": high}
+    return _call(target, **args, dtype=quantization.dtype, **{"out_dtype": dtype} if dtype else {})
 
 
 def _call(target: Any, /, **args: Any) -> Any:
