@@ -126,7 +126,10 @@ def test_a_file_from_the_llama_exporter_matches_its_runtime(tmp_path, flags):
     sizes = {"dim": 64, "n_layers": 1, "n_heads": 4, "n_kv_heads": 2, "vocab_size": 96, "multiple_of": 64}
     (tmp_path / "params.json").write_text(json.dumps(sizes))
     torch.manual_seed(0)
-    torch.save(construct_transformer(ModelArgs(**sizes)).state_dict(), tmp_path / "weights.pt")
+    weights = construct_transformer(ModelArgs(**sizes)).state_dict()
+    # After a norm whose weights are all 1, a 4-bit embedding falls on exact ties, which each processor rounds its way.
+    weights |= {name: torch.rand_like(weight) + 0.5 for name, weight in weights.items() if "norm" in name}
+    torch.save(weights, tmp_path / "weights.pt")
     files = ["-c", tmp_path / "weights.pt", "-p", tmp_path / "params.json", "-o", tmp_path, "-n", tmp_path / "m.pte"]
     options = f"-d fp32 --max_seq_length 32 --max_context_length 32 -kv --use_sdpa_with_kv_cache {flags}"
     export_llama_lib.export_llama(export_llama_lib.build_args_parser().parse_args([*map(str, files), *options.split()]))
