@@ -1,4 +1,7 @@
-"""Copies of a model, each for one use, since a call can change it: a short source makes BigBird's attention dense."""
+"""Copies of a model, each for one use, since a call can change it: a short source makes BigBird's attention dense.
+
+A copy has the model's weights, and modules and settings of its own.
+"""
 
 import copy
 from typing import Any
@@ -9,12 +12,20 @@ from exjax.frontends import torch_private
 from exjax.frontends.transformers.rope import fix_frequencies
 
 
-def copy_of(model: Any, attention: str) -> Any:
-    """It has the same weights, and modules and settings of its own."""
+def copy_of(model: Any, attention: str | None = None) -> Any:
+    """One to export, by default with the model's own attention. The plain loop over experts depends on the data."""
+    return _copy(model, attention or {}, "grouped_mm")  # a dict changes only the parts that it names
+
+
+def eager_copy(model: Any) -> Any:
+    """One to check an export against, with the model's plainest code."""
+    return _copy(model, "eager", "eager")
+
+
+def _copy(model: Any, attention: Any, experts: str) -> Any:
     model = copy.deepcopy(model, {id(weight): weight for weight in model.parameters()}).eval()
     for module in model.modules():
         fix_frequencies(module)
         if isinstance(config := getattr(module, "config", None), PreTrainedConfig):
-            # The plain loop over experts depends on the data.
-            torch_private.choose_implementations(config, attention, "eager" if attention == "eager" else "grouped_mm")
+            torch_private.choose_implementations(config, attention, experts)
     return model
