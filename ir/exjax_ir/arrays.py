@@ -20,6 +20,11 @@ _IN_32_BITS = {
 }
 
 
+def can_store(stored: np.dtype, dtype: np.dtype) -> bool:
+    """Whether a weight of `dtype` may be held in an array of the type `stored`."""
+    return stored == dtype or (dtype == np.float32 and stored.name in ("bfloat16", "float16"))
+
+
 def is_torch(value: Any, type_name: str = "Tensor") -> bool:
     torch = sys.modules.get("torch")
     return torch is not None and isinstance(value, operator.attrgetter(type_name)(torch))
@@ -44,14 +49,18 @@ def to_numpy(value: Any) -> np.ndarray:
         raise InputError(f"only plain, dense tensors that hold data can be used: {error}") from error
 
 
-def checked_copy(name: str, value: Any, type: TensorType) -> np.ndarray:
-    """A copy of a weight, in the type's layout. It may come in 32 bits, as JAX holds it with x64 off or to train."""
+def checked_copy(name: str, value: Any, type: TensorType, stored: np.dtype) -> np.ndarray:
+    """A copy of a weight, in the type's layout. It may come in 32 bits, as JAX holds it with x64 off or to train.
+
+    It may also come in the narrower type that the weight is `stored` in now, and then keeps that.
+    """
     try:
         array = to_numpy(value)
     except (InputError, TypeError, ValueError, RuntimeError) as error:
         raise InputError(f"`{name}` must be an array, {type}: {error}") from error
-    if array.shape != type.shape or array.dtype.name not in (type.dtype.name, _IN_32_BITS.get(type.dtype.name)):
+    dtypes = stored.name, type.dtype.name, _IN_32_BITS.get(type.dtype.name)
+    if array.shape != type.shape or array.dtype.name not in dtypes:
         raise InputError(
             f"`{name}` is {array.dtype.name}{list(array.shape)}, but must be {type.with_shape(type.shape)}"
         )
-    return np.array(convert(array, (), type.layout), type.dtype, order="C")
+    return np.array(convert(array, (), type.layout), stored if array.dtype == stored else type.dtype, order="C")

@@ -112,6 +112,7 @@ class ShapeConstraints:
 @dataclass(frozen=True, eq=False, repr=False)
 class Program:
     """`weights` holds every input that is not the user's, by its spec's name, with its axes in its dim order.
+    A float32 weight may be stored in a half type, and a large one may be read from its files only when it is used.
 
     A program is the method `name` of a model, and `methods` holds the others, which have none of their own. They all
     share each parameter and buffer of one name. `attachments` are texts that travel with the model, as a tokenizer.
@@ -171,20 +172,20 @@ class Program:
         if not isinstance(weights, Mapping):
             raise InputError(f"with_weights takes a dict of arrays by name, not {type(weights).__name__}")
         # A constant's name holds within its own method, and here this method's comes last.
-        pairs = [
-            (spec, value)
+        found = [
+            (spec, value, method.weights[spec.name].dtype)
             for method in (*self.methods.values(), self)
             for spec, value in zip(method.graph_signature.input_specs, method.graph.inputs)
-            if method is self or spec.kind in SHARED_KINDS
+            if spec.kind in SHARED_KINDS or (method is self and spec.kind is InputKind.CONSTANT_TENSOR)
         ]
-        held = {n: (s.name, v) for s, v in pairs if s.kind is not InputKind.USER_INPUT for n in (s.name, *s.aliases)}
+        held = {n: (spec.name, value, stored) for spec, value, stored in found for n in (spec.name, *spec.aliases)}
         inputs = self.mutated(OutputKind.USER_INPUT_MUTATION)
         others = {RANDOM_KEY, *inputs, *(f"{name} (input)" for name in inputs), *(f"{name} (seen)" for name in held)}
         new: dict[str, np.ndarray] = {}
         for name, weight in weights.items():
             if name in held:
-                first, value = held[name]
-                copy = checked_copy(name, weight, value.tensor)
+                first, value, stored = held[name]
+                copy = checked_copy(name, weight, value.tensor, stored)
                 if new.setdefault(first, copy) is not copy and new[first].tobytes() != copy.tobytes():
                     raise InputError(f"`{name}` is tied to `{first}`, but they are given different values")
             elif name not in others:

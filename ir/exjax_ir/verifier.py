@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from exjax_ir.arrays import can_store
 from exjax_ir.errors import SpecViolationError
 from exjax_ir.graph import DELEGATE, Graph, Node, Value, values_in
 from exjax_ir.limits import MAX_GRAPH_NESTING, MAX_RANK, MAX_TENSOR_BYTES, MAX_TREE_NESTING
@@ -49,7 +50,7 @@ def _verify_method(program: Program) -> None:
     for spec, value in zip(signature.input_specs, graph.inputs):
         if spec.kind is not InputKind.USER_INPUT:
             weight, type = program.weights.get(spec.name), value.tensor
-            if weight is None or (weight.dtype, weight.shape) != (type.dtype, type.array_shape):
+            if weight is None or weight.shape != type.array_shape or not can_store(weight.dtype, type.dtype):
                 raise SpecViolationError(f"the weight {spec.name!r} is missing, or is not {type}")
     targets = {kind: program.inputs(input_kind) for kind, input_kind in MUTATED_KIND.items()}
     for output_spec, output in zip(signature.output_specs, graph.outputs):

@@ -65,8 +65,8 @@ def test_version_3_always_loads():
     assert exjax.compile(program)(WEIGHT).tolist() == [1, 4, 9]
 
 
-@pytest.mark.parametrize("name", ["version_3_quantized", "version_3_lowered"])
-def test_the_quantized_ops_of_version_3_always_load(name, tmp_path):
+@pytest.mark.parametrize("name", ["version_3_quantized", "version_3_lowered", "version_4_quantized"])
+def test_the_quantized_ops_of_earlier_versions_always_load(name, tmp_path):
     """An embedding, a linear layer and a convolution in 4 bits, and then a convolution, a pool and a layer on bytes."""
     exjax.save(exjax.load(Path(__file__).with_name(f"{name}.exjax")), tmp_path / "again.exjax")
     result = exjax.compile(exjax.load(tmp_path / "again.exjax"))(np.array([[[0, 1], [2, 3]]]))
@@ -100,7 +100,7 @@ def test_safetensors_reads_it(tmp_path):
     b.output([b.placeholder(name, np.ones(3, DTYPES[dtype]), InputKind.BUFFER) for name, dtype in names.items()])
     exjax.save(b.get_program(), tmp_path / "all.exjax")
     with safetensors.safe_open(tmp_path / "all.exjax", "pt") as file:
-        assert file.metadata()["format_version"] == "4"
+        assert file.metadata()["format_version"] == "5"
         assert len(file.keys()) == len(names)
         for name in DTYPES.keys() - {"complex128", "int4", "uint4"}:
             tensor = file.get_tensor(name)

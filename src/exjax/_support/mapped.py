@@ -125,6 +125,13 @@ def file_of(array: Any) -> MappedFile | None:
     return array if isinstance(array, MappedFile) else None
 
 
+def files_of(weight: Any) -> set[MappedFile]:
+    """The file that an array lies in, if any, or those that a deferred weight reads."""
+    if file := file_of(weight):
+        return {file}
+    return {file for source in getattr(weight, "sources", ()) for file in files_of(source)}
+
+
 def expect_checksum(data: np.ndarray, crc32: int, what: str) -> None:
     """Bytes in a file are checked when its weights are first read, and any others now."""
     if (file := file_of(data)) is not None:
@@ -148,7 +155,7 @@ class MappedProgram(Program):
 
     @weights.setter
     def weights(self, weights: Mapping[str, np.ndarray]) -> None:
-        vars(self).update(unchecked_weights=weights, files={*filter(None, map(file_of, weights.values()))})
+        vars(self).update(unchecked_weights=weights, files=set().union(*map(files_of, weights.values())))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Program, tuple(getattr(self, field.name) for field in fields(self))

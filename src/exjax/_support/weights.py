@@ -8,10 +8,11 @@ from typing import Any
 import jax
 import numpy as np
 
+from exjax._support.deferred import Deferred, blocks
 from exjax._support.mapped import file_of
 from exjax._support.memory import require_memory
 
-_XLA_ALIGNMENT = 64
+ALIGNMENT = 64  # bytes, at which XLA's CPU client adopts an array
 
 
 def owned(weight: Any, dtype: Any = None) -> np.ndarray:
@@ -19,20 +20,10 @@ def owned(weight: Any, dtype: Any = None) -> np.ndarray:
     dtype = np.dtype(dtype or weight.dtype)
     size = weight.size * dtype.itemsize
     require_memory(size, f"a weight of the shape {weight.shape}")
-    memory = np.empty(size + _XLA_ALIGNMENT, np.uint8)
-    copy = memory[-memory.ctypes.data % _XLA_ALIGNMENT :][:size].view(dtype).reshape(weight.shape)
-    file = file_of(weight)
-    if file is None:
-        copy[...] = weight
-        return copy
-    file.check()
-    # Some rows at a time, or a large weight would be in memory twice: as mapped pages and as the copy.
-    source, target = np.atleast_1d(weight), np.atleast_1d(copy)
-    rows = max(len(source) * 2**24 // max(size, 1), 1)
-    for start in range(0, len(source), rows):
-        target[start : start + rows] = source[start : start + rows]
-        file.release()
-    file.check_unchanged()
+    memory = np.empty(size + ALIGNMENT, np.uint8)
+    copy = memory[-memory.ctypes.data % ALIGNMENT :][:size].view(dtype).reshape(weight.shape)
+    for start, block in blocks(weight):
+        np.atleast_1d(copy)[start : start + len(block)] = block
     return copy
 
 
@@ -49,7 +40,7 @@ def place_computed(compute: Callable[..., Sequence[np.ndarray]], weights: Sequen
         file.check_unchanged()
 
     def is_ready(result: np.ndarray) -> bool:
-        is_aligned = result.flags.c_contiguous and result.ctypes.data % _XLA_ALIGNMENT == 0
+        is_aligned = result.flags.c_contiguous and result.ctypes.data % ALIGNMENT == 0
         return is_aligned and not any(np.may_share_memory(result, array) for array in arrays)
 
     return [jax.device_put(result if is_ready(result) else owned(result)) for result in results]
@@ -61,7 +52,7 @@ def place(weight: Any, where: Any = None) -> jax.Array:
         return weight
     if isinstance(where, jax.sharding.NamedSharding) and not _can_reshard(weight, where):
         # Each device gets only its shard, and each process reads only the shards of its own devices.
-        whole = np.asarray(weight)
+        whole = weight if isinstance(weight, Deferred) else np.asarray(weight)
         return jax.make_array_from_callback(whole.shape, where, lambda index: owned(whole[(*index, ...)]))  # type: ignore[arg-type, misc]
     return jax.device_put(weight if isinstance(weight, jax.Array) else owned(weight), where)
 

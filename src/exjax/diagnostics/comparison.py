@@ -134,9 +134,11 @@ def compare(
 
     outermost = set(program.graph.nodes)
     with jax.enable_x64(True), jax.disable_jit():
-        inputs = iter(InputChecker(program)(leaves))
-        specs = program.graph_signature.input_specs
-        values = [next(inputs) if spec.kind is InputKind.USER_INPUT else program.weights[spec.name] for spec in specs]
+        inputs, weights = iter(InputChecker(program)(leaves)), program.weights
+        values = [
+            next(inputs) if spec.kind is InputKind.USER_INPUT else np.asarray(weights[spec.name], value.tensor.dtype)
+            for spec, value in zip(program.graph_signature.input_specs, program.graph.inputs)
+        ]
         Evaluator(target, target.context(Effects(jax.numpy.asarray(randomness.initial_key()))), observe).run(
             program.graph, *values
         )

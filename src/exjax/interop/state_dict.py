@@ -28,7 +28,7 @@ def to_state_dict(program: Any) -> dict[str, Any]:
     for method in (program, *program.methods.values()):
         for spec, value in zip(method.graph_signature.input_specs, method.graph.inputs):
             if spec.kind in SHARED_KINDS and spec.persistent and spec.name not in tensors:
-                tensor = to_torch(in_torch_order(method.weights[spec.name], value))
+                tensor = to_torch(in_torch_order(np.asarray(method.weights[spec.name], value.tensor.dtype), value))
                 tensors.update(dict.fromkeys((spec.name, *spec.aliases), tensor))
     return tensors
 

@@ -16,6 +16,7 @@ from exjax.passes.canonicalize.delegates import inline_delegates
 from exjax.passes.canonicalize.items import keep_items_on_device
 from exjax.passes.canonicalize.positions import keep_positions_on_device
 from exjax.passes.canonicalize.quantized import unify_quantization
+from exjax.passes.canonicalize.storage import cast_stored_weights
 from exjax.passes.checkpoints import gather_checkpoints
 from exjax.passes.constants import fold_constants
 from exjax.passes.fuse.attention import group_queries
@@ -53,6 +54,7 @@ def pipeline(target: Target) -> tuple[Pass, ...]:
     return (
         *CANONICAL,
         mix_precision,
+        cast_stored_weights,
         choose_arithmetic,
         fold_batch_norm,
         group_queries,

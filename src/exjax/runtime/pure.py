@@ -187,7 +187,7 @@ def without_gradient(array: Any) -> Any:
 
 def master_weight(program: Program, spec: InputSpec, value: Value, target: Target) -> jax.Array:
     """With a `dtype`, a parameter that trains is float32 at least, or small steps would be lost."""
-    array = in_torch_order(held_weight(program, spec.name), value)
+    array = in_torch_order(held_weight(program, spec.name, value.tensor.dtype), value)
     if target.dtype is not None and array.dtype in FLOATS:
         trains = spec.trainable and spec.kind is InputKind.PARAMETER
         array = array.astype(canonical(compute_type(array.dtype) if trains else array.dtype), copy=False)

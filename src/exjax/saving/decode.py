@@ -59,8 +59,9 @@ def _method(data: Json, tensors: Tensors, check_types: bool) -> Program:
     graph = _graph(data["graph"], sources, fresh, check_types)
     inputs = tuple(map(_input_spec, data["inputs"]))
     outputs = tuple(OutputSpec(OutputKind(spec["kind"]), _as(spec["target"], str, _NONE)) for spec in data["outputs"])
+    stored_as = {name: DTYPES[dtype] for name, dtype in _as(data.get("stored_as", {}), dict).items()}
     weights = {
-        spec.name: _weight(tensors, data["weights"][spec.name], value.tensor)
+        spec.name: _weight(tensors, data["weights"][spec.name], value.tensor, stored_as.get(spec.name))
         for spec, value in zip(inputs, graph.inputs)
         if spec.kind is not InputKind.USER_INPUT
     }
@@ -98,8 +99,8 @@ def _at(items: Sequence[Item], index: Any) -> Item:
     return items[index]
 
 
-def _weight(tensors: Tensors, key: str, type: TensorType) -> np.ndarray:
-    return tensors.get(key, type.dtype, _all(type.array_shape, int))
+def _weight(tensors: Tensors, key: str, type: TensorType, stored_as: np.dtype | None) -> np.ndarray:
+    return tensors.get(key, type.dtype if stored_as is None else stored_as, _all(type.array_shape, int))
 
 
 def _graph(data: Json, sources: Sequence[Source], fresh: Iterator[Expr], check_types: bool) -> Graph:

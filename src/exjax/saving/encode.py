@@ -33,6 +33,11 @@ def _method(program: Program, keys: Mapping[str, str]) -> Json:
         "inputs": [{**vars(spec), "kind": spec.kind.value} for spec in signature.input_specs],
         "outputs": [{"kind": spec.kind.value, "target": spec.target} for spec in signature.output_specs],
         "weights": keys,
+        "stored_as": {
+            name: _dtype(program.weights[name].dtype)
+            for name, value in program.weight_inputs.items()
+            if program.weights[name].dtype.name != value.tensor.dtype.name and not value.tensor.packing
+        },
         "call": {"arguments": _tree(call.arguments), "positional": call.positional, "result": _tree(call.result)},
         "ranges": dict(constraints.ranges),
         "guards": _constant(constraints.guards),

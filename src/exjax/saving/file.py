@@ -20,7 +20,7 @@ from exjax_ir.types import TensorType
 from exjax_ir.verifier import verify as verify_structure
 
 FORMAT = "exjax"
-VERSION = 4
+VERSION = 5
 
 
 def save(program: Program, path: str | PathLike[str]) -> None:

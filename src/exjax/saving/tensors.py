@@ -11,9 +11,9 @@ from typing import IO, Any
 import jax.numpy as jnp
 import numpy as np
 
+from exjax._support.deferred import blocks
 from exjax._support.mapped import expect_checksum
 from exjax._support.progress import progress
-from exjax._support.weights import owned
 from exjax_ir.errors import FormatError, UnsupportedError
 
 METADATA = "__metadata__"
@@ -57,9 +57,12 @@ def write_tensors(file: IO[bytes], tensors: Mapping[str, Any], metadata: Mapping
     beginning = file.tell()
     _write_header(file, header)
     for key in progress(keys, "Saving weights"):
-        data = owned(tensors[key], DTYPES[tensors[key].dtype.name]).reshape(-1).view(np.uint8).data
-        header[key]["crc32"] = f"{zlib.crc32(data):08x}"
-        file.write(data)
+        crc32 = 0
+        for _, block in blocks(tensors[key]):
+            data = np.ascontiguousarray(block, DTYPES[block.dtype.name]).reshape(-1).view(np.uint8).data
+            crc32 = zlib.crc32(data, crc32)
+            file.write(data)
+        header[key]["crc32"] = f"{crc32:08x}"
     file.seek(beginning)
     _write_header(file, header)
     file.seek(end, os.SEEK_CUR)

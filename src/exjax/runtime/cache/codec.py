@@ -19,6 +19,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from exjax._support.deferred import Deferred
 from exjax.runtime.execution.code import Code
 from exjax_ir.graph import Graph, Node, Value
 from exjax_ir.program import Program
@@ -66,6 +67,8 @@ class Encoder:
                 if (stored := item.stored()) is None:
                     raise OnlyInThisProcess
                 return ["code", self(stored)]
+            case np.ndarray() | jax.Array() | Deferred():
+                return ["array", _dtype_name(item.dtype), list(item.shape), self._index(item)]
             case _ if dataclasses.is_dataclass(item):
                 cls: Any = Program if isinstance(item, Program) else type(item)
                 return ["object", *_name(cls), *[self(getattr(item, name)) for name in _field_names(cls)]]
@@ -77,8 +80,6 @@ class Encoder:
                 return ["complex", item.real, item.imag]
             case bytes():
                 return ["bytes", self._index(np.frombuffer(item, np.uint8))]
-            case np.ndarray() | jax.Array():
-                return ["array", _dtype_name(item.dtype), list(item.shape), self._index(item)]
             case enum.Enum():
                 return ["object", *_name(type(item)), self(item.value)]
         raise _refusal(type(item), f"it holds a {type(item).__name__}")

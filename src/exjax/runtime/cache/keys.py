@@ -16,6 +16,7 @@ import llvmlite
 import numpy as np
 import xxhash
 
+from exjax._support.deferred import blocks
 from exjax._support.jax_settings import current_settings
 from exjax._support.mapped import file_of, unchecked
 from exjax._support.memory import collector_paused
@@ -27,7 +28,6 @@ from exjax_kernels.native.runtime import cpu
 from exjax_kernels.registry import Registry, users_kernels
 
 _VARIABLES = ("XLA_FLAGS", "LIBTPU_INIT_ARGS", "NVIDIA_TF32_OVERRIDE")
-_CHUNK_BYTES = 2**23
 
 
 @collector_paused()
@@ -62,14 +62,9 @@ def _mapped_keys(arrays: Sequence[np.ndarray], store: Store) -> list[str]:
 
 
 def array_key(array: Any) -> str:
-    hasher, array = xxhash.xxh3_128(), np.atleast_1d(np.asarray(array))
-    file, rows = file_of(array), max(len(array) * _CHUNK_BYTES // max(array.nbytes, 1), 1)
-    # Some rows at a time, so that neither a copy nor the file's pages add up.
-    for start in range(0, len(array) if array.size else 0, rows):
-        part = array[start : start + rows]
-        hasher.update(as_bytes(part).data)
-        if file and part.nbytes > _CHUNK_BYTES // 128:
-            file.release()
+    hasher = xxhash.xxh3_128()
+    for _, block in blocks(array):
+        hasher.update(as_bytes(block).data)
     return hasher.hexdigest()
 
 

@@ -23,9 +23,9 @@ from exjax_kernels.dtypes import canonical, is_inexact
 _REMEDY = "turn on jax_enable_x64, or use exjax.compile"
 
 
-def held_weight(program: Program, name: str) -> np.ndarray:
+def held_weight(program: Program, name: str, dtype: np.dtype | None = None) -> np.ndarray:
     """A copy of the weight. With x64 off it is narrowed, unless that would lose digits, now or when it is written."""
-    weight = owned(program.weights[name])
+    weight = owned(program.weights[name], dtype)
     is_written_float = is_inexact(weight.dtype) and name in program.written_buffers
     return weight if is_written_float else narrowed_if_exact(weight)
 

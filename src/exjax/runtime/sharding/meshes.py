@@ -16,7 +16,7 @@ from exjax.passes.patterns import Var, op
 from exjax.passes.pipeline import run_passes
 from exjax_ir.errors import InputError
 from exjax_ir.graph import DELEGATE, Value
-from exjax_ir.program import InputKind, InputSpec, OutputKind, Program
+from exjax_ir.program import InputKind, OutputKind, Program
 from exjax_ir.types import TensorType
 
 _DELEGATE = op(DELEGATE, graph=Var("graph")).named("node")
@@ -70,10 +70,10 @@ def first_device(mesh: Mesh | None, rules: Rules | None, device: Any) -> jax.Dev
 
 def lower_for_mesh(program: Program, target: Target, mesh: Mesh, rules: Rules) -> tuple[Program, Placement]:
     """Run the passes so that a sharded weight keeps its name and shape, and is never whole on one device."""
-    sharded, weights = _match(program, mesh, rules), _input_specs(program)
-    lowered = run_passes(program, replace(target, kept=frozenset(weights[value].name for value in sharded)))
+    sharded = _match(program, mesh, rules)
+    lowered = run_passes(program, replace(target, kept=frozenset(sharded)))
     held = lowered.weight_inputs
-    specs = {value.name: sharded.get(value, PartitionSpec()) for value in held.values()}
+    specs = {value.name: sharded.get(name, PartitionSpec()) for name, value in held.items()}
     for spec, value in zip(lowered.graph_signature.output_specs, lowered.graph.outputs):
         if spec.kind is OutputKind.BUFFER_MUTATION and spec.target and (found := _DELEGATE.match(value)):
             inner = found["graph"].outputs[found["node"].outputs.index(value)]
@@ -83,25 +83,21 @@ def lower_for_mesh(program: Program, target: Target, mesh: Mesh, rules: Rules) -
     return lowered, Placement(mesh, automatic, specs)
 
 
-def _input_specs(program: Program) -> dict[Value, InputSpec]:
-    return dict(zip(program.graph.inputs, program.graph_signature.input_specs))
-
-
-def _match(program: Program, mesh: Mesh, rules: Rules) -> dict[Value, PartitionSpec]:
-    """The spec of each weight that is split, from the first rule that matches one of its names."""
+def _match(program: Program, mesh: Mesh, rules: Rules) -> dict[str, PartitionSpec]:
+    """By name, the spec of each weight that is split, from the first rule that matches one of its names."""
     for pattern, spec in rules.items():
         if not isinstance(pattern, str) or not isinstance(spec, PartitionSpec):
             raise InputError(f"a rule maps a name pattern to a jax.sharding.PartitionSpec, not {pattern!r} to {spec!r}")
     others = [name for method in program.methods.values() for name in method.weights]
     sharded, idle = {}, {pattern: None for pattern in rules if not any(fnmatchcase(name, pattern) for name in others)}
-    for value, weight in _input_specs(program).items():
+    for value, weight in zip(program.graph.inputs, program.graph_signature.input_specs):
         names = () if weight.kind is InputKind.USER_INPUT else (weight.name, *weight.aliases)
         patterns = [pattern for pattern in rules if any(fnmatchcase(name, pattern) for name in names)]
         for pattern in patterns:
             idle.pop(pattern, None)
         if patterns and any(axis is not None for axis in rules[patterns[0]]):
             subject = f"the rule {patterns[0]!r}, {rules[patterns[0]]}, cannot shard `{weight.name}`, {value.type}"
-            sharded[value] = _fitted(rules[patterns[0]], value.tensor, mesh, subject)
+            sharded[weight.name] = _fitted(rules[patterns[0]], value.tensor, mesh, subject)
     if idle:
         some = ", ".join(list(program.weights)[:3])
         raise InputError(
