@@ -12,6 +12,7 @@ class Trait(enum.Enum):
     POINTWISE = "computes each element from the elements at its own place"
     VIEW = "returns memory of its first operand, or may, by its schema"
     PRODUCT = "multiplies matrices"
+    GROUPED = "multiplies each group of rows by its own matrix of a stack, as the experts of a mixture do"
     CONVOLUTION = "slides a filter over its input"
     RANDOM = "draws random numbers, unless an argument switches that off"
     HOST = "needs its operands' values on the host, mostly since they decide its result's size"
@@ -140,6 +141,7 @@ OWN_SCHEMAS = (
     "exjax::round_groups(Tensor self, int bits, int group_size, int dim=-1) -> Tensor",
     "exjax::narrow_linear(Tensor input, Tensor weight, Quantization quantization, Tensor? scales, "
     "Tensor? zero_points, Tensor? bias, int? input_bits, int input_group, Tensor? steps) -> Tensor",
+    "exjax::grouped_linear(Tensor input, Tensor weight, Tensor ends) -> Tensor",
     "exjax::channel_terms(Tensor weight, Tensor scale, Tensor? bias) -> (Tensor, Tensor, Tensor)",
     "exjax::quantized_linear(Tensor input, Tensor weight, Tensor scales, Tensor sums, Tensor bias, Tensor scale, "
     "Tensor zero_point, Quantization? output) -> Tensor",
@@ -171,6 +173,7 @@ MEMBERS = {
         f"{_QUANTIZED}add.default {_QUANTIZED}quantize_per_tensor.default {_QUANTIZED}dequantize_per_tensor.default"
     ),
     Trait.PRODUCT: f"{_PRODUCTS} exjax::quantized_linear exjax::narrow_linear",
+    Trait.GROUPED: "exjax::grouped_linear",
     Trait.CONVOLUTION: f"{_CONVOLUTIONS} exjax::quantized_convolution",
     Trait.HOST: (
         "item _local_scalar_dense allclose equal masked_select nonzero nonzero_numpy argwhere where.default bincount "
@@ -200,7 +203,7 @@ MEMBERS = {
     Trait.TRANSPOSED: _TRANSPOSED,
     Trait.HOLDS_MATRICES: (
         f"{_RECURRENT} embedding_bag _embedding_bag _embedding_bag_forward_only bilinear convolution conv1d conv2d "
-        "conv3d linear einsum matmul mm addmm bmm baddbmm _grouped_mm"
+        "conv3d linear einsum matmul mm addmm bmm baddbmm _grouped_mm exjax::grouped_linear"
     ),
     Trait.ELEMENTWISE: (
         "__and__ __or__ absolute arccos arcsin arctan copy divide floor_divide greater greater_equal less less_equal "
@@ -262,7 +265,8 @@ MEMBERS = {
     Trait.AUTOCAST: (
         f"{_CONVOLUTIONS} conv_tbc {_PRODUCTS} mv addmv addr addbmm baddbmm einsum tensordot linalg_vecdot "
         f"linalg_multi_dot chain_matmul prelu _native_multi_head_attention _transformer_encoder_layer_fwd "
-        f"{_RECURRENT} _thnn_fused_lstm_cell _thnn_fused_gru_cell _cudnn_rnn _scaled_dot_product_flash_attention"
+        f"{_RECURRENT} _thnn_fused_lstm_cell _thnn_fused_gru_cell _cudnn_rnn _scaled_dot_product_flash_attention "
+        "exjax::grouped_linear"
     ),
     Trait.NORM: (
         "layer_norm rms_norm group_norm instance_norm batch_norm native_layer_norm native_group_norm native_batch_norm "
@@ -324,5 +328,6 @@ ROLES = {
     Roles("mat1", "mat2", "self", output_axis=1): "addmm",
     Roles("self", "mat2", output_axis=1): "mm",
     Roles("self", "other", output_axis=1): "matmul",
+    Roles("input", "weight", output_axis=1): "exjax::grouped_linear",
     Roles("indices", "weight"): "embedding",
 }

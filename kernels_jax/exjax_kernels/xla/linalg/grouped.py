@@ -1,6 +1,8 @@
 """Products of groups of rows with a matrix each, as in a mixture of experts."""
 
-import jax
+import math
+from collections.abc import Callable
+
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -9,41 +11,71 @@ from exjax_ir.errors import UnsupportedError
 from exjax_kernels.context import Context
 from exjax_kernels.dtypes import cast, compute_type
 from exjax_kernels.registry import kernel
-from exjax_kernels.xla.blocks import fits_a_block
-from exjax_kernels.xla.linalg.matmul import matmul
+from exjax_kernels.xla.blocks import map_in_blocks
+from exjax_kernels.xla.linalg.matmul import linear, matmul
+
+GROUPED_LINEAR = "exjax.grouped_linear"
 
 
-@kernel("transformers.grouped_mm_fallback.default")
-def grouped_rows(input: Array, weight: Array, offs: Array, ctx: Context) -> Array:
-    """`offs` holds the end of each group. Rows after the last one give zeros."""
-    sizes = cast(jnp.diff(offs, prepend=0), np.int32)
-    spread = input.size * weight.shape[0]  # on a CPU, `ragged_dot` copies every row for every group
-    if ctx.platform == "cpu" and isinstance(spread, int) and not fits_a_block(spread):
-        return _in_tiles(input, weight, sizes, ctx)
-    return cast(lax.ragged_dot(input, weight, sizes, ctx.precision, compute_type(input.dtype)), input.dtype)
+@kernel(GROUPED_LINEAR)
+def grouped_linear(input: Array, weight: Array, ends: Array, ctx: Context) -> Array:
+    """The rows before `ends[0]` go with the first N × K matrix of `weight`, and so on. Rows after the last give zeros.
 
-
-def _in_tiles(input: Array, weight: Array, sizes: Array, ctx: Context) -> Array:
-    """Each group is padded to whole tiles of the mean size of a group, so there are at most two tiles to a group."""
+    An end counts as no less than the one before it, and no more than the number of rows.
+    """
     count, groups = input.shape[0], weight.shape[0]
-    height = -(-count // groups)
+    if ends.shape != (groups,):
+        raise UnsupportedError(f"a stack of {groups} matrices needs as many ends, not an array of shape {ends.shape}")
+    is_static = all(isinstance(size, int) for size in (count, *weight.shape))
+    # `ragged_dot` may multiply every row by every matrix. On a CPU it does.
+    if is_static and (ctx.platform == "cpu" or count < groups):
+        return in_tiles(input, lambda group: jnp.take(weight, group, 0, mode="clip"), weight.shape, ends, ctx)
+    products = lax.ragged_dot(input, weight.mT, _sizes(ends, count), ctx.precision, compute_type(input.dtype))
+    return cast(products, input.dtype)
+
+
+def _sizes(ends: Array, count: int) -> Array:
+    return jnp.diff(lax.cummax(cast(jnp.clip(ends, 0, count), np.int32)), prepend=0)
+
+
+def in_tiles(
+    input: Array, matrix_of: Callable[[Array], Array], shape: tuple[int, ...], ends: Array, ctx: Context
+) -> Array:
+    """`grouped_linear` with a stack of this `shape`, of which it asks for one matrix at a time.
+
+    Each group is padded to whole tiles of the mean size of a group. So there are at most two tiles to a group, and
+    never more tiles than rows: a token reads only the matrices that it chose.
+    """
+    count, (groups, columns, depth) = input.shape[0], shape
+    if 0 in (count, *shape):
+        return jnp.zeros((count, columns), input.dtype)
+    sizes, height = _sizes(ends, count), -(-count // groups)
     tile_count = min(count, count // height + groups)
     row_ends, tile_ends = jnp.cumsum(sizes), jnp.cumsum(-(-sizes // height))
     padding_before = jnp.append(0, tile_ends * height - row_ends)
 
     rows = jnp.arange(count, dtype=sizes.dtype)
-    group_of_row = jnp.searchsorted(row_ends, rows, side="right")
+    group_of_row = _group_of(rows, row_ends)
     places = jnp.where(group_of_row < groups, rows + padding_before[group_of_row], tile_count * height)
-    padded = jnp.zeros((tile_count * height, input.shape[1]), input.dtype).at[places].set(input, mode="drop")
-    group_of_tile = jnp.searchsorted(tile_ends, jnp.arange(tile_count, dtype=sizes.dtype), side="right")
+    padded = jnp.zeros((tile_count * height, depth), input.dtype).at[places].set(input, mode="drop")
+    group_of_tile = _group_of(jnp.arange(tile_count, dtype=sizes.dtype), tile_ends)
 
-    @jax.checkpoint
     def multiply(tile: tuple[Array, Array]) -> Array:
         rows, group = tile
-        return matmul(rows, jnp.take(weight, group, 0, mode="clip"), ctx)
+        return linear(rows, matrix_of(group), None, ctx)
 
-    products = lax.map(multiply, (padded.reshape(tile_count, height, -1), group_of_tile))
-    return products.reshape(len(padded), weight.shape[2]).at[places].get(mode="fill", fill_value=0)
+    tiles = padded.reshape(tile_count, height, depth), group_of_tile
+    products = map_in_blocks(multiply, tiles, math.prod(shape[1:]))
+    return products.reshape(len(padded), columns).at[places].get(mode="fill", fill_value=0)
+
+
+def _group_of(indices: Array, ends: Array) -> Array:
+    return jnp.searchsorted(ends, indices, side="right", method="compare_all")
+
+
+@kernel("transformers.grouped_mm_fallback.default")
+def grouped_rows(input: Array, weight: Array, offs: Array, ctx: Context) -> Array:
+    return grouped_linear(input, weight.mT, offs, ctx)
 
 
 @kernel("aten._grouped_mm.default")

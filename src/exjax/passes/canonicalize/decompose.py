@@ -9,7 +9,9 @@ from exjax.passes.rewrite import Rewriter, Rules, rewrite
 from exjax_ir.graph import Argument, Node, Value
 from exjax_ir.program import Program
 from exjax_ir.traits import Trait
+from exjax_kernels.xla.linalg.grouped import GROUPED_LINEAR
 from exjax_kernels.xla.nn.convolution import SPELLINGS, convolution_arguments
+from exjax_kernels.xla.shape.views import permutation
 
 rules = Rules()
 # For some ops, the one that takes the same arguments and gives only the first result.
@@ -126,3 +128,25 @@ def _late_bias(b: Rewriter, node: Node, linear: Node, view: Node | None, bias: V
     b.source = linear.source
     biased = b.add(linear.op, linear.output.type, **{**linear.args, "bias": bias})
     return b.add(view.op, node.output.type, **{**view.args, "self": biased}) if view else biased
+
+
+_TRANSPOSED_STACK = op(Trait.PERMUTE, self=Var("stack")).where(lambda node: permutation(node) == (0, 2, 1))
+
+
+@rules.on(
+    op("aten._grouped_mm.default", self=Var("input"), mat2=Var("matrices"), offs=Var("ends"), bias=None),
+    op("transformers.grouped_mm_fallback.default", input=Var("input"), weight=Var("matrices"), offs=Var("ends")),
+)
+def _grouped_linear(b: Rewriter, node: Node, input: Value, matrices: Value, ends: Value | None) -> Value | None:
+    """A stack of K × N matrices is transposed by a node, which folds if the stack is constant."""
+    if ends is None or (input.tensor.rank, matrices.tensor.rank) != (2, 3):
+        return None
+    if node.output.tensor.dtype != input.tensor.dtype:
+        return None
+    if found := _TRANSPOSED_STACK.match(matrices, b):
+        stack = found["stack"]
+    else:
+        experts, depth, columns = matrices.tensor.shape
+        type = matrices.tensor.with_shape((experts, columns, depth))
+        stack = b.add_once("aten.transpose.int", type, self=matrices, dim0=1, dim1=2)
+    return b.add(GROUPED_LINEAR, node.output.type, input=input, weight=stack, ends=ends)

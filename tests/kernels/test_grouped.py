@@ -1,0 +1,56 @@
+"""The grouped product of a mixture of experts, by its JAX kernel."""
+
+import jax
+import numpy as np
+import pytest
+import torch
+
+import exjax
+from exjax.backends import make_target
+from exjax.passes.pipeline import CANONICAL, run_passes
+from exjax_kernels.call import call_op
+from exjax_kernels.context import Context
+from tests.support import Fn, assert_same
+
+ROWS = 7
+# The ends as given, and as they count.
+ENDS = [
+    ((2, 4, 5, 7), (2, 4, 5, 7)),
+    ((0, 7, 7, 7), (0, 7, 7, 7)),
+    ((1, 1, 3, 4), (1, 1, 3, 4)),
+    ((0, 0, 0, 0), (0, 0, 0, 0)),
+    ((-3, 5, 2, 2**31 - 1), (0, 5, 5, 7)),
+]
+
+
+def products(x, stack, ends):
+    parts = [x[start:stop] @ matrix.T for start, stop, matrix in zip((0, *ends), ends, stack)]
+    return torch.cat([*parts, torch.zeros(len(x) - ends[-1], stack.shape[1])])
+
+
+@pytest.mark.parametrize("platform", ["cpu", pytest.param("tpu", marks=pytest.mark.slow)])
+def test_values_and_gradients(platform):
+    x, stack, weights = torch.randn(ROWS, 5), torch.randn(4, 3, 5), torch.randn(ROWS, 3)
+
+    @jax.jit
+    def ours(x, stack, ends):
+        def product(x, stack):
+            return call_op("exjax.grouped_linear", {"input": x, "weight": stack, "ends": ends}, Context(platform))
+
+        result, backward = jax.vjp(product, x, stack)
+        return result, backward(weights.numpy())
+
+    for given, counted in ENDS:
+        expected, backward = torch.func.vjp(lambda x, stack: products(x, stack, counted), x, stack)  # noqa: B023
+        assert_same(ours(x.numpy(), stack.numpy(), np.array(given, np.int32)), (expected, backward(weights)))
+
+
+def test_either_order_of_a_stack_becomes_one_op():
+    def both(x, stack, ends):
+        return torch._grouped_mm(x, stack, ends), torch._grouped_mm(x, stack.transpose(-2, -1), ends)
+
+    args = torch.randn(ROWS, 8).bfloat16(), torch.randn(3, 8, 8).bfloat16(), torch.tensor([2, 2, 7], dtype=torch.int32)
+    program = exjax.from_torch(Fn(both), args)
+    nodes = run_passes(program, make_target(None, "cpu"), CANONICAL).graph.nodes
+    assert [node.op for node in nodes] == ["aten.transpose.int", "exjax.grouped_linear", "exjax.grouped_linear"]
+    assert_same(exjax.compile(program)(*args), both(*args))
