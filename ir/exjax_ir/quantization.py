@@ -12,20 +12,22 @@ from exjax_ir.errors import SpecViolationError
 from exjax_ir.shape.sizes import Size
 
 QUANTIZE, DEQUANTIZE, UNPACK = "exjax.quantize", "exjax.dequantize", "exjax.unpack_int4"
-# Where in a byte the successive integers lie, by their number of bits. ExecuTorch's embeddings have the same.
-_SHIFTS = {4: (4, 0), 2: (0, 2, 4, 6)}
+# At which bit of a run of bytes its successive integers start, by their number of bits. The run counts as one
+# little-endian number. ExecuTorch's embeddings have the same for 2 and 4 bits.
+_SHIFTS = {2: range(0, 8, 2), 3: range(0, 24, 3), 4: (4, 0), 5: range(0, 40, 5), 6: range(0, 24, 6)}
 
 
 @dataclass(frozen=True)
 class Quantization:
-    """An integer `q` of `dtype`, from `limits[0]` to `limits[1]`, stands for `(q - zero point) * scale`.
+    """An integer `q` of `dtype`, from `limits[0]` to `limits[1]`, stands for `(q - zero point) * scale + offset`.
 
-    With fewer `bits` than the dtype has, the integers are packed along the last axis, as `unpack` reads them.
+    int8 and uint8 may have 2 to 6 `bits`, and are then packed along the last axis, as `pack` writes them.
 
     A whole tensor may have one fixed `scale` and `zero_point`. Otherwise tables beside it, of `scale_dtype` and
-    perhaps `zero_point_dtype`, have an entry for each block. `block` is a block's size along each axis, with `None` for
-    all of the axis: `(1, None)` gives each row of a matrix a scale, and `(1, 32)` each group of 32 in a row. With no
-    `block`, the tables have one entry, which counts as a Python number does.
+    perhaps `zero_point_dtype` and `offset_dtype`, have an entry for each block. `block` is a block's size along each
+    axis, with `None` for all of the axis: `(1, None)` gives each row of a matrix a scale, and `(1, 32)` each group of
+    32 in a row. With no `block`, there are no offsets, and the tables have one entry, which counts as a Python number
+    does.
 
     `bits` and `limits` default to all that there is room for. A bfloat16 weight is the dtype alone, with no limits.
     """
@@ -38,15 +40,18 @@ class Quantization:
     block: tuple[int | None, ...] = ()
     scale_dtype: np.dtype | None = None
     zero_point_dtype: np.dtype | None = None
+    offset_dtype: np.dtype | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "dtype", np.dtype(self.dtype))
         object.__setattr__(self, "bits", self.bits or 8 * self.dtype.itemsize)
-        if self.is_packed and (self.dtype != np.int8 or self.bits not in _SHIFTS):
+        if self.is_packed and (self.dtype not in (np.int8, np.uint8) or self.bits not in _SHIFTS):
             raise SpecViolationError(f"{self.dtype.name} cannot be packed into {self.bits} bits")
         object.__setattr__(self, "limits", tuple(self.limits) or self.widest_limits)
         if len(self.limits) != len(self.widest_limits) or any(size is not None and size < 1 for size in self.block):
             raise SpecViolationError(f"{self} must have a lowest and a highest integer, and blocks that are not empty")
+        if self.offset_dtype is not None and (self.is_fixed or not self.block):
+            raise SpecViolationError(f"{self} can have offsets only beside the scales of blocks")
 
     @property
     def widest_limits(self) -> tuple[int, ...]:
@@ -70,16 +75,42 @@ class Quantization:
         return np.dtype(np.uint8) if self.is_packed else self.dtype
 
     def unpacked_shape(self, stored: Sequence[Any]) -> tuple[Any, ...]:
-        return (*stored[:-1], stored[-1] * (8 // self.bits)) if self.is_packed else tuple(stored)
+        return (*stored[:-1], _count(stored[-1], self.bits)) if self.is_packed else tuple(stored)
+
+    def stored_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
+        return (*shape[:-1], shape[-1] * self.bits // 8) if self.is_packed else tuple(shape)
+
+    def unpack(self, stored: Any) -> Any:
+        """The integers, of `dtype`, from the NumPy or JAX array that holds them."""
+        if not self.is_packed:
+            return stored
+        return unpack(stored, self.bits) if self.dtype == np.int8 else _unpack_unsigned(stored, self.bits)
+
+    def pack(self, integers: np.ndarray) -> np.ndarray:
+        """The inverse of `unpack`. Each is stored as its distance from the lowest that there is room for."""
+        if not self.is_packed:
+            return integers
+        shifts, distances = _SHIFTS[self.bits], integers.view(np.uint8) + np.uint8(-self.widest_limits[0])
+        runs = distances.reshape(-1, len(shifts))
+        packed = np.zeros((len(runs), len(shifts) * self.bits // 8), np.uint8)
+        for column, shift in zip(runs.T, shifts):
+            byte, bit = divmod(shift, 8)
+            packed[:, byte] |= column << bit
+            if bit + self.bits > 8:
+                packed[:, byte + 1] |= column >> 8 - bit
+        return packed.reshape(self.stored_shape(integers.shape))
 
     def counts(self, shape: Sequence[Size]) -> tuple[Any, ...]:
         """How many blocks lie along each axis of a tensor whose unpacked shape this is."""
         block = self.block or (None,) * len(shape)
         return tuple(1 if b is None else size if b == 1 else size // b for size, b in zip(shape, block, strict=True))
 
-    def with_tables(self, block: Sequence[int | None], scales: Any, zero_points: Any) -> Quantization:
-        """The tables are arrays or tensor types, and there may be no `zero_points`."""
-        dtypes = {"scale_dtype": scales.dtype, "zero_point_dtype": None if zero_points is None else zero_points.dtype}
+    def with_tables(
+        self, block: Sequence[int | None], scales: Any, zero_points: Any, offsets: Any = None
+    ) -> Quantization:
+        """The tables are arrays or tensor types, and there may be no `zero_points` or `offsets`."""
+        tables = {"scale_dtype": scales, "zero_point_dtype": zero_points, "offset_dtype": offsets}
+        dtypes: dict[str, Any] = {name: None if table is None else table.dtype for name, table in tables.items()}
         return replace(self, scale=1.0, zero_point=0, block=tuple(block), **dtypes)
 
     def __str__(self) -> str:
@@ -87,9 +118,10 @@ class Quantization:
         if not self.is_fixed:
             block = ", ".join("all" if size is None else str(size) for size in self.block)
             details = {"block": f"[{block}]", "scales": self.scale_dtype, "zero_points": self.zero_point_dtype}
+        details["offsets"] = self.offset_dtype
         if self.limits != self.widest_limits:
             details["limits"] = list(self.limits)
-        name = f"int{self.bits}" if self.is_packed else self.dtype.name
+        name = self.dtype.name.replace("8", str(self.bits)) if self.is_packed else self.dtype.name
         return f"{name}<{', '.join(f'{key}={value}' for key, value in details.items() if value is not None)}>"
 
 
@@ -100,11 +132,26 @@ def by_channel(axis: int, rank: int) -> tuple[int | None, ...]:
 
 def unpack(packed: Any, bits: int) -> Any:
     """int8 from the bytes along the last axis of a NumPy or JAX array. Each is stored with half its range added."""
-    stored = (packed[..., None] >> np.array(_SHIFTS[bits], np.uint8)) & (2**bits - 1)
-    return stored.astype(np.int8).reshape(*packed.shape[:-1], packed.shape[-1] * (8 // bits)) - 2 ** (bits - 1)
+    return _unpack_unsigned(packed, bits).astype(np.int8) - 2 ** (bits - 1)
+
+
+def _unpack_unsigned(packed: Any, bits: int) -> Any:
+    *rows, size = packed.shape
+    byte, bit = np.divmod(np.array(_SHIFTS[bits], np.uint8), 8)
+    run = len(byte) * bits // 8
+    runs = packed.reshape(*rows, size // run, run)
+    if run == 1:
+        shifted = runs >> bit
+    else:  # an integer may end in the next byte
+        following = runs[..., np.minimum(byte + 1, run - 1)]
+        shifted = runs[..., byte] >> bit | following << 1 << 7 - bit
+    return (shifted & 2**bits - 1).reshape(*rows, _count(size, bits))
+
+
+def _count(size: Any, bits: int) -> Any:
+    """How many integers so many bytes hold."""
+    return size * 8 // bits if 8 % bits else size * (8 // bits)
 
 
 def pack_int4(integers: np.ndarray) -> np.ndarray:
-    """The inverse of `unpack`, for int8 from -8 to 7."""
-    stored = integers.view(np.uint8) + np.uint8(8)
-    return stored[..., 0::2] << 4 | stored[..., 1::2]
+    return Quantization(np.dtype(np.int8), 4).pack(integers)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from exjax_ir.quantization import DEQUANTIZE, QUANTIZE, Quantization, unpack
+from exjax_ir.quantization import DEQUANTIZE, QUANTIZE, Quantization
 from exjax_kernels.dtypes import Operand, cast, promote, promoting, widen
 from exjax_kernels.registry import kernel
 from exjax_kernels.xla.channels_last import along
@@ -83,16 +83,22 @@ def quantize(
 
 @kernel(DEQUANTIZE)
 def dequantize(
-    input: Array, quantization: Quantization, dtype: Any, scales: Array | None = None, zero_points: Array | None = None
+    input: Array,
+    quantization: Quantization,
+    dtype: Any,
+    scales: Array | None = None,
+    zero_points: Array | None = None,
+    offsets: Array | None = None,
 ) -> Array:
     """Blocks are computed in the wider of `dtype` and the scales' type."""
-    integers = unpack(input, quantization.bits) if quantization.is_packed else input
+    integers = quantization.unpack(input)
     if not quantization.block:
         return dequantize_per_tensor(integers, *_for_all(quantization, scales, zero_points), dtype)
-    blocks, scale, zero_point = in_blocks(integers, quantization.block, scales, zero_points)
+    blocks, scale, zero_point, offset = in_blocks(integers, quantization.block, scales, zero_points, offsets)
     wide = jnp.promote_types(scale.dtype, dtype)
     steps = cast(blocks, wide) if zero_point is None else cast(blocks, wide) - cast(zero_point, wide)
-    return cast(steps * cast(scale, wide), dtype).reshape(integers.shape)
+    scaled = steps * cast(scale, wide)
+    return cast(scaled if offset is None else scaled + cast(offset, wide), dtype).reshape(integers.shape)
 
 
 @kernel(*quantized("quantize_per_tensor.default,tensor,tensor2"))

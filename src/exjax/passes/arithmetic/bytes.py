@@ -46,6 +46,7 @@ def suits_integer_sums(weight: Node, axis: int) -> bool:
     """Whether a dequantized weight is symmetric int8, with one scale for all that an output channel sums."""
     quantization, shape = weight.args["quantization"], weight.output.tensor.shape
     is_symmetric = quantization.zero_point == 0 and weight.args["zero_points"] is None
+    is_symmetric &= quantization.offset_dtype is None
     blocks, terms = (math.prod((*sizes[:axis], *sizes[axis + 1 :])) for sizes in (quantization.counts(shape), shape))
     is_int8 = quantization.dtype == np.int8 and quantization.bits in (4, 8)
     has_channel_scales = blocks == 1 and quantization.counts(shape)[axis] in (1, shape[axis])
@@ -85,7 +86,12 @@ def bytes_behind(b: Rewriter, value: Value, dynamic: bool = False) -> Bytes | No
         return Bytes(input, quantization.scale, quantization.zero_point)
     counts = quantization.counts(value.tensor.shape)
     shape = counts if quantization.block and counts == (*value.tensor.shape[:-1], 1) else (1,)
-    if not dynamic or quantization.dtype not in BYTES or quantization.is_packed:
+    if (
+        not dynamic
+        or quantization.dtype not in BYTES
+        or quantization.is_packed
+        or quantization.offset_dtype is not None
+    ):
         return None
     if math.prod(counts) != math.prod(shape) or not zero_points or not _is_whole(zero_points):
         return None
