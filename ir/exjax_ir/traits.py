@@ -96,6 +96,11 @@ class Roles(NamedTuple):
     output_axis: int = 0
 
 
+_NARROW = (
+    "Tensor input, Tensor weight, Quantization quantization, Tensor? scales, Tensor? zero_points, Tensor? bias, "
+    "int? input_bits, int input_group, Tensor? steps, Tensor? offsets=None, Tensor? super_scales=None, "
+    "Tensor? super_offsets=None"
+)
 # The ops that PyTorch's table lacks, in its syntax. Their names have no overload.
 OWN_SCHEMAS = (
     "higher_order::cond(Any pred, Graph true_fn, Graph false_fn, Any[] operands) -> Any[]",
@@ -136,11 +141,10 @@ OWN_SCHEMAS = (
     "exjax::quantize(Tensor input, Quantization quantization, Tensor? scales=None, Tensor? zero_points=None, "
     "bool rounds_last=False) -> Tensor",
     "exjax::dequantize(Tensor input, Quantization quantization, ScalarType dtype, Tensor? scales=None, "
-    "Tensor? zero_points=None) -> Tensor",
+    "Tensor? zero_points=None, Tensor? offsets=None) -> Tensor",
     "exjax::unpack_int4(Tensor packed) -> Tensor",
     "exjax::round_groups(Tensor self, int bits, int group_size, int dim=-1) -> Tensor",
-    "exjax::narrow_linear(Tensor input, Tensor weight, Quantization quantization, Tensor? scales, "
-    "Tensor? zero_points, Tensor? bias, int? input_bits, int input_group, Tensor? steps) -> Tensor",
+    f"exjax::narrow_linear({_NARROW}) -> Tensor",
     "exjax::grouped_linear(Tensor input, Tensor weight, Tensor ends) -> Tensor",
     "exjax::channel_terms(Tensor weight, Tensor scale, Tensor? bias) -> (Tensor, Tensor, Tensor)",
     "exjax::quantized_linear(Tensor input, Tensor weight, Tensor scales, Tensor sums, Tensor bias, Tensor scale, "

@@ -1,6 +1,5 @@
 """The pass that chooses each layer's arithmetic: integer sums, a narrow weight on floats, or plain dequantizing."""
 
-from dataclasses import replace
 
 from exjax.lowering.target import Target
 from exjax.passes.arithmetic.bytes import (
@@ -11,6 +10,7 @@ from exjax.passes.arithmetic.bytes import (
     quantize_early,
     suits_integer_sums,
 )
+from exjax.passes.arithmetic.lookup import dequantized_rows
 from exjax.passes.arithmetic.narrow import narrow_layer, unrounded
 from exjax.passes.canonicalize.dead_code import remove_dead_code
 from exjax.passes.layers import DEQUANTIZED, TRANSPOSED_CONVOLUTION, LayerOperands, as_layer
@@ -18,7 +18,7 @@ from exjax.passes.patterns import Var, op
 from exjax.passes.rewrite import Rewriter, Rules, rewrite
 from exjax_ir.graph import Node, Value
 from exjax_ir.program import Program
-from exjax_ir.quantization import DEQUANTIZE, QUANTIZE, Quantization
+from exjax_ir.quantization import QUANTIZE
 from exjax_ir.traits import Trait
 from exjax_ir.types import TensorType
 
@@ -67,21 +67,5 @@ def _move_up(b: Rewriter, node: Node, input: Value) -> Value | None:
 
 @rules.on(op("aten.embedding.default", weight=op(Trait.CAST, self=DEQUANTIZED).if_any()))
 def _look_up(b: Rewriter, node: Node, source: Node) -> Value | None:
-    """Only the rows that are asked for are dequantized."""
-    args, index_shape = dict(source.args), node.args["indices"].tensor.shape
-    quantization: Quantization = args["quantization"]
-    along_rows, along_columns = quantization.block[:1], quantization.block[1:]
-    if along_rows not in ((), (1,), (None,)):
-        return None
-
-    def rows(table: Value) -> Value:
-        type = table.tensor.with_shape((*index_shape, table.tensor.shape[1]))
-        return b.add(node.op, type, **{**node.args, "weight": table})
-
-    args["input"] = rows(args["input"])
-    for name in ("scales", "zero_points"):
-        if args[name] and along_rows == (1,):
-            args[name] = rows(b.reshape(args[name], quantization.counts(source.output.tensor.shape)))
-    args["quantization"] = replace(quantization, block=along_rows * len(index_shape) + along_columns)
-    floats = b.add(DEQUANTIZE, node.output.tensor.with_dtype(args["dtype"]), **args)
-    return b.cast(floats, node.output.tensor.dtype)
+    floats = dequantized_rows(b, node, source)
+    return floats and b.cast(floats, node.output.tensor.dtype)
