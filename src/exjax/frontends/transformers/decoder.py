@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from exjax.frontends.transformers import guards
 from exjax.frontends.transformers.methods import Step
 from exjax.frontends.transformers.positions import PromptLimit
 from exjax.frontends.transformers.reference import Reference, passes
@@ -54,7 +55,7 @@ def _export(reference: Reference, max_length: int, source_length: int, pads_left
     program = traced.program("forward")
     start = program.user_inputs["start"]
     aligned = any(node.op == "aten.select.int" and start in node.inputs for node in program.graph.nodes)
-    other_path = traced.other_path(2, max_length - 1)
+    other_path = guards.other_path(traced.guarded, 2, max_length - 1)
     check = _Check(reference, traced, max_length, source_length, aligned)
     check.prompts(1, other_path - 1 if other_path else max_length)
     check.later_positions()

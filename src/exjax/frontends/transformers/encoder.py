@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from exjax.frontends.transformers.guards import other_path
 from exjax.frontends.transformers.methods import Encode
 from exjax.frontends.transformers.positions import PromptLimit, largest
 from exjax.frontends.transformers.reference import FAILURES, Reference, passes
@@ -51,7 +52,7 @@ def _follow_paths(reference: Reference, longest: int) -> tuple[Traced | None, li
     with suppress(UnsupportedError):
         while len(changes) < _MOST_PATHS:
             traced = _trace(reference, example, is_dynamic=True)
-            change = traced.other_path(example + 1 if changes else 2, longest)
+            change = other_path(traced.guarded, example + 1 if changes else 2, longest)
             if change is None:
                 return None if changes else traced, changes
             changes.append(change)

@@ -15,7 +15,7 @@ from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 from transformers.modeling_outputs import BaseModelOutput
 
 from exjax._support.memory import require_memory
-from exjax.frontends.transformers.copies import copy_of
+from exjax.frontends.transformers.copies import eager_copy
 from exjax.frontends.transformers.methods import cache_argument, only_logits_at, tensors_of
 from exjax.frontends.transformers.widening import HALF_TYPES, Widened
 from exjax_ir.errors import UnsupportedError
@@ -89,7 +89,7 @@ class Reference:
         return Widened() if self._is_widened else nullcontext()
 
     def fresh(self) -> Any:
-        return copy_of(self.model, "eager")
+        return eager_copy(self.model)
 
     @property
     def longest_source(self) -> int:

@@ -1,4 +1,4 @@
-"""An exported method: its program, the lengths that its graph stands for, and ways to run it in torch."""
+"""An exported method: its program, and ways to run it in torch."""
 
 from __future__ import annotations
 
@@ -24,19 +24,16 @@ from exjax.passes.rewrite import Rewriter, with_graph
 from exjax_ir.errors import UnsupportedError
 from exjax_ir.graph import Node, Value
 from exjax_ir.program import Program, ShapeConstraints
-from exjax_ir.shape.sizes import may_hold
-
-_EVERY_LENGTH = 2**14  # guards are tried on each length up to this, and on as many of the longer ones
 
 
 class Traced:
-    """`method` makes the module from a copy of the model. The module's first argument holds the tokens."""
+    """`method` makes the module from a copy of the model. `guarded` is the program with all of torch's guards."""
 
     def __init__(self, reference: Reference, method: Callable[[Any], Any], args: Sequence[Any], dynamic: Any) -> None:
         self._reference, self._method = reference, method
         try:
             self._exported = export(self._make(), tuple(args), dynamic_shapes=dynamic and tuple(dynamic))
-            self._program = from_torch(self._exported)
+            self.guarded = from_torch(self._exported)
         except UnsupportedError as error:
             raise UnsupportedError(f"{reference.name} cannot be exported with a cache: {error}") from error
 
@@ -44,27 +41,13 @@ class Traced:
         return self._method(copy_of(self._reference.model, IMPLEMENTATION))
 
     def program(self, name: str) -> Program:
-        program = with_graph(self._program, Rewriter(_own_name, Target(), {}).copy(self._program.graph))
+        program = with_graph(self.guarded, Rewriter(_own_name, Target(), {}).copy(self.guarded.graph))
         # torch assumes that a dynamic size is not 1, which is no condition of the graph's. The checks have sizes of 1.
         ranges = {symbol: (1, most) for symbol, (_, most) in program.constraints.ranges.items()}
         program = remove_dead_code(program, Target())
         own = program.weights.keys() & self._exported.state_dict.keys()
         shared = {key: self._reference.exported_weights.setdefault(key, program.weights[key]) for key in own}
         return replace(program, name=name, constraints=ShapeConstraints(ranges), weights={**program.weights, **shared})
-
-    def other_path(self, first: int, most: int) -> int | None:
-        """The first number of tokens in this range for which the model's Python takes another path than the graph's."""
-        constraints = self._program.constraints
-        size = next(iter(self._program.user_inputs.values())).tensor.shape[1]
-        assert not isinstance(size, int) and size.name
-        least, largest = constraints.ranges[size.name]
-        every = range(first, min(most, _EVERY_LENGTH) + 1)
-        for length in [*every, *range(most, every.stop - 1, -(most // _EVERY_LENGTH + 1))[::-1]]:
-            sizes = {**dict.fromkeys(constraints.ranges, 2), size.name: length}  # for two rows
-            is_in_range = (least or 0) <= length <= (largest or length)
-            if not is_in_range or not all(may_hold(guard, sizes) for guard in constraints.guards):
-                return length
-        return None
 
     def run(self, *args: Any) -> list[Tensor]:
         """The results in float32, in a flat list. It writes over the cache that it is given.
