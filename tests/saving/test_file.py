@@ -195,7 +195,7 @@ DEEP_SIZE = nested(101, lambda size: {"call": ["+", size, 1]}, {"symbol": "n"})
 DEEP_TREE = nested(65, lambda tree: {"kind": "list", "children": [tree], "keys": [], "type_name": ""}, None)
 DEEP_GRAPH = nested(33, in_a_branch, {"inputs": [], "nodes": [], "outputs": []})
 DAMAGE = {
-    "format version is 5.*upgrade exjax": lambda h, p: (h["__metadata__"].update(format_version="5"), p.clear()),
+    "format version is 6.*upgrade exjax": lambda h, p: (h["__metadata__"].update(format_version="6"), p.clear()),
     "bare safetensors": lambda h, p: h["__metadata__"].pop("format"),
     "'w' is missing": lambda h, p: h.pop("w"),
     r"'w' is I32\[3\]": lambda h, p: h["w"].update(dtype="I32"),
