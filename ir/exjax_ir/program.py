@@ -89,11 +89,17 @@ class Tree:
 
 @dataclass(frozen=True)
 class CallSpec:
-    """`arguments` is a dict tree of the arguments by name, of which the first `positional` can go by position."""
+    """`arguments` is a dict tree of the arguments by name, of which the first `positional` can go by position.
+
+    An argument in `defaults` may be left out, and is then full of that number, in the sizes of the other arguments.
+    `overloads` are methods with further arguments, such as labels. A call goes to the first that has all of its own.
+    """
 
     arguments: Tree
     positional: int
     result: Tree
+    defaults: Mapping[str, int] = field(default_factory=dict)
+    overloads: tuple[str, ...] = ()
 
     @classmethod
     def flat(cls, names: list[str], output_count: int) -> CallSpec:
@@ -135,6 +141,15 @@ class Program:
             raise InputError(f"there is no method {name!r}; the program has {', '.join([self.name, *self.methods])}")
         others = {self.name: replace(self, methods={}, attachments={}), **self.methods}
         return replace(others.pop(name), methods=others, attachments=self.attachments)
+
+    def overload(self, keywords: Mapping[str, Any]) -> tuple[str, Mapping[str, Any]]:
+        """The name of the method that a call with these keywords goes to, and its keywords. `None` is no argument."""
+        if not self.call.overloads:
+            return self.name, keywords
+        given = {name: value for name, value in keywords.items() if value is not None}
+        methods = self, *(self.methods[name] for name in self.call.overloads if name in self.methods)
+        fitting = (method for method in methods if given.keys() <= {*method.call.arguments.keys})
+        return next((method.name for method in fitting), self.call.overloads[-1]), given
 
     @property
     def written_buffers(self) -> list[str]:

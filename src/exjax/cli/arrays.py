@@ -34,6 +34,9 @@ def read_leaves(program: Program, paths: Sequence[Path]) -> list[Any]:
         if leaf is None and isinstance(value.type, FixedType):
             leaves.append(value.type.value)
             continue
+        if leaf is None and not ordered and name in program.call.defaults:
+            leaves.append(None)
+            continue
         if leaf is None and not ordered:
             found = f"; the files have {', '.join(named)}" if named else ""
             raise InputError(f"the input `{name}`, {value.type}, is missing{found}")
@@ -51,7 +54,7 @@ def read_calls(program: Program, path: Path) -> list[dict[str, Any]]:
     leaves, types = read_leaves(program, [path]), [value.type for value in program.user_inputs.values()]
 
     def pieces(leaf: Any, type: Type) -> list[Any]:
-        if not isinstance(type, TensorType) or leaf.ndim not in (type.rank, type.rank + 1):
+        if not isinstance(type, TensorType) or leaf is None or leaf.ndim not in (type.rank, type.rank + 1):
             return [leaf]
         if leaf.ndim > type.rank:
             return list(leaf)

@@ -88,7 +88,14 @@ class CompiledProgram:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         begin_using_jax()
-        return self._method.call(self._state, args, kwargs)
+        method, keywords = self._overload(kwargs) if kwargs else (self._method, kwargs)
+        return method.call(self._state, args, keywords)
+
+    def _overload(self, keywords: Mapping[str, Any]) -> tuple[Method, Mapping[str, Any]]:
+        name, keywords = self.program.overload(keywords)
+        if name not in self._methods:
+            self._loaded.method(name)  # which says why
+        return self._methods[name], keywords
 
     def method(self, name: str) -> CompiledProgram:
         """Another of the program's methods, over the same weights and the same state."""
@@ -100,7 +107,8 @@ class CompiledProgram:
         It runs nothing. It raises if `pad=` may change the answer at any of those sizes.
         """
         begin_using_jax()
-        self._method.warm_up(self._state, args, kwargs)
+        method, keywords = self._overload(kwargs)
+        method.warm_up(self._state, args, keywords)
 
     @property
     def state(self) -> StateSnapshot:

@@ -21,7 +21,7 @@ from exjax.runtime.execution.function import Function
 from exjax.runtime.execution.options import Options, find_device, without_mesh
 from exjax.runtime.execution.table import ShapeTable
 from exjax.runtime.sizes.proof.outcome import Proof, as_called
-from exjax_ir.errors import UnsupportedError
+from exjax_ir.errors import InputError, UnsupportedError
 from exjax_ir.program import InputKind, Program, with_methods
 from exjax_kernels.registry import Ability, Registry
 
@@ -133,7 +133,10 @@ def _lower(
     for name in program.methods:
         try:
             methods.append(lower(program.method(name)))
-        except UnsupportedError as error:
+        except (UnsupportedError, InputError) as error:
+            # `pad=` need have no value for the labels of an overload that is never called.
+            if isinstance(error, InputError) and name not in program.call.overloads:
+                raise
             refused[name] = error.args[0]
     return methods, refused
 

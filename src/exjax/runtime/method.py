@@ -54,7 +54,7 @@ class Method:
         is_pure = not (self.executor.reads or self._draws or self._written)
         self._is_plain = is_pure and not self._mesh and not loaded.proofs[name].lengths
 
-    def call(self, state: State, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def call(self, state: State, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
         leaves = args if len(args) == self.bind.flat_count and not kwargs else self.bind(args, kwargs)
         for expected, shortcut in self._shortcuts:
             for index, cls, shape, dtype, sharding in expected:
@@ -92,7 +92,7 @@ class Method:
                 self.program.call.result, map(self._mesh.for_user, results) if self._mesh else iter(results)
             )
 
-    def warm_up(self, state: State, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def warm_up(self, state: State, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
         def prepare(inputs: Sequence[Any]) -> None:
             self._tune(state, inputs, may_run=False)
             self.executor.prepare(*self._operands(state, inputs), for_good=True)

@@ -21,7 +21,7 @@ from exjax.runtime.pure_function import Arrays, PureFunction, entry, in_torch_or
 from exjax_ir.arrays import to_dtype
 from exjax_ir.errors import InputError, warn
 from exjax_ir.graph import Value
-from exjax_ir.program import SHARED_KINDS, InputKind, InputSpec, Program
+from exjax_ir.program import SHARED_KINDS, InputKind, InputSpec, Program, with_methods
 from exjax_kernels.dtypes import FLOATS, canonical, compute_type
 from exjax_kernels.registry import Ability, Registry
 
@@ -92,25 +92,28 @@ class Differentiable:
     def __init__(self, program: Program, target: Target) -> None:
         check_writes(program, target)
         params, state = program.inputs(InputKind.PARAMETER), program.inputs(InputKind.BUFFER)
-        skeleton = without_values(program, params | state)
+        methods = map(program.method, (program.name, *program.call.overloads))
+        first, *overloads = (without_values(method, params | state) for method in methods)
+        self._skeleton = skeleton = with_methods(first, overloads)
         # An optimizer narrows the parameters that it changes, and those are then the user's values.
         exact = wide_weights(program) - set(params)
 
         @functools.cache
-        def lowered(dtype: np.dtype | None) -> PureFunction:
+        def lowered(method: str, dtype: np.dtype | None) -> PureFunction:
             typed = replace(target, dtype=dtype)
-            return PureFunction(run_passes(skeleton, typed), typed, params, state, exact)
+            return PureFunction(run_passes(skeleton.method(method), typed), typed, params, state, exact)
 
         self._lowered, self._dtype = lowered, target.dtype
         self._floats = {name: value.tensor.dtype for name, value in params.items() if value.tensor.dtype in FLOATS}
-        self.draws, self.inputs_on_host = lowered(target.dtype).draws, lowered(target.dtype).inputs_on_host
+        own = lowered(program.name, target.dtype)
+        self.draws, self.inputs_on_host = own.draws, own.inputs_on_host
 
     def __call__(
         self, params: Mapping[str, Any], state: Mapping[str, Any], args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> tuple[Any, Arrays]:
-        return self._lowered(self._dtype_of(params) if self._dtype is None else self._dtype)(
-            params, state, args, kwargs
-        )
+        method, kwargs = self._skeleton.overload(kwargs)
+        dtype = self._dtype_of(params) if self._dtype is None else self._dtype
+        return self._lowered(method, dtype)(params, state, args, kwargs)
 
     def _dtype_of(self, params: Any) -> np.dtype | None:
         """What the parameters promote to, if any has been cast to another float."""

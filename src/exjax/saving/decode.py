@@ -65,13 +65,16 @@ def _method(data: Json, tensors: Tensors, check_types: bool) -> Program:
         for spec, value in zip(inputs, graph.inputs)
         if spec.kind is not InputKind.USER_INPUT
     }
-    call = CallSpec(
-        _tree(data["call"]["arguments"]), _as(data["call"]["positional"], int), _tree(data["call"]["result"])
-    )
     ranges = {name: (_as(low, int, _NONE), _as(high, int, _NONE)) for name, (low, high) in data["ranges"].items()}
     constraints = ShapeConstraints(ranges, _all(_constant(data["guards"]), Expr))
     name = _as(data.get("name", DEFAULT_METHOD), str)
-    return Program(graph, GraphSignature(inputs, outputs), weights, call, constraints, name)
+    return Program(graph, GraphSignature(inputs, outputs), weights, _call(data["call"]), constraints, name)
+
+
+def _call(item: Json) -> CallSpec:
+    defaults = {name: _as(fill, int) for name, fill in _as(item.get("defaults", {}), dict).items()}
+    overloads = _all(item.get("overloads", ()), str)
+    return CallSpec(_tree(item["arguments"]), _as(item["positional"], int), _tree(item["result"]), defaults, overloads)
 
 
 def _input_spec(item: Json) -> InputSpec:

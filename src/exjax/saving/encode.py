@@ -38,7 +38,13 @@ def _method(program: Program, keys: Mapping[str, str]) -> Json:
             for name, value in program.weight_inputs.items()
             if program.weights[name].dtype.name != value.tensor.dtype.name and not value.tensor.packing
         },
-        "call": {"arguments": _tree(call.arguments), "positional": call.positional, "result": _tree(call.result)},
+        "call": {
+            "arguments": _tree(call.arguments),
+            "positional": call.positional,
+            "result": _tree(call.result),
+            "defaults": dict(call.defaults),
+            "overloads": call.overloads,
+        },
         "ranges": dict(constraints.ranges),
         "guards": _constant(constraints.guards),
     }

@@ -9,11 +9,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 
 from exjax.frontends import torch_private
 from exjax_ir.errors import InputError
 from exjax_ir.program import Program, Tree
-from exjax_ir.types import FixedType
+from exjax_ir.types import FixedType, TensorType
 
 _ABSENT: Any = object()
 
@@ -87,13 +89,15 @@ def output_names(program: Program) -> list[str]:
 
 
 class Binder:
-    """Flattens a call into one leaf for each user input. An argument that the export fixed may be left out."""
+    """Flattens a call into one leaf for each user input. An argument that is fixed or has a default may be left out."""
 
     def __init__(self, program: Program) -> None:
         self._tree, self._positional = program.call.arguments, program.call.positional
         self._types = [value.type for value in program.user_inputs.values()]
         is_flat = all(child.kind == "leaf" for child in self._tree.children)
-        self.flat_count = self._positional if is_flat and self._positional == len(self._types) else None
+        self._defaults = program.call.defaults
+        is_plain = is_flat and not self._defaults and self._positional == len(self._types)
+        self.flat_count = self._positional if is_plain else None
 
     def __call__(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Sequence[Any]:
         if len(args) == self.flat_count and not kwargs:
@@ -107,11 +111,31 @@ class Binder:
             raise InputError(f"{_listed(twice)} is given both by position and by keyword")
         leaves: list[Any] = []
         self._flatten(self._tree, {**given, **kwargs}, "", leaves)
-        return leaves
+        return self._with_defaults(leaves) if self._defaults else leaves
+
+    def _with_defaults(self, leaves: list[Any]) -> list[Any]:
+        sizes = {
+            size: actual
+            for type, leaf in zip(self._types, leaves)
+            if isinstance(type, TensorType) and leaf is not _ABSENT
+            for size, actual in zip(type.shape, _shape(leaf))
+        }
+
+        def default(name: str, type: Any) -> Any:
+            # A size is unknown only if an argument is misshapen, which the check of the inputs then says.
+            shape = [size if isinstance(size, int) else sizes.get(size, 1) for size in type.shape]
+            library = jnp if any(map(jax.export.is_symbolic_dim, shape)) else np
+            return library.full(shape, self._defaults[name], type.dtype)
+
+        named = zip(leaf_names(self._tree), self._types, leaves)
+        return [default(name, type) if leaf is _ABSENT else leaf for name, type, leaf in named]
 
     def _flatten(self, tree: Tree, value: Any, path: str, leaves: list[Any]) -> None:
         if tree.kind == "leaf":
             type = self._types[len(leaves)]
+            if path in self._defaults and isinstance(type, TensorType):
+                leaves.append(_ABSENT if value is None else value)
+                return
             if value is _ABSENT and not isinstance(type, FixedType):
                 raise InputError(f"the input `{path}`, {type}, is missing")
             leaves.append(type.value if value is _ABSENT and isinstance(type, FixedType) else value)
@@ -119,6 +143,13 @@ class Binder:
         keys = tree.keys or range(len(tree.children))
         for key, child, item in zip(keys, tree.children, _items(tree, value, path)):
             self._flatten(child, item, f"{path}[{key!r}]" if path else str(key), leaves)
+
+
+def _shape(leaf: Any) -> Sequence[Any]:
+    """Also of nested lists, whether or not they are ragged."""
+    if isinstance(leaf, list | tuple):
+        return len(leaf), *(_shape(leaf[0]) if leaf else ())
+    return getattr(leaf, "shape", ())
 
 
 def _items(tree: Tree, value: Any, path: str) -> Sequence[Any]:

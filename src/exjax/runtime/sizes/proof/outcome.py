@@ -75,7 +75,8 @@ def extended(program: Program, graph: Graph, proof: Proof) -> Program:
     )
     arguments = Tree("dict", (*call.arguments.children, *[Tree()] * len(names)), (*call.arguments.keys, *names))
     result = Tree("tuple", (call.result, *[Tree()] * len(proof.checks))) if proof.checks else call.result
-    return replace(program, graph=graph, graph_signature=signature, call=CallSpec(arguments, call.positional, result))
+    call = replace(call, arguments=arguments, result=result)
+    return replace(program, graph=graph, graph_signature=signature, call=call)
 
 
 def as_called(program: Program, proof: Proof) -> Program:

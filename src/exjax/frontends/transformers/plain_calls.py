@@ -1,0 +1,108 @@
+"""The sets of arguments that a model's plain forward takes, which are found by trying them on it."""
+
+import inspect
+import itertools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from exjax.frontends import torch_private
+from exjax.frontends.transformers import plain_inputs
+from exjax.frontends.transformers.copies import copy_of
+from exjax.frontends.transformers.plain_inputs import Arguments, examples
+from exjax.frontends.transformers.rope import longest_with_fixed_frequencies
+from exjax_ir.errors import ExjaxError, UnsupportedError
+
+_INPUTS = "input_ids", "pixel_values", "input_values", "input_features"
+_DECODER_INPUT = "decoder_input_ids"
+
+
+def forward_module(model: Any, call: Arguments) -> Any:
+    """A copy of the model that takes just these arguments. It holds the model's children, so weights keep their names."""
+    whole, longest = copy_of(model), longest_with_fixed_frequencies(model)
+    options = {"use_cache": False} if "use_cache" in inspect.signature(model.forward).parameters else {}
+
+    def forward(*inputs: Tensor) -> Any:
+        # The export records these comparisons as conditions on the sizes.
+        sizes: dict[Any, int] = {}
+        for (name, argument), tensor in zip(call.items(), inputs):
+            for dim, size in zip(argument.dims, tensor.shape):
+                if sizes.setdefault(dim, size) != size or (longest and dim in ("length", "target") and size > longest):
+                    raise ValueError(f"{name} cannot have a {dim} of {size}")
+        return whole(**dict(zip(call, inputs)), **options, return_dict=True)
+
+    parameters = [inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD) for name in call]
+    forward.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    module = type(type(model).__name__, (torch.nn.Module,), {"forward": staticmethod(forward)})()
+    torch_private.share_children(module, whole)
+    return module.eval()
+
+
+class Calls:
+    def __init__(self, model: Any) -> None:
+        self._model, self._accepted = model, inspect.signature(model.forward).parameters
+        self._errors: list[Exception] = []
+
+    def all(self) -> list[Arguments]:
+        """The plainest comes first, and each before those that have further arguments."""
+        tried, results = self._inputs()
+        calls = [call for call, result in zip(tried, results) if result is not None]
+        result = next(result for result in results[::-1] if result is not None)
+        masks = self._masks(calls[-1], result)
+        # Given labels, a model makes its decoder's inputs of them.
+        for labels in plain_inputs.labels(self._model, result):
+            if labels.keys() <= self._accepted.keys():
+                calls += [call | labels for call in tried if "loss" in (self._run(call | labels) or ())]
+        return [variant for call in calls for variant in _with_masks(call, masks)]
+
+    def _inputs(self) -> tuple[list[Arguments], list[Any]]:
+        """The inputs, without and then with a decoder's, and the results of each; at least one has results.
+
+        The main input is tried alone, and then with one of another kind, as CLIP needs images beside its texts.
+        """
+        model, main = self._model, self._model.main_input_name
+        decoders = plain_inputs.candidates(model, _DECODER_INPUT) if _DECODER_INPUT in self._accepted else []
+        for names in [[main], *([main, name] for name in _INPUTS if name in self._accepted and name != main)]:
+            for arguments in itertools.product(*(plain_inputs.candidates(model, name) for name in names)):
+                inputs = dict(zip(names, arguments))
+                calls = [inputs, *(inputs | {_DECODER_INPUT: decoder} for decoder in decoders)]
+                if any(results := [*map(self._run, calls)]):
+                    return calls, results
+        cause = f"it fails on examples of {main} with {self._errors[0]!r}" if self._errors else f"its input is {main}"
+        raise UnsupportedError(
+            f"exjax cannot tell how to call {type(model).__name__}: {cause}. "
+            "Give example inputs to exjax.from_torch(model, args, kwargs, dynamic_shapes)"
+        )
+
+    def _masks(self, call: Arguments, expected: Any) -> Arguments:
+        """A mask keeps its default only if the model gives the same with that as without the mask."""
+        masks = {}
+        for name, mask in plain_inputs.masks(self._model, call).items():
+            if name in self._accepted and (result := self._run(call | {name: mask})):
+                masks[name] = mask if self._is_close(result, expected) else mask._replace(fill=None)
+        return masks
+
+    def _is_close(self, result: Any, expected: Any) -> bool:
+        tolerance = max(1e-4, 8 * torch.finfo(self._model.dtype).eps)
+        pairs = [(result[name].double(), value.double()) for name, value in expected.items() if torch.is_tensor(value)]
+        return all((x - y).nan_to_num().norm() <= tolerance * y.nan_to_num().norm() for x, y in pairs)
+
+    def _run(self, call: Arguments) -> Any:
+        """The results, or `None`. Models have no one way of refusing their arguments."""
+        try:
+            with torch.no_grad():
+                return forward_module(self._model, call)(*examples(self._model, call).values())
+        except (ExjaxError, MemoryError):
+            raise
+        except Exception as error:
+            self._errors.append(error)
+            return None
+
+
+def _with_masks(call: Arguments, masks: Arguments) -> list[Arguments]:
+    """With the masks that fit it: first only those that have a default, and then all, if any has none."""
+    dims = {dim for argument in call.values() for dim in argument.dims}
+    fitting = {name: mask for name, mask in masks.items() if dims.issuperset(mask.dims)}
+    optional = {name: mask for name, mask in fitting.items() if mask.fill is not None}
+    return [call | optional] if optional == fitting else [call | optional, call | fitting]
