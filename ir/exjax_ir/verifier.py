@@ -136,11 +136,11 @@ def _has_sane_counts(node: Node) -> bool:
 
 
 def _has_its_tables(node: Node) -> bool:
-    quantization, tables = node.args["quantization"], (node.args["scales"], node.args["zero_points"])
+    quantization, tables = node.args["quantization"], map(node.args.get, ("scales", "zero_points", "offsets"))
     if not isinstance(quantization, Quantization):
         return False
     given = [table.tensor.dtype.name if isinstance(table, Value) else table for table in tables]
-    named = quantization.scale_dtype, quantization.zero_point_dtype
+    named = quantization.scale_dtype, quantization.zero_point_dtype, quantization.offset_dtype
     return given == [None if dtype is None else dtype.name for dtype in named]
 
 

@@ -158,7 +158,7 @@ def _constant(item: Any, depth: int = 0) -> Any:
 
 
 def _quantization(fields: Json) -> Quantization:
-    dtypes = [fields[name] for name in ("dtype", "scale_dtype", "zero_point_dtype")]
+    dtypes = [fields[name] for name in ("dtype", "scale_dtype", "zero_point_dtype")] + [fields.get("offset_dtype")]
     if dtypes[0] is None or not all(isinstance(dtype, np.dtype | None) for dtype in dtypes):
         raise _damaged(dtypes, "the dtypes of a quantization")
     integers = dtypes[0], _as(fields["bits"], int), _all(fields["limits"], int)

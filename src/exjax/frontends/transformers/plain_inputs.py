@@ -75,9 +75,10 @@ def labels(model: Any, result: Mapping[str, Any]) -> Iterator[Arguments]:
             yield {"labels": Argument(("batch", count) if count > 1 else ("batch",), model.dtype)}
     elif logits.ndim == 4:
         yield {"labels": Argument(("batch", "height", "width"))}
-    else:
-        is_for_each_token = model.main_input_name == "input_ids" and not model.config.is_encoder_decoder
-        yield {"labels": Argument(("batch", "length" if is_for_each_token else "target"))}
+    elif model.config.is_encoder_decoder:
+        yield {"labels": Argument(("batch", "target"))}
+    elif model.main_input_name == "input_ids":  # torch cannot export the CTC loss that sounds have
+        yield {"labels": Argument(("batch", "length"))}
 
 
 def examples(model: Any, arguments: Arguments) -> dict[str, Tensor]:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from exjax_ir.graph import Graph
-from exjax_ir.program import CallSpec, GraphSignature, InputKind, InputSpec, OutputKind, OutputSpec, Program, Tree
+from exjax_ir.program import GraphSignature, InputKind, InputSpec, OutputKind, OutputSpec, Program, Tree
 from exjax_ir.shape.sizes import Expr, Size, substitute, symbol
 
 
