@@ -10,16 +10,17 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from exjax_kernels.native.gemm.blocks import READING, Blocks, choose_blocks
-from exjax_kernels.native.gemm.item import Item, Slice, Tile
+from exjax_kernels.native.gemm.item import Item, Place, Slice, Tile
 from exjax_kernels.native.gemm.microkernels.base import Microkernel
 from exjax_kernels.native.gemm.rows import Rows
 from exjax_kernels.native.gemm.store import Output
 from exjax_kernels.native.gemm.tiles import check_width, store_sums
 from exjax_kernels.native.gemm.weights import Weights
 from exjax_kernels.native.language.control import loop, when
-from exjax_kernels.native.language.kernel import Kernel, Shape, ceil_div, typed
+from exjax_kernels.native.language.functions import smaller
+from exjax_kernels.native.language.kernel import Kernel, Shape, ceil_div, typed, unravel
 from exjax_kernels.native.language.scratch import Scratch, ScratchLayout
-from exjax_kernels.native.language.values import Index, Int, Pointer
+from exjax_kernels.native.language.values import Bool, Index, Int, Pointer
 
 _SHORT = 256  # products in a sum
 _HALF_LINE = 32  # bytes; narrower tiles would ask for each line of the cache over and over
@@ -41,9 +42,22 @@ class Product(Kernel):
         check_width(self.cpu, self.weights.width)
 
     @property
+    def row_count(self) -> int:
+        return self.rows.count
+
+    @property
+    def weight_groups(self) -> int:
+        return self.rows.groups
+
+    @property
+    def column_groups(self) -> int:
+        """Side by side in the result."""
+        return self.rows.groups
+
+    @property
     def panels(self) -> tuple[int, ...]:
         """For each output, in one group."""
-        return tuple(ceil_div(output.shape[-1] // self.rows.groups, self.weights.width) for output in self.outputs)
+        return tuple(ceil_div(output.shape[-1] // self.column_groups, self.weights.width) for output in self.outputs)
 
     @property
     def weights_per_output(self) -> int:
@@ -66,7 +80,7 @@ class Product(Kernel):
 
     @property
     def operands(self) -> list[Shape]:
-        weights = [self.weights.operands(self.rows.groups, count) * self.weights_per_output for count in self.panels]
+        weights = [self.weights.operands(self.weight_groups, count) * self.weights_per_output for count in self.panels]
         parts = [self.rows.operands, *weights, *(output.operands for output in self.outputs)]
         return [shape for part in parts for shape in part]
 
@@ -96,7 +110,13 @@ class Product(Kernel):
         )
 
     def emit(self, item: Int, operands: Sequence[Pointer], results: Sequence[Pointer], scratch: Scratch) -> None:
-        work = Item(self, item, operands, results, scratch)
+        row_block, group, column_block, phase = unravel(item, self.item_counts)
+        first_row = row_block * self.blocks.height * self.blocks.tiles
+        stop_row = smaller(first_row + self.blocks.height * self.blocks.tiles, self.rows.count)
+        place = Place(row_block * self.rows.groups + group, first_row, stop_row, group, column_block, phase)
+        self._run(Item(self, place, operands, results, scratch))
+
+    def _run(self, work: Item) -> None:
         self.rows.prepare(work)
         for part in self._slices():
             self.weights.prepare(work, part)
@@ -136,14 +156,18 @@ class Product(Kernel):
 
     def _store_from_scratch(self, tile: Tile) -> None:
         """A loop over the tile's rows keeps the code small. Rows that two tiles share get the same values twice."""
-        item, rows = tile.item, self.rows
+        item, groups = tile.item, self.column_groups
+        group = item.group if groups > 1 else 0
         for writer, is_output in zip(item.writers, item.is_output):
             with when(is_output):
-                for strip in writer.panel(item.first_panel + tile.panel, self.weights.width, item.group, rows.groups):
+                for strip in writer.panel(item.first_panel + tile.panel, self.weights.width, group, groups):
                     for row in loop(0, self.blocks.height):
-                        destination, exists = rows.destination(tile.top + row, item.phase)
+                        destination, exists = self._destination(item, tile.top + row)
                         with when(exists):
                             strip.write_from(destination, tile.sums + row * self.blocks.width)
+
+    def _destination(self, item: Item, row: Int) -> tuple[Index, Bool | bool]:
+        return self.rows.destination(row, item.phase)
 
     def _prefetch_result(self, tile: Tile) -> None:
         """What the store will touch: this tile, or the one below if the item goes through whole rows in order."""

@@ -5,12 +5,11 @@ from __future__ import annotations
 import itertools
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from exjax_kernels.native.gemm.store import Writer
 from exjax_kernels.native.gemm.tiles import Ahead
 from exjax_kernels.native.language.functions import smaller, where
-from exjax_kernels.native.language.kernel import ceil_div, unravel
 from exjax_kernels.native.language.scratch import Scratch
 from exjax_kernels.native.language.values import Bool, Index, Int, Pointer
 
@@ -20,27 +19,36 @@ if TYPE_CHECKING:
     from exjax_kernels.native.gemm.rows import Reader, Rows
 
 
+class Place(NamedTuple):
+    """An item's part of the product. Items with the same `row_block` read the same rows, `first_row` to `stop_row`."""
+
+    row_block: Index
+    first_row: Index
+    stop_row: Index
+    group: Index
+    column_block: Index
+    phase: Index = 0
+
+
 class Item:
-    """A block of one output: `tiles` tiles from `first_tile`, by `panels` panels from `first_panel`.
+    """A block of one output: `tiles` tiles from `first_row`, by `panels` panels from `first_panel`.
 
     `inputs` are the rows' operands. `weights` has the arrays of the output's weight, or of each of its two.
     """
 
     def __init__(
-        self, kernel: Product, number: Int, operands: Sequence[Pointer], results: Sequence[Pointer], scratch: Scratch
+        self, kernel: Product, place: Place, operands: Sequence[Pointer], results: Sequence[Pointer], scratch: Scratch
     ) -> None:
         self.kernel, self.blocks, self.scratch = kernel, kernel.blocks, scratch
         rows, blocks = kernel.rows, kernel.blocks
-        row_block, self.group, column_block, self.phase = unravel(number, kernel.item_counts)
-        self.row_block = row_block * rows.groups + self.group  # items with the same number read the same rows
+        self.row_block, self.first_row, self.stop_row, self.group, column_block, self.phase = place
 
         bounds = list(itertools.accumulate(kernel.column_blocks, initial=0))
         self.is_output = [
             len(results) == 1 or Int.of(column_block - start).within(stop - start)
             for start, stop in itertools.pairwise(bounds)
         ]
-        self.first_tile = row_block * blocks.tiles
-        self.tiles = _hidden(smaller(ceil_div(rows.count, blocks.height) - self.first_tile, blocks.tiles))
+        self.tiles = _hidden((self.stop_row - self.first_row + (blocks.height - 1)) // blocks.height)
         self.first_panel = _hidden((column_block - self._of_output(bounds[:-1])) * blocks.panels)
         self.panels = _hidden(smaller(self._of_output(kernel.panels) - self.first_panel, blocks.panels))
         self.first_of_all_groups = self.group * self._of_output(kernel.panels) + self.first_panel
@@ -57,7 +65,7 @@ class Item:
     def top(self, tile: Index) -> Index:
         """The first row of one of the item's tiles. The product's last tile moves up, so as to be whole."""
         height = self.blocks.height
-        return smaller((self.first_tile + tile) * height, self.kernel.rows.count - height)
+        return smaller(self.first_row + tile * height, self.kernel.row_count - height)
 
     def row(self, place: Index) -> Index:
         """The row at a place among those of all the item's tiles."""

@@ -1,6 +1,5 @@
 """The pass that chooses each layer's arithmetic: integer sums, a narrow weight on floats, or plain dequantizing."""
 
-
 from exjax.lowering.target import Target
 from exjax.passes.arithmetic.bytes import (
     Bytes,
