@@ -1,4 +1,4 @@
-"""Nodes as earlier versions wrote them: up to 3 with no `Quantization`, and up to 4 with no table of offsets."""
+"""Nodes as earlier versions wrote them: up to 3 with no `Quantization`, and up to 4 without GGUF's tables."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ import numpy as np
 
 from exjax_ir.graph import Value
 from exjax_ir.graph_builder import GraphBuilder
-from exjax_ir.op_def import find_schema, op_def
+from exjax_ir.op_def import op_def
 from exjax_ir.quantization import DEQUANTIZE, Quantization
 from exjax_ir.traits import Trait
 from exjax_ir.types import TensorType
@@ -16,8 +16,8 @@ _FLOAT32 = np.dtype(np.float32)
 
 def upgraded(b: GraphBuilder, op: str, args: dict[str, Any]) -> tuple[str, dict[str, Any]]:
     """Today's op and arguments for the node. Nodes that it needs before it are added to `b`."""
-    if (schema := find_schema(op)) and "offsets" in schema.parameters and "scales" in args:
-        args = {"offsets": None} | args
+    if op in (DEQUANTIZE, "exjax.narrow_linear"):
+        args = dict.fromkeys(["offsets", *["super_scales", "super_offsets"] * (op != DEQUANTIZE)]) | args
     if op_def(op).has(Trait.QUANTIZED) and isinstance(args.get("output"), tuple):
         scale, zero_point, *limits, dtype = args["output"]
         return op, args | {"output": Quantization(dtype, limits=tuple(limits), scale=scale, zero_point=zero_point)}

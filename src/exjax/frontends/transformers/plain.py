@@ -12,7 +12,7 @@ from exjax.frontends.pt2.live import from_torch
 from exjax.frontends.transformers.plain_calls import Calls, forward_module
 from exjax.frontends.transformers.plain_inputs import Arguments, examples
 from exjax_ir.errors import UnsupportedError, warn
-from exjax_ir.program import SHARED_KINDS, Program, with_methods
+from exjax_ir.program import SHARED_KINDS, Program, ShapeConstraints, with_methods
 
 
 def export_forward(model: Any) -> Program:
@@ -41,4 +41,17 @@ def _export(model: Any, call: Arguments, shared: Mapping[str, Any]) -> Program:
     positional = len(list(itertools.takewhile(call.__contains__, order)))
     defaults = {name: argument.fill for name, argument in call.items() if argument.fill is not None}
     weights = {name: shared.get(name, weight) for name, weight in program.weights.items()}
-    return replace(program, call=replace(program.call, positional=positional, defaults=defaults), weights=weights)
+    spec = replace(program.call, positional=positional, defaults=defaults)
+    return replace(program, call=spec, weights=weights, constraints=_with_short_shifts(program.constraints))
+
+
+def _with_short_shifts(constraints: ShapeConstraints) -> ShapeConstraints:
+    """torch traces as if no size were 1, though its graphs serve that too. So shifted labels would need 3 tokens."""
+    assumed = {
+        f"({name} - 1) {condition}": name for name in constraints.ranges for condition in ("!= 1", ">= 2", "> 1")
+    }
+    shifted = {assumed.get(str(guard)) for guard in constraints.guards}
+    ranges = {
+        name: (2 if name in shifted and low == 3 else low, high) for name, (low, high) in constraints.ranges.items()
+    }
+    return ShapeConstraints(ranges, tuple(guard for guard in constraints.guards if str(guard) not in assumed))

@@ -19,7 +19,7 @@ _DECODER_INPUT = "decoder_input_ids"
 
 
 def forward_module(model: Any, call: Arguments) -> Any:
-    """A copy of the model that takes just these arguments. It holds the model's children, so weights keep their names."""
+    """A copy that takes just these arguments. It holds the model's children, so weights keep their names."""
     whole, longest = copy_of(model), longest_with_fixed_frequencies(model)
     options = {"use_cache": False} if "use_cache" in inspect.signature(model.forward).parameters else {}
 

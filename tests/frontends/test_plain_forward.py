@@ -1,0 +1,163 @@
+"""A transformers model's plain forward gives its own results, at any size, with or without masks and labels."""
+
+import chex
+import jax
+import numpy as np
+import pytest
+import torch
+import transformers
+from flax import nnx
+
+import exjax
+from tests.generation.models import greedy, tiny
+
+TEXT = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 1, "num_attention_heads": 4, "vocab_size": 97}
+IMAGE = {**TEXT, "image_size": 16, "patch_size": 8}
+SOUND = {**TEXT, "conv_dim": (8, 8), "conv_stride": (5, 2), "conv_kernel": (10, 3), "num_conv_pos_embedding_groups": 2}
+RANDOM = np.random.default_rng(0)
+
+
+def ids(*shape):
+    return RANDOM.integers(3, 97, shape)
+
+
+def floats(*shape):
+    return RANDOM.standard_normal(shape, np.float32)
+
+
+def mask(rows, length):
+    return (np.arange(length) < length - np.arange(rows)[:, None]).astype(np.int64)
+
+
+def built(name, **options):
+    torch.manual_seed(0)
+    kind = getattr(transformers, name)
+    return kind(kind.config_class(**options, initializer_range=0.2)).eval()
+
+
+def assert_same(result, model, **arguments):
+    tensors = {name: torch.as_tensor(value) for name, value in arguments.items()}
+    expected = {name: x.detach().numpy() for name, x in model(**tensors).items() if torch.is_tensor(x)}
+    assert ("loss" in result) == ("loss" in expected)
+    chex.assert_trees_all_close({name: result[name] for name in expected}, expected, rtol=1e-4, atol=1e-4)
+
+
+@pytest.fixture(scope="module")
+def classifier(tmp_path_factory):
+    model, path = built("BertForSequenceClassification", **TEXT), tmp_path_factory.mktemp("plain") / "model.exjax"
+    exjax.save(exjax.from_transformers(model), path)
+    return model, exjax.load(path)
+
+
+def test_masks_and_labels_are_optional(classifier):
+    model, program = classifier
+    run, tokens = exjax.compile(program), ids(2, 9)
+    for call in ({}, {"attention_mask": mask(2, 9), "token_type_ids": mask(2, 9), "labels": np.array([1, 0])}):
+        assert_same(run(tokens, **call), model, input_ids=tokens, **call)
+    assert_same(run(tokens.tolist(), None, labels=None), model, input_ids=tokens)
+    with pytest.raises(exjax.InputError, match=r"no argument `label`.*`labels`"):
+        run(tokens, label=np.array([1, 0]))
+    with pytest.raises(exjax.InputError, match="`input_ids` has the shape"):
+        run(tokens[0])
+
+
+def test_the_loss_has_pytorchs_gradient(classifier):
+    model, program = classifier
+    (apply, params, state), tokens, labels = exjax.to_jax(program), ids(1, 5), np.array([1])
+    gradients = jax.jit(jax.grad(lambda params: apply(params, state, tokens, labels=labels)[0].loss))(params)
+    model(torch.tensor(tokens), labels=torch.tensor(labels)).loss.backward()
+    expected = {name: weight.grad.numpy() for name, weight in model.named_parameters()}
+    chex.assert_trees_all_close(gradients, expected, atol=1e-5)
+
+
+@pytest.mark.slow
+def test_padding_needs_no_value_for_labels_that_are_not_given():
+    model, tokens = built("BertForTokenClassification", **TEXT), ids(2, 9)
+    pad = {"input_ids": 0, "attention_mask": 0, "token_type_ids": 0}
+    run = exjax.compile(exjax.from_transformers(model), pad=pad)
+    assert_same(run(tokens), model, input_ids=tokens)
+    with pytest.raises(exjax.ExjaxError, match=r"`labels`.*give it a value in pad="):
+        run(tokens, labels=tokens % 2)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["llama", "mixtral", "t5"])
+def test_trained_weights_go_back_into_a_generator(kind, tmp_path):
+    model, tokens = tiny(kind, tie_word_embeddings=True), ids(2, 6)
+    model.to(torch.bfloat16).save_pretrained(tmp_path)
+    model = type(model).from_pretrained(tmp_path, dtype=torch.float32)
+    before, layer = greedy(model, [5, 6, 7], 8), exjax.to_flax(exjax.from_transformers(tmp_path, generate=False))
+    gradients = nnx.jit(nnx.grad(lambda layer: layer(tokens, labels=tokens).loss))(layer)
+    nnx.update(layer, jax.tree.map(lambda weight, step: weight - step, nnx.state(layer, nnx.Param), gradients))
+    model.load_state_dict(exjax.to_state_dict(layer))
+    generator = exjax.Generator(exjax.from_transformers(tmp_path, 32).with_weights(layer))
+    assert generator.generate([5, 6, 7], 8) == greedy(model, [5, 6, 7], 8) != before
+
+
+CASES = {
+    "a window": (
+        lambda: tiny("mistral"),
+        [{"input_ids": ids(1, 1)}, {"input_ids": ids(2, 20), "attention_mask": mask(2, 20), "labels": ids(2, 20)}],
+    ),
+    "learned positions": (lambda: tiny("gpt2"), [{"input_ids": ids(1, 2), "labels": ids(1, 2)}]),
+    "an encoder-decoder": (
+        lambda: tiny("t5"),
+        [
+            {"input_ids": ids(1, 9), "decoder_input_ids": ids(1, 1)},
+            {"input_ids": ids(1, 1), "labels": ids(1, 1)},
+            {"input_ids": ids(2, 4), "attention_mask": mask(2, 4), "labels": ids(2, 2)},
+            {"input_ids": ids(2, 4), "decoder_input_ids": ids(2, 6), "labels": ids(2, 6)},
+        ],
+    ),
+    "a decoder that reads the source": (
+        lambda: tiny("bart"),
+        [{"input_ids": ids(1, 2)}, {"input_ids": ids(2, 4), "labels": ids(2, 2)}],
+    ),
+    "features": (lambda: tiny("whisper"), [{"input_features": floats(1, 8, 30), "labels": ids(1, 4)}]),
+    "answers": (
+        lambda: built("BertForQuestionAnswering", **TEXT),
+        [{"input_ids": ids(1, 9), "start_positions": np.array([2]), "end_positions": np.array([4])}],
+    ),
+    "choices": (
+        lambda: built("BertForMultipleChoice", **TEXT),
+        [{"input_ids": ids(2, 4, 5), "labels": np.array([3, 0])}],
+    ),
+    "regression": (
+        lambda: built("RobertaForSequenceClassification", **TEXT, num_labels=1),
+        [{"input_ids": ids(1, 5), "labels": floats(1)}, {"input_ids": ids(4, 5), "labels": floats(4)}],
+    ),
+    "a mask made from padding": (
+        lambda: built("XLMModel", emb_dim=32, n_layers=1, n_heads=4, vocab_size=97, pad_index=2),
+        [{"input_ids": np.array([[5, 6, 2, 2]])}, {"input_ids": ids(2, 4), "attention_mask": mask(2, 4)}],
+    ),
+    "images of any size": (
+        lambda: built("ResNetForImageClassification", embedding_size=8, hidden_sizes=[8, 16], depths=[1, 1]),
+        [{"pixel_values": floats(1, 3, 40, 56), "labels": np.array([1])}],
+    ),
+    "images of one size": (lambda: built("ViTModel", **IMAGE), [{"pixel_values": floats(5, 3, 16, 16)}]),
+    "sounds": (lambda: built("Wav2Vec2ForCTC", **SOUND), [{"input_values": floats(1, 700)}]),
+    "texts and images": (
+        lambda: built("CLIPModel", text_config=TEXT, vision_config=IMAGE),
+        [{"input_ids": ids(4, 5), "pixel_values": floats(1, 3, 16, 16)}],
+    ),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", CASES)
+def test_a_kind_of_model_gives_its_own_results(case):
+    make, calls = CASES[case]
+    model = make()
+    run = exjax.compile(exjax.from_transformers(model, generate=False))
+    for call in calls:
+        assert_same(run(**call), model, **call)
+
+
+@pytest.mark.slow
+def test_a_length_past_fixed_frequencies_is_refused():
+    rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
+    model, tokens = tiny("llama", rope_parameters=rope, max_position_embeddings=16), ids(1, 17)
+    run = exjax.compile(exjax.from_transformers(model, generate=False))
+    assert_same(run(tokens[:, :16]), model, input_ids=tokens[:, :16])
+    with pytest.raises(exjax.InputError, match="at most 16"):
+        run(tokens)
