@@ -13,6 +13,7 @@ import numpy as np
 from exjax_ir.arrays import checked_copy
 from exjax_ir.errors import InputError
 from exjax_ir.graph import Argument, Graph, Value
+from exjax_ir.layout import convert
 from exjax_ir.printer import format_graph
 from exjax_ir.shape.sizes import Expr
 from exjax_ir.view.page import render
@@ -179,11 +180,25 @@ class Program:
         """The names of the inputs that get a new value of this kind."""
         return [spec.target for spec in self.graph_signature.output_specs if spec.kind is kind and spec.target]
 
-    def with_weights(self, weights: Mapping[str, Any]) -> Program:
+    def _state_dict(self) -> dict[str, Any]:
+        """The parameters and persistent buffers of all methods, with their axes in PyTorch's order."""
+        return {
+            spec.name: convert(
+                np.asarray(method.weights[spec.name], value.tensor.dtype), value.tensor.layout, (), value.tensor.shape
+            )
+            for method in (*self.methods.values(), self)
+            for spec, value in zip(method.graph_signature.input_specs, method.graph.inputs)
+            if spec.kind in SHARED_KINDS and spec.persistent
+        }
+
+    def with_weights(self, weights: Mapping[str, Any] | Any) -> Program:
         """This program with copies of new weights: NumPy, JAX or torch arrays, by PyTorch's names and in its shapes.
 
-        The random key and mutated inputs, which a state from `to_jax` also holds, are passed over.
+        Another program, or a module from `to_flax`, gives its parameters and persistent buffers. The random key and
+        mutated inputs, which a state from `to_jax` also holds, are passed over.
         """
+        if isinstance(other := held_program(weights), Program):
+            weights = other._state_dict()
         if not isinstance(weights, Mapping):
             raise InputError(f"with_weights takes a dict of arrays by name, not {type(weights).__name__}")
         # A constant's name holds within its own method, and here this method's comes last.

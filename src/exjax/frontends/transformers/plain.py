@@ -11,8 +11,9 @@ import torch
 from exjax.frontends.pt2.live import from_torch
 from exjax.frontends.transformers.plain_calls import Calls, forward_module
 from exjax.frontends.transformers.plain_inputs import Arguments, examples
+from exjax.passes.rewrite import with_graph
 from exjax_ir.errors import UnsupportedError, warn
-from exjax_ir.program import SHARED_KINDS, Program, ShapeConstraints, with_methods
+from exjax_ir.program import SHARED_KINDS, Program, ShapeConstraints, map_methods, with_methods
 
 
 def export_forward(model: Any) -> Program:
@@ -20,13 +21,29 @@ def export_forward(model: Any) -> Program:
     own, *others = Calls(model).all()
     first, overloads = _export(model, own, {}), []
     shared = {name: first.weights[name] for name in first.inputs(*SHARED_KINDS)}
-    for call in others:
-        names = [name for name, argument in call.items() if argument.fill is None and name != model.main_input_name]
+    for other in others:
+        names = [name for name, argument in other.items() if argument.fill is None and name != model.main_input_name]
         try:
-            overloads.append(replace(_export(model, call, shared), name=f"with_{'_and_'.join(names)}"))
+            overloads.append(replace(_export(model, other, shared), name=f"with_{'_and_'.join(names)}"))
         except UnsupportedError as error:
             warn(f"the program will not take {' with '.join(names)}: {error.args[0].splitlines()[0]}")
-    return with_methods(replace(first, call=replace(first.call, overloads=tuple(m.name for m in overloads))), overloads)
+    call = replace(first.call, overloads=tuple(overload.name for overload in overloads))
+    program = with_methods(replace(first, call=call), overloads)
+    return _without_unread_weights(program) if model.can_generate() else program
+
+
+def _without_unread_weights(program: Program) -> Program:
+    """A generator lacks them, such as those for images, and must take all that this program has trained."""
+    methods = [(method, method.graph.users()) for method in (program, *program.methods.values())]
+    read = {name for method, users in methods for name, value in method.weight_inputs.items() if users[value]}
+
+    def without_unread(method: Program) -> Program:
+        unread = {value for name, value in method.weight_inputs.items() if name not in read}
+        return with_graph(
+            method, replace(method.graph, inputs=tuple(v for v in method.graph.inputs if v not in unread))
+        )
+
+    return map_methods(without_unread, program)
 
 
 def _export(model: Any, call: Arguments, shared: Mapping[str, Any]) -> Program:
