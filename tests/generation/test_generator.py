@@ -74,7 +74,8 @@ def with_attachments(generator, file, **texts):
 
 
 def with_settings(generator, file, **settings):
-    return with_attachments(generator, file, **{"generation.json": json.dumps({"vocabulary": 259, **settings})})
+    settings = {"vocabulary": 259, "positions": MAX_LENGTH, **settings}
+    return with_attachments(generator, file, **{"generation.json": json.dumps(settings)})
 
 
 def test_each_prompt_of_a_list_gets_its_own_answer(generator, model):

@@ -26,14 +26,13 @@ def test_arguments_are_found_by_name_and_the_cache_keeps_one_program_for_both(tm
 
 
 def test_a_step_writes_over_its_cache(on_cpu):
-    model = Model(toy.program())
-    given = model.zeros(1)
+    model = Model(toy.program(state=True))
+    given = model.zeros(1, model.capacity(toy.MAX_LENGTH))
     address = given.own[0].unsafe_buffer_pointer()
     *_, written = model.step(np.array([[5]]), [3], 0, given, [0])
     assert given.own[0].is_deleted() and written.own[0].unsafe_buffer_pointer() == address
     np.testing.assert_array_equal(written.own[0][0, 0, 3], toy.TABLE[5])
-    (executable,) = (executable for table in model.loaded.tables for executable in table.executables.values())
-    assert executable.memory < model.row_bytes / 4
+    assert given.state[0].is_deleted()
 
 
 def test_bench_profiles_the_step_for_one_token(tmp_path, capsys, monkeypatch):

@@ -1,4 +1,8 @@
-"""A generator's program that needs no export. The next token follows from the first one, in the cache, and the last."""
+"""Generators' programs that need no export.
+
+The next token follows from the last one, from all in the cache, and from a state that each token is added to. All are
+small whole numbers, so nothing is rounded, and a token that is read twice, left out or left over changes the answer.
+"""
 
 import json
 from dataclasses import replace
@@ -6,42 +10,65 @@ from dataclasses import replace
 import numpy as np
 
 from exjax.ir import InputKind, ProgramBuilder, TensorType, ops, symbol
-from exjax_ir.program import CallSpec, Tree
+from exjax_ir.program import CallSpec, Tree, with_methods
 
-VOCABULARY, WIDTH, MAX_LENGTH = 64, 32, 4096
-TABLE, HEAD = np.random.default_rng(0).standard_normal((2, VOCABULARY, WIDTH), "f")
+VOCABULARY, WIDTH, MAX_LENGTH, POSITIONS = 64, 32, 4096, 100_000
+TABLE, HEAD = np.random.default_rng(0).integers(-9, 10, (2, VOCABULARY, WIDTH)).astype(np.float32)
+HEAD -= np.roll(HEAD, 1, 1)  # so that no token is likelier for all
+BAD = VOCABULARY - 1  # a token that is NaN
+TABLE[BAD] = np.nan
+_MODULUS = 101.0
 
 
-def program():
+def program(cache="dynamic", state=False, sizes=(), **settings):
+    """The `cache` is "dynamic", "fixed" or `None`. With `sizes`, a method takes one token or one of those."""
+    first, *others = (_forward(cache, state, size) for size in ((1, *sizes) if sizes else [symbol("n")]))
+    lengths = {} if cache == "fixed" else {"default_length": MAX_LENGTH, "positions": POSITIONS}
+    settings = {"vocabulary": VOCABULARY, "suppressed": [BAD], **lengths, **settings}
+    return replace(with_methods(first, others), attachments={"generation.json": json.dumps(settings)})
+
+
+def _forward(has_cache, has_state, tokens):
     """Its inputs are in another order than those of `from_transformers`, and only the arguments have their names."""
     b, rows, aten = ProgramBuilder(), symbol("rows"), ops.aten
-    cache = b.placeholder("a", TensorType("float32", (rows, 1, MAX_LENGTH, WIDTH)))
+    positions = MAX_LENGTH if has_cache == "fixed" else symbol("positions")
+    cache = [b.placeholder("a", TensorType("float32", (rows, 1, positions, WIDTH)))] if has_cache else []
     last = b.placeholder("b", TensorType("int64", (1,)))
     table = b.placeholder("table", TABLE, InputKind.PARAMETER)
     start = b.placeholder("c", TensorType("int64", (rows,)))
-    ids = b.placeholder("d", TensorType("int64", (rows, symbol("n"))))
+    ids = b.placeholder("d", TensorType("int64", (rows, tokens)))
     head = b.placeholder("head", HEAD, InputKind.PARAMETER)
+    state = [b.placeholder("e", TensorType("float32", (rows, WIDTH)))] if has_state else []
 
     def call(op, *args):
         return b.call_operator(op, args)
 
     embedded = call(aten.embedding.default, table, ids)
-    cache = b.add(
-        "exjax.update_cache", cache.type, cache=cache, new=call(aten.unsqueeze.default, embedded, 1), start=start
-    )
-    first = call(aten.select.int, call(aten.select.int, cache, 1, 0), 1, 0)
-    latest = call(aten.select.int, call(aten.index_select.default, embedded, 1, last), 1, 0)
-    b.output([call(aten.linear.default, call(aten.add.Tensor, first, latest), head), cache])
-    leaf, one = Tree(), Tree("list", (Tree(),))
-    arguments = Tree("dict", (one, leaf, leaf, leaf), ("cache", "last", "start", "input_ids"))
-    made = b.get_program(CallSpec(arguments, 4, Tree("tuple", (leaf, one))))
-    return replace(
-        made, attachments={"generation.json": json.dumps({"vocabulary": VOCABULARY, "prompt_limit": [4, ""]})}
-    )
+    hidden = call(aten.select.int, call(aten.index_select.default, embedded, 1, last), 1, 0)
+    if cache:
+        new = call(aten.unsqueeze.default, embedded, 1)
+        cache = [b.add("exjax.update_cache", cache[0].type, cache=cache[0], new=new, start=start)]
+        places = call(aten.cumsum.default, call(aten.ones_like.default, cache[0]), 2)
+        stop = call(aten.view.default, call(aten.add.Tensor, start, call(aten.add.Scalar, last, 1)), [-1, 1, 1, 1])
+        seen = call(aten.mul.Tensor, cache[0], call(aten.le.Tensor, places, stop))  # which does not hide a NaN
+        hidden = call(aten.add.Tensor, hidden, call(aten.sum.dim_IntList, seen, [1, 2]))
+    if state:
+        state = [call(aten.add.Tensor, state[0], call(aten.sum.dim_IntList, embedded, [1]))]
+        hidden = call(aten.add.Tensor, hidden, state[0])
+    b.output([call(aten.linear.default, call(aten.remainder.Scalar, hidden, _MODULUS), head), *cache, *state])
+
+    leaf, caches = Tree(), Tree("list", (Tree(),) * len(cache))
+    states = [Tree("list", (leaf,))] * len(state)
+    names = ("cache", "last", "start", "input_ids", *["state"] * len(state))
+    arguments = Tree("dict", (caches, leaf, leaf, leaf, *states), names)
+    made = b.get_program(CallSpec(arguments, len(names), Tree("tuple", (leaf, caches, *states))))
+    return replace(made, name=f"forward_{tokens}" if isinstance(tokens, int) and tokens > 1 else "forward")
 
 
-def greedy(prompt, count):
+def greedy(prompt, count, sums=1):
+    """`sums` is 2 for a program with both a cache and a state."""
     tokens = list(prompt)
     for _ in range(count):
-        tokens.append(int(np.argmax(HEAD @ (TABLE[tokens[0]] + TABLE[tokens[-1]]))))
+        hidden = TABLE[tokens[-1]] + sums * TABLE[tokens].sum(0)
+        tokens.append(int(np.argmax((HEAD @ (hidden % _MODULUS))[:BAD])))
     return tokens[len(prompt) :]

@@ -72,11 +72,12 @@ def _token(program: Program, args: argparse.Namespace) -> _Subject:
     from exjax.generation.model import Model
 
     model = Model(program, **common.compile_options(args))
-    cache, position = model.zeros(1), model.max_length // 2
+    position = model.max_length // 2
+    cache = model.zeros(1, model.capacity(position + 1, model.source_length))
 
     def step() -> jax.Array:
         nonlocal cache
-        _, token, cache = model.step(np.zeros((1, 1), np.int32), [position], 0, cache, [model.source_length])
-        return token
+        outputs, cache = model.step(np.zeros((1, 1), np.int32), [position], 0, cache, [model.source_length])
+        return outputs.best
 
     return model.loaded, step, lambda: None, [("one token", f"at position {position} of {model.max_length}")]

@@ -18,7 +18,7 @@ from exjax_ir.errors import InputError
 
 
 class Answer:
-    """`tokens` are the decoder's: the prompt, or an opening for the `source`, and then the new ones.
+    """`tokens` are the decoder's: the prompt, or an opening for the `source`, and then the new ones, up to `end`.
 
     Answers to one prompt draw different samples if they differ in their `draw`.
     """
@@ -26,13 +26,14 @@ class Answer:
     def __init__(self, prompt: Prompt, opening: Sequence[Any], request: Request, model: Model, draw: int = 0) -> None:
         settings = model.settings
         self.request, self.as_text = request, prompt.wants_text
-        self.source = Source(prompt.array) if model.source_length else None
+        source_length = model.source_length if model.features else len(prompt.array)
+        self.source = Source(prompt.array, source_length) if model.source_length else None
         self.tokens: list[int] = list(opening) if self.source else prompt.array.tolist()
-        self._start, self._end = len(self.tokens), _end(len(self.tokens), request, model)
+        self._start, self.end = len(self.tokens), _end(len(self.tokens), request, model)
         self._hash = zlib.crc32(prompt.array.tobytes(), draw)
-        self._rules = list(rules_for(settings, None if model.features else prompt.array, self._start, self._end))
+        self._rules = list(rules_for(settings, None if model.features else prompt.array, self._start, self.end))
         self._max_time, self._first_token_time = settings.max_time, 0.0
-        self.is_done = self._start >= self._end
+        self.is_done = self._start >= self.end
 
         self._text = self._stop_strings = None
         if self.as_text or request.stop_texts:
@@ -42,6 +43,15 @@ class Answer:
         if settings.stop_strings:
             known = [token for token in self.tokens if token is not None]
             self._stop_strings = StopStrings(model.text, known, settings.stop_strings)
+
+    @property
+    def is_new(self) -> bool:
+        """Whether it has no token yet."""
+        return len(self.tokens) == self._start
+
+    @property
+    def source_length(self) -> int:
+        return self.source.length if self.source else 0
 
     @property
     def seed(self) -> list[int]:
@@ -62,7 +72,7 @@ class Answer:
 
     def add(self, token: int) -> None:
         self.tokens.append(token)
-        self.is_done = token in self.request.end_tokens or len(self.tokens) >= self._end
+        self.is_done = token in self.request.end_tokens or len(self.tokens) >= self.end
         if self._text:
             self._text.add(token)
             self.is_done |= self._text.has_stop()

@@ -1,130 +1,168 @@
-"""The keys and values of some rows, and the record of which tokens they stand for.
+"""The keys, values and state of some rows, and how tokens get into them.
 
 A mask gives a value a weight of zero, which does not hide a NaN, so a row is cleared for each new prompt.
 """
 
 from __future__ import annotations
 
-import itertools
-import operator
 from collections.abc import Sequence
-from functools import partial
-from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
-from exjax.generation.model import Arrays, Model, Source
+from exjax.generation.held import Held, Snapshot
+from exjax.generation.model import Arrays, Capacity, Model, Outputs, Source
 
-_COPIED_AT_ONCE = 32  # positions
 # A chunk is padded if the tokens fill this much of it. Fewer are quicker in smaller chunks.
 _WORTH_PADDING = 0.6
-
-
-class Held(NamedTuple):
-    """What one row holds."""
-
-    tokens: Sequence[int] = ()
-    source: bytes = b""
-    source_length: int = 0
-    written: int = 0  # from this position on, the row's arrays hold zeros
-
-    def shared(self, tokens: Sequence[int], source: Source | None) -> int:
-        """How many of these tokens, from the first on."""
-        if self.source != (source.digest if source else b""):
-            return 0
-        if self.tokens == tokens[: len(self.tokens)]:  # the usual case, in one comparison
-            return len(self.tokens)
-        return sum(1 for _ in itertools.takewhile(bool, map(operator.eq, self.tokens, tokens)))
+# A chat's next turn may spell this many of a prompt's last tokens in another way, as those that begin its thinking.
+_LOOSE_END = 8
+MOST_SNAPSHOTS = 3  # of a row
 
 
 class Cache:
-    """Calls write over the arrays. The state is set aside while one runs, so an interrupt leaves the cache empty."""
+    """Calls write over the arrays. These are set aside while one runs, so an interrupt leaves the cache empty."""
 
     def __init__(self, model: Model, rows: int) -> None:
         self.model, self.rows = model, rows
-        self._state: tuple[Arrays, list[Held]] | None = None
+        self._content: tuple[Arrays, list[Held]] | None = None
 
     @property
     def held(self) -> list[Held]:
-        return self._state[1] if self._state else [Held()] * self.rows
+        return self._content[1] if self._content else [Held()] * self.rows
 
-    def read(self, tokens: list[int], source: Source | None) -> tuple[Array, Array]:
-        """The logits after the tokens, and the best next one. A cache of one row reads only what it lacks."""
-        model, (arrays, [held]) = self.model, self._take()
-        done, written = min(held.shared(tokens, source), len(tokens) - 1), held.written
+    @property
+    def capacity(self) -> Capacity:
+        return self._content[0].capacity if self._content else Capacity(0, 0)
+
+    def read(self, tokens: list[int], source: Source | None) -> Outputs:
+        """The outputs of the last token. A cache of one row reads only what it lacks, and takes the size it needs."""
+        if self.held[0].lacks_only_last(tokens, source):
+            return self.advance([tokens])
+        model = self.model
+        arrays, [held] = self._take(model.capacity(len(tokens), source.length if source else 0))
+        shared, done = held.shared(tokens, source), held.reusable(tokens, source)
         if source and source.digest != held.source:
-            arrays, length = model.encode(source, arrays, written)
-            held = Held((), source.digest, length)
-        if done == 0 or done < len(held.tokens):
-            arrays, done = self._rewind(arrays, done, written)
-            written = held.source_length
-        may_pad = True
-        while True:
-            size = _chunk(len(tokens) - done, model.chunks, may_pad)
-            start = min(done, model.max_length - size)  # at the end of the cache, some tokens are read again
-            chunk = tokens[start : start + size]
-            padded = np.array([chunk + chunk[-1:] * (size - len(chunk))])
-            logits, chosen, arrays = model.step(padded, [start], len(chunk) - 1, arrays, [held.source_length])
-            written = max(written, start + size)
-            if len(chunk) < size and np.isnan(np.asarray(logits)).any():  # which the padding may have caused
-                arrays, done = self._rewind(arrays, start, written)
-                may_pad = False
-            elif (done := start + len(chunk)) == len(tokens):
-                self._state = arrays, [held._replace(tokens=tokens.copy(), written=written)]
-                return logits, chosen
-            chosen.block_until_ready()  # so that an interrupt waits for one chunk at most
+            arrays = model.encode(source, arrays, held.written)
+            held = Held((), source.digest, source.length, max(held.written, source.length))
+        arrays, held = self._rewind(arrays, held, done)
+        if model.has_state:
+            outputs, arrays, held = self._read_exactly(tokens, arrays, held, marks=(shared, len(tokens) - _LOOSE_END))
+        else:
+            outputs, arrays, held = self._read_padded(tokens, arrays, held)
+        self._content = arrays, [held]
+        return outputs
 
-    def advance(self, rows: Sequence[list[int] | None]) -> tuple[Array, Array]:
+    def advance(self, rows: Sequence[list[int] | None]) -> Outputs:
         """Like `read`, for rows that each lack their last token. `None` stands for a row that rests."""
-        arrays, held = self._take()
-        start = [len(row.tokens) for row in held]
-        if self.model.settings.aligned:
+        model, start = self.model, [len(row.tokens) for row in self.held]
+        if model.settings.aligned:
             start = [len(next(filter(None, rows))) - 1] * self.rows
-        tokens = np.array([row[-1:] if row else [0] for row in rows])
-        logits, chosen, arrays = self.model.step(tokens, start, 0, arrays, [row.source_length for row in held])
-        kept = (row.copy() if row else old.tokens[:at] for row, old, at in zip(rows, held, start))
-        held = [old._replace(tokens=new, written=max(old.written, at + 1)) for old, new, at in zip(held, kept, start)]
-        self._state = arrays, held
-        return logits, chosen
+        needed = model.methods.own_extent.capacity(max(start) + 1)
+        arrays, held = self._take(Capacity(max(self.capacity.own, needed), self.capacity.source))
+        tokens, rests = np.array([row[-1:] if row else [0] for row in rows]), [not row for row in rows]
+        outputs, arrays = model.step(tokens, start, 0, arrays, [row.source_length for row in held], rests)
+        held = [self._after(old, row, at + 1) if row else _rested(old, at) for old, row, at in zip(held, rows, start)]
+        self._content = arrays, held
+        return outputs
 
-    def copy_row(self, row: int, other: Cache, other_row: int) -> None:
-        (arrays, held), (given, offered) = self._take(), other._take()
-        new, stale = offered[other_row], held[row].written
-        counts = len(new.tokens), new.source_length
-        copies = [
-            [_copy(*pair, np.array([row, other_row, count, stale], np.int32)) for pair in zip(targets, sources)]
-            for targets, sources, count in zip(arrays, given, counts)
-        ]
-        new = new._replace(written=max(counts))
-        self._state, other._state = (Arrays(*copies), [*held[:row], new, *held[row + 1 :]]), (given, offered)
+    def copy_row(self, row: int, other: Cache, other_row: int, capacity: Capacity) -> None:
+        """This cache takes the `capacity` first."""
+        (arrays, held), (given, offered) = self._take(capacity), other._take(other.capacity)
+        new = offered[other_row].within(capacity)
+        counts = Capacity(len(new.tokens), new.source_length)
+        arrays = self.model.copy_row(arrays, row, given, other_row, counts, stale=held[row].written)
+        held = [*held[:row], new._replace(written=max(counts)), *held[row + 1 :]]
+        self._content, other._content = (arrays, held), (given, offered)
 
     def forget(self, first_row: int) -> None:
         """Rows that hold nothing cost nothing to attend to."""
-        if self._state:
-            arrays, held = self._state
-            self._state = arrays, held[:first_row] + [Held(written=old.written) for old in held[first_row:]]
+        if self._content:
+            arrays, held = self._content
+            self._content = arrays, held[:first_row] + [old.forgotten() for old in held[first_row:]]
 
     def __copy__(self) -> Cache:
         copy = Cache(self.model, self.rows)
-        copy._state = self._state and (jax.tree.map(jnp.copy, self._state[0]), self._state[1])
+        if self._content:
+            (own, source, state, capacity), held = self._content
+            copy._content = Arrays(_copies(own), _copies(source), _copies(state), capacity), held
         return copy
 
-    def _rewind(self, arrays: Arrays, count: int, written: int) -> tuple[Arrays, int]:
-        """Clears all but the first `count` positions, and says how many it has kept.
+    def _read_padded(self, tokens: list[int], arrays: Arrays, held: Held) -> tuple[Outputs, Arrays, Held]:
+        sizes, may_pad = self.model.chunks(arrays.capacity), True
+        while True:
+            size = _chunk(len(tokens) - len(held.tokens), sizes, may_pad)
+            start = min(len(held.tokens), arrays.capacity.own - size)  # at the end, some tokens are read again
+            outputs, arrays, held = self._read_chunk(tokens, start, size, arrays, held)
+            if start + size > len(tokens) and np.isnan(np.asarray(outputs.logits)).any():
+                arrays, held = self._rewind(arrays, held, start)  # the padding may have caused that
+                may_pad = False
+            elif len(held.tokens) == len(tokens):
+                return outputs, arrays, held
+
+    def _read_exactly(
+        self, tokens: list[int], arrays: Arrays, held: Held, marks: Sequence[int]
+    ) -> tuple[Outputs, Arrays, Held]:
+        """Each token once, as a state needs. It is kept at the end, and at the last chance before each of `marks`."""
+        if len(held.tokens) == len(tokens):
+            outputs = held.snapshots[-1].outputs
+            assert outputs
+            return outputs, arrays, held
+        sizes, snapshots = self.model.chunks(arrays.capacity), []
+        while (start := len(held.tokens)) < len(tokens):
+            size = _chunk(len(tokens) - start, sizes, may_pad=False)
+            if start and any(start <= mark < start + size for mark in marks):
+                snapshots.append(Snapshot(start, _copies(arrays.state)))
+            outputs, arrays, held = self._read_chunk(tokens, start, size, arrays, held)
+        return outputs, arrays, held._replace(snapshots=[*snapshots, Snapshot(start, _copies(arrays.state), outputs)])
+
+    def _read_chunk(
+        self, tokens: list[int], start: int, size: int, arrays: Arrays, held: Held
+    ) -> tuple[Outputs, Arrays, Held]:
+        chunk = tokens[start : start + size]
+        padded = np.array([chunk + chunk[-1:] * (size - len(chunk))])
+        outputs, arrays = self.model.step(padded, [start], len(chunk) - 1, arrays, [held.source_length])
+        outputs.best.block_until_ready()  # so that an interrupt waits for one chunk at most
+        return outputs, arrays, self._after(held, tokens[: start + size], start + size)
+
+    def _after(self, held: Held, tokens: list[int], written: int) -> Held:
+        """The record of a row that has come to hold these tokens."""
+        state_at = len(tokens) if self.model.has_state else None
+        return held._replace(tokens=tokens.copy(), written=max(held.written, written), state_at=state_at)
+
+    def _rewind(self, arrays: Arrays, held: Held, count: int) -> tuple[Arrays, Held]:
+        """Back to the first `count` tokens, or to none if the last of them has a NaN.
 
         A NaN reaches back to the tokens that were read in one call with it, and so to the last that is kept, if to any.
         """
-        arrays, is_finite = self.model.clear(arrays, count, written)
-        if count == 0 or is_finite:
-            return arrays, count
-        return self.model.clear(arrays, 0, count)[0], 0
+        own, state, written = arrays.own, arrays.state, held.written
+        if count == 0 or count < len(held.tokens):
+            own, is_finite = self.model.clear(own, count, written)
+            written = max(count, held.source_length)
+            if not is_finite:
+                return self._rewind(arrays._replace(own=own), held._replace(written=written), 0)
+        snapshots = [kept for kept in held.snapshots if kept.tokens <= count]
+        if state and count != held.state_at:
+            state = _copies(snapshots[-1].state) if count else self.model.zeros_like(state)
+        held = held._replace(written=written, snapshots=snapshots)
+        return arrays._replace(own=own, state=state), self._after(held, list(held.tokens[:count]), count)
 
-    def _take(self) -> tuple[Arrays, list[Held]]:
-        state, self._state = self._state, None
-        return state or (self.model.zeros(self.rows), self.held)
+    def _take(self, capacity: Capacity) -> tuple[Arrays, list[Held]]:
+        content, self._content = self._content, None
+        arrays, held = content or (self.model.zeros(self.rows, capacity), self.held)
+        if arrays.capacity == capacity:
+            return arrays, held
+        return self.model.resize(arrays, self.rows, capacity), [row.within(capacity) for row in held]
+
+
+def _rested(held: Held, at: int) -> Held:
+    """A row that rests has some token's keys and values written at that position all the same."""
+    return held._replace(tokens=held.tokens[:at], written=max(held.written, at + 1))
+
+
+def _copies(arrays: Sequence[Array]) -> list[Array]:
+    return [jnp.copy(array) for array in arrays]
 
 
 def _chunk(count: int, sizes: Sequence[int], may_pad: bool) -> int:
@@ -132,20 +170,3 @@ def _chunk(count: int, sizes: Sequence[int], may_pad: bool) -> int:
     if not may_pad or len(sizes) == 1:
         return max(size for size in sizes if count >= size)
     return max(size for size in sizes if count >= (size * _WORTH_PADDING if size > sizes[1] else min(size, 2)))
-
-
-@partial(jax.jit, donate_argnums=0)
-def _copy(target: Array, source: Array, numbers: Array) -> Array:
-    """The first `count` positions of a row, and zeros over the `stale` ones, at the cost of the filled part."""
-    (row, source_row, count, stale), zero = numbers, np.int32(0)
-    _, heads, length, width = source.shape
-    size = min(_COPIED_AT_ONCE, length)
-
-    def step(block: Any, target: Array) -> Array:
-        at = jnp.minimum(block * size, length - size)
-        part = lax.dynamic_slice(source, (source_row, zero, at, zero), (1, heads, size, width))
-        part = jnp.where(at + np.arange(size)[:, None] < count, part, 0)
-        return lax.dynamic_update_slice(target, part, (row, zero, at, zero))
-
-    stop = jnp.minimum(jnp.maximum(count, stale), length)
-    return lax.fori_loop(zero, -(-stop // size), step, target)

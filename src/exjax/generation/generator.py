@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import itertools
+import operator
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -14,11 +15,12 @@ import jax
 import numpy as np
 from jax import Array
 
+from exjax._support.heap import return_freed_memory
 from exjax._support.memory import host_memory
 from exjax._support.process import begin_using_jax
 from exjax.generation.answer import Answer
-from exjax.generation.cache import Cache
-from exjax.generation.model import Model
+from exjax.generation.cache import MOST_SNAPSHOTS, Cache
+from exjax.generation.model import Capacity, Model
 from exjax.generation.prompt import is_one_prompt, read_prompt
 from exjax.generation.sampling import sample
 from exjax.generation.settings import Request, is_whole
@@ -32,8 +34,9 @@ Stop = str | int | Sequence[str | int] | None
 class Generator:
     """Generates with a program from `from_transformers`, without torch. It keeps the cache of its last prompts.
 
-    At most `max_batch` prompts run at once, and fewer if their caches would take over a quarter of the memory. The
-    other options are `compile`'s. `copy.copy` gives a generator with a cache of its own, on the same weights and code.
+    `max_length` bounds a prompt and its answer together, in place of the program's own default. At most `max_batch`
+    prompts run at once, and fewer if their caches could come to take over a quarter of the memory. The other options
+    are `compile`'s. `copy.copy` gives a generator with a cache of its own, on the same weights and code.
     """
 
     def __init__(
@@ -46,13 +49,14 @@ class Generator:
         native: bool = True,
         cache: bool | str | PathLike[str] = False,
         max_batch: int = 16,
+        max_length: int | None = None,
     ) -> None:
         check_is_program(program)
         if not is_whole(max_batch) or max_batch < 1:
             raise InputError(f"max_batch must be a whole number from 1 up, not {max_batch!r}")
-        model = Model(program, device=device, precision=precision, registry=registry, native=native, cache=cache)
-        self._model = model
-        self._max_batch = int(max(1, min(max_batch, host_memory() / 4 / model.row_bytes)))
+        options = {"device": device, "precision": precision, "registry": registry, "native": native, "cache": cache}
+        self._model = model = Model(program, max_length, **options)
+        self._max_batch, self._batch_bytes = int(max_batch), host_memory() / 4
         # Every prompt is read alone, and then moves to its row of the batch, if it has company.
         self._single, self._batch = Cache(model, 1), Cache(model, 0)
         self._lock = threading.RLock()
@@ -121,7 +125,7 @@ class Generator:
         def pieces() -> Iterator[Any]:
             sent = 0
             while not answer.is_done:
-                self._run(self._extend, answer)
+                self._run(self._extend_alone, answer)
                 if piece := answer.shown()[sent:]:
                     sent += len(piece)
                     yield piece if answer.as_text else piece[0]
@@ -154,37 +158,67 @@ class Generator:
             return len(answer.tokens) if self._model.settings.aligned else 0
 
         for _, group in itertools.groupby(sorted(answers, key=position), position):
-            while batch := list(itertools.islice(group, self._max_batch)):
-                yield batch
+            batch: list[Answer] = []
+            for answer in group:
+                if batch and not self._fits([*batch, answer]):
+                    yield batch
+                    batch = []
+                batch.append(answer)
+            yield batch
+
+    def _fits(self, answers: list[Answer]) -> bool:
+        """In one batch, even if each answer runs to its end."""
+        capacity = self._capacity(answers, max(answer.end for answer in answers))
+        size = self._rows(answers) * self._model.row_bytes(capacity, states=1 + MOST_SNAPSHOTS)
+        return len(answers) <= self._max_batch and size <= self._batch_bytes
+
+    def _rows(self, answers: list[Answer]) -> int:
+        return min(1 << (len(answers) - 1).bit_length(), self._max_batch)
+
+    def _capacity(self, answers: list[Answer], tokens: int) -> Capacity:
+        return self._model.capacity(tokens, max(answer.source_length for answer in answers))
 
     def _complete(self, answers: list[Answer]) -> None:
+        for answer in answers:
+            self._model.prepare(self._capacity([answer], len(answer.tokens)))
         if len(answers) == 1:
             while not answers[0].is_done:
-                self._extend(answers[0])
+                self._extend_alone(answers[0])
             return
-        rows = min(1 << (len(answers) - 1).bit_length(), self._max_batch)
-        self._model.prepare(rows)
+        rows, capacity = self._rows(answers), self._capacity(answers, max(len(answer.tokens) for answer in answers))
         batch = self._batch if self._batch.rows == rows else Cache(self._model, rows)
         for row, answer in enumerate(answers):
             self._extend(answer)
-            batch.copy_row(row, self._single, 0)
+            batch.copy_row(row, self._single, 0, capacity)
         self._batch = batch
         batch.forget(len(answers))
         while not all(answer.is_done for answer in answers):
             active = [None if answer.is_done else answer for answer in answers] + [None] * (rows - len(answers))
             self._choose(active, *batch.advance([answer.tokens if answer else None for answer in active]))
 
+    def _extend_alone(self, answer: Answer) -> None:
+        """A prompt that goes on from no row of the last batch frees that batch, if its rows are longer."""
+        if answer.is_new and self._row_for(answer) is None:
+            needed = self._capacity([answer], len(answer.tokens))
+            if any(map(operator.gt, self._batch.capacity, needed)):
+                self._batch = Cache(self._model, 0)
+                return_freed_memory()
+        self._extend(answer)
+
     def _extend(self, answer: Answer) -> None:
         """Adds one token, whatever the caches hold."""
-        self._model.prepare(1)
         tokens, source = answer.tokens, answer.source
         if source and None in tokens:
             at, languages = tokens.index(None), sorted({*self._model.settings.languages.values()})  # type: ignore[arg-type]
-            tokens[at] = languages[np.asarray(self._single.read(tokens[:at], source)[0])[0, languages].argmax()]
-        shared = [held.shared(tokens, source) for held in (*self._single.held, *self._batch.held)]
-        if row := shared.index(max(shared)):
-            self._single.copy_row(0, self._batch, row - 1)
+            tokens[at] = languages[np.asarray(self._single.read(tokens[:at], source).logits)[0, languages].argmax()]
+        if (row := self._row_for(answer)) is not None:
+            self._single.copy_row(0, self._batch, row, self._capacity([answer], len(tokens)))
         self._choose([answer], *self._single.read(tokens, source))
+
+    def _row_for(self, answer: Answer) -> int | None:
+        """The row of the last batch that has the most of these tokens, if it has more than the single cache."""
+        single, *rows = (held.reusable(answer.tokens, answer.source) for held in self._single.held + self._batch.held)
+        return rows.index(max(rows)) if max(rows, default=0) > single else None
 
     def _choose(self, answers: Sequence[Answer | None], logits: Array | np.ndarray, chosen: Array | np.ndarray) -> None:
         request, size = next(filter(None, answers)).request, logits.shape[1]

@@ -12,135 +12,182 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from exjax._support.heap import return_freed_memory
 from exjax._support.memory import require_memory
 from exjax.generation import steps
+from exjax.generation.methods import Methods
 from exjax.generation.settings import Settings
 from exjax.generation.text import Text
-from exjax.runtime.calling.structure import argument_types
 from exjax.runtime.loaded import LoadedProgram
-from exjax_ir.errors import FormatError
 from exjax_ir.program import Program
 
 # How many tokens of a prompt one call reads.
 _CHUNKS = (1, 16, 64, 256)
-_STEP_ARGUMENTS = {"input_ids", "start", "last", "cache"}
-_BOUNDS = jax.ShapeDtypeStruct((2,), np.int32)
 
 
 class Source:
-    """What an encoder reads: tokens or features."""
+    """What an encoder reads: tokens or features. Its keys and values have `length` positions."""
 
-    def __init__(self, array: np.ndarray) -> None:
-        self.array, self.digest = array, hashlib.sha256(array.tobytes()).digest()
+    def __init__(self, array: np.ndarray, length: int) -> None:
+        self.array, self.length, self.digest = array, length, hashlib.sha256(array.tobytes()).digest()
+
+
+class Capacity(NamedTuple):
+    """The positions that each row has room for."""
+
+    own: int
+    source: int
 
 
 class Arrays(NamedTuple):
-    """Each layer's keys and values, as [rows, heads, positions, width]: the decoder's own, and the source's."""
+    """Each layer's keys and values, as [rows, heads, positions, width]: the decoder's own, and the source's.
+
+    The `state` is all else that the layers keep, in arrays of [rows, ...].
+    """
 
     own: list[Any]
     source: list[Any]
+    state: list[Any]
+    capacity: Capacity
+
+
+class Outputs(NamedTuple):
+    logits: Array
+    best: Array
 
 
 class Model:
-    def __init__(self, program: Program, **options: Any) -> None:
+    """A method that takes `Arrays` gives those to use in their place."""
+
+    def __init__(self, program: Program, max_length: int | None = None, **options: Any) -> None:
         """The `options` are those of a `LoadedProgram`."""
         self.settings = Settings.of(program.attachments)
         self.text = Text(program.attachments, self.settings)
-        try:
-            self._read_shapes({program.name: program, **program.methods})
-        except (LookupError, ValueError, TypeError, AttributeError) as error:
-            raise FormatError(f"the program's methods are not those of a generator ({error!r})") from error
+        self.methods = methods = Methods(program, self.settings, max_length, _CHUNKS)
+        self.max_length, self.source_length = methods.own_extent.tokens, methods.source_extent.tokens
+        self.features, self.has_state = methods.features, bool(methods.state)
         self.loaded = loaded = LoadedProgram(program.method("forward"), **options)
+        care = steps.clear, steps.copy_positions, steps.copy_state
         self._functions = {
-            "step": loaded.jit(steps.step, "forward", donate=["cache"]),
-            "clear": loaded.jit(steps.clear, donate=["cache"]),
-            **{name: loaded.jit(steps.encode, name, donate=["cache"]) for name in {*self._encoders.values()}},
+            **{name: loaded.jit(steps.step, name, donate=["cache", "state"]) for name in {*methods.steps.values()}},
+            **{name: loaded.jit(steps.encode, name, donate=["cache"]) for name in {*methods.encoders.values()}},
+            **{function.__name__: loaded.jit(function, donate=["array"]) for function in care},
         }
-        self._prepared_rows: set[int] = set()
+        self._prepared: set[Capacity] = set()
 
-    def _read_shapes(self, methods: dict[str, Program]) -> None:
-        types = argument_types(methods["forward"])
-        if missing := _STEP_ARGUMENTS - types.keys():
-            raise ValueError(f"forward has no argument {min(missing)}")
-        self._types = Arrays(types["cache"], types.get("source", []))
-        self.max_length = int(self._types.own[0].shape[2])
-        longest, _ = self.settings.prompt_limit or (self.max_length, "")
-        self.chunks = sorted({min(size, longest, self.max_length) for size in _CHUNKS})
-        self.source_length, self.features = 0, tuple[Any, ...]()
-        self._encoders: dict[int, str] = {}  # the method for each size that a source is padded to
-        if self._types.source:
-            self.source_length = int(self._types.source[0].shape[2])
-            source = argument_types(methods["encode"])["source"]
-            self.features = source.shape[1:] if source.is_floating else ()
-            self._encoders = {self.source_length: "encode"} if self.features else self._text_encoders(methods)
+    def capacity(self, tokens: int, source_length: int = 0) -> Capacity:
+        padded = self._padded(source_length) if self.source_length else 0
+        return Capacity(self.methods.own_extent.capacity(tokens), self.methods.source_extent.capacity(padded))
 
-    def _text_encoders(self, methods: dict[str, Program]) -> dict[int, str]:
-        """Either `encode` takes any size, or there is a method for each size, as in `encode_768`."""
-        names = [name for name in methods if name.partition("_")[0] == "encode"]
-        sizes = {name: argument_types(methods[name])["source"].shape[1] for name in names}
-        if fixed := {size: name for name, size in sizes.items() if isinstance(size, int)}:
-            if max(fixed) != self.source_length:
-                raise ValueError(f"a source has up to {self.source_length} tokens, and the encoders take {[*fixed]}")
-            return fixed
-        return {min(32 << 2 * power, self.source_length): "encode" for power in range(self.source_length.bit_length())}
+    def chunks(self, capacity: Capacity) -> list[int]:
+        """How many tokens one call can read."""
+        return [size for size in self.methods.steps if size <= capacity.own]
 
-    @property
-    def row_bytes(self) -> int:
-        return sum(math.prod(array.shape) * array.dtype.itemsize for array in jax.tree.leaves(self._shapes(1)))
+    def row_bytes(self, capacity: Capacity, states: int = 1) -> int:
+        own, source, state, _ = self._shapes(1, capacity)
+        return sum(math.prod(array.shape) * array.dtype.itemsize for array in own + source + state * states)
 
-    def zeros(self, rows: int) -> Arrays:
-        if self.loaded.options.device.platform == "cpu":
-            require_memory(rows * self.row_bytes, f"a cache of {rows} × {self.max_length} tokens")
-        sharding = self.loaded.options.sharding
-        return jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype, device=sharding), self._shapes(rows))
-
-    def _shapes(self, rows: int) -> Arrays:
-        return Arrays(*([jax.ShapeDtypeStruct((rows, *t.shape[1:]), t.dtype) for t in types] for types in self._types))
-
-    def prepare(self, rows: int) -> None:
-        """Compiles all that a batch of so many rows can need, so that no length of prompt compiles anything later.
+    def prepare(self, capacity: Capacity) -> None:
+        """Compiles all that a prompt can need at this capacity, so that no other length of it compiles anything.
 
         Encoders after the first are left until a source needs them, since there may be dozens.
         """
-        if rows in self._prepared_rows:
+        if capacity in self._prepared:
             return
-        single = self._shapes(1)
-        for size, name in self._encoders.items():
-            if name == "encode":
+        own, encoded, state, _ = self._shapes(1, capacity)
+        for size, name in self.methods.encoders.items():
+            if name == "encode" and self.methods.source_extent.capacity(size) == capacity.source:
                 shape, dtype = (self.features, np.float32) if self.features else ((size,), np.int32)
                 source = jax.ShapeDtypeStruct((1, *shape), dtype)
-                self._functions[name].prepare(source=source, bounds=_BOUNDS, cache=single.source)
-        self._functions["clear"].prepare(bounds=_BOUNDS, cache=single.own)
-        for count, size in [*((1, size) for size in self.chunks), (rows, 1)]:
-            own, encoded = self._shapes(count)
-            self._functions["step"].prepare(numbers=_numbers(count, size), cache=own, source=encoded)
-        self._prepared_rows.add(rows)
+                self._functions[name].prepare(source=source, length=np.empty(1, np.int32), cache=encoded)
+        for size in self.chunks(capacity):
+            step = self._functions[self.methods.steps[size]]
+            step.prepare(numbers=_numbers(1, size), cache=own, state=state, source=encoded)
+        self._prepared.add(capacity)
 
     def step(
-        self, tokens: np.ndarray, start: Sequence[int], last: int, arrays: Arrays, source_lengths: Sequence[int]
-    ) -> tuple[Array, Array, Arrays]:
-        """The logits at index `last`, the best tokens, and the arrays in place of those given."""
+        self,
+        tokens: np.ndarray,
+        start: Sequence[int],
+        last: int,
+        arrays: Arrays,
+        source_lengths: Sequence[int],
+        rests: Sequence[bool] = (False,),
+    ) -> tuple[Outputs, Arrays]:
+        """The outputs are those of the token at index `last`."""
         numbers = _numbers(*tokens.shape)
-        numbers[:, 0], numbers[:, 1], numbers[:, 2], numbers[:, 3:] = start, source_lengths, last, tokens
-        logits, chosen, *own = self._functions["step"](numbers=numbers, cache=arrays.own, source=arrays.source)
-        return logits, chosen, Arrays(own, arrays.source)
+        numbers[:, 0], numbers[:, 1], numbers[:, 2], numbers[:, 3] = start, source_lengths, last, rests
+        numbers[:, steps.NUMBERS_BEFORE_TOKENS :] = tokens
+        step, count = self._functions[self.methods.steps[tokens.shape[1]]], len(arrays.own)
+        logits, best, *kept = step(numbers=numbers, cache=arrays.own, state=arrays.state, source=arrays.source)
+        return Outputs(logits, best), Arrays(kept[:count], arrays.source, kept[count:], arrays.capacity)
 
-    def encode(self, source: Source, arrays: Arrays, written: int) -> tuple[Arrays, int]:
-        """The arrays in place of those given, and how many positions the source fills. The rest are zeros."""
-        length = self.source_length if self.features else len(source.array)
-        size = min(size for size in self._encoders if size >= length)
+    def encode(self, source: Source, arrays: Arrays, written: int) -> Arrays:
+        """The positions after the source's become zeros, as those from `written` on are already."""
+        size = self._padded(source.length)
         # Another token than the source's own might give a NaN, which a mask does not hide.
-        padded = source.array if self.features else np.pad(source.array, (0, size - length), "edge")
-        bounds = np.array([length, max(size, written)], np.int32)
-        encoded = self._functions[self._encoders[size]](source=padded[None], bounds=bounds, cache=arrays.source)
-        return Arrays(arrays.own, encoded), length
+        padded = source.array if self.features else np.pad(source.array, (0, size - source.length), "edge")
+        encode = self._functions[self.methods.encoders[size]]
+        encoded = encode(source=padded[None], length=np.array([source.length], np.int32), cache=arrays.source)
+        return arrays._replace(source=self.clear(encoded, source.length, max(size, written))[0])
 
-    def clear(self, arrays: Arrays, start: int, stop: int) -> tuple[Arrays, Array]:
-        """Zeros in place of the decoder's positions from `start` to `stop`, and whether the one before is finite."""
-        is_finite, *own = self._functions["clear"](bounds=np.array([start, stop], np.int32), cache=arrays.own)
-        return Arrays(own, arrays.source), is_finite
+    def clear(self, arrays: list[Array], start: int, stop: int) -> tuple[list[Array], bool]:
+        """Zeros in place of the positions from `start` to `stop`, and whether the one before, if any, is finite."""
+        bounds = jax.device_put(np.array([start, stop], np.int32), self.loaded.options.sharding)
+        results = [self._functions["clear"](bounds=bounds, array=array) for array in arrays]
+        return [array for array, _ in results], start == 0 or all(is_finite for _, is_finite in results)
+
+    def copy_row(self, arrays: Arrays, row: int, other: Arrays, other_row: int, counts: Capacity, stale: int) -> Arrays:
+        """Copies the state and the first `counts` positions, and clears the rest of the `stale` ones."""
+
+        def copy(name: str, targets: list[Array], sources: list[Array], count: int = 0) -> list[Array]:
+            numbers = np.array([row, other_row, count, stale], np.int32)
+            return [self._functions[name](numbers=numbers, array=a, other=b)[0] for a, b in zip(targets, sources)]
+
+        own = copy("copy_positions", arrays.own, other.own, counts.own)
+        source = copy("copy_positions", arrays.source, other.source, counts.source)
+        return Arrays(own, source, copy("copy_state", arrays.state, other.state), arrays.capacity)
+
+    def zeros(self, rows: int, capacity: Capacity) -> Arrays:
+        self._require_memory(rows, capacity)
+        own, source, state, _ = self._shapes(rows, capacity)
+        return Arrays(self.zeros_like(own), self.zeros_like(source), self.zeros_like(state), capacity)
+
+    def zeros_like(self, arrays: Sequence[Any]) -> list[Array]:
+        return [jnp.zeros(array.shape, array.dtype, device=self.loaded.options.sharding) for array in arrays]
+
+    def resize(self, arrays: Arrays, rows: int, capacity: Capacity) -> Arrays:
+        """Each array is freed before the next is made, so the two caches are never in memory together."""
+        self._require_memory(rows, capacity)
+
+        def resize(array: Array, size: int) -> Array:
+            if array.shape[2] == size:
+                return array
+            new = steps.resized(array, size).block_until_ready()
+            array.delete()
+            return new
+
+        own = [resize(array, capacity.own) for array in arrays.own]
+        source = [resize(array, capacity.source) for array in arrays.source]
+        return_freed_memory()
+        return Arrays(own, source, arrays.state, capacity)
+
+    def _require_memory(self, rows: int, capacity: Capacity) -> None:
+        if self.loaded.options.device.platform == "cpu":
+            require_memory(rows * self.row_bytes(capacity), f"a cache of {rows} × {capacity.own:,} tokens")
+
+    def _padded(self, source_length: int) -> int:
+        return min(size for size in self.methods.encoders if size >= source_length)
+
+    def _shapes(self, rows: int, capacity: Capacity) -> Arrays:
+        own, source = (
+            [jax.ShapeDtypeStruct((rows, t.shape[1], size, t.shape[3]), t.dtype) for t in types]
+            for types, size in zip((self.methods.cache, self.methods.source), capacity)
+        )
+        state = [jax.ShapeDtypeStruct((rows, *t.shape[1:]), t.dtype) for t in self.methods.state]
+        return Arrays(own, source, state, capacity)
 
 
 def _numbers(rows: int, tokens: int) -> np.ndarray:
     """Room for the `numbers` of `steps.step`."""
-    return np.empty((rows, 3 + tokens), np.int32)
+    return np.empty((rows, steps.NUMBERS_BEFORE_TOKENS + tokens), np.int32)

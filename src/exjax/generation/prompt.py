@@ -75,14 +75,14 @@ def _check_length(count: int, model: Model) -> None:
 
 
 def _too_long(count: str, model: Model) -> InputError:
-    if model.settings.prompt_limit:
+    if model.settings.prompt_limit and model.settings.prompt_limit[0] == _room(model):
         cause = model.settings.prompt_limit[1]
         return InputError(f"the prompt has {count} tokens, and this model takes at most {_room(model):,}: {cause}")
     limit = model.source_length or f"{model.max_length}, with the answer"
-    return InputError(
-        f"the prompt has {count} tokens, and max_length is {limit}; "
-        "shorten it, or convert the model with a larger max_length"
-    )
+    methods = model.methods
+    could_be_longer = max(model.max_length, model.source_length) < methods.positions
+    remedy = f"give the generator a max_length of up to {methods.positions:,}" if could_be_longer else ""
+    return InputError(f"the prompt has {count} tokens, and max_length is {limit}; {remedy or methods.why_no_longer}")
 
 
 def _features(prompt: Any, model: Model) -> np.ndarray:

@@ -25,6 +25,9 @@ class Settings:
     vocabulary: int
     aligned: bool = False  # whether the rows of a batch must be at one position
     prompt_limit: tuple[int, str] | None = None  # the most tokens, where the cache has room for more, and the cause
+    default_length: int | None = None  # the generator's `max_length`, unless it is given one
+    positions: int | None = None  # the most tokens that the decoder can hold; without it, its cache's own bound
+    source_positions: int | None = None  # likewise of a source
 
     special_tokens: Mapping[str, str] = field(default_factory=dict)  # for the chat template
     control_tokens: Sequence[str] = ()  # which no message may spell
@@ -41,7 +44,7 @@ class Settings:
     end_tokens: Sequence[int] = ()
     stop_strings: Sequence[str] = ()
     max_new_tokens: int | None = None
-    max_length: int | None = None
+    max_length: int | None = None  # where answers end by default
     max_time: float | None = None
 
     sequence_bias: Sequence[tuple[Sequence[int], float]] = ()
@@ -62,7 +65,10 @@ class Settings:
     @classmethod
     def of(cls, attachments: Mapping[str, str]) -> Settings:
         if "generation.json" not in attachments:
-            raise InputError("this program is not made for generating; make one with exjax.from_transformers")
+            raise InputError(
+                "this program is not made for generating, and runs with exjax.compile or exjax.to_jax; a generator's "
+                "comes from exjax.from_transformers, for a model that generates and without generate=False"
+            )
         try:
             self = cls(**json.loads(attachments["generation.json"]))
             self._check()
@@ -82,6 +88,9 @@ class Settings:
         counts += [count for count in (self.min_new_tokens, self.max_new_tokens, self.max_length) if count is not None]
         if not all(map(is_whole, counts)):
             raise ValueError("a length is not a whole number")
+        lengths = [self.default_length, self.positions, self.source_positions]
+        if not all(length is None or (is_whole(length) and 0 < length < 2**31) for length in lengths):
+            raise ValueError("a number of positions is not a positive whole number of 32 bits")
         longest, cause = self.prompt_limit or (1, "")
         if not is_whole(longest) or longest < 1 or not isinstance(cause, str):
             raise ValueError("the limit on prompts is not a length and a text")

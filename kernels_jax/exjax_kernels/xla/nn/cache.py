@@ -86,16 +86,20 @@ def cached_attention(ctx: Context, **arguments: Any) -> Array:
     return attention.finish(attention.add(attention.begin(), 0, attention.key.shape[2], 0, ctx))
 
 
-def _is_long(node: Node) -> bool:
+def _may_be_long(node: Node) -> bool:
     length = node.args["key"].tensor.shape[2]
-    return isinstance(length, int) and length > _BLOCK
+    return not isinstance(length, int) or length > _BLOCK
 
 
-@kernel("exjax.cached_attention", variant="blocks", condition=_is_long, abilities=Ability.ALL & ~Ability.DIFFERENTIATE)
+@kernel(
+    "exjax.cached_attention", variant="blocks", condition=_may_be_long, abilities=Ability.ALL & ~Ability.DIFFERENTIATE
+)
 def cached_attention_in_blocks(ctx: Context, **arguments: Any) -> Array:
     """Reads only the blocks of keys that some query sees."""
     attention = _Attention(**arguments)
     length = attention.key.shape[2]
+    if not isinstance(length, int) or length <= _BLOCK:
+        return cached_attention(ctx, **arguments)
 
     def step(block: jax.Array, so_far: _Softmax) -> _Softmax:
         return attention.add(so_far, jnp.minimum(block * _BLOCK, length - _BLOCK), _BLOCK, block * _BLOCK, ctx)
