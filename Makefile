@@ -112,7 +112,10 @@ bench-quantization: .venv/bench-installed
 bench-generation: .venv/installed
 	$(BIN)/python -m benchmarks.generation $(ARGS)
 
-.PHONY: bench-perplexity bench-token-counts
+.PHONY: bench-large bench-perplexity bench-token-counts
+bench-large: .venv/installed
+	$(BIN)/python -m benchmarks.large $(ARGS)
+
 bench-perplexity: .venv/installed
 	$(BIN)/python -m benchmarks.perplexity
 

@@ -21,6 +21,7 @@ from exjax_kernels.native.runtime.cpu import available_threads
 
 FORMATS = {"float32": "f32", "int8-weights": "Q8_0", "int4-weights": "Q4_0"}
 PROMPT, NEW, BATCH, SHORT_PROMPT = 256, 64, 8, 16
+RANDOM = np.random.default_rng(0)
 SETTLE_SECONDS = 0.15  # thread pools spin for a while after their last call
 
 
@@ -33,34 +34,39 @@ def generator_for(scheme, case):
     tokens = generator.generate(*case.inputs, len(expected))
     if tokens != expected if scheme == "float32" else len(set(tokens)) < 4:
         sys.exit(f"{scheme} gives the wrong tokens: {tokens}, where PyTorch has {expected}")
-    generator.generate([[1]] * BATCH, 2)
+    time_exjax(generator), time_batches(generator)  # which compiles all that is timed
     return generator
 
 
-def time_exjax(generator, random):
-    """Seconds. Prompts are random, so that none is found in the cache."""
+def seconds(generator, rows, length, new):
+    """Prompts are random, so that none is found in the cache."""
+    prompts = RANDOM.integers(100, 30000, (rows, length)).tolist()
+    start = time.perf_counter()
+    generator.generate(prompts, new)
+    return time.perf_counter() - start
 
-    def seconds(rows, length, new):
-        prompts = random.integers(100, 40000, (rows, length)).tolist()
-        start = time.perf_counter()
-        generator.generate(prompts, new)
-        return time.perf_counter() - start
 
+def time_exjax(generator, new=NEW):
     time.sleep(SETTLE_SECONDS)
-    return {
-        "token": seconds(1, 1, NEW) / NEW,
-        "prompt": statistics.mean(seconds(1, PROMPT, 1) for _ in range(2)),
-        "one": seconds(1, SHORT_PROMPT, NEW),
-        "batch": seconds(BATCH, SHORT_PROMPT, NEW),
-    }
+    token = seconds(generator, 1, 1, new) / new
+    return {"token": token, "prompt": statistics.mean(seconds(generator, 1, PROMPT, 1) for _ in range(2))}
 
 
-def time_llama_cpp(format):
-    options = {"-m": llama_cpp.gguf(format), "-t": available_threads(), "-p": PROMPT, "-n": NEW, "-r": 1, "-o": "json"}
+def time_batches(generator):
+    return {name: seconds(generator, rows, SHORT_PROMPT, NEW) for name, rows in {"one": 1, "batch": BATCH}.items()}
+
+
+def time_llama_cpp(path, new=NEW):
+    options = {"-m": path, "-t": available_threads(), "-p": PROMPT, "-n": new, "-r": 1, "-o": "json"}
     command = [llama_cpp.tool("llama-bench"), *(str(word) for pair in options.items() for word in pair)]
     time.sleep(SETTLE_SECONDS)
     prompt, tokens = json.loads(subprocess.run(command, check=True, capture_output=True).stdout)
-    return {"peer's token": tokens["avg_ns"] / 1e9 / NEW, "peer's prompt": prompt["avg_ns"] / 1e9}
+    return {"token": tokens["avg_ns"] / 1e9 / new, "prompt": prompt["avg_ns"] / 1e9}
+
+
+def one_round(generator, format):
+    ours = time_exjax(generator) | time_batches(generator)
+    return ours | {f"peer's {name}": time for name, time in time_llama_cpp(llama_cpp.gguf(format)).items()}
 
 
 def column(rounds):
@@ -82,13 +88,13 @@ def main():
     parser = argparse.ArgumentParser("python -m benchmarks.generation", description=__doc__)
     parser.add_argument("--schemes", nargs="+", choices=FORMATS, default=list(FORMATS))
     parser.add_argument("--rounds", type=int, default=3)
-    args, case, random, columns = parser.parse_args(), Case(models.DECODER), np.random.default_rng(0), {}
+    args, case, columns = parser.parse_args(), Case(models.DECODER), {}
     llama_cpp.build()
     if missing := [suffix for suffix in (".exjax", ".npy") if not case.path(suffix).exists()]:
         subprocess.run([sys.executable, "-m", "benchmarks.prepare", *case.argv, *missing], check=True)
     for scheme in args.schemes:
         generator, format = generator_for(scheme, case), FORMATS[scheme]
-        rounds = [time_exjax(generator, random) | time_llama_cpp(format) for _ in range(args.rounds)]
+        rounds = [one_round(generator, format) for _ in range(args.rounds)]
         columns[f"{scheme} ({format})"] = column(rounds)
     print(f"| {available_threads()} threads | {' | '.join(columns)} |\n{'|---' * (len(columns) + 1)}|")
     for row in next(iter(columns.values())):

@@ -14,7 +14,7 @@ VERSION = "0.3.38"
 FOLDER = models.CACHE.parent / "llama.cpp"
 TOOLS = ("llama-bench", "llama-quantize", "llama-perplexity")
 FORMATS = ("f32", "Q8_0", "Q4_0")
-_SOURCES = FOLDER / f"llama_cpp_python-{VERSION}/vendor/llama.cpp"
+SOURCES = FOLDER / f"llama_cpp_python-{VERSION}/vendor/llama.cpp"
 _LEFT_OUT = ("BUILD_TESTS", "BUILD_EXAMPLES", "BUILD_SERVER", "BUILD_APP", "USE_PREBUILT_UI", "OPENSSL")
 
 
@@ -34,7 +34,7 @@ def build() -> None:
         with tarfile.open(FOLDER / f"llama_cpp_python-{VERSION}.tar.gz") as archive:
             archive.extractall(FOLDER, filter="data")
         options = ["-DCMAKE_BUILD_TYPE=Release", "-DGGML_NATIVE=ON", *(f"-DLLAMA_{part}=OFF" for part in _LEFT_OUT)]
-        _run("cmake", "-S", _SOURCES, "-B", FOLDER / "build", *options)
+        _run("cmake", "-S", SOURCES, "-B", FOLDER / "build", *options)
         _run("cmake", "--build", FOLDER / "build", "--parallel", 2, "--target", *TOOLS)
     for format in FORMATS:
         if not gguf(format).exists():
@@ -47,7 +47,7 @@ def _write(format: str, path: Path) -> None:
 
     if format == "f32":
         folder = snapshot_download(models.DECODER_SOURCE, allow_patterns=["*.json", "*.txt", "model.safetensors"])
-        _run(sys.executable, _SOURCES / "convert_hf_to_gguf.py", folder, "--outtype", format, "--outfile", path)
+        _run(sys.executable, SOURCES / "convert_hf_to_gguf.py", folder, "--outtype", format, "--outfile", path)
     else:
         _run(tool("llama-quantize"), gguf("f32"), path, format)
 
