@@ -7,15 +7,18 @@ import exjax
 from exjax._support.atomic import replacing
 from exjax._support.progress import waiting
 from exjax.cli import arrays, common
+from exjax.frontends.transformers.loading import is_gguf
 from exjax_ir.errors import InputError
 
 _FORMATS = {".exjax": "exjax", ".stablehlo": "stablehlo", ".mlir": "mlir"}
 # A path that ends so is a file's, even if there is none. Any other may be a name on the hub, which can have dots.
 _FILES = (".pt2", ".pte", ".ptd", ".exjax", ".pt", ".pth", ".bin", ".onnx", ".gguf", ".safetensors")
+# The arguments of `from_transformers`.
+_OPTIONS = {"max_length": "--max-length", "dtype": "--dtype", "generate": "--no-generate"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    common.add_model_arguments(parser, ", or the name or folder of a Hugging Face model that generates")
+    common.add_model_arguments(parser, ", a .gguf file, or the name or folder of a Hugging Face model")
     parser.add_argument(
         "-o", "--output", type=Path, help="an .exjax file; .stablehlo for jax.export; .mlir for its text"
     )
@@ -31,19 +34,31 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--max-length", type=int, metavar="N", help="tokens of a prompt and its answer, for a Hugging Face model: 2048"
     )
+    parser.add_argument(
+        "--dtype", metavar="TYPE", help="to compute in, for a Hugging Face model: float32 (default), bfloat16, float16"
+    )
+    parser.add_argument(
+        "--no-generate",
+        dest="generate",
+        action="store_false",
+        default=None,
+        help="take a Hugging Face model's plain forward, even if it generates",
+    )
 
 
 def read(args: argparse.Namespace) -> exjax.Program:
     path = args.model
+    options = {name: value for name in _OPTIONS if (value := getattr(args, name)) is not None}
     could_be_name = not path.exists() and path.suffix not in _FILES and not path.is_absolute() and len(path.parts) <= 2
-    if not (path.is_dir() or could_be_name):
-        if args.max_length is not None:
-            raise InputError("--max-length goes with the name or folder of a Hugging Face model")
+    if not (path.is_dir() or could_be_name or is_gguf(path)):
+        for name in options:
+            raise InputError(f"{_OPTIONS[name]} goes with the name or folder of a Hugging Face model, or a .gguf file")
         return common.load(args)
     if args.method or args.data:
-        raise InputError("--method and --data go with a file")
-    with waiting("Exporting"):
-        return exjax.from_transformers(path.as_posix(), *[args.max_length] * (args.max_length is not None))
+        raise InputError("--method and --data go with a .pte or .exjax file")
+    if {"max_length", "generate"} <= options.keys():
+        raise InputError("--max-length does not go with --no-generate: a plain forward takes any length")
+    return exjax.from_transformers(path.as_posix(), **options)
 
 
 def main(args: argparse.Namespace) -> None:

@@ -30,11 +30,14 @@ _NAMES = {
     "OpOverloadPacket": "torch._ops:OpOverloadPacket",
     "TorchDispatchMode": "torch.utils._python_dispatch:TorchDispatchMode",
     "custom_ops": "torch._library.custom_ops:OPDEFS",
+    "grouped_mm": "torch:ops.aten._grouped_mm.default",
+    "make_wrapper_subclass": "torch:Tensor._make_wrapper_subclass",
     "pack_int4": "torch:ops.aten._convert_weight_to_int4pack",
     "pack_int4_for_cpu": "torch:ops.aten._convert_weight_to_int4pack_for_cpu",
     "quantized_decomposed": "torch.ao.quantization.fx._decomposed:quantized_decomposed_lib",
     "schemas_of": "torch:_C._jit_get_schemas_for_operator",
     "to_copy": "torch:ops.aten._to_copy.default",
+    "unsafe_view": "torch:ops.aten._unsafe_view.default",
     # Tracing
     "FakeTensor": "torch._subclasses:FakeTensor",
     "disable_inference_mode_for_fake_prop": "torch._subclasses.meta_utils:disable_inference_mode_for_fake_prop",
@@ -63,6 +66,9 @@ _NAMES = {
     "dataclass_to_dict": "torch._export.serde.serialize:_dataclass_to_dict",
     "dtype_codes": "torch._export.serde.serialize:_TORCH_TO_SERIALIZE_DTYPE",
     "serialize_range_constraints": "torch._export.serde.serialize:serialize_range_constraints",
+    # Loading a checkpoint
+    "finalize_loading": "transformers:PreTrainedModel._finalize_model_loading",
+    "float32_modules": "transformers:PreTrainedModel._get_dtype_plan",
 }
 
 
@@ -117,6 +123,7 @@ op_schema = _attribute("torch._ops.OpOverload._schema")
 custom_op_backward = _attribute("torch.library.CustomOpDef._backward_fn")
 custom_op_setup_context = _attribute("torch.library.CustomOpDef._setup_context_fn")
 aten_of_edge_op = _attribute("executorch.exir.dialects.edge._ops.EdgeOpOverload._op")
+optional_weights = _attribute("transformers.PreTrainedModel._keys_to_ignore_on_load_missing")
 
 
 def _set(item: Any, path: str, value: Any) -> None:
@@ -134,6 +141,11 @@ def share_children(module: Any, source: Any) -> None:
 def size_marks(tensor: Any) -> dict[str, Any]:
     """The attributes that `torch._dynamo.mark_dynamic` and its kin have left on a tensor."""
     return {name: mark for name, mark in vars(tensor).items() if name.startswith("_dynamo")}
+
+
+def offset_in_file(storage: Any) -> int | None:
+    """Where the bytes lie of a storage that `torch.load` has left on the meta device, if it says."""
+    return getattr(storage, "_checkpoint_offset", None)
 
 
 def is_export_wrapper(module: Any) -> bool:
@@ -161,3 +173,8 @@ def choose_implementations(config: Any, attention: str, experts: str) -> None:
     """transformers' own setters refuse the models that have not declared that they can switch."""
     _set(config, "transformers.PreTrainedConfig._attn_implementation", attention)
     _set(config, "transformers.PreTrainedConfig._experts_implementation", experts)
+
+
+def mark_initialized(weight: Any) -> None:
+    """transformers then draws no values for it."""
+    weight._is_hf_initialized = True

@@ -1,7 +1,7 @@
 """Live modules and `ExportedProgram`s. torch serializes the graph, so that it takes the same way in as a file."""
 
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -18,7 +18,7 @@ from exjax.frontends.pt2.serde import WITHOUT_VALUES
 from exjax.frontends.pt2.serialize import serialize_program
 from exjax.frontends.pt2.subclasses import open_int4_products, with_plain_tensors
 from exjax.frontends.pt2.tracing import TRACE_FIRST, as_module, export
-from exjax_ir.arrays import is_torch, to_numpy
+from exjax_ir.arrays import is_torch, to_dtype, to_numpy
 from exjax_ir.errors import InputError, UnsupportedError
 from exjax_ir.program import Program
 
@@ -44,6 +44,9 @@ def from_torch(
 
 
 def _import(model: Any, has_backwards: bool) -> Program:
+    """A stored tensor's array is not copied."""
+    from exjax.frontends.pt2.stored import StoredTensor
+
     model = with_plain_tensors(model)
     tensors = {name: tensor for name, tensor in (model.state_dict | model.constants).items() if is_torch(tensor)}
     for name, tensor in tensors.items():
@@ -52,14 +55,33 @@ def _import(model: Any, has_backwards: bool) -> Program:
     if any(sys.modules["torch"].func.debug_unwrap(tensor) is not tensor for tensor in tensors.values()):
         raise UnsupportedError(f"the export has made a constant of what depends on the inputs. {TRACE_FIRST}")
     # Tied weights are told by their address, which only a tensor on the CPU keeps as a NumPy array.
-    arrays: dict[tuple[Any, ...], np.ndarray] = {}
-    keys = {name: (t.device, t.data_ptr(), t.dtype, t.shape, t.stride()) for name, t in tensors.items()}
-    for name, key in keys.items():
+    arrays: dict[Hashable, np.ndarray] = {}
+    stored = {name: tensor for name, tensor in tensors.items() if isinstance(tensor, StoredTensor)}
+    keys = {
+        name: (t.device, t.data_ptr(), t.dtype, t.shape, t.stride())
+        for name, t in tensors.items()
+        if name not in stored
+    }
+    for name, key in (addresses := keys | {name: id(tensor) for name, tensor in stored.items()}).items():
         if key not in arrays:
-            arrays[key] = to_numpy(tensors[name])
-    weights = {name: arrays[key] for name, key in keys.items()}
+            arrays[key] = _stand_in(stored[name]) if name in stored else to_numpy(tensors[name])
+    weights = {name: arrays[key] for name, key in addresses.items()}
     hooked = [name for name, tensor in tensors.items() if has_hooks(tensor)]
     program = import_program(serialize_program(model), weights, has_backwards, () if has_backwards else hooked)
     program = guard_merged_inputs(program, partial(identify_live, model))
+    unread = {name: stored[name].array for name in program.weights if name in stored}
+    written = {name: to_numpy(stored[name].read()) for name in program.written_buffers if name in stored}
+    program = replace(program, weights={**program.weights, **unread, **written})
     program = with_nibbles(open_int4_products(program, tensors))
-    return replace(program, weights={name: owned(weight) for name, weight in program.weights.items()})
+    weights = {
+        name: weight if weight is unread.get(name) else owned(weight) for name, weight in program.weights.items()
+    }
+    return replace(program, weights=weights)
+
+
+def _stand_in(tensor: Any) -> np.ndarray:
+    """The importer looks only at where a weight lies. One that the model writes, which is small, must not overlap."""
+    dtype = to_dtype(tensor.dtype)
+    return (
+        np.empty(tensor.shape, dtype) if tensor.numel() <= 2**16 else np.broadcast_to(np.empty(1, dtype), tensor.shape)
+    )

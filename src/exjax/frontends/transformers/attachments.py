@@ -10,18 +10,23 @@ from exjax_ir.errors import InputError
 
 def attachments(model: Any, tokenizer: Any, facts: Mapping[str, Any]) -> dict[str, str]:
     """`generation.json` has the fields of `exjax.generation.settings.Settings`."""
-    settings, texts = {**facts, **generation_settings(model)}, {}
+    settings, texts = {**facts, **generation_settings(model)}, tokenizer_texts(tokenizer)
     if tokenizer is not None:
-        texts["tokenizer.json"] = tokenizer.backend_tokenizer.to_str()
-        template = tokenizer.chat_template
-        if template := template.get("default") if isinstance(template, dict) else template:
-            texts["chat_template.jinja"] = template
-        settings |= _text_settings(tokenizer, template or "")
+        settings |= _text_settings(tokenizer, texts.get("chat_template.jinja", ""))
     elif settings["stop_strings"]:
         raise InputError("the model's generation_config has stop_strings, which need a tokenizer; give tokenizer=")
     given = {name: value for name, value in settings.items() if value is not None}
     # A configuration may hold numbers and lists as NumPy's or torch's.
     return {"generation.json": json.dumps(given, default=lambda value: value.tolist()), **texts}
+
+
+def tokenizer_texts(tokenizer: Any) -> dict[str, str]:
+    if tokenizer is None:
+        return {}
+    texts, template = {"tokenizer.json": tokenizer.backend_tokenizer.to_str()}, tokenizer.chat_template
+    if template := template.get("default") if isinstance(template, dict) else template:
+        texts["chat_template.jinja"] = template
+    return texts
 
 
 def _text_settings(tokenizer: Any, template: str) -> dict[str, Any]:

@@ -1,0 +1,1 @@
+"""A checkpoint as a model whose weights stay in its files. This needs torch and transformers."""

@@ -1,0 +1,78 @@
+"""A checkpoint's files, in a folder or on the hub, from which only those that are asked for are downloaded."""
+
+import json
+from pathlib import Path, PureWindowsPath
+from typing import Any
+
+import huggingface_hub
+import numpy as np
+from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
+
+from exjax.frontends.transformers.checkpoint.tensors import MOST_HEADER_BYTES, read_tensors
+from exjax_ir.errors import FormatError, InputError
+
+# In the order in which transformers looks for them.
+_WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
+
+
+class Files:
+    """`revision` is the commit that the first file came from, and that all the others are then taken from."""
+
+    def __init__(self, name: str) -> None:
+        self.name, self.is_local = name, Path(name).is_dir()
+        self.revision: str | None = None
+        if Path(name).is_file():
+            raise InputError(f"{name} is a file; give the folder that holds the model's config.json, or a .gguf file")
+        if not self.is_local and (Path(name).is_absolute() or name.startswith(".") or name.count("/") > 1):
+            raise FormatError(f"there is no folder {name}")
+
+    def find(self, filename: Any) -> Path | None:
+        # A Windows path splits at either kind of slash, and has an anchor if it is absolute on any system.
+        if not isinstance(filename, str) or ".." in (path := PureWindowsPath(filename)).parts or path.anchor:
+            raise FormatError(f"{self.name} names the file {filename!r}, which is not within its folder")
+        if self.is_local:
+            return found if (found := Path(self.name, filename)).is_file() else None
+        try:
+            found = Path(huggingface_hub.hf_hub_download(self.name, filename, revision=self.revision))
+        except EntryNotFoundError as error:
+            if isinstance(error, LocalEntryNotFoundError) and self.revision is None and filename == "config.json":
+                raise FormatError(f"{self.name!r} is no folder, and the hub cannot be reached: {error}") from error
+            return None
+        except Exception as error:
+            reason = " ".join(str(error).split())
+            raise FormatError(f"cannot download {filename} of {self.name!r}, which is no folder: {reason}") from error
+        self.revision = self.revision or found.parents[len(path.parts) - 1].name
+        return found
+
+    def read_json(self, filename: str) -> dict[str, Any] | None:
+        if (path := self.find(filename)) is None:
+            return None
+        if path.stat().st_size > MOST_HEADER_BYTES:
+            raise FormatError(f"{path} is past the limit of {MOST_HEADER_BYTES:,} bytes")
+        try:
+            return dict(json.loads(path.read_bytes()).items())
+        except (OSError, ValueError, AttributeError, RecursionError) as error:
+            raise FormatError(f"{path} is cut off or damaged ({error}); download or copy it again") from error
+
+    def read_weights(self, config: Any) -> dict[str, np.ndarray]:
+        """By their names in the checkpoint."""
+        names = [named] if (named := getattr(config, "transformers_weights", None)) else _WEIGHTS
+        name = next(filter(self.find, names), None)
+        if name is None:
+            raise FormatError(f"{self.name} has no weights: it needs {' or '.join(names)}")
+        paths = self._shards(name) if name.endswith(".json") else [self.find(name)]
+        paths += [self.find(extra) for extra in getattr(type(config), "extra_files", ())]
+        return {key: array for path in paths if path for key, array in read_tensors(path).items()}
+
+    def _shards(self, index: str) -> list[Path | None]:
+        places = (self.read_json(index) or {}).get("weight_map")
+        if not isinstance(places, dict) or not places or not all(isinstance(name, str) for name in places.values()):
+            raise FormatError(f"{self.name}: {index} is damaged: it needs a weight_map from tensors to files")
+        paths = {name: self.find(name) for name in sorted(set(places.values()))}
+        if missing := [name for name, path in paths.items() if path is None]:
+            raise FormatError(f"{self.name} lacks {listed(missing)}, which {index} names; download or copy it again")
+        return list(paths.values())
+
+
+def listed(items: list[str], most: int = 8) -> str:
+    return ", ".join(items[:most]) + (f" and {len(items) - most:,} more" if len(items) > most else "")

@@ -1,0 +1,97 @@
+"""From a name on the hub or a folder to a model whose weights are mapped."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from transformers import AutoConfig, GenerationConfig
+
+from exjax.frontends.transformers.checkpoint.building import build_dequantized, build_model
+from exjax.frontends.transformers.checkpoint.classes import bare_class, config_for, generates, model_classes
+from exjax.frontends.transformers.checkpoint.faults import MismatchError
+from exjax.frontends.transformers.checkpoint.files import Files, listed
+from exjax.frontends.transformers.checkpoint.quantized import quantization_method, refusal
+from exjax_ir.errors import ExjaxError, FormatError, UnsupportedError, warn
+
+
+def load_pretrained(name: str, generate: bool | None, dtype: torch.dtype) -> Any:
+    """No code of the checkpoint's own is run."""
+    own = Files(name)
+    has_config, adapter = own.find("config.json"), own.read_json("adapter_config.json")
+    is_whole = adapter is None or (own.is_local and has_config)
+    files = own if is_whole else Files(str((adapter or {}).get("base_model_name_or_path")))
+    if files.read_json("config.json") is None:
+        raise FormatError(f"{files.name} has no config.json, so it is not a model of transformers")
+    with blaming(files.name):
+        config = AutoConfig.from_pretrained(files.name, revision=files.revision, trust_remote_code=False)
+        model = _load(files, config, generate, dtype)
+        if model.can_generate():
+            model.generation_config = _generation_config(files)
+    model.name_or_path = model.config.name_or_path = files.name
+    if adapter is not None:
+        _add_adapter(model, name)
+    return model
+
+
+@contextmanager
+def blaming(where: str) -> Iterator[None]:
+    try:
+        yield
+    except (ExjaxError, MemoryError):
+        raise
+    except Exception as error:
+        raise FormatError(f"transformers cannot load {where!r}: {_reason(error)}") from error
+
+
+def _reason(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0] or type(error).__name__
+
+
+def _load(files: Files, config: Any, generate: bool | None, dtype: torch.dtype) -> Any:
+    """What the configuration alone rules out is refused before the weights are downloaded."""
+    method, classes = quantization_method(config, files.name), model_classes(config, generate, files.name)
+    arrays = files.read_weights(config)
+    if method is None:
+        return first_that_fits(classes, config, arrays, dtype, files.name)
+    try:
+        return build_dequantized(classes[0], config_for(classes[0], config), arrays, dtype, files.name)
+    except (ExjaxError, MemoryError):
+        raise
+    except Exception as error:
+        raise refusal(files.name, method, f" ({_reason(error)})") from error
+
+
+def first_that_fits(classes: list[Any], config: Any, arrays: Mapping[str, Any], dtype: torch.dtype, where: str) -> Any:
+    kind, *others = classes
+    try:
+        return build_model(kind, config_for(kind, config), arrays, dtype, where)
+    except MismatchError as error:
+        if others and (error.is_headless or others[0].__name__ in (config.architectures or ())):
+            return first_that_fits(others, config, arrays, dtype, where)
+        if not error.is_headless or generates(kind, config) or not (bare := bare_class(config)):
+            raise
+    # Such as an embedding model, whose config.json still names the masked language model that it was made from.
+    model = build_model(bare, config_for(bare, config), arrays, dtype, where)
+    warn(f"{where} has no weights for the head of {kind.__name__}, so it is loaded as {bare.__name__}")
+    return model
+
+
+def _generation_config(files: Files) -> Any:
+    """An old checkpoint has these settings in its config.json."""
+    if (settings := files.read_json("generation_config.json")) is not None:
+        return GenerationConfig.from_dict(settings)
+    return GenerationConfig.from_model_config(files.read_json("config.json") or {})
+
+
+def _add_adapter(model: Any, name: str) -> None:
+    try:
+        with torch.random.fork_rng([]), blaming(name):
+            report = model.load_adapter(name)
+    except FormatError as error:
+        if isinstance(error.__cause__, ImportError):
+            raise UnsupportedError(f"{name} holds an adapter, which needs the package peft") from error
+        raise
+    for fault, keys in (("lacks", report.missing_keys), ("has no place for", report.unexpected_keys)):
+        if keys:
+            raise FormatError(f"{type(model).__name__} with the adapter {name} {fault} {listed(sorted(keys))}")

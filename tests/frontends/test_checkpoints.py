@@ -1,0 +1,265 @@
+"""A checkpoint gives the model that `from_pretrained` gives, with its weights left in their files."""
+
+import json
+import os
+import zipfile
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+import exjax
+from exjax._support.deferred import Deferred
+from exjax._support.mapped import files_of
+from exjax.cli import main
+from exjax.frontends.transformers.checkpoint.building import in_type
+from exjax.frontends.transformers.checkpoint.pretrained import load_pretrained
+from tests.generation.models import greedy, tiny
+
+BERT = {"vocab_size": 30, "hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+EXPERT = "model.layers.0.block_sparse_moe.experts.2.w1.weight"
+INDEX = "model.safetensors.index.json"
+
+
+def one_layer(kind, **changes):
+    return tiny(kind, num_hidden_layers=1, **changes)
+
+
+def load(folder, dtype=torch.float32, generate=None):
+    return load_pretrained(str(folder), generate, dtype)
+
+
+def tensors_of(model):
+    return dict([*model.named_parameters(), *model.named_buffers()])
+
+
+def assert_same(actual, expected):
+    assert type(actual) is type(expected) and tensors_of(actual).keys() == tensors_of(expected).keys()
+    for (name, tensor), other in zip(tensors_of(actual).items(), tensors_of(expected).values()):
+        assert tensor.dtype == other.dtype and torch.equal(tensor, other), name
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def edit_weights(folder, changes):
+    """`None` removes a tensor."""
+    tensors = {name: x.clone() for name, x in load_file(folder / "model.safetensors").items()} | changes
+    save_file({name: x for name, x in tensors.items() if x is not None}, folder / "model.safetensors")
+
+
+def test_sharded_experts_stay_in_their_files_and_give_float32s_answers(tmp_path):
+    one_layer("mixtral").bfloat16().save_pretrained(tmp_path, max_shard_size="20KB")
+    program = exjax.from_transformers(tmp_path, 16)
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32)
+    for name, _ in model.named_parameters():
+        assert program.weights[name].dtype == jnp.bfloat16 and files_of(program.weights[name])
+    assert isinstance(program.weights["model.layers.0.mlp.experts.gate_up_proj"], Deferred)
+    assert exjax.Generator(program).generate([5, 6, 7], 8) == greedy(model, [5, 6, 7], 8)
+    os.truncate(shard := next(tmp_path.glob("model-00001*")), 100)
+    with pytest.raises(exjax.FormatError, match=f"{shard.name} has been overwritten"):
+        exjax.save(program, tmp_path / "model.exjax")
+
+
+@pytest.mark.parametrize(
+    ("kind", "saved", "dtype"),
+    [
+        ("gpt2", torch.float16, torch.float32),  # tied
+        ("t5", torch.float32, torch.float16),  # keeps modules in float32
+        ("mixtral", torch.bfloat16, torch.float16),
+    ],
+)
+def test_the_model_is_that_of_from_pretrained(kind, saved, dtype, tmp_path):
+    model = tiny(kind).to(saved)
+    model.generation_config.repetition_penalty = 1.5
+    model.save_pretrained(tmp_path)
+    actual, expected = load(tmp_path, dtype), type(model).from_pretrained(tmp_path, dtype=dtype)
+    assert_same(actual, expected)
+    assert actual.generation_config == expected.generation_config
+    live = type(model).from_pretrained(tmp_path, dtype=torch.float32)
+    assert_same(in_type(live, dtype), expected)
+    assert live.dtype == torch.float32
+
+
+def rezip(path):
+    with zipfile.ZipFile(path) as old:
+        records = {name: old.read(name) for name in old.namelist()}
+    with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as new:
+        for name, data in records.items():
+            new.writestr(name, data)
+
+
+@pytest.mark.parametrize("form", ["zip", "legacy", "compressed"])
+def test_a_file_of_torch_save_is_mapped_if_it_can_be(form, tmp_path):
+    model, path = one_layer("llama", tie_word_embeddings=True), tmp_path / "pytorch_model.bin"
+    model.config.save_pretrained(tmp_path)
+    tensors = {name: x.t().contiguous().t() if "proj" in name else x for name, x in model.state_dict().items()}
+    torch.save(tensors, path, _use_new_zipfile_serialization=form != "legacy")
+    if form == "compressed":
+        rezip(path)
+    assert_same(actual := load(tmp_path), model)
+    assert bool(files_of(actual.lm_head.weight.array)) == (form == "zip")
+
+
+def test_a_file_of_torch_save_runs_no_code(tmp_path):
+    class Call:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "made"),)
+
+    transformers.BertConfig(**BERT).save_pretrained(tmp_path)
+    torch.save({"weight": Call()}, tmp_path / "pytorch_model.bin")
+    with pytest.raises(exjax.FormatError, match=r"pytorch_model\.bin .* more than tensors"):
+        exjax.from_transformers(tmp_path)
+    assert not (tmp_path / "made").exists()
+
+
+@pytest.fixture
+def folder(tmp_path):
+    one_layer("mixtral").save_pretrained(tmp_path)
+    return tmp_path
+
+
+def as_index(folder, places):
+    (folder / "model.safetensors").rename(folder / "one.safetensors")
+    (folder / INDEX).write_text(json.dumps({"weight_map": places}))
+
+
+def with_header(folder, header):
+    (folder / "model.safetensors").write_bytes(len(header).to_bytes(8, "little") + header + bytes(8))
+
+
+FAULTS = {
+    r"lacks `lm_head\.weight`": lambda f: edit_weights(f, {"lm_head.weight": None}),
+    f"lacks `{EXPERT}`;": lambda f: edit_weights(f, {EXPERT: None}),
+    rf"`{EXPERT}` is \[48, 31\], but must be \[48, 32\];": lambda f: edit_weights(f, {EXPERT: torch.ones(48, 31)}),
+    r"`model.norm.weight` is \[3\], but must be \[32\]": lambda f: edit_weights(
+        f, {"model.norm.weight": torch.ones(3)}
+    ),
+    "lacks `model.layers.1.* and 11 more": lambda f: edit_json(f / "config.json", num_hidden_layers=2),
+    "model.safetensors is cut off: it ends before `": lambda f: os.truncate(f / "model.safetensors", 20_000),
+    "model.safetensors is cut off within its header": lambda f: os.truncate(f / "model.safetensors", 20),
+    "the limit is 100,000,000": lambda f: (f / "model.safetensors").write_bytes(b"\xff" * 20),
+    "damaged header": lambda f: with_header(f, b"[]"),
+    "shape of `a`": lambda f: with_header(f, b'{"a": {"dtype": "F32", "shape": [3], "data_offsets": [0, 8]}}'),
+    "git lfs pull": lambda f: (f / "model.safetensors").write_text("version https://git-lfs.github.com/spec/v1"),
+    "has no weights": lambda f: (f / "model.safetensors").unlink(),
+    "has no config.json": lambda f: (f / "config.json").unlink(),
+    "lacks two.safetensors": lambda f: as_index(f, {"a": "one.safetensors", "b": "two.safetensors"}),
+    "'../one.safetensors', which is not within": lambda f: as_index(f, {"a": "../one.safetensors"}),
+    "one.safetensors', which is not within": lambda f: as_index(f, {"a": str(f / "one.safetensors")}),
+    "needs a weight_map": lambda f: as_index(f, ["one.safetensors"]),
+}
+
+
+@pytest.mark.parametrize("message", FAULTS)
+def test_a_faulty_checkpoint_is_refused_by_name_as_it_is_opened(message, folder):
+    FAULTS[message](folder)
+    with pytest.raises(exjax.FormatError, match=message):
+        load(folder)
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "tensors"),
+    [
+        ("GPTQ", {"quant_method": "gptq", "bits": 4}, {}),
+        ("AWQ", {"quant_method": "awq"}, {}),
+        ("bitsandbytes", {"load_in_4bit": True}, {}),
+        ("exl3", {"quant_method": "exl3"}, {}),
+        ("GPTQ or AWQ", None, {"lm_head.weight": None, "lm_head.qweight": torch.ones(4, 97).int()}),
+        ("`lm_head.weight` is int8", None, {"lm_head.weight": torch.ones(97, 32).char()}),
+    ],
+)
+def test_a_quantized_checkpoint_is_refused_by_name(name, settings, tensors, folder):
+    edit_json(folder / "config.json", quantization_config=settings)
+    edit_weights(folder, tensors)
+    with pytest.raises(exjax.UnsupportedError, match=f"quantized with .*{name}.* original float checkpoint"):
+        exjax.from_transformers(folder)
+
+
+@pytest.mark.parametrize(
+    ("saved", "generate", "loaded"),
+    [
+        ("BertForSequenceClassification", None, "BertForSequenceClassification"),
+        ("BertForMaskedLM", None, "BertForMaskedLM"),
+        ("BertModel", None, "BertModel"),
+        ("LlamaModel", None, "LlamaModel"),
+        ("GPT2Model", None, "GPT2LMHeadModel"),
+        ("GPT2Model", False, "GPT2Model"),
+        ("GPT2ForSequenceClassification", None, "GPT2ForSequenceClassification"),
+    ],
+)
+def test_the_class_is_the_one_that_was_saved_unless_a_bare_model_can_generate(saved, generate, loaded, tmp_path):
+    kind = getattr(transformers, saved)
+    kind(kind.config_class(**BERT)).save_pretrained(tmp_path)
+    assert_same(load(tmp_path, generate=generate), getattr(transformers, loaded).from_pretrained(tmp_path))
+
+
+def test_a_checkpoint_of_the_bare_model_is_not_given_a_random_head(tmp_path):
+    model = transformers.BertModel(transformers.BertConfig(**BERT))
+    model.save_pretrained(tmp_path)
+    for given in (model, tmp_path):
+        with pytest.raises(exjax.InputError, match="BertModel does not generate"):
+            exjax.from_transformers(given, generate=True)
+    edit_json(tmp_path / "config.json", architectures=["BertForMaskedLM"])
+    with pytest.warns(UserWarning, match="loaded as BertModel"):
+        assert_same(load(tmp_path), model)
+
+
+def test_a_missing_weight_outside_any_layer_is_refused_when_it_is_read(tmp_path):
+    tiny("gpt_oss").save_pretrained(tmp_path)
+    edit_weights(tmp_path, {"model.layers.0.self_attn.sinks": None})
+    with pytest.raises(exjax.FormatError, match=r"lacks `model\.layers\.0\.self_attn\.sinks`"):
+        exjax.from_transformers(tmp_path, 16)
+
+
+def test_weights_that_the_model_computes_may_be_missing(tmp_path):
+    sizes = {"d_model": 8, "encoder_layers": 0, "decoder_layers": 0, "max_position_embeddings": 8}
+    model = transformers.MarianMTModel(transformers.MarianConfig(vocab_size=9, pad_token_id=0, **sizes))
+    model.save_pretrained(tmp_path)
+    assert not any("embed_positions" in name for name in load_file(tmp_path / "model.safetensors"))
+    assert_same(load(tmp_path), model)
+
+
+@pytest.mark.parametrize("options", [{"dtype": "int8"}, {"dtype": "auto"}, {"dtype": float}, {"generate": "no"}])
+def test_bad_options_are_refused(options):
+    with pytest.raises(exjax.InputError, match=f"{next(iter(options))} must be"):
+        exjax.from_transformers("unread", **options)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", ["bfloat16", jnp.bfloat16, np.float16, torch.float16])
+def test_dtype_chooses_the_type_to_compute_in(dtype, folder):
+    program = exjax.from_transformers(folder, 16, dtype=dtype)
+    name = "bfloat16" if "bfloat16" in str(dtype) else "float16"
+    assert program.weight_inputs["lm_head.weight"].tensor.dtype.name == name
+    assert len(exjax.Generator(program).generate([5, 6, 7], 1)) == 1
+
+
+@pytest.mark.slow
+def test_a_missing_weight_that_only_training_reads_is_left_out(tmp_path):
+    sizes = {"conv_dim": [8], "conv_kernel": [4], "conv_stride": [4], "num_conv_pos_embedding_groups": 2}
+    model = transformers.Wav2Vec2ForCTC(transformers.Wav2Vec2Config(**BERT, **sizes)).eval()
+    model.save_pretrained(tmp_path)
+    edit_weights(tmp_path, {"wav2vec2.masked_spec_embed": None})
+    assert main(["convert", str(tmp_path), "-o", str(tmp_path / "model.exjax")]) == 0
+    program, sound = exjax.load(tmp_path / "model.exjax"), torch.randn(1, 100)
+    np.testing.assert_allclose(exjax.compile(program)(sound)["logits"], model(sound).logits.detach(), atol=1e-5)
+    assert "wav2vec2.masked_spec_embed" not in program.weights
+    with pytest.raises(exjax.InputError, match="not made for generating"):
+        exjax.Generator(program)
+
+
+@pytest.mark.slow
+def test_an_adapter_is_put_on_its_base_model(tmp_path):
+    peft = pytest.importorskip("peft")
+    one_layer("llama").save_pretrained(tmp_path / "base")
+    base = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "base")
+    settings = peft.LoraConfig(r=2, target_modules=["v_proj"], modules_to_save=["lm_head"], init_lora_weights=False)
+    model = peft.get_peft_model(base, settings).eval()
+    model.save_pretrained(tmp_path / "adapter")
+    program = exjax.from_transformers(tmp_path / "adapter", 16)
+    assert exjax.Generator(program).generate([5, 6, 7], 8) == greedy(model.base_model.model, [5, 6, 7], 8)
