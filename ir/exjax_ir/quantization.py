@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import reduce
+from operator import or_
 from typing import Any
 
 import numpy as np
@@ -86,18 +88,19 @@ class Quantization:
             return stored
         return unpack(stored, self.bits) if self.dtype == np.int8 else _unpack_unsigned(stored, self.bits)
 
-    def pack(self, integers: np.ndarray) -> np.ndarray:
+    def pack(self, integers: Any) -> Any:
         """The inverse of `unpack`. Each is stored as its distance from the lowest that there is room for."""
         if not self.is_packed:
             return integers
         shifts, distances = _SHIFTS[self.bits], integers.view(np.uint8) + np.uint8(-self.widest_limits[0])
         runs = distances.reshape(-1, len(shifts))
-        packed = np.zeros((len(runs), len(shifts) * self.bits // 8), np.uint8)
-        for column, shift in zip(runs.T, shifts):
+        parts: list[list[Any]] = [[] for _ in range(len(shifts) * self.bits // 8)]  # of each byte of a run
+        for place, shift in enumerate(shifts):
             byte, bit = divmod(shift, 8)
-            packed[:, byte] |= column << bit
+            parts[byte].append(runs[:, place] << bit)
             if bit + self.bits > 8:
-                packed[:, byte + 1] |= column >> 8 - bit
+                parts[byte + 1].append(runs[:, place] >> 8 - bit)
+        packed = integers.__array_namespace__().stack([reduce(or_, each) for each in parts], axis=-1)
         return packed.reshape(self.stored_shape(integers.shape))
 
     def counts(self, shape: Sequence[Size]) -> tuple[Any, ...]:
@@ -137,14 +140,17 @@ def unpack(packed: Any, bits: int) -> Any:
 
 def _unpack_unsigned(packed: Any, bits: int) -> Any:
     *rows, size = packed.shape
-    byte, bit = np.divmod(np.array(_SHIFTS[bits], np.uint8), 8)
-    run = len(byte) * bits // 8
+    run = len(_SHIFTS[bits]) * bits // 8
     runs = packed.reshape(*rows, size // run, run)
-    if run == 1:
-        shifted = runs >> bit
-    else:  # an integer may end in the next byte
-        following = runs[..., np.minimum(byte + 1, run - 1)]
-        shifted = runs[..., byte] >> bit | following << 1 << 7 - bit
+
+    def integer(byte: int, bit: int) -> Any:
+        low = runs[..., byte] >> bit
+        return low | runs[..., byte + 1] << 8 - bit if bit + bits > 8 else low
+
+    if run == 1 and not isinstance(packed, np.ndarray):  # XLA fuses a broadcast best, where NumPy is slow at it
+        shifted = runs >> np.array(_SHIFTS[bits], np.uint8)
+    else:
+        shifted = packed.__array_namespace__().stack([integer(*divmod(shift, 8)) for shift in _SHIFTS[bits]], axis=-1)
     return (shifted & 2**bits - 1).reshape(*rows, _count(size, bits))
 
 

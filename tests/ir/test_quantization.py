@@ -47,6 +47,7 @@ def test_other_widths_are_a_little_endian_stream_of_bits(dtype, bits):
     np.testing.assert_array_equal(packed, np.packbits(stream.reshape(3, -1), axis=-1, bitorder="little"), strict=True)
     np.testing.assert_array_equal(quantization.unpack(packed), integers, strict=True)
     np.testing.assert_array_equal(jax.jit(quantization.unpack)(packed), integers, strict=True)
+    np.testing.assert_array_equal(jax.jit(quantization.pack)(integers), packed, strict=True)
     assert quantization.unpacked_shape(packed.shape) == integers.shape
 
 

@@ -1,0 +1,115 @@
+"""Which of a file's tensors each parameter comes from, by the tables of `gguf` and transformers."""
+
+import re
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping
+from functools import partial
+from typing import Any, NamedTuple
+
+import gguf
+import numpy as np
+import torch
+from transformers.core_model_loading import WeightConverter, rename_source_key
+from transformers.integrations.gguf import GGUF_ARCHS
+from transformers.modeling_gguf_pytorch_utils import TENSOR_PROCESSORS, TensorProcessor
+
+from exjax.frontends.gguf.formats import Tensor
+from exjax.frontends.gguf.weights import Converter
+
+_BLOCK = re.compile(r"blk\.(\d+)\.")
+_FUSED_EXPERTS = "ffn_gate_up_exps"
+# The parameters that llama.cpp's converter names by itself, without its table: the scales of a router.
+_UNLISTED = {"router.scale": "ffn_gate_inp.scale", "router.per_expert_scale": "ffn_down_exps.scale"}
+
+
+class Source(NamedTuple):
+    """More than one tensor are stacks of experts, whose rows are joined."""
+
+    tensors: list[str]
+    convert: Converter
+
+
+def model_tensors(tensors: Mapping[str, Tensor], layers: int, draft_layers: int) -> dict[str, Tensor]:
+    """With the gate and up projections of experts apart, and without the last layers, which only draft tokens."""
+    kept = {}
+    for name, tensor in tensors.items():
+        if (block := _BLOCK.match(name)) and layers <= int(block[1]) < layers + draft_layers:
+            continue
+        if name.endswith(f".{_FUSED_EXPERTS}.weight") and len(tensor.shape) == 3:
+            halves = np.array_split(tensor.data, 2, axis=1)
+            kept |= {half: Tensor(tensor.type, data) for half, data in zip(_halves(name), halves)}
+        else:
+            kept[name] = tensor
+    return kept
+
+
+def _halves(name: str) -> list[str]:
+    return [name.replace(_FUSED_EXPERTS, half) for half in ("ffn_gate_exps", "ffn_up_exps")]
+
+
+def find_sources(
+    architecture: str, config: Any, parameters: Collection[str], tensors: Collection[str]
+) -> dict[str, Source]:
+    """By the parameter's name. Either side may name what the other lacks."""
+    if architecture in GGUF_ARCHS:
+        return _by_transforms(GGUF_ARCHS[architecture](config), tensors)
+    return dict(_by_name_map(architecture, config, parameters, tensors))
+
+
+def _by_transforms(transforms: list[Any], tensors: Collection[str]) -> dict[str, Source]:
+    """transformers' newer tables, which lead from the file's names to the model's."""
+    converters = [each for each in transforms if isinstance(each, WeightConverter)]
+    renamings = [each for each in transforms if not isinstance(each, WeightConverter)]
+    by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
+    found = defaultdict(list)
+    for tensor in tensors:
+        parameter, pattern = rename_source_key(tensor, renamings, converters)
+        found[parameter].append((pattern, tensor))
+    sources = {}
+    for parameter, pairs in found.items():
+        converter = by_pattern.get(pairs[0][0])
+        if converter and len(converter.source_patterns) > 1:  # it joins the gate and up projections of experts
+            names = [tensor for pattern in converter.source_patterns for each, tensor in pairs if each == pattern]
+            sources[parameter] = Source(names, _unchanged)
+        else:
+            convert = partial(_apply, converter.operations) if converter else _unchanged
+            sources[parameter] = Source([pairs[0][1]], convert)
+    return sources
+
+
+def _unchanged(array: np.ndarray) -> np.ndarray:
+    return array
+
+
+def _apply(operations: list[Any], array: np.ndarray) -> np.ndarray:
+    tensor = torch.tensor(array)
+    for operation in operations:
+        (tensor,) = operation.convert({"": tensor}, source_patterns=[""], target_patterns=[""]).values()
+    return tensor.numpy()
+
+
+def _by_name_map(
+    architecture: str, config: Any, parameters: Collection[str], tensors: Collection[str]
+) -> Iterator[tuple[str, Source]]:
+    """The table of llama.cpp's converter, from the model's names to the file's, with transformers' older converters."""
+    (known,) = (member for member, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
+    name_map = gguf.get_tensor_name_map(known, config.num_hidden_layers)
+    processor = TENSOR_PROCESSORS.get(architecture, TensorProcessor)(config.to_dict())
+
+    def convert(name: str, array: np.ndarray) -> np.ndarray:
+        return processor.process(weights=array, name=name, parsed_parameters={"tensors": {}}).weights
+
+    for parameter in parameters:
+        # Some entries leave out the base model's name.
+        spellings = parameter, parameter.partition(".")[2]
+        names = [name for each in spellings if (name := name_map.get_name(each, (".weight", ".bias")))]
+        if layer := re.search(r"\.(\d+)\.(.*)", parameter):
+            if layer[2].endswith("experts.gate_up_proj"):
+                yield parameter, Source(_halves(f"blk.{layer[1]}.{_FUSED_EXPERTS}.weight"), _unchanged)
+                continue
+            names += [f"blk.{layer[1]}.{_UNLISTED[layer[2]]}"] if layer[2] in _UNLISTED else []
+        processor.perform_fallback_tensor_mapping(fallbacks := {}, "", "", parameter)
+        names += fallbacks
+        if names:
+            name = next((each for name in names for each in (name, f"{name}.weight") if each in tensors), names[0])
+            yield parameter, Source([name], partial(convert, name))
