@@ -98,8 +98,8 @@ class Roles(NamedTuple):
 
 _NARROW = (
     "Tensor input, Tensor weight, Quantization quantization, Tensor? scales, Tensor? zero_points, Tensor? bias, "
-    "int? input_bits, int input_group, Tensor? steps, Tensor? offsets=None, Tensor? super_scales=None, "
-    "Tensor? super_offsets=None"
+    "int? input_bits, int input_group, Tensor? steps, Tensor? offsets=None, "
+    "Quantization? table_quantization=None, Tensor? super_scales=None, Tensor? super_offsets=None"
 )
 # The ops that PyTorch's table lacks, in its syntax. Their names have no overload.
 OWN_SCHEMAS = (

@@ -1,4 +1,4 @@
-"""What is particular to int8, int4 and bfloat16 weights. `test_products.py` has their properties."""
+"""What is particular to narrow weights. `test_products.py` has their properties."""
 
 import weakref
 from dataclasses import replace
@@ -31,7 +31,9 @@ def run(processor, x, quantization, arrays, bits):
 @pytest.mark.parametrize(
     ("processor", "quantization", "bits", "instruction"),
     [
-        (ZEN4, Quantization(BFLOAT16), None, "vdpbf16ps"),
+        (ZEN4, Quantization(BFLOAT16), 16, "vdpbf16ps"),
+        (ZEN4, Quantization(BFLOAT16), None, "vfmadd231ps"),
+        (cpu.AVX2, Quantization(np.float16), None, "vcvtph2ps"),
         (ZEN4, integers(8), 16, "vpdpwssd"),
         (cpu.AVX512_VNNI, integers(8), 8, "vpdpbusd"),
         (cpu.AVX_VNNI, integers(4), 16, "vpdpwssd"),
@@ -62,16 +64,16 @@ def test_a_row_has_the_same_bits_in_any_batch(machine, bits, depth):
     assert_same_bits(among_many[-1:], alone)
 
 
-@examples(3)
-def test_packing_is_undone_and_the_same_in_numpy_and_jax(draw):
-    microkernel, depth = draw_for_matrix(draw, "narrow")
-    (weight, *_), _ = draw_weight(draw, microkernel, (draw.size(40, 1), depth))
-    packing = microkernel.packings(Panels(2 * draw.lanes))[0]
-    array, rows = packing.pack(weight), np.array([[len(weight) - 1, 0]])
-    assert array.shape == packing.array_shape(weight.shape)
-    np.testing.assert_array_equal(jax.jit(packing.pack)(weight), array, strict=True)
-    np.testing.assert_array_equal(packing.unpack(array, weight.shape), weight, strict=True)
-    np.testing.assert_array_equal(packing.rows(array, rows, weight.shape), weight[rows], strict=True)
+@examples(1, over=["narrow", "halves", "3 bits", "6 bits"])
+def test_packing_is_undone_and_the_same_in_numpy_and_jax(draw, format):
+    microkernel, depth = draw_for_matrix(draw, format)
+    arrays, _ = draw_weight(draw, microkernel, (draw.size(40, 1), depth))
+    for weight, packing in zip(arrays[:2], microkernel.packings(Panels(2 * draw.lanes))):
+        array, rows = packing.pack(weight), np.array([[len(weight) - 1, 0]])
+        assert array.shape == packing.array_shape(weight.shape)
+        np.testing.assert_array_equal(jax.jit(packing.pack)(weight), array, strict=True)
+        np.testing.assert_array_equal(packing.unpack(array, weight.shape), weight, strict=True)
+        np.testing.assert_array_equal(packing.rows(array, rows, weight.shape), weight[rows], strict=True)
 
 
 def test_packed_weights_share_a_block_only_while_they_live():

@@ -45,6 +45,15 @@ def draw_input(draw, microkernel, format, *shape):
 
 @examples(7, over=["float32", "narrow", "bfloat16 pairs", "rounded int8", "rounded int4"])
 def test_linear(draw, format):
+    check_linear(draw, format)
+
+
+@examples(2, over=["halves", "2 bits", "3 bits", "4 bits", "5 bits", "6 bits"])
+def test_linear_in_the_formats_of_checkpoints(draw, format):
+    check_linear(draw, format)
+
+
+def check_linear(draw, format):
     rows = (*draw.sizes(draw.one_of(0, 1), 3), *draw.sizes(draw.one_of(1, 1, 1, 1, 0), draw.one_of(70, 10)))
     widths, products = draw.sizes(draw.one_of(1, 1, 2, 3), 9 * draw.lanes), draw.one_of(1, 1, 2)
     layers, expected = [], []

@@ -7,6 +7,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
+from exjax_ir.quantization import Quantization
 from exjax_kernels.native.language.kernel import Shape, ceil_div, round_up
 from exjax_kernels.native.runtime.memory import aligned_zeros
 
@@ -16,29 +17,31 @@ class Panels:
     """An array of (groups, panels, depth, width): each panel has all the weights of `width` output channels.
 
     Depth runs over the window and then the input channels, or with `channels_first` the other way round. The last
-    panel of a group is filled with zeros. A weight is (outputs, inputs / groups, *window), as PyTorch has it, or with
-    `transposed` (inputs, outputs / groups, *window).
+    panel of a group is filled with zeros, and so is the depth up to a `multiple`. A weight is
+    (outputs, inputs / groups, *window), as PyTorch has it, or with `transposed` (inputs, outputs / groups, *window).
     """
 
     width: int
     groups: int = 1
     channels_first: bool = False
     transposed: bool = False
+    multiple: int = 1
 
     def array_shape(self, shape: Shape) -> Shape:
         groups, columns, *depth = self._ordered_shape(shape)
-        return groups, ceil_div(columns, self.width), math.prod(depth), self.width
+        return groups, ceil_div(columns, self.width), round_up(math.prod(depth), self.multiple), self.width
 
     def pack(self, weight: Any) -> Any:
         groups, panels, depth, width = shape = self.array_shape(weight.shape)
         ordered = weight.reshape(self._grouped_shape(weight.shape)).transpose(self._order(weight.shape))
         _, columns, *rest = ordered.shape
+        used = math.prod(rest)
         if not isinstance(weight, np.ndarray):
-            padded = jnp.pad(ordered.reshape(groups, columns, depth), [(0, 0), (0, -columns % width), (0, 0)])
+            padded = jnp.pad(ordered.reshape(groups, columns, used), [(0, 0), (0, -columns % width), (0, depth - used)])
             return padded.reshape(groups, panels, width, depth).swapaxes(2, 3)
         # Through views alone, so that the only array made is the result.
         packed = aligned_zeros(shape, weight.dtype)
-        target = np.moveaxis(packed.reshape(groups, panels, *rest, width), -1, 2)
+        target = np.moveaxis(packed[:, :, :used].reshape(groups, panels, *rest, width), -1, 2)
         whole, left = divmod(columns, width)
         target[:, :whole] = ordered[:, : whole * width].reshape(groups, whole, width, *rest)
         target[:, whole:, :left] = ordered[:, None, whole * width :]
@@ -47,12 +50,12 @@ class Panels:
     def unpack(self, array: Any, shape: Shape) -> Any:
         groups, panels, depth, width = self.array_shape(shape)
         ordered = self._ordered_shape(shape)
-        columns = array.swapaxes(2, 3).reshape(groups, panels * width, depth)[:, : ordered[1]]
+        columns = array.swapaxes(2, 3).reshape(groups, panels * width, depth)[:, : ordered[1], : math.prod(ordered[2:])]
         return columns.reshape(ordered).transpose(np.argsort(self._order(shape)).tolist()).reshape(shape)
 
     def rows(self, array: Any, numbers: Any, shape: Shape) -> Any:
         """Of a matrix."""
-        return array[0, numbers // self.width, :, numbers % self.width]
+        return array[0, numbers // self.width, :, numbers % self.width][..., : shape[1]]
 
     def _grouped_shape(self, shape: Shape) -> Shape:
         return self.groups, shape[0] // self.groups, *shape[1:]
@@ -72,7 +75,8 @@ class WordPanels:
     """For a narrow `dtype`: an array of (groups, panels, words, width, elements), which is `Panels` of 32-bit words.
 
     So a lane holds neighbouring weights of one output channel. Zeros fill the depth up to a `multiple` of words. With
-    `is_unsigned` each int8 has 128 added, and is to be read as a uint8.
+    `is_unsigned` each int8 has 128 added, and is to be read as a uint8. Bytes may come in chunks of several: four such
+    are then interleaved, so that a word has a byte of each.
     """
 
     width: int
@@ -80,6 +84,7 @@ class WordPanels:
     dtype: np.dtype
     multiple: int = 1
     is_unsigned: bool = False
+    chunk: int = 1
 
     def array_shape(self, shape: Shape) -> Shape:
         elements = 4 // self.dtype.itemsize
@@ -93,19 +98,60 @@ class WordPanels:
         rows = library.moveaxis(weight, 1, -1).reshape(len(weight), depth)
         if depth < words * elements:
             rows = library.pad(rows, [(0, 0), (0, words * elements - depth)])
-        rows = self._flipped(np.ascontiguousarray(rows) if library is np else rows)
+        rows = self._flipped(_interleaved(np.ascontiguousarray(rows) if library is np else rows, 4, self.chunk))
         return Panels(self.width, self.groups).pack(rows.view(np.int32)).view(weight.dtype).reshape(shape)
 
     def unpack(self, array: Any, shape: Shape) -> Any:
         groups, panels, words, width, elements = array.shape
-        rows = self._flipped(array).swapaxes(2, 3).reshape(groups, panels * width, words * elements)
+        rows = self._restored(array.swapaxes(2, 3).reshape(groups, panels * width, words * elements))
         ordered = rows[:, : shape[0] // groups, : math.prod(shape[1:])].reshape(shape[0], *shape[2:], shape[1])
         return ordered.transpose(0, len(shape) - 1, *range(1, len(shape) - 1))
 
     def rows(self, array: Any, numbers: Any, shape: Shape) -> Any:
         """Of a matrix."""
-        words = self._flipped(array[0, numbers // self.width, :, numbers % self.width])
-        return words.reshape(*numbers.shape, array.shape[2] * array.shape[4])[..., : shape[1]]
+        words = array[0, numbers // self.width, :, numbers % self.width]
+        return self._restored(words.reshape(*numbers.shape, array.shape[2] * array.shape[4]))[..., : shape[1]]
+
+    def _restored(self, rows: Any) -> Any:
+        return _interleaved(self._flipped(rows), self.chunk, 4)
 
     def _flipped(self, array: Any) -> Any:
         return array ^ np.int8(-128) if self.is_unsigned else array
+
+
+def _interleaved(rows: Any, count: int, length: int) -> Any:
+    """Along the last axis, each `count` pieces of this `length` take turns."""
+    if 1 in (count, length):
+        return rows
+    pieces = rows.reshape(-1, count, length)
+    # NumPy copies a few long columns several times as fast as it swaps two short axes.
+    columns = [pieces[:, piece, place] for place in range(length) for piece in range(count)]
+    return (np if isinstance(rows, np.ndarray) else jnp).stack(columns, axis=-1).reshape(rows.shape)
+
+
+@dataclass(frozen=True)
+class BytePanels:
+    """`Panels` of a matrix of packed integers, with a byte for each. A table is small, and is read more quickly so."""
+
+    width: int
+    groups: int
+    quantization: Quantization
+
+    @property
+    def _panels(self) -> Panels:
+        return Panels(self.width, self.groups)
+
+    def array_shape(self, shape: Shape) -> Shape:
+        return self._panels.array_shape(self.quantization.unpacked_shape(shape))
+
+    def pack(self, weight: Any) -> Any:
+        return self._panels.pack(self.quantization.unpack(weight).view(weight.dtype))
+
+    def unpack(self, array: Any, shape: Shape) -> Any:
+        return self._stored(self._panels.unpack(array, self.quantization.unpacked_shape(shape)))
+
+    def rows(self, array: Any, numbers: Any, shape: Shape) -> Any:
+        return self._stored(self._panels.rows(array, numbers, self.quantization.unpacked_shape(shape)))
+
+    def _stored(self, integers: Any) -> Any:
+        return self.quantization.pack(integers.view(self.quantization.dtype))

@@ -1,8 +1,8 @@
 """The inner loop of every product: a tile of sums that stays in registers. And the rules for its shape."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -10,7 +10,7 @@ from exjax_kernels.native.language.control import branch, fold
 from exjax_kernels.native.language.emitter import module
 from exjax_kernels.native.language.functions import fma
 from exjax_kernels.native.language.kernel import LINE, check_sizes, round_up
-from exjax_kernels.native.language.values import Bool, Index, Int, Ints, Pointer, Vector
+from exjax_kernels.native.language.values import Bool, Index, Int, Ints, Mask, Pointer, Vector
 from exjax_kernels.native.language.vector_loops import LONG_SUM, cascade
 from exjax_kernels.native.runtime.cpu import Cpu
 
@@ -98,6 +98,18 @@ class Ahead:
             start.prefetch(line, self.level)
 
 
+class Columns(NamedTuple):
+    """A vector of a panel's columns, from `first`. The rows of the panel start at `words`, and each has `width`."""
+
+    words: Pointer
+    width: int
+    first: Index
+    mask: Mask | None = None
+
+    def word(self, row: int) -> Any:
+        return _load(self.words, row * self.width + self.first, self.mask)
+
+
 def multiply(
     sums: Sums,
     rows: Sequence[Pointer],
@@ -107,26 +119,31 @@ def multiply(
     spacing: int = 1,
     ahead: Sequence[Ahead] = (),
     add_product: Callable[[Any, Any, Any], Any] = fma,
-    unpack: Callable[[Any, int], list[Any]] = lambda word, vector: [word],
+    unpack: Callable[[Columns, int], Iterable[Any]] = lambda columns, vector: [columns.word(0)],
     steps: int = 1,
+    words: int = 1,
 ) -> Sums:
     """sums[r] += rows[r][k * spacing] * panels[k], for k up to `length`, which is a multiple of `divisor`.
 
     Both sides are 32-bit words: floats, or int32 that hold narrower values for `add_product(inputs, weights, sum)`.
-    A word of the weights may `unpack` to several `steps`, each of which takes the next word of the rows.
+    Each k may stand for several `words` of the weights, which `unpack` to `steps` that each take a word of the rows.
     """
     lanes = module().cpu.lanes
     width = len(sums[0]) // len(panels) * lanes
     unroll = _unrolling(divisor, steps, len(sums) * len(sums[0]))
 
     def add_words(k: Index, sums: Sums) -> Sums:
-        values, weights = [row + k * (steps * spacing) for row in rows], [panel + k * width for panel in panels]
+        values, weights = (
+            [row + k * (steps * spacing) for row in rows],
+            [panel + k * (words * width) for panel in panels],
+        )
         for stream in ahead:
             stream.prefetch(k, unroll)
-        for word in range(unroll):
-            words = [_load(panel, word * width + column) for panel in weights for column in range(0, width, lanes)]
-            by_vector = [unpack(each, vector) for vector, each in enumerate(words)]
-            for step, columns in enumerate(zip(*by_vector), word * steps):
+        for turn in range(unroll):
+            starts = [panel + turn * words * width for panel in weights]
+            vectors = [Columns(start, width, first) for start in starts for first in range(0, width, lanes)]
+            by_vector = [unpack(each, vector) for vector, each in enumerate(vectors)]
+            for step, columns in enumerate(zip(*by_vector), turn * steps):
                 inputs = (_splat(row, step * spacing) for row in values)
                 sums = [[add_product(x, w, total) for w, total in zip(columns, row)] for x, row in zip(inputs, sums)]
         return sums
@@ -145,8 +162,8 @@ def _unrolling(words: int, steps: int, sums: int) -> int:
     return max(count for count in range(1, most + 1) if words % count == 0)
 
 
-def _load(array: Pointer, offset: Index) -> Vector | Ints:
-    return array.load_ints(offset) if array.dtype == np.int32 else array.load(offset)
+def _load(array: Pointer, offset: Index, mask: Mask | None = None) -> Vector | Ints:
+    return array.load_ints(offset, mask) if array.dtype == np.int32 else array.load(offset, mask)
 
 
 def _splat(array: Pointer, offset: Index) -> Vector | Ints:

@@ -70,11 +70,11 @@ class Packed(Weights):
     """Packed ahead of time, and read in place. `shapes` are one panel's: of its words, and then of its tables."""
 
     shapes: tuple[Shape, ...]
-    per_word: int = 1
+    weight_bits: int = 32
 
     @property
     def bits(self) -> int:
-        return 32 // self.per_word
+        return self.weight_bits
 
     def operands(self, groups: int, panels: int) -> list[Shape]:
         return [typed((groups, panels, *shape), dtype_of(shape)) for shape in self.shapes]
@@ -88,7 +88,7 @@ class Packed(Weights):
         return [self.panel(arrays, tile.item.first_of_all_groups + tile.panel) for arrays in tile.item.weights]
 
     def read(self, tile: Tile, k: Index) -> list[Pointer]:
-        return [(words + k // self.per_word * self.width).opaque() for words, *_ in self._panels(tile)]
+        return [(words + k * self.bits // 32 * self.width).opaque() for words, *_ in self._panels(tile)]
 
     def tables(self, tile: Tile) -> list[list[Pointer]]:
         return [tables for _, *tables in self._panels(tile)]
@@ -97,19 +97,23 @@ class Packed(Weights):
         """The tiles share the fetching of the next slice, so that memory is read at an even pace."""
         blocks, part = tile.blocks, tile.slice
         starts = [words.view(np.uint8) for words, *_ in self._panels(tile)]
-        step = self.width * self.bits // 8
+        step = ceil_div(self.width * self.bits, 8)
         if tile.rows.count == blocks.height:  # a lone tile
             # A loop with little to do for each word runs so far ahead by itself that prefetching only slows it.
             is_busy = blocks.height > 2 or tile.item.kernel.microkernel.unpacks
-            return [Ahead(start + (part.start * step + _PAGE), step, level=1) for start in starts if is_busy]
+            return [Ahead(start + (self._bytes(part.start) + _PAGE), step, level=1) for start in starts if is_busy]
         if blocks.keeps_weights:
             return []
         # After its last slice, a panel's place is taken by one of the next item.
-        padded_depth = self.shapes[0][0] * self.per_word
+        padded_depth = math.prod(self.shapes[0]) * dtype_of(self.shapes[0]).itemsize * 8 // (self.width * self.bits)
         following = where(part.is_last, blocks.panels * padded_depth, part.stop)
         pace = ceil_div(step, blocks.tiles)
-        first = following * step + tile.number * (part.stop - part.start) * pace
+        first = self._bytes(following) + tile.number * (part.stop - part.start) * pace
         return [Ahead(start + first, pace) for start in starts]
+
+    def _bytes(self, depth: Index) -> Index:
+        """Of a panel."""
+        return depth * (self.width * self.bits) // 8
 
     def whole_panels(
         self, arrays: Sequence[Pointer], first: Index, count: int, scratch: Pointer, is_there: Bool | bool = False

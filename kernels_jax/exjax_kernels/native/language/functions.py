@@ -72,6 +72,15 @@ def shuffle(a: Lanes, b: Lanes, lanes: Iterable[int]) -> Lanes:
     return type(a)(shuffle_parts(str(a), str(b), lanes))
 
 
+def pick(vectors: Sequence[Lanes], places: Sequence[int]) -> Lanes:
+    """`shuffle` for any number of vectors."""
+    lanes, picked = module().cpu.lanes, vectors[places[0] // module().cpu.lanes]
+    for number in sorted({place // lanes for place in places}):
+        sources = [lanes + place % lanes if place // lanes == number else lane for lane, place in enumerate(places)]
+        picked = shuffle(picked, vectors[number], sources)
+    return picked
+
+
 def shuffle_parts(a: str, b: str, picks: Iterable[int]) -> str:
     """`shuffle` for any of LLVM's vectors, each given as its type and its name. Gives the result's name."""
     return module().assign(f"shufflevector {a}, {b}, {_indices(picks)}")

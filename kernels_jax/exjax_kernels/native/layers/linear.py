@@ -19,7 +19,7 @@ from exjax_kernels.native.runtime.launch import launch
 class LinearLayer(NamedTuple):
     """The `finish` of `x @ weight.T`, for one weight or for the two of a gated layer.
 
-    A weight is packed: an array, or a sequence of it and its scales and zero points.
+    A weight is packed: an array, or a sequence of it and its tables.
     """
 
     columns: int

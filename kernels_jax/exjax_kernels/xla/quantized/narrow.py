@@ -1,5 +1,7 @@
 """A linear layer on floats whose weight is narrower, and the rounding of its input."""
 
+from typing import Any
+
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -16,6 +18,8 @@ LINEAR, ROUND = "exjax.narrow_linear", "exjax.round_groups"
 # By bits. Sixteen stop where they are still two signed bytes.
 MOST_STEPS = {8: 127, 16: 127 * 256}
 LEAST_RANGE = 1e-30
+# The arguments that make up a narrow matrix. Each has a row for each output channel.
+ARRAYS = "weight", "scales", "zero_points", "offsets", "super_scales", "super_offsets"
 
 
 @kernel(ROUND)
@@ -34,19 +38,37 @@ def round_groups(self: Array, bits: int, group_size: int, dim: int = -1) -> Arra
 @kernel(LINEAR)
 def narrow_linear(
     input: Array,
-    weight: Array,
-    quantization: Quantization,
-    scales: Array | None,
-    zero_points: Array | None,
     bias: Array | None,
     input_bits: int | None,
     input_group: int,
     steps: Array | None,
     ctx: Context,
+    **matrix: Any,
 ) -> Array:
+    return linear(rounded_input(input, input_bits, input_group, steps), narrow_floats(**matrix), bias, ctx)
+
+
+def rounded_input(input: Array, input_bits: int | None, input_group: int, steps: Array | None) -> Array:
     """An input that comes with its rows' `steps` is whole multiples of them, and needs no rounding.
 
-    With bfloat16 weights, a kernel may round the input likewise.
+    With bfloat16 weights there are no groups, and `input_bits` only allows a kernel to round the input to that type.
     """
-    rounded = round_groups(input, input_bits, input_group) if input_bits and steps is None else input
-    return linear(rounded, dequantize(weight, quantization, np.float32, scales, zero_points), bias, ctx)
+    return round_groups(input, input_bits, input_group) if input_bits and input_group and steps is None else input
+
+
+def narrow_floats(
+    weight: Array,
+    quantization: Quantization,
+    scales: Array | None = None,
+    zero_points: Array | None = None,
+    offsets: Array | None = None,
+    table_quantization: Quantization | None = None,
+    super_scales: Array | None = None,
+    super_offsets: Array | None = None,
+) -> Array:
+    """With `table_quantization`, the scales and the offsets are integers, which have scales of their own."""
+    if table_quantization and scales is not None:
+        scales = dequantize(scales, table_quantization, np.float32, super_scales)
+    if table_quantization and offsets is not None:
+        offsets = dequantize(offsets, table_quantization, np.float32, super_offsets)
+    return dequantize(weight, quantization, np.float32, scales, zero_points, offsets)

@@ -44,9 +44,11 @@ class CpuBackend(XlaBackend):
     def reads_narrow(self, needs: Ability, layer: Node, weight: Quantization, depth: int) -> bool:
         if Ability.DIFFERENTIATE in needs or not runs_native_code():
             return False
-        if layer.has(Trait.PRODUCT):
-            return weight.is_fixed or bool(self.input_groups(weight, depth))
-        return layer.output.tensor.rank <= 4
+        from exjax_kernels.native.gemm.formats import is_known
+
+        if layer.has(Trait.CONVOLUTION):
+            return layer.output.tensor.rank <= 4
+        return is_known(weight, depth) and (weight.is_fixed or bool(self.input_groups(weight, depth)))
 
     def input_groups(self, weight: Quantization, depth: int) -> Sequence[int]:
         from exjax_kernels.native.gemm.microkernels.rounded import input_groups

@@ -10,6 +10,7 @@ from exjax.passes.arithmetic.bytes import (
     suits_integer_sums,
 )
 from exjax.passes.arithmetic.lookup import dequantized_rows
+from exjax.passes.arithmetic.matrices import WIDENED
 from exjax.passes.arithmetic.narrow import narrow_layer, unrounded
 from exjax.passes.canonicalize.dead_code import remove_dead_code
 from exjax.passes.layers import DEQUANTIZED, TRANSPOSED_CONVOLUTION, LayerOperands, as_layer
@@ -68,3 +69,12 @@ def _move_up(b: Rewriter, node: Node, input: Value) -> Value | None:
 def _look_up(b: Rewriter, node: Node, source: Node) -> Value | None:
     floats = dequantized_rows(b, node, source)
     return floats and b.cast(floats, node.output.tensor.dtype)
+
+
+@rules.on(op("aten.embedding.default", weight=WIDENED))
+def _look_up_halves(b: Rewriter, node: Node, input: Value) -> Value | None:
+    """Only the rows that are asked for are widened. A table that is trained sums its gradient in float32."""
+    if not b.is_constant(input):
+        return None
+    type = node.output.tensor
+    return b.cast(b.add(node.op, type.with_dtype(input.tensor.dtype), **{**node.args, "weight": input}), type.dtype)

@@ -43,7 +43,7 @@ class Microkernel:
         return LINE
 
     def packings(self, packing: Panels) -> list[Packing]:
-        """For the weight, and then for any scales and zero points, in panels as wide as the float32 `packing`."""
+        """For the weight, and then for any tables, in panels as wide as the float32 `packing`."""
         return [packing]
 
     def float_weights(self, width: int, depth: int, window: int) -> Packed | Unpacked:

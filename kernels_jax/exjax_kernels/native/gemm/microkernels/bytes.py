@@ -41,7 +41,7 @@ class Bytes(Microkernel):
 
     def parts(self, cpu: Cpu, rows: InPlace, width: int) -> tuple[Rows, Weights, Microkernel]:
         words = typed((ceil_div(rows.depth, WORD), width, WORD), np.int8)
-        return self.rows(cpu, rows), Packed(width, (words,), WORD), self
+        return self.rows(cpu, rows), Packed(width, (words,), 8), self
 
     def rows(self, cpu: Cpu, source: InPlace) -> Rows:
         return Gathered(source, factor_dtype(cpu))

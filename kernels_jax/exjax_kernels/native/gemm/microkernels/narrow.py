@@ -1,42 +1,35 @@
-"""Floats times narrower weights: int8, int4 or bfloat16. They are dequantized, and then multiplied as float32.
-
-A weight is a matrix with a row for each output channel. Integers have a scale, and perhaps a zero point, for each group
-in a row. A lane holds a 32-bit word of one row, which shifts take apart.
-"""
+"""Floats times narrower weights, of any of `formats.py`. They are dequantized, and then multiplied as float32."""
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-import jax.numpy as jnp
 import numpy as np
 
 from exjax_ir.layout import Packing
 from exjax_ir.quantization import Quantization
 from exjax_kernels.native.gemm import tiles
+from exjax_kernels.native.gemm.formats import BFLOAT16, Format, Scale
 from exjax_kernels.native.gemm.item import Item, Tile
 from exjax_kernels.native.gemm.microkernels.base import Microkernel
-from exjax_kernels.native.gemm.packing import Panels, WordPanels
+from exjax_kernels.native.gemm.packing import Panels
 from exjax_kernels.native.gemm.rows import Copied, InPlace, Matrix, Reader, Rows
-from exjax_kernels.native.gemm.tiles import Sums
-from exjax_kernels.native.gemm.weights import Packed, Unpacked, Weights
+from exjax_kernels.native.gemm.tiles import Columns, Sums
+from exjax_kernels.native.gemm.weights import Unpacked, Weights
 from exjax_kernels.native.language.control import fold, loop
 from exjax_kernels.native.language.dots import dot_bfloat16
 from exjax_kernels.native.language.emitter import module
-from exjax_kernels.native.language.functions import first_lanes
-from exjax_kernels.native.language.kernel import LINE, round_up, typed
+from exjax_kernels.native.language.functions import first_lanes, fma
+from exjax_kernels.native.language.kernel import LINE, round_up
 from exjax_kernels.native.language.values import Index, Int, Ints, Mask, Pointer, Vector
 from exjax_kernels.native.language.vector_loops import bundles, pieces
 from exjax_kernels.native.runtime.cpu import Cpu
 
 _LONGEST_SPAN = 64
-BFLOAT16 = np.dtype(jnp.bfloat16)
-
-# The scale of a vector of unpacked weights, if they are integers, and what stands for zero among them, if not 0.
-Scale = tuple[Any, Vector | None]
 
 
 @dataclass(frozen=True)
@@ -48,121 +41,106 @@ class Narrow(Microkernel):
 
     quantization: Quantization
     depth: int
+    table_quantization: Quantization | None = None
 
     unpacks = True
     input: ClassVar[np.dtype] = np.dtype(np.float32)
     few_tiles: ClassVar[float] = 2
 
     def __post_init__(self) -> None:
-        is_known = self.quantization.bits in ((16,) if self.quantization.is_fixed else (4, 8))
-        if not is_known or self.depth < 1 or self.depth % self.group_size:
-            raise ValueError(f"No kernel reads rows of {self.depth} weights of {self.quantization}")
+        self.format  # noqa: B018, since that checks the fields
 
-    @property
-    def group_size(self) -> int:
-        return (self.quantization.block and self.quantization.block[-1]) or self.depth
+    @functools.cached_property
+    def format(self) -> Format:
+        return Format(self.quantization, self.depth, self.table_quantization)
 
     @property
     def span(self) -> int:
-        return math.gcd(round_up(self.group_size, LINE), _LONGEST_SPAN)
+        return math.gcd(round_up(self.format.group_size, LINE), _LONGEST_SPAN)
 
     @property
     def grain(self) -> int:
-        return self.span
+        """A span, or the two that share a run."""
+        return max(self.span, self.format.run)
 
     @property
-    def per_word(self) -> int:
-        return 32 // self.quantization.bits
+    def piece(self) -> int:
+        """The weights that are unpacked together."""
+        return min(self.span, self.format.run)
 
     @property
-    def steps(self) -> int:
-        """In a word."""
-        return self.per_word * self.input.itemsize // 4
-
-    @property
-    def excess(self) -> int:
-        """By how much an unpacked integer exceeds the weight."""
-        return 8 if self.quantization.bits == 4 else 0
+    def per_step(self) -> int:
+        return 4 // self.input.itemsize
 
     def packings(self, packing: Panels) -> list[Packing]:
-        words = WordPanels(packing.width, packing.groups, self.quantization.stored_dtype, self.span // self.per_word)
-        return [words, *[Panels(packing.width, packing.groups)] * 2]
-
-    def packed(self, width: int) -> Packed:
-        stored, words = self.quantization.stored_dtype, round_up(self.depth, self.span) // self.per_word
-        dtypes = self.quantization.scale_dtype, self.quantization.zero_point_dtype
-        tables = [typed((self.depth // self.group_size, width), dtype) for dtype in dtypes if dtype is not None]
-        return Packed(width, (typed((words, width, 4 // stored.itemsize), stored), *tables), self.per_word)
+        return self.format.packings(packing.width, packing.groups, self.grain)
 
     def float_weights(self, width: int, depth: int, window: int) -> Unpacked:
-        if depth != self.depth:
-            raise ValueError(f"Rows of {depth} values cannot be multiplied by rows of {self.depth} weights")
-        return _Filter(width, depth, self.packed(width), self, window)
+        if depth != self.depth or self.format.words(self.format.run) > 1:
+            raise ValueError(f"Windows of {depth} values cannot be multiplied by {self.format}")
+        return _Filter(width, depth, self.format.packed(width, self.grain), self, window)
 
     def parts(self, cpu: Cpu, rows: InPlace, width: int) -> tuple[Rows, Weights, Microkernel]:
         """Whole words serve a matrix, whose values come in the weights' order, so long as no span has two scales."""
-        has_even_spans = self.group_size == self.depth or self.group_size % LINE == 0
+        has_even_spans = self.format.group_size == self.depth or self.format.group_size % LINE == 0
         if not isinstance(rows, Matrix) or not has_even_spans or rows.depth != self.depth:
             return super().parts(cpu, rows, width)
-        usual_vectors = cpu.registers // 8  # in a tile
+        packed, usual_vectors = self.format.packed(width, self.grain), cpu.registers // 8  # in a tile
         if rows.count <= self.few_tiles * self.tile_height(cpu, max(1, rows.count), usual_vectors):
-            return self.rows(rows), self.packed(width), self
-        return self.rows(rows), _Words(width, self.depth, self.packed(width), self), self
+            return self.rows(rows), packed, self
+        return self.rows(rows), _Words(width, self.depth, packed, self), self
 
     def rows(self, source: Matrix) -> Rows:
         is_ready = self.input == np.float32 and self.depth % self.span == 0
         return source if is_ready else _Converted(source, self.input, self.span)
 
-    def scale(self, tables: Sequence[Pointer], width: int, k: Index, column: Index, mask: Mask | None = None) -> Scale:
-        """For one vector of a panel, at depth `k`."""
-        if not tables:
-            return None, None
-        group = 0 if self.group_size == self.depth else k // self.group_size
-        scale, *zero_points = ((table + group * width).load(column, mask) for table in tables)
-        if zero_points:
-            return scale, zero_points[0] + self.excess
-        return scale, Vector.of(self.excess) if self.excess else None
+    def dequantize(self, run: Columns, place: Index, scale: Scale) -> Vector:
+        """The weight at one place in each lane's run."""
+        number, excess = self.format.number(run, place), self.format.excess
+        if scale.factor is None:
+            return number
+        if scale.zero is not None:
+            number -= scale.zero + excess
+        elif excess:
+            number -= excess
+        return number * scale.factor if scale.offset is None else fma(number, scale.factor, scale.offset)
 
-    def dequantize(self, word: Ints, place: Index, scale: Scale) -> Vector:
-        """The weight at one place in each lane's word."""
-        if self.quantization.bits == 16:
-            return ((word << (16 - 16 * place)) & 0xFFFF0000).as_floats()
-        if self.quantization.bits == 8:
-            integers = (word << (24 - 8 * place)) >> 24
-        else:  # a byte has its first weight in its high half
-            integers = (word >> (8 * (place // 2) + 4 * (1 - place % 2))) & 15
-        factor, zero = scale
-        return (Vector.of(integers) if zero is None else Vector.of(integers) - zero) * factor
+    def unpack(self, run: Columns, first: int, scale: Scale) -> Iterator[Any]:
+        """The weights for each step of the piece that starts at a place in a run."""
+        return (self.dequantize(run, place, scale) for place in range(first, first + self.piece))
 
-    def unpack(self, word: Ints, scale: Scale) -> list[Any]:
-        """The weights for each of a word's steps."""
-        return [self.dequantize(word, place, scale) for place in range(self.per_word)]
+    def add_span(
+        self, tile: Tile, rows: list[Pointer], k: Index, first: int, sums: Sums, scales: Sequence[Scale]
+    ) -> Sums:
+        """`rows` are at the start of the slice. The span starts `first` values into the grain at depth `k`."""
+        starts = [row + (k + first - tile.slice.start) // self.per_step for row in rows]
+        if tile.weights.is_prepared:
+            steps, ahead = self.span // self.per_step, tile.ahead(k + first, self.per_step)
+            panels = tile.weights.read(tile, k + first)
+            return tiles.multiply(sums, starts, panels, steps, steps, 1, ahead, self.add_product)
 
-    def add_span(self, tile: Tile, rows: list[Pointer], k: Index, sums: Sums, scales: Sequence[Scale]) -> Sums:
-        """`rows` are at the start of the slice, and the span starts at depth `k`."""
-        per_step, per_word = 4 // self.input.itemsize, 32 // tile.weights.bits
-        offset, words = (k - tile.slice.start) // per_step, self.span // per_word
+        def unpack(run: Columns, vector: int) -> Iterator[Any]:
+            return self.unpack(run, first, scales[vector])
 
-        def unpack(word: Ints, vector: int) -> list[Any]:
-            return [word] if tile.weights.is_prepared else self.unpack(word, scales[vector])
-
-        starts, panels, ahead = [row + offset for row in rows], tile.weights.read(tile, k), tile.ahead(k, per_word)
-        steps = per_word // per_step
-        return tiles.multiply(sums, starts, panels, words, words, 1, ahead, self.add_product, unpack, steps)
+        panels, ahead, count = tile.weights.read(tile, k), tile.ahead(k + first, self.piece), self.span // self.piece
+        steps, words = self.piece // self.per_step, self.format.words(self.format.run)
+        return tiles.multiply(sums, starts, panels, count, count, 1, ahead, self.add_product, unpack, steps, words)
 
     def tile_scales(self, tile: Tile, k: Index) -> list[Scale]:
         width = tile.weights.width
         columns = range(0, width, module().cpu.lanes)
-        return [self.scale(tables, width, k, column) for tables in tile.weights.tables(tile) for column in columns]
+        return [self.format.scale(tables, width, k, at) for tables in tile.weights.tables(tile) for at in columns]
 
     def add_run(self, tile: Tile, rows: list[Pointer], k: Index, sums: Sums) -> Sums:
         if tile.weights.is_prepared:  # floats have no scale to stop for, once they are dequantized
             return super().add_run(tile, rows, k, sums)
 
-        def add_span(k: Int, sums: Sums) -> Sums:
-            return self.add_span(tile, rows, k, sums, self.tile_scales(tile, k))
+        def add_grain(k: Int, sums: Sums) -> Sums:
+            for first in range(0, self.grain, self.span):
+                sums = self.add_span(tile, rows, k, first, sums, self.tile_scales(tile, k + first))
+            return sums
 
-        return fold(tile.slice.start, tile.slice.stop, add_span, sums, self.span)
+        return fold(tile.slice.start, tile.slice.stop, add_grain, sums, self.grain)
 
 
 class Bfloat16Pairs(Narrow):
@@ -183,7 +161,7 @@ def gains_by_bfloat16(cpu: Cpu) -> bool:
 
 @dataclass(frozen=True)
 class _Words(Unpacked):
-    """Each word becomes the words of its steps."""
+    """Each piece becomes the words of its steps."""
 
     microkernel: Narrow
 
@@ -192,16 +170,17 @@ class _Words(Unpacked):
         return 8 * self.microkernel.input.itemsize
 
     def unpack(self, panel: Sequence[Pointer], start: Index, stop: Index, target: Pointer) -> None:
-        (words, *tables), narrow = panel, self.microkernel
-        columns = range(0, self.width, module().cpu.lanes)
-        for k in loop(start, stop, narrow.span):
-            scales = [narrow.scale(tables if narrow.adds_floats else [], self.width, k, column) for column in columns]
-            for word in loop(k // narrow.per_word, (k + narrow.span) // narrow.per_word):
-                source = words + word * self.width
-                first = target + (word - start // narrow.per_word) * (narrow.steps * self.width)
-                for column, scale in zip(columns, scales):
-                    for step, weights in enumerate(narrow.unpack(source.load_ints(column), scale)):
-                        first[step * self.width + column] = weights
+        (words, *tables), narrow, width = panel, self.microkernel, self.width
+        format, columns = narrow.format, range(0, width, module().cpu.lanes)
+        for k in loop(start, stop, narrow.grain):
+            for first in range(0, narrow.grain, narrow.span):
+                scales = [format.scale(tables if narrow.adds_floats else [], width, k + first, at) for at in columns]
+                for run in loop(k, k + narrow.span, narrow.piece):
+                    source = words + format.words(run) * width
+                    line = target + (run + first - start) // narrow.per_step * width
+                    for column, scale in zip(columns, scales):
+                        for step, weights in enumerate(narrow.unpack(Columns(source, width, column), first, scale)):
+                            line[step * width + column] = weights
 
 
 @dataclass(frozen=True)
@@ -212,19 +191,19 @@ class _Filter(Unpacked):
     window: int
 
     def unpack(self, panel: Sequence[Pointer], start: Index, stop: Index, target: Pointer) -> None:
-        (words, *tables), narrow = panel, self.microkernel
+        (words, *tables), narrow, format = panel, self.microkernel, self.microkernel.format
         channels = narrow.depth // self.window
         for columns, mask in bundles(self.width, 4):
 
             def scales(k: Index, columns: list[Index] = columns, mask: Mask | None = mask) -> list[Scale]:
-                return [narrow.scale(tables, self.width, k, column, mask) for column in columns]
+                return [format.scale(tables, self.width, k, column, mask) for column in columns]
 
-            of_whole_rows = scales(0) if narrow.group_size == narrow.depth else None
+            of_whole_rows = scales(0) if format.group_size == narrow.depth else None
             for k in loop(start, stop):
                 stored = k % channels * self.window + k // channels
-                source, line = words + stored // narrow.per_word * self.width, target + (k - start) * self.width
+                source, line = words + stored // format.run * self.width, target + (k - start) * self.width
                 for column, scale in zip(columns, of_whole_rows or scales(stored)):
-                    weights = narrow.dequantize(source.load_ints(column, mask), stored % narrow.per_word, scale)
+                    weights = narrow.dequantize(Columns(source, self.width, column, mask), stored % format.run, scale)
                     line.store(column, weights, mask)
 
 

@@ -47,7 +47,7 @@ class ByteWinograd(PatchKernel):
 
     @property
     def weights(self) -> Packed:
-        return Packed(self.width, (typed((9 * self.words, self.width, WORD), np.int8),), WORD)
+        return Packed(self.width, (typed((9 * self.words, self.width, WORD), np.int8),), 8)
 
     @property
     def pays(self) -> bool:

@@ -104,4 +104,5 @@ def _shared_input(match: Match) -> Hashable:
     layer, *twin = match.layers
     if twin or not (LINEAR.matches(layer) or NARROW_LINEAR.matches(layer)):
         return None
-    return tuple(map(layer.args.get, ("input", "input_bits", "input_group", "steps", "quantization")))
+    names = "input", "input_bits", "input_group", "steps", "quantization", "table_quantization"
+    return tuple(map(layer.args.get, names))

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from exjax.backends.cpu.fusion.groups import NARROW_LINEAR, ON_BYTES, Group, Match
+from exjax.backends.cpu.fusion.groups import ON_BYTES, Group, Match
 from exjax.backends.cpu.fusion.operands import Operands
 from exjax.backends.cpu.layouts import IMAGE_CHANNELS, channels_last
 from exjax.backends.cpu.plans import LayerPlan, Operand, PointwisePlan
@@ -28,6 +28,7 @@ from exjax_kernels.native.layers.linear import LinearLayer, LinearLayers, linear
 from exjax_kernels.native.layers.normalization import GroupNorm
 from exjax_kernels.native.layers.transposed import TransposedConvolution, transposed_packing
 from exjax_kernels.native.runtime.cpu import Cpu
+from exjax_kernels.xla.quantized.narrow import ARRAYS
 from exjax_kernels.xla.windows import per_axis
 
 # A convolution with fewer does not pay for the rounding of its input.
@@ -56,8 +57,8 @@ def _epilogue(match: Match) -> Epilogue:
 
 
 def _weight(operands: Operands, node: Node, name: str, layouts: Sequence[Layout]) -> tuple[Operand | None, ...]:
-    """`layouts` are the weight's, and then those of the scales and zero points of a narrow one."""
-    return tuple(operands.of(node, *pair) for pair in zip((name, "scales", "zero_points"), layouts))
+    """`layouts` are the weight's, and then those of the tables of a narrow one."""
+    return tuple(operands.of(node, *pair) for pair in zip((name, *ARRAYS[1:]), layouts))
 
 
 def _finish(operands: Operands, match: Match, order: Order) -> Finish:
@@ -74,13 +75,20 @@ def _for_bytes(cpu: Cpu, layer: Node) -> Microkernel:
     return byte_microkernel(cpu, layer.args["input"].tensor.dtype, layer.args["zero_point"])
 
 
+def linear_microkernel(cpu: Cpu, layer: Node) -> Microkernel:
+    args = layer.args
+    if ON_BYTES.matches(layer):
+        return _for_bytes(cpu, layer)
+    if "quantization" not in args:
+        return FLOAT32
+    depth = args["quantization"].unpacked_shape(_shape(layer))[-1]
+    rounding = args["input_bits"], args["input_group"], args["steps"] is not None
+    return narrow_microkernel(cpu, args["quantization"], depth, *rounding, args["table_quantization"])
+
+
 def _linear(cpu: Cpu, operands: Operands, matches: Sequence[Match]) -> LayerPlan:
     first = matches[0].layer
-    microkernel = _for_bytes(cpu, first) if ON_BYTES.matches(first) else FLOAT32
-    if NARROW_LINEAR.matches(first):
-        args, depth = first.args, first.args["quantization"].unpacked_shape(_shape(first))[1]
-        rounding = args["input_bits"], args["input_group"], args["steps"] is not None
-        microkernel = narrow_microkernel(cpu, args["quantization"], depth, *rounding)
+    microkernel = linear_microkernel(cpu, first)
     shapes = [_shape(layer) for match in matches for layer in match.layers]
     packing = linear_packing(cpu, shapes, gated=len(matches[0].layers) > 1)
     layers = []
@@ -151,7 +159,7 @@ def _for_filter(cpu: Cpu, matrix: Node, rounding: Node | None, may_round: bool) 
         return Narrow(quantization, depth)
     if rounding:
         return narrow_microkernel(cpu, quantization, depth, rounding.args["bits"], rounding.args["group_size"])
-    return narrow_microkernel(cpu, quantization, depth)
+    return narrow_microkernel(cpu, quantization, depth, 16 if quantization.is_fixed else None)
 
 
 def _geometry(match: Match) -> Geometry:

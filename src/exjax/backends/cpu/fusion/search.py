@@ -7,7 +7,7 @@ import numpy as np
 from exjax.backends.cpu.fusion.groups import CONVOLUTION, GROUP_NORM, LINEAR, NARROW_LINEAR, ON_BYTES, Match, channels
 from exjax.backends.cpu.layouts import can_read_in, channels_last
 from exjax.lowering.target import Target
-from exjax.passes.arithmetic.narrow import is_narrow_filter
+from exjax.passes.arithmetic.matrices import is_narrow_filter
 from exjax.passes.layers import MOVE, SWAP, TRANSPOSED_CONVOLUTION
 from exjax.passes.patterns import op
 from exjax_ir.graph import Graph, Node, Value, values_in
@@ -15,7 +15,7 @@ from exjax_ir.quantization import DEQUANTIZE
 from exjax_ir.traits import Trait
 from exjax_kernels.native.gemm import byte_steps
 from exjax_kernels.native.gemm.epilogue import supports
-from exjax_kernels.xla.quantized.narrow import ROUND
+from exjax_kernels.xla.quantized.narrow import ARRAYS, ROUND
 
 # Each step and each extra operand takes registers and code in every tile.
 _MOST_STEPS = 16
@@ -41,7 +41,7 @@ def _only_surrounds_pixels(pad: Node) -> bool:
 _LAYERS = (
     (LINEAR.where(_is_plain_layer), ("weight",)),
     (CONVOLUTION.where(_is_plain_layer), ("weight",)),
-    (NARROW_LINEAR, ("weight", "scales", "zero_points")),
+    (NARROW_LINEAR, ARRAYS),
     (ON_BYTES.where(byte_steps.is_layer), ("weight",)),
     (GROUP_NORM.where(lambda node: _is_float32(node) and node.output.tensor.rank > 2), ()),
 )
