@@ -54,6 +54,11 @@ lint: .venv/installed
 test-slow: .venv/installed
 	$(BIN)/pytest -m slow $(ARGS)
 
+# The README's commands for a language model, in a new environment. They download torch and the model.
+.PHONY: test-readme
+test-readme: .venv/installed
+	$(BIN)/pytest -m slow tests/test_packaging.py -k readme $(ARGS)
+
 # What `make test` runs, but with XLA's default options.
 .PHONY: test-optimized
 test-optimized: .venv/installed
