@@ -146,6 +146,7 @@ OWN_SCHEMAS = (
     "exjax::round_groups(Tensor self, int bits, int group_size, int dim=-1) -> Tensor",
     f"exjax::narrow_linear({_NARROW}) -> Tensor",
     "exjax::grouped_linear(Tensor input, Tensor weight, Tensor ends) -> Tensor",
+    f"exjax::narrow_grouped_linear({_NARROW.replace('Tensor? bias', 'Tensor ends')}) -> Tensor",
     "exjax::channel_terms(Tensor weight, Tensor scale, Tensor? bias) -> (Tensor, Tensor, Tensor)",
     "exjax::quantized_linear(Tensor input, Tensor weight, Tensor scales, Tensor sums, Tensor bias, Tensor scale, "
     "Tensor zero_point, Quantization? output) -> Tensor",
@@ -177,7 +178,7 @@ MEMBERS = {
         f"{_QUANTIZED}add.default {_QUANTIZED}quantize_per_tensor.default {_QUANTIZED}dequantize_per_tensor.default"
     ),
     Trait.PRODUCT: f"{_PRODUCTS} exjax::quantized_linear exjax::narrow_linear",
-    Trait.GROUPED: "exjax::grouped_linear",
+    Trait.GROUPED: "exjax::grouped_linear exjax::narrow_grouped_linear",
     Trait.CONVOLUTION: f"{_CONVOLUTIONS} exjax::quantized_convolution",
     Trait.HOST: (
         "item _local_scalar_dense allclose equal masked_select nonzero nonzero_numpy argwhere where.default bincount "
@@ -252,7 +253,7 @@ MEMBERS = {
     Trait.QUANTIZED: (
         "exjax::quantized_linear exjax::quantized_convolution exjax::quantized_avg_pool2d "
         "exjax::quantized_adaptive_avg_pool2d exjax::narrow_linear exjax::quantize exjax::dequantize "
-        "exjax::round_groups"
+        "exjax::round_groups exjax::narrow_grouped_linear"
     ),
     Trait.DECOMPRESS: (
         f"{_QUANTIZED}dequantize_per_tensor {_QUANTIZED}dequantize_per_channel {_QUANTIZED}dequantize_per_token "

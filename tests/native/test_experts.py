@@ -13,6 +13,11 @@ from tests.native.formats import draw_for_matrix, draw_weight, packed
 from tests.native.harness import assert_close
 from tests.native.test_products import draw_input
 
+FORMATS = {
+    "floats": ["float32", "halves", "narrow", "bfloat16 pairs"],
+    "integers": ["rounded int4", "rounded int8", *(f"{bits} bits" for bits in range(2, 7))],
+}
+
 
 def draw_ends(draw, rows, experts):
     kind = draw.one_of("routed", "one group", "rows left over", "any numbers")
@@ -32,9 +37,9 @@ def grouped_product(x, stack, ends):
     return sums
 
 
-@examples(6, over=["float32", "narrow", "rounded int4"])
-def test_experts(draw, format):
-    format = draw.one_of(format, *{"narrow": ["bfloat16 pairs"], "rounded int4": ["rounded int8"]}.get(format, []))
+@examples(6, over=list(FORMATS))
+def test_experts(draw, kind):
+    format = draw.one_of(*FORMATS[kind])
     rows, experts = draw.size(draw.one_of(130, 12)), draw.one_of(3, 1, 2, 5, 17)
     widths, products = draw.sizes(draw.one_of(1, 1, 1, 2), 5 * draw.lanes, 1), draw.one_of(1, 1, 2)
     ends, layers, expected = draw_ends(draw, rows, experts), [], []

@@ -16,6 +16,7 @@ import numpy as np
 from exjax_kernels.native.gemm.blocks import Blocks, choose_blocks
 from exjax_kernels.native.gemm.driver import Product
 from exjax_kernels.native.gemm.item import Item, Place, Tile
+from exjax_kernels.native.gemm.packing import Panels
 from exjax_kernels.native.gemm.rows import Matrix
 from exjax_kernels.native.gemm.tiles import store_sums, zero_sums
 from exjax_kernels.native.language.control import fold, when
@@ -47,6 +48,26 @@ class Experts(NamedTuple):
         scales = None if self.linear.input_scales is None else self.linear.input_scales.reshape(count, 1)
         arrays = ends, x, scales, [layer.weights for layer in layers], [layer.finish.arrays for layer in layers]
         return launch(GroupedProduct(*parts, outputs, packing.groups, cpu=cpu), *jax.tree.leaves(arrays))
+
+
+@dataclass(frozen=True)
+class Stacked:
+    """The packing of a stack (E, N, K): that of the matrix (E * N, K), in `panels` with a group for each expert."""
+
+    panels: Panels
+
+    def array_shape(self, shape: Shape) -> Shape:
+        return self.panels.array_shape(_as_matrix(shape))
+
+    def pack(self, weight: Any) -> Any:
+        return self.panels.pack(weight.reshape(_as_matrix(weight.shape)))
+
+    def unpack(self, array: Any, shape: Shape) -> Any:
+        return self.panels.unpack(array, _as_matrix(shape)).reshape(shape)
+
+
+def _as_matrix(shape: Shape) -> Shape:
+    return shape[0] * shape[1], shape[2]
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from exjax_ir.layout import Layout, Order
 from exjax_kernels.native.gemm.epilogue import Epilogue
 from exjax_kernels.native.layers.convolution_base import ConvolutionLayer
 from exjax_kernels.native.layers.expansion import ConvolutionChain
+from exjax_kernels.native.layers.experts import Experts
 from exjax_kernels.native.layers.linear import LinearLayers
 from exjax_kernels.native.layers.normalization import GroupNorm
 
@@ -32,7 +33,7 @@ class LayerPlan:
     layouts: tuple[Layout, ...]
     order: Order
     input: Operand
-    layer: LinearLayers | ConvolutionLayer | ConvolutionChain | GroupNorm
+    layer: LinearLayers | Experts | ConvolutionLayer | ConvolutionChain | GroupNorm
     for_image: "LayerPlan | None" = None
 
 

@@ -9,6 +9,7 @@ from exjax.passes.arithmetic.bytes import (
     quantize_early,
     suits_integer_sums,
 )
+from exjax.passes.arithmetic.experts import narrow_experts
 from exjax.passes.arithmetic.lookup import dequantized_rows
 from exjax.passes.arithmetic.matrices import WIDENED
 from exjax.passes.arithmetic.narrow import narrow_layer, unrounded
@@ -21,6 +22,7 @@ from exjax_ir.program import Program
 from exjax_ir.quantization import QUANTIZE
 from exjax_ir.traits import Trait
 from exjax_ir.types import TensorType
+from exjax_kernels.xla.linalg.grouped import GROUPED_LINEAR
 
 rules = Rules()
 
@@ -51,6 +53,9 @@ def _layer(b: Rewriter, node: Node) -> Value | None:
     if floats is layer.input:
         return None
     return b.add(node.op, node.output.type, **{k: floats if v is layer.input else v for k, v in node.args.items()})
+
+
+rules.on(op(GROUPED_LINEAR))(narrow_experts)
 
 
 @rules.on(TRANSPOSED_CONVOLUTION)
