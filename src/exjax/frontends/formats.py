@@ -14,6 +14,10 @@ def read_program(file: MappedFile, method: str | None, external: dict[str, np.nd
         from exjax.frontends.pte.model import read_pte
 
         return with_nibbles(read_pte(Container(np.frombuffer(file, np.uint8), external), method))
+    if file[:4] == b"GGUF":
+        raise FormatError(
+            "this is a GGUF file, with weights but no graph; use exjax.from_transformers or `exjax convert`"
+        )
     program = None
     if file[8:9] == b"{":
         from exjax.saving.file import read_exjax

@@ -4,7 +4,6 @@ A tensor's rows are runs of blocks. Each block holds 32 integers and their scale
 small integer scale for each group of them, and a float16 that multiplies those. The layouts are in ggml-common.h.
 """
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -17,11 +16,11 @@ from gguf import GGML_QUANT_SIZES
 from gguf import GGMLQuantizationType as Type
 
 from exjax._support.deferred import Deferred
-from exjax._support.mapped import files_of
+from exjax._support.deferred import blocks as in_parts
 from exjax_ir.quantization import Quantization
 
 FLOATS = {Type.F32: np.dtype(np.float32), Type.F16: np.dtype(np.float16), Type.BF16: np.dtype(jnp.bfloat16)}
-_AT_ONCE = 2**20  # bytes of the file
+_IN_CACHE = 2**17  # weights, which are decoded at once
 
 # From bytes with a row for each block, to a row of numbers for each.
 Reader = Callable[[np.ndarray], np.ndarray]
@@ -57,6 +56,10 @@ def _fields(at: int, size: int, bits: int, run: int) -> Reader:
     return read
 
 
+def _fifth_bits(at: int) -> Reader:
+    return lambda blocks: np.unpackbits(blocks[:, at : at + 4].ravel(), bitorder="little").reshape(len(blocks), -1)
+
+
 def _signed_bytes(at: int, size: int) -> Reader:
     return lambda blocks: blocks[:, at : at + size] ^ 0x80
 
@@ -82,8 +85,8 @@ FORMATS = {
     Type.Q8_0: Format(np.int8, 8, 32, _signed_bytes(2, 32), _half(0)),
     Type.Q4_0: Format(np.int8, 4, 32, _fields(2, 16, 4, 16), _half(0)),
     Type.Q4_1: Format(np.uint8, 4, 32, _fields(4, 16, 4, 16), _half(0), _half(2)),
-    Type.Q5_0: Format(np.int8, 5, 32, _above(_fields(6, 16, 4, 16), 4, _fields(2, 4, 1, 1)), _half(0)),
-    Type.Q5_1: Format(np.uint8, 5, 32, _above(_fields(8, 16, 4, 16), 4, _fields(4, 4, 1, 1)), _half(0), _half(2)),
+    Type.Q5_0: Format(np.int8, 5, 32, _above(_fields(6, 16, 4, 16), 4, _fifth_bits(2)), _half(0)),
+    Type.Q5_1: Format(np.uint8, 5, 32, _above(_fields(8, 16, 4, 16), 4, _fifth_bits(4)), _half(0), _half(2)),
     Type.Q2_K: Format(np.uint8, 2, 16, _fields(16, 64, 2, 32), _Q2_SCALES, _Q2_OFFSETS),
     Type.Q3_K: Format(np.int8, 3, 16, _above(_fields(32, 64, 2, 32), 2, _fields(0, 32, 1, 32)), _Q3_SCALES),
     Type.Q4_K: Format(np.uint8, 4, 32, _fields(16, 128, 4, 32), _K_SCALES, _K_OFFSETS),
@@ -118,10 +121,11 @@ class Tensor:
         return *self.data.shape[:-1], self.data.shape[-1] // block_bytes * block_size
 
     def floats(self) -> Any:
-        if self.type in FLOATS and isinstance(self.data, np.ndarray):
-            return self.data.view(FLOATS[self.type])
         if self.type in FLOATS:
-            return self._deferred(lambda blocks: blocks.view(FLOATS[self.type]))
+            data, dtype = self.data, FLOATS[self.type]
+            if isinstance(data, np.ndarray):
+                return data.view(dtype)
+            return Deferred(self.shape, dtype, lambda start, stop: data[start:stop].view(dtype), [data])
         if self.data.ndim == 1:
             return gguf.dequantize(self.data, self.type)
         return self._deferred(lambda blocks: gguf.dequantize(blocks.reshape(1, -1), self.type))
@@ -142,20 +146,22 @@ class Tensor:
 
     def _deferred(self, read: Reader) -> Deferred:
         """What `read` gives for each block, in the place of that block."""
-        data, block_bytes = self.data, GGML_QUANT_SIZES[self.type][1]
-        example = read(np.zeros((1, block_bytes), np.uint8))
+        data, (block_size, block_bytes) = self.data, GGML_QUANT_SIZES[self.type]
+        example, count = read(np.zeros((1, block_bytes), np.uint8)), _IN_CACHE // block_size
         shape = *data.shape[:-1], data.shape[-1] // block_bytes * example.size
-        step, files = max(_AT_ONCE // math.prod(data.shape[1:]), 1), files_of(data)
 
         def rows(start: int, stop: int) -> np.ndarray:
-            # A few rows of a table come from many of the file's bytes, so these are read in parts.
-            result = np.empty((stop - start, *shape[1:]), example.dtype)
-            for at in range(start, stop, step):
-                part = result[at - start : at - start + step]
-                with np.errstate(invalid="ignore"):  # an infinite scale is the file's business
-                    part[...] = read(data[at : at + len(part)].reshape(-1, block_bytes)).reshape(part.shape)
-                for file in files:
-                    file.release()
+            result, filled = np.empty((stop - start, *shape[1:]), example.dtype), 0
+            # A few rows of a table come from many of the file's bytes, so these are read a part at a time.
+            span = Deferred(
+                (stop - start, *data.shape[1:]), data.dtype, lambda a, b: data[start + a : start + b], [data]
+            )
+            for _, part in in_parts(span):
+                part = part.reshape(-1, block_bytes)
+                for at in range(0, len(part), count):
+                    numbers = read(part[at : at + count]).ravel()
+                    result.reshape(-1)[filled : filled + len(numbers)] = numbers
+                    filled += len(numbers)
             return result
 
         return Deferred(shape, example.dtype, rows, [data])

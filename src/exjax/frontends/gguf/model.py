@@ -16,7 +16,7 @@ from exjax.frontends.gguf.config import ADVICE, config_fields
 from exjax.frontends.gguf.container import GgufFile, some
 from exjax.frontends.gguf.integers import with_integers
 from exjax.frontends.gguf.names import Source, find_sources, model_tensors
-from exjax.frontends.gguf.rope import ROPE_TENSORS
+from exjax.frontends.gguf.rope import ROPE_TENSORS, check_turned_width
 from exjax.frontends.gguf.tokenizer import end_tokens, read_tokenizer
 from exjax.frontends.gguf.weights import Moves, Weight, moves_of
 from exjax_ir.errors import ExjaxError, FormatError
@@ -100,6 +100,7 @@ class _Match:
         self.config = config
         with torch.device("meta"):
             model = transformers.AutoModelForCausalLM.from_config(copy.deepcopy(config))
+        check_turned_width(file, model)
         self.class_name, state, tied = type(model).__name__, model.state_dict(keep_vars=True), defaultdict(list)
         for name, parameter in state.items():
             tied[id(parameter)].append(name)

@@ -1,12 +1,13 @@
 """A file's RoPE, in transformers' terms."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from exjax.frontends.gguf.container import GgufFile
-from exjax_ir.errors import UnsupportedError
+from exjax_ir.errors import FormatError, UnsupportedError
 
 # These divide each frequency: always, or for long and short sequences.
 FACTORS, LONG, SHORT = ROPE_TENSORS = "rope_freqs.weight", "rope_factors_long.weight", "rope_factors_short.weight"
@@ -18,14 +19,16 @@ _STILL = 1e29  # a frequency that is divided by this turns nothing
 def rope_parameters(file: GgufFile, keys: Mapping[str, Any], defaults: Any, given: dict[str, Any]) -> dict[str, Any]:
     """Fields of the configuration. `given` has the parameters that transformers' own table has read."""
     width = keys.get("attention.key_length") or keys["embedding_length"] // keys["attention.head_count"]
-    rope = given | {"rope_theta": keys.get("rope.freq_base", _BASE)} | _scaling(file, keys)
-    if "rope.dimension_count" in keys:
-        turned = keys["rope.dimension_count"]
-        if "partial_rotary_factor" in defaults.rope_parameters or turned != width:
-            # transformers multiplies this by the width again, and rounds down.
-            rope["partial_rotary_factor"] = next(
-                part for part in (turned / width, np.nextafter(turned / width, 2).item()) if int(width * part) == turned
-            )
+    turned = keys.get("rope.dimension_count", width)
+    tables = {name: np.float32(file.tensors[name].floats()) for name in ROPE_TENSORS if name in file.tensors}
+    for table in tables.values():
+        if table.shape != (turned // 2,):
+            raise FormatError(f"its RoPE has {table.size} factors for {turned // 2} frequencies")
+    rope = given | {"rope_theta": keys.get("rope.freq_base", _BASE)} | _scaling(tables, keys)
+    if "partial_rotary_factor" in defaults.rope_parameters or turned != width:
+        # transformers multiplies this by the width again, and rounds down.
+        part = turned / width
+        rope["partial_rotary_factor"] = part if int(width * part) == turned else math.nextafter(part, 2)
     fields: dict[str, Any] = {"rope_parameters": rope}
     if "full_attention" in defaults.rope_parameters:
         if keys.get("rope.dimension_count_swa") != keys.get("attention.key_length_swa"):
@@ -38,8 +41,7 @@ def rope_parameters(file: GgufFile, keys: Mapping[str, Any], defaults: Any, give
     return fields
 
 
-def _scaling(file: GgufFile, keys: Mapping[str, Any]) -> dict[str, Any]:
-    tables = {name: np.float32(file.tensors[name].floats()) for name in ROPE_TENSORS if name in file.tensors}
+def _scaling(tables: dict[str, np.ndarray], keys: Mapping[str, Any]) -> dict[str, Any]:
     kind, length = keys.get("rope.scaling.type", "linear"), keys["context_length"]
     factor = keys.get("rope.scaling.factor") or keys.get("rope.scale_linear") or 1.0
     original = keys.get("rope.scaling.original_context_length") or length
@@ -74,3 +76,13 @@ def _long_rope(short: np.ndarray, long: np.ndarray, original: int, length: int, 
         "factor": max(length / original, 1.0),
         "attention_factor": scale,
     }
+
+
+def check_turned_width(file: GgufFile, model: Any) -> None:
+    """Most classes turn the whole of a head, whatever their configuration says."""
+    turned = file.metadata.get(f"{file.architecture}.rope.dimension_count")
+    widths = {2 * len(buffer) for name, buffer in model.named_buffers() if name.endswith("inv_freq")}
+    if turned and widths and turned not in widths:
+        raise UnsupportedError(
+            f"its RoPE turns {turned} of a head's dims, but transformers' {type(model).__name__} turns {max(widths)}"
+        )
