@@ -7,6 +7,7 @@ nothing, and so transformers' conversions of a checkpoint cost neither time nor 
 from __future__ import annotations
 
 import itertools
+import math
 import warnings
 from collections.abc import Callable, Sequence
 from functools import cached_property
@@ -71,6 +72,11 @@ class StoredTensor(Tensor):
             return _window(whole, (stop - start, *shape[1:]), strides, offset + start * strides[0])
 
         return Deferred(shape, whole.dtype, rows, [whole])
+
+    @property
+    def least_read(self) -> int:
+        """The items in a row of the array, such as a whole expert's. To read fewer of a `Deferred` costs as much."""
+        return math.prod(self._storage.array.shape[1:])
 
     def peek(self) -> Tensor:
         """The values in the array's own type. They may lie in a file, so do not write to them, and call `release`."""

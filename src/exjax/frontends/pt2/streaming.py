@@ -64,7 +64,7 @@ def _product(x: Tensor, weight: Any) -> Tensor:
 
 
 def _blocks(matrix: Any, dtype: torch.dtype) -> Iterator[Tensor]:
-    for part in _parts(matrix, _PART):
+    for part in _parts(matrix, max(_PART, matrix.least_read)):
         yield from (block.to(dtype) for block in _parts(part.peek(), _BLOCK))
         part.release()
 

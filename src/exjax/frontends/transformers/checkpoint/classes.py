@@ -9,7 +9,8 @@ from exjax_ir.errors import InputError, UnsupportedError
 
 def model_classes(config: Any, generate: bool | None, where: str) -> list[Any]:
     """The classes to try, in order, until one finds all its weights."""
-    named, bare, generator = _named(config), bare_class(config), _generator(config)
+    named, bare = _named(config), bare_class(config)
+    generator = _generator(config, named)
     if named and generates(named, config):
         # The text part of a multimodal model stands for it either way, so that both have the same names for weights.
         is_part = generator and generator.config_class is not type(config)
@@ -62,15 +63,16 @@ def _named(config: Any) -> Any:
     return None
 
 
-def _generator(config: Any) -> Any:
+def _generator(config: Any, named: Any) -> Any:
+    """An encoder-decoder may have one class for speech and one for text."""
     mappings = [transformers.MODEL_FOR_CAUSAL_LM_MAPPING]
     if config.is_encoder_decoder:
         mappings = [
             transformers.MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING,
             transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING,
         ]
-    kind = next(filter(None, (_mapped(config, mapping) for mapping in mappings)), None)
-    return kind if kind and generates(kind, config) else None
+    kinds = [kind for mapping in mappings if (kind := _mapped(config, mapping)) and generates(kind, config)]
+    return named if named in kinds else next(iter(kinds), None)
 
 
 def _mapped(config: Any, mapping: Any) -> Any:
