@@ -36,12 +36,6 @@ def test_long_prompts_are_read_in_chunks(kind, native):
     assert generator.generate(prompts, 10) == [greedy(model, prompt, 10) for prompt in prompts]
 
 
-def test_a_recurrent_model_is_refused():
-    config = transformers.MambaConfig(vocab_size=20, hidden_size=8, num_hidden_layers=1)
-    with pytest.raises(exjax.UnsupportedError, match="MambaForCausalLM keeps a state other than"):
-        exjax.from_transformers(transformers.MambaForCausalLM(config))
-
-
 @pytest.mark.parametrize(
     ("model", "options", "message"),
     [

@@ -1,6 +1,7 @@
 """The check at conversion finds what differs only at some lengths, and refuses only those that it must."""
 
 import copy
+import json
 
 import pytest
 import torch
@@ -9,6 +10,10 @@ import exjax
 from tests.generation.models import greedy, prompts_of, tiny
 
 slow = pytest.mark.slow
+
+
+def settings_of(program):
+    return json.loads(program.attachments["generation.json"])
 
 
 def assert_greedy(generator, model, *lengths):
@@ -47,7 +52,7 @@ def test_a_choice_among_equal_keys_is_refused_only_where_there_is_one():
 @pytest.mark.parametrize("kind", ["mixtral", "gemma2", "t5"])
 def test_rounding_is_no_difference(kind, dtype):
     program = exjax.from_transformers(tiny(kind).to(dtype), max_length=300)
-    assert program.user_inputs["cache_0"].tensor.shape[2] == 300
+    assert settings_of(program)["default_length"] == 300
 
 
 @slow
@@ -100,4 +105,4 @@ def test_a_source_is_bounded_by_the_encoders_own_positions():
     table = model.model.encoder.embed_positions
     table.weight = torch.nn.Parameter(table.weight[: table.offset + 20].clone())
     program = exjax.from_transformers(model)
-    assert [program.user_inputs[name].tensor.shape[2] for name in ("source_0", "cache_0")] == [20, 40]
+    assert [settings_of(program)[name] for name in ("source_positions", "positions")] == [20, 40]

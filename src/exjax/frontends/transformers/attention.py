@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from functools import cache as remembered
 from typing import Any
 
 import torch
@@ -17,7 +18,8 @@ IMPLEMENTATION = "exjax"
 
 
 def write_to_cache(cache: Tensor, new: Tensor, start: Tensor) -> Tensor:
-    places = start[:, None] + torch.arange(new.shape[2], device=start.device)
+    """Tokens beyond its end go to its last places, as in the JAX kernel."""
+    places = start[:, None].clamp(max=cache.shape[2] - new.shape[2]) + torch.arange(new.shape[2], device=start.device)
     return cache.scatter_(2, places[:, None, :, None].expand_as(new), new)
 
 
@@ -39,15 +41,20 @@ def cached_attention(
     sinks: Tensor | None,
 ) -> Tensor:
     seen = int(stop.max())
-    key, value = (x[:, :, :seen].repeat_interleave(query.shape[1] // x.shape[1], 1).float() for x in (key, value))
-    scores, at = query.float() * scale @ key.mT, torch.arange(key.shape[2], device=key.device)
+    key, value = (x[:, :, :seen].float() for x in (key, value))
+    scores, at = _grouped_product(query.float() * scale, key.mT), torch.arange(key.shape[2], device=key.device)
     scores = torch.tanh(scores / softcap) * softcap if softcap else scores
     if bias is not None:
         scores += bias[..., :seen]
     scores.masked_fill_((at < first[:, None, :, None]) | (at >= stop[:, None, :, None]), -torch.inf)
     if sinks is not None:
         scores = torch.cat([scores, sinks.view(-1, 1, 1).expand(*scores.shape[:3], 1)], -1)
-    return (scores.softmax(-1)[..., : len(at)] @ value).to(query.dtype)
+    return _grouped_product(scores.softmax(-1)[..., : len(at)], value).to(query.dtype)
+
+
+def _grouped_product(left: Tensor, right: Tensor) -> Tensor:
+    """Each head of `right` serves a group of the heads of `left`, and is not copied for them."""
+    return (left.reshape(*right.shape[:2], -1, left.shape[3]) @ right).view(*left.shape[:3], -1)
 
 
 update_cache.register_fake(lambda cache, *_: cache.new_empty(cache.shape))
@@ -64,6 +71,7 @@ class Call:
     start: Tensor
     source_length: Tensor | None = None
     left_padding: Tensor | None = None
+    capacity: int = 0  # the positions in the cache
     spans: list[tuple[Tensor, Tensor, Tensor]] = field(default_factory=list)  # a mask, and the keys that it shows
 
     def positions(self, length: int) -> Tensor:
@@ -78,7 +86,7 @@ class Call:
         if self.left_padding is None:
             return cache
         rows, heads = (torch.arange(size, device=cache.device) for size in cache.shape[:2])
-        positions = self.key_positions(cache.shape[2]).clamp(min=0)
+        positions = self.key_positions(cache.shape[2]).clamp(0, cache.shape[2] - 1)
         return cache[rows[:, None, None], heads[:, None], positions[:, None]]
 
     @contextmanager
@@ -93,12 +101,14 @@ class Call:
 _call: ContextVar[Call] = ContextVar("call")
 
 
-class FixedLengthCache(DynamicLayer):
-    """A layer's keys and values, in tensors of a fixed length."""
+class _InPlaceLayer:
+    """Comes before the class of a layer of the model's cache, whose keys and values then have room for later ones."""
 
-    def __init__(self, keys: Tensor | None, values: Tensor | None) -> None:
-        super().__init__()
-        self.keys, self.values, self.is_initialized = keys, values, True
+    _layer_type = None  # or transformers would register the new class in the place of the model's
+    keys: Any
+    values: Any
+    compressed_states: dict[str, Tensor]
+    compression_tails: dict[str, Tensor]
 
     def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
         call = _call.get()
@@ -106,20 +116,58 @@ class FixedLengthCache(DynamicLayer):
         self.values = update_cache(self.values, values, call.start)
         return call.arranged(self.keys), call.arranged(self.values)
 
+    def update_compressed_states(
+        self,
+        states: Tensor,
+        attention_mask: Tensor,
+        query_length: int,
+        group_size: int = 1,
+        name: str = "indexer",
+        tail: Tensor | None = None,
+        groups: Tensor | None = None,
+    ) -> Tensor:
+        """Each entry stands for a group of tokens, and `tail` has those of the group that is not yet whole."""
+        call = _call.get()
+        if tail is not None:
+            self.compression_tails[name] = tail
+        entries = update_cache(self.compressed_states[name][:, None], states[:, None], call.start // group_size)[:, 0]
+        self.compressed_states[name] = entries
+        return entries[:, : (call.capacity + group_size - 1) // group_size]
+
     def get_seq_length(self) -> Tensor:
         """One number for all rows. A model that computes with it can only run rows that are at one position."""
         return _call.get().start[0]
 
     def get_mask_sizes(self, *_: Any) -> tuple[int, int]:
-        assert self.keys is not None
-        return self.keys.shape[2], 0
+        return _call.get().capacity, 0
 
 
-class SourceCache(FixedLengthCache):
+def in_place(layer: Any) -> Any:
+    """A layer of a cache that follows the running `Call`. One that stands for nothing stays as it is."""
+    if not hasattr(layer, "get_seq_length"):
+        return layer
+    result: Any = object.__new__(_in_place_class(type(layer)))
+    vars(result).update(vars(layer))
+    return result
+
+
+@remembered
+def _in_place_class(own: type) -> type:
+    return type(own.__name__, (_InPlaceLayer, own), {})
+
+
+class SourceCache(DynamicLayer):
     """What the encoder gave, which is never updated."""
 
+    def __init__(self, keys: Tensor, values: Tensor) -> None:
+        super().__init__()
+        self.keys, self.values, self.is_initialized = keys, values, True
+
     def get_seq_length(self) -> int:
-        return self.get_mask_sizes()[0]
+        return self.keys.shape[2]
+
+    def get_mask_sizes(self, *_: Any) -> tuple[int, int]:
+        return self.keys.shape[2], 0
 
 
 def _mask(kv_length: int, mask_function: Callable[..., Tensor], dtype: torch.dtype, **options: Any) -> Tensor:

@@ -1,189 +1,173 @@
-"""Exporting the decoder's step, and checking that it gives the model's own logits at every length."""
+"""Exporting the decoder's steps: in which manner, for how many tokens, and for how many positions."""
 
 import math
-import mmap
-from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
 
 import torch
-from torch import Tensor
 
 from exjax.frontends.transformers import guards
-from exjax.frontends.transformers.methods import Step
-from exjax.frontends.transformers.positions import PromptLimit
-from exjax.frontends.transformers.reference import Reference, passes
+from exjax.frontends.transformers.checks import LATE, Check, DifferenceError, Lengths, example_rows, zero_cache
+from exjax.frontends.transformers.chunks import chunk_sizes
+from exjax.frontends.transformers.methods import Manner
+from exjax.frontends.transformers.positions import Positions, PromptLimit, largest
+from exjax.frontends.transformers.reference import FAILURES, Reference
 from exjax.frontends.transformers.traced import Traced
+from exjax.runtime.calling.structure import argument_types
 from exjax_ir.errors import UnsupportedError
-from exjax_ir.program import Program
+from exjax_ir.program import Program, ShapeConstraints
+from exjax_ir.shape.sizes import Size, substitute, symbols_of
+from exjax_ir.types import TensorType
 
-_CHUNKS = (3, 1, 16, 64, 256)  # the tokens in each call that reads a prompt; the last size repeats
-_SHORT = 8  # tokens of a prompt
-_LATE = 4  # tokens that follow a random past
+_SHARES = (1 / 7, 3 / 5, 1)  # of `max_length`, where a step is checked
+_FARTHEST = 2**14  # position at which a step is checked, unless `max_length` is larger
+_MOST_ITEMS = 2**25  # of one tensor in that check
 
 
 @dataclass(frozen=True)
 class Decoder:
-    program: Program
+    methods: dict[str, Program]
     aligned: bool  # whether the rows of a batch must be at one position
+    positions: int  # the most that it can hold
     limit: PromptLimit | None
 
 
-class _DifferenceError(UnsupportedError):
-    pass
-
-
-def export_decoder(reference: Reference, max_length: int, source_length: int) -> Decoder:
+def export_decoder(reference: Reference, positions: Positions) -> Decoder:
     """Most models find a query's position by its id. GPT-Neo counts back from the last key, so that is tried next."""
-    attempt = partial(_export, reference, max_length, source_length)
+    attempt = partial(_export_sizes if reference.state else _export_any_size, reference, positions)
     try:
-        return attempt(pads_left=False)
-    except _DifferenceError as error:
+        return attempt(Manner())
+    except DifferenceError as error:
         difference = str(error)
     with suppress(UnsupportedError):
-        return attempt(pads_left=True)
+        if reference.own:
+            return attempt(Manner(pads_left=True))
     raise UnsupportedError(
-        f"{reference.name} gives other logits on a cache of {max_length:,} positions than on its own, {difference}, "
-        "so exjax cannot generate with it at this max_length"
+        f"{reference.name} gives other logits on a cache of {positions.default:,} positions than on its own, "
+        f"{difference}, so exjax cannot generate with it at this max_length"
     )
 
 
-def _export(reference: Reference, max_length: int, source_length: int, pads_left: bool) -> Decoder:
-    traced = _trace(reference, max_length, source_length, pads_left)
-    program = traced.program("forward")
-    start = program.user_inputs["start"]
-    aligned = any(node.op == "aten.select.int" and start in node.inputs for node in program.graph.nodes)
-    other_path = guards.other_path(traced.guarded, 2, max_length - 1)
-    check = _Check(reference, traced, max_length, source_length, aligned)
-    check.prompts(1, other_path - 1 if other_path else max_length)
-    check.later_positions()
-    if not other_path:
-        return Decoder(program, aligned, None)
-    try:
-        check.prompts(other_path, max_length)
-    except _DifferenceError:
-        if source_length:  # whose prompt is not the decoder's
-            raise
-        cause = f"{reference.name} takes a path for a longer one that steps cannot follow"
-        return Decoder(program, aligned, PromptLimit(other_path - 1, cause))
-    return Decoder(program, aligned, None)
+def _export_any_size(reference: Reference, positions: Positions, manner: Manner) -> Decoder:
+    step = _Export(reference, positions, manner, None)
+    length, limit = positions.default, None
+    other_path = step.other_path(2, length)
+    step.check.prompts(1, other_path - 1 if other_path else length)
+    step.check.positions(length, _SHARES)
+    if other_path:
+        try:
+            step.check.prompts(other_path, length)
+        except DifferenceError:
+            if positions.source:  # whose prompt is not the decoder's
+                raise
+            limit = PromptLimit(
+                other_path - 1, f"{reference.name} takes a path for a longer one that steps cannot follow"
+            )
+    else:
+        # A generator with more room must not take a prompt on a path that has not been checked.
+        step.most = step.other_path(length, step.most) or step.most
+    return _decoder({"forward": step}, limit)
 
 
-def _trace(reference: Reference, max_length: int, source_length: int, pads_left: bool) -> Traced:
-    step = partial(Step, has_keys=reference.has_keys, source_width=reference.source_width, pads_left=pads_left)
-    rows, tokens = torch.export.Dim("rows"), reference.tokens(2, min(3, max_length))
-    args = [tokens, tokens.new_zeros(2), tokens.new_zeros(1), _zeros(reference.own, 2, max_length)]
-    dynamic = [{0: rows, 1: torch.export.Dim.DYNAMIC}, {0: rows}, None, [{0: rows}] * len(reference.own)]
+def _export_sizes(reference: Reference, positions: Positions, manner: Manner) -> Decoder:
+    """A recurrence has code of its own for one token, and unrolls its loops for more, so each size is exported."""
+    single = _Export(reference, positions, manner, 1)
+    single.check.whole_chunks(single.traced)
+    single.check.positions(positions.default, _SHARES)
+    steps = {"forward": single}
+    for size, chunked in chunk_sizes(reference, manner, (positions.default - 1) // 2):
+        with suppress(UnsupportedError):  # smaller chunks then read the prompt
+            step = _Export(reference, positions, chunked, size, single.least)
+            step.check.whole_chunks(single.traced)
+            step.check.positions(positions.default, [1])
+            steps[f"forward_{size}"] = step
+    return _decoder(steps, None)
+
+
+def _decoder(steps: dict[str, "_Export"], limit: PromptLimit | None) -> Decoder:
+    """The generator gives all steps one cache, so they have the lengths in common that each stands for."""
+    least = max(step.least for step in steps.values())
+    most = steps["forward"].checked_up_to(min(step.most for step in steps.values()))
+    methods = {name: step.program(name, least, most) for name, step in steps.items()}
+    return Decoder(methods, steps["forward"].check.aligned, most, limit)
+
+
+class _Export:
+    """A step for `size` tokens, or any number. Its guards hold for a cache of `least` to `most` positions."""
+
+    def __init__(
+        self, reference: Reference, positions: Positions, manner: Manner, size: int | None, least: int = 1
+    ) -> None:
+        self._reference, self._positions = reference, positions
+        self.traced = _trace(reference, positions, manner, size)
+        types = argument_types(self.traced.guarded)
+        self._length, self._source = (_length_of(types.get(name)) for name in ("cache", "source"))
+        examples = {self._length: positions.default, self._source: positions.source}
+        range_of = partial(guards.range_around, self.traced.guarded, others=examples)
+        first, self.most = (
+            range_of(self._length, positions.default, positions.most) if reference.own else (1, positions.most)
+        )
+        self.least, self._sources = max(least, first), range_of(self._source, positions.source, positions.source)
+        lengths = Lengths(self.least, positions.default, *self._sources)
+        self.check = Check(reference, self.traced, size, lengths, manner.is_stepwise)
+
+    def other_path(self, first: int, length: int) -> int | None:
+        """The first number of tokens, on a cache of this length, that the export does not stand for."""
+        others = {self._length: length, self._source: self._positions.source}
+        return guards.other_path(self.traced.guarded, first, length - 1, others)
+
+    def checked_up_to(self, most: int) -> int:
+        """Lowers a number of positions beyond `max_length` to those for which the step is shown to be right.
+
+        It is compared with the model as far as memory allows. Further on, only a table of positions can end, or
+        a window begin to slide.
+        """
+        default = self._positions.default
+        most = largest(self.check.reaches, default, most)
+        compared = largest(self._fits, default, min(most, _FARTHEST))
+        if compared > default:
+            try:
+                self.check.positions(compared, [1])
+            except (DifferenceError, *FAILURES):
+                return default
+        unseen = [window for window in self._reference.memory.windows if window > compared - LATE]
+        return max(compared, min([most, *unseen]))
+
+    def _fits(self, length: int) -> bool:
+        """Whether a check at this length has no large tensor. Some models compute a bias for each pair of positions."""
+        program, own = self.check.program, symbols_of(self._length)
+        sizes = dict.fromkeys(program.constraints.ranges, 1) | dict.fromkeys(own, length)
+        shapes = {type.shape for node in program.graph.nodes for type in node.types if isinstance(type, TensorType)}
+        counts = [substitute(math.prod(shape), sizes) for shape in shapes if any(own & symbols_of(x) for x in shape)]
+        return max([length * self._reference.position_items, *(x for x in counts if isinstance(x, int))]) <= _MOST_ITEMS
+
+    def program(self, name: str, least: int, most: int) -> Program:
+        program = replace(self.check.program, name=name)
+        ranges = dict(program.constraints.ranges)
+        for size, bounds in ((self._length, (least, most)), (self._source, self._sources)):
+            ranges |= dict.fromkeys(symbols_of(size), bounds)
+        return replace(program, constraints=ShapeConstraints(ranges))
+
+
+def _length_of(types: list[TensorType] | None) -> Size:
+    return types[0].shape[2] if types else 0
+
+
+def _trace(reference: Reference, positions: Positions, manner: Manner, size: int | None) -> Traced:
+    """A length is dynamic unless the model's code fixes it."""
+    count = example_rows(size)
+    rows, tokens = (
+        {0: torch.export.Dim("rows")} if count > 1 else {},
+        reference.tokens(count, size or min(3, positions.default)),
+    )
+    by_position = {**rows, 2: torch.export.Dim.AUTO}
+    args = [tokens, tokens.new_zeros(count), tokens.new_zeros(1), zero_cache(reference.own, count, positions.default)]
+    dynamic = [rows if size else {**rows, 1: torch.export.Dim.DYNAMIC}, rows, None, [by_position] * len(reference.own)]
+    if reference.state:
+        args.append(reference.zero_state(count))
+        dynamic.append([rows] * len(reference.state))
     if reference.crossed:
-        args += [_zeros(reference.crossed, 2, source_length), tokens.new_ones(2)]
-        dynamic += [[{0: rows}] * len(reference.crossed), {0: rows}]
-    return Traced(reference, step, args, dynamic)
-
-
-class _Check:
-    """The public methods raise a `_DifferenceError`."""
-
-    def __init__(self, reference: Reference, step: Traced, max_length: int, source_length: int, aligned: bool) -> None:
-        self.reference, self.in_own_type, self.step = reference.widened(), reference, step
-        self.max_length, self.source_length, self.aligned = max_length, source_length, aligned
-
-    def prompts(self, least: int, most: int) -> None:
-        """A short one, and the longest that takes a few seconds."""
-        for length in sorted({min(max(length, least), most) for length in (_SHORT, self.reference.longest_prompt)}):
-            if not passes(partial(self._reads_prompt, length)):
-                raise _DifferenceError(f"for a prompt of {length:,} tokens that is read in steps")
-        if self.in_own_type.is_half:  # where those have run the module, not its graph
-            for size in {least, min(max(least, 2), most)}:
-                if not passes(partial(self._graph_matches, size)):
-                    raise _DifferenceError(f"in the exported step of {size:,} tokens")
-
-    def later_positions(self) -> None:
-        """Reading `max_length` tokens could take hours, so random keys and values stand for the earlier ones."""
-        count = min(_LATE, self.max_length - 1)
-        for share in (1 / 7, 3 / 5, 1):
-            start = max(1, int((self.max_length - count) * share))
-            source_length = math.ceil(self.source_length * share)
-            if not passes(partial(self._continues, start, count, source_length)):
-                source = f" and with a source of {source_length:,}" if self.source_length else ""
-                raise _DifferenceError(f"after {start:,} tokens{source}")
-
-    def _reads_prompt(self, length: int) -> bool:
-        """As a generator does: in chunks, whose last tokens are padding."""
-        tokens, states = self.reference.tokens(1, length), self._states(min(_SHORT, self.source_length))
-        chunks = list(_chunks(length))
-
-        def decode(model: Any) -> tuple[Tensor, list[Tensor]]:
-            return self.reference.decode(model, tokens, [start + last for start, _, last in chunks], [], states)
-
-        expected, crossed = decode(self.reference.fresh())
-        cache, source = _zeros(self.reference.own, 1, self.max_length), self._source([crossed])
-        actual = [
-            self._logits(tokens[:, start : start + size], [start], last, cache, source) for start, size, last in chunks
-        ]
-        return self.reference.agrees(torch.cat(actual), expected, lambda model: decode(model)[0])
-
-    def _continues(self, start: int, count: int, source_length: int) -> bool:
-        """One row takes a chunk. Then it takes one token, in a batch with a row that has fewer tokens behind it."""
-        tokens, cache = self.reference.tokens(2, count), self.reference.random_cache(2, self.max_length)
-        starts = [start, start if self.aligned else (start + 1) // 2]
-        states = [self._states(source_length), self._states((source_length + 4) // 5)]
-        last = max(0, count - 2)
-
-        def decode(model: Any) -> tuple[Tensor, list[list[Tensor]]]:
-            pasts = [[tensor[row : row + 1, :, :at] for tensor in cache] for row, at in enumerate(starts)]
-            first = self.reference.decode(model, tokens[:1], [last, 0], pasts[0], states[0])
-            second = self.reference.decode(model, tokens[1:, :1], [0], pasts[1], states[1])
-            return torch.cat([first[0], second[0]]), [first[1], second[1]]
-
-        expected, crossed = decode(self.reference.fresh())
-        chunk = self._logits(tokens[:1], [start], last, [tensor[:1] for tensor in cache], self._source(crossed[:1]))
-        batch = self._logits(tokens[:, :1], starts, 0, cache, self._source(crossed))
-        return self.reference.agrees(torch.cat([chunk, batch]), expected, lambda model: decode(model)[0])
-
-    def _graph_matches(self, size: int) -> bool:
-        reference = self.in_own_type
-        tokens, cache = reference.tokens(2, size), reference.random_cache(2, self.max_length)
-        source = self._source([[tensor[:, :, : self.source_length] for tensor in reference.crossed]] * 2)
-        starts, last = tokens.new_full([2], self.max_length - size), tokens.new_tensor([size - 1])
-        return self.step.matches_module(tokens, starts, last, cache, *source)
-
-    def _logits(self, tokens: Tensor, starts: list[int], last: int, cache: list[Tensor], source: list[Any]) -> Tensor:
-        numbers = tokens.new_tensor(starts), tokens.new_tensor([last])
-        return self.step.run(tokens.contiguous(), *numbers, cache, *source)[0]
-
-    def _states(self, length: int) -> Tensor | None:
-        return self.reference.random_states(self.source_length if self.reference.takes_features else length)
-
-    def _source(self, rows: Sequence[Sequence[Tensor]]) -> list[Any]:
-        """The step's last two arguments, from the keys and values of each row's source."""
-        if not self.source_length:
-            return []
-        padded = _zeros(rows[0], len(rows), self.source_length)
-        for row, tensors in enumerate(rows):
-            for target, tensor in zip(padded, tensors):
-                target[row, :, : tensor.shape[2]] = tensor[0]
-        return [padded, torch.tensor([tensors[0].shape[2] for tensors in rows], device=padded[0].device)]
-
-
-def _chunks(length: int) -> Iterator[tuple[int, int, int]]:
-    """The start and the size of each call that reads so many tokens, and the index of its last that is not padding."""
-    start, sizes = 0, iter(_CHUNKS)
-    while start + (size := next(sizes, _CHUNKS[-1])) < length:
-        last = size - 1 - size // 3
-        yield start, size, last
-        start += last + 1
-    size = min(size, length)
-    yield length - size, size, size - 1
-
-
-def _zeros(like: Sequence[Tensor], rows: int, length: int) -> list[Tensor]:
-    """In pages that take memory only once they are written to."""
-
-    def zeros(tensor: Tensor) -> Tensor:
-        shape = rows, tensor.shape[1], length, tensor.shape[3]
-        pages = mmap.mmap(-1, math.prod(shape) * tensor.itemsize, access=mmap.ACCESS_COPY)
-        return torch.frombuffer(pages, dtype=tensor.dtype).view(shape).to(tensor.device)
-
-    return [*map(zeros, like)]
+        args += [zero_cache(reference.crossed, count, positions.source), tokens.new_ones(count)]
+        dynamic += [[rows if reference.takes_features else by_position] * len(reference.crossed), rows]
+    return Traced(reference, partial(reference.step, manner=manner), args, dynamic)

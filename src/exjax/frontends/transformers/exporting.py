@@ -26,10 +26,17 @@ def export(model: Any, max_length: int) -> tuple[Program, dict[str, Any]]:
 
 def _export(model: Any, max_length: int) -> tuple[Program, dict[str, Any]]:
     reference = Reference(model)
-    source_length, max_length = fit_positions(reference, max_length)
-    encoders = export_encoders(reference, source_length) if reference.crossed else Encoders({}, 0)
-    decoder = export_decoder(reference, max_length, encoders.source_length)
+    positions = fit_positions(reference, max_length)
+    encoders = export_encoders(reference, positions.source) if reference.crossed else Encoders({}, 0)
+    decoder = export_decoder(reference, positions._replace(source=encoders.source_length))
     facts = {"aligned": decoder.aligned, "vocabulary": model.get_input_embeddings().weight.shape[0]}
+    facts |= {"default_length": positions.default, "positions": decoder.positions}
+    if reference.crossed and not reference.takes_features:
+        facts |= {
+            "default_length": max(positions.default, encoders.source_length),
+            "source_positions": encoders.source_length,
+        }
     if limit := encoders.limit or decoder.limit:
         facts["prompt_limit"] = limit
-    return replace(decoder.program, methods=encoders.methods), facts
+    methods = decoder.methods | encoders.methods
+    return replace(methods.pop("forward"), methods=methods), facts

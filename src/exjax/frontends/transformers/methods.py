@@ -1,9 +1,11 @@
-"""The modules that are exported: a step of the decoder, and the encoder. Keys and values are in flat lists."""
+"""The modules that are exported: a step of the decoder, and the encoder. Keys, values and states are in flat lists."""
 
 import inspect
-from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import dataclass
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
@@ -11,15 +13,8 @@ from transformers import Cache, DynamicCache, EncoderDecoderCache
 from transformers.modeling_outputs import BaseModelOutput
 
 from exjax.frontends import torch_private
-from exjax.frontends.transformers.attention import Call, FixedLengthCache, SourceCache
-
-
-def tensors_of(cache: Any) -> list[Tensor]:
-    return [tensor for layer in cache.layers if layer.keys is not None for tensor in (layer.keys, layer.values)]
-
-
-def cache_argument(model: Any) -> str:
-    return "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+from exjax.frontends.transformers.attention import Call, SourceCache, in_place
+from exjax.frontends.transformers.memory import Memory, cache_argument, tensors_of
 
 
 def only_logits_at(model: Any, indices: Tensor) -> AbstractContextManager[Any]:
@@ -39,20 +34,45 @@ class _Method(torch.nn.Module):
 
     def run(self, call: Call, cache: Any, **inputs: Any) -> Any:
         inputs[cache_argument(self.whole)] = cache
-        with call.running():
+        with call.running(), _unaware_of_export(self.whole):
             return self.whole.forward(**inputs, use_cache=True, return_dict=True)
+
+
+@contextmanager
+def _unaware_of_export(model: Any) -> Iterator[None]:
+    """Models spell out for other exporters what exjax has an op for: a triangular solve becomes 800 nodes."""
+    with ExitStack() as stack:
+        for source in {inspect.getmodule(type(module)) for module in model.modules()}:
+            if hasattr(source, "is_torchdynamo_exporting"):
+                stack.enter_context(mock.patch.object(source, "is_torchdynamo_exporting", lambda: False))
+        yield
 
 
 def _source_mask(length: Tensor, size: int) -> Tensor:
     return (torch.arange(size, device=length.device) < length[:, None]).long()
 
 
+def _positions_of(tensors: list[Tensor]) -> int:
+    """Comparing the sizes gives them one symbol in an export."""
+    if any(tensor.shape[2] != tensors[0].shape[2] for tensor in tensors):
+        raise ValueError("the layers' keys and values differ in length")
+    return tensors[0].shape[2] if tensors else 0
+
+
+@dataclass(frozen=True)
+class Manner:
+    """How a step presents the past to the model."""
+
+    pads_left: bool = False  # see `Call`
+    is_stepwise: bool = False  # see `Memory.holding`
+
+
 class Step(_Method):
     """Reads tokens into the cache, each row from its `start`, and gives the logits of the token at index `last`."""
 
-    def __init__(self, model: Any, has_keys: Sequence[bool], source_width: int, pads_left: bool) -> None:
+    def __init__(self, model: Any, memory: Memory, source_width: int, manner: Manner) -> None:
         super().__init__(model)
-        self.has_keys, self.source_width, self.pads_left = has_keys, source_width, pads_left
+        self.memory, self.source_width, self.manner = memory, source_width, manner
 
     def forward(
         self,
@@ -62,26 +82,44 @@ class Step(_Method):
         cache: list[Tensor],
         source: list[Tensor] | None = None,
         source_length: Tensor | None = None,
-    ) -> tuple[Tensor, list[Tensor]]:
-        (rows, length), capacity, rest = input_ids.shape, cache[0].shape[2], iter(cache)
-        call = Call(start, source_length, capacity - length - start[:, None] if self.pads_left else None)
-        pairs = [(next(rest), next(rest)) if has else (None, None) for has in self.has_keys]
-        own = Cache([FixedLengthCache(*pair) for pair in pairs])
-        whole, prefix = own, ""
-        inputs = {"attention_mask": (call.key_positions(capacity) >= 0).long().expand(rows, capacity)}
+    ) -> tuple[Any, ...]:
+        return self.read(input_ids, start, last, cache, [], source, source_length)[:2]
+
+    def read(
+        self,
+        input_ids: Tensor,
+        start: Tensor,
+        last: Tensor,
+        cache: list[Tensor],
+        state: list[Tensor],
+        source: list[Tensor] | None = None,
+        source_length: Tensor | None = None,
+    ) -> tuple[Tensor, list[Tensor], list[Tensor]]:
+        (rows, length), capacity = input_ids.shape, _positions_of(cache)
+        left_padding = capacity - length - start[:, None] if self.manner.pads_left else None
+        call = Call(start, source_length, left_padding, capacity)
+        kept = self.memory.holding(cache, state, self.manner.is_stepwise)
+        kept.layers[:] = map(in_place, kept.layers)
+        whole, prefix, inputs = kept.cache, "", dict[str, Any]()
         if source and source_length is not None:
             crossed = Cache([SourceCache(*pair) for pair in zip(source[::2], source[1::2])])
-            whole, prefix, size = EncoderDecoderCache(own, crossed), "decoder_", source[0].shape[2]
+            whole, prefix, size = EncoderDecoderCache(whole, crossed), "decoder_", _positions_of(source)
             unused = source[0].new_zeros(rows, size, self.source_width)
             inputs = {"encoder_outputs": BaseModelOutput(unused), "attention_mask": _source_mask(source_length, size)}
-        positions = call.positions(length)
+        elif cache and not self.memory.is_compressed:  # where a mask would only be counted
+            inputs["attention_mask"] = (call.key_positions(capacity) >= 0).long().expand(rows, capacity)
         if f"{prefix}position_ids" in self.accepted:
-            inputs[f"{prefix}position_ids"] = positions
+            inputs[f"{prefix}position_ids"] = call.positions(length)
         if "cache_position" in self.accepted:
             inputs["cache_position"] = start[0] + torch.arange(length, device=start.device)
-        with only_logits_at(self.whole, last):
+        with only_logits_at(self.whole, last), kept.lent_to(self.whole):
             logits = self.run(call, whole, **inputs, **{f"{prefix}input_ids": input_ids}).logits
-        return logits[:, 0].float(), tensors_of(own)
+        new_cache, new_state = self.memory.contents(kept)
+        return logits[:, 0].float(), new_cache, [new.to(old.dtype) for new, old in zip(new_state, state)]
+
+
+class StepWithState(Step):
+    forward = Step.read  # type: ignore[assignment]
 
 
 class Encode(_Method):

@@ -4,8 +4,10 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
-from exjax.frontends.transformers.reference import FAILURES, Reference
-from exjax.frontends.transformers.rope import changes_frequencies, rope_types
+from exjax.frontends.transformers.reference import FAILURES, Past, Reference
+from exjax.frontends.transformers.rope import longest_with_fixed_frequencies, rope_types
+
+_UNBOUNDED = 2**24  # beyond which float32 cannot tell positions apart
 
 
 class PromptLimit(NamedTuple):
@@ -15,29 +17,30 @@ class PromptLimit(NamedTuple):
     cause: str
 
 
-def fit_positions(reference: Reference, max_length: int) -> tuple[int, int]:
-    """The lengths of a source and of the decoder's cache, within the positions that the model has."""
+class Positions(NamedTuple):
+    default: int  # the decoder's, which are `max_length` if it has so many
+    most: int  # the decoder's, as far as the model says
+    source: int  # 0 without an encoder
+
+
+def fit_positions(reference: Reference, max_length: int) -> Positions:
+    """A model with RoPE may be converted for more positions than its configuration states."""
     model = reference.model
     config = model.config.get_text_config(decoder=True)
-    limit = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None) or max_length
-    rotary = [module for module in model.modules() if rope_types(module)]
-    limits = [] if rotary else [limit]
-    for module in rotary:
-        for layer_type, kind in rope_types(module).items():
-            if kind == "longrope":
-                parameters = module.config.rope_parameters[layer_type] if layer_type else module.config.rope_parameters
-                limits.append(parameters.get("original_max_position_embeddings", limit))
-            elif changes_frequencies(kind):
-                limits.append(limit)
-    source_length = min([max_length, *limits])
-    length = min(source_length, getattr(config, "max_target_positions", None) or source_length)
+    stated = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None) or _UNBOUNDED
+    stated = min(stated, _UNBOUNDED) if stated > 0 else _UNBOUNDED
+    if any(map(rope_types, model.modules())):
+        stated = min(max(stated, max_length), longest_with_fixed_frequencies(model) or _UNBOUNDED)
+    most = min(stated, getattr(config, "max_target_positions", None) or stated)
+    length, source_length = min(max_length, most), min(max_length, stated) if reference.crossed else 0
     reference.require_memory(length)
     # A table of positions can be shorter than the configuration says, or go by another name there.
     if reference.crossed and not reference.takes_features:
         tried = min(source_length, reference.longest_source)
         if (reached := largest(partial(_encodes, reference.widened()), 2, tried)) < tried:
             source_length = reached
-    return source_length, largest(partial(_decodes, reference.widened()), 2, length)
+    reached = largest(partial(_decodes, reference.widened()), 2, length)
+    return Positions(reached, most if reached == length else reached, source_length)
 
 
 def largest(holds: Callable[[int], bool], least: int, most: int) -> int:
@@ -59,9 +62,9 @@ def _encodes(reference: Reference, length: int) -> bool:
 
 
 def _decodes(reference: Reference, length: int) -> bool:
-    past = [tensor[:, :, : length - 1] for tensor in reference.random_cache(1, length)]
+    past = Past(length - 1, reference.random_cache(1, length), reference.some_state(1))
     try:
-        reference.decode(reference.fresh(), reference.tokens(1, 1), [0], past, reference.random_states(1))
+        reference.decode(reference.fresh(), reference.tokens(1, 1), [0], reference.random_encoding(1), past)
     except FAILURES:
         return False
     return True

@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 import copy
+import inspect
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from transformers import Cache, DynamicCache, EncoderDecoderCache
-from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
+from transformers import DynamicCache, EncoderDecoderCache
 from transformers.modeling_outputs import BaseModelOutput
 
 from exjax._support.memory import require_memory
 from exjax.frontends.transformers.copies import eager_copy
-from exjax.frontends.transformers.methods import cache_argument, only_logits_at, tensors_of
+from exjax.frontends.transformers.memory import Kept, Memory, attributes_of, cache_argument, cache_in, tensors_of
+from exjax.frontends.transformers.methods import Manner, Step, StepWithState, only_logits_at
 from exjax.frontends.transformers.widening import HALF_TYPES, Widened
 from exjax_ir.errors import UnsupportedError
 
@@ -34,8 +35,17 @@ _VALUE_GAIN = 8  # so that what attention adds shows in the logits, even with un
 _HUGE = 1e15  # models mask a logit with more than this, and its square fits in float32
 
 
+class Past(NamedTuple):
+    """So many tokens of one row, and what a step would hold of them."""
+
+    length: int
+    cache: Sequence[Tensor]
+    state: Sequence[Tensor]
+    is_stepwise: bool = False
+
+
 class Reference:
-    """`own` and `crossed` are the keys and values that the model keeps of a few tokens, and of their source."""
+    """`own` and `state` are what the model keeps of a few tokens, and `crossed` the keys and values of their source."""
 
     def __init__(self, model: Any) -> None:
         self.model, self.dtype, self._is_widened = model, model.dtype, False
@@ -47,7 +57,11 @@ class Reference:
         self.exported_weights: dict[str, Any] = {}
         self._random = torch.Generator().manual_seed(0)
         self._tokens = self._ordinary_tokens()
-        self._take_sample()
+        self.crossed, self.source_width = list[Tensor](), 0
+        self.memory = Memory(self.name, self._sample)
+        self.own, self.state = self.memory.cache, self.memory.state
+        if not self.own and not self.state:
+            raise UnsupportedError(f"{self.name} keeps neither keys nor a state between calls")
 
     def _ordinary_tokens(self) -> Tensor:
         """A special token may be read in its own way, and one that gives NaN would hide any difference."""
@@ -57,24 +71,27 @@ class Reference:
         is_ordinary = table(drawn).isfinite().all(1) & ~torch.isin(drawn, drawn.new_tensor(special))
         return drawn[is_ordinary] if is_ordinary.any() else drawn
 
-    def _take_sample(self) -> None:
-        inputs = {"input_ids": self.tokens(1, _SAMPLE)}
-        if self.model.config.is_encoder_decoder:
-            inputs = {self.model.main_input_name: self.source(_SAMPLE), "decoder_input_ids": inputs["input_ids"]}
-        result = self.fresh()(**inputs, use_cache=True, return_dict=True)
-        cache = _cache_in(result)
-        own = getattr(cache, "self_attention_cache", cache)
-        if own is None or not {type(layer) for layer in own.layers} <= {DynamicLayer, DynamicSlidingWindowLayer}:
-            raise UnsupportedError(
-                f"{self.name} keeps a state other than attention's keys and values, or none, "
-                "and exjax cannot generate with it"
-            )
-        self._layers, self.own = own.layers, tensors_of(own)
-        self.has_keys = [layer.keys is not None for layer in own.layers]
-        self.crossed, self.source_width = list[Tensor](), 0
-        if self.model.config.is_encoder_decoder:
+    def _sample(self, rows: int) -> Kept:
+        model, tokens = self.fresh(), self.tokens(rows, _SAMPLE + 1 - rows)
+        inputs: dict[str, Any] = {"input_ids": tokens, "use_cache": True, "return_dict": True}
+        if model.config.is_encoder_decoder:
+            source = torch.cat([self.source(_SAMPLE)] * rows)
+            inputs["decoder_input_ids"], inputs[model.main_input_name] = inputs.pop("input_ids"), source
+        try:
+            result = model(**inputs)
+        except Exception as error:
+            raise UnsupportedError(f"the forward of {self.name} fails in transformers itself: {error!r}") from error
+        if (cache := cache_in(result)) is None:  # it may still fill one that it is given, as `generate` does
+            before, cache = attributes_of(model), DynamicCache(config=model.config)
+            model(**inputs, **{cache_argument(model): cache})
+            return Kept(cache, {name: x for name, x in attributes_of(model).items() if x is not before.get(name)})
+        if model.config.is_encoder_decoder and rows == 1:
             self.crossed = tensors_of(cache.cross_attention_cache)
             self.source_width = result.encoder_last_hidden_state.shape[2]
+        return Kept(getattr(cache, "self_attention_cache", cache))
+
+    def step(self, model: Any, manner: Manner) -> Step:
+        return (StepWithState if self.state else Step)(model, self.memory, self.source_width, manner)
 
     def widened(self) -> Reference:
         """In float32, where rounding hides no difference."""
@@ -82,20 +99,31 @@ class Reference:
             return self
         wide = copy.copy(self)
         wide.dtype, wide._is_widened = torch.float32, True
-        wide.own = [tensor.float() for tensor in self.own]
+        wide.own, wide.state = (
+            [x.float() if x.dtype in HALF_TYPES else x for x in xs] for xs in (self.own, self.state)
+        )
         return wide
 
-    def _computing(self) -> AbstractContextManager[Any]:
+    def computing(self) -> AbstractContextManager[Any]:
         return Widened() if self._is_widened else nullcontext()
 
     def fresh(self) -> Any:
         return eager_copy(self.model)
 
     @property
+    def _heads(self) -> int:
+        config = self.model.config.get_text_config(decoder=True)
+        return max([getattr(config, "num_attention_heads", 1), *(tensor.shape[1] for tensor in self.own)])
+
+    @property
+    def position_items(self) -> int:
+        """In the keys of one position, once plain attention has repeated them for each head."""
+        return self._heads * max((tensor.shape[3] for tensor in self.own), default=0)
+
+    @property
     def longest_source(self) -> int:
         """That plain attention has memory for."""
-        heads = getattr(self.model.config.get_text_config(decoder=True), "num_attention_heads", self.own[0].shape[1])
-        return math.isqrt(_MOST_SCORES // heads)
+        return math.isqrt(_MOST_SCORES // self._heads)
 
     @property
     def longest_prompt(self) -> int:
@@ -104,7 +132,7 @@ class Reference:
 
     def require_memory(self, length: int) -> None:
         """One layer's keys and values are held some eight times over in a check."""
-        position = max(tensor.shape[1] * tensor.shape[3] for tensor in self.own) * 2 * torch.float32.itemsize
+        position = max((x.shape[1] * x.shape[3] for x in self.own), default=0) * 2 * torch.float32.itemsize
         require_memory(8 * position * length, f"checking {self.name} at a max_length of {length:,}")
 
     def tokens(self, *shape: int) -> Tensor:
@@ -116,21 +144,32 @@ class Reference:
             return self._normal(1, config.num_mel_bins, 2 * config.max_source_positions).to(self.dtype)
         return self.tokens(1, length)
 
-    def random_states(self, length: int) -> Tensor | None:
+    def random_encoding(self, length: int) -> Tensor | None:
         """What an encoder might make of a source, if the model has one."""
         return self._normal(1, length, self.source_width).to(self.dtype) if self.crossed else None
 
-    def random_cache(self, rows: int, length: int) -> list[Tensor]:
-        """Keys and values like the model's own. Layers of one shape have the same, to spare memory."""
+    def random_cache(self, rows: int, length: int, apart: Collection[int] = ()) -> list[Tensor]:
+        """Keys and values like the model's own. Those of one shape are one, to spare memory, unless `apart`."""
         made: dict[Any, Tensor] = {}
-        kinds = [(index % 2, tensor.shape[1], tensor.shape[3], tensor.dtype) for index, tensor in enumerate(self.own)]
+        kinds = [
+            (name, tensor.shape[1], tensor.shape[3], tensor.dtype, index if index in apart else None)
+            for index, (name, tensor) in enumerate(zip(self.memory.kinds, self.own))
+        ]
         for kind, tensor in zip(kinds, self.own):
             if kind not in made:
-                is_value, heads, width, dtype = kind
+                name, heads, width, dtype, _ = kind
+                is_value = name == "values"
                 scale = tensor.nan_to_num(0, 0, 0).float().square().mean().sqrt() * (_VALUE_GAIN if is_value else 1)
                 drawn = self._normal(rows, heads, _DISTINCT_VALUES if is_value else length, width).mul_(scale).to(dtype)
                 made[kind] = drawn[:, :, self._choices(_DISTINCT_VALUES, length)] if is_value else drawn
         return [made[kind] for kind in kinds]
+
+    def some_state(self, rows: int) -> list[Tensor]:
+        """Not any numbers make a state, so these are the model's own, for up to three rows."""
+        return [tensor[:rows] for tensor in self.state]
+
+    def zero_state(self, rows: int) -> list[Tensor]:
+        return [tensor.new_zeros(rows, *tensor.shape[1:]) for tensor in self.state]
 
     def _choices(self, count: int, *shape: int) -> Tensor:
         return torch.randint(count, shape, generator=self._random)
@@ -139,18 +178,22 @@ class Reference:
         return torch.randn(shape, generator=self._random).to(self.model.device)
 
     def decode(
-        self, model: Any, tokens: Tensor, wanted: Sequence[int], past: Sequence[Tensor], states: Tensor | None
+        self, model: Any, tokens: Tensor, wanted: Sequence[int], encoded: Tensor | None, past: Past | None = None
     ) -> tuple[Tensor, list[Tensor]]:
-        """The logits at the `wanted` indices of a row that follows `past`, and the keys and values of `states`."""
-        cache: Any = _Past(self._layers, past) if past else None
-        inputs: dict[str, Any] = {"input_ids": tokens}
-        if states is not None:
+        """The logits at the `wanted` indices of a row that follows `past`, and the keys and values of its source."""
+        kept = self.memory.after(*past) if past else Kept(None)
+        cache, inputs = kept.cache, dict[str, Any](input_ids=tokens)
+        if encoded is not None:
             cache = EncoderDecoderCache(cache, DynamicCache()) if past else None
-            mask = tokens.new_ones(states.shape[:2])
-            inputs = {"decoder_input_ids": tokens, "encoder_outputs": BaseModelOutput(states), "attention_mask": mask}
-        with self._computing(), only_logits_at(model, tokens.new_tensor(wanted)):
+            mask = tokens.new_ones(encoded.shape[:2])
+            inputs = {"decoder_input_ids": tokens, "encoder_outputs": BaseModelOutput(encoded), "attention_mask": mask}
+        elif "position_ids" in inspect.signature(model.forward).parameters:  # as `generate` does
+            inputs["position_ids"] = torch.arange(tokens.shape[1], device=tokens.device)[None] + (
+                past.length if past else 0
+            )
+        with self.computing(), only_logits_at(model, tokens.new_tensor(wanted)), kept.lent_to(model):
             result = model(**inputs, **{cache_argument(model): cache}, use_cache=True, return_dict=True)
-        crossed = [] if states is None else tensors_of(_cache_in(result).cross_attention_cache)
+        crossed = [] if encoded is None else tensors_of(cache_in(result).cross_attention_cache)
         return result.logits[0], crossed
 
     def encode(self, model: Any, source: Tensor, length: int) -> list[Tensor]:
@@ -158,8 +201,8 @@ class Reference:
         inputs = {model.main_input_name: source, "decoder_input_ids": self._tokens[:1, None]}
         if not self.takes_features:
             inputs["attention_mask"] = (torch.arange(source.shape[1], device=source.device) < length).long()[None]
-        with self._computing():
-            return tensors_of(_cache_in(model(**inputs, use_cache=True, return_dict=True)).cross_attention_cache)
+        with self.computing():
+            return tensors_of(cache_in(model(**inputs, use_cache=True, return_dict=True)).cross_attention_cache)
 
     def agrees(self, actual: Tensor, expected: Tensor, again: Callable[[Any], Tensor]) -> bool:
         """Row by row. How far rounding can move a result depends on the weights, so it is measured where it matters.
@@ -188,29 +231,6 @@ class Reference:
 def passes(trial: Callable[[], bool]) -> bool:
     """A trial draws its own inputs. Rounding can tip a choice of experts in one, but a real difference shows again."""
     return trial() or trial()
-
-
-class _Past(Cache):
-    """The model's own kind of cache, for one call. It keeps only the shapes of what that adds, to spare memory."""
-
-    def __init__(self, like: Sequence[Any], tensors: Sequence[Tensor]) -> None:
-        super().__init__(
-            [DynamicSlidingWindowLayer(x.sliding_window) if x.is_sliding else DynamicLayer() for x in like]
-        )
-        filled = [layer for layer, sample in zip(self.layers, like) if sample.keys is not None]
-        for layer, keys, values in zip(filled, tensors[::2], tensors[1::2]):
-            layer.update(keys, values)
-            kept = layer.keys.shape[2]
-            layer.keys, layer.values = keys[:, :, -kept:], values[:, :, -kept:]
-
-    def update(self, keys: Tensor, values: Tensor, layer_idx: int, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-        result, layer = super().update(keys, values, layer_idx, *args, **kwargs), self.layers[layer_idx]
-        layer.keys, layer.values = (x.new_zeros(()).expand_as(x) for x in (layer.keys, layer.values))
-        return result
-
-
-def _cache_in(result: Any) -> Any:
-    return next((value for value in result.values() if isinstance(value, Cache)), None)
 
 
 def distance(actual: Tensor, expected: Tensor) -> float:

@@ -1,0 +1,229 @@
+"""Checking that the decoder's steps give the model's own logits: on prompts, and late in a sequence."""
+
+import math
+import mmap
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from exjax.frontends.transformers.reference import FAILURES, Past, Reference, passes
+from exjax.frontends.transformers.traced import Traced
+from exjax_ir.errors import UnsupportedError
+from exjax_ir.program import Program
+
+LATE = 4  # tokens that follow a random past
+
+_CHUNKS = (3, 1, 16, 64, 256)  # the tokens in each call that reads a prompt; the last size repeats
+_SHORT = 8  # tokens of a prompt
+_MOST_CALLS = 8  # of a step with a fixed size, for one prompt
+
+
+class DifferenceError(UnsupportedError):
+    pass
+
+
+class Lengths(NamedTuple):
+    """The least and the most positions that a step's cache may have, and likewise its source."""
+
+    least: int
+    most: int
+    least_source: int
+    most_source: int
+
+
+class _Call(NamedTuple):
+    step: Traced
+    start: int
+    size: int
+    last: int  # the index of its last token that is not padding
+
+
+@dataclass
+class Check:
+    """Of a step that takes `size` tokens, or any number. The public methods raise a `DifferenceError`."""
+
+    in_own_type: Reference
+    step: Traced
+    size: int | None
+    lengths: Lengths
+    is_stepwise: bool
+
+    def __post_init__(self) -> None:
+        self.reference, self.program = self.in_own_type.widened(), self.step.program("forward")
+        start = self.program.user_inputs["start"]
+        # Whether the rows of a batch must be at one position.
+        self.aligned = any(node.op == "aten.select.int" and start in node.inputs for node in self.program.graph.nodes)
+        self._apart = _read_late(self.program)
+
+    def prompts(self, least: int, most: int) -> None:
+        """For a step of any size: a short prompt, and the longest that takes a few seconds."""
+        for length in sorted({min(max(length, least), most) for length in (_SHORT, self.reference.longest_prompt)}):
+            self._prompt([_Call(self.step, *chunk) for chunk in _padded_chunks(length)])
+        for size in {least, min(max(least, 2), most)}:
+            self._graph(size)
+
+    def whole_chunks(self, single: Traced) -> None:
+        """For a step of one size: a prompt of two chunks or more, and a token that shows what state they leave."""
+        assert self.size
+        count = min(_MOST_CALLS, self.reference.longest_prompt // max(self.size, 4))
+        count = min(max(count, 2), (self.lengths.most - 1) // self.size)
+        calls = [_Call(self.step, index * self.size, self.size, self.size - 1) for index in range(count)]
+        self._prompt([*calls, _Call(single, count * self.size, 1, 0)])
+        self._graph(self.size)
+
+    def positions(self, length: int, shares: Sequence[float]) -> None:
+        """At these shares of a length. Reading so many tokens could take hours, so a random past stands for them."""
+        count = self.size or min(LATE, length - 1)
+        places = [(max(1, int((length - count) * x)), math.ceil(self.lengths.most_source * x)) for x in shares]
+        batches = [places]
+        if self.aligned and len(places) > 1:
+            batches = [*([place] for place in places[:-1]), places[-1:] * 2]
+        for batch in batches:
+            # Rounding can tip a choice of experts in one trial, but a real difference shows again.
+            if self._first_difference(batch, count, length) and (place := self._first_difference(batch, count, length)):
+                source = f" and with a source of {place[1]:,}" if place[1] else ""
+                raise DifferenceError(f"after {place[0]:,} tokens{source}")
+
+    def reaches(self, length: int) -> bool:
+        """Whether the step's tables have so many positions. Its cache is shorter, so its logits mean nothing."""
+        size, source = self.size or 1, [[tensor[:, :, :1] for tensor in self.reference.crossed]]
+        cache = zero_cache(self.reference.own, 1, max(self.lengths.least, size))
+        tokens, state = self.reference.tokens(1, size), self.reference.some_state(1)
+        try:
+            self._run(self.step, tokens, [length - size], 0, cache, state, source)
+        except FAILURES:
+            return False
+        return True
+
+    def _prompt(self, calls: Sequence[_Call]) -> None:
+        length = calls[-1].start + calls[-1].size
+        if not passes(partial(self._reads_prompt, calls, length)):
+            raise DifferenceError(f"for a prompt of {length:,} tokens that is read in steps")
+
+    def _reads_prompt(self, calls: Sequence[_Call], length: int) -> bool:
+        """As a generator does, on the smallest cache that it might have."""
+        reference = self.reference
+        tokens, encoded = reference.tokens(1, length), self._encoded(min(_SHORT, self.lengths.most_source))
+        decode = partial(reference.decode, tokens=tokens, wanted=[c.start + c.last for c in calls], encoded=encoded)
+        expected, crossed = decode(reference.fresh())
+        cache, state = zero_cache(reference.own, 1, max(length, self.lengths.least)), reference.zero_state(1)
+        actual = []
+        for step, start, size, last in calls:
+            logits, state = self._run(step, tokens[:, start : start + size], [start], last, cache, state, [crossed])
+            actual.append(logits)
+        return reference.agrees(torch.cat(actual), expected, lambda model: decode(model)[0])
+
+    def _first_difference(self, places: Sequence[tuple[int, int]], count: int, length: int) -> tuple[int, int] | None:
+        """A batch, with a row at each position and length of source, takes `count` tokens; and one token, if it may."""
+        reference, rows = self.reference, len(places)
+        tokens, state = reference.tokens(rows, count), reference.some_state(rows)
+        cache = reference.random_cache(rows, length, self._apart)
+        calls = [(count, count - 1)] if self.size else [(count, max(0, count - 2)), (1, 0)]
+        decoders: list[Callable[[Any], Any]] = []
+        for row, (start, source_length) in enumerate(places):
+            past = Past(start, *([x[row : row + 1] for x in part] for part in (cache, state)), self.is_stepwise)
+            options = {"wanted": [last for _, last in calls], "past": past, "encoded": self._encoded(source_length)}
+            decoders.append(partial(reference.decode, tokens=tokens[row : row + 1], **options))
+        expected, crossed = zip(*(decode(reference.fresh()) for decode in decoders))
+        starts = [start for start, _ in places]
+        actual = [
+            self._run(self.step, tokens[:, :size], starts, last, cache, state, crossed)[0] for size, last in calls
+        ]
+        for place, decode, own, ours in zip(places, decoders, expected, torch.stack(actual, 1)):
+            if not reference.agrees(ours, own, lambda model, decode=decode: decode(model)[0]):
+                return place
+        return None
+
+    def _graph(self, size: int) -> None:
+        """In a half type the other checks run the module, so its graph is compared with it."""
+        reference, length = self.in_own_type, self.lengths.most
+
+        def matches() -> bool:
+            rows = example_rows(self.size)
+            source = [[tensor[:, :, : self.lengths.most_source] for tensor in reference.crossed]] * rows
+            past = reference.random_cache(rows, length, self._apart), reference.some_state(rows), source
+            arguments = self._arguments(reference.tokens(rows, size), [length - size] * rows, size - 1, *past)
+            return self.step.matches_module(*arguments)
+
+        if reference.is_half and not passes(matches):
+            raise DifferenceError(f"in the exported step of {size:,} tokens")
+
+    def _run(self, step: Traced, *arguments: Any) -> tuple[Tensor, list[Tensor]]:
+        """The logits and the new state. The cache is written in place."""
+        logits, *rest = step.run(*self._arguments(*arguments))
+        return logits, rest[len(self.reference.own) :]
+
+    def _arguments(
+        self,
+        tokens: Tensor,
+        starts: list[int],
+        last: int,
+        cache: list[Tensor],
+        state: list[Tensor],
+        sources: Sequence[Sequence[Tensor]],
+    ) -> list[Any]:
+        """`sources` has the keys and values of each row's source."""
+        arguments = [tokens.contiguous(), tokens.new_tensor(starts), tokens.new_tensor([last]), cache]
+        arguments += [state] if state else []
+        if self.lengths.most_source:
+            lengths = [tensors[0].shape[2] for tensors in sources]
+            room = min(max(2 * max(lengths), self.lengths.least_source), self.lengths.most_source)
+            padded = zero_cache(sources[0], len(sources), room)
+            for row, tensors in enumerate(sources):
+                for target, tensor in zip(padded, tensors):
+                    target[row, :, : tensor.shape[2]] = tensor[0]
+            arguments += [padded, tokens.new_tensor(lengths)]
+        return arguments
+
+    def _encoded(self, length: int) -> Tensor | None:
+        return self.reference.random_encoding(self.lengths.most_source if self.reference.takes_features else length)
+
+
+def example_rows(size: int | None) -> int:
+    """A step for a chunk of a prompt takes one row, which is quicker to export. Any other takes any number."""
+    return 1 if size and size > 1 else 2
+
+
+def _read_late(program: Program) -> set[int]:
+    """The arrays of the cache that a step still needs once it has written the next layer's, or writes at other places.
+
+    Those are keys that layers share, and compressed ones. The others may be one array in a check.
+    """
+    graph, start = program.graph, program.user_inputs["start"]
+    order, users = {node: index for index, node in enumerate(graph.nodes)}, graph.users()
+    writes = [node for node in graph.nodes if node.op == "exjax.update_cache"]
+    overwritten = dict(zip(writes, (order[node] for node in writes[2:])))
+    plain = {
+        node.args["cache"]
+        for node in writes
+        if node.args["start"] is start
+        and all(order[user] < overwritten.get(node, len(order)) for user in users[node.output] if user)
+    }
+    arrays = [value for name, value in program.user_inputs.items() if name.startswith("cache")]
+    return {index for index, value in enumerate(arrays) if value not in plain}
+
+
+def _padded_chunks(length: int) -> Iterator[tuple[int, int, int]]:
+    """The start and the size of each call that reads so many tokens, and the index of its last that is not padding."""
+    start, sizes = 0, iter(_CHUNKS)
+    while start + (size := next(sizes, _CHUNKS[-1])) < length:
+        last = size - 1 - size // 3
+        yield start, size, last
+        start += last + 1
+    size = min(size, length)
+    yield length - size, size, size - 1
+
+
+def zero_cache(like: Sequence[Tensor], rows: int, length: int) -> list[Tensor]:
+    """In pages that take memory only once they are written to."""
+
+    def zeros(tensor: Tensor) -> Tensor:
+        shape = rows, tensor.shape[1], length, tensor.shape[3]
+        pages = mmap.mmap(-1, math.prod(shape) * tensor.itemsize, access=mmap.ACCESS_COPY)
+        return torch.frombuffer(pages, dtype=tensor.dtype).view(shape).to(tensor.device)
+
+    return [*map(zeros, like)]
