@@ -9,12 +9,15 @@ from typing import Any
 from transformers import PreTrainedConfig
 
 from exjax.frontends import torch_private
+from exjax.frontends.transformers.expert_loops import fix_expert_loops
 from exjax.frontends.transformers.rope import fix_frequencies
 
 
 def copy_of(model: Any, attention: str | None = None) -> Any:
     """One to export, by default with the model's own attention. The plain loop over experts depends on the data."""
-    return _copy(model, attention or {}, "grouped_mm")  # a dict changes only the parts that it names
+    model = _copy(model, attention or {}, "grouped_mm")  # a dict changes only the parts that it names
+    fix_expert_loops(model)
+    return model
 
 
 def eager_copy(model: Any) -> Any:
