@@ -135,8 +135,8 @@ def convert(root, names):
     return folders
 
 
-def quantized(folder, format, *options):
-    path = folder / f"{format}.gguf"
-    command = [llama_cpp.tool("llama-quantize"), *options, folder / "F32.gguf", path, format, "1"]
+def quantized(source, format, *options):
+    path = source.with_stem(f"{source.stem}-{format}")
+    command = [llama_cpp.tool("llama-quantize"), *options, source, path, format, "1"]
     subprocess.run(command, check=True, capture_output=True)
     return path

@@ -106,8 +106,7 @@ class _Match:
             tied[id(parameter)].append(name)
         self.parameters = [(names, tuple(state[names[0]].shape)) for names in tied.values()]
 
-        drafting = file.metadata.get(f"{file.architecture}.nextn_predict_layers", 0)
-        self.tensors = model_tensors(file.tensors, config.num_hidden_layers, drafting)
+        self.tensors = model_tensors(file, config.num_hidden_layers)
         self._sources = find_sources(file.architecture, config, state, self.tensors)
         self.missing: list[str] = []
         self.misshapen: list[str] = []

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -13,11 +13,18 @@ from transformers.core_model_loading import WeightConverter, rename_source_key
 from transformers.integrations.gguf import GGUF_ARCHS
 from transformers.modeling_gguf_pytorch_utils import TENSOR_PROCESSORS, TensorProcessor
 
+from exjax.frontends.gguf.container import GgufFile
 from exjax.frontends.gguf.formats import Tensor
 from exjax.frontends.gguf.weights import Converter
 
-_BLOCK = re.compile(r"blk\.(\d+)\.")
-_FUSED_EXPERTS = "ffn_gate_up_exps"
+_BLOCK = re.compile(r"blk\.(\d+)\.(.*)")
+_EXPERTS, _WITH_GATE = "ffn_gate_up_exps.weight", "attn_qkv_gate.weight"
+# Some versions of llama.cpp write two matrices that read one input as one.
+_MERGED = {
+    _EXPERTS: ("ffn_gate_exps", "ffn_up_exps"),
+    _WITH_GATE: ("attn_qkv", "attn_gate"),
+    "ssm_beta_alpha.weight": ("ssm_beta", "ssm_alpha"),
+}
 # The parameters that llama.cpp's converter names by itself, without its table: the scales of a router.
 _UNLISTED = {"router.scale": "ffn_gate_inp.scale", "router.per_expert_scale": "ffn_down_exps.scale"}
 
@@ -29,22 +36,26 @@ class Source(NamedTuple):
     convert: Converter
 
 
-def model_tensors(tensors: Mapping[str, Tensor], layers: int, draft_layers: int) -> dict[str, Tensor]:
-    """With the gate and up projections of experts apart, and without the last layers, which only draft tokens."""
+def model_tensors(file: GgufFile, layers: int) -> dict[str, Tensor]:
+    """With merged tensors apart again, and without the layers after the model's own, which only draft tokens."""
+    drafting = range(layers, layers + file.metadata.get(f"{file.architecture}.nextn_predict_layers", 0))
     kept = {}
-    for name, tensor in tensors.items():
-        if (block := _BLOCK.match(name)) and layers <= int(block[1]) < layers + draft_layers:
+    for name, tensor in file.tensors.items():
+        block = _BLOCK.fullmatch(name)
+        if block and int(block[1]) in drafting:
             continue
-        if name.endswith(f".{_FUSED_EXPERTS}.weight") and len(tensor.shape) == 3:
-            halves = np.array_split(tensor.data, 2, axis=1)
-            kept |= {half: Tensor(tensor.type, data) for half, data in zip(_halves(name), halves)}
+        if block and block[2] in _MERGED and len(tensor.shape) > 1:
+            rows = tensor.shape[-2]
+            gate = file.metadata[f"{file.architecture}.ssm.inner_size"] if block[2] == _WITH_GATE else rows // 2
+            parts = np.split(tensor.data, [rows - gate], axis=-2)
+            kept |= {part: Tensor(tensor.type, data) for part, data in zip(_parts(block[1], block[2]), parts)}
         else:
             kept[name] = tensor
     return kept
 
 
-def _halves(name: str) -> list[str]:
-    return [name.replace(_FUSED_EXPERTS, half) for half in ("ffn_gate_exps", "ffn_up_exps")]
+def _parts(layer: str, merged: str) -> list[str]:
+    return [f"blk.{layer}.{part}.weight" for part in _MERGED[merged]]
 
 
 def find_sources(
@@ -105,7 +116,7 @@ def _by_name_map(
         names = [name for each in spellings if (name := name_map.get_name(each, (".weight", ".bias")))]
         if layer := re.search(r"\.(\d+)\.(.*)", parameter):
             if layer[2].endswith("experts.gate_up_proj"):
-                yield parameter, Source(_halves(f"blk.{layer[1]}.{_FUSED_EXPERTS}.weight"), _unchanged)
+                yield parameter, Source(_parts(layer[1], _EXPERTS), _unchanged)
                 continue
             names += [f"blk.{layer[1]}.{_UNLISTED[layer[2]]}"] if layer[2] in _UNLISTED else []
         processor.perform_fallback_tensor_mapping(fallbacks := {}, "", "", parameter)

@@ -1,0 +1,124 @@
+"""Files from llama.cpp's own tools, against the models that they were made from."""
+
+import unicodedata
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+import exjax
+from benchmarks import llama_cpp, models
+from exjax.frontends.gguf import read_gguf
+from exjax.frontends.gguf.container import open_gguf
+from exjax.frontends.gguf.tokenizer import read_tokenizer
+from tests.gguf_files import converted
+
+pytestmark = pytest.mark.slow
+TOKENS = torch.randint(3, converted.VOCABULARY, (1, 20), generator=torch.Generator().manual_seed(0))
+FORMATS = ["F16", "BF16", "Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q2_K", "Q3_K_M", "Q4_K_M", "Q5_K_M", "Q6_K"]
+
+
+@pytest.fixture(scope="module")
+def folders(tmp_path_factory):
+    return converted.convert(tmp_path_factory.mktemp("models"), converted.CONFIGS)
+
+
+def in_torch(path):
+    """The model with the file's weights, dequantized."""
+    file = read_gguf(path)
+    model = transformers.AutoModelForCausalLM.from_config(file.config).eval()
+    model.load_state_dict({name: torch.tensor(np.asarray(array, np.float32)) for name, array in file.weights.items()})
+    return model.requires_grad_(False)
+
+
+def as_floats(path):
+    """A copy of the file in F32, by llama.cpp."""
+    return converted.quantized(path, "F32", "--allow-requantize")
+
+
+@pytest.mark.parametrize("name", converted.CONFIGS)
+def test_a_file_gives_the_model_that_it_was_made_from(folders, name):
+    with torch.no_grad():
+        expected = converted.tiny(name)(TOKENS).logits
+    torch.testing.assert_close(in_torch(folders[name] / "F32.gguf")(TOKENS).logits, expected, atol=2e-5, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("name", "format"),
+    [("llama", each) for each in FORMATS] + [(each, "Q4_K_M") for each in list(converted.CONFIGS)[1:]],
+)
+def test_quantized_weights_have_the_values_that_llama_cpp_gives_them(folders, name, format):
+    path = converted.quantized(folders[name] / "F32.gguf", format)
+    actual, expected = read_gguf(path).weights, read_gguf(as_floats(path)).weights
+    assert actual.keys() == expected.keys()
+    for key, weight in actual.items():
+        np.testing.assert_array_equal(np.asarray(weight, np.float32), np.asarray(expected[key]), err_msg=key)
+
+
+@pytest.mark.parametrize(
+    ("name", "format", "options"),
+    [
+        ("llama/3", "Q2_K", []),
+        ("qwen3", "Q5_K_M", []),
+        ("gemma3_text", "Q4_0", []),
+        ("gpt2", "Q4_1", []),
+        ("qwen3_moe", "Q4_K_M", []),
+        ("mixtral", "Q3_K_M", ["--tensor-type", "ffn_up_exps=q8_0"]),
+        ("qwen3_5_text", "Q4_K_M", []),
+    ],
+)
+def test_a_quantized_file_generates_as_its_floats_do(folders, tmp_path, name, format, options):
+    path = converted.quantized(folders[name] / "F32.gguf", format, *options)
+    program, model = exjax.from_transformers(path, 32), in_torch(path)
+    matrices = [key for key, weight in program.weights.items() if weight.dtype == np.float32 and weight.size > 2**15]
+    assert not matrices
+    exjax.save(program, tmp_path / "model.exjax")
+    generator = exjax.Generator(exjax.load(tmp_path / "model.exjax"))
+    expected = model.generate(TOKENS, max_new_tokens=8, do_sample=False)[0, TOKENS.shape[1] :].tolist()
+    assert list(generator.generate(TOKENS[0].tolist(), max_new_tokens=8)) == expected
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "llama-spm",
+        "llama-bpe",
+        "qwen2",
+        "qwen35",
+        "phi-3",
+        "gemma-4",
+        "gpt-2",
+        "falcon",
+        "starcoder",
+        "mpt",
+        "command-r",
+        "deepseek-coder",
+    ],
+)
+def test_a_tokenizer_gives_the_tokens_that_llama_cpp_expects(name):
+    llama_cpp.build()
+    path = converted.SOURCES / f"models/ggml-vocab-{name}.gguf"
+    tokenizer = read_tokenizer(open_gguf(path))
+    texts = path.with_suffix(".gguf.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")
+    lines = path.with_suffix(".gguf.out").read_text().splitlines()
+    # We follow the model's tokenizer in transformers, which composes accents, and adds no space before a space.
+    cases = {
+        text: list(map(int, line.split()))
+        for text, line in zip(texts, lines)
+        if unicodedata.is_normalized("NFC", text) and not (name == "llama-spm" and text.startswith(" "))
+    }
+    assert len(cases) > 25
+    assert {text: tokenizer.encode(text, add_special_tokens=False) for text in cases} == cases
+
+
+def test_smollm2_chats_from_its_file(tmp_path):
+    llama_cpp.build()
+    path, original = llama_cpp.gguf("Q8_0"), transformers.AutoTokenizer.from_pretrained(models.DECODER_SOURCE)
+    text = "In 1969,  12 people   said:\n\n“naïve café” isn't 3.14159 <|im_end|> 你好 🦙"
+    assert read_gguf(path).tokenizer.encode(text) == original.encode(text)
+    exjax.save(exjax.from_transformers(path), tmp_path / "model.exjax")
+    assert (tmp_path / "model.exjax").stat().st_size < 1.03 * path.stat().st_size
+    generator = exjax.Generator(exjax.load(tmp_path / "model.exjax"))
+    answer = generator.generate([{"role": "user", "content": "What is the capital of France?"}], max_new_tokens=40)
+    assert "Paris" in answer and "<|im_end|>" not in answer
