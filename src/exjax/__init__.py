@@ -25,10 +25,10 @@ if TYPE_CHECKING:
     from exjax.generation.generator import Generator as Generator
     from exjax.interop.stablehlo import to_stablehlo as to_stablehlo
     from exjax.interop.state_dict import to_state_dict as to_state_dict
+    from exjax.quantizing import quantize as quantize
     from exjax.runtime.compiled import CompiledProgram as CompiledProgram
     from exjax.runtime.compiled import compile as compile
     from exjax.runtime.pure import to_jax as to_jax
-    from exjax.runtime.quantizing import quantize as quantize
     from exjax.saving.file import save as save
     from exjax_ir.program import Program as Program
 
@@ -43,7 +43,7 @@ _HOMES = {
     "from_torch": "exjax.frontends.pt2.live",
     "from_transformers": "exjax.frontends.transformers.loading",
     "load": "exjax.frontends.files",
-    "quantize": "exjax.runtime.quantizing",
+    "quantize": "exjax.quantizing",
     "save": "exjax.saving.file",
     "to_flax": "exjax.flax",
     "to_jax": "exjax.runtime.pure",

@@ -1,5 +1,6 @@
 """A call's inputs and outputs as NumPy files."""
 
+import codecs
 import re
 import zipfile
 import zlib
@@ -49,8 +50,13 @@ def read_leaves(program: Program, paths: Sequence[Path]) -> list[Any]:
     return leaves
 
 
-def read_calls(program: Program, path: Path) -> list[dict[str, Any]]:
-    """The arguments of one call, or of several: stacked on a new first dim, or as a batch larger than the program's."""
+def read_calls(program: Program, path: Path) -> list[Any]:
+    """The arguments of one call, or of several: stacked on a new first dim, or as a batch larger than the program's.
+
+    For a generator's program, a file that is not NumPy's holds a text, which `quantize` takes in their place.
+    """
+    if "generation.json" in program.attachments and (text := _read_text(path)) is not None:
+        return [text]
     leaves, types = read_leaves(program, [path]), [value.type for value in program.user_inputs.values()]
 
     def pieces(leaf: Any, type: Type) -> list[Any]:
@@ -86,6 +92,21 @@ def _read(path: Path) -> dict[str, np.ndarray]:
     except (ValueError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
         problem = "it holds pickled objects or is not from NumPy" if "pickle" in str(error) else error
         raise FormatError(f"{path} is not a .npy or .npz file of numbers: {problem}") from error
+
+
+def _read_text(path: Path) -> str | None:
+    """As much of it as calibration uses."""
+    from exjax.generation.calibration import MOST_CHARACTERS
+
+    try:
+        with path.open("rb") as file:
+            data = file.read(4 * MOST_CHARACTERS)
+        is_numpy = path.suffix in (".npy", ".npz") or data.startswith((np.lib.format.MAGIC_PREFIX, b"PK\x03\x04"))
+        return None if is_numpy else codecs.getincrementaldecoder("utf-8-sig")().decode(data)
+    except OSError as error:
+        raise FormatError(f"cannot read {path}: {error.strerror or error}") from error
+    except UnicodeDecodeError as error:
+        raise FormatError(f"{path} is neither a text in UTF-8 nor a .npy or .npz file") from error
 
 
 def write_npz(path: Path, arrays: Mapping[str, Any]) -> None:

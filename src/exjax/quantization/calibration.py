@@ -1,10 +1,9 @@
 """Measuring ranges and errors, by running copies of the program that return them in place of its results."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
 from exjax._support.progress import progress
@@ -12,17 +11,15 @@ from exjax.lowering.target import Target
 from exjax.passes.rewrite import with_graph
 from exjax.quantization.errors import relative_error
 from exjax.quantization.forms import Form, FormWriter
+from exjax.quantization.parts import Compile, Sample, returning, run_in_parts
 from exjax.quantization.sites import Kind, Site
 from exjax.quantization.weights import Weights
-from exjax_ir.graph import Graph, Node, Value
-from exjax_ir.program import CallSpec, OutputKind, OutputSpec, Program
+from exjax_ir.graph import Node, Value
+from exjax_ir.program import Program
 from exjax_ir.quantization import Quantization
 from exjax_ir.types import TensorType
 from exjax_kernels.xla.quantized.probes import OCTAVES
 
-# Compiles a program into a function of its flat inputs, which carries its state from call to call until `reset`.
-Compile = Callable[[Program], Any]
-Sample = Sequence[Any]
 _PAIR = TensorType(np.dtype(np.float32), (2,))
 _HISTOGRAM = TensorType(np.dtype(np.float64), (len(OCTAVES), 3))
 # A mean of few pixels or tokens is mostly chance, so each also counts this many without error.
@@ -50,9 +47,9 @@ def measure_ranges(
     values = list(dict.fromkeys(value for site in sites for value in site.activations))
     probes = [Node(f"range of {value.name}", "exjax.extent", {"self": value}, [_PAIR]) for value in values]
     graph = replace(program.graph, nodes=(*program.graph.nodes, *probes))
-    run = compile(returning(program, graph, [probe.output for probe in probes]))
+    run = compile(returning(replace(program, methods={}), graph, [probe.output for probe in probes]))
     extents = np.zeros((len(values), 2))
-    for sample in samples:
+    for sample in progress(samples, "Calibrating"):
         extents = np.maximum(extents, np.reshape(run(*sample), extents.shape))
     spans = extents.sum(1)
     is_known = (spans > 0) & (spans < np.finfo(np.float32).max)
@@ -113,10 +110,9 @@ class Trials(FormWriter):
         """
         graph = self.copy(self.program.graph)
         probes = [*self.deviations.values(), *self.histograms.values(), *self.drift_sums.values()]
-        run = compile(returning(with_graph(self.program, graph, self.new_weights), graph, probes))
-        totals: dict[Value, Any] = dict.fromkeys(probes, 0.0)
-        for sample in progress(samples, "Measuring errors"):
-            totals = {probe: totals[probe] + np.asarray(x) for probe, x in zip(probes, jax.tree.leaves(run(*sample)))}
+        program = returning(with_graph(self.program, graph, self.new_weights), graph, probes)
+        found = run_in_parts(program, samples, compile, "Measuring errors")
+        totals: dict[Value, Any] = {probes[place]: np.sum(arrays, 0) for place, arrays in found}
 
         def errors_of(site: Site, form: Form) -> Errors:
             total, count = totals[self.deviations[site, form]]
@@ -128,16 +124,3 @@ class Trials(FormWriter):
 
         errors = {site: {form: errors_of(site, form) for form in forms} for site, forms in self.trials.items()}
         return errors, {site: drift_of(site) for site in self.drift_sums}
-
-
-def returning(program: Program, graph: Graph, values: Sequence[Value]) -> Program:
-    """A program on `graph` that takes flat inputs, updates its buffers as before, and returns `values`."""
-    pairs = zip(program.graph_signature.output_specs, graph.outputs)
-    outputs = [(spec, value) for spec, value in pairs if spec.kind is OutputKind.BUFFER_MUTATION]
-    outputs += [(OutputSpec(OutputKind.USER_OUTPUT), value) for value in values]
-    return replace(
-        program,
-        graph=replace(graph, outputs=tuple(value for _, value in outputs)),
-        graph_signature=replace(program.graph_signature, output_specs=tuple(spec for spec, _ in outputs)),
-        call=CallSpec.flat(list(program.user_inputs), len(values)),
-    )

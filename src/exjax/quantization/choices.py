@@ -26,11 +26,12 @@ _MOST_ATTEMPTS = 17
 def candidates(site: Site, scheme: Form, ranges: Mapping[Value, Quantization]) -> list[Form]:
     """The quantized forms that the site may take, the fastest first."""
     forms = []
-    if scheme is Form.STATIC and _has_ranges(site, ranges) and not _loses_a_term(site, ranges):
+    may_be_static = scheme is Form.STATIC and site.kind is not Kind.EXPERTS
+    if may_be_static and _has_ranges(site, ranges) and not _loses_a_term(site, ranges):
         forms.append(Form.STATIC)
-    if scheme in (Form.STATIC, Form.DYNAMIC) and site.kind is Kind.LINEAR:
+    if scheme in (Form.STATIC, Form.DYNAMIC) and site.kind in (Kind.LINEAR, Kind.EXPERTS):
         forms.append(Form.DYNAMIC)
-    if site.weights:
+    if site.weights and scheme is not Form.FLOAT:
         forms.append(Form.INT4 if scheme is Form.INT4 else Form.WEIGHTS)
     return forms
 

@@ -11,8 +11,9 @@ from exjax.lowering.target import Target
 from exjax.passes.canonicalize.dead_code import remove_dead_code
 from exjax.passes.layers import TRANSPOSED_CONVOLUTION, LayerOperands
 from exjax.passes.rewrite import Rewriter, constant_weights, with_graph
-from exjax.quantization.sites import Kind, Site
-from exjax.quantization.weights import GROUP_SIZE, Weights
+from exjax.quantization.rounding import GROUP_SIZE
+from exjax.quantization.sites import Kind, Rows, Site
+from exjax.quantization.weights import Weights
 from exjax_ir.graph import Node, Value, map_args
 from exjax_ir.program import InputKind, Program
 from exjax_ir.quantization import DEQUANTIZE, QUANTIZE, Quantization
@@ -24,11 +25,19 @@ _LONG_GROUP = 64
 
 
 class Form(enum.StrEnum):
+    """Of the forms that one scheme allows, the safer come later."""
+
     STATIC = "int8"
     DYNAMIC = "int8-dynamic"
     WEIGHTS = "int8-weights"
     INT4 = "int4-weights"
     FLOAT = "float"
+
+
+def bits_of(site: Site, rows: Rows, form: Form) -> int:
+    """In 4 bits the channels come first, and only a layer's weight can be brought back from that order."""
+    is_layer = site.layer or TRANSPOSED_CONVOLUTION.matches(site.node)
+    return 4 if form is Form.INT4 and (is_layer or not rows.axis) else 8
 
 
 class FormWriter(Rewriter):
@@ -64,11 +73,7 @@ class FormWriter(Rewriter):
             replace(s, kind=InputKind.BUFFER) if s.name in new else s for s in program.graph_signature.input_specs
         )
         program = replace(program, graph_signature=replace(program.graph_signature, input_specs=specs))
-        program = remove_dead_code(program, self.target)
-        weights = {
-            name: array if name in new else self.floats.store.copy(array) for name, array in program.weights.items()
-        }
-        return replace(program, weights=weights)
+        return remove_dead_code(program, self.target)
 
     def visit(self, node: Node) -> tuple[Value, ...] | None:
         site, result = self.sites.get(node.name), self._results.get(node.name)
@@ -80,29 +85,32 @@ class FormWriter(Rewriter):
     def in_form(self, site: Site, node: Node, form: Form) -> tuple[Value, ...]:
         """`node` is the site's, with arguments from the new graph."""
         current = dict(zip(site.node.inputs, node.inputs))
-        bits = 4 if form is Form.INT4 else 8
         if form is Form.FLOAT:
             return self.append(node).outputs
         if site.layer:
-            return (self._layer(site, site.layer, node, form, bits),)
+            return (self._layer(site, site.layer, node, form),)
         if site.kind is Kind.WEIGHTLESS:
             current |= {value: self.static(current[value], self.ranges[value]) for value in site.inputs}
         else:
-            current |= {value: self._held(node, value, bits) for value in site.weights}
+            current |= {value: self._input(site, current[value], form) for value in site.inputs}
+            current |= {value: self._dequantized(site, value, form) for value in site.weights}
         return self.add_node(node.op, map_args(current.__getitem__, site.node.args), node.types).outputs
 
-    def _layer(self, site: Site, layer: LayerOperands, node: Node, form: Form, bits: int) -> Value:
-        current = dict(zip(site.node.inputs, node.inputs))
-        input, bias = current[layer.input], layer.bias and current[layer.bias]
+    def _input(self, site: Site, input: Value, form: Form) -> Value:
         if form is Form.STATIC:
-            input = self.static(input, self.ranges[layer.input])
-        elif form is Form.DYNAMIC:
-            input = self._rounded(input, 8, GROUP_SIZE)
-        elif input.tensor.dtype == np.float32:
-            group_size = GROUP_SIZE if form is Form.INT4 else _LONG_GROUP
-            input = self._rounded(input, 16, group_size, dim=-1 if site.kind is Kind.LINEAR else 1)
+            return self.static(input, self.ranges[site.inputs[0]])
+        if form is Form.DYNAMIC:
+            return self._rounded(input, 8, GROUP_SIZE)
+        if input.tensor.dtype != np.float32:
+            return input
+        group_size = GROUP_SIZE if form is Form.INT4 else _LONG_GROUP
+        return self._rounded(input, 16, group_size, dim=1 if site.kind is Kind.CONVOLUTION else -1)
+
+    def _layer(self, site: Site, layer: LayerOperands, node: Node, form: Form) -> Value:
+        current = dict(zip(site.node.inputs, node.inputs))
+        input, bias = self._input(site, current[layer.input], form), layer.bias and current[layer.bias]
         bias = self._bias(layer, bias, self.drifts.get(site) if form is Form.STATIC else None)
-        args = {"input": input, "weight": self._dequantized(layer.weight, layer.axis, bits), "bias": bias}
+        args = {"input": input, "weight": self._dequantized(site, layer.weight, form), "bias": bias}
         if site.kind is Kind.LINEAR:
             return self.add("aten.linear.default", node.output.type, **args)
         return self.add(node.op, node.output.type, **{**node.args, **args})
@@ -136,9 +144,10 @@ class FormWriter(Rewriter):
             self._made[name] = self.add_weight(name, TensorType(array.dtype, array.shape), array)
         return self._made[name]
 
-    def _dequantized(self, weight: Value, axis: int, bits: int) -> Value:
+    def _dequantized(self, site: Site, weight: Value, form: Form) -> Value:
         """A matrix comes back with its channels first. Every use of a tied weight shares its integers and tables."""
-        integers, quantization, scales, zero_points = self.floats.rounded(weight, axis, bits)
+        rows = site.rows(weight)
+        integers, quantization, scales, zero_points = self.floats.rounded(rows, bits_of(site, rows, form))
         args = {
             "input": self._buffer(weight, "int", integers),
             "scales": self._buffer(weight, "scale", scales),
@@ -149,13 +158,6 @@ class FormWriter(Rewriter):
         if type.rank == weight.tensor.rank:
             return result
         first, second, *window = weight.tensor.shape
-        if axis == 0:
+        if rows.axis == 0:
             return self.reshape(result, weight.tensor.shape)
         return self.transpose(self.reshape(result, (second, first, *window)))
-
-    def _held(self, node: Node, weight: Value, bits: int) -> Value:
-        """Where it is not known which axis has the output channels, past a matrix the longest one gets the scales."""
-        if TRANSPOSED_CONVOLUTION.matches(node):
-            return self._dequantized(weight, 1, bits)
-        axis = 0 if weight.tensor.rank == 2 else int(np.argmax(np.array(weight.tensor.shape)))
-        return self._dequantized(weight, axis, 8 if axis else bits)

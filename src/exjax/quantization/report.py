@@ -2,10 +2,14 @@
 
 import sys
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple, Self
 
 from exjax_ir.errors import printable
+
+# From this share of a program's bytes on, the report's text names the weights that are left in float.
+_MUCH = 0.2
+_NAMED = 3  # weights for each reason
 
 
 class LayerReport(NamedTuple):
@@ -24,14 +28,33 @@ class ResultReport(NamedTuple):
     error: float
 
 
+class FloatReport(NamedTuple):
+    """A large weight that is left in float. `share` is its part of the bytes of the quantized program's weights."""
+
+    name: str
+    share: float
+    reason: str
+
+
 class Report(tuple[LayerReport, ...]):
-    """A row for each layer. `results` has one for each of the program's results, if there were samples."""
+    """A row for each layer. `results` has one for each of the program's results, if there were samples.
+
+    `floats` has the weights that are left in float, the largest first, and `kept` those that were quantized already.
+    """
 
     results: tuple[ResultReport, ...]
+    floats: tuple[FloatReport, ...]
+    kept: tuple[str, ...]
 
-    def __new__(cls, layers: Iterable[LayerReport] = (), results: Iterable[ResultReport] = ()) -> Self:
+    def __new__(
+        cls,
+        layers: Iterable[LayerReport] = (),
+        results: Iterable[ResultReport] = (),
+        floats: Iterable[FloatReport] = (),
+        kept: Iterable[str] = (),
+    ) -> Self:
         report = super().__new__(cls, layers)
-        report.results = tuple(results)
+        report.results, report.floats, report.kept = tuple(results), tuple(floats), tuple(kept)
         return report
 
     def __str__(self) -> str:
@@ -43,7 +66,19 @@ class Report(tuple[LayerReport, ...]):
             widths = [max(map(len, column)) for column in zip(*cells)]
             lines[:0] = ["  ".join([*map(str.ljust, row[:3], widths), row[3].rjust(widths[3])]) for row in cells]
         lines += [f"Error of the result {_one_line(name)}: {error:.2%}" for name, error in self.results]
+        if self.kept:
+            lines.append(f"Already quantized, and not rounded again: {_some_of(self.kept)}")
+        if (share := sum(weight.share for weight in self.floats)) >= _MUCH:
+            lines.append(f"Much of the model is left in float, {share:.0%} of its bytes:")
+            for reason in dict.fromkeys(weight.reason for weight in self.floats):
+                names, shares, _ = zip(*(weight for weight in self.floats if weight.reason == reason))
+                lines.append(f"  {sum(shares):.0%} because {_one_line(reason)}: {_some_of(names)}")
         return "\n".join(lines)
+
+
+def _some_of(names: Sequence[str]) -> str:
+    more = f" and {len(names) - _NAMED} more" * (len(names) > _NAMED)
+    return ", ".join(map(_one_line, names[:_NAMED])) + more
 
 
 def _one_line(name: str) -> str:

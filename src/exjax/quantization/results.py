@@ -1,15 +1,14 @@
 """The error of a quantized program's results, against those of the float program."""
 
-from collections import defaultdict
 from collections.abc import Collection, Sequence
+from functools import partial
 from typing import Any
 
-import jax
 import numpy as np
 
-from exjax.quantization.calibration import Compile, Sample, returning
+from exjax._support.weights import owned
 from exjax.quantization.errors import histogram_of, relative_error
-from exjax_ir.errors import ExecutionError
+from exjax.quantization.parts import Compile, Sample, SampleError, returning, run_in_parts
 from exjax_ir.graph import Node, Value, is_tensor
 from exjax_ir.program import Program
 from exjax_ir.traits import Trait
@@ -18,25 +17,30 @@ from exjax_ir.traits import Trait
 class Results:
     """`program` is the float one, returning its results and the values that are `judged`. Quantize it to compare."""
 
-    def __init__(self, program: Program, changed: Collection[Node], samples: Sequence[Sample], compile: Compile):
-        results = [value for value in program.user_outputs if is_tensor(value)]
+    def __init__(
+        self,
+        program: Program,
+        outputs: Sequence[Any],
+        changed: Collection[Node],
+        samples: Sequence[Sample],
+        compile: Compile,
+    ):
+        results = [value for value in outputs if is_tensor(value)]
         self.judged = _judged(program, changed, results)
         self._values: list[Any] = list(dict.fromkeys([*results, *self.judged]))
         self.program = returning(program, program.graph, self._values)
-        self._samples, self._compile, self._floats = samples, compile, compile(self.program)
+        self._run = partial(run_in_parts, samples=samples, compile=compile, description="Checking results")
+        self._expected = dict(self._run(self.program))
 
     def errors(self, quantized: Program) -> dict[Value, float]:
-        run, histograms = self._compile(quantized), defaultdict[Value, Any](float)
-        self._floats.reset()
-        for sample in self._samples:
-            expected = jax.tree.leaves(self._floats(*sample))
-            try:
-                actual = jax.tree.leaves(run(*sample))
-            except ExecutionError:  # it fails a check that the float program passes
-                return dict.fromkeys(self._values, 1.0)
-            for value, *pair in zip(self._values, actual, expected, strict=True):
-                histograms[value] += _histogram(*map(np.asarray, pair))
-        return {value: relative_error(histogram) for value, histogram in histograms.items()}
+        errors = {}
+        try:
+            for place, actual in self._run(quantized):
+                histograms = (_histogram(*map(owned, pair)) for pair in zip(actual, self._expected[place]))
+                errors[self._values[place]] = relative_error(np.sum(list(histograms), 0))
+        except SampleError:  # it fails a check that the float program passes
+            return dict.fromkeys(self._values, 1.0)
+        return errors
 
 
 def _histogram(actual: np.ndarray, expected: np.ndarray) -> np.ndarray:

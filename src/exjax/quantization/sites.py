@@ -6,10 +6,12 @@ import math
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 from exjax.lowering.target import Target
-from exjax.passes.layers import MOVE, PLAIN_SUM, LayerOperands, as_layer, clamp_bounds, pad_fill
+from exjax.passes.layers import MOVE, PLAIN_SUM, TRANSPOSED_CONVOLUTION, LayerOperands, as_layer, clamp_bounds, pad_fill
 from exjax.passes.rewrite import constant_weights
+from exjax.quantization.rounding import GROUP_SIZE
 from exjax_ir.errors import InputError
 from exjax_ir.graph import Node, Value, values_in
 from exjax_ir.program import InputKind, Program
@@ -17,16 +19,39 @@ from exjax_ir.traits import Trait
 from exjax_ir.types import TensorType
 from exjax_kernels.xla.quantized.spatial import AVERAGES
 
-_SMALLEST_HELD = 1024
+SMALLEST_HELD = 1024  # values
 _WRITE_BACK = Node("write_back", "exjax.write_back", {}, [])
 
 
 class Kind(enum.Enum):
     LINEAR = enum.auto()
     CONVOLUTION = enum.auto()
+    EXPERTS = enum.auto()
     EMBEDDING = enum.auto()
     HOLDER = enum.auto()
     WEIGHTLESS = enum.auto()
+
+
+class Rows(NamedTuple):
+    """A weight as rows, which are its output channels along `axis`, or those of each matrix of a stack.
+
+    The rows come in `parts` that read different inputs: the experts, or the groups of a convolution.
+    """
+
+    weight: Value
+    axis: int = 0
+    parts: int = 1
+    is_stack: bool = False
+
+    @classmethod
+    def of_stack(cls, weight: Value) -> "Rows":
+        return cls(weight, parts=weight.tensor.shape[0], is_stack=True)  # type: ignore[arg-type]
+
+    @property
+    def depth(self) -> int:
+        """The length of a row."""
+        shape: Any = self.weight.tensor.shape
+        return shape[-1] if self.is_stack else math.prod(shape) // shape[self.axis]
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,6 +78,20 @@ class Site:
     def activations(self) -> tuple[Value, ...]:
         return (*self.inputs, self.result) if self.result else self.inputs
 
+    def rows(self, weight: Value) -> Rows:
+        """Where it is not known which axis has the output channels, a stack of wide matrices is taken for one of
+        experts, and past a matrix the longest axis gets the scales.
+        """
+        shape: Any = weight.tensor.shape
+        if self.layer:
+            return Rows(weight, self.layer.axis, self.node.args.get("groups", 1))
+        if TRANSPOSED_CONVOLUTION.matches(self.node):
+            return Rows(weight, axis=1)
+        is_stack = len(shape) == 3 and shape[-1] >= GROUP_SIZE and not self.node.has(Trait.CONVOLUTION)
+        if self.kind is Kind.EXPERTS or is_stack:
+            return Rows.of_stack(weight)
+        return Rows(weight, 0 if len(shape) == 2 else shape.index(max(shape)))
+
 
 def weight_origins(program: Program, target: Target) -> dict[Value, Value]:
     """The float weights, and what is computed from them alone, each with the first weight that it comes from."""
@@ -67,14 +106,15 @@ def weight_origins(program: Program, target: Target) -> dict[Value, Value]:
     return origins
 
 
-def find_sites(program: Program, origins: Mapping[Value, Value], skip: Collection[str]) -> list[Site]:
+def find_sites(program: Program, origins: Mapping[Value, Value], skip: Collection[str]) -> tuple[list[Site], ...]:
+    """Those to quantize, and those that are skipped."""
     users, parameters = _users(program), set(program.inputs(InputKind.PARAMETER).values())
-    returned, sites = _returned(program), []
+    returned, sites, skipped = _returned(program), list[Site](), list[Site]()
     for node in program.graph.nodes:
         site = _weighted(node, origins, parameters) or _weightless(node, origins, users, returned)
-        if site and not _is_skipped(site, origins, skip):
-            sites.append(site)
-    return connected(program, sites)
+        if site:
+            (skipped if _is_skipped(site, origins, skip) else sites).append(site)
+    return connected(program, sites), skipped
 
 
 def _is_float(value: Value) -> bool:
@@ -85,11 +125,13 @@ def _weighted(node: Node, origins: Mapping[Value, Value], parameters: Collection
     if (layer := as_layer(node)) and layer.weight in origins and _is_float(layer.weight):
         kind = Kind.CONVOLUTION if node.has(Trait.CONVOLUTION) else Kind.LINEAR
         return Site(node, kind, (layer.weight,), (layer.input,), layer=layer)
+    if node.has(Trait.GROUPED) and node.args["weight"] in origins and _is_float(node.args["weight"]):
+        return Site(node, Kind.EXPERTS, (node.args["weight"],), (node.args["input"],))
     if node.op == "aten.embedding.default" and node.args["weight"] in origins and _is_float(node.args["weight"]):
         return Site(node, Kind.EMBEDDING, (node.args["weight"],))
     if node.subgraphs or node.has(Trait.HOLDS_MATRICES):
         held = [value for value in node.tensors if origins.get(value) in parameters and _is_float(value)]
-        large = [v for v in held if v.tensor.rank > 1 and math.prod(v.tensor.shape) >= _SMALLEST_HELD]  # type: ignore[operator]
+        large = [v for v in held if v.tensor.rank > 1 and math.prod(v.tensor.shape) >= SMALLEST_HELD]  # type: ignore[operator]
         return Site(node, Kind.HOLDER, tuple(large)) if large else None
     return None
 
