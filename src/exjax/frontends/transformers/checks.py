@@ -55,13 +55,16 @@ class Check:
     def __post_init__(self) -> None:
         self.reference, self.program = self.in_own_type.widened(), self.step.program("forward")
         start = self.program.user_inputs["start"]
+        self._rows = 1 if isinstance(start.tensor.shape[0], int) else 2  # a step takes one, or any number
         # Whether the rows of a batch must be at one position.
         self.aligned = any(node.op == "aten.select.int" and start in node.inputs for node in self.program.graph.nodes)
         self._apart = _read_late(self.program)
 
     def prompts(self, least: int, most: int) -> None:
         """For a step of any size: a short prompt, and the longest that takes a few seconds."""
-        for length in sorted({min(max(length, least), most) for length in (_SHORT, self.reference.longest_prompt)}):
+        longest = self.reference.longest_prompt
+        lengths = (_SHORT, longest) if longest > 4 * _SHORT else (longest,)  # a large model's longest is short
+        for length in sorted({min(max(length, least), most) for length in lengths}):
             self._prompt([_Call(self.step, *chunk) for chunk in _padded_chunks(length)])
         for size in {least, min(max(least, 2), most)}:
             self._graph(size)
@@ -80,8 +83,8 @@ class Check:
         count = self.size or min(LATE, length - 1)
         places = [(max(1, int((length - count) * x)), math.ceil(self.lengths.most_source * x)) for x in shares]
         batches = [places]
-        if self.aligned and len(places) > 1:
-            batches = [*([place] for place in places[:-1]), places[-1:] * 2]
+        if (self.aligned or self._rows == 1) and len(places) > 1:
+            batches = [*([place] for place in places[:-1]), places[-1:] * self._rows]
         for batch in batches:
             # Rounding can tip a choice of experts in one trial, but a real difference shows again.
             if self._first_difference(batch, count, length) and (place := self._first_difference(batch, count, length)):
@@ -143,7 +146,7 @@ class Check:
         reference, length = self.in_own_type, self.lengths.most
 
         def matches() -> bool:
-            rows = example_rows(self.size)
+            rows = self._rows
             source = [[tensor[:, :, : self.lengths.most_source] for tensor in reference.crossed]] * rows
             past = reference.random_cache(rows, length, self._apart), reference.some_state(rows), source
             arguments = self._arguments(reference.tokens(rows, size), [length - size] * rows, size - 1, *past)
@@ -181,11 +184,6 @@ class Check:
 
     def _encoded(self, length: int) -> Tensor | None:
         return self.reference.random_encoding(self.lengths.most_source if self.reference.takes_features else length)
-
-
-def example_rows(size: int | None) -> int:
-    """A step for a chunk of a prompt takes one row, which is quicker to export. Any other takes any number."""
-    return 1 if size and size > 1 else 2
 
 
 def _read_late(program: Program) -> set[int]:

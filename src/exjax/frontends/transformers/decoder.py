@@ -8,7 +8,7 @@ from functools import partial
 import torch
 
 from exjax.frontends.transformers import guards
-from exjax.frontends.transformers.checks import LATE, Check, DifferenceError, Lengths, example_rows, zero_cache
+from exjax.frontends.transformers.checks import LATE, Check, DifferenceError, Lengths, zero_cache
 from exjax.frontends.transformers.chunks import chunk_sizes
 from exjax.frontends.transformers.methods import Manner
 from exjax.frontends.transformers.positions import Positions, PromptLimit, largest
@@ -41,7 +41,7 @@ def export_decoder(reference: Reference, positions: Positions) -> Decoder:
     except DifferenceError as error:
         difference = str(error)
     with suppress(UnsupportedError):
-        if reference.own:
+        if reference.own and not reference.memory.rereads:
             return attempt(Manner(pads_left=True))
     raise UnsupportedError(
         f"{reference.name} gives other logits on a cache of {positions.default:,} positions than on its own, "
@@ -124,7 +124,7 @@ class _Export:
         a window begin to slide.
         """
         default = self._positions.default
-        most = largest(self.check.reaches, default, most)
+        most = largest(self._fits if self._reference.memory.rereads else self.check.reaches, default, most)
         compared = largest(self._fits, default, min(most, _FARTHEST))
         if compared > default:
             try:
@@ -155,12 +155,20 @@ def _length_of(types: list[TensorType] | None) -> Size:
 
 
 def _trace(reference: Reference, positions: Positions, manner: Manner, size: int | None) -> Traced:
-    """A length is dynamic unless the model's code fixes it."""
-    count = example_rows(size)
-    rows, tokens = (
-        {0: torch.export.Dim("rows")} if count > 1 else {},
-        reference.tokens(count, size or min(3, positions.default)),
-    )
+    """A chunk of a prompt has one row, which is quicker to export. So has a step whose code fixes its rows."""
+    trace = partial(_trace_rows, reference, positions, manner, size)
+    try:
+        return trace(1 if size and size > 1 else 2)
+    except UnsupportedError as error:
+        if "Constraints violated (rows)" not in str(error):
+            raise
+    return trace(1)
+
+
+def _trace_rows(reference: Reference, positions: Positions, manner: Manner, size: int | None, count: int) -> Traced:
+    """Two rows stand for any number. A length is dynamic unless the model's code fixes it."""
+    rows = {0: torch.export.Dim("rows")} if count > 1 else {}
+    tokens = reference.tokens(count, size or min(3, positions.default))
     by_position = {**rows, 2: torch.export.Dim.AUTO}
     args = [tokens, tokens.new_zeros(count), tokens.new_zeros(1), zero_cache(reference.own, count, positions.default)]
     dynamic = [rows if size else {**rows, 1: torch.export.Dim.DYNAMIC}, rows, None, [by_position] * len(reference.own)]

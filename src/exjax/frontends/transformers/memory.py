@@ -1,7 +1,8 @@
 """What a model keeps from one call to the next, found by looking at it after a few tokens.
 
 Keys and values, compressed or not, are its `cache`, which has positions. Any other tensor with a row for each sequence
-is its `state`. The rest, such as a count of tokens, is neither.
+is its `state`. The rest, such as a count of tokens, is neither. A model that keeps nothing reads all tokens again at
+each step, so those are its cache.
 """
 
 from __future__ import annotations
@@ -23,6 +24,7 @@ Path = tuple[Any, ...]
 
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
 _COMPRESSED = "compressed_states"
+_FEWER = 5  # tokens than the first sample has, so that whatever grows with them shows
 
 
 def cache_argument(model: Any) -> str:
@@ -38,18 +40,13 @@ def tensors_of(cache: Any) -> list[Tensor]:
     return [tensor for layer in cache.layers if layer.keys is not None for tensor in (layer.keys, layer.values)]
 
 
-def attributes_of(model: Any) -> dict[str, Tensor]:
-    """The tensors in its modules that are neither parameters nor buffers. RecurrentGemma keeps its state there."""
-    found = ((f"{prefix}.{name}", x) for prefix, module in model.named_modules() for name, x in vars(module).items())
-    return {name: item for name, item in found if isinstance(item, Tensor)}
-
-
 @dataclass
 class Kept:
     """The decoder's cache, of the model's own class, and the attributes that a call gives its modules."""
 
     cache: Any
     attributes: dict[str, Tensor] = field(default_factory=dict)
+    tokens: Tensor | None = None  # as [rows, 1, positions, 1], if the model reads them again
 
     @property
     def layers(self) -> list[Any]:
@@ -80,13 +77,13 @@ class Kept:
 class Memory:
     """`cache` has one row, as [1, heads, positions, width]. `state` has three, each left by other tokens."""
 
-    def __init__(self, name: str, sample: Callable[[int], Kept]) -> None:
-        """`sample` gives what the model keeps of so many rows, which have fewer tokens the more they are."""
-        self._kept = sample(1)
+    def __init__(self, name: str, kept: Kept, sample: Callable[[int, int], Kept]) -> None:
+        """`kept` is of one row. `sample` gives what the model keeps of so many rows and tokens."""
+        self._kept = kept
         one = self._kept.tensors()
         self._cache_paths = [path for path in one if _has_positions(path)]
         others = [path for path, tensor in one.items() if tensor.ndim and not _has_positions(path)]
-        two = sample(2).tensors() if others else {}
+        two = sample(2, _FEWER).tensors() if others else {}
         self._state_paths = [path for path in others if path not in two or two[path].shape != one[path].shape]
         for path in self._state_paths:
             if path not in two or len(one[path]) != 1 or two[path].shape != (2, *one[path].shape[1:]):
@@ -94,9 +91,25 @@ class Memory:
                 raise UnsupportedError(f"{name} keeps {place}, which is neither keys nor a state of a fixed size")
         self.cache = [_with_heads(path, one[path]) for path in self._cache_paths]
         self.state = [torch.cat([one[path], two[path]]) for path in self._state_paths]
-        self.kinds = [path[3] for path in self._cache_paths]  # keys, values or compressed_states
+        self.kinds = [path[3] if len(path) > 1 else "tokens" for path in self._cache_paths]
+        self.rereads = kept.tokens is not None
+        if not self.cache and not self.state:
+            raise UnsupportedError(
+                f"{name} keeps its past neither in a cache of transformers nor in a state of a fixed size"
+            )
+        # A window over the last tokens' ids may begin with another token than 0. One token leaves that in view.
+        windows = [path for path in self._state_paths if not one[path].is_floating_point()]
+        first = sample(1, 1).tensors() if windows else {}
+        self._first_ids = [int(first[path].flatten()[0]) if path in windows else 0 for path in self._state_paths]
         self.is_compressed = _COMPRESSED in self.kinds
         self.windows = {layer.sliding_window for layer in self._kept.layers if getattr(layer, "is_sliding", False)}
+
+    def begun(self, state: Sequence[Tensor], start: Tensor) -> list[Tensor]:
+        """With the model's own first state in each row that is at the start, where a generator gives zeros."""
+        return [
+            tensor.masked_fill((start == 0).view(-1, *[1] * (tensor.ndim - 1)), first) if first else tensor
+            for tensor, first in zip(state, self._first_ids)
+        ]
 
     def holding(self, cache: Sequence[Tensor], state: Sequence[Tensor], is_stepwise: bool = False) -> Kept:
         """What the model would keep, with these tensors. It gets copies of the state, since it writes over that.
@@ -132,7 +145,7 @@ class Memory:
 
 
 def _has_positions(path: Path) -> bool:
-    return path[:2] == ("cache", "layers") and path[3] in ("keys", "values", _COMPRESSED)
+    return path == ("tokens",) or (path[:2] == ("cache", "layers") and path[3] in ("keys", "values", _COMPRESSED))
 
 
 def _with_heads(path: Path, tensor: Tensor) -> Tensor:

@@ -13,14 +13,18 @@ from transformers import Cache, DynamicCache, EncoderDecoderCache
 from transformers.modeling_outputs import BaseModelOutput
 
 from exjax.frontends import torch_private
-from exjax.frontends.transformers.attention import Call, SourceCache, in_place
+from exjax.frontends.transformers.attention import Call, SourceCache, in_place, update_cache
 from exjax.frontends.transformers.memory import Memory, cache_argument, tensors_of
 
 
 def only_logits_at(model: Any, indices: Tensor) -> AbstractContextManager[Any]:
-    """The logits of all positions would take most of a call's time and memory."""
+    """The logits of all positions would take most of a call's time and memory. Each row may have its own indices."""
+
+    def select(states: Tensor) -> Tensor:
+        return states.index_select(1, indices) if indices.ndim == 1 else states.take_along_dim(indices[..., None], 1)
+
     head = model.get_output_embeddings()
-    return head.register_forward_pre_hook(lambda _, args: (args[0].index_select(1, indices), *args[1:]))
+    return head.register_forward_pre_hook(lambda _, args: (select(args[0]), *args[1:]))
 
 
 class _Method(torch.nn.Module):
@@ -48,7 +52,7 @@ def _unaware_of_export(model: Any) -> Iterator[None]:
         yield
 
 
-def _source_mask(length: Tensor, size: int) -> Tensor:
+def _first_places(length: Tensor, size: int) -> Tensor:
     return (torch.arange(size, device=length.device) < length[:, None]).long()
 
 
@@ -98,14 +102,14 @@ class Step(_Method):
         (rows, length), capacity = input_ids.shape, _positions_of(cache)
         left_padding = capacity - length - start[:, None] if self.manner.pads_left else None
         call = Call(start, source_length, left_padding, capacity)
-        kept = self.memory.holding(cache, state, self.manner.is_stepwise)
+        kept = self.memory.holding(cache, self.memory.begun(state, start), self.manner.is_stepwise)
         kept.layers[:] = map(in_place, kept.layers)
         whole, prefix, inputs = kept.cache, "", dict[str, Any]()
         if source and source_length is not None:
             crossed = Cache([SourceCache(*pair) for pair in zip(source[::2], source[1::2])])
             whole, prefix, size = EncoderDecoderCache(whole, crossed), "decoder_", _positions_of(source)
             unused = source[0].new_zeros(rows, size, self.source_width)
-            inputs = {"encoder_outputs": BaseModelOutput(unused), "attention_mask": _source_mask(source_length, size)}
+            inputs = {"encoder_outputs": BaseModelOutput(unused), "attention_mask": _first_places(source_length, size)}
         elif cache and not self.memory.is_compressed:  # where a mask would only be counted
             inputs["attention_mask"] = (call.key_positions(capacity) >= 0).long().expand(rows, capacity)
         if f"{prefix}position_ids" in self.accepted:
@@ -122,6 +126,21 @@ class StepWithState(Step):
     forward = Step.read  # type: ignore[assignment]
 
 
+class Rereading(_Method):
+    """A `Step` for a model that keeps nothing. Its cache holds the tokens, and it reads them all at each call."""
+
+    def forward(
+        self, input_ids: Tensor, start: Tensor, last: Tensor, cache: list[Tensor]
+    ) -> tuple[Tensor, list[Tensor]]:
+        held, count = update_cache(cache[0], input_ids[:, None, :, None], start), start + last + 1
+        call, capacity = Call(torch.zeros_like(start), count), held.shape[2]
+        inputs = {"input_ids": held[:, 0, :, 0], "attention_mask": _first_places(count, capacity)}
+        if "position_ids" in self.accepted:
+            inputs["position_ids"] = call.positions(capacity)
+        with only_logits_at(self.whole, count[:, None] - 1):
+            return self.run(call, None, **inputs).logits[:, 0].float(), [held]
+
+
 class Encode(_Method):
     """Gives the keys and values that the decoder makes of a source. The rest of its step is dead code."""
 
@@ -129,6 +148,6 @@ class Encode(_Method):
         cache, zero = EncoderDecoderCache(DynamicCache(), DynamicCache()), torch.zeros_like(length)
         inputs = {self.whole.main_input_name: source, "decoder_input_ids": zero[:, None]}
         if not source.is_floating_point():
-            inputs["attention_mask"] = _source_mask(length, source.shape[1])
+            inputs["attention_mask"] = _first_places(length, source.shape[1])
         self.run(Call(zero, length), cache, **inputs)
         return tensors_of(cache.cross_attention_cache)

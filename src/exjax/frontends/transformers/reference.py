@@ -16,8 +16,9 @@ from transformers.modeling_outputs import BaseModelOutput
 
 from exjax._support.memory import require_memory
 from exjax.frontends.transformers.copies import eager_copy
-from exjax.frontends.transformers.memory import Kept, Memory, attributes_of, cache_argument, cache_in, tensors_of
-from exjax.frontends.transformers.methods import Manner, Step, StepWithState, only_logits_at
+from exjax.frontends.transformers.memory import Kept, Memory, cache_argument, cache_in, tensors_of
+from exjax.frontends.transformers.methods import Manner, Rereading, Step, StepWithState, only_logits_at
+from exjax.frontends.transformers.observing import call, first_call, kept_by
 from exjax.frontends.transformers.widening import HALF_TYPES, Widened
 from exjax_ir.errors import UnsupportedError
 
@@ -57,11 +58,15 @@ class Reference:
         self.exported_weights: dict[str, Any] = {}
         self._random = torch.Generator().manual_seed(0)
         self._tokens = self._ordinary_tokens()
-        self.crossed, self.source_width = list[Tensor](), 0
-        self.memory = Memory(self.name, self._sample)
+        self._tolerated = list[float]()  # each error that rounding was found to allow
+        tokens = self.tokens(1, _SAMPLE)
+        self.model, result = first_call(model, self._inputs(tokens))
+        self.memory = Memory(self.name, kept_by(self.model, tokens, result), self._sample)
         self.own, self.state = self.memory.cache, self.memory.state
-        if not self.own and not self.state:
-            raise UnsupportedError(f"{self.name} keeps neither keys nor a state between calls")
+        self.crossed, self.source_width = list[Tensor](), 0
+        if model.config.is_encoder_decoder:
+            self.crossed = tensors_of(cache_in(result).cross_attention_cache)
+            self.source_width = result.encoder_last_hidden_state.shape[2]
 
     def _ordinary_tokens(self) -> Tensor:
         """A special token may be read in its own way, and one that gives NaN would hide any difference."""
@@ -71,26 +76,21 @@ class Reference:
         is_ordinary = table(drawn).isfinite().all(1) & ~torch.isin(drawn, drawn.new_tensor(special))
         return drawn[is_ordinary] if is_ordinary.any() else drawn
 
-    def _sample(self, rows: int) -> Kept:
-        model, tokens = self.fresh(), self.tokens(rows, _SAMPLE + 1 - rows)
-        inputs: dict[str, Any] = {"input_ids": tokens, "use_cache": True, "return_dict": True}
-        if model.config.is_encoder_decoder:
-            source = torch.cat([self.source(_SAMPLE)] * rows)
-            inputs["decoder_input_ids"], inputs[model.main_input_name] = inputs.pop("input_ids"), source
-        try:
-            result = model(**inputs)
-        except Exception as error:
-            raise UnsupportedError(f"the forward of {self.name} fails in transformers itself: {error!r}") from error
-        if (cache := cache_in(result)) is None:  # it may still fill one that it is given, as `generate` does
-            before, cache = attributes_of(model), DynamicCache(config=model.config)
-            model(**inputs, **{cache_argument(model): cache})
-            return Kept(cache, {name: x for name, x in attributes_of(model).items() if x is not before.get(name)})
-        if model.config.is_encoder_decoder and rows == 1:
-            self.crossed = tensors_of(cache.cross_attention_cache)
-            self.source_width = result.encoder_last_hidden_state.shape[2]
-        return Kept(getattr(cache, "self_attention_cache", cache))
+    def _inputs(self, tokens: Tensor) -> dict[str, Any]:
+        if not self.model.config.is_encoder_decoder:
+            return {"input_ids": tokens}
+        return {
+            self.model.main_input_name: torch.cat([self.source(_SAMPLE)] * len(tokens)),
+            "decoder_input_ids": tokens,
+        }
 
-    def step(self, model: Any, manner: Manner) -> Step:
+    def _sample(self, rows: int, length: int) -> Kept:
+        tokens = self.tokens(rows, length)
+        return kept_by(self.model, tokens, call(self.fresh(), self._inputs(tokens)))
+
+    def step(self, model: Any, manner: Manner) -> torch.nn.Module:
+        if self.memory.rereads:
+            return Rereading(model)
         return (StepWithState if self.state else Step)(model, self.memory, self.source_width, manner)
 
     def widened(self) -> Reference:
@@ -150,6 +150,8 @@ class Reference:
 
     def random_cache(self, rows: int, length: int, apart: Collection[int] = ()) -> list[Tensor]:
         """Keys and values like the model's own. Those of one shape are one, to spare memory, unless `apart`."""
+        if self.memory.rereads:
+            return [self.tokens(rows, 1, length, 1)]
         made: dict[Any, Tensor] = {}
         kinds = [
             (name, tensor.shape[1], tensor.shape[3], tensor.dtype, index if index in apart else None)
@@ -181,6 +183,9 @@ class Reference:
         self, model: Any, tokens: Tensor, wanted: Sequence[int], encoded: Tensor | None, past: Past | None = None
     ) -> tuple[Tensor, list[Tensor]]:
         """The logits at the `wanted` indices of a row that follows `past`, and the keys and values of its source."""
+        if past and self.memory.rereads:
+            tokens = torch.cat([past.cache[0][:, 0, : past.length, 0], tokens], 1)
+            return self.decode(model, tokens, [past.length + index for index in wanted], None)
         kept = self.memory.after(*past) if past else Kept(None)
         cache, inputs = kept.cache, dict[str, Any](input_ids=tokens)
         if encoded is not None:
@@ -188,9 +193,8 @@ class Reference:
             mask = tokens.new_ones(encoded.shape[:2])
             inputs = {"decoder_input_ids": tokens, "encoder_outputs": BaseModelOutput(encoded), "attention_mask": mask}
         elif "position_ids" in inspect.signature(model.forward).parameters:  # as `generate` does
-            inputs["position_ids"] = torch.arange(tokens.shape[1], device=tokens.device)[None] + (
-                past.length if past else 0
-            )
+            first = past.length if past else 0
+            inputs["position_ids"] = torch.arange(first, first + tokens.shape[1], device=tokens.device)[None]
         with self.computing(), only_logits_at(model, tokens.new_tensor(wanted)), kept.lent_to(model):
             result = model(**inputs, **{cache_argument(model): cache}, use_cache=True, return_dict=True)
         crossed = [] if encoded is None else tensors_of(cache_in(result).cross_attention_cache)
@@ -207,12 +211,14 @@ class Reference:
     def agrees(self, actual: Tensor, expected: Tensor, again: Callable[[Any], Tensor]) -> bool:
         """Row by row. How far rounding can move a result depends on the weights, so it is measured where it matters.
 
-        For that, `again` computes `expected` with a copy of the model that rounds worse.
+        For that, `again` computes `expected` with a copy of the model that rounds worse. That takes a forward, so an
+        error passes at once if it is less than any that was measured before.
         """
         error = distance(actual, expected)
-        if error <= _ALWAYS_ROUNDING:
+        if error <= max(_ALWAYS_ROUNDING, min(self._tolerated, default=0)):
             return True
-        return error <= _MARGIN * distance(again(self._rounding()), expected)
+        self._tolerated.append(_MARGIN * distance(again(self._rounding()), expected))
+        return error <= self._tolerated[-1]
 
     def _rounding(self) -> Any:
         def round_result(module: Any, args: Any, result: Any) -> Any:
