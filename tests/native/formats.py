@@ -1,6 +1,7 @@
 """Draws a format for weights that multiply floats, and weights in it."""
 
 import math
+from dataclasses import replace
 
 import jax.numpy as jnp
 import numpy as np
@@ -27,6 +28,11 @@ def draw_for_matrix(draw, format):
     """A microkernel, and a depth that fits it."""
     if format == "float32":
         return FLOAT32, draw.size(150)
+    microkernel, depth = draw_narrow(draw, format)
+    return replace(microkernel, strip_width=draw.one_of(draw.lanes, draw.lanes, 0)), depth
+
+
+def draw_narrow(draw, format):
     if format in ("halves", "bfloat16 pairs"):
         depth = draw.size(200, 1)
         if format == "halves":

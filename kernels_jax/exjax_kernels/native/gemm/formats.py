@@ -19,6 +19,7 @@ from exjax_ir.quantization import Quantization
 from exjax_kernels.native.gemm.packing import BytePanels, Panels, WordPanels
 from exjax_kernels.native.gemm.tiles import Columns
 from exjax_kernels.native.gemm.weights import Packed
+from exjax_kernels.native.language.functions import pinned
 from exjax_kernels.native.language.kernel import Shape, round_up, typed
 from exjax_kernels.native.language.values import Index, Ints, Mask, Pointer, Vector
 
@@ -53,11 +54,15 @@ class Format:
 
     A run of integers is four chunks of whole bytes: one byte each for 2, 4 or 8 bits, and three or five for the others.
     Each byte of a word is from another chunk. So the same shifts give an integer of each chunk, which make a quad.
+
+    With a `strip_width`, panels are cut into strips of so many columns, which lie far apart. A core reads several
+    streams from memory faster than it reads one.
     """
 
     quantization: Quantization
     depth: int
     table_quantization: Quantization | None = None
+    strip_width: int = 0
 
     def __post_init__(self) -> None:
         if not is_known(self.quantization, self.depth) or self.depth < 1 or self.depth % self.group_size:
@@ -105,15 +110,20 @@ class Format:
         plain, inner = Panels(width, groups), self.table_quantization
         table = BytePanels(width, groups, inner) if inner and inner.is_packed else plain
         if self.quantization.dtype == FLOAT16:  # an instruction widens a vector of them, if they lie side by side
-            return [Panels(width, groups, multiple=grain)]
+            return [Panels(width, groups, multiple=grain, strips=self._strips(width))]
         dtype, chunk = self.quantization.stored_dtype, self.words(self.run)
-        return [WordPanels(width, groups, dtype, self.words(grain), chunk=chunk), table, plain, table, plain, plain]
+        words = WordPanels(width, groups, dtype, self.words(grain), chunk=chunk, strips=self._strips(width))
+        return [words, table, plain, table, plain, plain]
 
     def packed(self, width: int, grain: int) -> Packed:
         stored, depth = self.quantization.stored_dtype, round_up(self.depth, grain)
-        shape: Shape = (depth, width) if stored == FLOAT16 else (self.words(depth), width, 4 // stored.itemsize)
+        lanes = self.strip_width or width
+        shape: Shape = (depth, lanes) if stored == FLOAT16 else (self.words(depth), lanes, 4 // stored.itemsize)
         tables = [typed((self.depth // size, width), dtype) for size, dtype in self._tables.values()]
-        return Packed(width, (typed(shape, stored), *tables), self.bits)
+        return Packed(width, (typed(shape, stored), *tables), self.bits, self._strips(width))
+
+    def _strips(self, width: int) -> int:
+        return width // (self.strip_width or width)
 
     def words(self, weights: Any) -> Any:
         return weights * self.bits // 32
@@ -136,7 +146,7 @@ class Format:
         if self.quantization.dtype == FLOAT16:
             return run.words.view(FLOAT16).load(place * run.width + run.first, run.mask)
         if self.quantization.dtype == BFLOAT16:
-            return ((run.word(0) << (16 - 16 * place)) & 0xFFFF0000).as_floats()
+            return pinned((run.word(0) << (16 - 16 * place)) & 0xFFFF0000).as_floats()
         if self.bits == 8:
             return Vector.of((run.word(0) << (24 - 8 * place)) >> 24)
         per_chunk = self.run // 4

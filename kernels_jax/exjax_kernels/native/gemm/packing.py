@@ -19,6 +19,9 @@ class Panels:
     Depth runs over the window and then the input channels, or with `channels_first` the other way round. The last
     panel of a group is filled with zeros, and so is the depth up to a `multiple`. A weight is
     (outputs, inputs / groups, *window), as PyTorch has it, or with `transposed` (inputs, outputs / groups, *window).
+
+    Each panel may be cut lengthwise into `strips`. The array then has the first strips of all panels, then the second
+    ones, and so on: (strips * groups, panels, depth, width / strips).
     """
 
     width: int
@@ -26,36 +29,43 @@ class Panels:
     channels_first: bool = False
     transposed: bool = False
     multiple: int = 1
+    strips: int = 1
 
     def array_shape(self, shape: Shape) -> Shape:
         groups, columns, *depth = self._ordered_shape(shape)
-        return groups, ceil_div(columns, self.width), round_up(math.prod(depth), self.multiple), self.width
+        padded_depth = round_up(math.prod(depth), self.multiple)
+        return self.strips * groups, ceil_div(columns, self.width), padded_depth, self.width // self.strips
 
     def pack(self, weight: Any) -> Any:
-        groups, panels, depth, width = shape = self.array_shape(weight.shape)
+        _, panels, depth, lanes = shape = self.array_shape(weight.shape)
         ordered = weight.reshape(self._grouped_shape(weight.shape)).transpose(self._order(weight.shape))
-        _, columns, *rest = ordered.shape
+        (groups, columns, *rest), width = ordered.shape, self.width
         used = math.prod(rest)
         if not isinstance(weight, np.ndarray):
             padded = jnp.pad(ordered.reshape(groups, columns, used), [(0, 0), (0, -columns % width), (0, depth - used)])
-            return padded.reshape(groups, panels, width, depth).swapaxes(2, 3)
+            return padded.reshape(groups, panels, self.strips, lanes, depth).transpose(2, 0, 1, 4, 3).reshape(shape)
         # Through views alone, so that the only array made is the result.
-        packed = aligned_zeros(shape, weight.dtype)
-        target = np.moveaxis(packed[:, :, :used].reshape(groups, panels, *rest, width), -1, 2)
-        whole, left = divmod(columns, width)
-        target[:, :whole] = ordered[:, : whole * width].reshape(groups, whole, width, *rest)
-        target[:, whole:, :left] = ordered[:, None, whole * width :]
+        packed, whole = aligned_zeros(shape, weight.dtype), columns // width
+        of_whole_panels, last = (
+            ordered[:, : whole * width].reshape(groups, whole, width, *rest),
+            ordered[:, whole * width :],
+        )
+        for first, strip in zip(range(0, width, lanes), np.split(packed, self.strips)):
+            target = np.moveaxis(strip[:, :, :used].reshape(groups, panels, *rest, lanes), -1, 2)
+            target[:, :whole] = of_whole_panels[:, :, first : first + lanes]
+            target[:, whole:, : max(0, last.shape[1] - first)] = last[:, None, first : first + lanes]
         return packed
 
     def unpack(self, array: Any, shape: Shape) -> Any:
-        groups, panels, depth, width = self.array_shape(shape)
-        ordered = self._ordered_shape(shape)
-        columns = array.swapaxes(2, 3).reshape(groups, panels * width, depth)[:, : ordered[1], : math.prod(ordered[2:])]
+        _, panels, depth, lanes = self.array_shape(shape)
+        groups, count, *rest = ordered = self._ordered_shape(shape)
+        columns = array.reshape(self.strips, groups, panels, depth, lanes).transpose(1, 2, 0, 4, 3)
+        columns = columns.reshape(groups, panels * self.width, depth)[:, :count, : math.prod(rest)]
         return columns.reshape(ordered).transpose(np.argsort(self._order(shape)).tolist()).reshape(shape)
 
     def rows(self, array: Any, numbers: Any, shape: Shape) -> Any:
         """Of a matrix."""
-        return array[0, numbers // self.width, :, numbers % self.width][..., : shape[1]]
+        return _rows(array, numbers, self.width)[..., : shape[1]]
 
     def _grouped_shape(self, shape: Shape) -> Shape:
         return self.groups, shape[0] // self.groups, *shape[1:]
@@ -85,11 +95,16 @@ class WordPanels:
     multiple: int = 1
     is_unsigned: bool = False
     chunk: int = 1
+    strips: int = 1
+
+    @property
+    def _panels(self) -> Panels:
+        return Panels(self.width, self.groups, strips=self.strips)
 
     def array_shape(self, shape: Shape) -> Shape:
         elements = 4 // self.dtype.itemsize
         words = round_up(ceil_div(math.prod(shape[1:]), elements), self.multiple)
-        return self.groups, ceil_div(shape[0] // self.groups, self.width), words, self.width, elements
+        return *self._panels.array_shape((shape[0], words)), elements
 
     def pack(self, weight: Any) -> Any:
         library: Any = np if isinstance(weight, np.ndarray) else jnp
@@ -99,17 +114,18 @@ class WordPanels:
         if depth < words * elements:
             rows = library.pad(rows, [(0, 0), (0, words * elements - depth)])
         rows = self._flipped(_interleaved(np.ascontiguousarray(rows) if library is np else rows, 4, self.chunk))
-        return Panels(self.width, self.groups).pack(rows.view(np.int32)).view(weight.dtype).reshape(shape)
+        return self._panels.pack(rows.view(np.int32)).view(weight.dtype).reshape(shape)
 
     def unpack(self, array: Any, shape: Shape) -> Any:
-        groups, panels, words, width, elements = array.shape
-        rows = self._restored(array.swapaxes(2, 3).reshape(groups, panels * width, words * elements))
-        ordered = rows[:, : shape[0] // groups, : math.prod(shape[1:])].reshape(shape[0], *shape[2:], shape[1])
+        _, panels, words, lanes, elements = array.shape
+        rows = array.reshape(self.strips, self.groups, panels, words, lanes, elements).transpose(1, 2, 0, 4, 3, 5)
+        rows = self._restored(rows.reshape(self.groups, panels * self.width, words * elements))
+        ordered = rows[:, : shape[0] // self.groups, : math.prod(shape[1:])].reshape(shape[0], *shape[2:], shape[1])
         return ordered.transpose(0, len(shape) - 1, *range(1, len(shape) - 1))
 
     def rows(self, array: Any, numbers: Any, shape: Shape) -> Any:
         """Of a matrix."""
-        words = array[0, numbers // self.width, :, numbers % self.width]
+        words = _rows(array, numbers, self.width)
         return self._restored(words.reshape(*numbers.shape, array.shape[2] * array.shape[4]))[..., : shape[1]]
 
     def _restored(self, rows: Any) -> Any:
@@ -117,6 +133,12 @@ class WordPanels:
 
     def _flipped(self, array: Any) -> Any:
         return array ^ np.int8(-128) if self.is_unsigned else array
+
+
+def _rows(array: Any, numbers: Any, width: int) -> Any:
+    """Of a matrix in panels of this width, whether or not they are in strips."""
+    lanes = array.shape[3]
+    return array[numbers % width // lanes, numbers // width, :, numbers % lanes]
 
 
 def _interleaved(rows: Any, count: int, length: int) -> Any:

@@ -36,18 +36,18 @@ def check_width(cpu: Cpu, width: int) -> None:
         raise ValueError(f"Panels of {width} floats are not whole vectors of {cpu.lanes}")
 
 
-def tile_height(cpu: Cpu, rows: int, vectors: int, digits: int = 1, busy_sums: int = _BUSY_SUMS) -> int:
+def tile_height(cpu: Cpu, rows: int, vectors: int, digits: int = 1, busy_sums: int = _BUSY_SUMS, spare: int = 0) -> int:
     """The last tile overlaps the one before, so a lower tile is better where it divides the rows more evenly.
 
-    A row whose values have several `digits` takes the registers of so many rows.
+    A row whose values have several `digits` takes the registers of so many rows. `spare` ones are kept free.
     """
-    heights = range(min(rows, _most_rows(cpu, vectors * digits, vectors)), 0, -1)
+    heights = range(min(rows, _most_rows(cpu, vectors * digits, vectors + spare)), 0, -1)
     return min(heights, key=lambda height: round_up(rows, height) * _time_per_sum(height * digits, vectors, busy_sums))
 
 
-def _most_rows(cpu: Cpu, sums_per_row: int, vectors: int) -> int:
+def _most_rows(cpu: Cpu, sums_per_row: int, taken: int) -> int:
     """The registers hold the sums, a row of the panel, and a value of the input. On NEON, one for each row."""
-    room = cpu.registers - vectors
+    room = cpu.registers - taken
     return max(1, min(MOST_ROWS, (room - 1) // sums_per_row if cpu.is_x86 else room // (sums_per_row + 1)))
 
 
@@ -122,15 +122,17 @@ def multiply(
     unpack: Callable[[Columns, int], Iterable[Any]] = lambda columns, vector: [columns.word(0)],
     steps: int = 1,
     words: int = 1,
+    is_short: bool = False,
 ) -> Sums:
     """sums[r] += rows[r][k * spacing] * panels[k], for k up to `length`, which is a multiple of `divisor`.
 
     Both sides are 32-bit words: floats, or int32 that hold narrower values for `add_product(inputs, weights, sum)`.
     Each k may stand for several `words` of the weights, which `unpack` to `steps` that each take a word of the rows.
+    A loop that `is_short` starts so often that it pays to write out more of it.
     """
     lanes = module().cpu.lanes
     width = len(sums[0]) // len(panels) * lanes
-    unroll = _unrolling(divisor, steps, len(sums) * len(sums[0]))
+    unroll = _unrolling(divisor, steps, len(sums) * len(sums[0]), is_short)
 
     def add_words(k: Index, sums: Sums) -> Sums:
         values, weights = (
@@ -156,9 +158,10 @@ def multiply(
     return fold(0, length, add_words, sums, step=unroll)
 
 
-def _unrolling(words: int, steps: int, sums: int) -> int:
+def _unrolling(words: int, steps: int, sums: int, is_short: bool) -> int:
     """Words to write out: all of a short run, or else as many as hide the loop's own instructions."""
-    most = 7 if words * steps <= 7 else min(4, max(1, 48 // (steps * sums)))
+    turns, products = (16, 192) if is_short else (4, 48)
+    most = 7 if words * steps <= 7 else min(turns, max(1, products // (steps * sums)))
     return max(count for count in range(1, most + 1) if words % count == 0)
 
 

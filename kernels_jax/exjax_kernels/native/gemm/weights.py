@@ -18,7 +18,7 @@ from exjax_kernels.native.language.functions import where
 from exjax_kernels.native.language.kernel import Shape, ceil_div, dtype_of, typed
 from exjax_kernels.native.language.values import Bool, Index, Pointer
 
-_PAGE = 4096  # bytes, by which a lone tile prefetches
+_AHEAD = 2048  # bytes by which a lone tile prefetches; half of that in each of several streams
 
 
 @dataclass(frozen=True)
@@ -67,53 +67,63 @@ class Weights(abc.ABC):
 
 @dataclass(frozen=True)
 class Packed(Weights):
-    """Packed ahead of time, and read in place. `shapes` are one panel's: of its words, and then of its tables."""
+    """Packed ahead of time, and read in place. `shapes` are one panel's: of its words, and then of its tables.
+
+    The words may be in `strips`, as `Panels` lays them out. The first shape is then that of one strip.
+    """
 
     shapes: tuple[Shape, ...]
     weight_bits: int = 32
+    strips: int = 1
 
     @property
     def bits(self) -> int:
         return self.weight_bits
 
     def operands(self, groups: int, panels: int) -> list[Shape]:
-        return [typed((groups, panels, *shape), dtype_of(shape)) for shape in self.shapes]
+        counts = [groups * self.strips, *[groups] * len(self.shapes[1:])]
+        return [typed((count, panels, *shape), dtype_of(shape)) for count, shape in zip(counts, self.shapes)]
 
-    def panel(self, arrays: Sequence[Pointer], number: Index) -> list[Pointer]:
-        """Where it starts in each array. `number` counts through all the groups."""
+    def panel(self, arrays: Sequence[Pointer], number: Index, total: Index = 0) -> list[Pointer]:
+        """Where each of its strips starts, and then each table. `number` counts through all groups, up to `total`."""
         words, *tables = (array + number * math.prod(shape) for array, shape in zip(arrays, self.shapes))
-        return [words.view(self.word), *tables]
+        strips = (words + strip * math.prod(self.shapes[0]) * total for strip in range(self.strips))
+        return [*(strip.view(self.word) for strip in strips), *tables]
+
+    def of_item(self, item: Item, arrays: Sequence[Pointer], panel: Index) -> list[Pointer]:
+        """One of the item's panels."""
+        panels = sum(where(is_output, count, 0) for is_output, count in zip(item.is_output, item.kernel.panels))
+        return self.panel(arrays, item.first_of_all_groups + panel, item.kernel.weight_groups * panels)
 
     def _panels(self, tile: Tile) -> list[list[Pointer]]:
-        return [self.panel(arrays, tile.item.first_of_all_groups + tile.panel) for arrays in tile.item.weights]
+        return [self.of_item(tile.item, arrays, tile.panel) for arrays in tile.item.weights]
+
+    def _strips(self, tile: Tile) -> list[Pointer]:
+        return [strip for panel in self._panels(tile) for strip in panel[: self.strips]]
 
     def read(self, tile: Tile, k: Index) -> list[Pointer]:
-        return [(words + k * self.bits // 32 * self.width).opaque() for words, *_ in self._panels(tile)]
+        return [(words + k * self.bits // 32 * (self.width // self.strips)).opaque() for words in self._strips(tile)]
 
     def tables(self, tile: Tile) -> list[list[Pointer]]:
-        return [tables for _, *tables in self._panels(tile)]
+        return [panel[self.strips :] for panel in self._panels(tile)]
 
     def ahead(self, tile: Tile) -> list[Ahead]:
         """The tiles share the fetching of the next slice, so that memory is read at an even pace."""
-        blocks, part = tile.blocks, tile.slice
-        starts = [words.view(np.uint8) for words, *_ in self._panels(tile)]
-        step = ceil_div(self.width * self.bits, 8)
+        blocks, part, bits = tile.blocks, tile.slice, self.width // self.strips * self.bits  # for a value of the depth
+        starts, step = [words.view(np.uint8) for words in self._strips(tile)], ceil_div(bits, 8)
         if tile.rows.count == blocks.height:  # a lone tile
             # A loop with little to do for each word runs so far ahead by itself that prefetching only slows it.
             is_busy = blocks.height > 2 or tile.item.kernel.microkernel.unpacks
-            return [Ahead(start + (self._bytes(part.start) + _PAGE), step, level=1) for start in starts if is_busy]
+            first = part.start * bits // 8 + _AHEAD // min(2, len(starts))
+            return [Ahead(start + first, step, level=1) for start in starts if is_busy]
         if blocks.keeps_weights:
             return []
         # After its last slice, a panel's place is taken by one of the next item.
-        padded_depth = math.prod(self.shapes[0]) * dtype_of(self.shapes[0]).itemsize * 8 // (self.width * self.bits)
-        following = where(part.is_last, blocks.panels * padded_depth, part.stop)
+        strip_bytes = math.prod(self.shapes[0]) * dtype_of(self.shapes[0]).itemsize
+        following = where(part.is_last, blocks.panels * strip_bytes, part.stop * bits // 8)
         pace = ceil_div(step, blocks.tiles)
-        first = self._bytes(following) + tile.number * (part.stop - part.start) * pace
+        first = following + tile.number * (part.stop - part.start) * pace
         return [Ahead(start + first, pace) for start in starts]
-
-    def _bytes(self, depth: Index) -> Index:
-        """Of a panel."""
-        return depth * (self.width * self.bits) // 8
 
     def whole_panels(
         self, arrays: Sequence[Pointer], first: Index, count: int, scratch: Pointer, is_there: Bool | bool = False
@@ -170,8 +180,7 @@ class Unpacked(Prepared):
 
     def fill(self, item: Item, arrays: Sequence[Pointer], part: Slice, target: Pointer, apart: int) -> None:
         for panel in loop(0, item.panels):
-            source = self.source.panel(arrays, item.first_of_all_groups + panel)
-            self.unpack(source, part.start, part.stop, target + panel * apart)
+            self.unpack(self.source.of_item(item, arrays, panel), part.start, part.stop, target + panel * apart)
 
     def tables(self, tile: Tile) -> list[list[Pointer]]:
         return self.source.tables(tile)

@@ -49,6 +49,16 @@ def fma(a: Floats, b: Floats, c: Floats) -> Vector:
     return Vector.intrinsic("fma", Vector.of(a), Vector.of(b), Vector.of(c))
 
 
+def pinned(x: Ints) -> Ints:
+    """`x`, which is computed as it is written. LLVM would regroup a run of sums, and then have too few registers.
+
+    With only 16 it must also be computed at this very place, and what is loaded after it is loaded anew.
+    """
+    if module().cpu.registers > 16:
+        return Vector.intrinsic("arithmetic.fence", x.as_floats()).as_bits()
+    return Ints.emit(f'call {Ints.type()} asm sideeffect "", "=x,0"({x})')
+
+
 def sqrt(x: Vector) -> Vector:
     return Vector.intrinsic("sqrt", x)
 

@@ -42,17 +42,22 @@ class Narrow(Microkernel):
     quantization: Quantization
     depth: int
     table_quantization: Quantization | None = None
+    strip_width: int = 0
 
     unpacks = True
     input: ClassVar[np.dtype] = np.dtype(np.float32)
-    few_tiles: ClassVar[float] = 2
 
     def __post_init__(self) -> None:
         self.format  # noqa: B018, since that checks the fields
 
     @functools.cached_property
     def format(self) -> Format:
-        return Format(self.quantization, self.depth, self.table_quantization)
+        return Format(self.quantization, self.depth, self.table_quantization, self.strip_width)
+
+    @property
+    def few_tiles(self) -> float:
+        """A half takes one instruction to widen, and an integer five to dequantize."""
+        return 12 if self.quantization.is_fixed else 2
 
     @property
     def span(self) -> int:
@@ -76,7 +81,7 @@ class Narrow(Microkernel):
         return self.format.packings(packing.width, packing.groups, self.grain)
 
     def float_weights(self, width: int, depth: int, window: int) -> Unpacked:
-        if depth != self.depth or self.format.words(self.format.run) > 1:
+        if depth != self.depth or self.format.words(self.format.run) > 1 or self.strip_width:
             raise ValueError(f"Windows of {depth} values cannot be multiplied by {self.format}")
         return _Filter(width, depth, self.format.packed(width, self.grain), self, window)
 
@@ -116,8 +121,8 @@ class Narrow(Microkernel):
         starts = [row + (k + first - tile.slice.start) // self.per_step for row in rows]
         if tile.weights.is_prepared:
             steps, ahead = self.span // self.per_step, tile.ahead(k + first, self.per_step)
-            panels = tile.weights.read(tile, k + first)
-            return tiles.multiply(sums, starts, panels, steps, steps, 1, ahead, self.add_product)
+            panels, is_pinned = tile.weights.read(tile, k + first), module().cpu.registers <= 16
+            return tiles.multiply(sums, starts, panels, steps, steps, 1, ahead, self.add_product, is_short=is_pinned)
 
         def unpack(run: Columns, vector: int) -> Iterator[Any]:
             return self.unpack(run, first, scales[vector])
@@ -165,21 +170,24 @@ class _Words(Unpacked):
 
     microkernel: Narrow
 
+    share = 3 / 8  # the more panels an item has, the less often the rows are read
+
     @property
     def bits(self) -> int:
         return 8 * self.microkernel.input.itemsize
 
     def unpack(self, panel: Sequence[Pointer], start: Index, stop: Index, target: Pointer) -> None:
-        (words, *tables), narrow, width = panel, self.microkernel, self.width
+        narrow, width, count = self.microkernel, self.width, self.source.strips
+        strips, tables, lanes = panel[:count], panel[count:], width // count
         format, columns = narrow.format, range(0, width, module().cpu.lanes)
         for k in loop(start, stop, narrow.grain):
             for first in range(0, narrow.grain, narrow.span):
                 scales = [format.scale(tables if narrow.adds_floats else [], width, k + first, at) for at in columns]
                 for run in loop(k, k + narrow.span, narrow.piece):
-                    source = words + format.words(run) * width
                     line = target + (run + first - start) // narrow.per_step * width
                     for column, scale in zip(columns, scales):
-                        for step, weights in enumerate(narrow.unpack(Columns(source, width, column), first, scale)):
+                        source = Columns(strips[column // lanes] + format.words(run) * lanes, lanes, column % lanes)
+                        for step, weights in enumerate(narrow.unpack(source, first, scale)):
                             line[step * width + column] = weights
 
 

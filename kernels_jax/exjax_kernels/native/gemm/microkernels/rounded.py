@@ -6,29 +6,29 @@ scaled, to its floats in scratch. So a row's result has the same bits whatever r
 
 from __future__ import annotations
 
-import functools
-import operator
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 
 import numpy as np
 
 from exjax_ir.quantization import Quantization
 from exjax_kernels.native.gemm import tiles
 from exjax_kernels.native.gemm.formats import BFLOAT16, Scale, run_of
-from exjax_kernels.native.gemm.item import Item, Tile
-from exjax_kernels.native.gemm.microkernels.narrow import Bfloat16Pairs, Narrow, gains_by_bfloat16, spans_of
-from exjax_kernels.native.gemm.rows import Copied, Matrix, Reader, Rows
+from exjax_kernels.native.gemm.item import Tile
+from exjax_kernels.native.gemm.microkernels.base import Microkernel
+from exjax_kernels.native.gemm.microkernels.narrow import Bfloat16Pairs, Narrow, gains_by_bfloat16
+from exjax_kernels.native.gemm.microkernels.rounded_rows import RoundedRows
+from exjax_kernels.native.gemm.rows import InPlace, Matrix, Rows
 from exjax_kernels.native.gemm.tiles import Columns
+from exjax_kernels.native.gemm.weights import Weights
 from exjax_kernels.native.language import dots
 from exjax_kernels.native.language.control import loop
 from exjax_kernels.native.language.dots import INT8, SIGN_BITS, UINT8
 from exjax_kernels.native.language.emitter import module
-from exjax_kernels.native.language.functions import across_lanes, fma, lane_sum, larger, pick, where, zeros
-from exjax_kernels.native.language.kernel import LINE, Shape, ceil_div, round_up
+from exjax_kernels.native.language.functions import fma, pinned, where, zeros
+from exjax_kernels.native.language.kernel import LINE, ceil_div, round_up
 from exjax_kernels.native.language.values import Index, Int, Ints, Pointer, Vector
 from exjax_kernels.native.runtime.cpu import Cpu
-from exjax_kernels.xla.quantized.narrow import LEAST_RANGE, MOST_STEPS
 
 
 def input_groups(weight: Quantization, depth: int) -> list[int]:
@@ -60,7 +60,7 @@ def narrow_microkernel(
         kind = _Quads
     elif cpu.byte_dot and input_bits == 8:
         kind = _UnsignedQuads if quantization.bits == 8 else _Quads
-    return kind(quantization, depth, table_quantization, input_bits, input_group, has_input_scales)
+    return kind(quantization, depth, table_quantization, 0, input_bits, input_group, has_input_scales)
 
 
 @dataclass(frozen=True)
@@ -117,30 +117,31 @@ class Rounded(Narrow):
         return ["scale", *(name for name, is_needed in moves.items() if is_needed)]
 
     def rows(self, source: Matrix) -> Rows:
-        return _RoundedRows(source, self.input, self)
+        return RoundedRows(source, self.input, self)
 
     def tile_height(self, cpu: Cpu, rows: int, vectors: int) -> int:
         """A span starts its sums afresh, so it need not wait for the one before, however few they are."""
         return tiles.tile_height(cpu, rows, vectors, self.digits, busy_sums=0)
 
     def multiply(self, tile: Tile) -> None:
-        rows, blocks, lanes = tile.rows, tile.blocks, module().cpu.lanes
-        assert isinstance(rows, _RoundedRows)
+        rows, blocks = tile.rows, tile.blocks
+        assert isinstance(rows, RoundedRows)
         starts = [start + digit * rows.digit_words for start in tile.read(0) for digit in range(self.digits)]
         first_row = tile.item.scratch.rows + tile.number * (blocks.height * rows.pitch)
         for k in loop(tile.slice.start, tile.slice.stop, self.grain):
             for first in range(0, self.grain, self.span):
                 terms = [rows.terms(first_row + row * rows.pitch, k + first) for row in range(blocks.height)]
-                sums = [[start] * (blocks.width // lanes) for each in terms for start in self._starts(each)]
-                sums = self.add_span(tile, starts, k, first, sums, [Scale()] * len(sums[0]))
-                if self.digits == 2:
-                    sums = [[low + (high << 8) for low, high in zip(*pair)] for pair in zip(sums[0::2], sums[1::2])]
-                self._add_scaled(tile, k + first, sums, terms)
+                lowest = [each["start"].view(np.int32).splat_ints() if self.excess else Ints.of(0) for each in terms]
+                self._add_scaled(tile, k + first, self.span_sums(tile, starts, k, first, lowest), terms)
 
-    def _starts(self, terms: dict[str, Pointer]) -> list[Ints]:
-        """For each digit."""
-        lowest = terms["start"].view(np.int32).splat_ints() if "start" in terms else Ints.of(0)
-        return [lowest, Ints.of(0)][: self.digits]
+    def span_sums(self, tile: Tile, rows: list[Pointer], k: Index, first: int, starts: list[Ints]) -> tiles.Sums:
+        """`rows` has a pointer for each digit of each row, and `starts` what the row's sums start from."""
+        vectors = tile.blocks.width // module().cpu.lanes
+        sums = [[each] * vectors for start in starts for each in [start, Ints.of(0)][: self.digits]]
+        sums = self.add_span(tile, rows, k, first, sums, [Scale()] * vectors)
+        if self.digits == 2:
+            return [[low + (high << 8) for low, high in zip(*pair)] for pair in zip(sums[0::2], sums[1::2])]
+        return sums
 
     def _add_scaled(self, tile: Tile, k: Index, sums: tiles.Sums, terms: list[dict[str, Pointer]]) -> None:
         """Adds the integer sums of a span to the tile's floats."""
@@ -164,13 +165,23 @@ class _Pairs(Rounded):
         quads = super().order
         return [quads[first + byte] for first in range(0, len(quads), 4) for byte in (0, 2, 1, 3)]
 
+    def parts(self, cpu: Cpu, rows: InPlace, width: int) -> tuple[Rows, Weights, Microkernel]:
+        """A row or two, as in decoding, have too little work to hide the widening of the weights' bytes."""
+        digits = _ShortQuads(*(getattr(self, field.name) for field in fields(self)))
+        if cpu.is_x86 and not cpu.byte_dot and rows.count <= 2 and digits.has_room:
+            return digits.parts(cpu, rows, width)
+        return super().parts(cpu, rows, width)
+
+    def tile_height(self, cpu: Cpu, rows: int, vectors: int) -> int:
+        """Without VNNI, products take registers of their own before they are added."""
+        return tiles.tile_height(cpu, rows, vectors, busy_sums=0, spare=0 if cpu.byte_dot else vectors)
+
     def unpack(self, run: Columns, first: int, scale: Scale) -> Iterator[Ints]:
         for quad in self.format.quads(run, first, self.piece):
             yield from dots.byte_pairs(quad, self.byte_range)
 
     def add_product(self, inputs: Ints, weights: Ints, total: Ints) -> Ints:
-        # Without the fence LLVM regroups the additions, and runs out of registers.
-        return Vector.intrinsic("arithmetic.fence", (total + dots.dot_pairs(weights, inputs)).as_floats()).as_bits()
+        return pinned(total + dots.dot_pairs(weights, inputs))
 
 
 class _Quads(Rounded):
@@ -180,7 +191,28 @@ class _Quads(Rounded):
         return self.format.quads(run, first, self.piece)
 
     def add_product(self, inputs: Ints, weights: Ints, total: Ints) -> Ints:
-        return dots.dot_bytes(total, [weights], [inputs], self.byte_range, INT8)
+        return pinned(dots.dot_bytes(total, [weights], [inputs], self.byte_range, INT8))
+
+
+class _ShortQuads(_Quads):
+    """For x86-64 without VNNI. The products of bytes are summed in pairs of 16 bits, for the whole of a span."""
+
+    @property
+    def has_room(self) -> bool:
+        return self.quantization.is_packed and self.span // 2 * self.byte_range[1] * 128 < 2**15
+
+    def add_product(self, inputs: Ints, weights: Ints, total: Ints) -> Ints:
+        return pinned(dots.on_pairs("add", total, dots.pair_products(weights, inputs)))
+
+    def span_sums(self, tile: Tile, rows: list[Pointer], k: Index, first: int, starts: list[Ints]) -> tiles.Sums:
+        vectors = tile.blocks.width // module().cpu.lanes
+        pairs = self.add_span(tile, rows, k, first, tiles.zero_sums(len(rows), vectors, np.int32), [Scale()] * vectors)
+        sums = [[start] * vectors for start in starts]
+        for number, of_digit in enumerate(pairs):
+            row, digit = divmod(number, self.digits)
+            worth = Ints.of(0x00010001 << 8 * digit)
+            sums[row] = [total + dots.dot_pairs(pair, worth) for total, pair in zip(sums[row], of_digit)]
+        return sums
 
 
 class _UnsignedQuads(_Quads):
@@ -190,68 +222,3 @@ class _UnsignedQuads(_Quads):
 
     def unpack(self, run: Columns, first: int, scale: Scale) -> Iterator[Ints]:
         yield run.word(0) ^ SIGN_BITS
-
-
-@dataclass(frozen=True)
-class _RoundedRows(Copied):
-    """A row in scratch is each digit's integers, and then each span's terms."""
-
-    microkernel: Rounded
-
-    @property
-    def operands(self) -> list[Shape]:
-        input = self.source.input
-        return [input, (*input[:-1], 1)] if self.microkernel.has_input_scales else [input]
-
-    @property
-    def run(self) -> int:
-        return round_up(self.source.depth, self.microkernel.span)
-
-    @property
-    def value_bytes(self) -> int:
-        return self.microkernel.digits * self.dtype.itemsize
-
-    @property
-    def digit_words(self) -> int:
-        return super().words
-
-    @property
-    def words(self) -> int:
-        return self.microkernel.digits * self.digit_words + len(self.microkernel.terms) * (
-            self.run // self.microkernel.span
-        )
-
-    def terms(self, row: Pointer, k: Index) -> dict[str, Pointer]:
-        """Those of the span that starts at depth `k`."""
-        names, before = self.microkernel.terms, self.microkernel.digits * self.digit_words
-        first = row.view(np.float32) + before + len(names) * (k // self.microkernel.span)
-        return {name: first + number for number, name in enumerate(names)}
-
-    def copy_row(self, item: Item, row: Index, read: Reader, target: Pointer) -> None:
-        given = item.inputs[1].splat(row) if self.microkernel.has_input_scales else None
-        for start, floats in spans_of(read(0)[0], self.source.depth, self.microkernel.span):
-            integers = self._round(floats, given, self.terms(target, start))
-            for number, x in enumerate(self._in_order(integers)):
-                digits = [x] if self.microkernel.digits == 1 else [(x << 24) >> 24, (x + 128) >> 8]
-                for digit, value in enumerate(digits):
-                    (target + digit * self.digit_words).view(self.dtype)[start + number * module().cpu.lanes] = value
-
-    def _round(self, floats: list[Vector], scale: Vector | None, terms: dict[str, Pointer]) -> list[Ints]:
-        """Writes the span's terms. Its scale is NaN if any of its values is not finite."""
-        magnitudes = (x.as_bits() & 0x7FFFFFFF for x in floats)  # as integers, a NaN is the largest
-        largest = across_lanes(larger, functools.reduce(larger, magnitudes)).as_floats()
-        most = float(MOST_STEPS[self.microkernel.input_bits])
-        inverse = most / larger(largest, LEAST_RANGE) if scale is None else 1.0 / larger(scale, LEAST_RANGE)
-        integers = [(x * inverse).rounded() for x in floats]
-        scale = fma(largest, 0.0, largest * (1 / most) if scale is None else scale)
-        total = lane_sum(functools.reduce(operator.add, integers))
-        start = (total * -self.microkernel.excess).as_floats()
-        values = {"scale": scale, "start": start, "sum": Vector.of(total), "scaled_sum": scale * Vector.of(total)}
-        for name, term in terms.items():
-            term.store_first(0, values[name])
-        return integers
-
-    def _in_order(self, vectors: list[Ints]) -> list[Ints]:
-        lanes, order = module().cpu.lanes, self.microkernel.order
-        places = [first + place for first in range(0, len(vectors) * lanes, len(order)) for place in order]
-        return [pick(vectors, places[first : first + lanes]) for first in range(0, len(places), lanes)]

@@ -83,7 +83,8 @@ def linear_microkernel(cpu: Cpu, layer: Node) -> Microkernel:
         return FLOAT32
     depth = args["quantization"].unpacked_shape(_shape(layer))[-1]
     rounding = args["input_bits"], args["input_group"], args["steps"] is not None
-    return narrow_microkernel(cpu, args["quantization"], depth, *rounding, args["table_quantization"])
+    microkernel = narrow_microkernel(cpu, args["quantization"], depth, *rounding, args["table_quantization"])
+    return replace(microkernel, strip_width=cpu.lanes)
 
 
 def _linear(cpu: Cpu, operands: Operands, matches: Sequence[Match]) -> LayerPlan:
