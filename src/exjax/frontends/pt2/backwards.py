@@ -13,6 +13,7 @@ from exjax.frontends import torch_private
 from exjax.frontends.pt2 import markers
 from exjax.frontends.pt2.attempts import Attempt, is_differentiable
 from exjax_ir.op_def import op_def
+from exjax_kernels.registry import default_registry, is_ours
 
 
 class _Context(FunctionCtx):
@@ -95,6 +96,8 @@ class BackwardTracer:
         # A model may call a packet of overloads, and a custom op's has just the default one.
         op = op.default if isinstance(op, torch_private.OpOverloadPacket) and "default" in op.overloads() else op
         if not isinstance(op, torch_private.OpOverload) or not op_def(str(op)).is_custom:
+            return result
+        if any(map(is_ours, default_registry.kernels(str(op)))):  # such as transformers' grouped product
             return result
         attempt, name = self._attempt, op.name()
         definition = torch_private.custom_ops.get(name)

@@ -11,9 +11,14 @@ import torch
 from exjax.frontends.pt2.live import from_torch
 from exjax.frontends.transformers.plain_calls import Calls, forward_module
 from exjax.frontends.transformers.plain_inputs import Arguments, examples
-from exjax.passes.rewrite import with_graph
+from exjax.lowering.target import Target
+from exjax.passes.patterns import Var, op
+from exjax.passes.rewrite import Rewriter, Rules, rewrite, with_graph
 from exjax_ir.errors import UnsupportedError, warn
+from exjax_ir.graph import Node, Value
 from exjax_ir.program import SHARED_KINDS, Program, ShapeConstraints, map_methods, with_methods
+
+rules = Rules()
 
 
 def export_forward(model: Any) -> Program:
@@ -55,11 +60,19 @@ def _export(model: Any, call: Arguments, shared: Mapping[str, Any]) -> Program:
         for argument in call.values()
     ]
     program = from_torch(forward_module(model, call), tuple(examples(model, call).values()), None, tuple(dynamic))
+    program = rewrite(program, Target(), rules)
     positional = len(list(itertools.takewhile(call.__contains__, order)))
     defaults = {name: argument.fill for name, argument in call.items() if argument.fill is not None}
     weights = {name: shared.get(name, weight) for name, weight in program.weights.items()}
     spec = replace(program.call, positional=positional, defaults=defaults)
     return replace(program, call=spec, weights=weights, constraints=_with_short_shifts(program.constraints))
+
+
+@rules.on(op("aten.squeeze.default", self=Var("source")))
+def _keep_the_batch(b: Rewriter, node: Node, source: Value) -> Value:
+    """A loss squeezes its logits and labels, which would also drop a batch of one."""
+    dims = tuple(dim for dim, size in enumerate(source.tensor.shape) if size == 1)
+    return b.add("aten.squeeze.dims", node.output.type, self=source, dim=dims)
 
 
 def _with_short_shifts(constraints: ShapeConstraints) -> ShapeConstraints:
