@@ -1,6 +1,7 @@
 """The nodes that one native kernel runs together."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from exjax.passes.patterns import op
 from exjax_ir.graph import Node, Value
@@ -8,6 +9,7 @@ from exjax_ir.traits import Trait
 
 LINEAR = op("aten.linear.default")
 NARROW_LINEAR = op("exjax.narrow_linear")
+EXPERTS, NARROW_EXPERTS = op("exjax.grouped_linear"), op("exjax.narrow_grouped_linear")
 CONVOLUTION = op("aten.convolution.default")
 GROUP_NORM = op("aten.group_norm.default")
 ON_BYTES = op("exjax.quantized_linear", "exjax.quantized_convolution")
@@ -63,5 +65,5 @@ class Group:
         return [node for match in self.matches for node in match.nodes]
 
 
-def channels(layer: Node) -> object:
-    return layer.output.tensor.shape[-1 if layer.has(Trait.PRODUCT) else 1]
+def channels(layer: Node) -> Any:
+    return layer.output.tensor.shape[-1 if layer.has(Trait.PRODUCT, Trait.GROUPED) else 1]

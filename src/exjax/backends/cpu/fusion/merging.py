@@ -8,6 +8,7 @@ from exjax.backends.cpu.fusion.search import Search
 from exjax.backends.cpu.layouts import IMAGE_CHANNELS
 from exjax.passes.patterns import op
 from exjax_ir.graph import Node, Value, values_in
+from exjax_ir.traits import Trait
 
 _MOST_JOINED = 8
 
@@ -87,7 +88,7 @@ def _join(groups: Sequence[Group], search: Search) -> list[Group]:
     for group in sorted(groups, key=lambda group: search.position[group.nodes[-1]]):
         match = group.matches[0]
         shared = _shared_input(match)
-        others = *match.extras, *values_in(match.layer.args["bias"])
+        others = *match.extras, *values_in(match.layer.args.get("bias"))
         if shared is not None and all(value in search.constants for value in others):
             by_input[shared].append(match)
         else:
@@ -102,7 +103,7 @@ def _join(groups: Sequence[Group], search: Search) -> list[Group]:
 def _shared_input(match: Match) -> Hashable:
     """Linear layers can be one product if this is equal, and not None. A gated pair takes no third."""
     layer, *twin = match.layers
-    if twin or not (LINEAR.matches(layer) or NARROW_LINEAR.matches(layer)):
+    if twin or not (LINEAR.matches(layer) or NARROW_LINEAR.matches(layer) or layer.has(Trait.GROUPED)):
         return None
-    names = "input", "input_bits", "input_group", "steps", "quantization", "table_quantization"
+    names = "input", "ends", "input_bits", "input_group", "steps", "quantization", "table_quantization"
     return tuple(map(layer.args.get, names))

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from exjax.backends.cpu.fusion.groups import ON_BYTES, Group, Match
+from exjax.backends.cpu.fusion.groups import EXPERTS, ON_BYTES, Group, Match, channels
 from exjax.backends.cpu.fusion.operands import Operands
 from exjax.backends.cpu.layouts import IMAGE_CHANNELS, channels_last
 from exjax.backends.cpu.plans import LayerPlan, Operand, PointwisePlan
@@ -23,6 +23,7 @@ from exjax_kernels.native.layers.convolution import DenseConvolution, convolutio
 from exjax_kernels.native.layers.convolution_base import ConvolutionLayer
 from exjax_kernels.native.layers.depthwise import DepthwiseConvolution, depthwise_packing
 from exjax_kernels.native.layers.expansion import ConvolutionChain
+from exjax_kernels.native.layers.experts import Experts, Stacked
 from exjax_kernels.native.layers.geometry import Geometry
 from exjax_kernels.native.layers.linear import LinearLayer, LinearLayers, linear_packing
 from exjax_kernels.native.layers.normalization import GroupNorm
@@ -40,7 +41,7 @@ def plan_group(cpu: Cpu, group: Group, operands: Operands) -> tuple[str, LayerPl
     first = group.matches[0]
     if not first.layers:
         return "exjax.pointwise", PointwisePlan(_epilogue(first))
-    if first.layer.has(Trait.PRODUCT):
+    if first.layer.has(Trait.PRODUCT, Trait.GROUPED):
         return "exjax.linear", _linear(cpu, operands, group.matches)
     if first.layer.has(Trait.CONVOLUTION):
         return "exjax.convolution", _convolutions(cpu, operands, group.matches)
@@ -90,14 +91,18 @@ def linear_microkernel(cpu: Cpu, layer: Node) -> Microkernel:
 def _linear(cpu: Cpu, operands: Operands, matches: Sequence[Match]) -> LayerPlan:
     first = matches[0].layer
     microkernel = linear_microkernel(cpu, first)
-    shapes = [_shape(layer) for match in matches for layer in match.layers]
-    packing = linear_packing(cpu, shapes, gated=len(matches[0].layers) > 1)
+    shapes: Any = [(channels(layer),) for match in matches for layer in match.layers]
+    packing, ends = linear_packing(cpu, shapes, gated=len(matches[0].layers) > 1), operands.of(first, "ends")
+    if ends:
+        packing = replace(packing, groups=first.args["ends"].tensor.shape[0])
+    layouts = [Stacked(packing)] if EXPERTS.matches(first) else microkernel.packings(packing)
     layers = []
     for match in matches:
-        weights = tuple(_weight(operands, layer, "weight", microkernel.packings(packing)) for layer in match.layers)
-        layers.append(LinearLayer(_shape(match.layer)[0], weights, _finish(operands, match, ())))
+        weights = tuple(_weight(operands, layer, "weight", layouts) for layer in match.layers)
+        layers.append(LinearLayer(channels(match.layer), weights, _finish(operands, match, ())))
     input, input_scales = operands.of(first, "input"), operands.of(first, "steps")
-    return LayerPlan(operands.layouts, (), input, LinearLayers(tuple(layers), packing, microkernel, input_scales))
+    linear = LinearLayers(tuple(layers), packing, microkernel, input_scales)
+    return LayerPlan(operands.layouts, (), input, Experts(linear, ends) if ends else linear)
 
 
 def _convolutions(cpu: Cpu, operands: Operands, matches: Sequence[Match]) -> LayerPlan:

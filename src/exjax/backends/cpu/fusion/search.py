@@ -4,7 +4,17 @@ from collections.abc import Collection, Iterator, Sequence
 
 import numpy as np
 
-from exjax.backends.cpu.fusion.groups import CONVOLUTION, GROUP_NORM, LINEAR, NARROW_LINEAR, ON_BYTES, Match, channels
+from exjax.backends.cpu.fusion.groups import (
+    CONVOLUTION,
+    EXPERTS,
+    GROUP_NORM,
+    LINEAR,
+    NARROW_EXPERTS,
+    NARROW_LINEAR,
+    ON_BYTES,
+    Match,
+    channels,
+)
 from exjax.backends.cpu.layouts import can_read_in, channels_last
 from exjax.lowering.target import Target
 from exjax.passes.arithmetic.matrices import is_narrow_filter
@@ -32,6 +42,11 @@ def _is_plain_layer(node: Node) -> bool:
     return _is_float32(node) and has_usual_rank and has_bias_by_channel
 
 
+def _are_plain_experts(node: Node) -> bool:
+    stack, ends = node.args["weight"].tensor, node.args["ends"].tensor
+    return stack.dtype == node.output.tensor.dtype == np.float32 and ends.shape == stack.shape[:1]
+
+
 def _only_surrounds_pixels(pad: Node) -> bool:
     widths, spatial_dims = pad.args["pad"], pad.output.tensor.rank - 2
     return len(pad.inputs) == 1 and min(widths, default=0) >= 0 and not any(widths[2 * spatial_dims :])
@@ -42,6 +57,8 @@ _LAYERS = (
     (LINEAR.where(_is_plain_layer), ("weight",)),
     (CONVOLUTION.where(_is_plain_layer), ("weight",)),
     (NARROW_LINEAR, ARRAYS),
+    (EXPERTS.where(_are_plain_experts), ("weight",)),
+    (NARROW_EXPERTS, ARRAYS),
     (ON_BYTES.where(byte_steps.is_layer), ("weight",)),
     (GROUP_NORM.where(lambda node: _is_float32(node) and node.output.tensor.rank > 2), ()),
 )
@@ -108,9 +125,14 @@ class Search:
         if any(0 in value.tensor.shape for value in (*node.tensors, node.output)) or not self.may_look_through(node):
             return False
         packed = next((names for pattern, names in _LAYERS if pattern.matches(node)), None)
-        if packed is None:
+        if packed is None or (NARROW_EXPERTS.matches(node) and not self._reads_format_of(node)):
             return False
         return self._are_constant(values_in(tuple(node.args[name] for name in packed))) or bool(self._filter(node))
+
+    def _reads_format_of(self, experts: Node) -> bool:
+        """Experts have a narrow form whether or not a native kernel reads it."""
+        target, depth = self._target, experts.args["input"].tensor.shape[-1]
+        return target.backend.reads_narrow(target.needs, experts, experts.args["quantization"], depth)
 
     def _are_constant(self, values: Sequence[Value]) -> bool:
         return all(value in self.constants for value in values)
@@ -167,7 +189,7 @@ class Search:
         if node in self._taken or not _has_formula(node, first) or node.output.tensor.shape != shape:
             return False
         # A run of pointwise ops with no layer takes whichever order its operands come to have.
-        orders = [tuple(range(len(shape)))] if first.has(Trait.PRODUCT, Trait.POINTWISE) else []
+        orders = [tuple(range(len(shape)))] if first.has(Trait.PRODUCT, Trait.GROUPED, Trait.POINTWISE) else []
         if len(shape) > 2 and not first.has(Trait.PRODUCT):
             orders.append(channels_last(len(shape)))
         is_readable = all(can_read_in(order, value.tensor.shape, shape) for order in orders for value in node.inputs)
