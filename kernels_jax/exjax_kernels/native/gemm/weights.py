@@ -121,7 +121,7 @@ class Packed(Weights):
         # After its last slice, a panel's place is taken by one of the next item.
         strip_bytes = math.prod(self.shapes[0]) * dtype_of(self.shapes[0]).itemsize
         following = where(part.is_last, blocks.panels * strip_bytes, part.stop * bits // 8)
-        pace = ceil_div(step, blocks.tiles)
+        pace = ceil_div(step, min(blocks.tiles, ceil_div(tile.rows.count, blocks.height)))  # experts have room for more
         first = following + tile.number * (part.stop - part.start) * pace
         return [Ahead(start + first, pace) for start in starts]
 
