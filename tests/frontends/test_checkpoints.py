@@ -15,6 +15,7 @@ import exjax
 from exjax._support.deferred import Deferred
 from exjax._support.mapped import files_of
 from exjax.cli import main
+from exjax.frontends.transformers.checkpoint import samples
 from exjax.frontends.transformers.checkpoint.building import in_type
 from exjax.frontends.transformers.checkpoint.pretrained import load_pretrained
 from tests.generation.models import greedy, tiny
@@ -52,7 +53,10 @@ def edit_weights(folder, changes):
     save_file({name: x for name, x in tensors.items() if x is not None}, folder / "model.safetensors")
 
 
-def test_sharded_experts_stay_in_their_files_and_give_float32s_answers(tmp_path):
+def test_sharded_experts_stay_in_their_files_and_give_float32s_answers(tmp_path, monkeypatch):
+    # As a large model is, it is checked on a sample of its weights, which the program must not keep.
+    monkeypatch.setattr(samples, "_MOST_WEIGHTS", 0)
+    monkeypatch.setattr(samples, "_LEAST_ROWS", 32)
     one_layer("mixtral").bfloat16().save_pretrained(tmp_path, max_shard_size="20KB")
     program = exjax.from_transformers(tmp_path, 16)
     model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32)
@@ -63,6 +67,19 @@ def test_sharded_experts_stay_in_their_files_and_give_float32s_answers(tmp_path)
     os.truncate(shard := next(tmp_path.glob("model-00001*")), 100)
     with pytest.raises(exjax.FormatError, match=f"{shard.name} has been overwritten"):
         exjax.save(program, tmp_path / "model.exjax")
+
+
+def test_a_model_that_changes_its_weights_is_not_exported_with_a_sample(folder, monkeypatch):
+    monkeypatch.setattr(samples, "_MOST_WEIGHTS", 0)
+    monkeypatch.setattr(samples, "_LEAST_ROWS", 32)
+
+    def export(model):
+        model.lm_head.weight.data.div_(2)
+        return exjax.from_torch(lambda x: model.lm_head(x), (torch.ones(32),)), None
+
+    program, _ = samples.export_sampled(load(folder), export)
+    expected = load_file(folder / "model.safetensors")["lm_head.weight"] / 2
+    np.testing.assert_array_equal(program.weights["lm_head.weight"], expected)
 
 
 @pytest.mark.parametrize(

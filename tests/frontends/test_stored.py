@@ -11,7 +11,7 @@ from torch.nn import functional
 import exjax
 from exjax._support.deferred import Deferred
 from exjax.frontends.pt2 import streaming
-from exjax.frontends.pt2.stored import StoredTensor, stored
+from exjax.frontends.pt2.stored import RepeatedRows, StoredTensor, stored
 from exjax.frontends.transformers.widening import Widened
 
 
@@ -108,3 +108,11 @@ def test_a_program_holds_the_arrays_themselves_except_those_that_it_writes():
     assert isinstance(model.weight, StoredTensor)
     program = exjax.from_torch(model, (torch.ones(2, 3),))
     assert program.weights["weight"] is weight and program.weights["running_mean"].dtype == np.float32
+
+
+@pytest.mark.parametrize("op", STREAMED.values(), ids=STREAMED)
+def test_repeated_rows_act_as_the_matrix_that_they_stand_for(op, monkeypatch):
+    monkeypatch.setattr(streaming, "_BLOCK", 24)
+    distinct, choices, x = torch.randn(3, 8), torch.randint(3, [40]), torch.randn(2, 3, 8)
+    tensor = stored(RepeatedRows(distinct.numpy(), choices.numpy()))
+    torch.testing.assert_close(op(tensor, x), op(distinct[choices], x))

@@ -14,7 +14,7 @@ _FORMATS = {".exjax": "exjax", ".stablehlo": "stablehlo", ".mlir": "mlir"}
 # A path that ends so is a file's, even if there is none. Any other may be a name on the hub, which can have dots.
 _FILES = (".pt2", ".pte", ".ptd", ".exjax", ".pt", ".pth", ".bin", ".onnx", ".gguf", ".safetensors")
 # The arguments of `from_transformers`.
-_OPTIONS = {"max_length": "--max-length", "dtype": "--dtype", "generate": "--no-generate"}
+_OPTIONS = {"max_length": "--max-length", "dtype": "--dtype", "tokenizer": "--tokenizer", "generate": "--no-generate"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -37,6 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--dtype", metavar="TYPE", help="to compute in, for a Hugging Face model: float32 (default), bfloat16, float16"
     )
+    parser.add_argument("--tokenizer", metavar="NAME", help="a name or folder, in the place of the model's own")
     parser.add_argument(
         "--no-generate",
         dest="generate",

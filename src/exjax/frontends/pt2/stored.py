@@ -27,6 +27,18 @@ from exjax_ir.arrays import can_store, to_dtype, to_numpy
 aten = torch.ops.aten
 
 
+class RepeatedRows(Deferred):
+    """`distinct[choices]`. A product with it costs only the distinct rows."""
+
+    distinct: np.ndarray
+    choices: np.ndarray
+
+    def __init__(self, distinct: np.ndarray, choices: np.ndarray) -> None:
+        shape = (*choices.shape, distinct.shape[1])
+        super().__init__(shape, distinct.dtype, lambda start, stop: distinct[choices[start:stop]])
+        vars(self).update(distinct=distinct, choices=choices)
+
+
 class _Storage:
     """What a tensor shares with its views. Their strides and offsets count the array's items, row by row."""
 
@@ -77,6 +89,15 @@ class StoredTensor(Tensor):
     def least_read(self) -> int:
         """The items in a row of the array, such as a whole expert's. To read fewer of a `Deferred` costs as much."""
         return math.prod(self._storage.array.shape[1:])
+
+    def repeated_rows(self) -> tuple[Tensor, Tensor] | None:
+        """The distinct rows and the choice for each row, if this is a matrix of whole rows of `RepeatedRows`."""
+        array, (first, rest) = self._storage.array, divmod(int(self.storage_offset()), self.shape[-1])
+        has_whole_rows = self.shape[1:] == array.shape[-1:] and self.is_contiguous() and not rest
+        if not isinstance(array, RepeatedRows) or not has_whole_rows:
+            return None
+        choices = array.choices.reshape(-1)[first : first + len(self)]
+        return _as_tensor(array.distinct), torch.from_numpy(choices).long()
 
     def peek(self) -> Tensor:
         """The values in the array's own type. They may lie in a file, so do not write to them, and call `release`."""

@@ -41,7 +41,7 @@ def in_blocks(op: Any, args: Sequence[Any], kwargs: dict[str, Any], stored: type
             return None if ids.dtype in (torch.bool, torch.uint8) else _rows(table, ids, least=-len(table))
         case a, b if op is aten.equal.default and is_large(a) and is_large(b):
             pairs = zip(_parts(a, _PART), _parts(b, _PART))
-            return a.shape == b.shape and all(torch.equal(x.read(), y.read()) for x, y in pairs)
+            return a.array is b.array or (a.shape == b.shape and all(x.read().equal(y.read()) for x, y in pairs))
     return None
 
 
@@ -54,10 +54,23 @@ def _product(x: Tensor, weight: Any) -> Tensor:
     if x.dtype != weight.dtype or x.shape[1] != len(weight):
         raise RuntimeError(f"{x.dtype}{list(x.shape)} cannot be multiplied by {weight.dtype}{list(weight.shape)}")
     x = x.to(torch.promote_types(x.dtype, torch.float32))
-    if weight.stride(0) < weight.stride(1):  # a linear layer's, with a row for each output
-        return torch.cat([x @ block.t() for block in _blocks(weight.t(), x.dtype)], 1)
-    total, start = x.new_zeros(len(x), weight.shape[1]), 0
-    for block in _blocks(weight, x.dtype):
+    has_output_rows = weight.stride(0) < weight.stride(1)  # as a linear layer's has
+    return _by_outputs(x, weight.t()) if has_output_rows else _by_inputs(x, weight)
+
+
+def _by_outputs(x: Tensor, matrix: Any) -> Tensor:
+    if repeated := matrix.repeated_rows():
+        distinct, choices = repeated
+        return (x @ distinct.to(x.dtype).t())[:, choices]
+    return torch.cat([x @ block.t() for block in _blocks(matrix, x.dtype)], 1)
+
+
+def _by_inputs(x: Tensor, matrix: Any) -> Tensor:
+    if repeated := matrix.repeated_rows():
+        distinct, choices = repeated
+        return x.new_zeros(len(x), len(distinct)).index_add_(1, choices, x) @ distinct.to(x.dtype)
+    total, start = x.new_zeros(len(x), matrix.shape[1]), 0
+    for block in _blocks(matrix, x.dtype):
         total.addmm_(x[:, start : start + len(block)], block)
         start += len(block)
     return total
