@@ -13,7 +13,7 @@ import pytest
 import exjax
 from exjax.generation.model import Model
 from tests.generation import toy
-from tests.selection import slow
+from tests.selection import slow, slow_except
 
 KINDS = {
     "hybrid": {"state": True, "sizes": (16,)},
@@ -22,7 +22,6 @@ KINDS = {
     "fixed": {"cache": "fixed"},
     "aligned": {"state": True, "aligned": True},
 }
-EVERY_KIND = ["hybrid", "attention", slow("recurrent"), slow("fixed"), slow("aligned")]
 
 
 @functools.cache
@@ -52,7 +51,7 @@ def steps(monkeypatch):
     return shapes
 
 
-@pytest.mark.parametrize("kind", EVERY_KIND)
+@pytest.mark.parametrize("kind", slow_except(KINDS, "hybrid"))
 def test_any_order_of_calls_gives_the_right_tokens(kind):
     """Prompts go on from earlier ones, repeat them or branch off, and end on either side of each capacity."""
     (generator, greedy), choices, history = generator_of(kind), random.Random(0), [tokens(5)]
@@ -112,7 +111,7 @@ def test_prompts_that_begin_alike_share_a_state_from_the_third_on(steps):
 
 
 def test_memory_follows_the_tokens():
-    generator, _ = generator_of("attention")
+    generator, _ = generator_of("hybrid")
     before = cache_bytes()
 
     def positions(prompts, count):
@@ -129,8 +128,8 @@ def test_memory_follows_the_tokens():
 
 
 def test_a_batch_is_as_large_as_its_answers_leave_room_for(steps):
-    generator, greedy = generator_of("attention")
-    generator._batch_bytes, prompts = 2 * 256 * 4 * toy.WIDTH, [tokens(3), tokens(4)]
+    generator, greedy = generator_of("hybrid")
+    generator._batch_bytes, prompts = 2 * 300 * 4 * toy.WIDTH, [tokens(3), tokens(4)]
     for count, rows in [(9, 2), (260, 1)]:
         steps.clear()
         assert generator.generate(prompts, count) == [greedy(prompt, count) for prompt in prompts]
@@ -144,6 +143,25 @@ def test_no_other_length_of_a_capacity_compiles_anything(kind, monkeypatch):
     monkeypatch.setattr(jax._src.compiler, "compile_or_get_cached", None)
     for prompt in map(tokens, range(1, 256, 23)):
         assert generator.generate(prompt, 2) == greedy(prompt, 2)
+
+
+@pytest.mark.parametrize(
+    ("settings", "options", "calls"),
+    [
+        ({}, {}, 3),
+        ({}, {"stop": "nine tokens that do not come"}, 39),
+        ({"suppressed_first": [toy.BAD], "min_new_tokens": 9, "end_tokens": [toy.BAD]}, {}, 8 + 2),
+        ({}, {"temperature": 1e-9}, 39),
+    ],
+)
+def test_greedy_tokens_come_in_runs_unless_the_host_must_see_each(steps, monkeypatch, settings, options, calls):
+    generator, greedy = generator_of("hybrid")
+    monkeypatch.setattr(generator._model, "settings", replace(generator._model.settings, **settings))
+    expected = greedy(tokens(16), 40)
+    if "stop" in options:
+        options = {"stop": sorted({*range(toy.VOCABULARY)} - {*expected})[:9]}
+    assert generator.generate(tokens(16), 40, **options) == expected
+    assert steps.count((1, 1)) == calls
 
 
 def test_a_stream_compiles_only_its_own_steps():

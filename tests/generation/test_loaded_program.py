@@ -10,6 +10,7 @@ import exjax
 from exjax.cli import main
 from exjax.diagnostics import profiling
 from exjax.generation.model import Model
+from exjax.generation.steps import Numbers
 from exjax.kernels import Registry
 from tests.generation import toy
 
@@ -29,10 +30,11 @@ def test_a_step_writes_over_its_cache(on_cpu):
     model = Model(toy.program(state=True))
     given = model.zeros(1, model.capacity(toy.MAX_LENGTH))
     address = given.own[0].unsafe_buffer_pointer()
-    *_, written = model.step(np.array([[5]]), [3], 0, given, [0])
+    *_, written = model.step(np.array([[5]]), Numbers(3, 0, 0), given)
     assert given.own[0].is_deleted() and written.own[0].unsafe_buffer_pointer() == address
     np.testing.assert_array_equal(written.own[0][0, 0, 3], toy.TABLE[5])
-    assert given.state[0].is_deleted()
+    (executable,) = (executable for table in model.loaded.tables for executable in table.executables.values())
+    assert given.state[0].is_deleted() and executable.memory < model.row_bytes(given.capacity) / 4
 
 
 def test_bench_profiles_the_step_for_one_token(tmp_path, capsys, monkeypatch):

@@ -15,8 +15,8 @@ from exjax_ir.program import CallSpec, Tree, with_methods
 VOCABULARY, WIDTH, MAX_LENGTH, POSITIONS = 64, 32, 4096, 100_000
 TABLE, HEAD = np.random.default_rng(0).integers(-9, 10, (2, VOCABULARY, WIDTH)).astype(np.float32)
 HEAD -= np.roll(HEAD, 1, 1)  # so that no token is likelier for all
-BAD = VOCABULARY - 1  # a token that is NaN
-TABLE[BAD] = np.nan
+BAD = VOCABULARY - 1  # a token that is NaN, and never the first of the best
+TABLE[BAD], HEAD[BAD] = np.nan, HEAD[0]
 _MODULUS = 101.0
 
 
@@ -24,7 +24,7 @@ def program(cache="dynamic", state=False, sizes=(), **settings):
     """The `cache` is "dynamic", "fixed" or `None`. With `sizes`, a method takes one token or one of those."""
     first, *others = (_forward(cache, state, size) for size in ((1, *sizes) if sizes else [symbol("n")]))
     lengths = {} if cache == "fixed" else {"default_length": MAX_LENGTH, "positions": POSITIONS}
-    settings = {"vocabulary": VOCABULARY, "suppressed": [BAD], **lengths, **settings}
+    settings = {"vocabulary": VOCABULARY, **lengths, **settings}
     return replace(with_methods(first, others), attachments={"generation.json": json.dumps(settings)})
 
 
@@ -48,10 +48,11 @@ def _forward(has_cache, has_state, tokens):
     if cache:
         new = call(aten.unsqueeze.default, embedded, 1)
         cache = [b.add("exjax.update_cache", cache[0].type, cache=cache[0], new=new, start=start)]
-        places = call(aten.cumsum.default, call(aten.ones_like.default, cache[0]), 2)
-        stop = call(aten.view.default, call(aten.add.Tensor, start, call(aten.add.Scalar, last, 1)), [-1, 1, 1, 1])
-        seen = call(aten.mul.Tensor, cache[0], call(aten.le.Tensor, places, stop))  # which does not hide a NaN
-        hidden = call(aten.add.Tensor, hidden, call(aten.sum.dim_IntList, seen, [1, 2]))
+        places = call(aten.cumsum.default, call(aten.ones_like.default, call(aten.select.int, cache[0], 3, 0)), 2)
+        stop = call(aten.view.default, call(aten.add.Tensor, start, call(aten.add.Scalar, last, 1)), [-1, 1, 1])
+        mask = call(aten.mul.Scalar, call(aten.le.Tensor, places, stop), 1.0)  # which does not hide a NaN
+        seen = call(aten.bmm.default, mask, call(aten.select.int, cache[0], 1, 0))
+        hidden = call(aten.add.Tensor, hidden, call(aten.select.int, seen, 1, 0))
     if state:
         state = [call(aten.add.Tensor, state[0], call(aten.sum.dim_IntList, embedded, [1]))]
         hidden = call(aten.add.Tensor, hidden, state[0])
@@ -70,5 +71,5 @@ def greedy(prompt, count, sums=1):
     tokens = list(prompt)
     for _ in range(count):
         hidden = TABLE[tokens[-1]] + sums * TABLE[tokens].sum(0)
-        tokens.append(int(np.argmax((HEAD @ (hidden % _MODULUS))[:BAD])))
+        tokens.append(int(np.argmax(HEAD @ (hidden % _MODULUS))))
     return tokens[len(prompt) :]

@@ -70,6 +70,7 @@ def _call(program: Program, args: argparse.Namespace) -> _Subject:
 def _token(program: Program, args: argparse.Namespace) -> _Subject:
     """A generator's step for one token, in the middle of its cache."""
     from exjax.generation.model import Model
+    from exjax.generation.steps import Numbers
 
     model = Model(program, **common.compile_options(args))
     position = model.max_length // 2
@@ -77,7 +78,7 @@ def _token(program: Program, args: argparse.Namespace) -> _Subject:
 
     def step() -> jax.Array:
         nonlocal cache
-        outputs, cache = model.step(np.zeros((1, 1), np.int32), [position], 0, cache, [model.source_length])
+        outputs, cache = model.step(np.zeros((1, 1), np.int32), Numbers(position, model.source_length, 0), cache)
         return outputs.best
 
     return model.loaded, step, lambda: None, [("one token", f"at position {position} of {model.max_length}")]

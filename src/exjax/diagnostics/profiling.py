@@ -153,6 +153,9 @@ def _instructions(table: ShapeTable, executable: Executable) -> dict[str, Instru
             owners.setdefault(operand, owners[name])
     instructions, relabelled = {}, dict[str, list[str]]()
     for name, text, operands in parsed:
+        # A region, or a client's loop around the method, would count the time of all that is in it again.
+        if 'inlineable="false"' in text or (" while(" in text and owners[name] is None):
+            continue
         instructions[name] = Instruction(owners[name], [s for used in operands for s in relabelled.get(used, [used])])
         if " bitcast(" in text or " get-tuple-element(" in text:
             relabelled[name] = instructions[name].sources

@@ -63,6 +63,15 @@ class Answer:
         """For the next token."""
         return any(len(self.tokens) in rule.lengths for rule in self._rules)
 
+    @property
+    def best_ahead(self) -> int:
+        """How many of the next tokens are simply the best ones, with nothing but an end token to stop them."""
+        if self.request.temperature or self.request.stop_texts or self._stop_strings or self._max_time is not None:
+            return 0
+        at = len(self.tokens)
+        ruled = [max(rule.lengths.start, at) for rule in self._rules if rule.lengths and rule.lengths.stop > at]
+        return min([self.end, *ruled]) - at
+
     def apply_rules(self, logits: np.ndarray) -> None:
         tokens = np.array(self.tokens)
         with np.errstate(all="ignore"):  # infinite logits are expected

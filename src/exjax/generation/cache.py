@@ -5,7 +5,7 @@ A mask gives a value a weight of zero, which does not hide a NaN, so a row is cl
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import jax.numpy as jnp
 import numpy as np
@@ -13,6 +13,7 @@ from jax import Array
 
 from exjax.generation.held import Held, Snapshot
 from exjax.generation.model import Arrays, Capacity, Model, Outputs, Source
+from exjax.generation.steps import LONGEST_RUN, MOST_END_TOKENS, Numbers
 
 # A chunk is padded if the tokens fill this much of it. Fewer are quicker in smaller chunks.
 _WORTH_PADDING = 0.6
@@ -54,16 +55,27 @@ class Cache:
         self._content = arrays, [held]
         return outputs
 
-    def advance(self, rows: Sequence[list[int] | None]) -> Outputs:
-        """Like `read`, for rows that each lack their last token. `None` stands for a row that rests."""
+    def advance(self, rows: Sequence[list[int] | None], count: int = 1, end_tokens: Collection[int] = ()) -> Outputs:
+        """Like `read`, for rows that each lack their last token. `None` stands for a row that rests.
+
+        It goes on with the best tokens until it has made `count`, or fewer: an end token ends that for all rows.
+        """
         model, start = self.model, [len(row.tokens) for row in self.held]
-        if model.settings.aligned:
+        rests, is_aligned = [not row for row in rows], model.settings.aligned
+        if is_aligned:
             start = [len(next(filter(None, rows))) - 1] * self.rows
         needed = model.methods.own_extent.capacity(max(start) + 1)
         arrays, held = self._take(Capacity(max(self.capacity.own, needed), self.capacity.source))
-        tokens, rests = np.array([row[-1:] if row else [0] for row in rows]), [not row for row in rows]
-        outputs, arrays = model.step(tokens, start, 0, arrays, [row.source_length for row in held], rests)
-        held = [self._after(old, row, at + 1) if row else _rested(old, at) for old, row, at in zip(held, rows, start)]
+        if len(end_tokens) > MOST_END_TOKENS:
+            count, end_tokens = 1, ()
+        count = min(count, LONGEST_RUN, *(arrays.capacity.own - at for at, row in zip(start, rows) if row))
+        moves = [is_aligned or bool(row) for row in rows]
+        numbers = Numbers(start, [row.source_length for row in held], 0, rests, moves, count)
+        outputs, arrays = model.step(np.array([row[-1:] if row else [0] for row in rows]), numbers, arrays, end_tokens)
+        also_read = [made[:-1] for made in outputs.made()] if count > 1 else [[]] * self.rows
+        for row, (tokens, more, at) in enumerate(zip(rows, also_read, start)):
+            written = at + 1 + len(more)  # also in a row that rests, by a token that stands for nothing
+            held[row] = self._after(held[row], tokens + more if tokens else held[row].tokens, written)
         self._content = arrays, held
         return outputs
 
@@ -122,14 +134,14 @@ class Cache:
     ) -> tuple[Outputs, Arrays, Held]:
         chunk = tokens[start : start + size]
         padded = np.array([chunk + chunk[-1:] * (size - len(chunk))])
-        outputs, arrays = self.model.step(padded, [start], len(chunk) - 1, arrays, [held.source_length])
+        outputs, arrays = self.model.step(padded, Numbers(start, held.source_length, len(chunk) - 1), arrays)
         outputs.best.block_until_ready()  # so that an interrupt waits for one chunk at most
         return outputs, arrays, self._after(held, tokens[: start + size], start + size)
 
-    def _after(self, held: Held, tokens: list[int], written: int) -> Held:
+    def _after(self, held: Held, tokens: Sequence[int], written: int) -> Held:
         """The record of a row that has come to hold these tokens."""
         state_at = len(tokens) if self.model.has_state else None
-        return held._replace(tokens=tokens.copy(), written=max(held.written, written), state_at=state_at)
+        return held._replace(tokens=list(tokens), written=max(held.written, written), state_at=state_at)
 
     def _rewind(self, arrays: Arrays, held: Held, count: int) -> tuple[Arrays, Held]:
         """Back to the first `count` tokens, or to none if the last of them has a NaN.
@@ -143,22 +155,19 @@ class Cache:
             if not is_finite:
                 return self._rewind(arrays._replace(own=own), held._replace(written=written), 0)
         snapshots = [kept for kept in held.snapshots if kept.tokens <= count]
-        if state and count != held.state_at:
-            state = _copies(snapshots[-1].state) if count else self.model.zeros_like(state)
+        if count == 0:
+            state = self.model.zeros_like(state)
+        elif state and count != held.state_at:
+            state = _copies(snapshots[-1].state)
         held = held._replace(written=written, snapshots=snapshots)
-        return arrays._replace(own=own, state=state), self._after(held, list(held.tokens[:count]), count)
+        return arrays._replace(own=own, state=state), self._after(held, held.tokens[:count], count)
 
     def _take(self, capacity: Capacity) -> tuple[Arrays, list[Held]]:
         content, self._content = self._content, None
         arrays, held = content or (self.model.zeros(self.rows, capacity), self.held)
         if arrays.capacity == capacity:
-            return arrays, held
+            return arrays, held.copy()
         return self.model.resize(arrays, self.rows, capacity), [row.within(capacity) for row in held]
-
-
-def _rested(held: Held, at: int) -> Held:
-    """A row that rests has some token's keys and values written at that position all the same."""
-    return held._replace(tokens=held.tokens[:at], written=max(held.written, at + 1))
 
 
 def _copies(arrays: Sequence[Array]) -> list[Array]:

@@ -13,14 +13,13 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax import Array
 
 from exjax._support.heap import return_freed_memory
 from exjax._support.memory import host_memory
 from exjax._support.process import begin_using_jax
 from exjax.generation.answer import Answer
 from exjax.generation.cache import MOST_SNAPSHOTS, Cache
-from exjax.generation.model import Capacity, Model
+from exjax.generation.model import Capacity, Model, Outputs
 from exjax.generation.prompt import is_one_prompt, read_prompt
 from exjax.generation.sampling import sample
 from exjax.generation.settings import Request, is_whole
@@ -181,10 +180,18 @@ class Generator:
     def _complete(self, answers: list[Answer]) -> None:
         for answer in answers:
             self._model.prepare(self._capacity([answer], len(answer.tokens)))
+        cache = self._begin(answers)
+        while going := [answer for answer in answers if not answer.is_done]:
+            active = [None if answer.is_done else answer for answer in answers] + [None] * (cache.rows - len(answers))
+            rows = [answer.tokens if answer else None for answer in active]
+            count = max(1, min(answer.best_ahead for answer in going))
+            self._choose(active, cache.advance(rows, count, going[0].request.end_tokens))
+
+    def _begin(self, answers: list[Answer]) -> Cache:
+        """Makes each answer's first token, and gives the cache that has their prompts."""
         if len(answers) == 1:
-            while not answers[0].is_done:
-                self._extend_alone(answers[0])
-            return
+            self._extend_alone(answers[0])
+            return self._single
         rows, capacity = self._rows(answers), self._capacity(answers, max(len(answer.tokens) for answer in answers))
         batch = self._batch if self._batch.rows == rows else Cache(self._model, rows)
         for row, answer in enumerate(answers):
@@ -192,9 +199,7 @@ class Generator:
             batch.copy_row(row, self._single, 0, capacity)
         self._batch = batch
         batch.forget(len(answers))
-        while not all(answer.is_done for answer in answers):
-            active = [None if answer.is_done else answer for answer in answers] + [None] * (rows - len(answers))
-            self._choose(active, *batch.advance([answer.tokens if answer else None for answer in active]))
+        return batch
 
     def _extend_alone(self, answer: Answer) -> None:
         """A prompt that goes on from no row of the last batch frees that batch, if its rows are longer."""
@@ -213,15 +218,16 @@ class Generator:
             tokens[at] = languages[np.asarray(self._single.read(tokens[:at], source).logits)[0, languages].argmax()]
         if (row := self._row_for(answer)) is not None:
             self._single.copy_row(0, self._batch, row, self._capacity([answer], len(tokens)))
-        self._choose([answer], *self._single.read(tokens, source))
+        self._choose([answer], self._single.read(tokens, source))
 
     def _row_for(self, answer: Answer) -> int | None:
         """The row of the last batch that has the most of these tokens, if it has more than the single cache."""
         single, *rows = (held.reusable(answer.tokens, answer.source) for held in self._single.held + self._batch.held)
         return rows.index(max(rows)) if max(rows, default=0) > single else None
 
-    def _choose(self, answers: Sequence[Answer | None], logits: Array | np.ndarray, chosen: Array | np.ndarray) -> None:
-        request, size = next(filter(None, answers)).request, logits.shape[1]
+    def _choose(self, answers: Sequence[Answer | None], outputs: Outputs) -> None:
+        logits: Any = outputs.logits
+        request, chosen = next(filter(None, answers)).request, None
         if any(answer and answer.has_rules for answer in answers):
             logits = np.array(logits)
             for answer, row in zip(answers, logits):
@@ -230,11 +236,14 @@ class Generator:
             chosen = logits.argmax(1)
         if request.temperature:
             seeds = np.array([answer.seed if answer else [0] * 4 for answer in answers], np.uint32)
-            options = np.array([min(request.temperature, 1e30), min(request.top_k, size), request.top_p], np.float32)
-            chosen = sample(logits, seeds, *options)
-        for answer, token in zip(answers, np.asarray(chosen).tolist()):
+            top_k = min(request.top_k, logits.shape[1])
+            chosen = sample(
+                logits, seeds, *np.array([min(request.temperature, 1e30), top_k, request.top_p], np.float32)
+            )
+        for answer, tokens in zip(answers, outputs.made() if chosen is None else np.asarray(chosen)[:, None].tolist()):
             if answer:
-                answer.add(token)
+                for token in tokens:
+                    answer.add(token)
 
 
 def prompt_kinds(generator: Generator) -> set[str]:

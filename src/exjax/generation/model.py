@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -52,8 +52,13 @@ class Arrays(NamedTuple):
 
 
 class Outputs(NamedTuple):
+    """The last logits of a call, and each row's best tokens: one, or those of a run and then `NO_TOKEN`."""
+
     logits: Array
     best: Array
+
+    def made(self) -> list[list[int]]:
+        return [[token for token in row if token != steps.NO_TOKEN] for row in np.asarray(self.best).tolist()]
 
 
 class Model:
@@ -101,26 +106,17 @@ class Model:
                 source = jax.ShapeDtypeStruct((1, *shape), dtype)
                 self._functions[name].prepare(source=source, length=np.empty(1, np.int32), cache=encoded)
         for size in self.chunks(capacity):
-            step = self._functions[self.methods.steps[size]]
-            step.prepare(numbers=_numbers(1, size), cache=own, state=state, source=encoded)
+            packed = steps.Numbers(0, 0, 0).packed(np.zeros((1, size)))
+            self._functions[self.methods.steps[size]].prepare(packed=packed, cache=own, state=state, source=encoded)
         self._prepared.add(capacity)
 
     def step(
-        self,
-        tokens: np.ndarray,
-        start: Sequence[int],
-        last: int,
-        arrays: Arrays,
-        source_lengths: Sequence[int],
-        rests: Sequence[bool] = (False,),
+        self, tokens: np.ndarray, numbers: steps.Numbers, arrays: Arrays, end_tokens: Collection[int] = ()
     ) -> tuple[Outputs, Arrays]:
-        """The outputs are those of the token at index `last`."""
-        numbers = _numbers(*tokens.shape)
-        numbers[:, 0], numbers[:, 1], numbers[:, 2], numbers[:, 3] = start, source_lengths, last, rests
-        numbers[:, steps.NUMBERS_BEFORE_TOKENS :] = tokens
-        step, count = self._functions[self.methods.steps[tokens.shape[1]]], len(arrays.own)
-        logits, best, *kept = step(numbers=numbers, cache=arrays.own, state=arrays.state, source=arrays.source)
-        return Outputs(logits, best), Arrays(kept[:count], arrays.source, kept[count:], arrays.capacity)
+        step, packed = self._functions[self.methods.steps[tokens.shape[1]]], numbers.packed(tokens, end_tokens)
+        logits, best, *kept = step(packed=packed, cache=arrays.own, state=arrays.state, source=arrays.source)
+        own, state = kept[: len(arrays.own)], kept[len(arrays.own) :]
+        return Outputs(logits, best), Arrays(own, arrays.source, state, arrays.capacity)
 
     def encode(self, source: Source, arrays: Arrays, written: int) -> Arrays:
         """The positions after the source's become zeros, as those from `written` on are already."""
@@ -186,8 +182,3 @@ class Model:
         )
         state = [jax.ShapeDtypeStruct((rows, *t.shape[1:]), t.dtype) for t in self.methods.state]
         return Arrays(own, source, state, capacity)
-
-
-def _numbers(rows: int, tokens: int) -> np.ndarray:
-    """Room for the `numbers` of `steps.step`."""
-    return np.empty((rows, steps.NUMBERS_BEFORE_TOKENS + tokens), np.int32)

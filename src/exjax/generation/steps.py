@@ -4,9 +4,9 @@ Numbers come in one array, since that is quicker to send than several. The care 
 all layers share one small piece of code.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,28 +15,82 @@ from jax import Array, lax
 
 from exjax.generation.sampling import best
 
-NUMBERS_BEFORE_TOKENS = 4
+# A call costs about a millisecond in the host and in waking XLA's threads, so one call can make this many tokens.
+LONGEST_RUN = 16
+MOST_END_TOKENS = 8  # that a run looks for
+NO_TOKEN = -1
 _BLOCK = 32  # positions that are cleared or copied at once
 
 
-def step(
-    forward: Callable[..., Any], numbers: Array, cache: list[Array], state: list[Array], source: list[Array]
-) -> list[Array]:
-    """Gives the logits, the best tokens, the cache and the state.
+class Numbers(NamedTuple):
+    """What a call is told of each row. A row that `rests` keeps its state."""
 
-    A row of `numbers` has the first position, the source's length, the index of the wanted logits, whether the row
-    rests, and the tokens. A row that rests keeps its state.
+    start: Any
+    source_length: Any
+    last: Any  # the index of the token whose logits are wanted
+    rests: Any = False
+    moves: Any = True  # whether its position goes up in a run
+    count: Any = 1  # the most tokens that a run makes
+
+    def packed(self, tokens: np.ndarray, end_tokens: Collection[int] = ()) -> np.ndarray:
+        ends = [*end_tokens, *[NO_TOKEN] * (MOST_END_TOKENS - len(end_tokens))]
+        packed = np.empty((len(tokens), len(self) + len(ends) + tokens.shape[1]), np.int32)
+        for column, values in enumerate(self):
+            packed[:, column] = values
+        packed[:, len(self) : -tokens.shape[1]], packed[:, -tokens.shape[1] :] = ends, tokens
+        return packed
+
+
+class _Run(NamedTuple):
+    made: Any
+    best: Any  # a column for each token that has been made
+    start: Any
+    tokens: Any
+    results: Any
+
+
+def step(
+    forward: Callable[..., Any], packed: Array, cache: list[Array], state: list[Array], source: list[Array]
+) -> list[Array]:
+    """Gives the logits, the best tokens as [rows, some], the cache and the state.
+
+    After a single token, it goes on with each best one until it has made `count`, or any row has made an end token.
     """
-    start, source_length, last, rests = numbers[:, 0], numbers[:, 1], numbers[0, 2:3], numbers[:, 3] != 0
-    further = ({"state": state} if state else {}) | (
-        {"source": source, "source_length": source_length} if source else {}
-    )
-    tokens = numbers[:, NUMBERS_BEFORE_TOKENS:]
-    logits, cache, *rest = forward(input_ids=tokens, start=start, last=last, cache=cache, **further)
-    updated = rest[0] if state else []
-    if len(numbers) > 1:
-        updated = [jnp.where(rests.reshape(-1, *[1] * (old.ndim - 1)), old, new) for old, new in zip(state, updated)]
-    return [logits, best(logits), *cache, *updated]
+    columns, ends, tokens = jnp.split(packed, np.cumsum([len(Numbers._fields), MOST_END_TOKENS]), 1)
+    numbers = Numbers(*columns.T)
+    rests = numbers.rests != 0
+
+    @jax.jit  # so that it is traced once, for both its shapes and the loop
+    def read(tokens: Array, start: Array, cache: list[Array], state: list[Array]) -> tuple[Any, ...]:
+        further: dict[str, Any] = {"source": source, "source_length": numbers.source_length} if source else {}
+        further |= {"state": state} if state else {}
+        logits, cache, *rest = forward(input_ids=tokens, start=start, last=numbers.last[:1], cache=cache, **further)
+        updated = list(rest[0]) if state else []
+        if len(tokens) > 1:
+            updated = [
+                jnp.where(rests.reshape(-1, *[1] * (old.ndim - 1)), old, new) for old, new in zip(state, updated)
+            ]
+        return logits, list(cache), updated
+
+    def goes_on(run: _Run) -> Array:
+        has_ended = ((run.tokens == ends).any(1) & ~rests).any()
+        return (run.made == 0) | ((run.made < numbers.count[0]) & ~has_ended)
+
+    def extend(run: _Run) -> _Run:
+        results = read(run.tokens, run.start, *run.results[1:])
+        tokens = jnp.where(rests, run.tokens[:, 0], best(results[0]))
+        return _Run(
+            run.made + 1, run.best.at[:, run.made].set(tokens), run.start + numbers.moves, tokens[:, None], results
+        )
+
+    if tokens.shape[1] > 1:
+        logits, cache, state = read(tokens, numbers.start, cache, state)
+        return [logits, best(logits)[:, None], *cache, *state]
+    logits = jnp.zeros_like(read.eval_shape(tokens, numbers.start, cache, state)[0])
+    none = jnp.full((len(tokens), LONGEST_RUN), NO_TOKEN, np.int32)
+    run = lax.while_loop(goes_on, extend, _Run(np.int32(0), none, numbers.start, tokens, (logits, cache, state)))
+    logits, cache, state = run.results
+    return [logits, run.best, *cache, *state]
 
 
 def encode(encoder: Callable[..., Any], source: Array, length: Array, cache: list[Array]) -> list[Array]:
