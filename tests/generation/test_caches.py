@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 import exjax
+from exjax.cli import main
 from exjax.generation.model import Model
 from tests.generation import toy
 from tests.selection import slow, slow_except
@@ -21,6 +22,7 @@ KINDS = {
     "attention": {"sizes": (16,)},
     "fixed": {"cache": "fixed"},
     "aligned": {"state": True, "aligned": True},
+    "one row": {"state": True, "rows": 1},
 }
 
 
@@ -211,6 +213,12 @@ def test_the_length_is_set_at_load_within_the_positions(cache, positions):
     assert list(short.stream([3])) == toy.greedy([3], 4)
     with pytest.raises(exjax.InputError, match=f"5 tokens, and max_length is 5.* up to {positions:,}"):
         short.generate(tokens(5))
+
+
+def test_the_command_sets_the_length(tmp_path, capsys):
+    exjax.save(toy.program(), file := tmp_path / "toy.exjax")
+    assert main(["generate", str(file), "3", "--max-length", "4", "--no-cache"]) == 0
+    assert capsys.readouterr().out.split() == [*map(str, toy.greedy([3], 3))]
 
 
 @pytest.mark.parametrize("length", [0, 1, -4, 8.0, True, "8"])

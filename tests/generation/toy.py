@@ -20,17 +20,17 @@ TABLE[BAD], HEAD[BAD] = np.nan, HEAD[0]
 _MODULUS = 101.0
 
 
-def program(cache="dynamic", state=False, sizes=(), **settings):
+def program(cache="dynamic", state=False, sizes=(), rows=None, **settings):
     """The `cache` is "dynamic", "fixed" or `None`. With `sizes`, a method takes one token or one of those."""
-    first, *others = (_forward(cache, state, size) for size in ((1, *sizes) if sizes else [symbol("n")]))
+    first, *others = (_forward(cache, state, rows or symbol("rows"), size) for size in ((1, *sizes) if sizes else [symbol("n")]))
     lengths = {} if cache == "fixed" else {"default_length": MAX_LENGTH, "positions": POSITIONS}
     settings = {"vocabulary": VOCABULARY, **lengths, **settings}
     return replace(with_methods(first, others), attachments={"generation.json": json.dumps(settings)})
 
 
-def _forward(has_cache, has_state, tokens):
+def _forward(has_cache, has_state, rows, tokens):
     """Its inputs are in another order than those of `from_transformers`, and only the arguments have their names."""
-    b, rows, aten = ProgramBuilder(), symbol("rows"), ops.aten
+    b, aten = ProgramBuilder(), ops.aten
     positions = MAX_LENGTH if has_cache == "fixed" else symbol("positions")
     cache = [b.placeholder("a", TensorType("float32", (rows, 1, positions, WIDTH)))] if has_cache else []
     last = b.placeholder("b", TensorType("int64", (1,)))

@@ -17,10 +17,11 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "model", type=Path, help="an .exjax file from `exjax convert`, or a Hugging Face name or folder"
+        "model", type=Path, help="an .exjax file from `exjax convert`, a .gguf file, or a Hugging Face name or folder"
     )
     parser.add_argument("prompt", help="text; - to read it; ids, without a tokenizer; for Whisper, a .npy of features")
     parser.add_argument("-n", "--max-new-tokens", type=int, metavar="N", help="by default, as many as the model allows")
+    parser.add_argument("--max-length", type=int, metavar="N", help="the most tokens of the prompt and its answer")
     parser.add_argument("--temperature", type=float, help="0 is greedy; by default 0, or 1 with --top-k or --top-p")
     parser.add_argument("--top-k", type=int, metavar="K", help="draw from the K likeliest tokens")
     parser.add_argument("--top-p", type=float, metavar="P", help="draw from the likeliest tokens that add up to P")
@@ -32,15 +33,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--language", help="what Whisper hears, such as en; by default it is detected")
     parser.add_argument("--task", help="transcribe or translate, for Whisper")
     common.add_compile_arguments(parser, tune=False)
-    parser.set_defaults(method=None, data=None, max_length=None)
+    parser.set_defaults(method=None, data=None, dtype=None, generate=None)
 
 
 def main(args: argparse.Namespace) -> None:
     from exjax.generation.generator import prompt_kinds
 
-    program = convert.read(args)
+    program = common.load(args) if args.model.suffix == ".exjax" else convert.read(args)
     with waiting("Preparing"):
-        generator = exjax.Generator(program, **common.compile_options(args))
+        generator = exjax.Generator(program, max_length=args.max_length, **common.compile_options(args))
         names = ["max_new_tokens", "temperature", "top_k", "top_p", "seed", "stop", "language", "task"]
         pieces = generator.stream(
             _prompt(prompt_kinds(generator), args), **{name: getattr(args, name) for name in names}

@@ -55,7 +55,8 @@ class Generator:
             raise InputError(f"max_batch must be a whole number from 1 up, not {max_batch!r}")
         options = {"device": device, "precision": precision, "registry": registry, "native": native, "cache": cache}
         self._model = model = Model(program, max_length, **options)
-        self._max_batch, self._batch_bytes = int(max_batch), host_memory() / 4
+        self._max_batch = int(max_batch) if model.methods.takes_batches else 1
+        self._batch_bytes = host_memory() / 4
         # Every prompt is read alone, and then moves to its row of the batch, if it has company.
         self._single, self._batch = Cache(model, 1), Cache(model, 0)
         self._lock = threading.RLock()

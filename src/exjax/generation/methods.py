@@ -51,6 +51,7 @@ class Methods:
         self.cache, self.source, self.state = (types.get(name) or [] for name in ("cache", "source", "state"))
         if not all(isinstance(size, int) for array in self.state for size in array.shape[1:]):
             raise ValueError("a state has a dynamic size")
+        self.takes_batches = not isinstance(types["input_ids"].shape[0], int)
         self.features: tuple[Any, ...] = ()
         if self.source and (source := argument_types(self._programs["encode"])["source"]).is_floating:
             self.features = source.shape[1:]

@@ -150,7 +150,8 @@ class Model:
         return Arrays(self.zeros_like(own), self.zeros_like(source), self.zeros_like(state), capacity)
 
     def zeros_like(self, arrays: Sequence[Any]) -> list[Array]:
-        return [jnp.zeros(array.shape, array.dtype, device=self.loaded.options.sharding) for array in arrays]
+        with jax.enable_x64(True):
+            return [jnp.zeros(array.shape, array.dtype, device=self.loaded.options.sharding) for array in arrays]
 
     def resize(self, arrays: Arrays, rows: int, capacity: Capacity) -> Arrays:
         """Each array is freed before the next is made, so the two caches are never in memory together."""
