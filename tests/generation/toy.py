@@ -22,7 +22,9 @@ _MODULUS = 101.0
 
 def program(cache="dynamic", state=False, sizes=(), rows=None, **settings):
     """The `cache` is "dynamic", "fixed" or `None`. With `sizes`, a method takes one token or one of those."""
-    first, *others = (_forward(cache, state, rows or symbol("rows"), size) for size in ((1, *sizes) if sizes else [symbol("n")]))
+    first, *others = (
+        _forward(cache, state, rows or symbol("rows"), size) for size in ((1, *sizes) if sizes else [symbol("n")])
+    )
     lengths = {} if cache == "fixed" else {"default_length": MAX_LENGTH, "positions": POSITIONS}
     settings = {"vocabulary": VOCABULARY, **lengths, **settings}
     return replace(with_methods(first, others), attachments={"generation.json": json.dumps(settings)})

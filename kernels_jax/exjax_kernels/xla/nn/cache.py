@@ -20,6 +20,11 @@ def update_cache(cache: Array, new: Array, start: Array, ctx: Context) -> Array:
     """Each row of `new` goes to its own position."""
     fits = (start >= 0) & (start + new.shape[2] <= cache.shape[2])
     ctx.check(fits, "the tokens from position {} on do not fit in the cache", start)
+    # XLA would repeat the write inside each op that reads the result, and copy the whole cache for each repeat.
+    return lax.optimization_barrier(_written(cache, new, start))
+
+
+def _written(cache: Array, new: Array, start: Array) -> Array:
     if isinstance(start.shape[0], int) and start.shape[0] == 1:
         return lax.dynamic_update_slice_in_dim(cache, new, start[0], 2, allow_negative_indices=False)
     dims = lax.ScatterDimensionNumbers(
