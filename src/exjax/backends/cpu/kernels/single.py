@@ -1,5 +1,8 @@
 """Kernels for single ops, and for the moves and look-ups that keep their layouts free."""
 
+import functools
+import math
+import operator
 from typing import Any
 
 import jax.numpy as jnp
@@ -11,6 +14,7 @@ from exjax_ir.graph import Node
 from exjax_ir.op_def import ops_with
 from exjax_ir.traits import Trait
 from exjax_kernels.context import Context
+from exjax_kernels.dtypes import cast, widen
 from exjax_kernels.native.gemm.byte_steps import BYTES
 from exjax_kernels.native.layers import normalization, pooling
 from exjax_kernels.registry import Declared
@@ -18,6 +22,8 @@ from exjax_kernels.xla.nn.embedding import table_rows
 from exjax_kernels.xla.quantized.affine import quantize
 from exjax_kernels.xla.shape.views import permutation
 from exjax_kernels.xla.windows import Sizes
+
+_FEW_ROWS, _LONG_ROW = 16, 64
 
 
 @native("aten.layer_norm.default", layout=logical, condition=on_float32())
@@ -80,6 +86,22 @@ def global_average_of_bytes(self: Array, scale: float, zero_point: int, output: 
     count = self.shape[1] * self.shape[2]
     means = (pooling.spatial_sum(ctx.machine, self) - float(count * zero_point)) / count
     return quantize(means * scale, output)[:, None, None]
+
+
+def _adds_few_rows(node: Node) -> bool:
+    type, dims = node.args["self"].tensor, node.args["dim"] or ()
+    if len(dims) != 1 or type.rank < 2 or type.is_permuted or node.args["dtype"] or not type.is_floating:
+        return False
+    count, *row = type.shape[dims[0] :]
+    is_static = all(isinstance(size, int) for size in (count, *row))
+    return is_static and 1 < count <= _FEW_ROWS and math.prod(row) >= _LONG_ROW
+
+
+@native("aten.sum.dim_IntList", layout=logical, condition=_adds_few_rows)
+def sum_of_few_rows(self: Array, dim: Sizes, keepdim: bool, **_: Any) -> Array:
+    """Such as the results of a token's experts. XLA fuses additions, but hands a reduction to other threads."""
+    rows = (lax.index_in_dim(widen(self), index, dim[0], keepdim) for index in range(self.shape[dim[0]]))
+    return cast(functools.reduce(operator.add, rows), self.dtype)
 
 
 def _relabelled(node: Node) -> Declared:
