@@ -17,8 +17,10 @@ from exjax.quantization.rounding import GROUP_SIZE
 MOST_ENTRIES = 2**26
 _HELD_OUT, _AT_ONCE = 512, 2048  # rows
 _FEWEST = 8  # rows
-# What is added to the diagonal, in units of a typical entry. The search starts in the middle.
-_DAMPINGS = 0.01 * 4.0 ** np.arange(7)
+# The damping is what is added to the diagonal, in units of a typical entry. It counts for at least so many rows for
+# each column, since an input that no sample has shown, not even one that was held out, may still come.
+_LEAST_DAMPING, _PRIOR_ROWS = 0.01, 0.05
+_MOST_DAMPING = 20
 # Each entry of the diagonal also grows by this part of itself, so that float32 can factor any Hessian.
 _SAFETY = 0.005
 # In the logarithm of the squared error. A smaller gain on the held-out inputs may be luck.
@@ -55,7 +57,7 @@ def factors(batches: Iterable[np.ndarray], depth: int) -> list[Factor]:
         if seen < _FEWEST:
             return []
         held_out = add_pending(but=min(seen // 4, _HELD_OUT))
-        found = [_factor(hessian, held_out[:, span], span.start) for hessian, span in zip(hessians, spans)]
+        found = [_factor(hessian, held_out[:, span], seen, span.start) for hessian, span in zip(hessians, spans)]
     return [factor for factor in found if factor]
 
 
@@ -65,24 +67,17 @@ def _add(hessian: np.ndarray, rows: np.ndarray) -> None:
         blas.ssyrk(1.0, rows.T, beta=1.0, c=hessian, lower=True, overwrite_c=True)
 
 
-def _factor(hessian: np.ndarray, held_out: np.ndarray, first_column: int) -> Factor | None:
-    surprises: dict[int, float] = {}
-
-    def surprise(index: int) -> float:
-        if index not in surprises:
-            surprises[index] = _surprise(_damped_factor(hessian, _DAMPINGS[index]), held_out)
-        return surprises[index]
-
-    best = len(_DAMPINGS) // 2 - 1
-    for step in -1, 1:
-        while 0 <= best + step < len(_DAMPINGS) and surprise(best + step) < surprise(best):
-            best += step
-    if not surprise(best) < -_LEAST_GAIN:
+def _factor(hessian: np.ndarray, held_out: np.ndarray, rows: int, first_column: int) -> Factor | None:
+    damping = max(_LEAST_DAMPING, _PRIOR_ROWS * len(hessian) / rows)
+    surprise = _surprise(_damped_factor(hessian, damping), held_out)
+    while damping < _MOST_DAMPING and (damped := _surprise(_damped_factor(hessian, 4 * damping), held_out)) < surprise:
+        damping, surprise = 4 * damping, damped
+    if not surprise < -_LEAST_GAIN:
         return None
     _add(hessian, held_out)
     order = _order(hessian.diagonal())
     hessian += np.tril(hessian, -1).T
-    lower = _damped_factor(hessian.T.take(order, 0).take(order, 1).T, _DAMPINGS[best])
+    lower = _damped_factor(hessian.T.take(order, 0).take(order, 1).T, damping)
     return None if lower is None else Factor(first_column + order, lower)
 
 
