@@ -76,7 +76,7 @@ def write_gguf(name):
         self.gguf_writer.add_vocab_size(self.hparams["vocab_size"]),
     )
     sys.argv[1:] = [str(FOLDER / name), "--outtype", "bf16", "--outfile", str(FOLDER / f"{name}-bf16.gguf")]
-    runpy.run_path(llama_cpp.SOURCES / "convert_hf_to_gguf.py", run_name="__main__")
+    runpy.run_path(str(llama_cpp.SOURCES / "convert_hf_to_gguf.py"), run_name="__main__")
 
 
 if __name__ == "__main__":
