@@ -11,6 +11,8 @@ import linecache
 import traceback
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, ExitStack
+from functools import wraps
 from pathlib import Path
 from types import FrameType
 from typing import Any
@@ -24,11 +26,17 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.overrides import TorchFunctionMode
 
 from exjax.frontends.pt2.tracing import export
+from exjax.frontends.transformers.spans import FixedSpans
 from exjax_ir.errors import UnsupportedError
 
 _POSITIONS = {"start", "last", "length", "source_length"}  # the methods' arguments that are no data
 _NOT_THRESHOLDS = {"eq", "ne", "remainder", "fmod", "div", "floor_divide"}
+_DEPENDS = "a branch or a size in its code depends on a tensor's values, at "
 _BUILTINS = {"max": max, "min": min}  # which branch, until an export replaces them
+
+
+class _DataError(UnsupportedError):
+    pass
 
 
 @torch.library.custom_op("exjax::assumed", mutates_args=())
@@ -45,31 +53,39 @@ def export_with_branches(make: Callable[[], Any], args: Sequence[Any], dynamic_s
     try:
         return _export(make(), args, dynamic_shapes)
     except UnsupportedError:
-        if not (outcomes := _outcomes(make(), args)):
-            raise
-    module = make()
+        if outcomes := _outcomes(make(), args):
+            try:
+                module = _within(make(), _Following(outcomes), mock.patch.multiple(builtins, **_BUILTINS))
+                return _without_marks(_export(module, args, dynamic_shapes))
+            except _DataError:
+                raise
+            except UnsupportedError:  # which may come of following the example, so the first error stands
+                pass
+        raise
+
+
+def _within(module: Any, *contexts: AbstractContextManager[Any]) -> Any:
+    """Changes the module. An export sets up its own contexts around the forward, and these must be inside them."""
     forward = module.forward
 
-    def following(*args: Any) -> Any:
-        with _Following(outcomes), mock.patch.multiple(builtins, **_BUILTINS):
+    @wraps(forward)
+    def within(*args: Any) -> Any:
+        with ExitStack() as stack:
+            for context in contexts:
+                stack.enter_context(context)
             return forward(*args)
 
-    following.__signature__ = inspect.signature(forward)  # type: ignore[attr-defined]
-    module.forward = following
-    return _without_marks(_export(module, args, dynamic_shapes))
+    module.forward = within
+    return module
 
 
 def _export(module: Any, args: Sequence[Any], dynamic_shapes: Any) -> ExportedProgram:
     try:
-        return export(module, args, dynamic_shapes=dynamic_shapes)
+        return export(_within(module, FixedSpans()), args, dynamic_shapes=dynamic_shapes)
     except UnsupportedError as error:
         if isinstance(cause := error.__cause__, GuardOnDataDependentSymNode):
-            raise _depends_on_data(_place(reversed(list(traceback.walk_tb(cause.__traceback__))))) from cause
+            raise _DataError(_DEPENDS + _place(reversed(list(traceback.walk_tb(cause.__traceback__))))) from cause
         raise
-
-
-def _depends_on_data(place: str) -> UnsupportedError:
-    return UnsupportedError(f"a branch or a size in its code depends on a tensor's values, at {place}")
 
 
 def _place(frames: Iterable[tuple[FrameType, int]]) -> str:
@@ -128,7 +144,7 @@ def _without_marks(exported: ExportedProgram) -> ExportedProgram:
         name = getattr(node.target, "__name__", "").partition(".")[0]
         if node.target is torch.ops.exjax.assumed.default:
             if operands & data:
-                raise _depends_on_data(node.args[1])
+                raise _DataError(_DEPENDS + node.args[1])
             exported.graph.erase_node(node)
         elif name == "sym_size":
             continue

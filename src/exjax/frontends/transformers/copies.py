@@ -4,6 +4,7 @@ A copy has the model's weights, and modules and settings of its own.
 """
 
 import copy
+from functools import partial
 from typing import Any
 
 from transformers import PreTrainedConfig
@@ -17,7 +18,15 @@ def copy_of(model: Any, attention: str | None = None) -> Any:
     """One to export, by default with the model's own attention. The plain loop over experts depends on the data."""
     model = _copy(model, attention or {}, "grouped_mm")  # a dict changes only the parts that it names
     fix_expert_loops(model)
+    for module in model.modules():
+        module.to = partial(_to, module)
     return model
+
+
+def _to(module: Any, *args: Any, **kwargs: Any) -> Any:
+    """A forward may cast a layer to the type that it has already. An export fails on that, unless nothing is done."""
+    is_done = all(weight.to(*args, **kwargs).dtype == weight.dtype for weight in module.parameters())
+    return module if is_done else type(module).to(module, *args, **kwargs)
 
 
 def eager_copy(model: Any) -> Any:

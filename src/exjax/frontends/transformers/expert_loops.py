@@ -16,13 +16,15 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+from transformers import PreTrainedModel
 
 
 def fix_expert_loops(model: Any) -> None:
-    """Changes the model, which must be a copy."""
+    """Changes the model, which must be a copy. The loops are in the innermost modules that know the experts' number."""
     for module in model.modules():
-        if isinstance(count := getattr(module, "num_experts", None), int):
-            module.forward = _with_fixed_sizes(module.forward, count)
+        counts = [getattr(part, "num_experts", None) for part in module.modules()]
+        if isinstance(counts[0], int) and not any(counts[1:]) and not isinstance(module, PreTrainedModel):
+            module.forward = _with_fixed_sizes(module.forward, counts[0])
 
 
 def _with_fixed_sizes(forward: Callable[..., Any], count: int) -> Callable[..., Any]:
@@ -35,10 +37,10 @@ def _with_fixed_sizes(forward: Callable[..., Any], count: int) -> Callable[..., 
 
 
 @dataclass(frozen=True, eq=False)
-class _Counts:
-    """Stands for the list of each expert's number of rows."""
+class _Count:
+    """Stands for the number of an expert's rows."""
 
-    counts: Tensor
+    rows: Tensor
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,16 +67,19 @@ class _FixedSizes(TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         match getattr(function, "__name__", ""), args:
-            case "nonzero", [hit] if hit.shape == (self.experts,):
+            case "nonzero", [hit] if hit.ndim == 1:  # with perhaps a last item for no expert
                 return [[expert] for expert in range(self.experts)]
             case "where", [mask] if not kwargs:
                 return self._every_index(mask)
             case "index_add_" | "index_add", [target, 0, index, rows] if index in self.is_chosen:
                 return function(target, 0, index, rows.masked_fill(~self.is_chosen[index][:, None], 0), **kwargs)
             case "tolist", [counts] if counts.shape == (self.experts,):
-                return _Counts(counts)
-            case "split", [rows, _Counts(counts)] if kwargs.get("dim", 0) == 0:
-                return [_Part(rows, counts, expert) for expert in range(self.experts)]
+                return [_Count(count) for count in counts]
+            case "item", [count] if count.dtype == torch.int64:  # which is how an export does `tolist`
+                return _Count(count)
+            case "split", [rows, [_Count(), *_] as counts] if kwargs.get("dim", 0) == 0:
+                stacked = torch.stack([count.rows for count in counts])
+                return [_Part(rows, stacked, expert) for expert in range(len(counts))]
             case "__getitem__", [stack, int(expert)] if stack.ndim == 3:
                 self.taken_from[matrix := stack[expert]] = stack, expert
                 return matrix

@@ -35,14 +35,15 @@ def features_shape(model: Any) -> tuple[int, ...]:
     )
 
 
-def source_mask(length: Tensor, size: int) -> Tensor:
+def first_places(length: Tensor, size: int) -> Tensor:
+    """A mask with ones for the first `length` places of each row."""
     return (torch.arange(size, device=length.device) < length[:, None]).long()
 
 
-def encoded(model: Any, source: Tensor, length: Tensor | None = None) -> dict[str, Any]:
+def encode_source(model: Any, source: Tensor, length: Tensor | None = None) -> dict[str, Any]:
     """The arguments that stand for a source in the model's forward. Its tokens from `length` on are padding."""
     mask = {}
     if length is not None and not source.is_floating_point():
-        mask["attention_mask"] = source_mask(length, source.shape[1])
+        mask["attention_mask"] = first_places(length, source.shape[1])
     result = model.get_encoder()(**{model.main_input_name: source}, **mask, return_dict=True)
     return {"encoder_outputs": result, **mask}
