@@ -30,6 +30,7 @@ _CONSTANTS = {
 UNARY_STEPS = [
     Step(op, (("self", 0),), tuple(constants.items()))
     for op in FORMULAS
+    if op != "aten._to_copy.default"  # the least error in a sum could round it to another half
     for constants in _CONSTANTS.get(op.split(".")[1], [{}])
 ]
 BINARY_STEPS = [Step(op, (("other", 1), ("self", 0))) for op in _BINARY]

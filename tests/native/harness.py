@@ -102,6 +102,8 @@ class Machine:
 
     def run(self, kernel, name, path, arrays, at_end, threads):
         results = [_poisoned(shape, at_end) for shape in kernel.results]
+        if kernel.is_in_place:
+            results[0][...] = np.asarray(arrays[0]).view(results[0].dtype)
         scratch = np.full(scratch_floats(kernel.scratch) * max(threads, 1), _LEFT_OVER[at_end], np.uint32)
         scratch[:1] = 0 if threads else _LEFT_OVER[0]  # no block has this number; the runtime writes its own
         buffers = [np.asarray(array).tobytes() for array in (*arrays, *results, scratch)]

@@ -7,7 +7,7 @@ import pytest
 
 from exjax_ir.graph_builder import GraphBuilder
 from exjax_ir.types import TensorType
-from exjax_kernels.native.gemm.epilogue import Epilogue, Step
+from exjax_kernels.native.gemm.epilogue import HALVES, Epilogue, Step
 from exjax_kernels.native.layers.elementwise import elementwise
 from tests.native import references
 from tests.native.examples import BINARY_STEPS, EFFORT, UNARY_STEPS
@@ -29,6 +29,16 @@ def test_each_formula_agrees_with_its_jax_kernel(machine):
         for step in steps:
             result, epilogue = apply(machine, step, *inputs)
             np.testing.assert_allclose(result, references.epilogue(epilogue, *inputs), 2e-6, 2e-6, err_msg=str(step))
+
+
+@pytest.mark.parametrize("dtype", HALVES, ids=str)
+def test_a_cast_rounds_to_the_nearest_half(machine, dtype):
+    halves = np.arange(2**16, dtype=np.uint16).view(dtype).astype(np.float32)
+    with np.errstate(all="ignore"):
+        x = np.concatenate([EDGES, halves, halves[1:] / 2 + halves[:-1] / 2, halves * np.float32(1.001), [HUGE]])
+        expected = x.astype(dtype).astype(np.float32)
+    result, _ = apply(machine, Step("aten._to_copy.default", (("self", 0),), (("dtype", dtype),)), x)
+    np.testing.assert_array_equal(result, expected)
 
 
 # Each function in float64, and the most that it may be off, in units in the last place.

@@ -2,9 +2,11 @@
 
 import numpy as np
 
+from exjax_kernels.native.gemm.epilogue import HALVES
 from exjax_kernels.native.gemm.store import Finish
 from exjax_kernels.native.layers import normalization, pooling
 from exjax_kernels.native.layers.attention import attention
+from exjax_kernels.native.layers.cache import update_cache
 from exjax_kernels.native.layers.elementwise import elementwise
 from tests.native import references
 from tests.native.examples import examples
@@ -44,7 +46,8 @@ def test_attention_to_spans_of_a_cache(draw):
     batch, shared, group, width = draw.integer(1, 2), draw.integer(1, 2), draw.integer(1, 3), draw.size(40, 1)
     queries, keys = draw.size(draw.one_of(draw.lanes // 2, 70), 1), draw.size(150, 1)
     query = draw.array(batch, shared * group, queries, width, specials=())
-    key, value = draw.array(2, batch, shared, keys, width, specials=())
+    cache = draw.array(2, batch, shared, keys, width, specials=()).astype(draw.one_of(np.float32, *HALVES))
+    key, value = cache.astype(np.float32)
     first, stop = draw.rng.integers(-3, keys + 4, (2, batch, queries))  # some are empty, and some pass the ends
     shown = (np.arange(keys) >= first[:, None, :, None]) & (np.arange(keys) < stop[:, None, :, None])
     bias = draw.array(shared * group, 1, keys, specials=())[None] if draw.flag() else None
@@ -52,8 +55,20 @@ def test_attention_to_spans_of_a_cache(draw):
         query, key, value, np.where(shown, 0 if bias is None else bias, -np.inf), None, False
     )
     with draw.running():
-        result = attention(draw.cpu, query, key, value, bias, spans=(first, stop))
+        result = attention(draw.cpu, query, *cache, bias, spans=(first, stop))
     assert_close(result, expected)
+
+
+@examples(3)
+def test_a_cache_of_halves_changes_only_where_it_is_written(draw):
+    rows, heads, positions, width = draw.one_of(2, 1), draw.one_of(3, 1), draw.size(20, 3), draw.size(40, 3)
+    cache, new = (draw.array(rows, heads, size, width).astype(HALVES[0]) for size in (positions, draw.one_of(2, 1, 3)))
+    starts, expected = draw.rng.integers(-2, positions + 2, rows), cache.copy()
+    for row, start in enumerate(starts.clip(0, positions - new.shape[2])):
+        expected[row, :, start : start + new.shape[2]] = new[row]
+    with draw.running():
+        result = update_cache(draw.cpu, cache, new, starts)
+    np.testing.assert_array_equal(result.view(np.uint16), expected.view(np.uint16))
 
 
 def draw_rows(draw, most=200):

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 
 from exjax_ir.graph import Graph, Node, Value, values_in
@@ -45,6 +46,10 @@ _BINARY: dict[str, Callable[..., Vector]] = {
     "div": lambda self, other: self / other,
 }
 
+_CAST = "aten._to_copy.default"
+_FLOAT32 = np.dtype(np.float32)
+HALVES = np.dtype(jnp.bfloat16), np.dtype(np.float16)
+
 # Each takes its op's arguments by schema name: `self` as a vector, and the rest as vectors or constants.
 FORMULAS: dict[str, Callable[..., Vector]] = {
     **{f"aten.{name}.{overload}": formula for name, formula in _BINARY.items() for overload in ("Tensor", "Scalar")},
@@ -66,13 +71,16 @@ FORMULAS: dict[str, Callable[..., Vector]] = {
     "aten.hardsigmoid.default": lambda self: clamp(self + 3.0, 0.0, 6.0) * (1 / 6),
     "aten.square.default": lambda self: self * self,
     "aten.pow.Tensor_Scalar": lambda self, exponent: self * self if exponent == 2 else self * self * self,
+    _CAST: lambda self, dtype=_FLOAT32, **_: self.rounded_to(dtype),
 }
-_FLOAT32 = np.dtype(np.float32)
 _LONG_FORMULAS = {f"aten.{name}.default" for name in ("gelu", "silu", "sigmoid", "tanh", "erf", "exp")}
 
 
 def supports(node: Node) -> bool:
-    """Whether the node has a formula, with float32 tensors and constants for arguments."""
+    """Whether the node has a formula, with float32 tensors and constants for arguments. A cast may round to halves."""
+    if node.op == _CAST:
+        dtypes = {value.tensor.dtype for value in (*node.tensors, node.output)}
+        return node.args["dtype"] == node.output.tensor.dtype and any(dtypes == {_FLOAT32, half} for half in HALVES)
     return (
         node.op in FORMULAS
         and all(_is_float32(value) for value in node.outputs)

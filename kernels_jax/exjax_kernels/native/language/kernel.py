@@ -6,7 +6,7 @@ import abc
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -68,6 +68,8 @@ class Kernel(abc.ABC):
     """
 
     cpu: Cpu = field(kw_only=True)
+
+    is_in_place: ClassVar[bool] = False  # the first result starts as the first operand, whose memory XLA may give it
 
     @property
     @abc.abstractmethod

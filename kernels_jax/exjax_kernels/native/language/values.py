@@ -158,6 +158,11 @@ class Vector(Value):
         """To the nearest, with ties to even. What does not fit in 32 bits becomes anything."""
         return Ints.intrinsic("lrint", self)
 
+    def rounded_to(self, dtype: np.dtype) -> Vector:
+        """The nearest that an array of this dtype can hold."""
+        array = _pointer_to(dtype)("poison")
+        return array._floats(array._narrow(self).removeprefix(f"{array._vector} "))
+
     def as_bits(self) -> Ints:
         return Ints.emit(f"bitcast {self} to {Ints.type()}")
 

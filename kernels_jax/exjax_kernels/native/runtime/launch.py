@@ -114,7 +114,8 @@ def _lower(ctx: Any, *operands: Any, kernel: Kernel) -> Any:
         loading.result()
     else:
         pending.append(loading)
-    return jax.ffi.ffi_lowering(ffi.TARGET)(ctx, *operands, kernel=name)
+    aliases = {0: 0} if kernel.is_in_place else None
+    return jax.ffi.ffi_lowering(ffi.TARGET, operand_output_aliases=aliases)(ctx, *operands, kernel=name)
 
 
 batching.primitive_batchers[_primitive] = _batch

@@ -29,9 +29,9 @@ def attention(
     """softmax(scale · query · keyᵀ + mask) · value, as in PyTorch.
 
     Arrays are [B, H, S, D], or [B, S, H, D] where `by_position` says so, for the query, key, value and result in turn.
-    The key and the value may have a divisor of the query's heads, and a batch of one. The mask broadcasts to
-    [B, H, queries, keys]. A bool mask adds -inf to a score, or with `fills` replaces it. Values that `is_causal` hides
-    may be skipped, even if they are NaN.
+    The key and the value may have a divisor of the query's heads, a batch of one, and a half type. The mask broadcasts
+    to [B, H, queries, keys]. A bool mask adds -inf to a score, or with `fills` replaces it. Values that `is_causal`
+    hides may be skipped, even if they are NaN.
 
     With `spans`, which broadcast to [B, queries], a query sees the keys from the first up to the second, and keys that
     no query sees cost nothing. With `softcap`, scores pass through a tanh of that height before the mask.
@@ -65,6 +65,7 @@ def attention(
         safe=bool(safe),
         has_spans=bool(spans),
         softcap=float(softcap or 0),
+        cache_dtype=key.dtype,
         cpu=cpu,
     )
     return launch(kernel, query, key, value, *masks, *bounds)[0]

@@ -12,6 +12,7 @@ from exjax_kernels.native.language.values import Index, Int, Mask, Pointer, Vect
 from exjax_kernels.native.language.vector_loops import LONG_SUM, cascade
 
 HIDDEN = -np.inf
+_FLOAT32 = np.dtype(np.float32)
 
 
 @dataclass(frozen=True)
@@ -71,6 +72,7 @@ class AttentionKernel(Kernel):
     safe: bool
     has_spans: bool = False
     softcap: float = 0.0
+    cache_dtype: np.dtype = _FLOAT32  # of the keys and the values
 
     @property
     def layouts(self) -> list[HeadLayout]:
@@ -79,7 +81,14 @@ class AttentionKernel(Kernel):
     @property
     def operands(self) -> Sequence[Shape]:
         bound = typed((self.query.batch, self.query.length), np.int32)
-        return [*(layout.shape for layout in self.layouts[1:]), *[bound] * 2 * self.has_spans]
+        query, key, value, *mask = (layout.shape for layout in self.layouts[1:])
+        return [
+            query,
+            typed(key, self.cache_dtype),
+            typed(value, self.cache_dtype),
+            *mask,
+            *[bound] * 2 * self.has_spans,
+        ]
 
     @property
     def results(self) -> Sequence[Shape]:

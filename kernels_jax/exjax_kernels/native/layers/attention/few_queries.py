@@ -84,7 +84,7 @@ class RowAttention(AttentionKernel):
             share = ceil_div(size, self.group)
             top = start + head.member * share
             for row in loop(top, smaller(top + share, count)):
-                for line in range(0, layout.width, LINE):
+                for line in range(0, layout.width, 4 * LINE // array.dtype.itemsize):
                     (array + row * layout.stride).prefetch(line, level=1)
 
         def heads() -> Iterator[_GroupMember]:

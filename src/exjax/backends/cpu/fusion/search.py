@@ -24,7 +24,7 @@ from exjax_ir.graph import Graph, Node, Value, values_in
 from exjax_ir.quantization import DEQUANTIZE
 from exjax_ir.traits import Trait
 from exjax_kernels.native.gemm import byte_steps
-from exjax_kernels.native.gemm.epilogue import supports
+from exjax_kernels.native.gemm.epilogue import HALVES, supports
 from exjax_kernels.xla.quantized.narrow import ARRAYS, ROUND
 
 # Each step and each extra operand takes registers and code in every tile.
@@ -114,7 +114,8 @@ class Search:
 
         for first in filter(self._starts_a_run, self._graph.nodes):
             run = Match((), tuple(self._with_epilogue(first)))
-            if all(map(is_stored, run.extras)) and is_read_whole(run.output):
+            has_halves = any(value.tensor.dtype in HALVES for value in (*run.extras, run.output))
+            if not has_halves and all(map(is_stored, run.extras)) and is_read_whole(run.output):
                 self._taken.update(run.nodes)
                 stored.add(run.output)
                 yield run
@@ -172,7 +173,10 @@ class Search:
         return shape != () and node.tensors[0].tensor.shape == shape and self._is_step(node, node)
 
     def _with_epilogue(self, first: Node) -> list[Node]:
-        """The longest run of pointwise ops from the node's result in which only the last is used by anything else."""
+        """The longest run of pointwise ops from the node's result in which only the last is used by anything else.
+
+        It may round to halves on the way, but stores none.
+        """
         nodes, best = [first], [first]
         while len(nodes) <= _MOST_STEPS:
             users = {user for node in nodes for user in self.users[node.output] if user and user not in nodes}
@@ -180,7 +184,8 @@ class Search:
             if step is None or not self._is_step(step, first):
                 break
             nodes.append(step)
-            if all(user in nodes for node in nodes[:-1] for user in self.users[node.output]):
+            is_closed = all(user in nodes for node in nodes[:-1] for user in self.users[node.output])
+            if is_closed and step.output.tensor.dtype not in HALVES:
                 best = list(nodes)
         return best
 

@@ -9,6 +9,7 @@ from jax import Array
 from exjax.backends.cpu.kernels.registries import logical, native, on_float32
 from exjax_ir.graph import Node
 from exjax_kernels.context import Context
+from exjax_kernels.native.gemm.epilogue import HALVES
 from exjax_kernels.native.layers.attention import attention
 from exjax_kernels.registry import Declared
 from exjax_kernels.xla.nn.llama import spans
@@ -59,7 +60,9 @@ def _has_float32(*names: str) -> Callable[[Node], bool]:
 
 
 def _is_plain_cache(node: Node) -> bool:
-    return node.args["sinks"] is None and _has_float32("query", "key", "value", "bias")(node)
+    key, value = (node.args[name].tensor.dtype for name in ("key", "value"))
+    is_readable = key == value and key in (np.float32, *HALVES)
+    return node.args["sinks"] is None and is_readable and _has_float32("query", "bias")(node)
 
 
 @native("exjax.cached_attention", layout=_layout, condition=_is_plain_cache)

@@ -1,6 +1,7 @@
 """The CPU's passes, in their order."""
 
 from exjax.backends.cpu.fusion import fuse_layers
+from exjax.backends.cpu.passes.halves import widen_halves
 from exjax.backends.cpu.passes.linear import gather_linear_layers
 from exjax.backends.cpu.passes.rms_norm import gather_rms_norms
 from exjax.backends.cpu.passes.spelled_attention import gather_attention
@@ -12,7 +13,15 @@ from exjax.passes.fuse.precision import lower_precision
 # There is no `lower_precision` here. Native kernels multiply in float32, and `precision="bfloat16"` gains only by
 # narrower weights in linear layers.
 FOR_INFERENCE = Passes(
-    fusion=[gather_linear_layers, gather_rms_norms, gather_attention, remove_dead_code, fuse_layers],
+    fusion=[
+        widen_halves,
+        remove_dead_code,
+        gather_linear_layers,
+        gather_rms_norms,
+        gather_attention,
+        remove_dead_code,
+        fuse_layers,
+    ],
     layout=[share_packed_tables],
 )
 FOR_TRAINING = Passes(fusion=[lower_precision, gather_attention])
