@@ -127,7 +127,7 @@ class Rounded(Narrow):
         rows, blocks = tile.rows, tile.blocks
         assert isinstance(rows, RoundedRows)
         starts = [start + digit * rows.digit_words for start in tile.read(0) for digit in range(self.digits)]
-        first_row = tile.item.scratch.rows + tile.number * (blocks.height * rows.pitch)
+        first_row = tile.item.scratch.rows + tile.number * (tile.item.blocks.height * rows.pitch)
         for k in loop(tile.slice.start, tile.slice.stop, self.grain):
             for first in range(0, self.grain, self.span):
                 terms = [rows.terms(first_row + row * rows.pitch, k + first) for row in range(blocks.height)]
