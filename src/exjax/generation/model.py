@@ -72,11 +72,12 @@ class Model:
         self.max_length, self.source_length = methods.own_extent.tokens, methods.source_extent.tokens
         self.features, self.has_state = methods.features, bool(methods.state)
         self.loaded = loaded = LoadedProgram(program.method("forward"), **options)
-        care = steps.clear, steps.copy_positions, steps.copy_state
         self._functions = {
             **{name: loaded.jit(steps.step, name, donate=["cache", "state"]) for name in {*methods.steps.values()}},
             **{name: loaded.jit(steps.encode, name, donate=["cache"]) for name in {*methods.encoders.values()}},
-            **{function.__name__: loaded.jit(function, donate=["array"]) for function in care},
+            "clear": loaded.jit(steps.clear, donate=["arrays"]),
+            "copy_positions": loaded.jit(steps.copy_positions, donate=["array"]),
+            "copy_state": loaded.jit(steps.copy_state, donate=["array"]),
         }
         self._prepared: set[Capacity] = set()
 
@@ -105,6 +106,8 @@ class Model:
                 shape, dtype = (self.features, np.float32) if self.features else ((size,), np.int32)
                 source = jax.ShapeDtypeStruct((1, *shape), dtype)
                 self._functions[name].prepare(source=source, length=np.empty(1, np.int32), cache=encoded)
+        for arrays in filter(None, (own, encoded)):
+            self._functions["clear"].prepare(bounds=np.empty(2, np.int32), arrays=arrays)
         for size in self.chunks(capacity):
             packed = steps.Numbers(0, 0, 0).packed(np.zeros((1, size)))
             self._functions[self.methods.steps[size]].prepare(packed=packed, cache=own, state=state, source=encoded)
@@ -125,13 +128,15 @@ class Model:
         padded = source.array if self.features else np.pad(source.array, (0, size - source.length), "edge")
         encode = self._functions[self.methods.encoders[size]]
         encoded = encode(source=padded[None], length=np.array([source.length], np.int32), cache=arrays.source)
-        return arrays._replace(source=self.clear(encoded, source.length, max(size, written))[0])
+        cleared, _ = self.clear(encoded, source.length, max(size, written))
+        return arrays._replace(source=cleared)
 
     def clear(self, arrays: list[Array], start: int, stop: int) -> tuple[list[Array], bool]:
         """Zeros in place of the positions from `start` to `stop`, and whether the one before, if any, is finite."""
-        bounds = jax.device_put(np.array([start, stop], np.int32), self.loaded.options.sharding)
-        results = [self._functions["clear"](bounds=bounds, array=array) for array in arrays]
-        return [array for array, _ in results], start == 0 or all(is_finite for _, is_finite in results)
+        if not arrays or start >= stop:
+            return arrays, True
+        is_finite, *cleared = self._functions["clear"](bounds=np.array([start, stop], np.int32), arrays=arrays)
+        return cleared, start == 0 or bool(is_finite)
 
     def copy_row(self, arrays: Arrays, row: int, other: Arrays, other_row: int, counts: Capacity, stale: int) -> Arrays:
         """Copies the state and the first `counts` positions, and clears the rest of the `stale` ones."""
