@@ -17,7 +17,8 @@ _HYBRID = {"layer_types": ["conv", "full_attention"], "max_position_embeddings":
 )
 def test_a_longer_length_at_load_gives_transformers_tokens(kind, sizes, native):
     model = tiny(kind, eos_token_id=None, **sizes)
-    generator = exjax.Generator(exjax.from_transformers(model, max_length=32), max_length=520, native=native)
+    program = exjax.from_transformers(model, max_length=500 if kind == "t5" else 32)
+    generator = exjax.Generator(program, max_length=520, native=native)
     short, middling, long = prompts_of(3, 250, 500)
     for prompts in ([middling], [long, short], [short]):
         count = 260 if kind == "t5" and prompts == [short] else 12
@@ -26,9 +27,9 @@ def test_a_longer_length_at_load_gives_transformers_tokens(kind, sizes, native):
 
 def test_an_encoder_decoder_has_its_length_within_its_positions():
     model = tiny("bart", encoder_layers=1, decoder_layers=1, max_position_embeddings=40, forced_eos_token_id=None)
-    program, [prompt] = exjax.from_transformers(model, max_length=16), prompts_of(40)
+    program, [prompt] = exjax.from_transformers(model, max_length=64), prompts_of(40)
     with pytest.raises(exjax.InputError, match=r"40 tokens, and max_length is 16; .* up to 40"):
-        exjax.Generator(program).generate(prompt)
+        exjax.Generator(program, max_length=16).generate(prompt)
     assert exjax.Generator(program, max_length=40).generate(prompt, 99) == greedy(model, prompt, 39)
     with pytest.raises(exjax.InputError, match="max_length is 41, and this program has 40 positions"):
         exjax.Generator(program, max_length=41)

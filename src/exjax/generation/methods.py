@@ -18,13 +18,18 @@ _LEAST_CAPACITY = 256
 class Extent(NamedTuple):
     """The positions of the decoder's keys and values, or of a source's."""
 
-    tokens: int  # the most that they may stand for
+    positions: int  # the most tokens that the program allows
+    tokens: int  # the most at this `max_length`
     least: int  # of their capacity
     most: int
 
     def capacity(self, tokens: int) -> int:
         """Each capacity has its own compiled code, so there are few: the powers of two."""
         return min(max(1 << (tokens - 1).bit_length(), self.least), self.most)
+
+
+def no_more_than(positions: int) -> str:
+    return f"this program has {positions:,} positions; if the model has more, convert it with a larger max_length"
 
 
 class Methods:
@@ -58,26 +63,20 @@ class Methods:
 
         positions = self._positions(self.cache, settings.positions)
         source_positions = self._positions(self.source, settings.source_positions) if self.source else 0
-        self.positions = positions if self.features else max(positions, source_positions)
-        length = asked or min(settings.default_length or self.positions, self.positions)
-        if length > self.positions:
-            raise InputError(f"max_length is {length:,}, and {self.why_no_longer}")
+        most = positions if self.features else max(positions, source_positions)
+        length = asked or min(settings.default_length or most, most)
+        if length > most:
+            raise InputError(f"max_length is {length:,}, and {no_more_than(most)}")
 
-        self.own_extent = self._extent(self.cache, min(length, positions))
+        self.own_extent = self._extent(self.cache, positions, min(length, positions))
         longest = min(self.own_extent.tokens, settings.prompt_limit[0] if settings.prompt_limit else length)
         self.steps = self._steps(longest)
         source_length = source_positions if self.features else min(length, source_positions)
         self.encoders = self._encoders(source_length) if self.source else {}
-        self.source_extent = self._extent(self.source, source_length, max(self.encoders, default=0))
-        if max(self.encoders, default=0) > self.source_extent.most:
+        padded = max(self.encoders, default=0)
+        self.source_extent = self._extent(self.source, source_positions, source_length, padded)
+        if padded > self.source_extent.most:
             raise ValueError(f"a source has up to {source_positions} tokens, and the encoders take {[*self.encoders]}")
-
-    @property
-    def why_no_longer(self) -> str:
-        """Why `max_length` cannot pass `positions`."""
-        if self.cache and isinstance(self.cache[0].shape[2], int):
-            return f"this program's cache has a fixed {self.positions:,} positions; convert the model with a larger one"
-        return f"this program has {self.positions:,} positions"
 
     def _positions(self, arrays: Sequence[TensorType], stated: int | None) -> int:
         _, upper = self._bounds(arrays)
@@ -85,12 +84,12 @@ class Methods:
             raise ValueError("nothing says how many positions it has")
         return min(filter(None, (stated, upper)))
 
-    def _extent(self, arrays: Sequence[TensorType], tokens: int, padded: int = 0) -> Extent:
+    def _extent(self, arrays: Sequence[TensorType], positions: int, tokens: int, padded: int = 0) -> Extent:
         if not arrays:
-            return Extent(tokens, tokens, tokens)
+            return Extent(positions, tokens, tokens, tokens)
         lower, upper = self._bounds(arrays)
         most = max(tokens, padded, lower)
-        return Extent(tokens, max(_LEAST_CAPACITY, lower), min(most, upper or most))
+        return Extent(positions, tokens, max(_LEAST_CAPACITY, lower), min(most, upper or most))
 
     def _bounds(self, arrays: Sequence[TensorType]) -> tuple[int, int | None]:
         """Of the positions, which all these arrays have alike."""

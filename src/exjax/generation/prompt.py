@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from exjax.generation.chat import is_record
+from exjax.generation.methods import no_more_than
 from exjax.generation.model import Model
 from exjax.generation.settings import is_whole
 from exjax_ir.arrays import to_numpy
@@ -79,10 +80,10 @@ def _too_long(count: str, model: Model) -> InputError:
         cause = model.settings.prompt_limit[1]
         return InputError(f"the prompt has {count} tokens, and this model takes at most {_room(model):,}: {cause}")
     limit = model.source_length or f"{model.max_length}, with the answer"
-    methods = model.methods
-    could_be_longer = max(model.max_length, model.source_length) < methods.positions
-    remedy = f"give the generator a max_length of up to {methods.positions:,}" if could_be_longer else ""
-    return InputError(f"the prompt has {count} tokens, and max_length is {limit}; {remedy or methods.why_no_longer}")
+    extent = model.methods.source_extent if model.source_length else model.methods.own_extent
+    raise_it = f"give the generator a max_length of up to {extent.positions:,}"
+    remedy = raise_it if extent.tokens < extent.positions else no_more_than(extent.positions)
+    return InputError(f"the prompt has {count} tokens, and max_length is {limit}; {remedy}")
 
 
 def _features(prompt: Any, model: Model) -> np.ndarray:
