@@ -15,9 +15,11 @@ import exjax
 from exjax._support.deferred import Deferred
 from exjax._support.mapped import files_of
 from exjax.cli import main
-from exjax.frontends.transformers.checkpoint import samples
+from exjax.frontends.pt2.stored import StoredTensor
+from exjax.frontends.transformers.checkpoint import building, samples
 from exjax.frontends.transformers.checkpoint.building import in_type
 from exjax.frontends.transformers.checkpoint.pretrained import load_pretrained
+from tests.architectures.models import architectures, tiny_model
 from tests.generation.models import greedy, tiny
 
 BERT = {"vocab_size": 30, "hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
@@ -197,6 +199,38 @@ def test_a_quantized_checkpoint_is_refused_by_name(name, settings, tensors, fold
         exjax.from_transformers(folder)
 
 
+@pytest.mark.parametrize("method", ["fp8", "mxfp4"])
+def test_fp8_and_mxfp4_are_dequantized_as_by_from_pretrained(method, tmp_path, monkeypatch):
+    pytest.importorskip("accelerate")
+    monkeypatch.setattr(building, "_LARGE", 1)
+    if method == "fp8":
+        name, settings = "model.layers.0.mlp.up_proj.weight", {"weight_block_size": [16, 16]}
+        model = one_layer("llama")
+        changes = {name: torch.randn(48, 32).to(torch.float8_e4m3fn), f"{name}_scale_inv": torch.rand(3, 2)}
+    else:
+        model, settings, changes = tiny("gpt_oss", intermediate_size=32), {}, {}
+        for name, weight in model.named_parameters():
+            if name.endswith("_proj"):
+                blocks = torch.randint(256, (4, weight.shape[2], 1, 16), dtype=torch.uint8)
+                changes |= {name: None, f"{name}_blocks": blocks, f"{name}_scales": blocks[..., 0] % 4 + 122}
+        name = "model.layers.0.mlp.experts.down_proj"
+    model.save_pretrained(tmp_path)
+    edit_weights(tmp_path, changes)
+    edit_json(tmp_path / "config.json", quantization_config={"quant_method": method, "dequantize": True, **settings})
+    actual = load(tmp_path)
+    assert_same(actual, type(model).from_pretrained(tmp_path, dtype=torch.float32))
+    assert isinstance(actual.get_parameter(name), StoredTensor) and actual.get_parameter(name).dtype == torch.float32
+
+
+def test_a_multimodal_checkpoint_gives_its_text_part(tmp_path):
+    text = {**BERT, "head_dim": 8, "num_key_value_heads": 1, "layer_types": ["full_attention"]}
+    vision = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 2, "out_hidden_size": 8}
+    config = transformers.Qwen3_5Config(text_config=text, vision_config=vision)
+    transformers.Qwen3_5ForConditionalGeneration(config).save_pretrained(tmp_path)
+    for generate in (None, False):
+        assert_same(load(tmp_path, generate=generate), transformers.AutoModelForCausalLM.from_pretrained(tmp_path))
+
+
 @pytest.mark.parametrize(
     ("saved", "generate", "loaded"),
     [
@@ -227,10 +261,10 @@ def test_a_checkpoint_of_the_bare_model_is_not_given_a_random_head(tmp_path):
 
 
 def test_a_missing_weight_outside_any_layer_is_refused_when_it_is_read(tmp_path):
-    tiny("gpt_oss").save_pretrained(tmp_path)
-    edit_weights(tmp_path, {"model.layers.0.self_attn.sinks": None})
-    with pytest.raises(exjax.FormatError, match=r"lacks `model\.layers\.0\.self_attn\.sinks`"):
-        exjax.from_transformers(tmp_path, 16)
+    transformers.ViTModel(transformers.ViTConfig(**BERT, image_size=4, patch_size=2)).save_pretrained(tmp_path)
+    edit_weights(tmp_path, {"embeddings.cls_token": None})
+    with pytest.raises(exjax.FormatError, match=r"lacks `embeddings\.cls_token`"):
+        exjax.from_transformers(tmp_path)
 
 
 def test_weights_that_the_model_computes_may_be_missing(tmp_path):
@@ -245,6 +279,35 @@ def test_weights_that_the_model_computes_may_be_missing(tmp_path):
 def test_bad_options_are_refused(options):
     with pytest.raises(exjax.InputError, match=f"{next(iter(options))} must be"):
         exjax.from_transformers("unread", **options)
+
+
+def test_the_command_line_passes_its_options_on(folder, monkeypatch):
+    calls = []
+    monkeypatch.setattr(exjax, "from_transformers", lambda *args, **options: calls.append((args, options)) or program)
+    program, output = exjax.from_torch(torch.neg, (torch.ones(2),)), str(folder / "model.exjax")
+    assert main(["convert", str(folder), "-o", output, "--dtype", "bfloat16", "--no-generate"]) == 0
+    assert main(["convert", "model.gguf", "-o", output, "--max-length", "9"]) == 0
+    assert main(["convert", output, "-o", output, "--dtype", "bfloat16"]) != 0
+    assert calls == [
+        ((folder.as_posix(),), {"dtype": "bfloat16", "generate": False}),
+        (("model.gguf",), {"max_length": 9}),
+    ]
+
+
+@pytest.mark.slow
+def test_every_architecture_is_loaded_as_by_from_pretrained(tmp_path):
+    autos = {"causal": "CausalLM", "seq2seq": "Seq2SeqLM", "speech": "SpeechSeq2Seq"}
+    compared = 0
+    for name, architecture in architectures().items():
+        auto = getattr(transformers, f"AutoModelFor{autos[architecture.group]}")
+        try:
+            tiny_model(architecture).bfloat16().save_pretrained(tmp_path / name)
+            expected = auto.from_pretrained(tmp_path / name, dtype=torch.float32)
+        except (ImportError, ValueError):  # transformers itself cannot build or load a few
+            continue
+        assert_same(load(tmp_path / name), expected)
+        compared += 1
+    assert compared > 0.95 * len(architectures())
 
 
 @pytest.mark.slow

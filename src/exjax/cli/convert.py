@@ -27,8 +27,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--calibration",
         type=Path,
         nargs="+",
-        metavar="NPZ",
-        help="inputs for int8: each file holds one call, or many, stacked",
+        metavar="FILE",
+        help="samples, which int8 needs and int4-weights gains by: .npz files of one call or many, stacked; "
+        "or texts, for a generator",
     )
     parser.add_argument("--skip", nargs="+", default=[], metavar="MODULE", help="modules to leave in float")
     parser.add_argument(

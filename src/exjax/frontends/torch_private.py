@@ -12,7 +12,7 @@ from typing import Any
 
 from exjax_ir.errors import UnsupportedError
 
-_VERSIONS = {"torch": "2.9 to 2.14", "transformers": "5.x", "executorch": "1.4"}
+_VERSIONS = {"torch": "2.9 to 2.14", "transformers": "5.1 to 5.27", "executorch": "1.4"}
 
 # Functions, classes and modules, each as "module:attribute".
 _NAMES = {
@@ -173,6 +173,11 @@ def choose_implementations(config: Any, attention: str, experts: str) -> None:
     """transformers' own setters refuse the models that have not declared that they can switch."""
     _set(config, "transformers.PreTrainedConfig._attn_implementation", attention)
     _set(config, "transformers.PreTrainedConfig._experts_implementation", experts)
+
+
+def is_initialized(weight: Any) -> bool:
+    """Whether transformers has loaded or drawn its values."""
+    return getattr(weight, "_is_hf_initialized", False)
 
 
 def mark_initialized(weight: Any) -> None:

@@ -18,7 +18,7 @@ from exjax.frontends.transformers.checkpoint.pretrained import blaming, load_pre
 from exjax.frontends.transformers.checkpoint.samples import export_sampled
 from exjax.frontends.transformers.exporting import export
 from exjax.frontends.transformers.plain import export_forward
-from exjax_ir.errors import FormatError, InputError
+from exjax_ir.errors import FormatError, InputError, UnsupportedError
 from exjax_ir.program import Program
 
 
@@ -51,7 +51,7 @@ def convert_checkpoint(name: str, options: Options) -> Program:
     model = load_pretrained(name, options.generate, options.dtype)
     origins = dict.fromkeys([name, model.name_or_path])  # an adapter may leave the tokenizer to its base model
     tokenizer = _given_tokenizer(options) or next(filter(None, map(_tokenizer_in, origins)), None)
-    return without_absent(_export(model, tokenizer, options))
+    return without_absent(partial(_export, model, tokenizer, options))
 
 
 @torch.inference_mode(False)
@@ -72,7 +72,14 @@ def _export(model: Any, tokenizer: Any, options: Options) -> Program:
         if options.generate is False or not can_generate:
             program, _ = export_sampled(model, lambda model: (export_forward(model), None))
             return replace(program, attachments=tokenizer_texts(tokenizer))
-        program, facts = export_sampled(model, partial(export, max_length=options.max_length))
+        try:
+            program, facts = export_sampled(model, partial(export, max_length=options.max_length))
+        except UnsupportedError as error:
+            if options.generate or not model.name_or_path:
+                raise
+            raise UnsupportedError(
+                f"{error.args[0]}\nFor its plain forward, give generate=False or --no-generate"
+            ) from error
     return replace(program, attachments=attachments(model, tokenizer, facts))
 
 

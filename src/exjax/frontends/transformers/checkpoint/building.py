@@ -7,32 +7,61 @@ ties and casts them as it would any, and computes the buffers that no checkpoint
 import copy
 import re
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
+from torch.nn.modules.module import register_module_parameter_registration_hook
 from transformers.modeling_utils import local_torch_dtype
 
+from exjax._support.spill import Spill
 from exjax.frontends import torch_private
 from exjax.frontends.pt2.stored import stored
 from exjax.frontends.transformers.checkpoint.faults import check_weights, mark_absent
-from exjax.frontends.transformers.checkpoint.quantized import check_floats
+from exjax.frontends.transformers.checkpoint.files import first_line
+from exjax.frontends.transformers.checkpoint.quantized import (
+    DEQUANTIZED,
+    check_floats,
+    dequantizing,
+    quantization_method,
+    refusal,
+)
+from exjax_ir.arrays import to_numpy
+from exjax_ir.errors import ExjaxError
+
+_LARGE = 2**18  # weights
 
 
 def build_model(kind: Any, config: Any, arrays: Mapping[str, Any], dtype: torch.dtype, where: str) -> Any:
     """A model of the class `kind` that computes in `dtype`, on NumPy arrays or `Deferred`s. Errors name `where`."""
+    method = quantization_method(config, where)
 
     def load() -> Any:
+        if method not in (None, *DEQUANTIZED):  # whose layers transformers may know how to load for itself
+            return kind.from_pretrained(where, config=config, dtype=dtype, trust_remote_code=False)
         tensors = {name: stored(array) for name, array in arrays.items()}
-        return kind.from_pretrained(None, config=config, state_dict=tensors, dtype=dtype)
+        with register_module_parameter_registration_hook(partial(_spilled, Spill())):
+            return kind.from_pretrained(None, config=dequantizing(config), state_dict=tensors, dtype=dtype)
 
-    return _with_all_weights(load, arrays, where, are_floats=True)
+    try:
+        return _with_all_weights(load, arrays, where, are_floats=method is None)
+    except (ExjaxError, MemoryError):
+        raise
+    except Exception as error:
+        if method is None:
+            raise
+        raise refusal(where, method, f" ({first_line(error)})") from error
 
 
-def build_dequantized(kind: Any, config: Any, arrays: Mapping[str, Any], dtype: torch.dtype, where: str) -> Any:
-    """transformers reads a quantized checkpoint for itself, into memory."""
-    load = partial(kind.from_pretrained, where, config=config, dtype=dtype, trust_remote_code=False)
-    return _with_all_weights(load, arrays, where, are_floats=False)
+def _spilled(spill: Spill, module: Any, name: str, weight: Any) -> Any:
+    """A large weight that transformers has computed, as by dequantizing, goes to a temporary file."""
+    is_computed = type(weight) is torch.nn.Parameter and weight.is_cpu and torch_private.is_initialized(weight)
+    if not is_computed or weight.numel() < _LARGE:
+        return None
+    kept = torch.nn.Parameter(stored(spill.keep(to_numpy(weight))), weight.requires_grad)
+    torch_private.mark_initialized(kept)
+    return kept
 
 
 def _with_all_weights(load: Callable[[], Any], arrays: Mapping[str, Any], where: str, are_floats: bool) -> Any:
@@ -48,7 +77,7 @@ def _with_all_weights(load: Callable[[], Any], arrays: Mapping[str, Any], where:
         for name in absent:
             mark_absent(model, name, where)
             torch_private.mark_initialized(model.get_parameter_or_buffer(name))
-        return finalize(model, settings, report)
+        return finalize(model, replace(settings, pretrained_model_name_or_path=where), report)
 
     with torch_private.patched("finalize_loading", staticmethod(check_and_finalize)), torch.random.fork_rng([]):
         model = load()

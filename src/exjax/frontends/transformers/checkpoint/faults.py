@@ -1,7 +1,7 @@
 """Weights that a checkpoint lacks or has in another shape. transformers would draw random ones, and go on."""
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NoReturn
@@ -15,7 +15,7 @@ from exjax.frontends.pt2.stored import stored
 from exjax.frontends.transformers.checkpoint.files import listed
 from exjax.passes.rewrite import constant_weights, with_graph
 from exjax_ir.arrays import to_dtype
-from exjax_ir.errors import FormatError
+from exjax_ir.errors import ExjaxError, FormatError
 from exjax_ir.program import Program
 
 _REMEDY = "download it again, or check that its config.json belongs to these weights"
@@ -50,8 +50,10 @@ def check_weights(model: Any, report: Any, arrays: Mapping[str, Any], where: str
 
 
 def _is_loose(model: Any, name: str) -> bool:
-    owner = model.get_submodule(name.rpartition(".")[0])
-    return any(True for _ in owner.children()) and model.get_parameter_or_buffer(name).ndim > 0
+    """Held by a module that has others, and not within a numbered layer."""
+    path = name.split(".")[:-1]
+    has_children = any(True for _ in model.get_submodule(".".join(path)).children())
+    return has_children and not any(map(str.isdigit, path)) and model.get_parameter_or_buffer(name).ndim > 0
 
 
 def _refuse(model: Any, wrong: Collection[str], arrays: Mapping[str, Any], where: str) -> NoReturn:
@@ -85,7 +87,7 @@ def mark_absent(model: Any, name: str, where: str) -> None:
     """The checkpoint is refused as soon as the model reads this weight."""
 
     def refuse(start: int, stop: int) -> NoReturn:
-        raise FormatError(f"{where} does not fit {kind}: it lacks `{name}`; {_REMEDY}")
+        raise MismatchError(f"{where} does not fit {kind}: it lacks `{name}`; {_REMEDY}")
 
     kind, tensor = type(model).__name__, model.get_parameter_or_buffer(name)
     absent: Any = stored(_Absent(tensor.shape or (1,), to_dtype(tensor.dtype), refuse)).view(tensor.shape)
@@ -95,9 +97,22 @@ def mark_absent(model: Any, name: str, where: str) -> None:
     setattr(model.get_submodule(owner), attribute, absent)
 
 
-def without_absent(program: Program) -> Program:
-    """Drops the absent weights that the program does not read, and refuses it if it reads one."""
-    methods = {name: without_absent(method) for name, method in program.methods.items()}
+def without_absent(export: Callable[[], Program]) -> Program:
+    """Refuses the checkpoint if the export or its program reads an absent weight, and otherwise drops them."""
+    try:
+        program = export()
+    except ExjaxError as error:
+        cause: BaseException | None = error
+        while cause and not isinstance(cause, MismatchError):
+            cause = cause.__cause__
+        if cause:
+            raise FormatError(cause.args[0]) from None
+        raise
+    return _dropped(program)
+
+
+def _dropped(program: Program) -> Program:
+    methods = {name: _dropped(method) for name, method in program.methods.items()}
     absent = {value: weight for value, weight in constant_weights(program).items() if isinstance(weight, _Absent)}
     if absent:
         for value in absent.keys() & program.graph.users().keys():

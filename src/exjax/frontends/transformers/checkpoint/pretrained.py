@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from transformers import AutoConfig, GenerationConfig
 
-from exjax.frontends.transformers.checkpoint.building import build_dequantized, build_model
+from exjax.frontends.transformers.checkpoint.building import build_model
 from exjax.frontends.transformers.checkpoint.classes import bare_class, config_for, generates, model_classes
 from exjax.frontends.transformers.checkpoint.faults import MismatchError
-from exjax.frontends.transformers.checkpoint.files import Files, listed
-from exjax.frontends.transformers.checkpoint.quantized import quantization_method, refusal
+from exjax.frontends.transformers.checkpoint.files import Files, first_line, listed
+from exjax.frontends.transformers.checkpoint.quantized import quantization_method
 from exjax_ir.errors import ExjaxError, FormatError, UnsupportedError, warn
 
 
@@ -25,7 +25,10 @@ def load_pretrained(name: str, generate: bool | None, dtype: torch.dtype) -> Any
         raise FormatError(f"{files.name} has no config.json, so it is not a model of transformers")
     with blaming(files.name):
         config = AutoConfig.from_pretrained(files.name, revision=files.revision, trust_remote_code=False)
-        model = _load(files, config, generate, dtype)
+        # What the configuration alone rules out is refused before the weights are downloaded.
+        quantization_method(config, files.name)
+        classes = model_classes(config, generate, files.name)
+        model = _first_that_fits(classes, config, files.read_weights(config), dtype, files.name)
         if model.can_generate():
             model.generation_config = _generation_config(files)
     model.name_or_path = model.config.name_or_path = files.name
@@ -41,34 +44,16 @@ def blaming(where: str) -> Iterator[None]:
     except (ExjaxError, MemoryError):
         raise
     except Exception as error:
-        raise FormatError(f"transformers cannot load {where!r}: {_reason(error)}") from error
+        raise FormatError(f"transformers cannot load {where!r}: {first_line(error)}") from error
 
 
-def _reason(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0] or type(error).__name__
-
-
-def _load(files: Files, config: Any, generate: bool | None, dtype: torch.dtype) -> Any:
-    """What the configuration alone rules out is refused before the weights are downloaded."""
-    method, classes = quantization_method(config, files.name), model_classes(config, generate, files.name)
-    arrays = files.read_weights(config)
-    if method is None:
-        return first_that_fits(classes, config, arrays, dtype, files.name)
-    try:
-        return build_dequantized(classes[0], config_for(classes[0], config), arrays, dtype, files.name)
-    except (ExjaxError, MemoryError):
-        raise
-    except Exception as error:
-        raise refusal(files.name, method, f" ({_reason(error)})") from error
-
-
-def first_that_fits(classes: list[Any], config: Any, arrays: Mapping[str, Any], dtype: torch.dtype, where: str) -> Any:
+def _first_that_fits(classes: list[Any], config: Any, arrays: Mapping[str, Any], dtype: torch.dtype, where: str) -> Any:
     kind, *others = classes
     try:
         return build_model(kind, config_for(kind, config), arrays, dtype, where)
     except MismatchError as error:
         if others and (error.is_headless or others[0].__name__ in (config.architectures or ())):
-            return first_that_fits(others, config, arrays, dtype, where)
+            return _first_that_fits(others, config, arrays, dtype, where)
         if not error.is_headless or generates(kind, config) or not (bare := bare_class(config)):
             raise
     # Such as an embedding model, whose config.json still names the masked language model that it was made from.
@@ -92,6 +77,6 @@ def _add_adapter(model: Any, name: str) -> None:
         if isinstance(error.__cause__, ImportError):
             raise UnsupportedError(f"{name} holds an adapter, which needs the package peft") from error
         raise
-    for fault, keys in (("lacks", report.missing_keys), ("has no place for", report.unexpected_keys)):
-        if keys:
+    for fault, field in (("lacks", "missing_keys"), ("has no place for", "unexpected_keys")):
+        if keys := getattr(report, field, None):  # an older transformers gives no report
             raise FormatError(f"{type(model).__name__} with the adapter {name} {fault} {listed(sorted(keys))}")

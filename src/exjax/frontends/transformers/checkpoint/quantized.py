@@ -1,5 +1,6 @@
 """Checkpoints whose weights another tool has quantized."""
 
+import copy
 from collections.abc import Mapping
 from typing import Any
 
@@ -7,6 +8,8 @@ from transformers.quantizers.auto import AUTO_QUANTIZER_MAPPING
 
 from exjax_ir.errors import UnsupportedError
 
+# transformers can turn their weights into floats, one at a time.
+DEQUANTIZED = ("fp8", "mxfp4")
 # Their layers run only on their own libraries' kernels, which torch cannot export.
 _REFUSED = {"gptq": "GPTQ", "awq": "AWQ", "bitsandbytes": "bitsandbytes"}
 # How their tensors' names end, for a checkpoint whose config.json does not say.
@@ -23,15 +26,26 @@ def refusal(where: str, method: str, reason: str = "") -> UnsupportedError:
 
 def quantization_method(config: Any, where: str) -> str | None:
     """The method by which transformers may be able to read the weights; `None` if they are plain floats."""
-    parts = (config, config.get_text_config(decoder=True))
-    settings = next(filter(None, (getattr(part, "quantization_config", None) for part in parts)), None)
-    if not isinstance(settings, dict):
+    if (settings := _settings(config)) is None:
         return None
     is_bitsandbytes = settings.get("load_in_8bit") or settings.get("load_in_4bit")
     method = "bitsandbytes" if is_bitsandbytes else str(settings.get("quant_method", "a method that it does not name"))
     if method.lower() in _REFUSED or method not in AUTO_QUANTIZER_MAPPING:
         raise refusal(where, _REFUSED.get(method.lower(), method))
     return method
+
+
+def dequantizing(config: Any) -> Any:
+    """With a GPU at hand, transformers would otherwise keep the weights quantized, for kernels of its own."""
+    config = copy.deepcopy(config)
+    if settings := _settings(config):
+        settings["dequantize"] = True
+    return config
+
+
+def _settings(config: Any) -> dict[str, Any] | None:
+    found = (getattr(part, "quantization_config", None) for part in (config, config.get_text_config(decoder=True)))
+    return next((settings for settings in found if settings and isinstance(settings, dict)), None)
 
 
 def check_floats(model: Any, arrays: Mapping[str, Any], where: str) -> None:
