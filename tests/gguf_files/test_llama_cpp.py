@@ -1,6 +1,7 @@
 """Files from llama.cpp's own tools, against the models that they were made from."""
 
 import unicodedata
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -9,9 +10,12 @@ import transformers
 
 import exjax
 from benchmarks import llama_cpp, models
+from exjax.backends import make_target
 from exjax.frontends.gguf import read_gguf
 from exjax.frontends.gguf.container import open_gguf
 from exjax.frontends.gguf.tokenizer import read_tokenizer
+from exjax.passes.pipeline import run_passes
+from exjax_ir.quantization import DEQUANTIZE
 from tests.gguf_files import converted
 
 pytestmark = pytest.mark.slow
@@ -73,6 +77,9 @@ def test_a_quantized_file_generates_as_its_floats_do(folders, tmp_path, name, fo
     program, model = exjax.from_transformers(path, 32), in_torch(path)
     matrices = [key for key, weight in program.weights.items() if weight.dtype == np.float32 and weight.size > 2**15]
     assert not matrices
+    # Only an embedding's rows are dequantized: every layer reads its integers as they are.
+    lowered = run_passes(replace(program, methods={}), make_target(None, "cpu"))
+    assert not [node for node in lowered.graph.walk() if node.op == DEQUANTIZE and node.output.tensor.is_static]
     exjax.save(program, tmp_path / "model.exjax")
     generator = exjax.Generator(exjax.load(tmp_path / "model.exjax"))
     expected = model.generate(TOKENS, max_new_tokens=8, do_sample=False)[0, TOKENS.shape[1] :].tolist()

@@ -15,7 +15,7 @@ from exjax.passes.canonicalize.decompose import decompose
 from exjax.passes.layers import as_layer
 from exjax.passes.rewrite import Rewriter, constant_weights, with_graph
 from exjax_ir.graph import Node, Value, map_args
-from exjax_ir.program import InputKind, Program
+from exjax_ir.program import InputKind, Program, map_methods
 from exjax_ir.quantization import DEQUANTIZE
 from exjax_ir.traits import Trait
 from exjax_ir.types import TensorType
@@ -29,11 +29,7 @@ def with_integers(program: Program, weights: Mapping[str, Weight]) -> Program:
     if not weights:
         return program
     target, arrays = make_target(None, "cpu"), dict[str, Any]()
-    first, *others = (
-        _Writer(decompose(method, target), target, weights, arrays).write()
-        for method in (replace(program, methods={}), *program.methods.values())
-    )
-    return replace(first, methods={method.name: method for method in others})
+    return map_methods(lambda method: _Writer(decompose(method, target), target, weights, arrays).write(), program)
 
 
 class _Writer(Rewriter):
