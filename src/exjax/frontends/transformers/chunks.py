@@ -26,7 +26,7 @@ def chunk_sizes(reference: Reference, manner: Manner, most: int) -> Iterator[tup
         if counts := _ops_if_it_continues(reference.widened(), tried):
             single, chunk, longer = counts
             growing = (size for size in sizes if chunk + (size - _TRIED) * (longer - chunk) <= _MOST_GROWTH * single)
-            yield from ((size, tried) for size in growing)
+            yield from ((size, replace(tried, chunk=size)) for size in growing)
             return
 
 

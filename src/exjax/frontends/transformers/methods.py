@@ -69,6 +69,7 @@ class Manner:
 
     pads_left: bool = False  # see `Call`
     is_stepwise: bool = False  # see `Memory.holding`
+    chunk: int | None = None  # the tokens of a call. A scan's own `chunk_size` is lowered to it, or it would pad them
 
 
 class Step(_Method):
@@ -77,6 +78,9 @@ class Step(_Method):
     def __init__(self, model: Any, memory: Memory, source_width: int, manner: Manner) -> None:
         super().__init__(model)
         self.memory, self.source_width, self.manner = memory, source_width, manner
+        for module in model.modules() if manner.chunk else ():
+            if isinstance(getattr(module, "chunk_size", None), int):
+                module.chunk_size = min(module.chunk_size, manner.chunk)
 
     def forward(
         self,
