@@ -1,7 +1,8 @@
 """SmolLM2's perplexity under each scheme, beside llama.cpp's formats: `python -m benchmarks.perplexity`.
 
 The text is prose from Python's language reference, which ships with Python. It is scored as `llama-perplexity` does
-it: in chunks that start afresh, and only in the second half of each.
+it: in chunks that start afresh, and only in the second half of each. Calibration reads the end of
+the reference, which is not scored.
 """
 
 import re
@@ -17,7 +18,7 @@ import exjax
 from benchmarks import llama_cpp, models
 from exjax_kernels.native.runtime.cpu import available_threads
 
-CHUNKS, LENGTH = 10, 512
+CHUNKS, CALIBRATION_CHUNKS, LENGTH = 10, 8, 512
 PEERS = {"float32": "f32", "int8-weights": "Q8_0", "int8-dynamic": "Q8_0", "int4-weights": "Q4_0"}
 
 
@@ -72,14 +73,16 @@ def main():
     print(
         "| Scheme | MB | Perplexity | Over float32 | llama.cpp | MB | Perplexity | Over float32 |\n" + "|---" * 8 + "|"
     )
-    for scheme, format in PEERS.items():
-        small = program if scheme == "float32" else exjax.quantize(program, None, scheme, report=None)
+    samples = list(np.reshape(ids[-CALIBRATION_CHUNKS * LENGTH :], (-1, 1, LENGTH)))
+    for scheme, calibration in [*((scheme, None) for scheme in PEERS), ("int4-weights", samples)]:
+        small = program if scheme == "float32" else exjax.quantize(program, calibration, scheme, report=None)
+        format, name = PEERS[scheme], f"`{scheme}`" + ", with samples" * bool(calibration)
         sizes = sum(weight.nbytes for weight in small.weights.values()), llama_cpp.gguf(format).stat().st_size
         figures = floats if small is program else ours(small, chunks), peers[format]
         cells = [
             f"{n / 1e6:.0f} | {x:.2f} | {x / base:.3f}" for n, x, base in zip(sizes, figures, (floats, peers["f32"]))
         ]
-        print(f"| `{scheme}` | {cells[0]} | {format} | {cells[1]} |", flush=True)
+        print(f"| {name} | {cells[0]} | {format} | {cells[1]} |", flush=True)
 
 
 if __name__ == "__main__":

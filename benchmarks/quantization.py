@@ -18,7 +18,14 @@ from benchmarks.engines import onnx_session
 from benchmarks.prepare import Case, prepare, quantize_onnx
 from exjax_kernels.native.runtime.cpu import available_threads
 
-SCHEMES = ("int8", "int8-dynamic", "int8-weights", "int4-weights")
+# Each with its scheme, and whether it gets the samples.
+SCHEMES = {
+    "int8": ("int8", True),
+    "int8-dynamic": ("int8-dynamic", False),
+    "int8-weights": ("int8-weights", False),
+    "int4-weights": ("int4-weights", False),
+    "int4-calibrated": ("int4-weights", True),
+}
 DIGITS = Path(__file__).parent.parent / "examples/digits"
 PEER = "onnxruntime int8"
 ROUNDS, CALLS = 8, 4
@@ -42,8 +49,8 @@ def compare(title, program, calibration, measure, example, schemes, peer=None):
     runs, size = {"float32": exjax.compile(program)}, file_size(program)
     print(f"  {'float32':16} {size / 1e6:.1f} MB, {measure(runs['float32'], runs['float32'])}", flush=True)
     for scheme in schemes:
-        reports = []
-        small = exjax.quantize(program, calibration if scheme == "int8" else None, scheme, report=reports.append)
+        reports, (name, has_samples) = [], SCHEMES[scheme]
+        small = exjax.quantize(program, calibration if has_samples else None, name, report=reports.append)
         runs[scheme] = exjax.compile(small)
         figures = f"size {file_size(small) / size:.3f}, {measure(runs[scheme], runs['float32'])}"
         print(f"  {scheme:16} {figures}. {str(reports[0]).splitlines()[-1]}", flush=True)
