@@ -10,7 +10,7 @@ from exjax.backends import make_target
 from exjax.passes.pipeline import CANONICAL, run_passes
 from exjax_kernels.call import call_op
 from exjax_kernels.context import Context
-from tests.support import Fn, assert_same
+from tests.support import Fn, assert_matches_torch, assert_same, ops_of
 
 ROWS = 7
 # The ends as given, and as they count.
@@ -45,6 +45,13 @@ def test_values_and_gradients(platform):
         assert_same(ours(x.numpy(), stack.numpy(), np.array(given, np.int32)), (expected, backward(weights)))
 
 
+def test_the_kernel_of_transformers_own_op():
+    x, stack, (ends, _) = torch.randn(ROWS, 5), torch.randn(4, 3, 5), ENDS[2]
+    args = {"input": x.numpy(), "weight": stack.mT.numpy(), "offs": np.array(ends, np.int32)}
+    actual = jax.jit(lambda args: call_op("transformers.grouped_mm_fallback.default", args, Context("cpu")))(args)
+    assert_same(actual, products(x, stack, ends))
+
+
 def test_either_order_of_a_stack_becomes_one_op():
     def both(x, stack, ends):
         return torch._grouped_mm(x, stack, ends), torch._grouped_mm(x, stack.transpose(-2, -1), ends)
@@ -54,3 +61,15 @@ def test_either_order_of_a_stack_becomes_one_op():
     nodes = run_passes(program, make_target(None, "cpu"), CANONICAL).graph.nodes
     assert [node.op for node in nodes] == ["aten.transpose.int", "exjax.grouped_linear", "exjax.grouped_linear"]
     assert_same(exjax.compile(program)(*args), both(*args))
+
+
+def test_the_experts_results_are_gathered_and_added():
+    def mixed(rows, chosen, weights):
+        values, order = chosen.sort()
+        unsorted = torch.empty_like(rows).index_copy(0, order, rows)
+        total = (unsorted.view(2, 3, -1) * weights[..., None]).sum(1)
+        # Sorted values need not be a permutation, so that scatter stays.
+        return total, rows.view(2, 3, -1).bfloat16().sum(-2, keepdim=True), rows.index_copy(0, values, rows * 0)
+
+    run = assert_matches_torch(mixed, torch.randn(6, 64), torch.tensor([4, 0, 5, 3, 0, 4]), torch.randn(2, 3))
+    assert ops_of(run.program).count("aten.index_copy.default") == 1

@@ -130,6 +130,20 @@ def _late_bias(b: Rewriter, node: Node, linear: Node, view: Node | None, bias: V
     return b.add(view.op, node.output.type, **{**view.args, "self": biased}) if view else biased
 
 
+_SORT = op("aten.sort.default", "aten.sort.stable", "aten.argsort.default", "aten.argsort.stable")
+
+
+@rules.on(op("aten.index_copy.default", dim=Var("dim"), index=_SORT.named("sort"), source=Var("source")))
+def _unsort(b: Rewriter, node: Node, dim: int, sort: Node, source: Value) -> Value | None:
+    """Undoing a sort, as a mixture of experts does, replaces every row. XLA fuses a gather, but not a scatter."""
+    order, type = node.args["index"], node.output.tensor
+    is_whole = type.rank and source.type == type and order.tensor.shape == (type.shape[dim],)
+    if order is not sort.outputs[-1] or not is_whole:
+        return None
+    inverse = b.add("aten.argsort.default", order.type, self=order)
+    return b.add("aten.index_select.default", type, self=source, dim=dim, index=inverse)
+
+
 _TRANSPOSED_STACK = op(Trait.PERMUTE, self=Var("stack")).where(lambda node: permutation(node) == (0, 2, 1))
 
 
