@@ -133,14 +133,18 @@ class Product(Kernel):
 
     def _multiply(self, tile: Tile) -> None:
         self._prefetch_result(tile)
-        sums = self.microkernel.multiply(tile)
-        if sums and self._stores_from_registers:
+        if self._stores_from_registers:
+            sums = self.microkernel.multiply(tile)
+            assert sums
             tile.item.writers[0].write_tile(tile.top, tile.item.first_panel + tile.panel, sums)
             return
-        if sums:
-            store_sums(tile.sums, sums)
+        self._sum_in_scratch(tile)
         with when(tile.slice.is_last):
             self._store_from_scratch(tile)
+
+    def _sum_in_scratch(self, tile: Tile) -> None:
+        if sums := self.microkernel.multiply(tile):
+            store_sums(tile.sums, sums)
 
     @property
     def _has_plain_result(self) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import itertools
 from collections.abc import Sequence
 from dataclasses import replace
@@ -103,6 +104,12 @@ class Tile:
         slot = number * self.blocks.panels + panel if self.blocks.is_sliced else 0
         self.sums = item.scratch.sums + slot * (self.blocks.height * self.blocks.width)
         self._streams = [*self.weights.ahead(self), *self.rows.ahead(self)]
+
+    def lowered(self, height: int) -> Tile:
+        """Only its first rows. The item's own `blocks` still tell where things lie in scratch."""
+        tile = copy.copy(self)
+        tile.blocks, tile.read = replace(self.blocks, height=height), lambda tap: self.read(tap)[:height]
+        return tile
 
     def ahead(self, k: Index, per_word: int) -> list[Ahead]:
         """What to prefetch in a loop that starts at depth `k`, and takes so many values with each word of weights."""

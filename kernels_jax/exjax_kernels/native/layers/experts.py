@@ -29,6 +29,7 @@ from exjax_kernels.native.runtime.cpu import Cpu
 from exjax_kernels.native.runtime.launch import launch
 
 _ROOM = 4  # an item has room for so many times a mean group, so that few groups need their weights twice
+_SPARSE = 1 / 4  # rows for each expert, up to which they seldom share one
 
 
 class Experts(NamedTuple):
@@ -78,7 +79,9 @@ class _Groups(Matrix):
 
     @property
     def count(self) -> int:
-        return ceil_div(self.input[0], self.experts)
+        """Some experts get two rows well before each has one."""
+        rows = self.input[0]
+        return min(rows, max(ceil_div(rows, self.experts), 1 if rows <= self.experts * _SPARSE else 2))
 
     @property
     def groups(self) -> int:
@@ -90,7 +93,7 @@ class GroupedProduct(Product):
     """Its first operand is the groups' ends. Each group is cut into blocks of rows, which are numbered in order.
 
     There are items for as many blocks as there can be, and those that are left over do nothing. The rows after the
-    last end are one more group, with the last one's weights.
+    last end are one more group, whose sums are zeros.
     """
 
     experts: int
@@ -151,11 +154,15 @@ class GroupedProduct(Product):
         _, _, (expert, first_row, stop) = visit(Int.of(self.experts), Int.of(self.row_count), state)
         return expert, first_row, smaller(first_row + size, stop)
 
-    def _store_from_scratch(self, tile: Tile) -> None:
+    def _sum_in_scratch(self, tile: Tile) -> None:
+        """There is code for a tile of each height, since a group's last has only the rows that are left."""
         assert isinstance(tile.item, _GroupItem)
-        with when(tile.item.is_unclaimed):
+        rows = where(tile.item.is_unclaimed, 0, smaller(tile.item.stop_row - tile.top, self.blocks.height))
+        with when(rows.equals(0)):
             store_sums(tile.sums, zero_sums(self.blocks.height, self.blocks.width // self.cpu.lanes))
-        super()._store_from_scratch(tile)
+        for height in range(1, self.blocks.height + 1):
+            with when(rows.equals(height)):
+                super()._sum_in_scratch(tile.lowered(height))
 
     def _destination(self, item: Item, row: Int) -> tuple[Index, Bool]:
         """A tile may reach into the groups beside its own."""
