@@ -70,7 +70,7 @@ def test_a_chunk_that_forgets_a_faint_state_is_not_used():
     model.backbone.layers[0].mixer.x_proj.weight.data *= 1e-3
     chunk = exjax.compile(exjax.from_transformers(model, max_length=20).methods["forward_8"])
     arguments = torch.tensor(prompts_of(8)), torch.tensor([8]), torch.tensor([7]), []
-    states = [[torch.zeros(1, 64, 4), torch.full((1, 64, 16), value)] for value in (0.0, 1.0)]
+    states = [[torch.zeros(1, 48, 4), torch.full((1, 48, 16), value)] for value in (0.0, 1.0)]
     without, with_state = (chunk(*arguments, state)[2][1] for state in states)
     assert abs(with_state - without).max() > 0.1
 
@@ -106,11 +106,15 @@ def test_what_grows_outside_the_keys_is_refused():
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "cause"),
-    [("XLNetLMHeadModel", "filling in a token"), ("ReformerModelWithLMHead", "keeps its past neither in a cache")],
+    [
+        ("XLNetLMHeadModel", "filling in a token"),
+        ("ReformerModelWithLMHead", "keeps its past neither in a cache"),
+        ("MoshiForCausalLM", "depends on how the tokens are split"),
+    ],
 )
 def test_a_refusal_names_the_cause(name, cause):
     with pytest.raises(exjax.UnsupportedError, match=cause):
-        exjax.from_transformers(example_of(name)[0])
+        exjax.from_transformers(example_of(name)[0], max_length=32)
 
 
 @pytest.mark.slow

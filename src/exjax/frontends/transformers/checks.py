@@ -3,6 +3,7 @@
 import math
 import mmap
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -10,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from exjax.frontends.transformers.observing import in_two_calls
 from exjax.frontends.transformers.reference import FAILURES, Past, Reference, passes
 from exjax.frontends.transformers.traced import Traced
 from exjax_ir.errors import UnsupportedError
@@ -184,6 +186,24 @@ class Check:
 
     def _encoded(self, length: int) -> Tensor | None:
         return self.reference.random_encoding(self.lengths.most_source if self.reference.takes_features else length)
+
+
+def depends_on_calls(reference: Reference, most: int) -> bool:
+    """Whether the model itself is seen to give other logits for a token that it reads alone than for one of a prompt.
+
+    It does if its cache drops keys that its mask would show, or if its attention looks ahead.
+    """
+    if reference.crossed:
+        return False
+    reference = reference.widened()
+    with suppress(*FAILURES):
+        with reference.computing():
+            alone, tokens = in_two_calls(
+                reference.fresh(), reference.tokens(1, min(most, reference.longest_prompt) - 1)
+            )
+        decode = partial(reference.decode, tokens=tokens, wanted=[tokens.shape[1] - 1], encoded=None)
+        return not reference.agrees(alone, decode(reference.fresh())[0], lambda model: decode(model)[0])
+    return False
 
 
 def _read_late(program: Program) -> set[int]:

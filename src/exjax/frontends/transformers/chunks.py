@@ -1,6 +1,6 @@
 """In chunks of which sizes a model with a state can read a prompt. Running it tells that sooner than exporting it."""
 
-from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -19,34 +19,33 @@ _MOST_GROWTH = 6  # of the ops for one token. A loop over tokens is unrolled, an
 _SAME_STATE = 1e-3
 
 
-def chunk_sizes(reference: Reference, manner: Manner, most: int) -> Iterator[tuple[int, Manner]]:
+def chunk_sizes(reference: Reference, manner: Manner, most: int) -> dict[int, Manner]:
     """Each size that is worth exporting, with its manner. Mamba forgets its state in a chunk unless it is stepwise."""
-    sizes = [size for size in _SIZES if size <= most]
+    sizes, reference = [size for size in _SIZES if size <= most], reference.widened()
+    tokens = reference.tokens(1, max(_SIZES))
     for tried in (manner, replace(manner, is_stepwise=True)) if sizes and not reference.crossed else ():
-        if counts := _ops_if_it_continues(reference.widened(), tried):
-            single, chunk, longer = counts
-            growing = (size for size in sizes if chunk + (size - _TRIED) * (longer - chunk) <= _MOST_GROWTH * single)
-            yield from ((size, replace(tried, chunk=size)) for size in growing)
-            return
+        with suppress(*FAILURES, AttributeError):
+            (single, _), (_, actual) = _read(reference, tried, tokens, 1, _TRIED)
+            [(_, expected)] = _read(reference, tried, tokens, 1 + _TRIED)
+            if all(distance(a.reshape(1, -1), b.reshape(1, -1)) <= _SAME_STATE for a, b in zip(actual, expected)):
+                manners = {size: replace(tried, chunk=size) for size in sizes}
+                ops = {size: _read(reference, manners[size], tokens, size)[0][0] for size in sizes}
+                return {size: manners[size] for size in sizes if ops[size] <= _MOST_GROWTH * single}
+    return {}
 
 
-def _ops_if_it_continues(reference: Reference, manner: Manner) -> tuple[int, int, int] | None:
-    """The ops for a token, for a chunk after it, and for both at once; or `None` if the two ways leave other states."""
-    step, tokens = reference.step(copy_of(reference.model, IMPLEMENTATION), manner), reference.tokens(1, 1 + _TRIED)
-
-    def read(start: int, stop: int, cache: list[Tensor], state: list[Tensor]) -> tuple[int, list[Tensor], list[Tensor]]:
+def _read(reference: Reference, manner: Manner, tokens: Tensor, *sizes: int) -> list[tuple[int, list[Tensor]]]:
+    """Reads the first tokens in calls of these sizes. Gives each call's number of ops, and its state."""
+    step = reference.step(copy_of(reference.model, IMPLEMENTATION), manner)
+    cache, state = zero_cache(reference.own, 1, sum(sizes)), reference.zero_state(1)
+    results, start = [], 0
+    for size in sizes:
+        numbers = tokens.new_tensor([start]), tokens.new_zeros(1)
         with reference.computing(), _Counter() as counter:
-            _, cache, state = step(tokens[:, start:stop], tokens.new_tensor([start]), tokens.new_zeros(1), cache, state)
-        return counter.count, cache, state
-
-    empty = zero_cache(reference.own, 1, 1 + _TRIED), reference.zero_state(1)
-    try:
-        single, *past = read(0, 1, *empty)
-        (chunk, _, actual), (longer, _, expected) = read(1, 1 + _TRIED, *past), read(0, 1 + _TRIED, *empty)
-    except (*FAILURES, AttributeError):
-        return None
-    is_same = all(distance(a.reshape(1, -1), b.reshape(1, -1)) <= _SAME_STATE for a, b in zip(actual, expected))
-    return (single, chunk, longer) if is_same else None
+            _, cache, state = step(tokens[:, start : start + size], *numbers, cache, state)
+        results.append((counter.count, state))
+        start += size
+    return results
 
 
 class _Counter(TorchDispatchMode):

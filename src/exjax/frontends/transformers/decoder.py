@@ -8,7 +8,7 @@ from functools import partial
 import torch
 
 from exjax.frontends.transformers import guards
-from exjax.frontends.transformers.checks import LATE, Check, DifferenceError, Lengths, zero_cache
+from exjax.frontends.transformers.checks import LATE, Check, DifferenceError, Lengths, depends_on_calls, zero_cache
 from exjax.frontends.transformers.chunks import chunk_sizes
 from exjax.frontends.transformers.methods import Manner
 from exjax.frontends.transformers.positions import Positions, PromptLimit, largest
@@ -43,9 +43,12 @@ def export_decoder(reference: Reference, positions: Positions) -> Decoder:
     with suppress(UnsupportedError):
         if reference.own and not reference.memory.rereads:
             return attempt(Manner(pads_left=True))
+    cause = ""
+    if depends_on_calls(reference, positions.default):
+        cause = ", since its own forward depends on how the tokens are split into calls"
     raise UnsupportedError(
         f"{reference.name} gives other logits on a cache of {positions.default:,} positions than on its own, "
-        f"{difference}, so exjax cannot generate with it at this max_length"
+        f"{difference}{cause}, so exjax cannot generate with it at this max_length"
     )
 
 
@@ -76,7 +79,7 @@ def _export_sizes(reference: Reference, positions: Positions, manner: Manner) ->
     single.check.whole_chunks(single.traced)
     single.check.positions(positions.default, _SHARES)
     steps = {"forward": single}
-    for size, chunked in chunk_sizes(reference, manner, (positions.default - 1) // 2):
+    for size, chunked in chunk_sizes(reference, manner, (positions.default - 1) // 2).items():
         with suppress(UnsupportedError):  # smaller chunks then read the prompt
             step = _Export(reference, positions, chunked, size, single.least)
             step.check.whole_chunks(single.traced)

@@ -21,7 +21,9 @@ def export(model: Any, max_length: int) -> tuple[Program, dict[str, Any]]:
     except (ExjaxError, MemoryError):
         raise
     except Exception as error:
-        raise UnsupportedError(f"{type(model).__name__} does not run on a cache of fixed size: {error!r}") from error
+        raise UnsupportedError(
+            f"{type(model).__name__} does not run on the cache that exjax gives it: {error!r}"
+        ) from error
 
 
 def _export(model: Any, max_length: int) -> tuple[Program, dict[str, Any]]:
@@ -32,10 +34,8 @@ def _export(model: Any, max_length: int) -> tuple[Program, dict[str, Any]]:
     facts = {"aligned": decoder.aligned, "vocabulary": model.get_input_embeddings().weight.shape[0]}
     facts |= {"default_length": positions.default, "positions": decoder.positions}
     if reference.crossed and not reference.takes_features:
-        facts |= {
-            "default_length": max(positions.default, encoders.source_length),
-            "source_positions": encoders.source_length,
-        }
+        facts["default_length"] = max(positions.default, min(positions.source, encoders.source_length))
+        facts["source_positions"] = encoders.source_length
     if limit := encoders.limit or decoder.limit:
         facts["prompt_limit"] = limit
     methods = decoder.methods | encoders.methods

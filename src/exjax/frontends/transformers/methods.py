@@ -21,7 +21,9 @@ def only_logits_at(model: Any, indices: Tensor) -> AbstractContextManager[Any]:
     """The logits of all positions would take most of a call's time and memory. Each row may have its own indices."""
 
     def select(states: Tensor) -> Tensor:
-        return states.index_select(1, indices) if indices.ndim == 1 else states.take_along_dim(indices[..., None], 1)
+        if indices.ndim == 1:
+            return states.index_select(1, indices)
+        return states.gather(1, indices[..., None].expand(-1, -1, states.shape[2]))
 
     head = model.get_output_embeddings()
     return head.register_forward_pre_hook(lambda _, args: (select(args[0]), *args[1:]))

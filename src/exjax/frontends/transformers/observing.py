@@ -52,6 +52,13 @@ def kept_by(model: Any, tokens: Tensor, result: Any) -> Kept:
     return Kept(calls[1].get(cache_argument(model)), attributes)
 
 
+def in_two_calls(model: Any, tokens: Tensor) -> tuple[Tensor, Tensor]:
+    """The logits that `generate` gives for its second token, and the tokens that those follow."""
+    model.generation_config = GenerationConfig(max_new_tokens=2, output_logits=True, return_dict_in_generate=True)
+    result = model.generate(tokens, attention_mask=torch.ones_like(tokens))
+    return result.logits[1], result.sequences[:, :-1]
+
+
 def _attributes(model: Any) -> dict[str, Tensor]:
     """The tensors in its modules that are neither parameters nor buffers. RecurrentGemma keeps its state there."""
     found = ((f"{prefix}.{name}", x) for prefix, module in model.named_modules() for name, x in vars(module).items())

@@ -8,6 +8,7 @@ from exjax.frontends.transformers.reference import FAILURES, Past, Reference
 from exjax.frontends.transformers.rope import longest_with_fixed_frequencies, rope_types
 
 _UNBOUNDED = 2**24  # beyond which float32 cannot tell positions apart
+_LONG_SOURCE = 1024  # tokens, which an encoder is quick to check for whatever `max_length` is
 
 
 class PromptLimit(NamedTuple):
@@ -20,7 +21,8 @@ class PromptLimit(NamedTuple):
 class Positions(NamedTuple):
     default: int  # the decoder's, which are `max_length` if it has so many
     most: int  # the decoder's, as far as the model says
-    source: int  # 0 without an encoder
+    source: int  # likewise, or 0 without an encoder
+    most_source: int  # that is worth checking
 
 
 def fit_positions(reference: Reference, max_length: int) -> Positions:
@@ -33,14 +35,16 @@ def fit_positions(reference: Reference, max_length: int) -> Positions:
         stated = min(max(stated, max_length), longest_with_fixed_frequencies(model) or _UNBOUNDED)
     most = min(stated, getattr(config, "max_target_positions", None) or stated)
     length, source_length = min(max_length, most), min(max_length, stated) if reference.crossed else 0
+    most_source = source_length
     reference.require_memory(length)
     # A table of positions can be shorter than the configuration says, or go by another name there.
     if reference.crossed and not reference.takes_features:
-        tried = min(source_length, reference.longest_source)
+        most_source = max(source_length, min(stated, _LONG_SOURCE))
+        tried = min(most_source, reference.longest_source)
         if (reached := largest(partial(_encodes, reference.widened()), 2, tried)) < tried:
-            source_length = reached
+            source_length, most_source = min(source_length, reached), reached
     reached = largest(partial(_decodes, reference.widened()), 2, length)
-    return Positions(reached, most if reached == length else reached, source_length)
+    return Positions(reached, most if reached == length else reached, source_length, most_source)
 
 
 def largest(holds: Callable[[int], bool], least: int, most: int) -> int:
