@@ -117,10 +117,8 @@ class Cache:
         self, tokens: list[int], arrays: Arrays, held: Held, marks: Sequence[int]
     ) -> tuple[Outputs, Arrays, Held]:
         """Each token once, as a state needs. It is kept at the end, and at the last chance before each of `marks`."""
-        if len(held.tokens) == len(tokens):
-            outputs = held.snapshots[-1].outputs
-            assert outputs
-            return outputs, arrays, held
+        if len(held.tokens) == len(tokens) and (kept := held.snapshots[-1].outputs):
+            return kept, arrays, held
         sizes, snapshots = self.model.chunks(arrays.capacity), []
         while (start := len(held.tokens)) < len(tokens):
             size = _chunk(len(tokens) - start, sizes, may_pad=False)
