@@ -29,7 +29,7 @@ def draw_for_matrix(draw, format):
     if format == "float32":
         return FLOAT32, draw.size(150)
     microkernel, depth = draw_narrow(draw, format)
-    return replace(microkernel, strip_width=draw.one_of(draw.lanes, draw.lanes, 0)), depth
+    return replace(microkernel, stripe_width=draw.one_of(draw.lanes, draw.lanes, 0)), depth
 
 
 def draw_narrow(draw, format):

@@ -55,6 +55,15 @@ def test_the_largest_sums_do_not_overflow(machine, bits):
     np.testing.assert_allclose(result, x[:, :1].astype(np.float64) * 256 * [127, -128], rtol=1e-6)
 
 
+def test_the_largest_sums_of_a_lone_row_fit_16_bits(machine):
+    """The highest nibbles meet the lowest low digits, and then the lowest high ones."""
+    arrays = np.full((1, 32), 0xFF, np.uint8), np.ones((1, 2), BFLOAT16)
+    x = np.float32([[127 * 256, *[128] * 31, *[-127 * 256] * 32]])
+    with machine.running():
+        result = run(machine.cpu, x, integers(4, 32), arrays, 16)
+    np.testing.assert_allclose(result, [[7 * x.sum()]], rtol=1e-6)
+
+
 @pytest.mark.parametrize(("bits", "depth"), [(None, 192), (16, 192), (None, 8256)])
 def test_a_row_has_the_same_bits_in_any_batch(machine, bits, depth):
     quantization, x = integers(4, 32, zero_points=np.int8), normal(50, depth)

@@ -55,14 +55,14 @@ class Format:
     A run of integers is four chunks of whole bytes: one byte each for 2, 4 or 8 bits, and three or five for the others.
     Each byte of a word is from another chunk. So the same shifts give an integer of each chunk, which make a quad.
 
-    With a `strip_width`, panels are cut into strips of so many columns, which lie far apart. A core reads several
+    With a `stripe_width`, panels are cut into stripes of so many columns, which lie far apart. A core reads several
     streams from memory faster than it reads one.
     """
 
     quantization: Quantization
     depth: int
     table_quantization: Quantization | None = None
-    strip_width: int = 0
+    stripe_width: int = 0
 
     def __post_init__(self) -> None:
         if not is_known(self.quantization, self.depth) or self.depth < 1 or self.depth % self.group_size:
@@ -110,20 +110,20 @@ class Format:
         plain, inner = Panels(width, groups), self.table_quantization
         table = BytePanels(width, groups, inner) if inner and inner.is_packed else plain
         if self.quantization.dtype == FLOAT16:  # an instruction widens a vector of them, if they lie side by side
-            return [Panels(width, groups, multiple=grain, strips=self._strips(width))]
+            return [Panels(width, groups, multiple=grain, stripes=self._stripes(width))]
         dtype, chunk = self.quantization.stored_dtype, self.words(self.run)
-        words = WordPanels(width, groups, dtype, self.words(grain), chunk=chunk, strips=self._strips(width))
+        words = WordPanels(width, groups, dtype, self.words(grain), chunk=chunk, stripes=self._stripes(width))
         return [words, table, plain, table, plain, plain]
 
     def packed(self, width: int, grain: int) -> Packed:
         stored, depth = self.quantization.stored_dtype, round_up(self.depth, grain)
-        lanes = self.strip_width or width
+        lanes = self.stripe_width or width
         shape: Shape = (depth, lanes) if stored == FLOAT16 else (self.words(depth), lanes, 4 // stored.itemsize)
         tables = [typed((self.depth // size, width), dtype) for size, dtype in self._tables.values()]
-        return Packed(width, (typed(shape, stored), *tables), self.bits, self._strips(width))
+        return Packed(width, (typed(shape, stored), *tables), self.bits, self._stripes(width))
 
-    def _strips(self, width: int) -> int:
-        return width // (self.strip_width or width)
+    def _stripes(self, width: int) -> int:
+        return width // (self.stripe_width or width)
 
     def words(self, weights: Any) -> Any:
         return weights * self.bits // 32

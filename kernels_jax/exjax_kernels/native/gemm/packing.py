@@ -20,8 +20,8 @@ class Panels:
     panel of a group is filled with zeros, and so is the depth up to a `multiple`. A weight is
     (outputs, inputs / groups, *window), as PyTorch has it, or with `transposed` (inputs, outputs / groups, *window).
 
-    Each panel may be cut lengthwise into `strips`. The array then has the first strips of all panels, then the second
-    ones, and so on: (strips * groups, panels, depth, width / strips).
+    Each panel may be cut lengthwise into `stripes`. The array then has the first stripes of all panels, then the second
+    ones, and so on: (stripes * groups, panels, depth, width / stripes).
     """
 
     width: int
@@ -29,12 +29,12 @@ class Panels:
     channels_first: bool = False
     transposed: bool = False
     multiple: int = 1
-    strips: int = 1
+    stripes: int = 1
 
     def array_shape(self, shape: Shape) -> Shape:
         groups, columns, *depth = self._ordered_shape(shape)
         padded_depth = round_up(math.prod(depth), self.multiple)
-        return self.strips * groups, ceil_div(columns, self.width), padded_depth, self.width // self.strips
+        return self.stripes * groups, ceil_div(columns, self.width), padded_depth, self.width // self.stripes
 
     def pack(self, weight: Any) -> Any:
         _, panels, depth, lanes = shape = self.array_shape(weight.shape)
@@ -43,15 +43,15 @@ class Panels:
         used = math.prod(rest)
         if not isinstance(weight, np.ndarray):
             padded = jnp.pad(ordered.reshape(groups, columns, used), [(0, 0), (0, -columns % width), (0, depth - used)])
-            return padded.reshape(groups, panels, self.strips, lanes, depth).transpose(2, 0, 1, 4, 3).reshape(shape)
+            return padded.reshape(groups, panels, self.stripes, lanes, depth).transpose(2, 0, 1, 4, 3).reshape(shape)
         # Through views alone, so that the only array made is the result.
         packed, whole = aligned_zeros(shape, weight.dtype), columns // width
         of_whole_panels, last = (
             ordered[:, : whole * width].reshape(groups, whole, width, *rest),
             ordered[:, whole * width :],
         )
-        for first, strip in zip(range(0, width, lanes), np.split(packed, self.strips)):
-            target = np.moveaxis(strip[:, :, :used].reshape(groups, panels, *rest, lanes), -1, 2)
+        for first, stripe in zip(range(0, width, lanes), np.split(packed, self.stripes)):
+            target = np.moveaxis(stripe[:, :, :used].reshape(groups, panels, *rest, lanes), -1, 2)
             target[:, :whole] = of_whole_panels[:, :, first : first + lanes]
             target[:, whole:, : max(0, last.shape[1] - first)] = last[:, None, first : first + lanes]
         return packed
@@ -59,7 +59,7 @@ class Panels:
     def unpack(self, array: Any, shape: Shape) -> Any:
         _, panels, depth, lanes = self.array_shape(shape)
         groups, count, *rest = ordered = self._ordered_shape(shape)
-        columns = array.reshape(self.strips, groups, panels, depth, lanes).transpose(1, 2, 0, 4, 3)
+        columns = array.reshape(self.stripes, groups, panels, depth, lanes).transpose(1, 2, 0, 4, 3)
         columns = columns.reshape(groups, panels * self.width, depth)[:, :count, : math.prod(rest)]
         return columns.reshape(ordered).transpose(np.argsort(self._order(shape)).tolist()).reshape(shape)
 
@@ -95,11 +95,11 @@ class WordPanels:
     multiple: int = 1
     is_unsigned: bool = False
     chunk: int = 1
-    strips: int = 1
+    stripes: int = 1
 
     @property
     def _panels(self) -> Panels:
-        return Panels(self.width, self.groups, strips=self.strips)
+        return Panels(self.width, self.groups, stripes=self.stripes)
 
     def array_shape(self, shape: Shape) -> Shape:
         elements = 4 // self.dtype.itemsize
@@ -118,7 +118,7 @@ class WordPanels:
 
     def unpack(self, array: Any, shape: Shape) -> Any:
         _, panels, words, lanes, elements = array.shape
-        rows = array.reshape(self.strips, self.groups, panels, words, lanes, elements).transpose(1, 2, 0, 4, 3, 5)
+        rows = array.reshape(self.stripes, self.groups, panels, words, lanes, elements).transpose(1, 2, 0, 4, 3, 5)
         rows = self._restored(rows.reshape(self.groups, panels * self.width, words * elements))
         ordered = rows[:, : shape[0] // self.groups, : math.prod(shape[1:])].reshape(shape[0], *shape[2:], shape[1])
         return ordered.transpose(0, len(shape) - 1, *range(1, len(shape) - 1))
@@ -136,7 +136,7 @@ class WordPanels:
 
 
 def _rows(array: Any, numbers: Any, width: int) -> Any:
-    """Of a matrix in panels of this width, whether or not they are in strips."""
+    """Of a matrix in panels of this width, whether or not they are in stripes."""
     lanes = array.shape[3]
     return array[numbers % width // lanes, numbers // width, :, numbers % lanes]
 

@@ -69,26 +69,26 @@ class Weights(abc.ABC):
 class Packed(Weights):
     """Packed ahead of time, and read in place. `shapes` are one panel's: of its words, and then of its tables.
 
-    The words may be in `strips`, as `Panels` lays them out. The first shape is then that of one strip.
+    The words may be in `stripes`, as `Panels` lays them out. The first shape is then that of one stripe.
     """
 
     shapes: tuple[Shape, ...]
     weight_bits: int = 32
-    strips: int = 1
+    stripes: int = 1
 
     @property
     def bits(self) -> int:
         return self.weight_bits
 
     def operands(self, groups: int, panels: int) -> list[Shape]:
-        counts = [groups * self.strips, *[groups] * len(self.shapes[1:])]
+        counts = [groups * self.stripes, *[groups] * len(self.shapes[1:])]
         return [typed((count, panels, *shape), dtype_of(shape)) for count, shape in zip(counts, self.shapes)]
 
     def panel(self, arrays: Sequence[Pointer], number: Index, total: Index = 0) -> list[Pointer]:
-        """Where each of its strips starts, and then each table. `number` counts through all groups, up to `total`."""
+        """Where each of its stripes starts, and then each table. `number` counts through all groups, up to `total`."""
         words, *tables = (array + number * math.prod(shape) for array, shape in zip(arrays, self.shapes))
-        strips = (words + strip * math.prod(self.shapes[0]) * total for strip in range(self.strips))
-        return [*(strip.view(self.word) for strip in strips), *tables]
+        stripes = (words + stripe * math.prod(self.shapes[0]) * total for stripe in range(self.stripes))
+        return [*(stripe.view(self.word) for stripe in stripes), *tables]
 
     def of_item(self, item: Item, arrays: Sequence[Pointer], panel: Index) -> list[Pointer]:
         """One of the item's panels."""
@@ -98,19 +98,19 @@ class Packed(Weights):
     def _panels(self, tile: Tile) -> list[list[Pointer]]:
         return [self.of_item(tile.item, arrays, tile.panel) for arrays in tile.item.weights]
 
-    def _strips(self, tile: Tile) -> list[Pointer]:
-        return [strip for panel in self._panels(tile) for strip in panel[: self.strips]]
+    def _stripes(self, tile: Tile) -> list[Pointer]:
+        return [stripe for panel in self._panels(tile) for stripe in panel[: self.stripes]]
 
     def read(self, tile: Tile, k: Index) -> list[Pointer]:
-        return [(words + k * self.bits // 32 * (self.width // self.strips)).opaque() for words in self._strips(tile)]
+        return [(words + k * self.bits // 32 * (self.width // self.stripes)).opaque() for words in self._stripes(tile)]
 
     def tables(self, tile: Tile) -> list[list[Pointer]]:
-        return [panel[self.strips :] for panel in self._panels(tile)]
+        return [panel[self.stripes :] for panel in self._panels(tile)]
 
     def ahead(self, tile: Tile) -> list[Ahead]:
         """The tiles share the fetching of the next slice, so that memory is read at an even pace."""
-        blocks, part, bits = tile.blocks, tile.slice, self.width // self.strips * self.bits  # for a value of the depth
-        starts, step = [words.view(np.uint8) for words in self._strips(tile)], ceil_div(bits, 8)
+        blocks, part, bits = tile.blocks, tile.slice, self.width // self.stripes * self.bits  # for a value of the depth
+        starts, step = [words.view(np.uint8) for words in self._stripes(tile)], ceil_div(bits, 8)
         if tile.rows.count == blocks.height:  # a lone tile
             # A loop with little to do for each word runs so far ahead by itself that prefetching only slows it.
             is_busy = blocks.height > 2 or tile.item.kernel.microkernel.unpacks
@@ -119,8 +119,8 @@ class Packed(Weights):
         if blocks.keeps_weights:
             return []
         # After its last slice, a panel's place is taken by one of the next item.
-        strip_bytes = math.prod(self.shapes[0]) * dtype_of(self.shapes[0]).itemsize
-        following = where(part.is_last, blocks.panels * strip_bytes, part.stop * bits // 8)
+        stripe_bytes = math.prod(self.shapes[0]) * dtype_of(self.shapes[0]).itemsize
+        following = where(part.is_last, blocks.panels * stripe_bytes, part.stop * bits // 8)
         pace = ceil_div(step, min(blocks.tiles, ceil_div(tile.rows.count, blocks.height)))  # experts have room for more
         first = following + tile.number * (part.stop - part.start) * pace
         return [Ahead(start + first, pace) for start in starts]

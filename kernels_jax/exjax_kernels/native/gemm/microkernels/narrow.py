@@ -42,7 +42,7 @@ class Narrow(Microkernel):
     quantization: Quantization
     depth: int
     table_quantization: Quantization | None = None
-    strip_width: int = 0
+    stripe_width: int = 0
 
     unpacks = True
     input: ClassVar[np.dtype] = np.dtype(np.float32)
@@ -52,7 +52,7 @@ class Narrow(Microkernel):
 
     @functools.cached_property
     def format(self) -> Format:
-        return Format(self.quantization, self.depth, self.table_quantization, self.strip_width)
+        return Format(self.quantization, self.depth, self.table_quantization, self.stripe_width)
 
     @property
     def few_tiles(self) -> float:
@@ -81,7 +81,7 @@ class Narrow(Microkernel):
         return self.format.packings(packing.width, packing.groups, self.grain)
 
     def float_weights(self, width: int, depth: int, window: int) -> Unpacked:
-        if depth != self.depth or self.format.words(self.format.run) > 1 or self.strip_width:
+        if depth != self.depth or self.format.words(self.format.run) > 1 or self.stripe_width:
             raise ValueError(f"Windows of {depth} values cannot be multiplied by {self.format}")
         return _Filter(width, depth, self.format.packed(width, self.grain), self, window)
 
@@ -177,8 +177,8 @@ class _Words(Unpacked):
         return 8 * self.microkernel.input.itemsize
 
     def unpack(self, panel: Sequence[Pointer], start: Index, stop: Index, target: Pointer) -> None:
-        narrow, width, count = self.microkernel, self.width, self.source.strips
-        strips, tables, lanes = panel[:count], panel[count:], width // count
+        narrow, width, count = self.microkernel, self.width, self.source.stripes
+        stripes, tables, lanes = panel[:count], panel[count:], width // count
         format, columns = narrow.format, range(0, width, module().cpu.lanes)
         for k in loop(start, stop, narrow.grain):
             for first in range(0, narrow.grain, narrow.span):
@@ -186,7 +186,7 @@ class _Words(Unpacked):
                 for run in loop(k, k + narrow.span, narrow.piece):
                     line = target + (run + first - start) // narrow.per_step * width
                     for column, scale in zip(columns, scales):
-                        source = Columns(strips[column // lanes] + format.words(run) * lanes, lanes, column % lanes)
+                        source = Columns(stripes[column // lanes] + format.words(run) * lanes, lanes, column % lanes)
                         for step, weights in enumerate(narrow.unpack(source, first, scale)):
                             line[step * width + column] = weights
 

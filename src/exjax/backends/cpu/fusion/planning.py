@@ -85,7 +85,7 @@ def linear_microkernel(cpu: Cpu, layer: Node) -> Microkernel:
     depth = args["quantization"].unpacked_shape(_shape(layer))[-1]
     rounding = args["input_bits"], args["input_group"], args["steps"] is not None
     microkernel = narrow_microkernel(cpu, args["quantization"], depth, *rounding, args["table_quantization"])
-    return replace(microkernel, strip_width=cpu.lanes)
+    return replace(microkernel, stripe_width=cpu.lanes)
 
 
 def _linear(cpu: Cpu, operands: Operands, matches: Sequence[Match]) -> LayerPlan:
