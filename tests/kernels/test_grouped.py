@@ -1,6 +1,7 @@
 """The grouped product of a mixture of experts, by its JAX kernel."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
@@ -8,8 +9,10 @@ import torch
 import exjax
 from exjax.backends import make_target
 from exjax.passes.pipeline import CANONICAL, run_passes
+from exjax_ir.arrays import to_numpy
 from exjax_kernels.call import call_op
 from exjax_kernels.context import Context
+from tests.selection import slow
 from tests.support import Fn, assert_matches_torch, assert_same, ops_of
 
 ROWS = 7
@@ -25,12 +28,15 @@ ENDS = [
 
 def products(x, stack, ends):
     parts = [x[start:stop] @ matrix.T for start, stop, matrix in zip((0, *ends), ends, stack)]
-    return torch.cat([*parts, torch.zeros(len(x) - ends[-1], stack.shape[1])])
+    return torch.cat([*parts, x.new_zeros(len(x) - ends[-1], stack.shape[1])])
 
 
-@pytest.mark.parametrize("platform", ["cpu", pytest.param("tpu", marks=pytest.mark.slow)])
-def test_values_and_gradients(platform):
-    x, stack, weights = torch.randn(ROWS, 5), torch.randn(4, 3, 5), torch.randn(ROWS, 3)
+@pytest.mark.parametrize(
+    ("platform", "dtype"), [("cpu", torch.float32), slow("cpu", torch.bfloat16), slow("tpu", torch.float32)]
+)
+def test_values_and_gradients(platform, dtype):
+    """Small whole numbers leave nothing to round."""
+    x, stack, weights = (torch.randint(-3, 4, shape).to(dtype) for shape in [(ROWS, 5), (4, 3, 5), (ROWS, 3)])
 
     @jax.jit
     def ours(x, stack, ends):
@@ -38,11 +44,11 @@ def test_values_and_gradients(platform):
             return call_op("exjax.grouped_linear", {"input": x, "weight": stack, "ends": ends}, Context(platform))
 
         result, backward = jax.vjp(product, x, stack)
-        return result, backward(weights.numpy())
+        return result, backward(to_numpy(weights))
 
     for given, counted in ENDS:
         expected, backward = torch.func.vjp(lambda x, stack: products(x, stack, counted), x, stack)  # noqa: B023
-        assert_same(ours(x.numpy(), stack.numpy(), np.array(given, np.int32)), (expected, backward(weights)))
+        assert_same(ours(to_numpy(x), to_numpy(stack), np.array(given, np.int32)), (expected, backward(weights)))
 
 
 def test_the_kernel_of_transformers_own_op():
@@ -73,3 +79,11 @@ def test_the_experts_results_are_gathered_and_added():
 
     run = assert_matches_torch(mixed, torch.randn(6, 64), torch.tensor([4, 0, 5, 3, 0, 4]), torch.randn(2, 3))
     assert ops_of(run.program).count("aten.index_copy.default") == 1
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, slow(np.float32)])
+def test_a_token_copies_only_its_own_experts(dtype):
+    shapes = {"input": ((8, 1024), dtype), "weight": ((64, 1024, 1024), dtype), "ends": ((64,), np.int32)}
+    args = {name: jax.ShapeDtypeStruct(*shape) for name, shape in shapes.items()}
+    compiled = jax.jit(lambda args: call_op("exjax.grouped_linear", args, Context("cpu"))).lower(args).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes <= 10 * 1024 * 1024 * 4

@@ -2,7 +2,9 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -29,9 +31,22 @@ def grouped_linear(input: Array, weight: Array, ends: Array, ctx: Context) -> Ar
     is_static = all(isinstance(size, int) for size in (count, *weight.shape))
     # `ragged_dot` may multiply every row by every matrix. On a CPU it does.
     if is_static and (ctx.platform == "cpu" or count < groups):
-        return in_tiles(input, lambda group: jnp.take(weight, group, 0, mode="clip"), weight.shape, ends, ctx)
+        return in_tiles(input, partial(one_of, weight), weight.shape, ends, ctx)
     products = lax.ragged_dot(input, weight.mT, _sizes(ends, count), ctx.precision, compute_type(input.dtype))
     return cast(products, input.dtype)
+
+
+@jax.custom_jvp
+def one_of(stack: Array, index: Array) -> Array:
+    """On a CPU, XLA would widen all of a bfloat16 stack before it took a part. So this takes the bits."""
+    if stack.dtype != jnp.bfloat16:
+        return jnp.take(stack, index, 0, mode="clip")
+    # Tied to the index, the stack is not reinterpreted once before the loop, which would copy it.
+    stack, index = lax.optimization_barrier((stack, index))
+    return jnp.take(stack.view(np.uint16), index, 0, mode="clip").view(stack.dtype)
+
+
+one_of.defjvps(lambda tangent, result, stack, index: jnp.take(tangent, index, 0, mode="clip"), None)
 
 
 def _sizes(ends: Array, count: int) -> Array:

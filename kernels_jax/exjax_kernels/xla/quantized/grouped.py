@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from jax import Array, lax
+from jax import Array
 
 from exjax_kernels.context import Context
 from exjax_kernels.registry import kernel
-from exjax_kernels.xla.linalg.grouped import grouped_linear, in_tiles
+from exjax_kernels.xla.linalg.grouped import grouped_linear, in_tiles, one_of
 from exjax_kernels.xla.quantized.narrow import ARRAYS, narrow_floats, rounded_input
 
 NARROW_GROUPED_LINEAR = "exjax.narrow_grouped_linear"
@@ -30,7 +30,7 @@ def narrow_grouped_linear(
     stacks = {name: matrix[name].reshape(*shape[:2], -1) for name in ARRAYS if matrix.get(name) is not None}
 
     def matrix_of(expert: Array) -> Array:
-        arrays = {name: lax.dynamic_index_in_dim(stack, expert, keepdims=False) for name, stack in stacks.items()}
+        arrays = {name: one_of(stack, expert) for name, stack in stacks.items()}
         return narrow_floats(**matrix | arrays)
 
     return in_tiles(rows, matrix_of, shape, ends, ctx)

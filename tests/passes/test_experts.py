@@ -4,18 +4,21 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import torch
 
 import exjax
 from exjax.ir import InputKind, ProgramBuilder, ops
 from exjax_ir.quantization import DEQUANTIZE, Quantization
 from exjax_ir.types import TensorType
+from exjax_kernels.native.layers.experts import Experts
 from exjax_kernels.xla.linalg.grouped import GROUPED_LINEAR
 from exjax_kernels.xla.quantized.narrow import ARRAYS, ROUND, round_groups
+from tests.generation.models import prompts_of, tiny
 from tests.native.formats import BFLOAT16, integers, narrow_weight
 from tests.native.harness import assert_close, normal
 from tests.native.test_experts import grouped_product
 from tests.selection import slow
-from tests.support import ops_of
+from tests.support import assert_same, ops_of
 
 EXPERTS, COLUMNS, DEPTH = 5, 19, 256
 FLOAT16, FLOAT32 = np.dtype(np.float16), np.dtype(np.float32)
@@ -95,3 +98,25 @@ def test_a_lowered_program_is_saved_and_lowered_again(tmp_path):
         assert ("exjax.linear" in ops_of(run.program)) == native
         exjax.save(run.program, tmp_path / f"{id(run)}.exjax")
         program = exjax.load(tmp_path / f"{id(run)}.exjax", verify=True)
+
+
+def native_stacks(run):
+    return sum(isinstance(getattr(node.plan, "layer", None), Experts) for node in run.program.graph.walk())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("kind", "dtype"), [("gpt_oss", "float32"), ("mixtral", "bfloat16")])
+def test_a_models_experts_are_native_in_every_format(kind, dtype):
+    model = tiny(kind, intermediate_size=64, initializer_range=0.1).to(getattr(torch, dtype))
+    program, ids = exjax.from_transformers(model, generate=False, dtype=dtype), torch.tensor(prompts_of(9))
+    tolerance = {"atol": 1e-4 if dtype == "float32" else 0.05, "rtol": 0}
+    run = exjax.compile(program)
+    assert native_stacks(run) == 4
+    assert_same(run(input_ids=ids)["logits"], model(ids).logits.detach(), **tolerance)
+    for scheme in ("int4-weights", "int8-dynamic"):
+        quantized = exjax.quantize(program, None, scheme)
+        native, plain = (exjax.compile(quantized, native=native) for native in (True, False))
+        assert native_stacks(native) == 4
+        assert ops_of(plain.program).count("exjax.narrow_grouped_linear") == 4
+        logits = [np.float32(run(input_ids=ids)["logits"]) for run in (native, plain)]
+        np.testing.assert_allclose(*logits, rtol=0, atol=0.05)
