@@ -92,7 +92,7 @@ def _adds_few_rows(node: Node) -> bool:
     type, dims = node.args["self"].tensor, node.args["dim"] or ()
     if len(dims) != 1 or type.rank < 2 or type.is_permuted or node.args["dtype"] or not type.is_floating:
         return False
-    count, *row = type.shape[dims[0] :]
+    count, *row = type.shape[min(dims) :]
     is_static = all(isinstance(size, int) for size in (count, *row))
     return is_static and 1 < count <= _FEW_ROWS and math.prod(row) >= _LONG_ROW
 
