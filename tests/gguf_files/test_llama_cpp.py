@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import tokenizers
 import torch
 import transformers
 
@@ -121,9 +122,9 @@ def test_a_tokenizer_gives_the_tokens_that_llama_cpp_expects(name):
 
 def test_smollm2_chats_from_its_file(tmp_path):
     llama_cpp.build()
-    path, original = llama_cpp.gguf("Q8_0"), transformers.AutoTokenizer.from_pretrained(models.DECODER_SOURCE)
+    path, original = llama_cpp.gguf("Q8_0"), tokenizers.Tokenizer.from_pretrained(models.DECODER_SOURCE)
     text = "In 1969,  12 people   said:\n\n“naïve café” isn't 3.14159 <|im_end|> 你好 🦙"
-    assert read_gguf(path).tokenizer.encode(text) == original.encode(text)
+    assert read_gguf(path).tokenizer.encode(text) == original.encode(text).ids
     exjax.save(exjax.from_transformers(path), tmp_path / "model.exjax")
     assert (tmp_path / "model.exjax").stat().st_size < 1.03 * path.stat().st_size
     generator = exjax.Generator(exjax.load(tmp_path / "model.exjax"))

@@ -13,6 +13,8 @@ from exjax.frontends.gguf import read_gguf
 from exjax.frontends.gguf.formats import Tensor
 from exjax.frontends.gguf.integers import with_integers
 from exjax.frontends.gguf.weights import Moves, Weight
+from exjax.ir import InputKind, ProgramBuilder
+from exjax_ir.quantization import DEQUANTIZE, Quantization
 from tests.gguf_files.written import QUANTIZED, TOKENS, WIDTH, floats_of, random_tensor, write
 from tests.support import Fn
 
@@ -66,6 +68,18 @@ def test_a_tied_table_has_the_files_values_exactly(type):
     rows, logits = exjax.compile(program)(ids)
     np.testing.assert_array_equal(rows, floats_of(tensor)[IDS], strict=True)
     np.testing.assert_allclose(logits, expected, atol=2e-4)
+
+
+def test_offsets_count_beside_a_scale_for_each_channel():
+    """Without them, such a weight would suit integer sums."""
+    rng, b = np.random.default_rng(0), ProgramBuilder()
+    x, integers = rng.normal(size=(2, 32)).astype(np.float32), rng.integers(-127, 128, (8, 32), np.int8)
+    scales, offsets = rng.uniform(0.01, 0.02, (2, 8, 1)).astype(np.float32)
+    arrays = {"input": integers, "scales": scales, "offsets": offsets}
+    args = {name: b.placeholder(name, array, InputKind.BUFFER) for name, array in arrays.items()}
+    args |= {"quantization": Quantization(np.int8).with_tables((1, None), scales, None, offsets), "dtype": x.dtype}
+    b.output(b.call_operator("aten.linear.default", (b.placeholder("x", x), b.call_operator(DEQUANTIZE, (), args))))
+    np.testing.assert_allclose(exjax.compile(b.get_program())(x), x @ (integers * scales + offsets).T, atol=1e-4)
 
 
 @pytest.fixture(scope="module")

@@ -166,6 +166,7 @@ REFUSED = {
     "RoPE has 5 factors": {"tensors": {"rope_freqs.weight": random_tensor(Type.F32, 5)}},
     "lacks 'embedding_length'": {"keys": {"embedding_length": None}},
     "describes no model": {"keys": {"attention.head_count": "four"}},
+    "describes [0-9,]+ weights, but it holds": {"keys": {"feed_forward_length": 4_000_000_000}},
     "states 4000000000 layers": {"keys": {"block_count": 4_000_000_000}},
 }
 

@@ -82,7 +82,7 @@ def config_fields(file: GgufFile) -> tuple[type, dict[str, Any]]:
 
     defaults, keys = cls(bos_token_id=0, eos_token_id=0), _Noting(stated)
     fields |= _plain_fields(keys, defaults)
-    fields |= _vocabulary(file) | _heads(file, keys, defaults) | _layer_types(keys, defaults)
+    fields |= _vocabulary(file) | _heads(file, keys, defaults) | _layer_types(file, keys, defaults)
     if isinstance(widths := fields.get("intermediate_size"), list):  # the tensors show which layers are wider
         fields["intermediate_size"] = min(widths)
     if getattr(defaults, "rope_parameters", None):
@@ -125,6 +125,8 @@ def _text_config(name: str) -> type:
 def _plain_fields(keys: _Noting, defaults: Any) -> dict[str, Any]:
     pairs = [(key, name) for key, names in _FIELDS.items() for name in names.split()]
     fields = {name: keys[key] for key, name in pairs if key in keys and hasattr(defaults, name)}
+    if hasattr(defaults, "enable_moe_block"):
+        fields["enable_moe_block"] = bool(fields.get("num_experts"))
     return fields | {name: None for name in _OPTIONAL if fields.get(name) == 0}
 
 
@@ -144,7 +146,8 @@ def _heads(file: GgufFile, keys: _Noting, defaults: Any) -> dict[str, Any]:
     """Where layers with a window have narrower heads, theirs are the configuration's plain ones."""
     if not (heads := keys.get("attention.head_count")):
         return {}
-    fields, share = {}, keys["embedding_length"] // heads
+    fields: dict[str, Any] = {}
+    share = keys["embedding_length"] // heads
     width = keys.get("attention.key_length_swa") or keys.get("attention.key_length")
     if width and not isinstance(getattr(type(defaults), "head_dim", None), property):
         fields["head_dim"] = width
@@ -160,7 +163,7 @@ def _heads(file: GgufFile, keys: _Noting, defaults: Any) -> dict[str, Any]:
     return fields
 
 
-def _layer_types(keys: _Noting, defaults: Any) -> dict[str, Any]:
+def _layer_types(file: GgufFile, keys: _Noting, defaults: Any) -> dict[str, Any]:
     kinds, layers = set(getattr(defaults, "layer_types", None) or ()), keys["block_count"]
     layers -= keys.get("nextn_predict_layers", 0)
     if "linear_attention" in kinds and "attention.recurrent_layers" in keys:
@@ -170,10 +173,9 @@ def _layer_types(keys: _Noting, defaults: Any) -> dict[str, Any]:
         if not isinstance(marks, list):  # every so many layers, one has no window
             marks = [not marks or (layer + 1) % marks for layer in range(layers)]
     elif "sliding_attention" in kinds and not keys.get("attention.sliding_window"):
-        # With a soft cap on attention, as in Gemma 2, llama.cpp takes the usual window for granted.
-        kind, marks = "sliding_attention", [False] * layers
-        if getattr(defaults, "attn_logit_softcapping", None):
+        if file.architecture == "gemma2":  # the one whose usual window llama.cpp takes for granted
             return {}
+        kind, marks = "sliding_attention", [False] * layers
     else:
         return {}
     return {"layer_types": [kind if mark else "full_attention" for mark in marks[:layers]]}

@@ -21,7 +21,8 @@ from exjax.frontends.gguf.formats import FLOATS, FORMATS, Tensor
 from exjax_ir.errors import FormatError, UnsupportedError
 
 MOST_HEADER_BYTES = 2**28
-MOST_ENTRIES = 2**22  # of the metadata, of an array in it, or of the tensors
+MOST_ENTRIES = 2**16  # keys, or tensors
+MOST_ITEMS = 2**22  # of an array, such as the vocabulary
 _VERSIONS = 2, 3
 # struct's code for each type of number.
 _CODES = {
@@ -149,9 +150,9 @@ class _Header:
     def number(self, code: str) -> Any:
         return self.numbers(code, 1)[0]
 
-    def count(self) -> int:
-        if (count := self.number("Q")) > MOST_ENTRIES:
-            raise _damaged(self.file.path, f"it has a list of {count:,} entries, past the limit of {MOST_ENTRIES:,}")
+    def count(self, most: int) -> int:
+        if (count := self.number("Q")) > most:
+            raise _damaged(self.file.path, f"it has a list of {count:,} entries, past the limit of {most:,}")
         return count
 
     def string(self) -> str:
@@ -170,12 +171,12 @@ class _Header:
             raise UnsupportedError(
                 f"{path} {kind}, but exjax reads little-endian files of versions 2 and 3; convert the model again"
             )
-        return self.count(), self.count()
+        return self.count(MOST_ENTRIES), self.count(MOST_ENTRIES)
 
     def value(self, type: int) -> Any:
         if type != GGUFValueType.ARRAY:
             return self._values(type, 1)[0]
-        return self._values(self.number("I"), self.count())
+        return self._values(self.number("I"), self.count(MOST_ITEMS))
 
     def _values(self, type: Any, count: int) -> list[Any]:
         if type == GGUFValueType.STRING:

@@ -140,7 +140,7 @@ class Tensor:
         scales, offsets = table(format.scales), format.offsets and table(format.offsets)
         block = *[1] * (len(self.shape) - 1), format.group
         quantization = Quantization(np.dtype(format.dtype), format.bits).with_tables(block, scales, None, offsets)
-        lowest = np.array(quantization.limits[0], format.dtype)
+        lowest: np.ndarray = np.array(quantization.limits[0], format.dtype)
         integers = self._deferred(lambda blocks: quantization.pack(format.integers(blocks).view(format.dtype) + lowest))
         return Quantized(integers, quantization, scales, offsets)
 

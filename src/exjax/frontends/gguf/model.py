@@ -1,6 +1,7 @@
 """The model in a GGUF file: its configuration, its tokenizer, and a weight for each of its parameters."""
 
 import copy
+import math
 import re
 from collections import defaultdict
 from collections.abc import Iterator
@@ -24,7 +25,7 @@ from exjax_ir.program import Program
 
 # The switches of a configuration that a file states only by the tensors that it has.
 _SWITCHES = """attention_bias mlp_bias qkv_bias use_qkv_bias use_bias use_conv_bias use_parallel_residual
-enable_moe_block use_double_wide_mlp attention_k_eq_v"""
+use_double_wide_mlp attention_k_eq_v"""
 
 
 class GgufModel:
@@ -101,6 +102,10 @@ class _Match:
         with torch.device("meta"):
             model = transformers.AutoModelForCausalLM.from_config(copy.deepcopy(config))
         check_turned_width(file, model)
+        # Converters make arrays of the sizes that the metadata states, so absurd ones must not reach them.
+        held = sum(math.prod(tensor.shape) for tensor in file.tensors.values())
+        if model.num_parameters() > 64 * held:
+            raise FormatError(f"its metadata describes {model.num_parameters():,} weights, but it holds {held:,}")
         self.class_name, state, tied = type(model).__name__, model.state_dict(keep_vars=True), defaultdict(list)
         for name, parameter in state.items():
             tied[id(parameter)].append(name)
@@ -147,8 +152,6 @@ def _best_match(file: GgufFile) -> _Match:
     cls, fields = config_fields(file)
     best = _Match(file, cls(**copy.deepcopy(fields)))
     for switch in _SWITCHES.split():
-        if switch == "enable_moe_block" and not fields.get("num_experts"):
-            continue
         if best.faults and hasattr(best.config, switch):
             switched = fields | {switch: not getattr(best.config, switch)}
             if (match := _Match(file, cls(**copy.deepcopy(switched)))).faults < best.faults:

@@ -39,7 +39,7 @@ class Source(NamedTuple):
 def model_tensors(file: GgufFile, layers: int) -> dict[str, Tensor]:
     """With merged tensors apart again, and without the layers after the model's own, which only draft tokens."""
     drafting = range(layers, layers + file.metadata.get(f"{file.architecture}.nextn_predict_layers", 0))
-    kept = {}
+    kept: dict[str, Tensor] = {}
     for name, tensor in file.tensors.items():
         block = _BLOCK.fullmatch(name)
         if block and int(block[1]) in drafting:
@@ -119,7 +119,8 @@ def _by_name_map(
                 yield parameter, Source(_parts(layer[1], _EXPERTS), _unchanged)
                 continue
             names += [f"blk.{layer[1]}.{_UNLISTED[layer[2]]}"] if layer[2] in _UNLISTED else []
-        processor.perform_fallback_tensor_mapping(fallbacks := {}, "", "", parameter)
+        fallbacks: dict[str, str] = {}
+        processor.perform_fallback_tensor_mapping(fallbacks, "", "", parameter)
         names += fallbacks
         if names:
             name = next((each for name in names for each in (name, f"{name}.weight") if each in tensors), names[0])

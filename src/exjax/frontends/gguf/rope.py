@@ -20,7 +20,8 @@ def rope_parameters(file: GgufFile, keys: Mapping[str, Any], defaults: Any, give
     """Fields of the configuration. `given` has the parameters that transformers' own table has read."""
     width = keys.get("attention.key_length") or keys["embedding_length"] // keys["attention.head_count"]
     turned = keys.get("rope.dimension_count", width)
-    tables = {name: np.float32(file.tensors[name].floats()) for name in ROPE_TENSORS if name in file.tensors}
+    present = [name for name in ROPE_TENSORS if name in file.tensors]
+    tables = {name: np.asarray(file.tensors[name].floats(), np.float32) for name in present}
     for table in tables.values():
         if table.shape != (turned // 2,):
             raise FormatError(f"its RoPE has {table.size} factors for {turned // 2} frequencies")
