@@ -17,7 +17,8 @@ _FLOAT32 = np.dtype(np.float32)
 def upgraded(b: GraphBuilder, op: str, args: dict[str, Any]) -> tuple[str, dict[str, Any]]:
     """Today's op and arguments for the node. Nodes that it needs before it are added to `b`."""
     if op in (DEQUANTIZE, "exjax.narrow_linear"):
-        args = dict.fromkeys(["offsets", *["super_scales", "super_offsets"] * (op != DEQUANTIZE)]) | args
+        later = ["offsets"] if op == DEQUANTIZE else ["offsets", "table_quantization", "super_scales", "super_offsets"]
+        args = dict.fromkeys(later) | args
     if op_def(op).has(Trait.QUANTIZED) and isinstance(args.get("output"), tuple):
         scale, zero_point, *limits, dtype = args["output"]
         return op, args | {"output": Quantization(dtype, limits=tuple(limits), scale=scale, zero_point=zero_point)}
