@@ -30,7 +30,7 @@ def narrow_grouped_linear(
     stacks = {name: matrix[name].reshape(*shape[:2], -1) for name in ARRAYS if matrix.get(name) is not None}
 
     def matrix_of(expert: Array) -> Array:
-        arrays = {name: one_of(stack, expert) for name, stack in stacks.items()}
+        arrays: dict[str, Any] = {name: one_of(stack, expert) for name, stack in stacks.items()}
         return narrow_floats(**matrix | arrays)
 
     return in_tiles(rows, matrix_of, shape, ends, ctx)
