@@ -15,6 +15,7 @@ import exjax
 from exjax._support.deferred import Deferred
 from exjax._support.mapped import files_of
 from exjax.cli import main
+from exjax.frontends.pt2 import streaming
 from exjax.frontends.pt2.stored import StoredTensor
 from exjax.frontends.transformers.checkpoint import building, samples
 from exjax.frontends.transformers.checkpoint.building import in_type
@@ -59,8 +60,12 @@ def test_sharded_experts_stay_in_their_files_and_give_float32s_answers(tmp_path,
     # As a large model is, it is checked on a sample of its weights, which the program must not keep.
     monkeypatch.setattr(samples, "_MOST_WEIGHTS", 0)
     monkeypatch.setattr(samples, "_LEAST_ROWS", 32)
+    monkeypatch.setattr(streaming, "_BLOCK", 500)
+    sizes, read = [], StoredTensor.read
+    monkeypatch.setattr(StoredTensor, "read", lambda self: sizes.append(self.numel()) or read(self))
     one_layer("mixtral").bfloat16().save_pretrained(tmp_path, max_shard_size="20KB")
     program = exjax.from_transformers(tmp_path, 16)
+    assert max(sizes) <= 500, "a large weight was read whole"
     model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32)
     for name, _ in model.named_parameters():
         assert program.weights[name].dtype == jnp.bfloat16 and files_of(program.weights[name])

@@ -30,7 +30,6 @@ _NAMES = {
     "OpOverloadPacket": "torch._ops:OpOverloadPacket",
     "TorchDispatchMode": "torch.utils._python_dispatch:TorchDispatchMode",
     "custom_ops": "torch._library.custom_ops:OPDEFS",
-    "grouped_mm": "torch:ops.aten._grouped_mm.default",
     "make_wrapper_subclass": "torch:Tensor._make_wrapper_subclass",
     "pack_int4": "torch:ops.aten._convert_weight_to_int4pack",
     "pack_int4_for_cpu": "torch:ops.aten._convert_weight_to_int4pack_for_cpu",

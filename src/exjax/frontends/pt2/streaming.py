@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from exjax.frontends import torch_private
-
 aten = torch.ops.aten
 
+# transformers exports the second, except in bfloat16.
+_GROUPED = ("aten::_grouped_mm", "transformers::grouped_mm_fallback")
 _PART = 2**24  # items that are read before their pages are released
 _BLOCK = 2**19  # items that are widened and multiplied while they are in the processor's cache
 
@@ -31,7 +31,7 @@ def in_blocks(op: Any, args: Sequence[Any], kwargs: dict[str, Any], stored: type
             return (_product(x, weight) + bias).to(x.dtype)
         case x, weights if op is aten.bmm.default and is_large(weights) and len(x) == len(weights):
             return torch.stack([rows @ weight for rows, weight in zip(x, weights)])
-        case x, weights, ends if op is torch_private.grouped_mm and is_large(weights) and not kwargs:
+        case x, weights, ends if op.name() in _GROUPED and is_large(weights) and not kwargs:
             return _grouped_product(x, weights, ends) if (x.ndim, weights.ndim) == (2, 3) else None
         case table, ids, *_ if op is aten.embedding.default and is_large(table):
             return _rows(table, ids, least=0)
