@@ -15,6 +15,7 @@ from exjax.frontends.gguf.integers import with_integers
 from exjax.frontends.gguf.weights import Moves, Weight
 from exjax.ir import InputKind, ProgramBuilder
 from exjax_ir.quantization import DEQUANTIZE, Quantization
+from exjax_ir.types import TensorType
 from tests.gguf_files.written import QUANTIZED, TOKENS, WIDTH, floats_of, random_tensor, write
 from tests.support import Fn
 
@@ -78,7 +79,8 @@ def test_offsets_count_beside_a_scale_for_each_channel():
     arrays = {"input": integers, "scales": scales, "offsets": offsets}
     args = {name: b.placeholder(name, array, InputKind.BUFFER) for name, array in arrays.items()}
     args |= {"quantization": Quantization(np.int8).with_tables((1, None), scales, None, offsets), "dtype": x.dtype}
-    b.output(b.call_operator("aten.linear.default", (b.placeholder("x", x), b.call_operator(DEQUANTIZE, (), args))))
+    weight = b.add(DEQUANTIZE, TensorType(x.dtype, integers.shape), **args)
+    b.output(b.call_operator("aten.linear.default", (b.placeholder("x", x), weight)))
     np.testing.assert_allclose(exjax.compile(b.get_program())(x), x @ (integers * scales + offsets).T, atol=1e-4)
 
 
