@@ -10,11 +10,11 @@ from unittest import mock
 import torch
 from torch import Tensor
 from transformers import Cache, DynamicCache, EncoderDecoderCache
-from transformers.modeling_outputs import BaseModelOutput
 
 from exjax.frontends import torch_private
 from exjax.frontends.transformers.attention import Call, SourceCache, in_place, update_cache
 from exjax.frontends.transformers.memory import Memory, cache_argument, tensors_of
+from exjax.frontends.transformers.sources import Encoding, encode_source, first_places
 
 
 def only_logits_at(model: Any, indices: Tensor) -> AbstractContextManager[Any]:
@@ -54,10 +54,6 @@ def _unaware_of_export(model: Any) -> Iterator[None]:
         yield
 
 
-def _first_places(length: Tensor, size: int) -> Tensor:
-    return (torch.arange(size, device=length.device) < length[:, None]).long()
-
-
 def _positions_of(tensors: list[Tensor]) -> int:
     """Comparing the sizes gives them one symbol in an export."""
     if any(tensor.shape[2] != tensors[0].shape[2] for tensor in tensors):
@@ -77,9 +73,9 @@ class Manner:
 class Step(_Method):
     """Reads tokens into the cache, each row from its `start`, and gives the logits of the token at index `last`."""
 
-    def __init__(self, model: Any, memory: Memory, source_width: int, manner: Manner) -> None:
+    def __init__(self, model: Any, memory: Memory, encoding: Encoding | None, manner: Manner) -> None:
         super().__init__(model)
-        self.memory, self.source_width, self.manner = memory, source_width, manner
+        self.memory, self.encoding, self.manner = memory, encoding, manner
         for module in model.modules() if manner.chunk else ():
             if isinstance(getattr(module, "chunk_size", None), int):
                 module.chunk_size = min(module.chunk_size, manner.chunk)
@@ -111,11 +107,11 @@ class Step(_Method):
         kept = self.memory.holding(cache, self.memory.begun(state, start), self.manner.is_stepwise)
         kept.layers[:] = map(in_place, kept.layers)
         whole, prefix, inputs = kept.cache, "", dict[str, Any]()
-        if source and source_length is not None:
+        if self.encoding and source and source_length is not None:
             crossed = Cache([SourceCache(*pair) for pair in zip(source[::2], source[1::2])])
             whole, prefix, size = EncoderDecoderCache(whole, crossed), "decoder_", _positions_of(source)
-            unused = source[0].new_zeros(rows, size, self.source_width)
-            inputs = {"encoder_outputs": BaseModelOutput(unused), "attention_mask": _first_places(source_length, size)}
+            unused = source[0].new_zeros(rows, size, self.encoding.width)
+            inputs = {"encoder_outputs": self.encoding.of(unused), "attention_mask": first_places(source_length, size)}
         elif cache and not self.memory.is_compressed:  # where a mask would only be counted
             inputs["attention_mask"] = (call.key_positions(capacity) >= 0).long().expand(rows, capacity)
         if f"{prefix}position_ids" in self.accepted:
@@ -140,7 +136,7 @@ class Rereading(_Method):
     ) -> tuple[Tensor, list[Tensor]]:
         held, count = update_cache(cache[0], input_ids[:, None, :, None], start), start + last + 1
         call, capacity = Call(torch.zeros_like(start), count), held.shape[2]
-        inputs = {"input_ids": held[:, 0, :, 0], "attention_mask": _first_places(count, capacity)}
+        inputs = {"input_ids": held[:, 0, :, 0], "attention_mask": first_places(count, capacity)}
         if "position_ids" in self.accepted:
             inputs["position_ids"] = call.positions(capacity)
         with only_logits_at(self.whole, count[:, None] - 1):
@@ -152,8 +148,7 @@ class Encode(_Method):
 
     def forward(self, source: Tensor, length: Tensor) -> list[Tensor]:
         cache, zero = EncoderDecoderCache(DynamicCache(), DynamicCache()), torch.zeros_like(length)
-        inputs = {self.whole.main_input_name: source, "decoder_input_ids": zero[:, None]}
-        if not source.is_floating_point():
-            inputs["attention_mask"] = _first_places(length, source.shape[1])
-        self.run(Call(zero, length), cache, **inputs)
+        with (call := Call(zero, length)).running():
+            inputs = encode_source(self.whole, source, length)
+        self.run(call, cache, **inputs, decoder_input_ids=zero[:, None])
         return tensors_of(cache.cross_attention_cache)

@@ -12,15 +12,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from transformers import DynamicCache, EncoderDecoderCache
-from transformers.modeling_outputs import BaseModelOutput
 
 from exjax._support.memory import require_memory
 from exjax.frontends.transformers.copies import eager_copy
 from exjax.frontends.transformers.memory import Kept, Memory, cache_argument, cache_in, tensors_of
 from exjax.frontends.transformers.methods import Manner, Rereading, Step, StepWithState, only_logits_at
 from exjax.frontends.transformers.observing import call, first_call, kept_by
+from exjax.frontends.transformers.sources import Encoding, encode_source, features_shape
 from exjax.frontends.transformers.widening import HALF_TYPES, Widened
-from exjax_ir.errors import UnsupportedError
 
 # How a model says that it cannot take so many tokens.
 FAILURES = (IndexError, RuntimeError, ValueError, AssertionError)
@@ -51,22 +50,21 @@ class Reference:
     def __init__(self, model: Any) -> None:
         self.model, self.dtype, self._is_widened = model, model.dtype, False
         self.name, self.is_half = type(model).__name__, model.dtype in HALF_TYPES
-        self.takes_features = model.config.is_encoder_decoder and model.main_input_name != "input_ids"
-        if self.takes_features and not hasattr(model.config, "num_mel_bins"):
-            raise UnsupportedError(f"an encoder must take tokens or Whisper's features, not {model.main_input_name}")
+        self.takes_features = bool(features_shape(model))
         # The copy of each of the model's weights that the methods exported so far hold, and the later ones share.
         self.exported_weights: dict[str, Any] = {}
         self._random = torch.Generator().manual_seed(0)
         self._tokens = self._ordinary_tokens()
         self._tolerated = list[float]()  # each error that rounding was found to allow
         tokens = self.tokens(1, _SAMPLE)
-        self.model, result = first_call(model, self._inputs(tokens))
+        self.model, result = first_call(model, inputs := self._inputs(tokens))
         self.memory = Memory(self.name, kept_by(self.model, tokens, result), self._sample)
         self.own, self.state = self.memory.cache, self.memory.state
-        self.crossed, self.source_width = list[Tensor](), 0
+        self.crossed = list[Tensor]()
+        self.encoding: Encoding | None = None
         if model.config.is_encoder_decoder:
             self.crossed = tensors_of(cache_in(result).cross_attention_cache)
-            self.source_width = result.encoder_last_hidden_state.shape[2]
+            self.encoding = Encoding.like(inputs["encoder_outputs"])
 
     def _ordinary_tokens(self) -> Tensor:
         """A special token may be read in its own way, and one that gives NaN would hide any difference."""
@@ -79,10 +77,8 @@ class Reference:
     def _inputs(self, tokens: Tensor) -> dict[str, Any]:
         if not self.model.config.is_encoder_decoder:
             return {"input_ids": tokens}
-        return {
-            self.model.main_input_name: torch.cat([self.source(_SAMPLE)] * len(tokens)),
-            "decoder_input_ids": tokens,
-        }
+        source = torch.cat([self.source(_SAMPLE)] * len(tokens))
+        return {"decoder_input_ids": tokens, **encode_source(self.fresh(), source)}
 
     def _sample(self, rows: int, length: int) -> Kept:
         tokens = self.tokens(rows, length)
@@ -91,7 +87,7 @@ class Reference:
     def step(self, model: Any, manner: Manner) -> torch.nn.Module:
         if self.memory.rereads:
             return Rereading(model)
-        return (StepWithState if self.state else Step)(model, self.memory, self.source_width, manner)
+        return (StepWithState if self.state else Step)(model, self.memory, self.encoding, manner)
 
     def widened(self) -> Reference:
         """In float32, where rounding hides no difference."""
@@ -139,14 +135,13 @@ class Reference:
         return self._tokens[self._choices(len(self._tokens), *shape)]
 
     def source(self, length: int) -> Tensor:
-        config = self.model.config
         if self.takes_features:
-            return self._normal(1, config.num_mel_bins, 2 * config.max_source_positions).to(self.dtype)
+            return self._normal(1, *features_shape(self.model)).to(self.dtype)
         return self.tokens(1, length)
 
     def random_encoding(self, length: int) -> Tensor | None:
         """What an encoder might make of a source, if the model has one."""
-        return self._normal(1, length, self.source_width).to(self.dtype) if self.crossed else None
+        return self._normal(1, length, self.encoding.width).to(self.dtype) if self.encoding else None
 
     def random_cache(self, rows: int, length: int, apart: Collection[int] = ()) -> list[Tensor]:
         """Keys and values like the model's own. Those of one shape are one, to spare memory, unless `apart`."""
@@ -188,10 +183,10 @@ class Reference:
             return self.decode(model, tokens, [past.length + index for index in wanted], None)
         kept = self.memory.after(*past) if past else Kept(None)
         cache, inputs = kept.cache, dict[str, Any](input_ids=tokens)
-        if encoded is not None:
+        if self.encoding and encoded is not None:
             cache = EncoderDecoderCache(cache, DynamicCache()) if past else None
             mask = tokens.new_ones(encoded.shape[:2])
-            inputs = {"decoder_input_ids": tokens, "encoder_outputs": BaseModelOutput(encoded), "attention_mask": mask}
+            inputs = {"decoder_input_ids": tokens, "encoder_outputs": self.encoding.of(encoded), "attention_mask": mask}
         elif "position_ids" in inspect.signature(model.forward).parameters:  # as `generate` does
             first = past.length if past else 0
             inputs["position_ids"] = torch.arange(first, first + tokens.shape[1], device=tokens.device)[None]
@@ -202,10 +197,9 @@ class Reference:
 
     def encode(self, model: Any, source: Tensor, length: int) -> list[Tensor]:
         """The keys and values that the decoder makes of a source, whose tokens from `length` on are masked."""
-        inputs = {model.main_input_name: source, "decoder_input_ids": self._tokens[:1, None]}
-        if not self.takes_features:
-            inputs["attention_mask"] = (torch.arange(source.shape[1], device=source.device) < length).long()[None]
         with self.computing():
+            inputs = encode_source(model, source, self._tokens.new_tensor([length]))
+            inputs["decoder_input_ids"] = self._tokens[:1, None]
             return tensors_of(cache_in(model(**inputs, use_cache=True, return_dict=True)).cross_attention_cache)
 
     def agrees(self, actual: Tensor, expected: Tensor, again: Callable[[Any], Tensor]) -> bool:
