@@ -1,8 +1,9 @@
-"""Tries the classes, keeps their results, and after a whole run writes the tables of docs/architectures.md."""
+"""Tries the classes, keeps their results, and once all have one writes the tables of docs/architectures.md."""
 
 import argparse
 import gc
 import json
+import logging
 import os
 import sys
 import tempfile
@@ -16,11 +17,13 @@ import torch
 import transformers
 
 from tests.architectures.models import architectures
+from tests.architectures.report import write_tables
 from tests.architectures.trial import CRASHED, MATCH, STAGES, UNFINISHED, WRONG, Result, try_class
 from tests.architectures.workers import run_trials
 from tests.conftest import XLA_OPTIONS
 
 ROOT = Path(__file__).parents[2]
+RESULTS = ROOT / ".cache/architectures" / transformers.__version__
 
 
 def parse_arguments():
@@ -30,7 +33,7 @@ def parse_arguments():
     parser.add_argument("--failures", action="store_true", help="skip the classes that matched")
     parser.add_argument("--until", choices=STAGES, default=STAGES[-1], help="stop each trial after this stage")
     parser.add_argument("--jobs", type=int, default=1, help="processes")
-    parser.add_argument("--results", type=Path, default=ROOT / ".cache/architectures", help="the folder of the results")
+    parser.add_argument("--results", type=Path, default=RESULTS, help="the folder of the results")
     parser.add_argument("-v", "--verbose", action="store_true", help="show the traceback of each failure")
     options = parser.parse_args()
     known = {name for found in architectures().values() for name in (found.name, found.kind)}
@@ -43,8 +46,8 @@ def prepare_process():
     flags = [f"--{name}={str(quick).lower()}" for name, (quick, _) in XLA_OPTIONS.items()]
     os.environ["XLA_FLAGS"] = " ".join([*flags, os.environ.get("XLA_FLAGS", "")]).strip()
     torch.set_num_threads(1)
-    transformers.logging.set_verbosity(transformers.logging.CRITICAL)
     warnings.simplefilter("ignore")
+    logging.disable(logging.CRITICAL)
     gc.set_threshold(50_000, 20, 100)
     gc.freeze()
 
@@ -74,6 +77,8 @@ def main():
             if options.verbose:
                 print(result.trace, flush=True)
     print(", ".join(f"{count} {outcome}" for outcome, count in outcomes.most_common()))
+    if all(name in results and results[name].outcome != UNFINISHED for name in found):
+        write_tables(ROOT / "docs/architectures.md", list(found.values()), results)
     return 1 if outcomes[WRONG] or outcomes[CRASHED] else 0
 
 

@@ -23,6 +23,7 @@ _SIZES = {
     r"index_topk|index_num_local_tokens|indexer_budget|floor_scale|log_scaling_n_floor|rel_extent|mem_len": 8,
     r".*(block_size|chunk_length)|(mamba_)?chunk_size|num_global_tokens|index_compression": 4,
     r".*(key_value|kv|kv_n)_heads|num_query_groups": 2,
+    r"index(er)?_n_heads": 32,  # with few, many keys score exactly 0, and which of them are chosen is arbitrary
     r".*heads?": HEADS,
     r"(qk_)?(rope|nope)_head_dim|rotary_dim|.*state_size|.*d_state": HEAD // 2,
     r".*head_?(dim|size)|d_kv|d_head|dim_head|.*_d_head|kv_channels|.*rank": HEAD,

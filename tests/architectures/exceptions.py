@@ -9,7 +9,7 @@ _GEMMA4_ASSISTANT = {
     "text_config": {"hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": 0, "num_kv_shared_layers": 4},
 }
 _COMPASS_ROPE = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 3, 3]}
-_INDEXER = {"n_heads": 4, "kv_heads": 1, "head_dim": 16, "budget": 8, "compress_ratio": 2}
+_INDEXER = {"n_heads": 32, "kv_heads": 1, "head_dim": 16, "budget": 8, "compress_ratio": 2}
 _DOTS3_SLIDING = {"num_attention_heads": 2, "num_key_value_heads": 2, "q_lora_rank": 16, "kv_lora_rank": 16}
 _DOTS3_SLIDING |= {"head_dim": 16, "qk_nope_head_dim": 8, "v_head_dim": 16}
 _CROSSED = {"decoder": {"is_decoder": True, "add_cross_attention": True}}

@@ -35,7 +35,7 @@ def _try(architecture, last_stage):
     if last_stage == "build":
         return UNFINISHED, "", ""
     try:
-        program = exjax.from_transformers(model, MAX_LENGTH)
+        program = exjax.from_transformers(model, MAX_LENGTH, generate=True)
         if last_stage == "convert":
             return UNFINISHED, "", ""
         generator = exjax.Generator(program)

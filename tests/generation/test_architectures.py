@@ -6,6 +6,8 @@ import torch
 import transformers
 
 import exjax
+from tests.architectures.models import architectures
+from tests.architectures.trial import MATCH, try_class
 from tests.generation.models import CONFIGS, greedy, prompts_of, tiny
 from tests.selection import slow
 
@@ -25,6 +27,24 @@ def test_a_tiny_model_gives_transformers_tokens(kind, sizes, tmp_path):
     assert generator.generate(prompts, 12) == expected
     assert list(generator.stream(prompts[2], 12)) == expected[2]
     assert greedy(model, prompts[0], 12) == expected[0], "the model is left as it was"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name",
+    [
+        "DbrxForCausalLM",
+        "EncoderDecoderModel",
+        "GitForCausalLM",
+        "JetMoeForCausalLM",
+        "LEDForConditionalGeneration",
+        "MptForCausalLM",
+        "SwitchTransformersForConditionalGeneration",
+    ],
+)
+def test_code_that_reads_numbers_from_tensors_gives_transformers_tokens(name):
+    result = try_class(architectures()[name])
+    assert result.outcome == MATCH, result.message
 
 
 @pytest.mark.slow

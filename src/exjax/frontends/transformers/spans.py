@@ -15,8 +15,8 @@ from exjax.passes.canonicalize.dead_code import remove_dead_code
 from exjax.passes.canonicalize.items import keep_items_on_device
 from exjax.passes.canonicalize.positions import keep_positions_on_device
 from exjax_ir.errors import UnsupportedError
+from exjax_ir.graph import Node
 from exjax_ir.program import Program
-from exjax_ir.traits import Trait
 
 
 class FixedSpans(TorchFunctionMode):
@@ -58,10 +58,13 @@ class FixedSpans(TorchFunctionMode):
 def require_fixed_sizes(name: str, method: Program) -> None:
     """Refuses at conversion what a generator would refuse at its first call."""
     target = Target()
-    if not any(node.has(Trait.ITEM) or node.has(Trait.HOST) for node in method.graph.walk()):
+
+    def on_host(program: Program) -> Node | None:
+        return next((node for node in program.graph.nodes if target.select(node) and target.needs_host(node)), None)
+
+    if not on_host(method):
         return
     for simplify in (keep_items_on_device, remove_dead_code, keep_positions_on_device, remove_dead_code):
         method = simplify(method, target)
-    for node in method.graph.walk():
-        if target.select(node) and target.needs_host(node):
-            raise UnsupportedError(f"a number or a size in the code of {name} depends on a tensor's values: {node!r}")
+    if node := on_host(method):
+        raise UnsupportedError(f"a number or a size in the code of {name} depends on a tensor's values: {node!r}")
