@@ -49,6 +49,7 @@ _MISSING = {
     "nemotron": {"num_key_value_heads": 2},
     "qwen4_exp_text": {f"indexer_{name}": size for name, size in _INDEXER.items()},
     "speech-encoder-decoder": _CROSSED,
+    "xlm": {"causal": True},
     "xmod": {"default_language": "en_XX"},
 }
 

@@ -30,14 +30,19 @@ class Encoders:
     limit: PromptLimit | None = None
 
 
-def export_encoders(reference: Reference, longest: int) -> Encoders:
-    """One method for any length if that is shown to be right, and otherwise one for each size to pad a source to."""
+def export_encoders(reference: Reference, longest: int, most: int) -> Encoders:
+    """One method for any length if that is shown to be right, and otherwise one for each size to pad a source to.
+
+    Sources have up to `longest` tokens. One method may serve up to `most`, for a generator that is given more room.
+    """
     if reference.takes_features:
         length = reference.crossed[0].shape[2]
         return Encoders({"encode": _export_size(reference, "encode", length, length)}, length)
     traced, changes = _follow_paths(reference, longest)
     if traced and _is_right(traced, reference, _padded_lengths(min(longest, reference.longest_source))):
-        return Encoders({"encode": traced.program("encode")}, longest)
+        further = (other_path(traced.guarded, longest + 1, most) or most + 1) - 1
+        goes_further = further > longest and _is_right(traced, reference, [(further, further)])
+        return Encoders({"encode": traced.program("encode")}, further if goes_further else longest)
     return _export_sizes(reference, longest, changes)
 
 

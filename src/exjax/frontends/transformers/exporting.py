@@ -29,7 +29,9 @@ def export(model: Any, max_length: int) -> tuple[Program, dict[str, Any]]:
 def _export(model: Any, max_length: int) -> tuple[Program, dict[str, Any]]:
     reference = Reference(model)
     positions = fit_positions(reference, max_length)
-    encoders = export_encoders(reference, positions.source) if reference.crossed else Encoders({}, 0)
+    encoders = Encoders({}, 0)
+    if reference.crossed:
+        encoders = export_encoders(reference, positions.source, positions.most_source)
     decoder = export_decoder(reference, positions._replace(source=encoders.source_length))
     facts = {"aligned": decoder.aligned, "vocabulary": model.get_input_embeddings().weight.shape[0]}
     facts |= {"default_length": positions.default, "positions": decoder.positions}
