@@ -67,6 +67,12 @@ test-optimized: .venv/installed
 conformance: .venv/installed
 	$(BIN)/python -m tests.conformance all $(ARGS)
 
+# Every generating class of transformers in a tiny form. It writes the tables of docs/architectures.md.
+.PHONY: architectures
+architectures: export OMP_NUM_THREADS = 1
+architectures: .venv/installed
+	$(BIN)/python -m tests.architectures $(ARGS)
+
 executorch-suite: .venv/installed
 	$(BIN)/python -m tests.backend.suite $(ARGS)
 
