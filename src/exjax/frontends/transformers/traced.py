@@ -13,10 +13,11 @@ from torch.export.graph_signature import InputKind
 from torch.overrides import TorchFunctionMode
 
 from exjax.frontends.pt2.live import from_torch
-from exjax.frontends.pt2.tracing import export
 from exjax.frontends.transformers.attention import IMPLEMENTATION, write_to_cache
+from exjax.frontends.transformers.branches import export_with_branches
 from exjax.frontends.transformers.copies import copy_of
 from exjax.frontends.transformers.reference import Reference, distance
+from exjax.frontends.transformers.spans import require_fixed_sizes
 from exjax.frontends.transformers.widening import Widened
 from exjax.lowering.target import Target
 from exjax.passes.canonicalize.dead_code import remove_dead_code
@@ -32,7 +33,7 @@ class Traced:
     def __init__(self, reference: Reference, method: Callable[[Any], Any], args: Sequence[Any], dynamic: Any) -> None:
         self._reference, self._method = reference, method
         try:
-            self._exported = export(self._make(), tuple(args), dynamic_shapes=dynamic and tuple(dynamic))
+            self._exported = export_with_branches(self._make, tuple(args), dynamic and tuple(dynamic))
             self.guarded = from_torch(self._exported)
         except UnsupportedError as error:
             raise UnsupportedError(f"{reference.name} cannot be exported with a cache: {error}") from error
@@ -45,6 +46,7 @@ class Traced:
         # torch assumes that a dynamic size is not 1, which is no condition of the graph's. The checks have sizes of 1.
         ranges = {symbol: (1, most) for symbol, (_, most) in program.constraints.ranges.items()}
         program = remove_dead_code(program, Target())
+        require_fixed_sizes(self._reference.name, program)
         own = program.weights.keys() & self._exported.state_dict.keys()
         shared = {key: self._reference.exported_weights.setdefault(key, program.weights[key]) for key in own}
         return replace(program, name=name, constraints=ShapeConstraints(ranges), weights={**program.weights, **shared})
