@@ -76,6 +76,7 @@ def test_sharded_experts_stay_in_their_files_and_give_float32s_answers(tmp_path,
         exjax.save(program, tmp_path / "model.exjax")
 
 
+@pytest.mark.slow
 def test_a_model_that_changes_its_weights_is_not_exported_with_a_sample(folder, monkeypatch):
     monkeypatch.setattr(samples, "_MOST_WEIGHTS", 0)
     monkeypatch.setattr(samples, "_LEAST_ROWS", 32)
@@ -204,6 +205,7 @@ def test_a_quantized_checkpoint_is_refused_by_name(name, settings, tensors, fold
         exjax.from_transformers(folder)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["fp8", "mxfp4"])
 def test_fp8_and_mxfp4_are_dequantized_as_by_from_pretrained(method, tmp_path, monkeypatch):
     pytest.importorskip("accelerate")
@@ -227,6 +229,14 @@ def test_fp8_and_mxfp4_are_dequantized_as_by_from_pretrained(method, tmp_path, m
     assert isinstance(actual.get_parameter(name), StoredTensor) and actual.get_parameter(name).dtype == torch.float32
 
 
+def test_an_fp8_weight_without_its_scales_is_refused(folder):
+    edit_weights(folder, {EXPERT: torch.ones(48, 32).to(torch.float8_e4m3fn)})
+    edit_json(folder / "config.json", quantization_config={"quant_method": "fp8"})
+    with pytest.raises(exjax.FormatError, match=f"lacks `{EXPERT}_scale_inv`"):
+        load(folder)
+
+
+@pytest.mark.slow
 def test_a_multimodal_checkpoint_gives_its_text_part(tmp_path):
     text = {**BERT, "head_dim": 8, "num_key_value_heads": 1, "layer_types": ["full_attention"]}
     vision = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 2, "out_hidden_size": 8}
@@ -346,5 +356,6 @@ def test_an_adapter_is_put_on_its_base_model(tmp_path):
     settings = peft.LoraConfig(r=2, target_modules=["v_proj"], modules_to_save=["lm_head"], init_lora_weights=False)
     model = peft.get_peft_model(base, settings).eval()
     model.save_pretrained(tmp_path / "adapter")
+    assert {weight.dtype for weight in in_type(model, torch.bfloat16).parameters()} == {torch.bfloat16}
     program = exjax.from_transformers(tmp_path / "adapter", 16)
     assert exjax.Generator(program).generate([5, 6, 7], 8) == greedy(model.base_model.model, [5, 6, 7], 8)

@@ -1,7 +1,7 @@
 """Live modules and `ExportedProgram`s. torch serializes the graph, so that it takes the same way in as a file."""
 
 import sys
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -54,18 +54,10 @@ def _import(model: Any, has_backwards: bool) -> Program:
             raise InputError(f"{name!r} has no values: {WITHOUT_VALUES}")
     if any(sys.modules["torch"].func.debug_unwrap(tensor) is not tensor for tensor in tensors.values()):
         raise UnsupportedError(f"the export has made a constant of what depends on the inputs. {TRACE_FIRST}")
-    # Tied weights are told by their address, which only a tensor on the CPU keeps as a NumPy array.
-    arrays: dict[Hashable, np.ndarray] = {}
     stored = {name: tensor for name, tensor in tensors.items() if isinstance(tensor, StoredTensor)}
-    keys = {
-        name: (t.device, t.data_ptr(), t.dtype, t.shape, t.stride())
-        for name, t in tensors.items()
-        if name not in stored
-    }
-    for name, key in (addresses := keys | {name: id(tensor) for name, tensor in stored.items()}).items():
-        if key not in arrays:
-            arrays[key] = _stand_in(stored[name]) if name in stored else to_numpy(tensors[name])
-    weights = {name: arrays[key] for name, key in addresses.items()}
+    stand_ins = {id(tensor): _stand_in(tensor) for tensor in stored.values()}
+    weights = _arrays({name: tensor for name, tensor in tensors.items() if name not in stored})
+    weights |= {name: stand_ins[id(tensor)] for name, tensor in stored.items()}
     hooked = [name for name, tensor in tensors.items() if has_hooks(tensor)]
     program = import_program(serialize_program(model), weights, has_backwards, () if has_backwards else hooked)
     program = guard_merged_inputs(program, partial(identify_live, model))
@@ -73,15 +65,22 @@ def _import(model: Any, has_backwards: bool) -> Program:
     written = {name: to_numpy(stored[name].read()) for name in program.written_buffers if name in stored}
     program = replace(program, weights={**program.weights, **unread, **written})
     program = with_nibbles(open_int4_products(program, tensors))
-    weights = {
-        name: weight if weight is unread.get(name) else owned(weight) for name, weight in program.weights.items()
-    }
-    return replace(program, weights=weights)
+    copies = {name: owned(weight) for name, weight in program.weights.items() if weight is not unread.get(name)}
+    return replace(program, weights={**program.weights, **copies})
+
+
+def _arrays(tensors: Mapping[str, Any]) -> dict[str, np.ndarray]:
+    """Tied weights are told by their address, which only a tensor on the CPU keeps as a NumPy array."""
+    arrays: dict[tuple[Any, ...], np.ndarray] = {}
+    keys = {name: (t.device, t.data_ptr(), t.dtype, t.shape, t.stride()) for name, t in tensors.items()}
+    for name, key in keys.items():
+        if key not in arrays:
+            arrays[key] = to_numpy(tensors[name])
+    return {name: arrays[key] for name, key in keys.items()}
 
 
 def _stand_in(tensor: Any) -> np.ndarray:
     """The importer looks only at where a weight lies. One that the model writes, which is small, must not overlap."""
-    dtype = to_dtype(tensor.dtype)
-    return (
-        np.empty(tensor.shape, dtype) if tensor.numel() <= 2**16 else np.broadcast_to(np.empty(1, dtype), tensor.shape)
-    )
+    if tensor.numel() <= 2**16:
+        return np.empty(tensor.shape, to_dtype(tensor.dtype))
+    return np.broadcast_to(np.empty(1, to_dtype(tensor.dtype)), tensor.shape)

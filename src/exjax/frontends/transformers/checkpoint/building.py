@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 from torch.nn.modules.module import register_module_parameter_registration_hook
-from transformers.modeling_utils import local_torch_dtype
+from transformers.modeling_utils import PreTrainedModel, local_torch_dtype
 
 from exjax._support.spill import Spill
 from exjax.frontends import torch_private
@@ -23,6 +23,7 @@ from exjax.frontends.transformers.checkpoint.files import first_line
 from exjax.frontends.transformers.checkpoint.quantized import (
     DEQUANTIZED,
     check_floats,
+    check_scales,
     dequantizing,
     quantization_method,
     refusal,
@@ -36,6 +37,8 @@ _LARGE = 2**18  # weights
 def build_model(kind: Any, config: Any, arrays: Mapping[str, Any], dtype: torch.dtype, where: str) -> Any:
     """A model of the class `kind` that computes in `dtype`, on NumPy arrays or `Deferred`s. Errors name `where`."""
     method = quantization_method(config, where)
+    if method == "fp8":
+        check_scales(arrays, where)
 
     def load() -> Any:
         if method not in (None, *DEQUANTIZED):  # whose layers transformers may know how to load for itself
@@ -91,14 +94,16 @@ def _with_all_weights(load: Callable[[], Any], arrays: Mapping[str, Any], where:
 
 def in_type(model: Any, dtype: torch.dtype) -> Any:
     """A copy of a live model, whose tensors have the types that `from_pretrained(dtype=)` would give them."""
+    own = next(module for module in model.modules() if isinstance(module, PreTrainedModel))  # within PEFT's wrapper
     with torch.device("meta"), local_torch_dtype(dtype):
-        fresh = type(model)(_with_type(model.config, dtype))
+        fresh = type(own)(_with_type(own.config, dtype))
     types = {name: tensor.dtype for name, tensor in _tensors(fresh)}
     for pattern, kept in torch_private.float32_modules(fresh, dtype).items():
         types |= {name: kept for name in fresh.state_dict() if re.search(pattern.replace("*", ".*"), name)}
-    cast: dict[int, Any] = {}
-    for name, tensor in _tensors(model):
-        new = tensor.detach().to(types.get(name, dtype)) if tensor.is_floating_point() else tensor.detach()
+    names, cast = {id(tensor): name for name, tensor in _tensors(own)}, dict[int, Any]()
+    for _, tensor in _tensors(model):
+        wanted = types.get(names.get(id(tensor), ""), dtype)
+        new = tensor.detach().to(wanted) if tensor.is_floating_point() else tensor.detach()
         is_parameter = isinstance(tensor, torch.nn.Parameter)
         cast[id(tensor)] = torch.nn.Parameter(new, tensor.requires_grad) if is_parameter else new
     return copy.deepcopy(model, cast)

@@ -21,6 +21,7 @@ class Files:
     def __init__(self, name: str) -> None:
         self.name, self.is_local = name, Path(name).is_dir()
         self.revision: str | None = None
+        self._is_offline = False
         if Path(name).is_file():
             raise InputError(f"{name} is a file; give the folder that holds the model's config.json, or a .gguf file")
         if not self.is_local and (Path(name).is_absolute() or name.startswith(".") or name.count("/") > 1):
@@ -35,14 +36,17 @@ class Files:
         try:
             found = Path(huggingface_hub.hf_hub_download(self.name, filename, revision=self.revision))
         except EntryNotFoundError as error:
-            if isinstance(error, LocalEntryNotFoundError) and self.revision is None and filename == "config.json":
-                raise FormatError(f"{self.name!r} is no folder, and the hub cannot be reached: {error}") from error
+            self._is_offline |= isinstance(error, LocalEntryNotFoundError)
             return None
         except Exception as error:
             reason = " ".join(str(error).split())
             raise FormatError(f"cannot download {filename} of {self.name!r}, which is no folder: {reason}") from error
         self.revision = self.revision or found.parents[len(path.parts) - 1].name
         return found
+
+    def lacking(self, message: str) -> FormatError:
+        note = ". It is no folder, and the hub is out of reach, so only the hub's cache was searched" * self._is_offline
+        return FormatError(f"{self.name} {message}{note}")
 
     def read_json(self, filename: str) -> dict[str, Any] | None:
         if (path := self.find(filename)) is None:
@@ -59,7 +63,7 @@ class Files:
         names = [named] if (named := getattr(config, "transformers_weights", None)) else _WEIGHTS
         name = next(filter(self.find, names), None)
         if name is None:
-            raise FormatError(f"{self.name} has no weights: it needs {' or '.join(names)}")
+            raise self.lacking(f"has no weights: it needs {' or '.join(names)}")
         paths = self._shards(name) if name.endswith(".json") else [self.find(name)]
         paths += [self.find(extra) for extra in getattr(type(config), "extra_files", ())]
         return {key: array for path in paths if path for key, array in read_tensors(path).items()}
@@ -70,7 +74,7 @@ class Files:
             raise FormatError(f"{self.name}: {index} is damaged: it needs a weight_map from tensors to files")
         paths = {name: self.find(name) for name in sorted(set(places.values()))}
         if missing := [name for name, path in paths.items() if path is None]:
-            raise FormatError(f"{self.name} lacks {listed(missing)}, which {index} names; download or copy it again")
+            raise self.lacking(f"lacks {listed(missing)}, which {index} names; download or copy it again")
         return list(paths.values())
 
 

@@ -22,7 +22,7 @@ def load_pretrained(name: str, generate: bool | None, dtype: torch.dtype) -> Any
     is_whole = adapter is None or (own.is_local and has_config)
     files = own if is_whole else Files(str((adapter or {}).get("base_model_name_or_path")))
     if files.read_json("config.json") is None:
-        raise FormatError(f"{files.name} has no config.json, so it is not a model of transformers")
+        raise files.lacking("has no config.json, which a model of transformers needs")
     with blaming(files.name):
         config = AutoConfig.from_pretrained(files.name, revision=files.revision, trust_remote_code=False)
         # What the configuration alone rules out is refused before the weights are downloaded.

@@ -6,7 +6,7 @@ from typing import Any
 
 from transformers.quantizers.auto import AUTO_QUANTIZER_MAPPING
 
-from exjax_ir.errors import UnsupportedError
+from exjax_ir.errors import FormatError, UnsupportedError
 
 # transformers can turn their weights into floats, one at a time.
 DEQUANTIZED = ("fp8", "mxfp4")
@@ -46,6 +46,14 @@ def dequantizing(config: Any) -> Any:
 def _settings(config: Any) -> dict[str, Any] | None:
     found = (getattr(part, "quantization_config", None) for part in (config, config.get_text_config(decoder=True)))
     return next((settings for settings in found if settings and isinstance(settings, dict)), None)
+
+
+def check_scales(arrays: Mapping[str, Any], where: str) -> None:
+    """transformers would take an FP8 weight that has no scales as it is."""
+    scaled = {name.rpartition(".")[0] for name in arrays if "scale" in name.rpartition(".")[2]}
+    for name, array in arrays.items():
+        if array.dtype.name.startswith("float8") and name.rpartition(".")[0] not in scaled:
+            raise FormatError(f"{where} lacks `{name}_scale_inv`, the scales of an FP8 weight; download it again")
 
 
 def check_floats(model: Any, arrays: Mapping[str, Any], where: str) -> None:
