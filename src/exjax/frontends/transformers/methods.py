@@ -63,10 +63,11 @@ def _positions_of(tensors: list[Tensor]) -> int:
 
 @dataclass(frozen=True)
 class Manner:
-    """How a step presents the past to the model."""
+    """How a step presents the tokens and their past to the model."""
 
     pads_left: bool = False  # see `Call`
     is_stepwise: bool = False  # see `Memory.holding`
+    one_row: bool = False  # since the rows of a batch change each other
     chunk: int | None = None  # the tokens of a call. A scan's own `chunk_size` is lowered to it, or it would pad them
 
 
