@@ -93,6 +93,13 @@ def test_weights_that_the_first_call_scales_are_scaled_once_and_in_a_copy():
     assert_greedy(generator, model, 3, 11)
 
 
+@pytest.mark.slow
+def test_rows_that_change_each_other_take_turns():
+    model = tiny("llama", num_hidden_layers=1, eos_token_id=None)
+    model.model.norm.register_forward_hook(lambda _, args, states: states + states.mean(0))
+    assert_greedy(exjax.Generator(exjax.from_transformers(model, max_length=32)), model, 3, 11)
+
+
 def test_what_grows_outside_the_keys_is_refused():
     def sample(rows, tokens):
         cache = DynamicCache()

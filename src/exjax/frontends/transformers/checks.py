@@ -1,7 +1,6 @@
 """Checking that the decoder's steps give the model's own logits: on prompts, and late in a sequence."""
 
 import math
-import mmap
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -13,9 +12,9 @@ from torch import Tensor
 
 from exjax.frontends.transformers.observing import in_two_calls
 from exjax.frontends.transformers.reference import FAILURES, Past, Reference, passes
+from exjax.frontends.transformers.sparing import needed_apart, zero_cache
 from exjax.frontends.transformers.traced import Traced
 from exjax_ir.errors import UnsupportedError
-from exjax_ir.program import Program
 
 LATE = 4  # tokens that follow a random past
 
@@ -26,6 +25,10 @@ _MOST_CALLS = 8  # of a step with a fixed size, for one prompt
 
 class DifferenceError(UnsupportedError):
     pass
+
+
+class RowsError(DifferenceError):
+    """A row is right alone, and wrong in a batch."""
 
 
 class Lengths(NamedTuple):
@@ -60,13 +63,11 @@ class Check:
         self._rows = 1 if isinstance(start.tensor.shape[0], int) else 2  # a step takes one, or any number
         # Whether the rows of a batch must be at one position.
         self.aligned = any(node.op == "aten.select.int" and start in node.inputs for node in self.program.graph.nodes)
-        self._apart = _read_late(self.program)
+        self._apart = needed_apart(self.program)
 
     def prompts(self, least: int, most: int) -> None:
         """For a step of any size: a short prompt, and the longest that takes a few seconds."""
-        longest = self.reference.longest_prompt
-        lengths = (_SHORT, longest) if longest > 4 * _SHORT else (longest,)  # a large model's longest is short
-        for length in sorted({min(max(length, least), most) for length in lengths}):
+        for length in sorted({min(max(length, least), most) for length in (_SHORT, self.reference.longest_prompt)}):
             self._prompt([_Call(self.step, *chunk) for chunk in _padded_chunks(length)])
         for size in {least, min(max(least, 2), most)}:
             self._graph(size)
@@ -86,12 +87,14 @@ class Check:
         places = [(max(1, int((length - count) * x)), math.ceil(self.lengths.most_source * x)) for x in shares]
         batches = [places]
         if (self.aligned or self._rows == 1) and len(places) > 1:
-            batches = [*([place] for place in places[:-1]), places[-1:] * self._rows]
+            batches = [[place] for place in places[:-2]] + [[place] * self._rows for place in places[-2:]]
+        difference = partial(self._first_difference, count=count, length=length)
         for batch in batches:
             # Rounding can tip a choice of experts in one trial, but a real difference shows again.
-            if self._first_difference(batch, count, length) and (place := self._first_difference(batch, count, length)):
+            if difference(batch) and (place := difference(batch)):
                 source = f" and with a source of {place[1]:,}" if place[1] else ""
-                raise DifferenceError(f"after {place[0]:,} tokens{source}")
+                kind = RowsError if len(batch) > 1 and not difference([place]) else DifferenceError
+                raise kind(f"after {place[0]:,} tokens{source}")
 
     def reaches(self, length: int) -> bool:
         """Whether the step's tables have so many positions. Its cache is shorter, so its logits mean nothing."""
@@ -206,25 +209,6 @@ def depends_on_calls(reference: Reference, most: int) -> bool:
     return False
 
 
-def _read_late(program: Program) -> set[int]:
-    """The arrays of the cache that a step still needs once it has written the next layer's, or writes at other places.
-
-    Those are keys that layers share, and compressed ones. The others may be one array in a check.
-    """
-    graph, start = program.graph, program.user_inputs["start"]
-    order, users = {node: index for index, node in enumerate(graph.nodes)}, graph.users()
-    writes = [node for node in graph.nodes if node.op == "exjax.update_cache"]
-    overwritten = dict(zip(writes, (order[node] for node in writes[2:])))
-    plain = {
-        node.args["cache"]
-        for node in writes
-        if node.args["start"] is start
-        and all(order[user] < overwritten.get(node, len(order)) for user in users[node.output] if user)
-    }
-    arrays = [value for name, value in program.user_inputs.items() if name.startswith("cache")]
-    return {index for index, value in enumerate(arrays) if value not in plain}
-
-
 def _padded_chunks(length: int) -> Iterator[tuple[int, int, int]]:
     """The start and the size of each call that reads so many tokens, and the index of its last that is not padding."""
     start, sizes = 0, iter(_CHUNKS)
@@ -234,14 +218,3 @@ def _padded_chunks(length: int) -> Iterator[tuple[int, int, int]]:
         start += last + 1
     size = min(size, length)
     yield length - size, size, size - 1
-
-
-def zero_cache(like: Sequence[Tensor], rows: int, length: int) -> list[Tensor]:
-    """In pages that take memory only once they are written to."""
-
-    def zeros(tensor: Tensor) -> Tensor:
-        shape = rows, tensor.shape[1], length, tensor.shape[3]
-        pages = mmap.mmap(-1, math.prod(shape) * tensor.itemsize, access=mmap.ACCESS_COPY)
-        return torch.frombuffer(pages, dtype=tensor.dtype).view(shape).to(tensor.device)
-
-    return [*map(zeros, like)]

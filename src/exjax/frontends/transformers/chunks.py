@@ -8,10 +8,10 @@ from torch import Tensor
 
 from exjax.frontends.torch_private import TorchDispatchMode
 from exjax.frontends.transformers.attention import IMPLEMENTATION
-from exjax.frontends.transformers.checks import zero_cache
 from exjax.frontends.transformers.copies import copy_of
 from exjax.frontends.transformers.methods import Manner
 from exjax.frontends.transformers.reference import FAILURES, Reference, distance
+from exjax.frontends.transformers.sparing import zero_cache
 
 _SIZES = (8, 64)
 _TRIED = 4  # tokens

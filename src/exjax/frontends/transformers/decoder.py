@@ -8,11 +8,12 @@ from functools import partial
 import torch
 
 from exjax.frontends.transformers import guards
-from exjax.frontends.transformers.checks import LATE, Check, DifferenceError, Lengths, depends_on_calls, zero_cache
+from exjax.frontends.transformers.checks import LATE, Check, DifferenceError, Lengths, RowsError, depends_on_calls
 from exjax.frontends.transformers.chunks import chunk_sizes
 from exjax.frontends.transformers.methods import Manner
 from exjax.frontends.transformers.positions import Positions, PromptLimit, largest
 from exjax.frontends.transformers.reference import FAILURES, Reference
+from exjax.frontends.transformers.sparing import zero_cache
 from exjax.frontends.transformers.traced import Traced
 from exjax.runtime.calling.structure import argument_types
 from exjax_ir.errors import UnsupportedError
@@ -20,7 +21,7 @@ from exjax_ir.program import Program, ShapeConstraints
 from exjax_ir.shape.sizes import Size, substitute, symbols_of
 from exjax_ir.types import TensorType
 
-_SHARES = (1 / 7, 3 / 5, 1)  # of `max_length`, where a step is checked
+_SHARES = (1 / 7, 3 / 5, 1, 1e-9)  # of `max_length`, where a step is checked. The last is like a row that rests
 _FARTHEST = 2**14  # position at which a step is checked, unless `max_length` is larger
 _MOST_ITEMS = 2**25  # of one tensor in that check
 
@@ -35,7 +36,13 @@ class Decoder:
 
 def export_decoder(reference: Reference, positions: Positions) -> Decoder:
     """Most models find a query's position by its id. GPT-Neo counts back from the last key, so that is tried next."""
-    attempt = partial(_export_sizes if reference.state else _export_any_size, reference, positions)
+    export = partial(_export_sizes if reference.state else _export_any_size, reference, positions)
+
+    def attempt(manner: Manner) -> Decoder:
+        with suppress(RowsError):
+            return export(manner)
+        return export(replace(manner, one_row=True))
+
     try:
         return attempt(Manner())
     except DifferenceError as error:
@@ -161,7 +168,7 @@ def _trace(reference: Reference, positions: Positions, manner: Manner, size: int
     """A chunk of a prompt has one row, which is quicker to export. So has a step whose code fixes its rows."""
     trace = partial(_trace_rows, reference, positions, manner, size)
     try:
-        return trace(1 if size and size > 1 else 2)
+        return trace(1 if manner.one_row or (size and size > 1) else 2)
     except UnsupportedError as error:
         if "Constraints violated (rows)" not in str(error):
             raise

@@ -55,7 +55,6 @@ class Reference:
         self.exported_weights: dict[str, Any] = {}
         self._random = torch.Generator().manual_seed(0)
         self._tokens = self._ordinary_tokens()
-        self._tolerated = list[float]()  # each error that rounding was found to allow
         tokens = self.tokens(1, _SAMPLE)
         self.model, result = first_call(model, inputs := self._inputs(tokens))
         self.memory = Memory(self.name, kept_by(self.model, tokens, result), self._sample)
@@ -162,8 +161,8 @@ class Reference:
         return [made[kind] for kind in kinds]
 
     def some_state(self, rows: int) -> list[Tensor]:
-        """Not any numbers make a state, so these are the model's own, for up to three rows."""
-        return [tensor[:rows] for tensor in self.state]
+        """Not any numbers make a state, so these are the model's own."""
+        return [tensor[torch.arange(rows) % len(tensor)] for tensor in self.state]
 
     def zero_state(self, rows: int) -> list[Tensor]:
         return [tensor.new_zeros(rows, *tensor.shape[1:]) for tensor in self.state]
@@ -205,14 +204,12 @@ class Reference:
     def agrees(self, actual: Tensor, expected: Tensor, again: Callable[[Any], Tensor]) -> bool:
         """Row by row. How far rounding can move a result depends on the weights, so it is measured where it matters.
 
-        For that, `again` computes `expected` with a copy of the model that rounds worse. That takes a forward, so an
-        error passes at once if it is less than any that was measured before.
+        For that, `again` computes `expected` with a copy of the model that rounds worse.
         """
         error = distance(actual, expected)
-        if error <= max(_ALWAYS_ROUNDING, min(self._tolerated, default=0)):
+        if error <= _ALWAYS_ROUNDING:
             return True
-        self._tolerated.append(_MARGIN * distance(again(self._rounding()), expected))
-        return error <= self._tolerated[-1]
+        return error <= _MARGIN * distance(again(self._rounding()), expected)
 
     def _rounding(self) -> Any:
         def round_result(module: Any, args: Any, result: Any) -> Any:
