@@ -16,7 +16,7 @@ from exjax.quantization.forms import Form
 from exjax.quantization.gradients import refuse_dropped_gradients
 from exjax.quantization.parts import Compile, Sample
 from exjax.quantization.report import Report, show
-from exjax.quantization.schemes import SCHEMES, Calls, apply_scheme
+from exjax.quantization.schemes import ERROR_SAMPLES, SCHEMES, Calls, apply_scheme
 from exjax.quantization.sites import check_module_names
 from exjax.runtime.calling.inputs import InputChecker
 from exjax.runtime.calling.structure import Binder, output_names
@@ -24,6 +24,8 @@ from exjax.runtime.compiled import compile
 from exjax_ir.errors import InputError
 from exjax_ir.program import Program
 from exjax_kernels.registry import Registry
+
+_ERROR_TOKENS = 2048  # of texts, on which errors are measured
 
 
 def quantize(
@@ -75,12 +77,12 @@ def _calls(program: Program, calibration: Iterable[Any] | None, run: Compile, re
     samples = itertools.chain(first, rest)
     if not (generates and is_text(first[0])):
         return [Calls(program.name, _samples(program, samples), output_names(program))]
-    # Only the logits count as a result. What a method leaves in the cache matters by what it does to them.
-    (step, calls), *encoders = calls_on(program, samples, run).items()
-    names = {step: ["logits"]}
+    calls, tokens = calls_on(program, samples, run)
+    error_samples = min(_ERROR_TOKENS // tokens, ERROR_SAMPLES) or 1
+    # Only the decoder's logits count as a result. What a method leaves in the cache matters by what it does to them.
     return [
-        Calls(name, map(partial(Binder(program.method(name)), ()), calls), names.get(name, []))
-        for name, calls in [(step, calls), *encoders]
+        Calls(name, map(partial(Binder(program.method(name)), ()), calls[name]), result_names, error_samples)
+        for name, result_names in zip(calls, (["logits"], []))
     ]
 
 

@@ -70,7 +70,8 @@ class Derived(nn.Module):
         self.fused, self.gain = nn.Parameter(torch.randn(2, 32, 64)), nn.Parameter(torch.rand(64))
 
     def forward(self, x):
-        return x @ self.fused[0].t() + nn.functional.linear(x, self.fused[1] * self.gain)
+        first, second = self.fused.flatten(0, 1).chunk(2)
+        return x @ first.t() + nn.functional.linear(x, second * self.gain + self.fused[1, :, 1:2])
 
 
 def test_methods_round_what_they_derive_once():

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,6 +21,13 @@ _FEWEST_PIECES = 16
 Call = dict[str, Any]
 
 
+class Reading(NamedTuple):
+    """The calls of each method, with the decoder's first. Each reads so many `tokens`."""
+
+    calls: dict[str, Iterator[Call]]
+    tokens: int
+
+
 def is_text(sample: Any) -> bool:
     """Whether it is a string or token ids, which no call of a generator's method can be taken for."""
     if isinstance(sample, list):
@@ -28,8 +35,8 @@ def is_text(sample: Any) -> bool:
     return isinstance(sample, str) or getattr(sample, "ndim", None) == 1
 
 
-def calls_on(program: Program, texts: Iterable[Any], compile: Callable[[Program], Any]) -> dict[str, Iterator[Call]]:
-    """The calls of each method, with the decoder's first. The texts are joined, and cut into pieces of one length.
+def calls_on(program: Program, texts: Iterable[Any], compile: Callable[[Program], Any]) -> Reading:
+    """The texts are joined, and cut into pieces of one length.
 
     Each piece is read from an empty cache. An encoder reads it too, and gives the decoder its source.
     """
@@ -48,7 +55,8 @@ def calls_on(program: Program, texts: Iterable[Any], compile: Callable[[Program]
     if methods.state:
         empty["state"] = [np.zeros((1, *type.shape[1:]), type.dtype) for type in methods.state]  # type: ignore[arg-type]
     if not methods.source:
-        return {methods.steps[size]: ({**empty, "input_ids": _opened(piece, opening)} for piece in pieces)}
+        calls = ({**empty, "input_ids": _opened(piece, opening)} for piece in pieces)
+        return Reading({methods.steps[size]: calls}, size)
 
     length = min(size, methods.source_extent.tokens)
     padded = min(size for size in methods.encoders if size >= length)
@@ -64,7 +72,7 @@ def calls_on(program: Program, texts: Iterable[Any], compile: Callable[[Program]
             ids = _opened(piece, settings.opening)
             yield {**empty, "input_ids": ids, "source": source, "source_length": encoding["length"]}
 
-    return {methods.steps[size]: steps(), methods.encoders[padded]: iter(encodings)}
+    return Reading({methods.steps[size]: steps(), methods.encoders[padded]: iter(encodings)}, size)
 
 
 def _tokens(texts: Iterable[Any], text: Text, vocabulary: int) -> tuple[list[int], list[int]]:

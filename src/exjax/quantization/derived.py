@@ -18,6 +18,7 @@ from exjax_kernels.on_host import host_registry
 from exjax_kernels.xla.shape.views import permutation
 
 _NUMPY = Target(host_registry)
+_SPLITS = "aten.chunk.default", "aten.split.Tensor", "aten.split_with_sizes.default"
 
 
 def array_of(value: Value, graph: Graph, weights: Mapping[Value, Any], target: Target) -> Any:
@@ -28,8 +29,8 @@ def array_of(value: Value, graph: Graph, weights: Mapping[Value, Any], target: T
     nodes = needed_nodes(graph.nodes, [value]) if value.node else []
     arrays = dict(weights)
     for node in nodes:
-        view = _view(node, arrays[node.inputs[0]]) if len(node.inputs) == 1 else None
-        arrays.update(zip(node.outputs, _computed(node, arrays, target) if view is None else [view]))
+        views = _views(node, arrays[node.inputs[0]]) if len(node.inputs) == 1 else []
+        arrays.update(zip(node.outputs, views or _computed(node, arrays, target)))
     array = arrays[value] if isinstance(arrays[value], Deferred) else np.asarray(arrays[value])
     return convert(array, value.tensor.layout, (), value.tensor.shape)
 
@@ -43,22 +44,23 @@ def permuted(array: Any, order: tuple[int, ...]) -> Any:
     return Deferred(shape, array.dtype, lambda start, stop: array[start:stop].transpose(order), [array])
 
 
-def _view(node: Node, array: Any) -> Any:
-    source = node.inputs[0].tensor
+def _views(node: Node, array: Any) -> list[Any]:
+    source, result, args = node.inputs[0].tensor, node.output.tensor, node.args
     if any(value.tensor.packing or value.tensor.is_permuted for value in (*node.inputs, *node.outputs)):
-        return None
+        return []
     if node.has(Trait.PERMUTE):
-        return permuted(array, permutation(node))
+        return [permuted(array, permutation(node))]
     if node.has(Trait.RESHAPE):
-        return np.asarray(array).reshape(node.output.tensor.shape)
-    if node.has(Trait.CAST) and source.is_floating and node.output.tensor.is_floating:
-        dtype = node.output.tensor.dtype
-        return array if dtype.itemsize > source.dtype.itemsize else as_type(array, dtype)
+        return [np.asarray(array).reshape(result.shape)]
+    if node.has(Trait.CAST) and source.is_floating and result.is_floating:
+        return [array if result.dtype.itemsize > source.dtype.itemsize else as_type(array, result.dtype)]
+    if node.op in _SPLITS:
+        ends = np.cumsum([value.tensor.shape[args["dim"]] for value in node.outputs])
+        return np.split(np.asarray(array), ends[:-1], args["dim"])
     if node.op in ("aten.select.int", "aten.slice.Tensor"):
-        args = node.args
         index = args["index"] if "index" in args else slice(args["start"], args["end"], args["step"])
-        return array[(slice(None),) * (args["dim"] % source.rank) + (index,)]
-    return None
+        return [array[(slice(None),) * (args["dim"] % source.rank) + (index,)]]
+    return []
 
 
 def _computed(node: Node, arrays: Mapping[Value, Any], target: Target) -> list[np.ndarray]:

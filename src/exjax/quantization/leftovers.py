@@ -34,15 +34,17 @@ def already_quantized(method: Program) -> list[str]:
     return [
         name
         for name, value, reader in _matrices(method)
-        if value.tensor.dtype.itemsize == 1 and reader and reader.has(Trait.QUANTIZED, Trait.DECOMPRESS)
+        if value.tensor.dtype.itemsize == 1 and reader and reader.has(Trait.QUANTIZED, Trait.DECOMPRESS, Trait.PRODUCT)
     ]
 
 
 def _matrices(method: Program) -> Iterator[tuple[str, Value, Node | None]]:
     """The constant weights of several dims that are no table of scales, each with an op that does more than view it."""
-    nodes, users, constant = method.graph.nodes, method.graph.users(), constant_weights(method)
-    tables = [table for node in nodes if node.op == DEQUANTIZE for table in node.tensors[1:]]
-    tables += [value for node in needed_nodes(nodes, tables) for value in node.inputs]
+    nodes, users, constant = method.graph.nodes, method.graph.users(), set(constant_weights(method))
+    for node in nodes:
+        constant.update(node.outputs if constant.issuperset(node.inputs) else ())
+    tables = {table for node in nodes if node.op == DEQUANTIZE for table in node.tensors[1:]} & constant
+    tables.update(value for node in needed_nodes(nodes, list(tables)) for value in node.inputs)
     for name, value in method.weight_inputs.items():
         if value in constant and value.tensor.rank > 1 and value not in tables:
             reader = next(iter(users[value]), None)

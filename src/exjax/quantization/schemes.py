@@ -29,7 +29,7 @@ from exjax_ir.quantization import Quantization
 
 SCHEMES = (Form.STATIC, Form.DYNAMIC, Form.WEIGHTS, Form.INT4)
 # Ranges come from every sample, errors from the first few.
-_ERROR_SAMPLES = 16
+ERROR_SAMPLES = 16
 # Hessians come from the first so many samples, or from those that have so many bytes. Their activations are all kept.
 _HESSIAN_SAMPLES, _HESSIAN_BYTES = 1024, 2**25
 _VOCABULARY = 8192  # rows, from which a table is taken for one
@@ -46,6 +46,7 @@ class Calls(NamedTuple):
     method: str
     samples: Iterator[Sample]
     result_names: Sequence[str]
+    error_samples: int = ERROR_SAMPLES
 
 
 def apply_scheme(
@@ -58,8 +59,8 @@ def apply_scheme(
         _spare_sensitive_weights(list(methods.values()))
     written: dict[str, Program] = {}
     results: list[ResultReport] = []
-    for name, samples, result_names in calls:
-        if (first := list(itertools.islice(samples, _ERROR_SAMPLES))) and methods[name].sites:
+    for name, samples, result_names, error_samples in calls:
+        if (first := list(itertools.islice(samples, error_samples))) and methods[name].sites:
             written[name], errors = methods[name].calibrated(first, samples, len(result_names), compile)
             results += [ResultReport(result_names[place], error) for place, error in errors.items()]
     in_order = [methods[name] for name in dict.fromkeys([*written, *names])]
@@ -119,7 +120,11 @@ class _Method:
             ranges = measure_ranges(program, self.sites, itertools.chain(first, rest), compile)
         if narrow := [site for site, scheme in self.sites.items() if scheme is Form.INT4]:
             compensate(program, narrow, weights, _for_hessians(first, rest), compile)
-        errors, drifts = Trials(program, target, weights, self._candidates(ranges), ranges).measure(first, compile)
+        trials = self._candidates(ranges)
+        for site in progress([site for site in trials if trials[site]], "Quantizing"):
+            for rows in map(site.rows, site.weights):
+                weights.rounded(rows, bits_of(site, rows, trials[site][0]))
+        errors, drifts = Trials(program, target, weights, trials, ranges).measure(first, compile)
         outputs = program.user_outputs[:result_count]
         results = Results(program, outputs, {site.node for site in self.sites}, first, compile)
 
