@@ -156,14 +156,37 @@ def test_bad_texts(llama, calibration, message):
         exjax.quantize(llama, calibration, "int4-weights")
 
 
+SMALL = {"initializer_range": 0.1, "intermediate_size": 64}
+GENERATORS = {
+    "llama": ("int8", SMALL),
+    "llama4_text": ("int8", SMALL),
+    "mixtral": ("int4-weights", SMALL),
+    "gpt_oss": ("int4-weights", SMALL),
+    "mamba": ("int4-weights", SMALL | {"num_hidden_layers": 1, "state_size": 4}),
+    "bart": ("int4-weights", {"init_std": 0.1}),
+}
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("kind", "scheme"),
-    [("llama", "int8"), ("mixtral", "int4-weights"), ("llama4_text", "int8"), ("bart", "int4-weights")],
-)
-def test_any_generator_takes_texts(kind, scheme):
-    sizes = {"init_std": 0.1} if kind == "bart" else {"initializer_range": 0.1, "intermediate_size": 64}
+@pytest.mark.parametrize("kind", GENERATORS)
+def test_any_generator_takes_texts(kind):
+    scheme, sizes = GENERATORS[kind]
     small, report = quantized(generator_program(kind, **sizes), [IDS], scheme)
     assert all(row.error is not None for row in report) and report.results[0].error > 0
     assert "left in float" not in str(report)
+    integers = {name for method in small.methods.values() for name in method.weights if "_int" in name}
+    assert not [name for name in integers if name.endswith("_int_1")]
     assert exjax.Generator(small).generate(IDS[:5], max_new_tokens=3)
+
+
+@pytest.mark.slow
+def test_a_plain_forward_is_fitted_once_for_calls_with_and_without_labels():
+    from tests.generation.models import tiny
+
+    model, ids = tiny("llama", num_hidden_layers=1, **SMALL), np.array([IDS])
+    program = exjax.from_transformers(model, generate=False)
+    small, _ = quantized(program, [{"input_ids": ids, "labels": ids}], "int4-weights")
+    [with_labels] = small.methods.values()
+    assert all(with_labels.weights[name] is weight for name, weight in small.weights.items() if "_proj" in name)
+    expected = model(torch.tensor(ids), labels=torch.tensor(ids)).loss.item()
+    assert float(exjax.compile(small)(ids, labels=ids).loss) == pytest.approx(expected, rel=0.05)
