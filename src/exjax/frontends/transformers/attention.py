@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -146,7 +147,8 @@ def in_place(layer: Any) -> Any:
     """A layer of a cache that follows the running `Call`. One that stands for nothing stays as it is."""
     if not hasattr(layer, "get_seq_length"):
         return layer
-    result: Any = object.__new__(_in_place_class(type(layer)))
+    own: Any = type(layer)
+    result: Any = object.__new__(_in_place_class(own))
     vars(result).update(vars(layer))
     return result
 
@@ -199,6 +201,10 @@ def _mask(kv_length: int, mask_function: Callable[..., Tensor], dtype: torch.dty
 def _attention(
     module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None = None, **options: Any
 ) -> tuple[Tensor, None]:
+    own: Any = getattr(inspect.getmodule(type(module)), "eager_attention_forward", None)
+    further = inspect.signature(own).parameters.keys() - {"position_bias", "s_aux"} if own else set()
+    if any(isinstance(options.get(name), Tensor) for name in further):  # which only the model's own code can apply
+        return own(module, query, key, value, attention_mask, **options)[0], None
     call, bias = _call.get(), options.get("position_bias")
     first, stop = call.start.new_zeros(1, 1), call.start.new_full((1, 1), key.shape[2])
     if known := [span for mask, *span in call.spans if mask is attention_mask]:

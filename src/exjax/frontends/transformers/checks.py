@@ -20,6 +20,7 @@ LATE = 4  # tokens that follow a random past
 
 _CHUNKS = (3, 1, 16, 64, 256)  # the tokens in each call that reads a prompt; the last size repeats
 _SHORT = 8  # tokens of a prompt
+_MOST_ROWS = 3  # of a batch that follows a random past
 _MOST_CALLS = 8  # of a step with a fixed size, for one prompt
 
 
@@ -85,7 +86,7 @@ class Check:
         """At these shares of a length. Reading so many tokens could take hours, so a random past stands for them."""
         count = self.size or min(LATE, length - 1)
         places = [(max(1, int((length - count) * x)), math.ceil(self.lengths.most_source * x)) for x in shares]
-        batches = [places]
+        batches = [places[at : at + _MOST_ROWS] for at in range(0, len(places), _MOST_ROWS)]
         if (self.aligned or self._rows == 1) and len(places) > 1:
             batches = [[place] for place in places[:-2]] + [[place] * self._rows for place in places[-2:]]
         difference = partial(self._first_difference, count=count, length=length)
@@ -123,7 +124,7 @@ class Check:
         for step, start, size, last in calls:
             logits, state = self._run(step, tokens[:, start : start + size], [start], last, cache, state, [crossed])
             actual.append(logits)
-        return reference.agrees(torch.cat(actual), expected, lambda model: decode(model)[0])
+        return reference.agrees(torch.cat(actual), expected, partial(_logits, decode))
 
     def _first_difference(self, places: Sequence[tuple[int, int]], count: int, length: int) -> tuple[int, int] | None:
         """A batch, with a row at each position and length of source, takes `count` tokens; and one token, if it may."""
@@ -133,16 +134,19 @@ class Check:
         calls = [(count, count - 1)] if self.size else [(count, max(0, count - 2)), (1, 0)]
         decoders: list[Callable[[Any], Any]] = []
         for row, (start, source_length) in enumerate(places):
-            past = Past(start, *([x[row : row + 1] for x in part] for part in (cache, state)), self.is_stepwise)
-            options = {"wanted": [last for _, last in calls], "past": past, "encoded": self._encoded(source_length)}
-            decoders.append(partial(reference.decode, tokens=tokens[row : row + 1], **options))
+            keys, held = ([tensor[row : row + 1] for tensor in part] for part in (cache, state))
+            past = Past(start, keys, held, self.is_stepwise)
+            wanted, encoded = [last for _, last in calls], self._encoded(source_length)
+            decoders.append(
+                partial(reference.decode, tokens=tokens[row : row + 1], wanted=wanted, encoded=encoded, past=past)
+            )
         expected, crossed = zip(*(decode(reference.fresh()) for decode in decoders))
         starts = [start for start, _ in places]
         actual = [
             self._run(self.step, tokens[:, :size], starts, last, cache, state, crossed)[0] for size, last in calls
         ]
         for place, decode, own, ours in zip(places, decoders, expected, torch.stack(actual, 1)):
-            if not reference.agrees(ours, own, lambda model, decode=decode: decode(model)[0]):
+            if not reference.agrees(ours, own, partial(_logits, decode)):
                 return place
         return None
 
@@ -205,8 +209,12 @@ def depends_on_calls(reference: Reference, most: int) -> bool:
                 reference.fresh(), reference.tokens(1, min(most, reference.longest_prompt) - 1)
             )
         decode = partial(reference.decode, tokens=tokens, wanted=[tokens.shape[1] - 1], encoded=None)
-        return not reference.agrees(alone, decode(reference.fresh())[0], lambda model: decode(model)[0])
+        return not reference.agrees(alone, decode(reference.fresh())[0], partial(_logits, decode))
     return False
+
+
+def _logits(decode: Callable[[Any], tuple[Tensor, Any]], model: Any) -> Tensor:
+    return decode(model)[0]
 
 
 def _padded_chunks(length: int) -> Iterator[tuple[int, int, int]]:

@@ -15,13 +15,12 @@ from exjax.frontends.transformers.positions import Positions, PromptLimit, large
 from exjax.frontends.transformers.reference import FAILURES, Reference
 from exjax.frontends.transformers.sparing import zero_cache
 from exjax.frontends.transformers.traced import Traced
-from exjax.runtime.calling.structure import argument_types
 from exjax_ir.errors import UnsupportedError
 from exjax_ir.program import Program, ShapeConstraints
 from exjax_ir.shape.sizes import Size, substitute, symbols_of
 from exjax_ir.types import TensorType
 
-_SHARES = (1 / 7, 3 / 5, 1, 1e-9)  # of `max_length`, where a step is checked. The last is like a row that rests
+_SHARES = (1 / 7, 3 / 10, 1 / 2, 3 / 5, 1, 1e-9)  # of `max_length`, where a step is checked; the last as a resting row
 _FARTHEST = 2**14  # position at which a step is checked, unless `max_length` is larger
 _MOST_ITEMS = 2**25  # of one tensor in that check
 
@@ -111,8 +110,7 @@ class _Export:
     ) -> None:
         self._reference, self._positions = reference, positions
         self.traced = _trace(reference, positions, manner, size)
-        types = argument_types(self.traced.guarded)
-        self._length, self._source = (_length_of(types.get(name)) for name in ("cache", "source"))
+        self._length, self._source = (_length_of(self.traced.guarded, name) for name in ("cache", "source"))
         examples = {self._length: positions.default, self._source: positions.source}
         range_of = partial(guards.range_around, self.traced.guarded, others=examples)
         first, self.most = (
@@ -160,8 +158,9 @@ class _Export:
         return replace(program, constraints=ShapeConstraints(ranges))
 
 
-def _length_of(types: list[TensorType] | None) -> Size:
-    return types[0].shape[2] if types else 0
+def _length_of(program: Program, argument: str) -> Size:
+    first = program.user_inputs.get(f"{argument}_0")
+    return first.tensor.shape[2] if first else 0
 
 
 def _trace(reference: Reference, positions: Positions, manner: Manner, size: int | None) -> Traced:

@@ -77,8 +77,8 @@ class Step(_Method):
     def __init__(self, model: Any, memory: Memory, encoding: Encoding | None, manner: Manner) -> None:
         super().__init__(model)
         self.memory, self.encoding, self.manner = memory, encoding, manner
-        for module in model.modules() if manner.chunk else ():
-            if isinstance(getattr(module, "chunk_size", None), int):
+        for module in model.modules():
+            if manner.chunk and isinstance(getattr(module, "chunk_size", None), int):
                 module.chunk_size = min(module.chunk_size, manner.chunk)
 
     def forward(

@@ -108,7 +108,9 @@ class Reference:
     @property
     def _heads(self) -> int:
         config = self.model.config.get_text_config(decoder=True)
-        return max([getattr(config, "num_attention_heads", 1), *(tensor.shape[1] for tensor in self.own)])
+        # Where layers differ in it, reading the attribute itself is an error.
+        heads = vars(config).get(config.attribute_map.get("num_attention_heads", "num_attention_heads"))
+        return max([heads if isinstance(heads, int) else 1, *(tensor.shape[1] for tensor in self.own)])
 
     @property
     def position_items(self) -> int:
