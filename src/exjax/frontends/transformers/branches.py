@@ -55,7 +55,8 @@ def export_with_branches(make: Callable[[], Any], args: Sequence[Any], dynamic_s
     except UnsupportedError:
         if outcomes := _outcomes(make(), args):
             try:
-                module = _within(make(), _Following(outcomes), mock.patch.multiple(builtins, **_BUILTINS))
+                restored = [mock.patch.object(builtins, *pair) for pair in _BUILTINS.items()]
+                module = _within(make(), _Following(outcomes), *restored)
                 return _without_marks(_export(module, args, dynamic_shapes))
             except _DataError:
                 raise
