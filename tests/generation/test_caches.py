@@ -2,8 +2,10 @@
 
 import copy
 import functools
+import gc
 import random
 import sys
+import weakref
 from dataclasses import replace
 
 import jax
@@ -127,6 +129,14 @@ def test_memory_follows_the_tokens():
     assert positions([tokens(300), tokens(4)], 5) == 256 + 2 * 512
     assert positions([tokens(5), tokens(4)], 5) == 256 + 2 * 256
     assert positions([tokens(300), tokens(4)], 5) > positions(tokens(3), 5) == 256
+
+
+def test_a_generator_lets_go_of_the_weights_that_it_was_given():
+    program = toy.program().with_weights({"table": toy.TABLE})
+    weight, generator = weakref.ref(program.weights["table"]), exjax.Generator(program)
+    del program
+    gc.collect()
+    assert weight() is None and generator.max_length == toy.MAX_LENGTH
 
 
 def test_a_batch_is_as_large_as_its_answers_leave_room_for(steps):

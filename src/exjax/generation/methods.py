@@ -41,7 +41,11 @@ class Methods:
     def __init__(self, program: Program, settings: Settings, max_length: int | None, chunks: Sequence[int]) -> None:
         if max_length is not None and not (is_whole(max_length) and max_length >= 2):
             raise InputError(f"max_length must be a whole number from 2 up, not {max_length!r}")
-        self._programs, self._chunks = {program.name: program, **program.methods}, chunks
+        # Not the program itself, whose weights would then stay in memory beside the placed ones.
+        methods = {program.name: program, **program.methods}
+        self._arguments = {name: argument_types(method) for name, method in methods.items()}
+        self._ranges = {name: method.constraints.ranges for name, method in methods.items()}
+        self._chunks = chunks
         try:
             self._read(settings, max_length and int(max_length))
         except InputError:
@@ -50,7 +54,7 @@ class Methods:
             raise FormatError(f"the program's methods are not those of a generator ({error!r})") from error
 
     def _read(self, settings: Settings, asked: int | None) -> None:
-        types = argument_types(self._programs["forward"])
+        types = self._arguments["forward"]
         if missing := {"input_ids", "start", "last", "cache"} - types.keys():
             raise ValueError(f"forward has no argument {min(missing)}")
         self.cache, self.source, self.state = (types.get(name) or [] for name in ("cache", "source", "state"))
@@ -58,7 +62,7 @@ class Methods:
             raise ValueError("a state has a dynamic size")
         self.takes_batches = not isinstance(types["input_ids"].shape[0], int)
         self.features: tuple[Any, ...] = ()
-        if self.source and (source := argument_types(self._programs["encode"])["source"]).is_floating:
+        if self.source and (source := self._arguments["encode"]["source"]).is_floating:
             self.features = source.shape[1:]
 
         positions = self._positions(self.cache, settings.positions)
@@ -100,7 +104,7 @@ class Methods:
             raise ValueError("the keys and values differ in their positions")
         if isinstance(size, int):
             return size, size
-        lower, upper = self._programs["forward"].constraints.ranges.get(size.name or "", (None, None))
+        lower, upper = self._ranges["forward"].get(size.name or "", (None, None))
         return lower or 0, upper
 
     def _steps(self, longest: int) -> dict[int, str]:
@@ -121,6 +125,6 @@ class Methods:
 
     def _by_size(self, first: str, argument: str) -> dict[int, str]:
         """Either the `first` method takes any size, or there is a method for each further one, as in `encode_768`."""
-        names = [name for name in self._programs if name.partition("_")[0] == first]
-        sizes = {name: argument_types(self._programs[name])[argument].shape[1] for name in names}
+        names = [name for name in self._arguments if name.partition("_")[0] == first]
+        sizes = {name: self._arguments[name][argument].shape[1] for name in names}
         return dict(sorted((size, name) for name, size in sizes.items() if isinstance(size, int)))
