@@ -14,6 +14,7 @@ from exjax._support import spill
 from exjax._support.deferred import Deferred, as_type, blocks
 from exjax._support.mapped import file_of
 from exjax.ir import InputKind, ProgramBuilder, ops
+from exjax_ir.program import with_methods
 
 VALUES = np.arange(60, dtype=np.float32).reshape(10, 6)
 IDS = np.array([3, 0, 7])
@@ -75,6 +76,12 @@ def test_half_weights_stay_half_and_give_float32_answers(dtype, native, tmp_path
     run = exjax.compile(program if native else loaded, native=native, cache=tmp_path / "cache")
     assert_close(run(IDS), expected)
     assert {weight.dtype.name for weight in run.program.weights.values() if weight.ndim > 1} == {dtype}
+
+
+def test_methods_share_a_weight_that_is_widened():
+    program, _ = stored_in(jnp.bfloat16)
+    placed = exjax.compile(with_methods(program, [replace(program, name="other")]), native=False).program
+    assert placed.weights["gain"] is placed.method("other").weights["gain"]
 
 
 def test_half_weights_train_in_float32():

@@ -26,9 +26,9 @@ class Target:
 
     The weights in `kept` stay as they are, neither folded nor rearranged; for training, all do. With `delegates`, exjax
     owns the `jit`. `variants` holds the choices of tuning: the variant of kernel for a node, by the node's name.
-    Methods that are lowered with one `folded` keep there what they fold, and so share it. `dtype` is the floating
-    type to compute in, if not the export's, and `checkpointed` has the modules that a gradient computes again.
-    With `forward_derivative`, a gradient passes where a backward is lost.
+    Methods that are lowered with one `folded` keep there what they fold or widen, and so share it. `dtype` is the
+    floating type to compute in, if not the export's, and `checkpointed` has the modules that a gradient computes
+    again. With `forward_derivative`, a gradient passes where a backward is lost.
     """
 
     registry: Registry = default_registry

@@ -36,7 +36,7 @@ def _method(program: Program, keys: Mapping[str, str]) -> Json:
         "stored_as": {
             name: _dtype(program.weights[name].dtype)
             for name, value in program.weight_inputs.items()
-            if program.weights[name].dtype.name != value.tensor.dtype.name and not value.tensor.packing
+            if program.weights[name].dtype.name != value.tensor.dtype.name
         },
         "call": {
             "arguments": _tree(call.arguments),

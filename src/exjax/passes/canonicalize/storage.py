@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 from exjax._support.deferred import as_type
 from exjax.lowering.target import Target
@@ -23,9 +24,15 @@ def cast_stored_weights(program: Program, target: Target) -> Program:
         for value in stored.values()
         if value in constant and value.tensor.rank > 1 and _is_only_a_matrix(value, users, target)
     }
-    widened = {n: as_type(program.weights[n], v.tensor.dtype) for n, v in stored.items() if v not in narrow}
+    widened = {n: _widened(program.weights[n], v.tensor.dtype, target) for n, v in stored.items() if v not in narrow}
     program = replace(program, weights={**program.weights, **widened})
     return _with_casts(program, target, narrow) if narrow else program
+
+
+def _widened(weight: Any, dtype: Any, target: Target) -> Any:
+    """One array for all methods, which is how they come to share it on the device. It keeps the weight's id alive."""
+    wide = as_type(weight, dtype)
+    return wide if target.folded is None or not weight.ndim else target.folded.setdefault((dtype, id(weight)), wide)
 
 
 def _is_only_a_matrix(value: Value, users: Mapping[Value, Sequence[Node | None]], target: Target) -> bool:
