@@ -143,14 +143,19 @@ class Program:
         others = {self.name: replace(self, methods={}, attachments={}), **self.methods}
         return replace(others.pop(name), methods=others, attachments=self.attachments)
 
-    def overload(self, keywords: Mapping[str, Any]) -> tuple[str, Mapping[str, Any]]:
-        """The name of the method that a call with these keywords goes to, and its keywords. `None` is no argument."""
+    def overload(
+        self, args: tuple[Any, ...], kwargs: Mapping[str, Any]
+    ) -> tuple[str, tuple[Any, ...], Mapping[str, Any]]:
+        """The name of the method that a call goes to, and its arguments there. `None` is no argument."""
         if not self.call.overloads:
-            return self.name, keywords
-        given = {name: value for name, value in keywords.items() if value is not None}
-        methods = self, *(self.methods[name] for name in self.call.overloads if name in self.methods)
-        fitting = (method for method in methods if given.keys() <= {*method.call.arguments.keys})
-        return next((method.name for method in fitting), self.call.overloads[-1]), given
+            return self.name, args, kwargs
+        while args and args[-1] is None:
+            args = args[:-1]
+        given = {name: value for name, value in kwargs.items() if value is not None}
+        for method in (self, *(self.methods[name] for name in self.call.overloads if name in self.methods)):
+            if len(args) <= method.call.positional and given.keys() <= {*method.call.arguments.keys}:
+                return method.name, args, given
+        return self.call.overloads[-1], args, given
 
     @property
     def written_buffers(self) -> list[str]:

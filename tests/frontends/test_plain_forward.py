@@ -126,6 +126,10 @@ CASES = {
         lambda: built("RobertaForSequenceClassification", **TEXT, num_labels=1),
         [{"input_ids": ids(1, 5), "labels": floats(1)}, {"input_ids": ids(4, 5), "labels": floats(4)}],
     ),
+    "types that are not read, and a loss that may pick its rows": (
+        lambda: built("DebertaV2ForSequenceClassification", **TEXT, pooler_hidden_size=32),
+        [{"input_ids": ids(2, 5), "token_type_ids": mask(2, 5), "labels": np.array([1, -100])}],
+    ),
     "a mask made from padding": (
         lambda: built("XLMModel", emb_dim=32, n_layers=1, n_heads=4, vocab_size=97, pad_index=2),
         [{"input_ids": np.array([[5, 6, 2, 2]])}, {"input_ids": ids(2, 4), "attention_mask": mask(2, 4)}],
@@ -151,6 +155,25 @@ def test_a_kind_of_model_gives_its_own_results(case):
     run = exjax.compile(exjax.from_transformers(model, generate=False))
     for call in calls:
         assert_same(run(**call), model, **call)
+
+
+@pytest.mark.slow
+def test_positional_arguments_choose_the_method_too():
+    model, source, target = tiny("t5", num_layers=1), ids(2, 4), ids(2, 3)
+    program = exjax.from_transformers(model, generate=False)
+    run, (apply, params, state), labels = exjax.compile(program), exjax.to_jax(program), target[::-1].copy()
+    for result in (
+        run(source, None, target, labels=labels),
+        apply(params, state, source, None, target, labels=labels)[0],
+    ):
+        assert_same(result, model, input_ids=source, decoder_input_ids=target, labels=labels)
+    assert_same(run(source, None, None, labels=labels), model, input_ids=source, labels=labels)
+
+
+@pytest.mark.slow
+def test_a_loop_over_tokens_gives_a_warning():
+    with pytest.warns(UserWarning, match=r"does not take 8 tokens.*from_torch"):
+        exjax.from_transformers(built("MambaModel", hidden_size=8, num_hidden_layers=1, vocab_size=97))
 
 
 @pytest.mark.slow

@@ -72,7 +72,7 @@ def test_new_batch_sizes_compile_nothing(name, work, monkeypatch):
 
 @pytest.mark.parametrize("name", MIXED)
 def test_rows_that_mix_are_never_split(name):
-    assert not exjax.compile(exported(MIXED[name])[1])._method.has_buckets
+    assert not exjax.compile(exported(MIXED[name])[1])._methods["forward"].has_buckets
 
 
 def test_a_users_kernel_may_mix_rows():

@@ -20,7 +20,7 @@ def test_only_like_inputs_take_the_shortcut(dtype, large, cache):
         on_device, deleted = jax.device_put(x), jax.device_put(2 * x)
     for given in (x, x, on_device, on_device, x.copy(), x.tolist()):
         np.testing.assert_array_equal(np.asarray(run(x, given)), x + 1, strict=True)
-    assert len(run._method._shortcuts) == 2
+    assert len(run._methods["forward"]._shortcuts) == 2
     deleted.delete()
     for bad, message in [(x[:2], "is 2, but must be 3"), (x.astype("int8"), "is int8"), (deleted, "deleted")]:
         with pytest.raises(exjax.InputError, match=message):

@@ -12,6 +12,7 @@ import numpy as np
 
 from exjax._support.progress import progress, waiting
 from exjax.cli import arrays, common
+from exjax.runtime.calling.structure import Binder
 from exjax.runtime.loaded import LoadedProgram
 from exjax.runtime.tuning.examples import made_up_inputs
 from exjax_ir.program import Program
@@ -63,7 +64,7 @@ def _call(program: Program, args: argparse.Namespace) -> _Subject:
     leaves = arrays.read_leaves(program, args.inputs) if args.inputs else made_up_inputs(program)
     keywords = arrays.as_keywords(program, leaves)
     run = common.compile(program, args)
-    shapes = [(name, np.shape(leaf)) for name, leaf in zip(arrays.input_names(program), leaves)]
+    shapes = [(name, np.shape(leaf)) for name, leaf in zip(arrays.input_names(program), Binder(program)((), keywords))]
     return run._loaded, lambda: run(**keywords), run.reset, shapes
 
 

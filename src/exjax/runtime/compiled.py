@@ -82,24 +82,22 @@ class CompiledProgram:
         with without_mesh(loaded.options.placement), jax.enable_x64(True):
             self._state = State(loaded)
         self._methods = {name: Method(loaded, name, pad, buckets) for name in loaded.executors}
-        self._method = self._methods[self.program.name]
         if buckets is not None and not any(method.has_buckets for method in self._methods.values()):
             raise InputError("buckets= has no dim to serve: name inputs that have dynamic dims in pad=")
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         begin_using_jax()
-        method, keywords = self._overload(kwargs) if kwargs else (self._method, kwargs)
-        return method.call(self._state, args, keywords)
+        name, args, keywords = self.program.overload(args, kwargs)
+        return self._method_named(name).call(self._state, args, keywords)
 
-    def _overload(self, keywords: Mapping[str, Any]) -> tuple[Method, Mapping[str, Any]]:
-        name, keywords = self.program.overload(keywords)
+    def _method_named(self, name: str) -> Method:
         if name not in self._methods:
             self._loaded.method(name)  # which says why
-        return self._methods[name], keywords
+        return self._methods[name]
 
     def method(self, name: str) -> CompiledProgram:
         """Another of the program's methods, over the same weights and the same state."""
-        return self._with(program=self._loaded.method(name), _method=self._methods[name])
+        return self._with(program=self._loaded.method(name))
 
     def warm_up(self, /, *args: Any, **kwargs: Any) -> None:
         """Compile for the shapes of these inputs, arrays or `jax.ShapeDtypeStruct`s; with none, for every bucket.
@@ -107,8 +105,8 @@ class CompiledProgram:
         It runs nothing. It raises if `pad=` may change the answer at any of those sizes.
         """
         begin_using_jax()
-        method, keywords = self._overload(kwargs)
-        method.warm_up(self._state, args, keywords)
+        name, args, keywords = self.program.overload(args, kwargs)
+        self._method_named(name).warm_up(self._state, args, keywords)
 
     @property
     def state(self) -> StateSnapshot:

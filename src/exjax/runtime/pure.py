@@ -111,7 +111,7 @@ class Differentiable:
     def __call__(
         self, params: Mapping[str, Any], state: Mapping[str, Any], args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> tuple[Any, Arrays]:
-        method, kwargs = self._skeleton.overload(kwargs)
+        method, args, kwargs = self._skeleton.overload(tuple(args), kwargs)
         dtype = self._dtype_of(params) if self._dtype is None else self._dtype
         return self._lowered(method, dtype)(params, state, args, kwargs)
 

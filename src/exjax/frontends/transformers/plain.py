@@ -9,14 +9,17 @@ from typing import Any
 import torch
 
 from exjax.frontends.pt2.live import from_torch
+from exjax.frontends.transformers.guards import range_around
 from exjax.frontends.transformers.plain_calls import Calls, forward_module
-from exjax.frontends.transformers.plain_inputs import Arguments, examples
+from exjax.frontends.transformers.plain_inputs import SIZES, Arguments, examples
 from exjax.lowering.target import Target
 from exjax.passes.patterns import Var, op
 from exjax.passes.rewrite import Rewriter, Rules, rewrite, with_graph
 from exjax_ir.errors import UnsupportedError, warn
 from exjax_ir.graph import Node, Value
 from exjax_ir.program import SHARED_KINDS, Program, ShapeConstraints, map_methods, with_methods
+
+_USUAL_LENGTH = 512  # up to which a program is expected to take every length that the model has positions for
 
 rules = Rules()
 
@@ -25,6 +28,7 @@ def export_forward(model: Any) -> Program:
     """Each further set of arguments, such as that with labels, is an overload: a method of its own."""
     own, *others = Calls(model).all()
     first, overloads = _export(model, own, {}), []
+    _warn_of_lengths(type(model).__name__, first, own)
     shared = {name: first.weights[name] for name in first.inputs(*SHARED_KINDS)}
     for other in others:
         names = [name for name, argument in other.items() if argument.fill is None and name != model.main_input_name]
@@ -35,6 +39,22 @@ def export_forward(model: Any) -> Program:
     call = replace(first.call, overloads=tuple(overload.name for overload in overloads))
     program = with_methods(replace(first, call=call), overloads)
     return _without_unread_weights(program) if model.can_generate() else program
+
+
+def _warn_of_lengths(model_name: str, program: Program, call: Arguments) -> None:
+    """A loop over tokens or chunks, as in a recurrent layer, is exported with the turns that the example took."""
+    if "input_ids" not in call:
+        return
+    size = dict(zip(program.call.arguments.keys, program.user_inputs.values()))["input_ids"].tensor.shape[-1]
+    if isinstance(size, int) or size.name:
+        positions = None if isinstance(size, int) else program.constraints.ranges[size.name][1]
+        expected = min(positions or _USUAL_LENGTH, _USUAL_LENGTH)
+        if (most := range_around(program, size, SIZES["length"], expected, {})[1]) < expected:
+            warn(
+                f"the code of {model_name} depends on the length, so its plain forward does not take {most + 1} "
+                "tokens, and may refuse other lengths too. For a length that you need, give an example of it to "
+                "exjax.from_torch(model, args, kwargs)"
+            )
 
 
 def _without_unread_weights(program: Program) -> Program:

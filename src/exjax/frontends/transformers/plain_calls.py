@@ -22,6 +22,8 @@ def forward_module(model: Any, call: Arguments) -> Any:
     """A copy that takes just these arguments. It holds the model's children, so weights keep their names."""
     whole, longest = copy_of(model), longest_with_fixed_frequencies(model)
     options = {"use_cache": False} if "use_cache" in inspect.signature(model.forward).parameters else {}
+    if call.get("labels") == plain_inputs.CLASSES:  # without this, DeBERTa's loss depends on the labels' values
+        whole.config.problem_type = "single_label_classification"
 
     def forward(*inputs: Tensor) -> Any:
         # The export records these comparisons as conditions on the sizes.

@@ -11,7 +11,7 @@ from torch import Tensor
 
 # A dim with a name is dynamic, if the model allows, and has one size wherever it occurs. These are for the examples.
 Dim = int | str
-_SIZES = {"batch": 3, "choices": 2, "length": 7, "target": 5, "samples": 4000, "frames": 48, "images": 2}
+SIZES = {"batch": 3, "choices": 2, "length": 7, "target": 5, "samples": 4000, "frames": 48, "images": 2}
 _IMAGE_SIZE = 224
 
 
@@ -22,12 +22,16 @@ class Argument(NamedTuple):
 
 
 Arguments = dict[str, Argument]
+CLASSES = Argument(("batch",))  # as labels
 
 
 def setting(model: Any, *names: str) -> Any:
     """The first of these that the model's configuration has, or else that of one of its parts."""
-    configs = [model.config, *(getattr(model.config, part, None) for part in model.config.sub_configs)]
-    return next(filter(None, (getattr(config, name, None) for config in configs for name in names)), None)
+    return next(filter(None, (getattr(config, name, None) for config in _configs(model) for name in names)), None)
+
+
+def _configs(model: Any) -> list[Any]:
+    return [model.config, *(getattr(model.config, part, None) for part in model.config.sub_configs)]
 
 
 def candidates(model: Any, name: str) -> list[Argument]:
@@ -56,7 +60,8 @@ def masks(model: Any, inputs: Arguments) -> Arguments:
         elif isinstance(dims[1], str):
             mask = "decoder_attention_mask" if name == "decoder_input_ids" else "attention_mask"
             found[mask] = Argument(tuple(dim for dim in dims if isinstance(dim, str)), fill=1)
-    if "input_ids" in inputs and setting(model, "type_vocab_size"):
+    # DeBERTa has a vocabulary of no types, and yet its tokenizer gives them.
+    if "input_ids" in inputs and any(hasattr(config, "type_vocab_size") for config in _configs(model)):
         found["token_type_ids"] = Argument(inputs["input_ids"].dims, fill=0)
     return found
 
@@ -70,7 +75,7 @@ def labels(model: Any, result: Mapping[str, Any]) -> Iterator[Arguments]:
     if logits.ndim == 2:
         count, problem = logits.shape[1], getattr(model.config, "problem_type", None)
         if count > 1 and problem in (None, "single_label_classification"):
-            yield {"labels": Argument(("batch",))}
+            yield {"labels": CLASSES}
         else:
             yield {"labels": Argument(("batch", count) if count > 1 else ("batch",), model.dtype)}
     elif logits.ndim == 4:
@@ -84,7 +89,7 @@ def labels(model: Any, result: Mapping[str, Any]) -> Iterator[Arguments]:
 def examples(model: Any, arguments: Arguments) -> dict[str, Tensor]:
     size = setting(model, "image_size") or _IMAGE_SIZE
     height, width = size if isinstance(size, list | tuple) else (size, size)
-    sizes = {**_SIZES, "height": height, "width": width}
+    sizes = {**SIZES, "height": height, "width": width}
 
     def example(name: str, argument: Argument) -> Tensor:
         shape = [sizes[dim] if isinstance(dim, str) else dim for dim in argument.dims]
