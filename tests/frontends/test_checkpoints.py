@@ -17,6 +17,7 @@ from exjax._support.mapped import files_of
 from exjax.cli import main
 from exjax.frontends.pt2 import streaming
 from exjax.frontends.pt2.stored import StoredTensor
+from exjax.frontends.transformers import converting
 from exjax.frontends.transformers.checkpoint import building, samples
 from exjax.frontends.transformers.checkpoint.building import in_type
 from exjax.frontends.transformers.checkpoint.pretrained import load_pretrained
@@ -171,8 +172,10 @@ FAULTS = {
     "damaged header": lambda f: with_header(f, b"[]"),
     "shape of `a`": lambda f: with_header(f, b'{"a": {"dtype": "F32", "shape": [3], "data_offsets": [0, 8]}}'),
     "git lfs pull": lambda f: (f / "model.safetensors").write_text("version https://git-lfs.github.com/spec/v1"),
-    "has no weights": lambda f: (f / "model.safetensors").unlink(),
+    "has no weights.*path of its .gguf file": lambda f: (f / "model.safetensors").unlink(),
     "has no config.json": lambda f: (f / "config.json").unlink(),
+    "is a link to ../blobs/1, which is missing": lambda f: (f / "adapter_config.json").symlink_to("../blobs/1"),
+    "cannot read .*too long": lambda f: as_index(f, {"a": "a" * 300}),
     "lacks two.safetensors": lambda f: as_index(f, {"a": "one.safetensors", "b": "two.safetensors"}),
     "'../one.safetensors', which is not within": lambda f: as_index(f, {"a": "../one.safetensors"}),
     "one.safetensors', which is not within": lambda f: as_index(f, {"a": str(f / "one.safetensors")}),
@@ -185,6 +188,27 @@ def test_a_faulty_checkpoint_is_refused_by_name_as_it_is_opened(message, folder)
     FAULTS[message](folder)
     with pytest.raises(exjax.FormatError, match=message):
         load(folder)
+
+
+def test_a_tokenizer_that_cannot_be_loaded_is_not_left_out_in_silence(folder, monkeypatch):
+    monkeypatch.setattr(converting, "without_absent", lambda export: exjax.from_torch(torch.neg, (torch.ones(1),)))
+    (folder / "tokenizer.json").write_text('{"version": "1.0", "added_tok')
+    with pytest.raises(exjax.FormatError, match=r"tokenizer\.json is cut off"):
+        exjax.from_transformers(folder)
+    (folder / "tokenizer.json").write_text('{"version": "9.0"}')
+    with pytest.warns(UserWarning, match="cannot load the tokenizer"):
+        exjax.from_transformers(folder)
+
+
+@pytest.mark.parametrize("suffix", ["", ".gguf"])
+def test_a_path_that_the_system_refuses_is_a_format_error(suffix, tmp_path):
+    with pytest.raises(exjax.FormatError, match=r"a{300}"):
+        exjax.from_transformers(tmp_path / ("a" * 300 + suffix))
+
+
+def test_a_missing_folder_for_the_output_is_found_before_the_model_is_read(tmp_path, capsys):
+    assert main(["convert", "missing.gguf", "-o", str(tmp_path / "absent" / "model.exjax")]) != 0
+    assert "there is no folder" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

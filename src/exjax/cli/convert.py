@@ -1,6 +1,7 @@
 """Write a model as an .exjax file, perhaps quantized, or as StableHLO."""
 
 import argparse
+import os
 from pathlib import Path
 
 import exjax
@@ -51,8 +52,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def read(args: argparse.Namespace) -> exjax.Program:
     path = args.model
     options = {name: value for name in _OPTIONS if (value := getattr(args, name)) is not None}
-    could_be_name = not path.exists() and path.suffix not in _FILES and not path.is_absolute() and len(path.parts) <= 2
-    if not (path.is_dir() or could_be_name or is_gguf(path)):
+    could_be_name = path.suffix not in _FILES and not path.is_absolute() and len(path.parts) <= 2
+    if not (os.path.isdir(path) or (could_be_name and not os.path.exists(path)) or is_gguf(path)):
         for name in options:
             raise InputError(f"{_OPTIONS[name]} goes with the name or folder of a Hugging Face model, or a .gguf file")
         return common.load(args)
@@ -67,6 +68,8 @@ def main(args: argparse.Namespace) -> None:
     output = args.output
     if output is None or output.suffix not in _FORMATS:
         raise InputError(f"name the file to write with -o; it must end in {', '.join(_FORMATS)}")
+    if not os.path.isdir(output.parent):  # which would otherwise show only after all the work
+        raise InputError(f"cannot write {output}: there is no folder {output.parent}")
     if (args.calibration or args.skip) and not args.quantize:
         raise InputError("--calibration and --skip go with --quantize")
     program = read(args)

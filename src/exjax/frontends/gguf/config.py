@@ -133,7 +133,7 @@ def _plain_fields(keys: _Noting, defaults: Any) -> dict[str, Any]:
 def _vocabulary(file: GgufFile) -> dict[str, Any]:
     """The embedding may have more rows than there are tokens."""
     size = file.tensors["token_embd.weight"].shape[0]
-    fields = {"vocab_size": size, "tie_word_embeddings": "output.weight" not in file.tensors}
+    fields: dict[str, Any] = {"vocab_size": size, "tie_word_embeddings": "output.weight" not in file.tensors}
     if table := file.tensors.get("per_layer_token_embd.weight"):
         fields["vocab_size_per_layer_input"] = table.shape[0]
     for name, key in ("bos", "bos"), ("eos", "eos"), ("pad", "padding"):

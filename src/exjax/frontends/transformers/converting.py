@@ -14,11 +14,12 @@ from exjax.frontends.transformers.attachments import attachments, tokenizer_text
 from exjax.frontends.transformers.checkpoint.building import build_model, in_type
 from exjax.frontends.transformers.checkpoint.classes import cannot_generate, generates
 from exjax.frontends.transformers.checkpoint.faults import without_absent
+from exjax.frontends.transformers.checkpoint.files import Files, first_line
 from exjax.frontends.transformers.checkpoint.pretrained import blaming, load_pretrained
 from exjax.frontends.transformers.checkpoint.samples import export_sampled
 from exjax.frontends.transformers.exporting import export
 from exjax.frontends.transformers.plain import export_forward
-from exjax_ir.errors import FormatError, InputError, UnsupportedError
+from exjax_ir.errors import FormatError, InputError, UnsupportedError, warn
 from exjax_ir.program import Program
 
 
@@ -43,14 +44,18 @@ def convert_live(model: Any, options: Options) -> Program:
         )
     if options.type_name and options.dtype != model.dtype:
         model = in_type(model, options.dtype)
-    return _export(model, _given_tokenizer(options) or _tokenizer_in(model.name_or_path), options)
+    tokenizer = _given_tokenizer(options)
+    if tokenizer is None and model.name_or_path:
+        with suppress(Exception):  # where a live model came from may be anything by now
+            tokenizer = _tokenizer_in(model.name_or_path)
+    return _export(model, tokenizer, options)
 
 
 @torch.inference_mode(False)  # whose tensors cannot be views of stored ones
 def convert_checkpoint(name: str, options: Options) -> Program:
     model = load_pretrained(name, options.generate, options.dtype)
     origins = dict.fromkeys([name, model.name_or_path])  # an adapter may leave the tokenizer to its base model
-    tokenizer = _given_tokenizer(options) or next(filter(None, map(_tokenizer_in, origins)), None)
+    tokenizer = _given_tokenizer(options) or next(filter(None, map(_own_tokenizer, origins)), None)
     return without_absent(partial(_export, model, tokenizer, options))
 
 
@@ -98,11 +103,21 @@ def _given_tokenizer(options: Options) -> Any:
 
 
 def _tokenizer_in(origin: str) -> Any:
-    """`None` if the model came without one."""
-    with suppress(Exception):
-        if origin and _is_usable(tokenizer := AutoTokenizer.from_pretrained(origin, trust_remote_code=False)):
-            return tokenizer
-    return None
+    tokenizer = AutoTokenizer.from_pretrained(origin, trust_remote_code=False)
+    return tokenizer if _is_usable(tokenizer) else None
+
+
+def _own_tokenizer(checkpoint: str) -> Any:
+    """`None` if it has none. A file that is cut off or damaged is refused, as one of weights is."""
+    try:
+        return _tokenizer_in(checkpoint)
+    except Exception as error:
+        if any([*map(Files(checkpoint).read_json, ("tokenizer.json", "tokenizer_config.json"))]):
+            warn(
+                f"transformers cannot load the tokenizer of {checkpoint} ({first_line(error)}), "
+                "so the program takes only ids; give another with tokenizer= or --tokenizer"
+            )
+        return None
 
 
 def _is_usable(tokenizer: Any) -> bool:

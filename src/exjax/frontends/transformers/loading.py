@@ -1,6 +1,7 @@
 """`exjax.from_transformers`: from a name, a folder, a .gguf file or a model to a program with its tokenizer."""
 
 import numbers
+import os
 from contextlib import suppress
 from os import PathLike, fspath
 from pathlib import Path
@@ -56,7 +57,7 @@ def is_gguf(path: Path) -> bool:
         if path.is_file():
             with path.open("rb") as file:
                 return file.read(4) == b"GGUF" or path.suffix.lower() == ".gguf"
-    return path.suffix.lower() == ".gguf" and not path.is_dir()
+    return path.suffix.lower() == ".gguf" and not os.path.isdir(path)
 
 
 def _type_name(dtype: Any) -> str:

@@ -1,6 +1,7 @@
 """A checkpoint's files, in a folder or on the hub, from which only those that are asked for are downloaded."""
 
 import json
+import os
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
@@ -13,16 +14,17 @@ from exjax_ir.errors import FormatError, InputError
 
 # In the order in which transformers looks for them.
 _WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
+OR_GGUF = "; for a model in GGUF, give the path of its .gguf file"
 
 
 class Files:
     """`revision` is the commit that the first file came from, and that all the others are then taken from."""
 
     def __init__(self, name: str) -> None:
-        self.name, self.is_local = name, Path(name).is_dir()
+        self.name, self.is_local = name, os.path.isdir(name)
         self.revision: str | None = None
         self._is_offline = False
-        if Path(name).is_file():
+        if os.path.isfile(name):
             raise InputError(f"{name} is a file; give the folder that holds the model's config.json, or a .gguf file")
         if not self.is_local and (Path(name).is_absolute() or name.startswith(".") or name.count("/") > 1):
             raise FormatError(f"there is no folder {name}")
@@ -32,7 +34,7 @@ class Files:
         if not isinstance(filename, str) or ".." in (path := PureWindowsPath(filename)).parts or path.anchor:
             raise FormatError(f"{self.name} names the file {filename!r}, which is not within its folder")
         if self.is_local:
-            return found if (found := Path(self.name, filename)).is_file() else None
+            return _if_present(Path(self.name, filename))
         try:
             found = Path(huggingface_hub.hf_hub_download(self.name, filename, revision=self.revision))
         except EntryNotFoundError as error:
@@ -63,7 +65,7 @@ class Files:
         names = [named] if (named := getattr(config, "transformers_weights", None)) else _WEIGHTS
         name = next(filter(self.find, names), None)
         if name is None:
-            raise self.lacking(f"has no weights: it needs {' or '.join(names)}")
+            raise self.lacking(f"has no weights: it needs {' or '.join(names)}{OR_GGUF}")
         paths = self._shards(name) if name.endswith(".json") else [self.find(name)]
         paths += [self.find(extra) for extra in getattr(type(config), "extra_files", ())]
         return {key: array for path in paths if path for key, array in read_tensors(path).items()}
@@ -76,6 +78,16 @@ class Files:
         if missing := [name for name, path in paths.items() if path is None]:
             raise self.lacking(f"lacks {listed(missing)}, which {index} names; download or copy it again")
         return list(paths.values())
+
+
+def _if_present(path: Path) -> Path | None:
+    """A snapshot of the hub's cache has only links, which lead nowhere once it is moved or copied alone."""
+    try:
+        if path.is_symlink() and not path.exists():
+            raise FormatError(f"{path} is a link to {path.readlink()}, which is missing; download or copy it again")
+        return path if path.is_file() else None
+    except OSError as error:
+        raise FormatError(f"cannot read {path}: {error.strerror}") from error
 
 
 def listed(items: list[str], most: int = 8) -> str:

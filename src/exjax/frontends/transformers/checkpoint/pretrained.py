@@ -10,7 +10,7 @@ from transformers import AutoConfig, GenerationConfig
 from exjax.frontends.transformers.checkpoint.building import build_model
 from exjax.frontends.transformers.checkpoint.classes import bare_class, config_for, generates, model_classes
 from exjax.frontends.transformers.checkpoint.faults import MismatchError
-from exjax.frontends.transformers.checkpoint.files import Files, first_line, listed
+from exjax.frontends.transformers.checkpoint.files import OR_GGUF, Files, first_line, listed
 from exjax.frontends.transformers.checkpoint.quantized import quantization_method
 from exjax_ir.errors import ExjaxError, FormatError, UnsupportedError, warn
 
@@ -22,7 +22,7 @@ def load_pretrained(name: str, generate: bool | None, dtype: torch.dtype) -> Any
     is_whole = adapter is None or (own.is_local and has_config)
     files = own if is_whole else Files(str((adapter or {}).get("base_model_name_or_path")))
     if files.read_json("config.json") is None:
-        raise files.lacking("has no config.json, which a model of transformers needs")
+        raise files.lacking(f"has no config.json, which a model of transformers needs{OR_GGUF}")
     with blaming(files.name):
         config = AutoConfig.from_pretrained(files.name, revision=files.revision, trust_remote_code=False)
         # What the configuration alone rules out is refused before the weights are downloaded.
