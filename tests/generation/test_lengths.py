@@ -17,7 +17,7 @@ _HYBRID = {"layer_types": ["conv", "full_attention"], "max_position_embeddings":
 )
 def test_a_longer_length_at_load_gives_transformers_tokens(kind, sizes, native):
     model = tiny(kind, eos_token_id=None, **sizes)
-    program = exjax.from_transformers(model, max_length=500 if kind == "t5" else 32)
+    program = exjax.from_transformers(model, max_length=32)
     generator = exjax.Generator(program, max_length=520, native=native)
     short, middling, long = prompts_of(3, 250, 500)
     for prompts in ([middling], [long, short], [short]):
