@@ -184,3 +184,15 @@ def test_a_length_past_fixed_frequencies_is_refused():
     assert_same(run(tokens[:, :16]), model, input_ids=tokens[:, :16])
     with pytest.raises(exjax.InputError, match="at most 16"):
         run(tokens)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:the code of RwkvModel depends on the length")
+def test_a_model_that_scales_its_weights_when_first_called_does_so_once_and_in_a_copy():
+    sizes = {"vocab_size": 40, "hidden_size": 8, "num_hidden_layers": 2}
+    model = transformers.RwkvModel(transformers.RwkvConfig(**sizes, rescale_every=1)).eval()
+    name = "blocks.1.attention.output.weight"
+    before = torch.nn.init.normal_(model.get_parameter(name)).detach().clone()
+    program = exjax.from_transformers(model)
+    assert torch.equal(model.get_parameter(name), before)
+    np.testing.assert_array_equal(program.weights[name], before / 2)

@@ -26,7 +26,8 @@ rules = Rules()
 
 def export_forward(model: Any) -> Program:
     """Each further set of arguments, such as that with labels, is an overload: a method of its own."""
-    own, *others = Calls(model).all()
+    calls = Calls(model)
+    (own, *others), model = calls.all(), calls.model
     first, overloads = _export(model, own, {}), []
     _warn_of_lengths(type(model).__name__, first, own)
     shared = {name: first.weights[name] for name in first.inputs(*SHARED_KINDS)}

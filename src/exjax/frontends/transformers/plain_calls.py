@@ -2,6 +2,7 @@
 
 import inspect
 import itertools
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor
 from exjax.frontends import torch_private
 from exjax.frontends.transformers import plain_inputs
 from exjax.frontends.transformers.copies import copy_of
+from exjax.frontends.transformers.observing import first_call
 from exjax.frontends.transformers.plain_inputs import Arguments, examples
 from exjax.frontends.transformers.rope import longest_with_fixed_frequencies
 from exjax_ir.errors import ExjaxError, UnsupportedError
@@ -42,8 +44,10 @@ def forward_module(model: Any, call: Arguments) -> Any:
 
 
 class Calls:
+    """After `all`, `model` is the one to export: a copy, if the given one changes its weights at its first call."""
+
     def __init__(self, model: Any) -> None:
-        self._model, self._accepted = model, inspect.signature(model.forward).parameters
+        self.model, self._accepted = model, inspect.signature(model.forward).parameters
         self._errors: list[Exception] = []
 
     def all(self) -> list[Arguments]:
@@ -53,7 +57,7 @@ class Calls:
         result = next(result for result in results[::-1] if result is not None)
         masks = self._masks(calls[-1], result)
         # Given labels, a model makes its decoder's inputs of them.
-        for labels in plain_inputs.labels(self._model, result):
+        for labels in plain_inputs.labels(self.model, result):
             if labels.keys() <= self._accepted.keys():
                 calls += [call | labels for call in tried if "loss" in (self._run(call | labels) or ())]
         return [variant for call in calls for variant in _with_masks(call, masks)]
@@ -63,12 +67,14 @@ class Calls:
 
         The main input is tried alone, and then with one of another kind, as CLIP needs images beside its texts.
         """
-        model, main = self._model, self._model.main_input_name
+        model, main = self.model, self.model.main_input_name
         decoders = plain_inputs.candidates(model, _DECODER_INPUT) if _DECODER_INPUT in self._accepted else []
         for names in [[main], *([main, name] for name in _INPUTS if name in self._accepted and name != main)]:
             for arguments in itertools.product(*(plain_inputs.candidates(model, name) for name in names)):
                 inputs = dict(zip(names, arguments))
                 calls = [inputs, *(inputs | {_DECODER_INPUT: decoder} for decoder in decoders)]
+                with torch.no_grad(), suppress(UnsupportedError):  # each trial would change the weights again
+                    self.model, _ = first_call(self.model, examples(model, calls[-1]))
                 if any(results := [*map(self._run, calls)]):
                     return calls, results
         cause = f"it fails on examples of {main} with {self._errors[0]!r}" if self._errors else f"its input is {main}"
@@ -80,13 +86,13 @@ class Calls:
     def _masks(self, call: Arguments, expected: Any) -> Arguments:
         """A mask keeps its default only if the model gives the same with that as without the mask."""
         masks = {}
-        for name, mask in plain_inputs.masks(self._model, call).items():
+        for name, mask in plain_inputs.masks(self.model, call).items():
             if name in self._accepted and (result := self._run(call | {name: mask})):
                 masks[name] = mask if self._is_close(result, expected) else mask._replace(fill=None)
         return masks
 
     def _is_close(self, result: Any, expected: Any) -> bool:
-        tolerance = max(1e-4, 8 * torch.finfo(self._model.dtype).eps)
+        tolerance = max(1e-4, 8 * torch.finfo(self.model.dtype).eps)
         pairs = [(result[name].double(), value.double()) for name, value in expected.items() if torch.is_tensor(value)]
         return all((x - y).nan_to_num().norm() <= tolerance * y.nan_to_num().norm() for x, y in pairs)
 
@@ -94,7 +100,7 @@ class Calls:
         """The results, or `None`. Models have no one way of refusing their arguments."""
         try:
             with torch.no_grad():
-                return forward_module(self._model, call)(*examples(self._model, call).values())
+                return forward_module(self.model, call)(*examples(self.model, call).values())
         except (ExjaxError, MemoryError):
             raise
         except Exception as error:
