@@ -48,7 +48,7 @@ def _warn_of_lengths(model_name: str, program: Program, call: Arguments) -> None
         return
     size = dict(zip(program.call.arguments.keys, program.user_inputs.values()))["input_ids"].tensor.shape[-1]
     if isinstance(size, int) or size.name:
-        positions = None if isinstance(size, int) else program.constraints.ranges[size.name][1]
+        positions = None if isinstance(size, int) else program.constraints.ranges[str(size.name)][1]
         expected = min(positions or _USUAL_LENGTH, _USUAL_LENGTH)
         if (most := range_around(program, size, SIZES["length"], expected, {})[1]) < expected:
             warn(
