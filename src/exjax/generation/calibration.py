@@ -11,7 +11,6 @@ from exjax.generation.settings import Settings, is_whole
 from exjax.generation.text import Text
 from exjax_ir.errors import InputError
 from exjax_ir.program import Program
-from exjax_ir.types import TensorType
 
 MOST_TOKENS = 2**15
 MOST_CHARACTERS = 32 * MOST_TOKENS  # of one text, which are all that is encoded
@@ -104,5 +103,5 @@ def _opened(piece: np.ndarray, opening: Sequence[Any]) -> np.ndarray:
     return np.array([[*opening, *piece[0, len(opening) :]]]) if len(opening) < piece.shape[1] else piece
 
 
-def _zeros(types: Sequence[TensorType], positions: int) -> list[np.ndarray]:
-    return [np.zeros((1, type.shape[1], positions, type.shape[3]), type.dtype) for type in types]  # type: ignore[arg-type]
+def _zeros(types: Sequence[Any], positions: int) -> list[np.ndarray]:
+    return [np.zeros((1, type.shape[1], positions, type.shape[3]), type.dtype) for type in types]
