@@ -59,7 +59,7 @@ def tiny_model(architecture):
 
 
 def example(architecture):
-    """A tiny model, prompts and their answers, with the first weights that make the answers varied."""
+    """A tiny model, prompts and their answers, with the first weights that make the answers varied, if any do."""
     model = tiny_model(architecture)
     prompts = [_prompt(model, length, seed) for seed, length in enumerate(_PROMPT_LENGTHS)]
     initial = {name: weight.clone() for name, weight in model.named_parameters()}
@@ -67,9 +67,14 @@ def example(architecture):
         torch.manual_seed(seed)
         _draw_weights(model, initial, *scales)
         answers = [greedy(model, prompt) for prompt in prompts]
-        if len({token for answer in answers for token in answer}) >= _VARIED:
-            return model, prompts, answers
-    raise ValueError(f"the tiny form repeats itself: {answers}")
+        if are_varied(answers):
+            break
+    return model, prompts, answers
+
+
+def are_varied(answers):
+    """A model that repeats itself would hide a fault."""
+    return len({token for answer in answers for token in answer}) >= _VARIED
 
 
 @torch.no_grad()

@@ -5,7 +5,7 @@ import traceback
 from dataclasses import dataclass
 
 import exjax
-from tests.architectures.models import MAX_LENGTH, NEW_TOKENS, example
+from tests.architectures.models import MAX_LENGTH, NEW_TOKENS, are_varied, example
 
 STAGES = ("build", "convert", "generate")
 MATCH, WRONG, REFUSED, CRASHED, NOT_RUN, UNFINISHED = "match", "wrong", "refused", "crashed", "not run", "unfinished"
@@ -47,4 +47,4 @@ def _try(architecture, last_stage):
     for number, (actual, wanted) in enumerate(zip(answers, [expected[0], *expected], strict=True)):
         if actual != wanted:
             return WRONG, f"{'in a batch' if number else 'alone'}, {actual} instead of {wanted}", ""
-    return MATCH, "", ""
+    return (MATCH, "", "") if are_varied(expected) else (NOT_RUN, "the tiny form repeats itself", "")
