@@ -19,7 +19,16 @@ _GROUPS = {
 _MOST_WEIGHTS = 40_000_000
 _VARIED = 12  # distinct tokens in the answers
 # The size of the embeddings, the gain of the matrices, and that of attention's values, whose average can drown a token.
-_SCALES = [(0.3, 1.5, 1.5), (1, 1.5, 1.5), (1, 2.5, 1), (0.1, 2.5, 2.5), (1, 1.5, 0.5), (1, 2.5, 0.3), (3, 1, 0.3)]
+_SCALES = [
+    (0.3, 1.5, 1.5),
+    (1, 1.5, 1.5),
+    (1, 2.5, 1),
+    (0.1, 2.5, 2.5),
+    (1, 1.5, 0.5),
+    (1, 2.5, 0.3),
+    (3, 1, 0.3),
+    (0.1, 1.5, 1.5),
+]
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,5 @@
 """The tables of docs/architectures.md."""
 
-import re
 import textwrap
 from collections import Counter
 
@@ -42,7 +41,7 @@ def _summary(architectures, results):
 
 
 def _cause(name, message):
-    first_line = re.sub(rf"\b{name}\b", "it", message.strip().partition("\n")[0])
+    first_line = message.strip().partition("\n")[0].replace(f"the encoder of {name}", "its encoder").replace(name, "it")
     return textwrap.shorten(first_line[:1].upper() + first_line[1:], 260, placeholder=" …").replace("|", "\\|")
 
 

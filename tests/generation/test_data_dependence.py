@@ -70,7 +70,7 @@ def test_a_branch_that_no_check_can_vouch_for_is_refused_by_its_line(function):
 
 def test_a_size_from_the_data_is_refused_at_conversion():
     program = exjax.from_torch(exported(lambda x, past: x[x > 0].sum()))
-    with pytest.raises(exjax.UnsupportedError, match="a size in the code of Model depends on a tensor's values"):
+    with pytest.raises(exjax.UnsupportedError, match="Model has a number or a size that depends on a tensor's values"):
         require_fixed_sizes("Model", program)
 
 

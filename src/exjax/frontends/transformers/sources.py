@@ -30,8 +30,8 @@ def features_shape(model: Any) -> tuple[int, ...]:
     if name == "input_features" and hasattr(config, "num_mel_bins") and hasattr(config, "max_source_positions"):
         return config.num_mel_bins, 2 * config.max_source_positions
     raise UnsupportedError(
-        f"the encoder of {type(model).__name__} takes {name}, and a generator's source is either tokens or a spectrogram "
-        "whose length the config fixes, as Whisper's does"
+        f"the encoder of {type(model).__name__} takes {name}, and a generator's source is either tokens or "
+        "a spectrogram whose length the config fixes, as Whisper's does"
     )
 
 

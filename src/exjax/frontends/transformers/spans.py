@@ -67,4 +67,4 @@ def require_fixed_sizes(name: str, method: Program) -> None:
     for simplify in (keep_items_on_device, remove_dead_code, keep_positions_on_device, remove_dead_code):
         method = simplify(method, target)
     if node := on_host(method):
-        raise UnsupportedError(f"a number or a size in the code of {name} depends on a tensor's values: {node!r}")
+        raise UnsupportedError(f"{name} has a number or a size that depends on a tensor's values: {node!r}")
