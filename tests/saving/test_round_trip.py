@@ -61,7 +61,7 @@ def test_the_format_knows_every_field_of_a_program():
         OutputSpec: "kind target",
         TensorType: "dtype shape dim_order packing",  # a packed weight is saved unpacked
         Tree: "kind children keys type_name unset",
-        CallSpec: "arguments positional result",
+        CallSpec: "arguments positional result defaults overloads",
         ShapeConstraints: "ranges guards",
     }
     assert {cls: " ".join(field.name for field in dataclasses.fields(cls)) for cls in fields} == fields

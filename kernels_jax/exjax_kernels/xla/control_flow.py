@@ -43,7 +43,8 @@ def _branches_differ(node: Node) -> bool:
     known = {name for value in node.tensors for size in value.tensor.shape for name in symbols_of(size)}
     pairs = zip(node.args["true_fn"].outputs, node.args["false_fn"].outputs, node.types)
     return isinstance(getattr(node.args["pred"], "type", None), TensorType) and any(
-        not isinstance(type, TensorType) or (a.type != b.type and set().union(*map(symbols_of, type.shape)) - known)
+        not isinstance(type, TensorType)
+        or (getattr(a, "type", None) != getattr(b, "type", None) and set().union(*map(symbols_of, type.shape)) - known)
         for a, b, type in pairs
     )
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from exjax.backends.cpu.fusion.groups import EXPERTS, ON_BYTES, Group, Match, channels
+from exjax.backends.cpu.fusion.groups import EXPERTS, ON_BYTES, Group, Match
 from exjax.backends.cpu.fusion.operands import Operands
 from exjax.backends.cpu.layouts import IMAGE_CHANNELS, channels_last
 from exjax.backends.cpu.plans import LayerPlan, Operand, PointwisePlan
@@ -88,10 +88,16 @@ def linear_microkernel(cpu: Cpu, layer: Node) -> Microkernel:
     return replace(microkernel, stripe_width=cpu.lanes)
 
 
+def _columns(layer: Node) -> int:
+    """By the weight, since a file may know none of the result's sizes. Experts have so many each."""
+    rows, ends = math.prod(_shape(layer)[:-1]), layer.args.get("ends")
+    return rows // ends.tensor.shape[0] if ends else rows
+
+
 def _linear(cpu: Cpu, operands: Operands, matches: Sequence[Match]) -> LayerPlan:
     first = matches[0].layer
     microkernel = linear_microkernel(cpu, first)
-    shapes: Any = [(channels(layer),) for match in matches for layer in match.layers]
+    shapes = [(_columns(layer),) for match in matches for layer in match.layers]
     packing, ends = linear_packing(cpu, shapes, gated=len(matches[0].layers) > 1), operands.of(first, "ends")
     if ends:
         packing = replace(packing, groups=first.args["ends"].tensor.shape[0])
@@ -99,7 +105,7 @@ def _linear(cpu: Cpu, operands: Operands, matches: Sequence[Match]) -> LayerPlan
     layers = []
     for match in matches:
         weights = tuple(_weight(operands, layer, "weight", layouts) for layer in match.layers)
-        layers.append(LinearLayer(channels(match.layer), weights, _finish(operands, match, ())))
+        layers.append(LinearLayer(_columns(match.layer), weights, _finish(operands, match, ())))
     input, input_scales = operands.of(first, "input"), operands.of(first, "steps")
     linear = LinearLayers(tuple(layers), packing, microkernel, input_scales)
     return LayerPlan(operands.layouts, (), input, Experts(linear, ends) if ends else linear)
