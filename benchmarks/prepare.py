@@ -86,9 +86,13 @@ def export_one_token():
 
 
 def write_generator(case, path):
+    """With float32 weights, as the peers have. By its name, the model would keep the checkpoint's bfloat16."""
+    import transformers
+
     import exjax
 
-    exjax.save(exjax.from_transformers(models.DECODER_SOURCE), path)
+    model = transformers.AutoModelForCausalLM.from_pretrained(models.DECODER_SOURCE, dtype="float32")
+    exjax.save(exjax.from_transformers(model), path)
 
 
 def write_pte(case, path):
