@@ -10,7 +10,7 @@ import re
 import pytest
 
 # torch, what comes with it or is built on it, and what examples need beside it. Any other missing package is an error.
-_ABSENT = {"torch", "sympy", "torchao", "executorch", "transformers", "nbformat", "nbclient", "optax"}
+_ABSENT = {"torch", "sympy", "torchao", "executorch", "transformers", "gguf", "nbformat", "nbclient", "optax"}
 
 
 def pytest_addoption(parser):
