@@ -4,7 +4,6 @@ import copy
 import functools
 import gc
 import random
-import sys
 import weakref
 from dataclasses import replace
 
@@ -16,6 +15,7 @@ import exjax
 from exjax.cli import main
 from exjax.generation.model import Model
 from tests.generation import toy
+from tests.generation.interrupts import interrupt_each_line
 from tests.selection import slow, slow_except
 
 KINDS = {
@@ -185,31 +185,20 @@ def test_a_stream_compiles_only_its_own_steps():
 @pytest.mark.parametrize("count", [slow(1), 2])
 def test_an_interrupt_at_any_line_leaves_the_state_right(count):
     generator, greedy = generator_of("hybrid")
-    prompts, seen = [tokens(18), tokens(3)][:count], set()
+    prompts = [tokens(18), tokens(3)][:count]
     others = [prompts[0] + tokens(237), tokens(5)][:count]  # the cache grows during the answer
     expected = [greedy(prompt, 3) for prompt in prompts]
     generator.generate(others, 3)
 
-    def interrupt(frame, event, argument):
-        if frame.f_globals.get("__name__") not in {f"exjax.generation.{name}" for name in ("cache", "model")}:
-            return None
-        if event == "line" and (place := (frame.f_code, frame.f_lineno)) not in seen:
-            seen.add(place)
-            raise KeyboardInterrupt
-        return interrupt
+    def call():
+        assert generator.generate(others, 3) == [greedy(prompt, 3) for prompt in others]
 
-    while True:
+    def check():
         assert generator.generate(prompts, 3) == expected
-        sys.settrace(interrupt)
-        try:
-            with jax.enable_x64(jax.config.jax_enable_x64):  # these interrupts can skip the end of a `with`
-                assert generator.generate(others, 3) == [greedy(prompt, 3) for prompt in others]
-            break
-        except KeyboardInterrupt:
-            pass
-        finally:
-            sys.settrace(None)
-    assert len(seen) > 80
+
+    check()
+    modules = {"exjax.generation.cache", "exjax.generation.model"}
+    assert interrupt_each_line(call, modules.__contains__, check) > 80
 
 
 @pytest.mark.parametrize(("cache", "positions"), [("dynamic", toy.POSITIONS), ("fixed", toy.MAX_LENGTH)])

@@ -14,6 +14,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 import exjax
 from exjax.cli import main
 from exjax.generation.model import Model
+from tests.generation.interrupts import interrupt_each_line
 from tests.generation.models import greedy, prompts_of, tiny
 
 MAX_LENGTH = 48
@@ -237,28 +238,15 @@ def test_attachments_are_not_trusted(generator, file):
 @pytest.mark.parametrize("count", [1, 3])
 def test_an_interrupt_at_any_line_leaves_the_answers_right(generator, count):
     prompts, others = prompts_of(18, 3, 4)[:count], prompts_of(5, 6, 7)[:count]
-    expected, seen = generator.generate(prompts, 3), set()
+    expected = generator.generate(prompts, 3)
 
-    def interrupt(frame, event, argument):
-        if not frame.f_globals.get("__name__", "").startswith("exjax.generation."):
-            return None
-        if event == "line" and (place := (frame.f_code, frame.f_lineno)) not in seen:
-            seen.add(place)
-            raise KeyboardInterrupt
-        return interrupt
+    def call():
+        generator.generate(others, 3)
 
-    while True:
-        sys.settrace(interrupt)
-        try:
-            with jax.enable_x64(jax.config.jax_enable_x64):  # these interrupts can skip the end of a `with`
-                generator.generate(others, 3)
-            break
-        except KeyboardInterrupt:
-            pass
-        finally:
-            sys.settrace(None)
+    def check():
         assert generator.generate(prompts, 3) == expected
-    assert len(seen) > 100
+
+    assert interrupt_each_line(call, lambda name: name.startswith("exjax.generation."), check) > 100
 
 
 def test_streams_copies_and_threads_do_not_disturb_each_other(generator):

@@ -170,12 +170,17 @@ def rewrite(program: Program, target: Target, rules: Rules) -> Program:
     return with_graph(program, rewriter.copy(program.graph), rewriter.new_weights)
 
 
-def with_graph(program: Program, graph: Graph, new_weights: Mapping[Value, Any] | None = None) -> Program:
-    """The program around a new graph, whose inputs are some of the old ones, and `new_weights`."""
+def with_graph(
+    program: Program,
+    graph: Graph,
+    new_weights: Mapping[Value, Any] | None = None,
+    kind: InputKind = InputKind.CONSTANT_TENSOR,
+) -> Program:
+    """The program around a new graph, whose inputs are some of the old ones, and `new_weights` of this `kind`."""
     specs = dict(zip(program.graph.inputs, program.graph_signature.input_specs))
     weights = dict(program.weights)
     for value, array in (new_weights or {}).items():
-        specs[value] = InputSpec(InputKind.CONSTANT_TENSOR, value.name)
+        specs[value] = InputSpec(kind, value.name)
         weights[value.name] = array
     input_specs = tuple(specs[value] for value in graph.inputs)
     return replace(

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
+from scipy.linalg import blas
 
 from exjax._support.deferred import blocks
 from exjax._support.weights import owned
@@ -138,8 +139,6 @@ def _round_group(
     weights: np.ndarray, terms: np.ndarray, lower: np.ndarray, has_zero_points: bool
 ) -> tuple[Grid, np.ndarray]:
     """`terms` are what the errors of the groups before have left. The grid suits the values that would cancel them."""
-    from scipy.linalg import blas  # not at the top: SciPy cannot be imported at exit
-
     diagonal = lower.diagonal()
     ideal = weights + blas.strsm(1.0, lower, terms.T, side=1, lower=True).T
     grid = best_grid(ideal, has_zero_points, importance=np.square(diagonal / diagonal.max()))

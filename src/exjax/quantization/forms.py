@@ -2,7 +2,6 @@
 
 import enum
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -67,12 +66,7 @@ class FormWriter(Rewriter):
 
     def write(self) -> Program:
         """The integers are buffers, so that `to_jax` neither bakes them in nor offers them to be differentiated."""
-        program = with_graph(self.program, self.copy(self.program.graph), self.new_weights)
-        new = {value.name for value in self.new_weights}
-        specs = tuple(
-            replace(s, kind=InputKind.BUFFER) if s.name in new else s for s in program.graph_signature.input_specs
-        )
-        program = replace(program, graph_signature=replace(program.graph_signature, input_specs=specs))
+        program = with_graph(self.program, self.copy(self.program.graph), self.new_weights, InputKind.BUFFER)
         return remove_dead_code(program, self.target)
 
     def visit(self, node: Node) -> tuple[Value, ...] | None:

@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
+from scipy.linalg import blas, lapack
 
 from exjax.quantization.rounding import GROUP_SIZE
 
@@ -62,8 +63,6 @@ def factors(batches: Iterable[np.ndarray], depth: int) -> list[Factor]:
 
 def _add(hessian: np.ndarray, rows: np.ndarray) -> None:
     """To its lower triangle."""
-    from scipy.linalg import blas  # not at the top: SciPy cannot be imported at exit
-
     if len(rows):
         blas.ssyrk(1.0, rows.T, beta=1.0, c=hessian, lower=True, overwrite_c=True)
 
@@ -84,8 +83,6 @@ def _factor(hessian: np.ndarray, held_out: np.ndarray, rows: int, first_column: 
 
 def _damped_factor(hessian: np.ndarray, damping: float) -> np.ndarray | None:
     """Cholesky's, with a typical entry of 1. A few huge inputs do not move that, as they would the diagonal's mean."""
-    from scipy.linalg import lapack  # not at the top: SciPy cannot be imported at exit
-
     damped = hessian / np.square(np.sqrt(hessian.diagonal()).mean())
     np.fill_diagonal(damped, damped.diagonal() * (1 + _SAFETY) + damping)
     lower, failure = lapack.spotrf(damped, lower=True, overwrite_a=True)
@@ -94,8 +91,6 @@ def _damped_factor(hessian: np.ndarray, damping: float) -> np.ndarray | None:
 
 def _surprise(lower: np.ndarray | None, rows: np.ndarray) -> float:
     """How unlikely the directions of the rows are under a normal distribution with this factor; 0 for the identity."""
-    from scipy.linalg import blas  # not at the top: SciPy cannot be imported at exit
-
     rows = rows[rows.any(1)]
     if lower is None or not len(rows):
         return math.inf

@@ -14,7 +14,6 @@ from exjax.passes.fuse.batch_norm import fold_batch_norm
 from exjax.passes.pipeline import CANONICAL, check_supported, run_passes
 from exjax.quantization.calibration import Trials, measure_ranges
 from exjax.quantization.choices import Forms, allowed_error, candidates, fall_back, first_that_suits
-from exjax.quantization.compensation import compensate
 from exjax.quantization.experts import group_batched_products, routers
 from exjax.quantization.forms import Form, FormWriter, bits_of
 from exjax.quantization.leftovers import already_quantized, left_in_float
@@ -119,6 +118,9 @@ class _Method:
         if Form.STATIC in self.sites.values():
             ranges = measure_ranges(program, self.sites, itertools.chain(first, rest), compile)
         if narrow := [site for site, scheme in self.sites.items() if scheme is Form.INT4]:
+            # Only here, since it imports SciPy, which takes time and cannot be done while Python exits.
+            from exjax.quantization.compensation import compensate
+
             compensate(program, narrow, weights, _for_hessians(first, rest), compile)
         trials = self._candidates(ranges)
         for site in progress([site for site in trials if trials[site]], "Quantizing"):

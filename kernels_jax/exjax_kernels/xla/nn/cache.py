@@ -18,10 +18,14 @@ _BLOCK = 256
 @kernel("exjax.update_cache")
 def update_cache(cache: Array, new: Array, start: Array, ctx: Context) -> Array:
     """Each row of `new` goes to its own position."""
-    fits = (start >= 0) & (start + new.shape[2] <= cache.shape[2])
-    ctx.check(fits, "the tokens from position {} on do not fit in the cache", start)
+    check_fits(cache, new, start, ctx)
     # XLA would repeat the write inside each op that reads the result, and copy the whole cache for each repeat.
     return lax.optimization_barrier(_written(cache, new, start))
+
+
+def check_fits(cache: Array, new: Array, start: Array, ctx: Context) -> None:
+    fits = (start >= 0) & (start + new.shape[2] <= cache.shape[2])
+    ctx.check(fits, "the tokens from position {} on do not fit in the cache", start)
 
 
 def _written(cache: Array, new: Array, start: Array) -> Array:

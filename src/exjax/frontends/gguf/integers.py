@@ -1,7 +1,6 @@
 """Putting a file's integers and scales into an exported program, in the form that `exjax.quantize` writes."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -46,11 +45,8 @@ class _Writer(Rewriter):
 
     def write(self) -> Program:
         """The integers are buffers, so that `to_jax` neither bakes them in nor offers them to be differentiated."""
-        program = with_graph(self.program, self.copy(self.program.graph), self.new_weights)
-        new = {value.name for value in self.new_weights}
-        specs = (replace(s, kind=InputKind.BUFFER) if s.name in new else s for s in program.graph_signature.input_specs)
-        signature = replace(program.graph_signature, input_specs=tuple(specs))
-        return remove_dead_code(replace(program, graph_signature=signature), self.target)
+        program = with_graph(self.program, self.copy(self.program.graph), self.new_weights, InputKind.BUFFER)
+        return remove_dead_code(program, self.target)
 
     def visit(self, node: Node) -> Value | tuple[Value, ...] | None:
         if node.has(Trait.GROUPED) and (weight := self.stored.get(node.args["weight"])):

@@ -7,6 +7,7 @@ from exjax.backends.cpu.kernels.registries import logical, native
 from exjax_ir.graph import Node
 from exjax_kernels.context import Context
 from exjax_kernels.native.layers import cache as layers
+from exjax_kernels.xla.nn.cache import check_fits
 
 
 def _writes_whole_positions(node: Node) -> bool:
@@ -17,6 +18,5 @@ def _writes_whole_positions(node: Node) -> bool:
 
 @native("exjax.update_cache", layout=logical, condition=_writes_whole_positions)
 def update_cache(cache: Array, new: Array, start: Array, ctx: Context) -> Array:
-    fits = (start >= 0) & (start + new.shape[2] <= cache.shape[2])
-    ctx.check(fits, "the tokens from position {} on do not fit in the cache", start)
+    check_fits(cache, new, start, ctx)
     return layers.update_cache(ctx.machine, cache, new, start)
