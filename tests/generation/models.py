@@ -46,6 +46,8 @@ def tiny(kind, **changes):
     torch.manual_seed(0)
     tokens = {"vocab_size": VOCABULARY, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
     options = {**tokens, "initializer_range": 0.5, **CONFIGS.get(kind, _GROUPED), **changes}
+    if "attn_logit_softcapping" in options:  # which the default attention of transformers 5.17 ignores
+        options["attn_implementation"] = "eager"
     config = transformers.AutoConfig.for_model(kind, **options)
     auto = transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
     model = (transformers.AutoModelForSpeechSeq2Seq if kind == "whisper" else auto).from_config(config).eval()

@@ -12,7 +12,7 @@ from typing import Any
 
 from exjax_ir.errors import UnsupportedError
 
-_VERSIONS = {"torch": "2.9 to 2.14", "transformers": "5.1 to 5.27", "executorch": "1.4"}
+_VERSIONS = {"torch": "2.9 to 2.14", "transformers": "5.17 to 5.27", "executorch": "1.4"}
 
 # Functions, classes and modules, each as "module:attribute".
 _NAMES = {
