@@ -3,6 +3,7 @@
 import sys
 import traceback
 import warnings
+from collections.abc import Iterable
 
 # Ours, and those that call back into them.
 _NOT_THE_USERS = ("exjax", "exjax_ir", "exjax_kernels", "contextlib", "functools", "flax", "jax", "torch")
@@ -11,6 +12,12 @@ _NOT_THE_USERS = ("exjax", "exjax_ir", "exjax_kernels", "contextlib", "functools
 def printable(text: str) -> str:
     """Escape control characters, so that a name from a model cannot drive a terminal."""
     return "".join(c if c == "\n" or c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def some_of(items: Iterable[str], most: int = 8) -> str:
+    """The first few, for a message."""
+    items = list(items)
+    return ", ".join(items[:most]) + (f" and {len(items) - most:,} more" if len(items) > most else "")
 
 
 def warn(message: str) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import difflib
 import enum
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NoReturn
 
@@ -185,17 +185,6 @@ class Program:
         """The names of the inputs that get a new value of this kind."""
         return [spec.target for spec in self.graph_signature.output_specs if spec.kind is kind and spec.target]
 
-    def _state_dict(self) -> dict[str, Any]:
-        """The parameters and persistent buffers of all methods, with their axes in PyTorch's order."""
-        return {
-            spec.name: convert(
-                np.asarray(method.weights[spec.name], value.tensor.dtype), value.tensor.layout, (), value.tensor.shape
-            )
-            for method in (*self.methods.values(), self)
-            for spec, value in zip(method.graph_signature.input_specs, method.graph.inputs)
-            if spec.kind in SHARED_KINDS and spec.persistent
-        }
-
     def with_weights(self, weights: Mapping[str, Any] | Any) -> Program:
         """This program with copies of new weights: NumPy, JAX or torch arrays, by PyTorch's names and in its shapes.
 
@@ -203,7 +192,7 @@ class Program:
         mutated inputs, which a state from `to_jax` also holds, are passed over.
         """
         if isinstance(other := held_program(weights), Program):
-            weights = other._state_dict()
+            weights = {spec.name: array for spec, array in persistent_weights(other)}
         if not isinstance(weights, Mapping):
             raise InputError(f"with_weights takes a dict of arrays by name, not {type(weights).__name__}")
         # A constant's name holds within its own method, and here this method's comes last.
@@ -265,6 +254,17 @@ def with_methods(program: Program, others: Iterable[Program]) -> Program:
 def check_is_program(program: object) -> None:
     if not isinstance(program, Program):
         raise InputError(f"expected a Program, from exjax.load or exjax.from_torch, not {type(program).__name__}")
+
+
+def persistent_weights(program: Program) -> Iterator[tuple[InputSpec, np.ndarray]]:
+    """What a state dict holds: the parameters and persistent buffers of all methods, once each, as PyTorch has them."""
+    seen: set[str] = set()
+    for method in (program, *program.methods.values()):
+        for spec, value in zip(method.graph_signature.input_specs, method.graph.inputs):
+            if spec.kind in SHARED_KINDS and spec.persistent and spec.name not in seen:
+                seen.update((spec.name, *spec.aliases))
+                type = value.tensor
+                yield spec, convert(np.asarray(method.weights[spec.name], type.dtype), type.layout, (), type.shape)
 
 
 def held_program(item: Any) -> Any:

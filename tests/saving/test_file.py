@@ -16,9 +16,9 @@ import safetensors
 import safetensors.numpy
 
 import exjax
+from exjax._support.safetensors import DTYPES
 from exjax.ir import InputKind, ProgramBuilder, TensorType, ops
 from exjax.saving.file import checksum, read_exjax
-from exjax.saving.tensors import DTYPES
 from tests.saving.ticks import wait_for_a_tick
 
 WEIGHT = np.array([1, 2, 3], "float32")

@@ -14,8 +14,8 @@ from hypothesis import strategies as st
 from torch import nn
 
 import exjax
+from exjax._support.safetensors import DTYPES
 from exjax.ir import InputKind, ProgramBuilder, TensorType, ops
-from exjax.saving.tensors import DTYPES
 from exjax_ir.graph import Node, Source
 from exjax_ir.program import CallSpec, InputSpec, OutputSpec, Program, ShapeConstraints, Tree
 from tests.support import Fn, assert_same, delegate_count

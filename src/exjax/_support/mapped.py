@@ -19,6 +19,7 @@ from exjax_ir.program import Program
 
 _CHUNK_BYTES = 2**23
 _YEAR_2000 = 946_684_800
+_LFS_POINTER = b"version https://git-lfs"
 
 
 class MappedFile(mmap.mmap):
@@ -49,6 +50,8 @@ class MappedFile(mmap.mmap):
         except ValueError as error:
             raise FormatError(f"{path} is empty; export or download it again") from error
         weakref.finalize(mapped, os.close, mapped._descriptor)
+        if mapped[: len(_LFS_POINTER)] == _LFS_POINTER:
+            raise FormatError(f"{path} is only a Git LFS pointer; fetch the file itself with `git lfs pull`")
         mapped.path, mapped._full_path, mapped.checksums = path, full_path, {}
         mapped._status, mapped._attributes = status, mapped._attributes_in(status)
         return mapped

@@ -38,8 +38,6 @@ def read_program(file: MappedFile, method: str | None, external: dict[str, np.nd
 def _describe_other(head: bytes) -> str:
     from exjax.frontends.pt2.archive import HOW_TO_EXPORT
 
-    if head.startswith(b"version https://git-lfs"):
-        return "this is a Git LFS pointer, not the model itself; run `git lfs pull`"
     if is_ptd(head):
         return 'this is a .ptd file, with weights but no graph; call exjax.load("model.pte", data="weights.ptd")'
     if head[8:9] == b"{":

@@ -6,9 +6,8 @@ from typing import Any
 import numpy as np
 
 from exjax._support.weights import owned
-from exjax.runtime.pure_function import in_torch_order
 from exjax_ir.errors import InputError, UnsupportedError
-from exjax_ir.program import SHARED_KINDS, Program, held_program
+from exjax_ir.program import Program, held_program, persistent_weights
 
 
 def to_state_dict(program: Any) -> dict[str, Any]:
@@ -25,11 +24,8 @@ def to_state_dict(program: Any) -> dict[str, Any]:
             f"to_state_dict takes a Program or a module from to_flax, not {type(program).__name__}; {hint}"
         )
     tensors: dict[str, Any] = {}
-    for method in (program, *program.methods.values()):
-        for spec, value in zip(method.graph_signature.input_specs, method.graph.inputs):
-            if spec.kind in SHARED_KINDS and spec.persistent and spec.name not in tensors:
-                tensor = to_torch(in_torch_order(np.asarray(method.weights[spec.name], value.tensor.dtype), value))
-                tensors.update(dict.fromkeys((spec.name, *spec.aliases), tensor))
+    for spec, array in persistent_weights(program):
+        tensors |= dict.fromkeys((spec.name, *spec.aliases), to_torch(array))
     return tensors
 
 

@@ -9,7 +9,7 @@ from jax.extend.core import concrete_or_error
 
 from exjax.lowering.evaluator import Evaluator
 from exjax.lowering.target import Target
-from exjax_ir.errors import UnsupportedError
+from exjax_ir.errors import UnsupportedError, some_of
 from exjax_ir.graph import CHECKPOINT, Graph, Node, Value, values_in
 from exjax_ir.traits import Trait
 from exjax_ir.types import TensorType
@@ -82,8 +82,7 @@ class ConcreteEvaluator(Evaluator):
                 return concrete_or_error(None, array)
             except jax.errors.ConcretizationTypeError:
                 pass
-        names = sorted(self._origins_of(array))
-        culprits = ", ".join(names[:4]) + f" and {len(names) - 4} more" * (len(names) > 4) or "its operand"
+        culprits = some_of(sorted(self._origins_of(array)), 4) or "its operand"
         raise UnsupportedError(
             f"{node!r}: {culprits} must be concrete, since the op's result or its size depends on the values. "
             "Close over an argument that stays the same, in place of passing it through jit, vmap or scan. Otherwise "

@@ -2,10 +2,10 @@
 
 import sys
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import NamedTuple, Self
 
-from exjax_ir.errors import printable
+from exjax_ir.errors import printable, some_of
 
 # From this share of a program's bytes on, the report's text names the weights that are left in float.
 _MUCH = 0.2
@@ -67,18 +67,13 @@ class Report(tuple[LayerReport, ...]):
             lines[:0] = ["  ".join([*map(str.ljust, row[:3], widths), row[3].rjust(widths[3])]) for row in cells]
         lines += [f"Error of the result {_one_line(name)}: {error:.2%}" for name, error in self.results]
         if self.kept:
-            lines.append(f"Already quantized, and not rounded again: {_some_of(self.kept)}")
+            lines.append(f"Already quantized, and not rounded again: {_one_line(some_of(self.kept, _NAMED))}")
         if (share := sum(weight.share for weight in self.floats)) >= _MUCH:
             lines.append(f"Much of the model is left in float, {share:.0%} of its bytes:")
             for reason in dict.fromkeys(weight.reason for weight in self.floats):
                 names, shares, _ = zip(*(weight for weight in self.floats if weight.reason == reason))
-                lines.append(f"  {sum(shares):.0%} because {_one_line(reason)}: {_some_of(names)}")
+                lines.append(f"  {sum(shares):.0%} because {_one_line(reason)}: {_one_line(some_of(names, _NAMED))}")
         return "\n".join(lines)
-
-
-def _some_of(names: Sequence[str]) -> str:
-    more = f" and {len(names) - _NAMED} more" * (len(names) > _NAMED)
-    return ", ".join(map(_one_line, names[:_NAMED])) + more
 
 
 def _one_line(name: str) -> str:

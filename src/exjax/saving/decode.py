@@ -7,10 +7,10 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from exjax._support.safetensors import DTYPES, Tensors
 from exjax.lowering.casts import add_stored
 from exjax.lowering.verifier import verify
 from exjax.saving.encode import Json
-from exjax.saving.tensors import DTYPES, Tensors
 from exjax.saving.upgrade import upgraded
 from exjax_ir.errors import FormatError
 from exjax_ir.graph import Argument, Graph, Source

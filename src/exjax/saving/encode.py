@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from exjax.saving.tensors import DTYPES
+from exjax._support.safetensors import DTYPES
 from exjax_ir.errors import UnsupportedError
 from exjax_ir.graph import Argument, Graph, Node, Source, Value
 from exjax_ir.program import Program, Tree

@@ -10,10 +10,10 @@ from typing import IO, Any
 import numpy as np
 
 from exjax._support.atomic import replacing
+from exjax._support.safetensors import METADATA, Tensors, write_tensors
 from exjax.lowering.verifier import verify
 from exjax.saving.decode import decode_program
 from exjax.saving.encode import Json, encode_program
-from exjax.saving.tensors import METADATA, Tensors, write_tensors
 from exjax_ir.errors import FormatError, InputError, SpecViolationError
 from exjax_ir.program import Program, held_program
 from exjax_ir.types import TensorType

@@ -11,9 +11,9 @@ import transformers
 from transformers.integrations import GGUF_CONFIG_DEFAULTS_MAPPING, GGUF_CONFIG_MAPPING
 from transformers.integrations.gguf import GGUF_CONFIG_ARCHS
 
-from exjax.frontends.gguf.container import GgufFile, some
+from exjax.frontends.gguf.container import GgufFile
 from exjax.frontends.gguf.rope import rope_parameters
-from exjax_ir.errors import FormatError, UnsupportedError
+from exjax_ir.errors import FormatError, UnsupportedError, some_of
 
 ADVICE = "convert the model's original checkpoint with exjax instead"
 _EPSILONS = "rms_norm_eps layer_norm_eps layer_norm_epsilon norm_eps norm_epsilon"
@@ -92,7 +92,7 @@ def config_fields(file: GgufFile) -> tuple[type, dict[str, Any]]:
     # A flag or a size that is zero is off.
     passed_over = {key for key, value in stated.items() if value != (key == "attention.causal")}
     if unknown := sorted(passed_over - applied - keys.read - set(_HARMLESS.split())):
-        settings = some(f"{prefix}{key}={stated[key]!r:.40}" for key in unknown)
+        settings = some_of(f"{prefix}{key}={stated[key]!r:.40}" for key in unknown)
         raise UnsupportedError(f"transformers' {cls.__name__} has no place for its {settings}; {ADVICE}")
     return cls, fields
 

@@ -14,13 +14,13 @@ import torch
 import transformers
 
 from exjax.frontends.gguf.config import ADVICE, config_fields
-from exjax.frontends.gguf.container import GgufFile, some
+from exjax.frontends.gguf.container import GgufFile
 from exjax.frontends.gguf.integers import with_integers
 from exjax.frontends.gguf.names import Source, find_sources, model_tensors
 from exjax.frontends.gguf.rope import ROPE_TENSORS, check_turned_width
 from exjax.frontends.gguf.tokenizer import end_tokens, read_tokenizer
 from exjax.frontends.gguf.weights import Moves, Weight, moves_of
-from exjax_ir.errors import ExjaxError, FormatError
+from exjax_ir.errors import ExjaxError, FormatError, some_of
 from exjax_ir.program import Program
 
 # The switches of a configuration that a file states only by the tensors that it has.
@@ -138,9 +138,9 @@ class _Match:
         return len(self.missing) + len(self.misshapen) + len(self.unused)
 
     def check(self) -> None:
-        faults = [f"it lacks {some(self.missing)}"] if self.missing else []
-        faults += [f"it has {some(self.unused)}, for which there is no place"] if self.unused else []
-        faults += [some(self.misshapen)] if self.misshapen else []
+        faults = [f"it lacks {some_of(self.missing)}"] if self.missing else []
+        faults += [f"it has {some_of(self.unused)}, for which there is no place"] if self.unused else []
+        faults += [some_of(self.misshapen)] if self.misshapen else []
         if faults:
             raise FormatError(
                 f"its tensors do not fit transformers' {self.class_name}: {'; '.join(faults)}. "

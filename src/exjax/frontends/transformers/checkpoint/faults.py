@@ -12,10 +12,9 @@ from transformers.core_model_loading import revert_weight_conversion
 from exjax._support.deferred import Deferred
 from exjax.frontends import torch_private
 from exjax.frontends.pt2.stored import stored
-from exjax.frontends.transformers.checkpoint.files import listed
 from exjax.passes.rewrite import constant_weights, with_graph
 from exjax_ir.arrays import to_dtype
-from exjax_ir.errors import ExjaxError, FormatError
+from exjax_ir.errors import ExjaxError, FormatError, some_of
 from exjax_ir.program import Program
 
 _REMEDY = "download it again, or check that its config.json belongs to these weights"
@@ -65,8 +64,8 @@ def _refuse(model: Any, wrong: Collection[str], arrays: Mapping[str, Any], where
             missing.append(f"`{name}`")
         elif shape != expected:
             faults.append(f"`{name}` is {shape}, but must be {expected}")
-    found = [f"it lacks {listed(missing)}"] * bool(missing) + [listed(faults)] * bool(faults)
-    cause = "; ".join(found) or f"its tensors do not make up {listed([f'`{name}`' for name in sorted(wrong)])}"
+    found = [f"it lacks {some_of(missing)}"] * bool(missing) + [some_of(faults)] * bool(faults)
+    cause = "; ".join(found) or f"its tensors do not make up {some_of([f'`{name}`' for name in sorted(wrong)])}"
     error = MismatchError(f"{where} does not fit {type(model).__name__}: {cause}; {_REMEDY}")
     has_head = model.base_model is not model
     error.is_headless = has_head and not any(name.startswith(prefix) for name in (*arrays, *wrong))

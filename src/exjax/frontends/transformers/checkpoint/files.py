@@ -9,8 +9,10 @@ import huggingface_hub
 import numpy as np
 from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 
-from exjax.frontends.transformers.checkpoint.tensors import MOST_HEADER_BYTES, read_tensors
-from exjax_ir.errors import FormatError, InputError
+from exjax._support.mapped import MappedFile
+from exjax._support.safetensors import MOST_HEADER_BYTES
+from exjax.frontends.transformers.checkpoint.tensors import read_tensors
+from exjax_ir.errors import FormatError, InputError, some_of
 
 # In the order in which transformers looks for them.
 _WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
@@ -53,11 +55,11 @@ class Files:
     def read_json(self, filename: str) -> dict[str, Any] | None:
         if (path := self.find(filename)) is None:
             return None
-        if path.stat().st_size > MOST_HEADER_BYTES:
+        if len(file := MappedFile.open(path)) > MOST_HEADER_BYTES:
             raise FormatError(f"{path} is past the limit of {MOST_HEADER_BYTES:,} bytes")
         try:
-            return dict(json.loads(path.read_bytes()).items())
-        except (OSError, ValueError, AttributeError, RecursionError) as error:
+            return dict(json.loads(file[:]).items())
+        except (ValueError, AttributeError, RecursionError) as error:
             raise FormatError(f"{path} is cut off or damaged ({error}); download or copy it again") from error
 
     def read_weights(self, config: Any) -> dict[str, np.ndarray]:
@@ -76,7 +78,7 @@ class Files:
             raise FormatError(f"{self.name}: {index} is damaged: it needs a weight_map from tensors to files")
         paths = {name: self.find(name) for name in sorted(set(places.values()))}
         if missing := [name for name, path in paths.items() if path is None]:
-            raise self.lacking(f"lacks {listed(missing)}, which {index} names; download or copy it again")
+            raise self.lacking(f"lacks {some_of(missing)}, which {index} names; download or copy it again")
         return list(paths.values())
 
 
@@ -88,10 +90,6 @@ def _if_present(path: Path) -> Path | None:
         return path if path.is_file() else None
     except OSError as error:
         raise FormatError(f"cannot read {path}: {error.strerror}") from error
-
-
-def listed(items: list[str], most: int = 8) -> str:
-    return ", ".join(items[:most]) + (f" and {len(items) - most:,} more" if len(items) > most else "")
 
 
 def first_line(error: Exception) -> str:

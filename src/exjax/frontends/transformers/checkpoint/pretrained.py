@@ -10,9 +10,9 @@ from transformers import AutoConfig, GenerationConfig
 from exjax.frontends.transformers.checkpoint.building import build_model
 from exjax.frontends.transformers.checkpoint.classes import bare_class, config_for, generates, model_classes
 from exjax.frontends.transformers.checkpoint.faults import MismatchError
-from exjax.frontends.transformers.checkpoint.files import OR_GGUF, Files, first_line, listed
+from exjax.frontends.transformers.checkpoint.files import OR_GGUF, Files, first_line
 from exjax.frontends.transformers.checkpoint.quantized import quantization_method
-from exjax_ir.errors import ExjaxError, FormatError, UnsupportedError, warn
+from exjax_ir.errors import ExjaxError, FormatError, UnsupportedError, some_of, warn
 
 
 def load_pretrained(name: str, generate: bool | None, dtype: torch.dtype) -> Any:
@@ -79,4 +79,4 @@ def _add_adapter(model: Any, name: str) -> None:
         raise
     for fault, field in (("lacks", "missing_keys"), ("has no place for", "unexpected_keys")):
         if keys := getattr(report, field, None):  # an older transformers gives no report
-            raise FormatError(f"{type(model).__name__} with the adapter {name} {fault} {listed(sorted(keys))}")
+            raise FormatError(f"{type(model).__name__} with the adapter {name} {fault} {some_of(sorted(keys))}")

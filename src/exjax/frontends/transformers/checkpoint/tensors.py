@@ -1,79 +1,33 @@
 """The tensors of one file of a checkpoint, as arrays that are mapped from it."""
 
-import json
-import math
 import struct
 import zipfile
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 import torch
 
 from exjax._support.mapped import MappedFile
+from exjax._support.safetensors import Tensors
 from exjax.frontends import torch_private
 from exjax_ir.arrays import to_dtype, to_numpy
-from exjax_ir.errors import FormatError, UnsupportedError
-
-MOST_HEADER_BYTES = 100_000_000  # as in the safetensors library
-_AGAIN = "download or copy it again"
-_DTYPES = {
-    **{f"{kind.upper()}{8 * size}": np.dtype(f"<{kind}{size}") for kind in "iu" for size in (1, 2, 4, 8)},
-    **{f"F{8 * size}": np.dtype(f"<f{size}") for size in (2, 4, 8)},
-    "BOOL": np.dtype(bool),
-    "BF16": np.dtype(ml_dtypes.bfloat16),
-    "C64": np.dtype("<c8"),
-    "F8_E4M3": np.dtype(ml_dtypes.float8_e4m3fn),
-    "F8_E5M2": np.dtype(ml_dtypes.float8_e5m2),
-    "F8_E8M0": np.dtype(ml_dtypes.float8_e8m0fnu),
-}
+from exjax_ir.errors import ExjaxError, FormatError
 
 
 def read_tensors(path: Path) -> dict[str, np.ndarray]:
     """Of a safetensors file, or of one from `torch.save`."""
     file = MappedFile.open(path)
-    if file[:23] == b"version https://git-lfs":
-        raise FormatError(f"{path} is only a pointer of Git LFS; fetch the weights with `git lfs pull`")
     arrays = _read_safetensors(file) if path.suffix == ".safetensors" else _read_saved(file)
     file.check_unchanged()
     return arrays
 
 
 def _read_safetensors(file: MappedFile) -> dict[str, np.ndarray]:
-    """Its header's length in 8 bytes, the header in JSON, and then the tensors' bytes."""
-    length = int.from_bytes(file[:8], "little")
-    if length > MOST_HEADER_BYTES:
-        raise FormatError(
-            f"{file.path} is not a safetensors file: its header would have {length:,} bytes, "
-            f"and the limit is {MOST_HEADER_BYTES:,}; {_AGAIN}"
-        )
-    if 8 + length > len(file):
-        raise FormatError(f"{file.path} is cut off within its header; {_AGAIN}")
     try:
-        entries = dict(json.loads(file[8 : 8 + length]).items())
-    except (ValueError, AttributeError, RecursionError) as error:
-        raise FormatError(f"{file.path} has a damaged header ({error}); {_AGAIN}") from error
-    entries.pop("__metadata__", None)
-    data = np.frombuffer(file, np.uint8)[8 + length :]
-    return {name: _tensor(file.path, name, entry, data) for name, entry in entries.items()}
-
-
-def _tensor(path: Path, name: str, entry: Any, data: np.ndarray) -> np.ndarray:
-    match entry:
-        case {"dtype": str(kind)} if kind not in _DTYPES:
-            raise UnsupportedError(f"{path}: `{name}` has the type {kind}, which exjax cannot read; use float weights")
-        case {"dtype": str(kind), "shape": [*shape], "data_offsets": [start, end]} if _are_sizes(start, end, *shape):
-            if end > len(data):
-                raise FormatError(f"{path} is cut off: it ends before `{name}` does; {_AGAIN}")
-            if end - start == math.prod(shape) * _DTYPES[kind].itemsize:
-                return data[start:end].view(_DTYPES[kind]).reshape(shape)
-    raise FormatError(f"{path} has a damaged header: the shape of `{name}` does not fit its bytes; {_AGAIN}")
-
-
-def _are_sizes(start: Any, end: Any, *shape: Any) -> bool:
-    are_counts = len(shape) <= 32 and all(type(number) is int and number >= 0 for number in (start, end, *shape))
-    return are_counts and math.prod(filter(None, shape)) < 2**56
+        return Tensors(np.frombuffer(file, np.uint8)).as_stored()
+    except ExjaxError as error:
+        raise type(error)(f"{file.path}: {error.args[0]}") from error
 
 
 def _read_saved(file: MappedFile) -> dict[str, np.ndarray]:
@@ -88,7 +42,8 @@ def _read_saved(file: MappedFile) -> dict[str, np.ndarray]:
         raise
     except Exception as error:
         raise FormatError(
-            f"{file.path} is cut off or damaged, or holds more than tensors ({type(error).__name__}); {_AGAIN}"
+            f"{file.path} is cut off or damaged, or holds more than tensors ({type(error).__name__}); "
+            "download or copy it again"
         ) from error
 
 

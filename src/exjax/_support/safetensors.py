@@ -17,7 +17,7 @@ from exjax._support.progress import progress
 from exjax_ir.errors import FormatError, UnsupportedError
 
 METADATA = "__metadata__"
-MAX_HEADER_BYTES = 100_000_000  # safetensors' own limit
+MOST_HEADER_BYTES = 100_000_000  # safetensors' own limit
 
 _CODES = {
     **{f"int{bits}": f"I{bits}" for bits in (8, 16, 32, 64)},
@@ -33,6 +33,8 @@ _CODES = {
     "float8_e8m0fnu": "F8_E8M0",
 }
 DTYPES = {name: jnp.dtype(name) for name in (*_CODES, "complex128", "int4", "uint4")}
+_BY_CODE = {code: DTYPES[name] for name, code in _CODES.items()}
+_AGAIN = "download, copy or save it again"
 _ALIGNMENT = 64
 _FIELDS = {"dtype", "shape", "data_offsets", "crc32"}
 _CRC32 = re.compile("[0-9a-f]{8}")
@@ -71,8 +73,8 @@ def write_tensors(file: IO[bytes], tensors: Mapping[str, Any], metadata: Mapping
 def _write_header(file: IO[bytes], header: Mapping[str, Any]) -> None:
     text = json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode()
     text += b" " * (-(8 + len(text)) % _ALIGNMENT)
-    if len(text) > MAX_HEADER_BYTES:
-        raise UnsupportedError(f"the graph takes {len(text)} bytes as JSON, past the limit of {MAX_HEADER_BYTES}")
+    if len(text) > MOST_HEADER_BYTES:
+        raise UnsupportedError(f"the graph takes {len(text)} bytes as JSON, past the limit of {MOST_HEADER_BYTES}")
     file.write(len(text).to_bytes(8, "little") + text)
 
 
@@ -81,36 +83,70 @@ class Tensors:
 
     def __init__(self, content: np.ndarray) -> None:
         length = int.from_bytes(content[:8].tobytes(), "little")
+        if length > MOST_HEADER_BYTES:
+            raise FormatError(
+                f"its header would have {length:,} bytes, and the limit is {MOST_HEADER_BYTES:,}; "
+                f"it is damaged, or not a safetensors file; {_AGAIN}"
+            )
         if 8 + length > len(content):
-            raise FormatError("the file is truncated inside its header; copy or save it again")
-        if length > MAX_HEADER_BYTES:
-            raise FormatError(f"its header takes {length} bytes, past the limit of {MAX_HEADER_BYTES}")
-        self._header = json.loads(content[8 : 8 + length].tobytes())
+            raise FormatError(f"the file is truncated: its header is cut off; {_AGAIN}")
+        try:
+            self._header = dict(json.loads(content[8 : 8 + length].tobytes()).items())
+        except (ValueError, AttributeError, RecursionError) as error:
+            raise FormatError(f"it has a damaged header ({error}); {_AGAIN}") from error
         self._data = content[8 + length :]
         self.metadata: Mapping[str, str] = self._header.pop(METADATA, None) or {}
         self._views: dict[tuple[str, np.dtype], np.ndarray] = {}
 
+    def as_stored(self) -> dict[str, np.ndarray]:
+        """Every tensor, in the type and shape that the header states."""
+        return {key: self._view(key, *self._stated_type(key)) for key in self._header}
+
     def get(self, key: str, dtype: np.dtype, shape: tuple[int, ...]) -> np.ndarray:
+        """A tensor that must have this type and shape, and its checksum if the header has one."""
         if key not in self._header:
             raise FormatError(f"the weight {key!r} is missing")
         entry = self._header[key]
-        start, end = entry["data_offsets"]
-        expected = _entry(dtype, shape)
-        if any(entry[field] != value for field, value in expected.items()):
+        if any(entry[field] != value for field, value in _entry(dtype, shape).items()):
             raise FormatError(f"{key!r} is {entry['dtype']}{entry['shape']}, but the graph needs {dtype}{list(shape)}")
-        if start < 0 or end - start != math.prod(shape) * dtype.itemsize:
-            raise FormatError(f"{key!r} reaches outside its storage: sizes {list(shape)} in bytes {start} to {end}")
-        if end > len(self._data):
-            raise FormatError(f"the file is truncated: {key!r} reaches past its end; copy or save it again")
+        view = self._view(key, dtype, shape)
         if "crc32" in entry:
-            expect_checksum(self._data[start:end], int(entry["crc32"], 16), f"the weight {key!r}")
+            expect_checksum(self._data[slice(*entry["data_offsets"])], int(entry["crc32"], 16), f"the weight {key!r}")
+        return view
+
+    def _stated_type(self, key: str) -> tuple[np.dtype, tuple[int, ...]]:
+        match self._header[key]:
+            case {"dtype": str(code)} if code not in _BY_CODE:
+                raise UnsupportedError(f"{key!r} has the type {code}, which exjax cannot read; use float weights")
+            case {"dtype": str(code), "shape": [*shape], "data_offsets": [int(), int()]} if _is_shape(shape):
+                return _BY_CODE[code], tuple(shape)
+        raise _damaged_entry(key)
+
+    def _view(self, key: str, dtype: np.dtype, shape: tuple[int, ...]) -> np.ndarray:
+        start, end = self._header[key]["data_offsets"]
+        if start < 0 or end - start != math.prod(shape) * dtype.itemsize:
+            raise FormatError(
+                f"{key!r} reaches outside its storage: sizes {list(shape)} in bytes {start} to {end}; {_AGAIN}"
+            )
+        if end > len(self._data):
+            raise FormatError(f"the file is truncated: {key!r} reaches past its end, and is cut off; {_AGAIN}")
         return self._views.setdefault((key, dtype), self._data[start:end].view(dtype).reshape(shape))
 
     def check_entries(self) -> None:
         """Finds the damage that `get` cannot: to a checksum's own key or spelling, or to the header's length."""
         for key, entry in self._header.items():
             if entry.keys() - _FIELDS or ("crc32" in entry and not _CRC32.fullmatch(entry["crc32"])):
-                raise FormatError(f"the header's entry for {key!r} is damaged; copy or save the file again")
+                raise _damaged_entry(key)
         end = max((entry["data_offsets"][1] for entry in self._header.values()), default=0)
         if end != len(self._data):
-            raise FormatError(f"the file is damaged: its tensors end at byte {end} of {len(self._data)}; copy it again")
+            raise FormatError(f"the file is damaged: its tensors end at byte {end} of {len(self._data)}; {_AGAIN}")
+
+
+def _is_shape(sizes: list[Any]) -> bool:
+    """One that NumPy can hold, even for an empty tensor."""
+    are_counts = len(sizes) <= 32 and all(type(size) is int and size >= 0 for size in sizes)
+    return are_counts and math.prod(filter(None, sizes)) < 2**56
+
+
+def _damaged_entry(key: str) -> FormatError:
+    return FormatError(f"the header's entry for {key!r} is damaged; {_AGAIN}")
