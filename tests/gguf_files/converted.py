@@ -23,6 +23,11 @@ _HYBRID = {
     **{"linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_key_head_dim": 32, "linear_value_head_dim": 64},
     "rope_parameters": {"rope_theta": 300.0, "partial_rotary_factor": 0.25, "mrope_section": [3, 3, 2]},
 }
+_FALCON = {**_SIZES, "num_kv_heads": 2, "new_decoder_architecture": True}
+_T5 = {
+    **{"d_model": 256, "d_ff": 512, "d_kv": 128, "num_heads": 4, "num_layers": 2, "num_decoder_layers": 1},
+    **{"relative_attention_num_buckets": 16, "layer_norm_epsilon": 1e-3, "decoder_start_token_id": 3},
+}
 _GEMMA_4 = {
     **_GROUPED,
     **{"head_dim": 64, "global_head_dim": 128, "sliding_window": 4, "final_logit_softcapping": 3.0},
@@ -91,10 +96,16 @@ CONFIGS = {
     },
     "starcoder2": {**_PLAIN, "num_key_value_heads": 2, **_rope("default")},
     "falcon": {**_SIZES, "num_kv_heads": 1, "layer_norm_epsilon": 1e-3},
+    "falcon/40b": {**_FALCON, "num_ln_in_parallel_attn": 2},
+    "falcon/11b": {**_FALCON, "num_ln_in_parallel_attn": 1},
     "bloom": {"hidden_size": 256, "n_layer": 2, "n_head": 4},
     "gpt2": {"n_embd": 256, "n_layer": 2, "n_head": 4, "n_positions": 128, "n_ctx": 128},
     "mamba": {"hidden_size": 256, "num_hidden_layers": 2, "state_size": 8},
+    "t5": _T5,
+    "t5/gated": {**_T5, "feed_forward_proj": "gated-gelu", "tie_word_embeddings": False},
 }
+# These are converted with `--fuse-qkv`.
+CONFIGS |= {f"{name}/fused": CONFIGS[name] for name in ("llama/biased", "qwen3_5_text", "lfm2", "gemma4_text")}
 # llama.cpp's converter takes only the tokenizers that it knows by heart, so each model gets our small one.
 _CONVERT = """
 import sys
@@ -105,7 +116,7 @@ from conversion.base import TextModel, gguf
 for folder in map(Path, sys.argv[1:]):
     cls = get_model_class(get_model_architecture(ModelBase.load_hparams(folder, False), ModelType.TEXT))
     cls.set_vocab = TextModel._set_vocab_sentencepiece
-    cls(folder, gguf.LlamaFileType.ALL_F32, folder / "F32.gguf").write()
+    cls(folder, gguf.LlamaFileType.ALL_F32, folder / "F32.gguf", fuse_qkv=folder.name.endswith("fused")).write()
 """
 
 
@@ -113,7 +124,10 @@ def tiny(name):
     torch.manual_seed(0)
     tokens = {"vocab_size": VOCABULARY, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
     config = transformers.AutoConfig.for_model(name.partition("/")[0], **tokens, **CONFIGS[name])
-    model = transformers.AutoModelForCausalLM.from_config(config).eval()
+    auto = transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
+    model = auto.from_config(config).eval()
+    if CONFIGS[name].get("tie_word_embeddings") is False:  # T5's class ties its head even so
+        model.lm_head.weight = torch.nn.Parameter(torch.zeros_like(model.lm_head.weight))
     for weight in model.state_dict().values():  # so that no norm is all ones, and no bias zero
         weight += torch.randn_like(weight) * (0.05 if weight.ndim > 1 else 0.2)
     return model

@@ -1,8 +1,11 @@
 """Files from llama.cpp's own tools, against the models that they were made from."""
 
+import subprocess
+import sys
 import unicodedata
 from dataclasses import replace
 
+import huggingface_hub
 import numpy as np
 import pytest
 import tokenizers
@@ -32,9 +35,14 @@ def folders(tmp_path_factory):
 def in_torch(path):
     """The model with the file's weights, dequantized."""
     file = read_gguf(path)
-    model = transformers.AutoModelForCausalLM.from_config(file.config).eval()
-    model.load_state_dict({name: torch.tensor(np.asarray(array, np.float32)) for name, array in file.weights.items()})
+    weights = {name: torch.tensor(np.asarray(array, np.float32)) for name, array in file.weights.items()}
+    model = file.kind.from_pretrained(None, config=file.config, state_dict=weights)
     return model.requires_grad_(False)
+
+
+def logits(model):
+    with torch.no_grad():
+        return model(TOKENS, **{"decoder_input_ids": TOKENS} if model.config.is_encoder_decoder else {}).logits
 
 
 def as_floats(path):
@@ -44,9 +52,8 @@ def as_floats(path):
 
 @pytest.mark.parametrize("name", converted.CONFIGS)
 def test_a_file_gives_the_model_that_it_was_made_from(folders, name):
-    with torch.no_grad():
-        expected = converted.tiny(name)(TOKENS).logits
-    torch.testing.assert_close(in_torch(folders[name] / "F32.gguf")(TOKENS).logits, expected, atol=2e-5, rtol=0)
+    actual, expected = logits(in_torch(folders[name] / "F32.gguf")), logits(converted.tiny(name))
+    torch.testing.assert_close(actual, expected, atol=2e-5, rtol=0)
 
 
 @pytest.mark.parametrize(
@@ -71,6 +78,9 @@ def test_quantized_weights_have_the_values_that_llama_cpp_gives_them(folders, na
         ("qwen3_moe", "Q4_K_M", []),
         ("mixtral", "Q3_K_M", ["--tensor-type", "ffn_up_exps=q8_0"]),
         ("qwen3_5_text", "Q4_K_M", []),
+        ("llama/biased/fused", "Q4_K_M", []),
+        ("falcon/40b", "Q4_0", []),
+        ("t5/gated", "Q8_0", []),
     ],
 )
 def test_a_quantized_file_generates_as_its_floats_do(folders, tmp_path, name, format, options):
@@ -83,7 +93,8 @@ def test_a_quantized_file_generates_as_its_floats_do(folders, tmp_path, name, fo
     assert not [node for node in lowered.graph.walk() if node.op == DEQUANTIZE and node.output.tensor.is_static]
     exjax.save(program, tmp_path / "model.exjax")
     generator = exjax.Generator(exjax.load(tmp_path / "model.exjax"))
-    expected = model.generate(TOKENS, max_new_tokens=8, do_sample=False)[0, TOKENS.shape[1] :].tolist()
+    start = 1 if model.config.is_encoder_decoder else TOKENS.shape[1]
+    expected = model.generate(TOKENS, max_new_tokens=8, do_sample=False)[0, start:].tolist()
     assert list(generator.generate(TOKENS[0].tolist(), max_new_tokens=8)) == expected
 
 
@@ -118,6 +129,19 @@ def test_a_tokenizer_gives_the_tokens_that_llama_cpp_expects(name):
     }
     assert len(cases) > 25
     assert {text: tokenizer.encode(text, add_special_tokens=False) for text in cases} == cases
+
+
+def test_t5_translates_from_its_file(tmp_path):
+    llama_cpp.build()
+    folder = huggingface_hub.snapshot_download(
+        "google-t5/t5-small", allow_patterns=["*.json", "*.model", "*.safetensors"]
+    )
+    script, path = converted.SOURCES / "convert_hf_to_gguf.py", tmp_path / "t5.gguf"
+    subprocess.run([sys.executable, "-B", script, folder, "--outtype", "q8_0", "--outfile", path], check=True)
+    text, original = "The ﬁrst  <extra_id_0> café, in 1969…", transformers.AutoTokenizer.from_pretrained(folder)
+    assert read_gguf(path).tokenizer.encode(text) == original.encode(text)
+    generator = exjax.Generator(exjax.from_transformers(path, 32))
+    assert generator.generate("translate English to German: The house is wonderful.") == "Das Haus ist wunderbar."
 
 
 def test_smollm2_chats_from_its_file(tmp_path):

@@ -92,6 +92,15 @@ def test_keys_and_tensors_that_transformers_passes_over_are_applied(path):
     assert (config.rope_parameters, config.mlp_bias, config.attention_bias) == (yarn, True, False)
 
 
+def test_fused_queries_keys_and_values_are_taken_apart(path):
+    rows = {"q": WIDTH, "k": WIDTH // 2, "v": WIDTH // 2}
+    apart = {f"blk.0.attn_{x}.weight": random_tensor(Type.Q4_0, n, WIDTH, seed=ord(x)) for x, n in rows.items()}
+    fused = {"blk.0.attn_qkv.weight": (Type.Q4_0, np.vstack([data for _, data in apart.values()]))}
+    actual = read_gguf(write(path.with_stem("fused"), tensors=dict.fromkeys(apart) | fused)).weights
+    for name, expected in read_gguf(write(path, tensors=apart)).weights.items():
+        np.testing.assert_array_equal(np.asarray(actual[name]), np.asarray(expected), err_msg=name)
+
+
 def test_a_split_file_is_read_from_any_of_its_parts(path):
     write(path, split_max_tensors=4)
     first, second, third = sorted(path.parent.iterdir())
@@ -149,9 +158,10 @@ UP = "blk.0.ffn_up.weight"
 REFUSED = {
     r"IQ4_NL, such as 'blk.0.ffn_up.weight'.*Q4_K_M": {"tensors": {UP: random_tensor(Type.IQ4_NL, WIDTH, WIDTH)}},
     "TQ2_0": {"tensors": {UP: random_tensor(Type.TQ2_0, WIDTH, WIDTH)}},
-    "MXFP4": {"tensors": {UP: random_tensor(Type.MXFP4, WIDTH, WIDTH)}},
+    "MXFP4.*original checkpoint": {"tensors": {UP: random_tensor(Type.MXFP4, WIDTH, WIDTH)}},
     "architecture 'rwkv7'.*original checkpoint": {"architecture": "rwkv7"},
-    "architecture 't5'": {"architecture": "t5"},
+    "architecture 't5encoder'": {"architecture": "t5encoder"},
+    "architecture 'gpt-oss'.*original checkpoint": {"architecture": "gpt-oss"},
     "its type is 'adapter'": {"keys": {"general.type": "adapter"}},
     "big-endian": {"endianess": gguf.GGUFEndian.BIG, "tensors": dict.fromkeys(llama_tensors())},
     f"it lacks {UP}": {"tensors": {UP: None}},

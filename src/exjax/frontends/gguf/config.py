@@ -4,10 +4,11 @@ transformers' tables pass over many keys, such as the width of a head or the sca
 apply. Here each key is applied, or is shown by the tensors' shapes, or is refused.
 """
 
-from collections.abc import Iterator
+import re
 from typing import Any
 
 import transformers
+from gguf import MODEL_ARCH_NAMES
 from transformers.integrations import GGUF_CONFIG_DEFAULTS_MAPPING, GGUF_CONFIG_MAPPING
 from transformers.integrations.gguf import GGUF_CONFIG_ARCHS
 
@@ -20,6 +21,7 @@ _EPSILONS = "rms_norm_eps layer_norm_eps layer_norm_epsilon norm_eps norm_epsilo
 # The names that configurations have for each key.
 _FIELDS = {
     "context_length": "max_position_embeddings",
+    "decoder_block_count": "num_decoder_layers",
     "attention.layer_norm_epsilon": _EPSILONS,
     "attention.layer_norm_rms_epsilon": _EPSILONS,
     "attention.sliding_window": "sliding_window",
@@ -39,6 +41,8 @@ _HARMLESS = """context_length vocab_size feed_forward_length expert_feed_forward
 attention.value_length attention.value_length_swa use_parallel_residual tensor_data_layout pooling_type"""
 # A file does not state the scale of attention. llama.cpp knows by their depth the two whose scale is not a head's.
 _SCALED_BY_HIDDEN_SIZE = ("gemma2", 46), ("gemma3", 62)
+# transformers' table for its experts names tensors that llama.cpp does not write.
+_WRONG_TABLES = ("gpt-oss",)
 
 
 class _Noting(dict[str, Any]):
@@ -75,13 +79,14 @@ def config_fields(file: GgufFile) -> tuple[type, dict[str, Any]]:
         table = {key: field for key, field in GGUF_CONFIG_MAPPING[name].items() if field and key in stated}
         fields = GGUF_CONFIG_DEFAULTS_MAPPING.get(name, {}) | {field: stated[key] for key, field in table.items()}
         applied = set(table)
-    if not 0 < stated["block_count"] <= len(file.tensors):
-        raise FormatError(f"it states {stated['block_count']} layers, and has {len(file.tensors)} tensors")
+    for layers in stated["block_count"], stated.get("decoder_block_count", 1):
+        if not 0 < layers <= len(file.tensors):
+            raise FormatError(f"it states {layers} layers, and has {len(file.tensors)} tensors")
     if "token_embd.weight" not in file.tensors:
         raise FormatError("it lacks the tensor token_embd.weight; download or convert it again")
 
     defaults, keys = cls(bos_token_id=0, eos_token_id=0), _Noting(stated)
-    fields |= _plain_fields(keys, defaults)
+    fields |= _plain_fields(keys, defaults) | _variant(file, keys, defaults)
     fields |= _vocabulary(file) | _heads(file, keys, defaults) | _layer_types(file, keys, defaults)
     if isinstance(widths := fields.get("intermediate_size"), list):  # the tensors show which layers are wider
         fields["intermediate_size"] = min(widths)
@@ -98,22 +103,20 @@ def config_fields(file: GgufFile) -> tuple[type, dict[str, Any]]:
 
 
 def _name_in_tables(architecture: str) -> str:
-    def plain(name: str) -> str:
-        return name.replace("_", "").replace("-", "")
-
-    if names := [name for name in _decoders() if plain(name) == plain(architecture)]:
-        return names[0]
-    known = ", ".join(sorted({*map(plain, _decoders()), *GGUF_CONFIG_ARCHS}))
-    raise UnsupportedError(
-        f"its architecture {architecture!r:.60} is not among the decoders that transformers "
-        f"{transformers.__version__} has GGUF tables for ({known}); {ADVICE}"
-    )
+    known = _known_names()
+    if architecture not in known:
+        raise UnsupportedError(
+            f"its architecture {architecture!r:.60} is not among those that exjax reads with the GGUF tables of "
+            f"transformers {transformers.__version__} ({', '.join(sorted({*known, *GGUF_CONFIG_ARCHS}))}); {ADVICE}"
+        )
+    return known[architecture]
 
 
-def _decoders() -> Iterator[str]:
-    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
-
-    return (name for name in GGUF_CONFIG_MAPPING if name in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
+def _known_names() -> dict[str, str]:
+    """transformers' name for each of llama.cpp's, which may differ in hyphens and underscores."""
+    theirs = {name.replace("_", ""): name for name in GGUF_CONFIG_MAPPING if name in transformers.CONFIG_MAPPING}
+    pairs = ((name, theirs.get(re.sub("[-_]", "", name))) for name in MODEL_ARCH_NAMES.values())
+    return {name: other for name, other in pairs if other and name not in _WRONG_TABLES}
 
 
 def _text_config(name: str) -> type:
@@ -128,6 +131,19 @@ def _plain_fields(keys: _Noting, defaults: Any) -> dict[str, Any]:
     if hasattr(defaults, "enable_moe_block"):
         fields["enable_moe_block"] = bool(fields.get("num_experts"))
     return fields | {name: None for name in _OPTIONAL if fields.get(name) == 0}
+
+
+def _variant(file: GgufFile, keys: _Noting, defaults: Any) -> dict[str, Any]:
+    """Where one architecture has several forms of layer, llama.cpp tells them apart by their tensors."""
+    if hasattr(defaults, "feed_forward_proj"):
+        return {"feed_forward_proj": "gated-gelu" if "enc.blk.0.ffn_gate.weight" in file.tensors else "relu"}
+    if hasattr(defaults, "new_decoder_architecture"):  # which has the older as its case of one norm and one key head
+        return {
+            "new_decoder_architecture": True,
+            "num_kv_heads": keys.get("attention.head_count_kv") or keys["attention.head_count"],
+            "num_ln_in_parallel_attn": 2 if "blk.0.attn_norm_2.weight" in file.tensors else 1,
+        }
+    return {}
 
 
 def _vocabulary(file: GgufFile) -> dict[str, Any]:

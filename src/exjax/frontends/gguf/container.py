@@ -124,8 +124,8 @@ def _check_formats(path: Path, entries: list[_Entry]) -> None:
         counts = Counter(names.get(entry.type, f"ggml's type {entry.type}") for entry in lacking)
         raise UnsupportedError(
             f"{path} has tensors in {' and '.join(counts)}, such as {lacking[0].name!r:.80}, which exjax does not "
-            f"read. It reads {', '.join(type.name for type in served)}: take a file of the model in Q4_K_M or Q8_0, "
-            "or convert the original checkpoint and quantize it with exjax"
+            f"read. Convert the original checkpoint, which exjax can quantize, or take a file of the model that has "
+            f"only {', '.join(type.name for type in served)}, as most in Q4_K_M or Q8_0 do"
         )
 
 

@@ -29,7 +29,7 @@ use_double_wide_mlp attention_k_eq_v"""
 
 
 class GgufModel:
-    """`weights` has floats for every name in the model's state dict. They are read from the file as they are used."""
+    """`weights` has floats for every name in the state dict of the class `kind`. They are read as they are used."""
 
     def __init__(self, file: GgufFile) -> None:
         self._file = file
@@ -39,13 +39,14 @@ class GgufModel:
         with self._blaming_the_file():
             match = _best_match(file)
             match.check()
-            self.config = match.config
+            self.kind, self.config = match.kind, match.config
             for names, shape in match.parameters:
                 self._read(match, names, shape)
             self.generation_config = transformers.GenerationConfig(
                 bos_token_id=self.config.bos_token_id,
                 eos_token_id=[token for token in end_tokens(file) if token in range(self.config.vocab_size)] or None,
                 pad_token_id=self.config.pad_token_id,
+                decoder_start_token_id=getattr(self.config, "decoder_start_token_id", None),
                 suppress_tokens=file.metadata.get("tokenizer.ggml.suppress_tokens"),
             )
 
@@ -99,20 +100,25 @@ class _Match:
 
     def __init__(self, file: GgufFile, config: Any) -> None:
         self.config = config
+        auto = transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
         with torch.device("meta"):
-            model = transformers.AutoModelForCausalLM.from_config(copy.deepcopy(config))
+            model = auto.from_config(copy.deepcopy(config))
         check_turned_width(file, model)
         # Converters make arrays of the sizes that the metadata states, so absurd ones must not reach them.
         held = sum(math.prod(tensor.shape) for tensor in file.tensors.values())
         if model.num_parameters() > 64 * held:
             raise FormatError(f"its metadata describes {model.num_parameters():,} weights, but it holds {held:,}")
-        self.class_name, state, tied = type(model).__name__, model.state_dict(keep_vars=True), defaultdict(list)
+        self.kind, state = type(model), model.state_dict(keep_vars=True)
+        self.tensors = model_tensors(file, config.num_hidden_layers, state)
+        self._sources = find_sources(file.architecture, config, state, self.tensors)
+
+        tied = defaultdict(list)
         for name, parameter in state.items():
-            tied[id(parameter)].append(name)
+            # Some classes tie their head whatever the configuration says, until they are given one of its own.
+            is_own_head = self.source_of([name]).tensors == ["output.weight"] and "output.weight" in self.tensors
+            tied[id(parameter), is_own_head].append(name)
         self.parameters = [(names, tuple(state[names[0]].shape)) for names in tied.values()]
 
-        self.tensors = model_tensors(file, config.num_hidden_layers)
-        self._sources = find_sources(file.architecture, config, state, self.tensors)
         self.missing: list[str] = []
         self.misshapen: list[str] = []
         used = set(ROPE_TENSORS if getattr(config, "rope_parameters", None) else ())
@@ -143,7 +149,7 @@ class _Match:
         faults += [some_of(self.misshapen)] if self.misshapen else []
         if faults:
             raise FormatError(
-                f"its tensors do not fit transformers' {self.class_name}: {'; '.join(faults)}. "
+                f"its tensors do not fit transformers' {self.kind.__name__}: {'; '.join(faults)}. "
                 f"If llama.cpp runs the file, {ADVICE}"
             )
 

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -25,6 +25,8 @@ _MERGED = {
     _WITH_GATE: ("attn_qkv", "attn_gate"),
     "ssm_beta_alpha.weight": ("ssm_beta", "ssm_alpha"),
 }
+# Older checkpoints of T5 have this table, and so do their files, but no model reads it.
+_UNREAD = "dec.blk.0.cross_attn_rel_b.weight"
 # The parameters that llama.cpp's converter names by itself, without its table: the scales of a router.
 _UNLISTED = {"router.scale": "ffn_gate_inp.scale", "router.per_expert_scale": "ffn_down_exps.scale"}
 
@@ -36,22 +38,37 @@ class Source(NamedTuple):
     convert: Converter
 
 
-def model_tensors(file: GgufFile, layers: int) -> dict[str, Tensor]:
+def model_tensors(file: GgufFile, layers: int, parameters: Mapping[str, Any]) -> dict[str, Tensor]:
     """With merged tensors apart again, and without the layers after the model's own, which only draft tokens."""
     drafting = range(layers, layers + file.metadata.get(f"{file.architecture}.nextn_predict_layers", 0))
-    kept: dict[str, Tensor] = {}
+    kept, projections = dict[str, Tensor](), _projections(parameters)
     for name, tensor in file.tensors.items():
         block = _BLOCK.fullmatch(name)
-        if block and int(block[1]) in drafting:
+        if name == _UNREAD or (block and int(block[1]) in drafting):
             continue
         if block and block[2] in _MERGED and len(tensor.shape) > 1:
             rows = tensor.shape[-2]
             gate = file.metadata[f"{file.architecture}.ssm.inner_size"] if block[2] == _WITH_GATE else rows // 2
             parts = np.split(tensor.data, [rows - gate], axis=-2)
             kept |= {part: Tensor(tensor.type, data) for part, data in zip(_parts(block[1], block[2]), parts)}
+        elif (sizes := projections.get(name)) and sum(sizes.values()) == tensor.shape[0]:
+            # A bias's data has several bytes for each number, where a matrix's has one row.
+            ends = np.cumsum(list(sizes.values())) * (len(tensor.data) // tensor.shape[0])
+            kept |= {part: Tensor(tensor.type, data) for part, data in zip(sizes, np.split(tensor.data, ends))}
         else:
             kept[name] = tensor
     return kept
+
+
+def _projections(parameters: Mapping[str, Any]) -> dict[str, dict[str, int]]:
+    """The rows of the queries, keys and values that the model has apart, by the tensor that `--fuse-qkv` makes."""
+    found = defaultdict[str, dict[str, int]](dict)
+    for role in "qkv":
+        for name, parameter in parameters.items():
+            if match := re.search(rf"\.(\d+)\.\w+\.{role}_proj\.(weight|bias)$", name):
+                layer, suffix = match.groups()
+                found[f"blk.{layer}.attn_qkv.{suffix}"][f"blk.{layer}.attn_{role}.{suffix}"] = len(parameter)
+    return found
 
 
 def _parts(layer: str, merged: str) -> list[str]:
@@ -99,6 +116,12 @@ def _apply(operations: list[Any], array: np.ndarray) -> np.ndarray:
     return tensor.numpy()
 
 
+def _by_key_head(array: np.ndarray, heads: int, key_heads: int) -> np.ndarray:
+    """From all queries, all keys and all values, to each key head's queries, key and value."""
+    parts = np.split(array.reshape(heads + 2 * key_heads, -1), [heads, heads + key_heads])
+    return np.hstack([part.reshape(key_heads, -1) for part in parts]).reshape(array.shape)
+
+
 def _by_name_map(
     architecture: str, config: Any, parameters: Collection[str], tensors: Collection[str]
 ) -> Iterator[tuple[str, Source]]:
@@ -108,6 +131,8 @@ def _by_name_map(
     processor = TENSOR_PROCESSORS.get(architecture, TensorProcessor)(config.to_dict())
 
     def convert(name: str, array: np.ndarray) -> np.ndarray:
+        if architecture == "falcon" and "attn_qkv" in name:  # for which transformers has no converter
+            return _by_key_head(array, config.num_attention_heads, config.num_kv_heads)
         return processor.process(weights=array, name=name, parsed_parameters={"tensors": {}}).weights
 
     for parameter in parameters:

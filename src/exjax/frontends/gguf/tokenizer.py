@@ -79,6 +79,10 @@ def read_tokenizer(file: GgufFile) -> Any:
     if kind == "gpt2":
         _split_words(tokenizer, settings)
         options.setdefault("add_bos_token", rule in _LIKE_LLAMA_3.split())
+    elif kind == "t5":
+        options.setdefault("add_eos_token", True)
+        if table := settings.get("precompiled_charsmap"):
+            tokenizer.normalizer = normalizers.Precompiled(bytes(byte % 256 for byte in table))
     options = {"add_bos_token": False, "clean_up_tokenization_spaces": False, **options}
     return transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, **options)
 
