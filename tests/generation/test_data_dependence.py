@@ -80,7 +80,15 @@ class NoSizesFromData(torch.overrides.TorchFunctionMode):
         return function(*args, **(kwargs or {}))
 
 
-@pytest.mark.parametrize("name", ["DbrxForCausalLM", "JetMoeForCausalLM", "SwitchTransformersForConditionalGeneration"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "DbrxForCausalLM",
+        "JetMoeForCausalLM",
+        "SwitchTransformersForConditionalGeneration",
+        "NllbMoeForConditionalGeneration",
+    ],
+)
 @torch.no_grad()
 def test_a_loop_over_experts_gives_the_same_with_fixed_sizes(name):
     model, tokens = tiny_model(architectures()[name]), torch.randint(8, 100, (2, 5))
