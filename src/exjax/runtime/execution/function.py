@@ -62,7 +62,7 @@ class Function(ShapeTable):
                 function = partial(function, method)
             return compiler.placed([(None, result) for result in function(**arguments)])
 
-        return compiler.compile(compiler.lower(compute, donated))
+        return compiler.compile(compiler.lower(compute, donated), may_loop=True)
 
 
 def _only_delegate(method: Program, options: Options) -> Node:

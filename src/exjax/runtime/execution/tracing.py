@@ -68,10 +68,10 @@ class Compiler:
         with jax.default_device(self._options.device), compiled_meanwhile():
             return jax_private.lower(jitted, self._abstract)
 
-    def compile(self, lowered: jax.stages.Lowered, **conventions: Any) -> Executable:
-        """The `conventions` are further fields of the `Executable`."""
+    def compile(self, lowered: jax.stages.Lowered, may_loop: bool = False, **conventions: Any) -> Executable:
+        """`may_loop` if the graph may run in a loop. The `conventions` are further fields of the `Executable`."""
         platform = self._options.target.platform
-        compiled = lowered.compile(_xla_options(self._graph, platform))
+        compiled = lowered.compile(_xla_options(self._graph, platform, may_loop))
         used: Any = compiled.memory_analysis() if platform == "cpu" else None
         executable = Executable(
             self._code(lowered, compiled),
@@ -133,11 +133,14 @@ def compile_graph(
     return compiler.compile(lowered, precheck=precheck, takes_numbers=len(tensors) < len(args), numbers=numbers)
 
 
-def _xla_options(graph: Graph, platform: str) -> dict[str, Any]:
+def _xla_options(graph: Graph, platform: str, may_loop: bool) -> dict[str, Any]:
     options: dict[str, Any] = dict(EXACT_OPTIONS)
     if platform == "cpu":
         # This pass drops barriers before fusion, and keeping ops from fusing is what some of ours are for.
         options["xla_disable_hlo_passes"] = "cse_barrier_expander"
+        if may_loop:
+            # Before the loop, XLA would widen whole weights at every call, such as a bfloat16 table for one row of it.
+            options["xla_disable_hlo_passes"] += ",while-loop-invariant-code-motion"
         # Eigen spreads a convolution over threads better, and YNNPACK would fuse a CNN's last stage into its pooling.
         if sum(node.has(Trait.CONVOLUTION) for node in graph.walk()) > 2:
             options["xla_cpu_experimental_ynn_fusion_type"] = "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"
