@@ -8,6 +8,7 @@ from exjax_kernels.native.layers import normalization, pooling
 from exjax_kernels.native.layers.attention import attention
 from exjax_kernels.native.layers.cache import update_cache
 from exjax_kernels.native.layers.elementwise import elementwise
+from exjax_kernels.native.layers.rotary import rotate_half
 from tests.native import references
 from tests.native.examples import examples
 from tests.native.harness import assert_close, normal
@@ -143,6 +144,16 @@ def test_elementwise(draw):
     with draw.running():
         result = elementwise(draw.cpu, x, epilogue, extras)
     assert_close(result, references.epilogue(epilogue, x, *extras), 1e-6)
+
+
+@examples(2)
+def test_rotate_half(draw):
+    first, second = draw.array(2, *draw.sizes(draw.integer(0, 2), 5), draw.size(5 * draw.lanes))
+    x = np.concatenate([first, second], -1)
+    epilogue, extras = draw.epilogue(x.shape)
+    with draw.running():
+        result = rotate_half(draw.cpu, x, epilogue, extras)
+    assert_close(result, references.epilogue(epilogue, np.concatenate([-second, first], -1), *extras), 1e-6)
 
 
 def test_a_large_mean_does_not_cancel_the_variance(machine):

@@ -17,6 +17,14 @@ from tests.support import Fn, assert_matches_torch, ops_of, to_torch
 F = nn.functional
 
 
+def recording(launched):
+    def record(kernel, *arrays):
+        launched.append(type(kernel).__name__)
+        return call_through_xla(kernel, *arrays)
+
+    return intercept(record)
+
+
 def whole_numbers(*shape, dtype):
     """Their products add up exactly in float32, in any order."""
     return torch.randint(-8, 9, shape, generator=torch.Generator().manual_seed(len(shape))).to(dtype)
@@ -39,6 +47,31 @@ def test_every_step_rounds_as_pytorch_does(dtype):
         torch.testing.assert_close(to_torch(result), expected, rtol=0, atol=0)
 
 
+@pytest.mark.parametrize(
+    ("dtype", "order", "is_native"),
+    [
+        (torch.bfloat16, (0, 2, 1, 3), True),
+        slow(torch.float16, (0, 1, 2, 3), True),
+        slow(torch.bfloat16, (0, 3, 1, 2), False),  # the halves of a row do not lie side by side
+    ],
+)
+def test_a_rotary_embedding_is_one_kernel_that_rounds_as_pytorch_does(dtype, order, is_native):
+    def rotary(x, cos, sin, weight):
+        heads = F.linear(x, weight).view(2, 3, 4, 12).permute(order)
+        half = heads.shape[-1] // 2
+        rotated = torch.cat((-heads[..., half:], heads[..., :half]), -1)
+        return (heads * cos.to(dtype) + rotated * sin.to(dtype)).float()
+
+    model, x = Fn(rotary, weight=whole_numbers(48, 16, dtype=dtype)), whole_numbers(2, 3, 16, dtype=dtype)
+    angles = torch.rand(2, 3, 1, 12).permute(order)
+    inputs = x, angles.cos().contiguous(), angles.sin().contiguous()
+    run, launched = exjax.compile(exjax.from_torch(model, inputs)), []
+    with recording(launched):
+        torch.testing.assert_close(to_torch(run(*inputs)), model(*inputs), rtol=0, atol=0)
+    assert ("RotateHalf" in launched) == is_native
+    assert not {"aten.cat.default", "aten.mul.Tensor"} & {n.op for n in run.program.graph.nodes[0].args["graph"].nodes}
+
+
 def test_norms_and_attention_between_half_layers_are_native():
     def block(x, weight):
         heads = F.layer_norm(F.linear(x, weight), (32,)).view(1, 5, 2, 16).transpose(1, 2)
@@ -59,12 +92,7 @@ def test_a_bfloat16_cache_is_written_by_a_native_kernel_that_spares_its_input():
     values = {name: b.placeholder(name, array) for name, array in inputs.items()}
     b.output([b.add("exjax.update_cache", TensorType(BFLOAT16, cache.shape), **values), values["cache"]])
     run, launched = exjax.compile(b.get_program()), []
-
-    def record(kernel, *arrays):
-        launched.append(type(kernel).__name__)
-        return call_through_xla(kernel, *arrays)
-
-    with intercept(record):
+    with recording(launched):
         written, before = run(*inputs.values())
     expected = cache.copy()
     expected[0, :, 4:6], expected[1, :, 1:3] = new

@@ -39,6 +39,10 @@ class LayerPlan:
 
 @dataclass(frozen=True)
 class PointwisePlan:
-    """The epilogue reads the operands in their order, and works in whichever dim order they come to have."""
+    """The epilogue reads the operands in their order, and works in whichever dim order they come to have.
+
+    With `rotates` it gets the first operand as a rotary embedding turns it.
+    """
 
     epilogue: Epilogue
+    rotates: bool = False

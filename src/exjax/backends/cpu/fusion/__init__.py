@@ -8,6 +8,7 @@ from exjax.backends.cpu.fusion.groups import Group
 from exjax.backends.cpu.fusion.merging import merge
 from exjax.backends.cpu.fusion.operands import Operands
 from exjax.backends.cpu.fusion.planning import plan_group
+from exjax.backends.cpu.fusion.rotary import rotations
 from exjax.backends.cpu.fusion.search import Search, is_kind_of_layer
 from exjax.lowering.target import Target
 from exjax.passes.constants import foldable_nodes
@@ -25,6 +26,7 @@ def fuse_layers(program: Program, target: Target) -> Program:
     constants = {*foldable_weights(program, target), *(value for node in foldable for value in node.outputs)}
     search = Search(graph, target, constants)
     groups = merge(list(search.layers()), search)
+    groups += [Group((rotation,), (rotation.output,)) for rotation in rotations(graph, search)]
     runs = search.pointwise_runs([value for group in groups for value in group.outputs])
     groups += [Group((run,), (run.output,)) for run in runs]
     if not groups:

@@ -12,6 +12,7 @@ NARROW_LINEAR = op("exjax.narrow_linear")
 EXPERTS, NARROW_EXPERTS = op("exjax.grouped_linear"), op("exjax.narrow_grouped_linear")
 CONVOLUTION = op("aten.convolution.default")
 GROUP_NORM = op("aten.group_norm.default")
+ROTATION = op("aten.cat.default")  # no other concatenation is a layer
 ON_BYTES = op("exjax.quantized_linear", "exjax.quantized_convolution")
 
 
@@ -21,6 +22,7 @@ class Match:
 
     A gated pair has two `layers`, and a run of pointwise ops has none. A convolution's `nodes` may include the zeros
     around its input, `padding`; or the `rounding` of its input; and the node that dequantizes its weight, `filter`.
+    A rotation's include the slices of its input, and the `negation` of one.
     """
 
     layers: tuple[Node, ...]
@@ -28,6 +30,7 @@ class Match:
     padding: Node | None = None
     rounding: Node | None = None
     filter: Node | None = None
+    negation: Node | None = None
 
     @property
     def layer(self) -> Node:
@@ -40,7 +43,7 @@ class Match:
 
     @property
     def steps(self) -> list[Node]:
-        return [node for node in self.nodes if node.has(Trait.POINTWISE) and node is not self.filter]
+        return [node for node in self.nodes if node.has(Trait.POINTWISE) and node not in (self.filter, self.negation)]
 
     @property
     def extras(self) -> list[Value]:

@@ -5,7 +5,7 @@ from typing import Any
 
 from exjax.backends.cpu.fusion.groups import Group, Match
 from exjax.backends.cpu.plans import Operand
-from exjax_ir.graph import Graph, Node, Value
+from exjax_ir.graph import Graph, Node, Value, map_values
 from exjax_ir.graph_builder import GraphBuilder
 from exjax_ir.layout import Layout, Order
 
@@ -53,12 +53,13 @@ class Operands:
         b, results = GraphBuilder(), dict[Value, Value]()
         b.adopt((), reserved=(node.name for node in self._group.nodes))
         inputs = {(value, role): b.add_input(value.name, value.type) for value, role in self._layouts}
+
+        def inside(argument: Any, role: str) -> Any:
+            return map_values(lambda value: results.get(value) or inputs[value, role], argument)
+
         for node in self._group.nodes:
-            values = {name: value for name, value in node.args.items() if isinstance(value, Value)}
-            inside = {
-                name: results.get(value) or inputs[value, self._role(node, name)] for name, value in values.items()
-            }
-            results[node.output] = b.append(replace(node, args={**node.args, **inside})).output
+            args = {name: inside(argument, self._role(node, name)) for name, argument in node.args.items()}
+            results[node.output] = b.append(replace(node, args=args)).output
         return b.get_graph([results[value] for value in self._group.outputs])
 
     def _role(self, node: Node, argument: str) -> str:

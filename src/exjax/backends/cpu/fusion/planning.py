@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from exjax.backends.cpu.fusion.groups import EXPERTS, ON_BYTES, Group, Match
+from exjax.backends.cpu.fusion.groups import EXPERTS, ON_BYTES, ROTATION, Group, Match
 from exjax.backends.cpu.fusion.operands import Operands
 from exjax.backends.cpu.layouts import IMAGE_CHANNELS, channels_last
 from exjax.backends.cpu.plans import LayerPlan, Operand, PointwisePlan
@@ -39,8 +39,8 @@ _LEAST_ROUNDED_CHANNELS = 64
 def plan_group(cpu: Cpu, group: Group, operands: Operands) -> tuple[str, LayerPlan | PointwisePlan]:
     """The fused node's op, and its plan."""
     first = group.matches[0]
-    if not first.layers:
-        return "exjax.pointwise", PointwisePlan(_epilogue(first))
+    if not first.layers or ROTATION.matches(first.layer):
+        return "exjax.pointwise", PointwisePlan(_epilogue(first), rotates=bool(first.layers))
     if first.layer.has(Trait.PRODUCT, Trait.GROUPED):
         return "exjax.linear", _linear(cpu, operands, group.matches)
     if first.layer.has(Trait.CONVOLUTION):

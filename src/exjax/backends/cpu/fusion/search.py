@@ -12,6 +12,7 @@ from exjax.backends.cpu.fusion.groups import (
     NARROW_EXPERTS,
     NARROW_LINEAR,
     ON_BYTES,
+    ROTATION,
     Match,
     channels,
 )
@@ -28,7 +29,7 @@ from exjax_kernels.native.gemm.epilogue import HALVES, supports
 from exjax_kernels.xla.quantized.narrow import ARRAYS, ROUND
 
 # Each step and each extra operand takes registers and code in every tile.
-_MOST_STEPS = 16
+MOST_STEPS = 16
 
 
 def _is_float32(node: Node) -> bool:
@@ -78,7 +79,7 @@ class Search:
 
     def __init__(self, graph: Graph, target: Target, constants: Collection[Value]) -> None:
         self._graph, self._target, self.constants = graph, target, constants
-        self._taken: set[Node] = set()
+        self.taken: set[Node] = set()
         self.position = {node: position for position, node in enumerate(graph.nodes)}
         self.users = graph.users()
 
@@ -93,9 +94,9 @@ class Search:
             padding, filter_nodes = self._padding(layer), self._filter(layer)
             input = layer.args["input"]
             rounding = input.node if filter_nodes and _ROUNDING.matches(input, self) else None
-            nodes = self._with_epilogue(layer)
+            nodes = self.with_epilogue(layer)
             before = [*filter(None, (padding, rounding)), *filter_nodes, *self._dequantizers(layer, nodes)]
-            self._taken.update(before, nodes)
+            self.taken.update(before, nodes)
             yield Match((layer,), (*before, *nodes), padding, rounding, *filter_nodes[:1])
 
     def pointwise_runs(self, fused_outputs: Collection[Value]) -> Iterator[Match]:
@@ -110,13 +111,13 @@ class Search:
         def is_read_whole(value: Value) -> bool:
             while len(users := self.users[value]) == 1 and users[0] and MOVE.matches(users[0]):
                 value = users[0].output
-            return any(user is None or user in self._taken or _NATIVE_ALONE.matches(user) for user in users)
+            return any(user is None or user in self.taken or _NATIVE_ALONE.matches(user) for user in users)
 
         for first in filter(self._starts_a_run, self._graph.nodes):
-            run = Match((), tuple(self._with_epilogue(first)))
+            run = Match((), tuple(self.with_epilogue(first)))
             has_halves = any(value.tensor.dtype in HALVES for value in (*run.extras, run.output))
             if not has_halves and all(map(is_stored, run.extras)) and is_read_whole(run.output):
-                self._taken.update(run.nodes)
+                self.taken.update(run.nodes)
                 stored.add(run.output)
                 yield run
 
@@ -164,24 +165,24 @@ class Search:
         extras = Match((layer,), tuple(nodes)).extras if ON_BYTES.matches(layer) else []
         private = [value for value in extras if set(self.users[value]).issubset(nodes) and value not in self.constants]
         sources = [value.node for value in private if value.node and _DEQUANTIZE.matches(value, self)]
-        return [node for node in sources if node not in self._taken]
+        return [node for node in sources if node not in self.taken]
 
     def _starts_a_run(self, node: Node) -> bool:
         if not _has_formula(node, node) or not node.tensors or node.output in self.constants:
             return False
         shape = node.output.tensor.shape
-        return shape != () and node.tensors[0].tensor.shape == shape and self._is_step(node, node)
+        return shape != () and node.tensors[0].tensor.shape == shape and self.is_step(node, node)
 
-    def _with_epilogue(self, first: Node) -> list[Node]:
+    def with_epilogue(self, first: Node) -> list[Node]:
         """The longest run of pointwise ops from the node's result in which only the last is used by anything else.
 
         It may round to halves on the way, but stores none.
         """
         nodes, best = [first], [first]
-        while len(nodes) <= _MOST_STEPS:
+        while len(nodes) <= MOST_STEPS:
             users = {user for node in nodes for user in self.users[node.output] if user and user not in nodes}
             step = min(users, key=self.position.__getitem__, default=None)
-            if step is None or not self._is_step(step, first):
+            if step is None or not self.is_step(step, first):
                 break
             nodes.append(step)
             is_closed = all(user in nodes for node in nodes[:-1] for user in self.users[node.output])
@@ -189,13 +190,13 @@ class Search:
                 best = list(nodes)
         return best
 
-    def _is_step(self, node: Node, first: Node) -> bool:
+    def is_step(self, node: Node, first: Node) -> bool:
         shape = first.output.tensor.shape
-        if node in self._taken or not _has_formula(node, first) or node.output.tensor.shape != shape:
+        if node in self.taken or not _has_formula(node, first) or node.output.tensor.shape != shape:
             return False
         # A run of pointwise ops with no layer takes whichever order its operands come to have.
         orders = [tuple(range(len(shape)))] if first.has(Trait.PRODUCT, Trait.GROUPED, Trait.POINTWISE) else []
-        if len(shape) > 2 and not first.has(Trait.PRODUCT):
+        if len(shape) > 2 and not first.has(Trait.PRODUCT) and not ROTATION.matches(first):
             orders.append(channels_last(len(shape)))
         is_readable = all(can_read_in(order, value.tensor.shape, shape) for order in orders for value in node.inputs)
         return is_readable and self.may_look_through(node)

@@ -15,6 +15,7 @@ from exjax_ir.layout import Layout, Order, convert
 from exjax_kernels.context import Context
 from exjax_kernels.native.gemm.store import Finish
 from exjax_kernels.native.layers.elementwise import elementwise
+from exjax_kernels.native.layers.rotary import rotate_half
 from exjax_kernels.registry import Declared
 
 
@@ -71,10 +72,20 @@ def _pointwise_layout(node: Node) -> Declared:
     return {"operands": order}, order
 
 
-@native("exjax.pointwise", layout=_pointwise_layout, condition=_has_plan(PointwisePlan))
+def _can_run_pointwise(node: Node) -> bool:
+    """Fusion has made sure of that, but not for a rotation, whose tables can be read only in some orders."""
+    if not isinstance(node.plan, PointwisePlan):
+        return False
+    order, shape = _pointwise_order(node), node.output.tensor.shape
+    is_readable = all(can_read_in(order, value.tensor.shape, shape) for value in node.tensors)
+    return not node.plan.rotates or (is_readable and order[-1] == len(shape) - 1)
+
+
+@native("exjax.pointwise", layout=_pointwise_layout, condition=_can_run_pointwise)
 def fused_pointwise(graph: Any, operands: Sequence[Array], ctx: Context) -> Array:
     """The first operand has the result's shape."""
     assert ctx.node
     order = _pointwise_order(ctx.node)
     first, *others = (_in_order(operand, order) for operand in operands)
-    return elementwise(ctx.machine, first, ctx.node.plan.epilogue, others)
+    plan = ctx.node.plan
+    return (rotate_half if plan.rotates else elementwise)(ctx.machine, first, plan.epilogue, others)
