@@ -2,7 +2,9 @@
 
 import json
 import os
+import signal
 import zipfile
+from functools import partial
 
 import jax.numpy as jnp
 import numpy as np
@@ -154,6 +156,12 @@ def as_index(folder, places):
     (folder / INDEX).write_text(json.dumps({"weight_map": places}))
 
 
+def as_adapter(folder, base):
+    (folder / "config.json").unlink()
+    (folder / "adapter_config.json").write_text(json.dumps({"base_model_name_or_path": base}))
+    return (folder / "model.safetensors").rename(folder / "adapter_model.safetensors")
+
+
 def with_header(folder, header):
     (folder / "model.safetensors").write_bytes(len(header).to_bytes(8, "little") + header + bytes(8))
 
@@ -176,6 +184,18 @@ FAULTS = {
     "config.json is only a Git LFS": lambda f: (f / "config.json").write_text("version https://git-lfs.github.com"),
     "has no weights.*path of its .gguf file": lambda f: (f / "model.safetensors").unlink(),
     "has no config.json": lambda f: (f / "config.json").unlink(),
+    "no weights.*It has m.fp16.safetensors": lambda f: (f / "model.safetensors").rename(f / "m.fp16.safetensors"),
+    "no config.json.*It has m.gguf: give the path": lambda f: (f / "config.json").rename(f / "m.gguf"),
+    "no config.json.*It has snapshots/a/config": lambda f: os.renames(f / "config.json", f / "snapshots/a/config.json"),
+    "no place for its `_orig_mod.lm_head.weight`": lambda f: edit_weights(
+        f, {"lm_head.weight": None, "_orig_mod.lm_head.weight": torch.ones(1)}
+    ),
+    "has no tensors by name": lambda f: with_header(f, b"{}"),
+    "custom code, which exjax never runs": lambda f: edit_json(f / "config.json", model_type="novel", auto_map={}),
+    "it needs adapter_model.safetensors": lambda f: (f / "adapter_config.json").write_text("{}"),
+    "adapter_model.safetensors: .* cut off": lambda f: os.truncate(as_adapter(f, "base"), 20),
+    "adapter, but for its base model there is no folder": lambda f: as_adapter(f, str(f / "gone")),
+    "names no base model": lambda f: as_adapter(f, None),
     "is a link to ../blobs/1, which is missing": lambda f: (f / "adapter_config.json").symlink_to("../blobs/1"),
     "cannot read .*too long": lambda f: as_index(f, {"a": "a" * 300}),
     "lacks two.safetensors": lambda f: as_index(f, {"a": "one.safetensors", "b": "two.safetensors"}),
@@ -208,9 +228,36 @@ def test_a_path_that_the_system_refuses_is_a_format_error(suffix, tmp_path):
         exjax.from_transformers(tmp_path / ("a" * 300 + suffix))
 
 
-def test_a_missing_folder_for_the_output_is_found_before_the_model_is_read(tmp_path, capsys):
-    assert main(["convert", "missing.gguf", "-o", str(tmp_path / "absent" / "model.exjax")]) != 0
-    assert "there is no folder" in capsys.readouterr().err
+def test_an_output_that_cannot_be_written_is_found_before_the_model_is_read(tmp_path, capsys):
+    (tmp_path / "folder.exjax").mkdir()
+    (tmp_path / "link.exjax").symlink_to("absent/model.exjax")
+    faults = {"absent/model.exjax": "there is no folder", "folder.exjax": "not a regular", "link.exjax": "cannot write"}
+    for output, message in faults.items():
+        assert main(["convert", "missing.gguf", "-o", str(tmp_path / output)]) != 0
+        assert message in capsys.readouterr().err
+
+
+def test_the_command_line_says_what_to_give_in_the_place_of_a_file(folder, capsys):
+    for model, message in {folder / "model.safetensors": "give its folder", "a/b/c.gguf": "download it first"}.items():
+        assert main(["convert", str(model), "-o", str(folder / "model.exjax")]) != 0
+        assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("number", "handler"), [(signal.SIGINT, signal.default_int_handler), (signal.SIGTERM, signal.SIG_DFL)]
+)
+def test_a_conversion_that_is_ended_leaves_no_partial_file(number, handler, tmp_path, monkeypatch, request):
+    def write(program, file):
+        assert callable(signal.getsignal(number))  # or else this would end the tests
+        file.write(b"partial")
+        signal.raise_signal(number)
+
+    request.addfinalizer(partial(signal.signal, number, signal.signal(number, handler)))
+    monkeypatch.setattr("exjax.cli.convert.read", lambda args: exjax.from_torch(torch.neg, (torch.ones(1),)))
+    monkeypatch.setattr("exjax.saving.file.write_exjax", write)
+    with pytest.raises(SystemExit, match=str(128 + number)):
+        raise SystemExit(main(["convert", "model", "-o", str(tmp_path / "model.exjax")]))
+    assert not list(tmp_path.iterdir()) and signal.getsignal(number) is handler
 
 
 @pytest.mark.parametrize(

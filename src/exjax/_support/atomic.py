@@ -23,10 +23,7 @@ def replacing(path: str | PathLike[str], durable: bool = True, mode: int | None 
 
     One that is not `durable` may be damaged if the machine stops. Without a `mode` it gets that of the old file.
     """
-    target = Path(os.path.realpath(path))
-    if target.exists() and not target.is_file():
-        raise InputError(f"cannot write {path}: it is not a regular file")
-    try:
+    with _writing(path) as target:
         remove_abandoned(target.parent)
         with _partial_file(target.parent, mode or 0o666) as partial:
             with partial.open("r+b") as file:
@@ -37,6 +34,21 @@ def replacing(path: str | PathLike[str], durable: bool = True, mode: int | None 
             if mode is None and target.exists():
                 shutil.copymode(target, partial)
             partial.replace(target)
+
+
+def check_writable(path: str | PathLike[str]) -> None:
+    """For a caller with long work to do before it writes."""
+    with _writing(path) as target, _partial_file(target.parent, 0o600):
+        pass
+
+
+@contextmanager
+def _writing(path: str | PathLike[str]) -> Iterator[Path]:
+    try:
+        target = Path(os.path.realpath(path))
+        if target.exists() and not target.is_file():
+            raise InputError(f"cannot write {path}: it is not a regular file")
+        yield target
     except OSError as error:
         raise InputError(f"cannot write {path}: {error.strerror or error}") from error
 

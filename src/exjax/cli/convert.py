@@ -2,10 +2,14 @@
 
 import argparse
 import os
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import exjax
-from exjax._support.atomic import replacing
+from exjax._support.atomic import check_writable, replacing
 from exjax._support.progress import waiting
 from exjax.cli import arrays, common
 from exjax.frontends.transformers.loading import is_gguf
@@ -14,6 +18,7 @@ from exjax_ir.errors import InputError
 _FORMATS = {".exjax": "exjax", ".stablehlo": "stablehlo", ".mlir": "mlir"}
 # A path that ends so is a file's, even if there is none. Any other may be a name on the hub, which can have dots.
 _FILES = (".pt2", ".pte", ".ptd", ".exjax", ".pt", ".pth", ".bin", ".onnx", ".gguf", ".safetensors")
+_PARTS = (".safetensors", ".bin", ".json")
 # The arguments of `from_transformers`.
 _OPTIONS = {"max_length": "--max-length", "dtype": "--dtype", "tokenizer": "--tokenizer", "generate": "--no-generate"}
 
@@ -54,6 +59,8 @@ def read(args: argparse.Namespace) -> exjax.Program:
     options = {name: value for name in _OPTIONS if (value := getattr(args, name)) is not None}
     could_be_name = path.suffix not in _FILES and not path.is_absolute() and len(path.parts) <= 2
     if not (os.path.isdir(path) or (could_be_name and not os.path.exists(path)) or is_gguf(path)):
+        if path.suffix in _PARTS and os.path.isfile(path.with_name("config.json")):
+            raise InputError(f"{path} is only a part of a checkpoint; give its folder, {path.parent}")
         for name in options:
             raise InputError(f"{_OPTIONS[name]} goes with the name or folder of a Hugging Face model, or a .gguf file")
         return common.load(args)
@@ -64,19 +71,32 @@ def read(args: argparse.Namespace) -> exjax.Program:
     return exjax.from_transformers(path.as_posix(), **options)
 
 
+@contextmanager
+def _exiting_on_signals() -> Iterator[None]:
+    """`kill`, or closing the terminal, would end the process with no chance to remove its partial file."""
+    with ExitStack() as stack:
+        for number in (getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)):
+            if signal.getsignal(number) is signal.SIG_DFL:
+                with suppress(ValueError):  # outside the main thread
+                    signal.signal(number, lambda number, _: sys.exit(128 + number))
+                    stack.callback(signal.signal, number, signal.SIG_DFL)
+        yield
+
+
 def main(args: argparse.Namespace) -> None:
     output = args.output
     if output is None or output.suffix not in _FORMATS:
         raise InputError(f"name the file to write with -o; it must end in {', '.join(_FORMATS)}")
-    if not os.path.isdir(output.parent):  # which would otherwise show only after all the work
+    if not os.path.isdir(output.parent):
         raise InputError(f"cannot write {output}: there is no folder {output.parent}")
+    check_writable(output)
     if (args.calibration or args.skip) and not args.quantize:
         raise InputError("--calibration and --skip go with --quantize")
     program = read(args)
     if args.quantize:
         calls = args.calibration and [call for path in args.calibration for call in arrays.read_calls(program, path)]
         program = exjax.quantize(program, calls, scheme=args.quantize, skip=args.skip)
-    with waiting("Writing"):
+    with waiting("Writing"), _exiting_on_signals():
         if output.suffix == ".exjax":
             exjax.save(program, output)
         else:

@@ -5,6 +5,7 @@ and 620 MB, where this takes 0.4 s and 50 MB. And like transformers' reader, it 
 """
 
 import math
+import os
 import re
 import struct
 from collections import Counter
@@ -61,6 +62,8 @@ class _Entry(NamedTuple):
 
 
 def open_gguf(path: Path) -> GgufFile:
+    if not os.path.lexists(path):
+        raise FormatError(f"cannot read {path}: there is no such file. If it is on the hub, download it first")
     file = _open_part(path)
     if (count := file.metadata.get("split.count", 0)) not in (0, 1):
         file = _joined(path, count)

@@ -44,7 +44,7 @@ def check_weights(model: Any, report: Any, arrays: Mapping[str, Any], where: str
     optional = {name for name in missing if any(re.search(pattern, name) for pattern in patterns)}
     loose = {name for name in missing - optional - report.conversion_errors.keys() if _is_loose(model, name)}
     if wrong := (missing - optional - loose) | {name for name, *_ in report.mismatched_keys}:
-        _refuse(model, wrong | loose, arrays, where)
+        _refuse(model, wrong | loose, report.unexpected_keys, arrays, where)
     return optional, loose
 
 
@@ -55,7 +55,9 @@ def _is_loose(model: Any, name: str) -> bool:
     return has_children and not any(map(str.isdigit, path)) and model.get_parameter_or_buffer(name).ndim > 0
 
 
-def _refuse(model: Any, wrong: Collection[str], arrays: Mapping[str, Any], where: str) -> NoReturn:
+def _refuse(
+    model: Any, wrong: Collection[str], unused: Collection[str], arrays: Mapping[str, Any], where: str
+) -> NoReturn:
     prefix = f"{model.base_model_prefix}."
     shapes = {name.removeprefix(prefix): list(array.shape) for name, array in arrays.items()}
     missing, faults = [], []
@@ -66,6 +68,8 @@ def _refuse(model: Any, wrong: Collection[str], arrays: Mapping[str, Any], where
             faults.append(f"`{name}` is {shape}, but must be {expected}")
     found = [f"it lacks {some_of(missing)}"] * bool(missing) + [some_of(faults)] * bool(faults)
     cause = "; ".join(found) or f"its tensors do not make up {some_of([f'`{name}`' for name in sorted(wrong)])}"
+    if missing and unused:  # such as the same names with a prefix, from a compiled or wrapped model
+        cause += f"; the model has no place for its {some_of((f'`{name}`' for name in sorted(unused)), 2)}"
     error = MismatchError(f"{where} does not fit {type(model).__name__}: {cause}; {_REMEDY}")
     has_head = model.base_model is not model
     error.is_headless = has_head and not any(name.startswith(prefix) for name in (*arrays, *wrong))

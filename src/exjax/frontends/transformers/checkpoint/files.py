@@ -1,5 +1,6 @@
 """A checkpoint's files, in a folder or on the hub, from which only those that are asked for are downloaded."""
 
+import glob
 import json
 import os
 from pathlib import Path, PureWindowsPath
@@ -16,7 +17,13 @@ from exjax_ir.errors import FormatError, InputError, some_of
 
 # In the order in which transformers looks for them.
 _WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
-OR_GGUF = "; for a model in GGUF, give the path of its .gguf file"
+# What a folder may hold in the place of a checkpoint, and what to do then.
+_INSTEAD = {
+    "*.gguf": "give the path of one such file",
+    "*/config.json": "give one such folder",
+    "snapshots/*/config.json": "give one such folder",
+    "*.safetensors": "download the rest of the checkpoint, or rename a whole one's weights",
+}
 
 
 class Files:
@@ -52,6 +59,13 @@ class Files:
         note = ". It is no folder, and the hub is out of reach, so only the hub's cache was searched" * self._is_offline
         return FormatError(f"{self.name} {message}{note}")
 
+    def hint(self) -> str:
+        """The end of a message that the configuration or the weights are missing."""
+        for pattern, advice in _INSTEAD.items() if self.is_local else ():
+            if found := sorted(glob.glob(pattern, root_dir=self.name)):
+                return f". It has {some_of(found, 3)}: {advice}"
+        return "; for a model in GGUF, download it and give the path of its .gguf file"
+
     def read_json(self, filename: str) -> dict[str, Any] | None:
         if (path := self.find(filename)) is None:
             return None
@@ -67,10 +81,13 @@ class Files:
         names = [named] if (named := getattr(config, "transformers_weights", None)) else _WEIGHTS
         name = next(filter(self.find, names), None)
         if name is None:
-            raise self.lacking(f"has no weights: it needs {' or '.join(names)}{OR_GGUF}")
+            raise self.lacking(f"has no weights: it needs one of {', '.join(names)}{self.hint()}")
         paths = self._shards(name) if name.endswith(".json") else [self.find(name)]
         paths += [self.find(extra) for extra in getattr(type(config), "extra_files", ())]
-        return {key: array for path in paths if path for key, array in read_tensors(path).items()}
+        arrays = {key: array for path in paths if path for key, array in read_tensors(path).items()}
+        if not arrays:
+            raise FormatError(f"{paths[0]} has no tensors by name; of a trainer's file, save the state dict alone")
+        return arrays
 
     def _shards(self, index: str) -> list[Path | None]:
         places = (self.read_json(index) or {}).get("weight_map")
