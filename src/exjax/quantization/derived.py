@@ -24,12 +24,15 @@ _SPLITS = "aten.chunk.default", "aten.split.Tensor", "aten.split_with_sizes.defa
 def array_of(value: Value, graph: Graph, weights: Mapping[Value, Any], target: Target) -> Any:
     """In PyTorch's order of dims, and perhaps in a narrower type than the value's. Nothing is kept.
 
-    A view of a weight takes no memory. Whatever else the graph does to one is computed whole.
+    A view of a weight, or a stack of several, takes no memory. Whatever else the graph does to one is computed whole.
     """
     nodes = needed_nodes(graph.nodes, [value]) if value.node else []
     arrays = dict(weights)
     for node in nodes:
-        views = _views(node, arrays[node.inputs[0]]) if len(node.inputs) == 1 else []
+        if node.op == "aten.stack.default" and node.args["dim"] == 0 and not _is_rearranged(node):
+            views = [_stacked([arrays[part] for part in node.args["tensors"]], node.output.tensor.dtype)]
+        else:
+            views = _views(node, arrays[node.inputs[0]]) if len(node.inputs) == 1 else []
         arrays.update(zip(node.outputs, views or _computed(node, arrays, target)))
     array = arrays[value] if isinstance(arrays[value], Deferred) else np.asarray(arrays[value])
     return convert(array, value.tensor.layout, (), value.tensor.shape)
@@ -44,9 +47,20 @@ def permuted(array: Any, order: tuple[int, ...]) -> Any:
     return Deferred(shape, array.dtype, lambda start, stop: array[start:stop].transpose(order), [array])
 
 
+def _stacked(parts: list[Any], dtype: np.dtype) -> Deferred:
+    def rows(start: int, stop: int) -> np.ndarray:
+        return np.stack([np.asarray(part) for part in parts[start:stop]], dtype=dtype)
+
+    return Deferred((len(parts), *parts[0].shape), dtype, rows, parts)
+
+
+def _is_rearranged(node: Node) -> bool:
+    return any(value.tensor.packing or value.tensor.is_permuted for value in (*node.inputs, *node.outputs))
+
+
 def _views(node: Node, array: Any) -> list[Any]:
     source, result, args = node.inputs[0].tensor, node.output.tensor, node.args
-    if any(value.tensor.packing or value.tensor.is_permuted for value in (*node.inputs, *node.outputs)):
+    if _is_rearranged(node):
         return []
     if node.has(Trait.PERMUTE):
         return [permuted(array, permutation(node))]
