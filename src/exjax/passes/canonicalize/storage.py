@@ -24,6 +24,10 @@ def cast_stored_weights(program: Program, target: Target) -> Program:
         for value in stored.values()
         if value in constant and value.tensor.rank > 1 and _is_only_a_matrix(value, users, target)
     }
+    # A stack stays narrow only if all its matrices do, and in one type.
+    for node in filter(_moves, program.graph.nodes):
+        if len({narrow.get(value, value).type for value in node.tensors}) > 1:
+            narrow = {value: new for value, new in narrow.items() if value not in node.tensors}
     widened = {n: _widened(program.weights[n], v.tensor.dtype, target) for n, v in stored.items() if v not in narrow}
     program = replace(program, weights={**program.weights, **widened})
     return _with_casts(program, target, narrow) if narrow else program
@@ -35,13 +39,18 @@ def _widened(weight: Any, dtype: Any, target: Target) -> Any:
     return wide if target.folded is None or not weight.ndim else target.folded.setdefault((dtype, id(weight)), wide)
 
 
+def _moves(node: Node) -> bool:
+    """Whether it only puts its operands' items in other places."""
+    return node.has(Trait.PERMUTE, Trait.RESHAPE) or node.op == "aten.stack.default"
+
+
 def _is_only_a_matrix(value: Value, users: Mapping[Value, Sequence[Node | None]], target: Target) -> bool:
     """What other ops compute from a weight is folded, which the cast of a large one would prevent."""
 
     def is_served(node: Node | None) -> bool:
         if node is None or target.is_overridden(node):
             return False
-        if node.has(Trait.PERMUTE):
+        if _moves(node):
             return _is_only_a_matrix(node.output, users, target)
         return node.has(Trait.PRODUCT) or node.op in ("aten.embedding.default", "exjax.grouped_linear")
 
@@ -49,7 +58,7 @@ def _is_only_a_matrix(value: Value, users: Mapping[Value, Sequence[Node | None]]
 
 
 def _with_casts(program: Program, target: Target, inputs: Mapping[Value, Value]) -> Program:
-    """The cast comes after any transposing, which can then be folded."""
+    """The cast comes after any transposing or stacking, which can then be folded."""
     graph, b = program.graph, Rewriter(Rules(), target, {})
     new = {value: inputs.get(value, value) for value in graph.inputs}
     b.adopt(list(new.values()), reserved=(node.name for node in graph.nodes))
@@ -59,9 +68,9 @@ def _with_casts(program: Program, target: Target, inputs: Mapping[Value, Value])
 
     for node in graph.nodes:
         b.source = node.source
-        if node.has(Trait.PERMUTE):
+        if _moves(node) and len(dtypes := {new[value].tensor.dtype for value in node.tensors}) == 1:
             args = map_args(new.__getitem__, node.args)
-            copy = replace(node, args=args, types=[node.output.tensor.with_dtype(args["self"].tensor.dtype)])
+            copy = replace(node, args=args, types=[node.output.tensor.with_dtype(*dtypes)])
         else:
             copy = replace(node, args=map_args(widened, node.args))
         new.update(zip(node.outputs, b.append(copy).outputs))
