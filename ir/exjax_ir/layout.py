@@ -1,6 +1,6 @@
 """How an array holds a tensor's elements: with its axes in some order, or in a form that a kernel has asked for."""
 
-from typing import Any, Protocol, TypeAlias
+from typing import Any, Protocol, TypeAlias, runtime_checkable
 
 Order: TypeAlias = tuple[int, ...]
 
@@ -13,6 +13,17 @@ class Packing(Protocol):
     def pack(self, weight: Any) -> Any: ...
 
     def unpack(self, array: Any, shape: Any) -> Any: ...
+
+
+@runtime_checkable
+class GroupedPacking(Packing, Protocol):
+    """One in which a weight's first dim is cut into `groups`, which can be packed a few at a time."""
+
+    @property
+    def groups(self) -> int: ...
+
+    def write(self, array: Any, groups: range, weight: Any) -> None:
+        """Packs those groups, of which `weight` has the rows, into a NumPy array that started as zeros."""
 
 
 # An order of another rank than the tensor's, such as `()`, stands for PyTorch's own.

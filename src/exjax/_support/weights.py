@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,13 +16,17 @@ from exjax._support.memory import require_memory
 ALIGNMENT = 64  # bytes, at which XLA's CPU client adopts an array
 
 
+def zeros(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """Room for a weight, aligned so that XLA's CPU client adopts it without a copy."""
+    size = math.prod(shape) * dtype.itemsize
+    require_memory(size, f"a weight of the shape {shape}")
+    memory = np.zeros(size + ALIGNMENT, np.uint8)
+    return memory[-memory.ctypes.data % ALIGNMENT :][:size].view(dtype).reshape(shape)
+
+
 def owned(weight: Any, dtype: Any = None) -> np.ndarray:
-    """A copy that outlives the weight's file, aligned so that XLA's CPU client adopts it without a second one."""
-    dtype = np.dtype(dtype or weight.dtype)
-    size = weight.size * dtype.itemsize
-    require_memory(size, f"a weight of the shape {weight.shape}")
-    memory = np.empty(size + ALIGNMENT, np.uint8)
-    copy = memory[-memory.ctypes.data % ALIGNMENT :][:size].view(dtype).reshape(weight.shape)
+    """An aligned copy that outlives the weight's file."""
+    copy = zeros(weight.shape, np.dtype(dtype or weight.dtype))
     for start, block in blocks(weight):
         np.atleast_1d(copy)[start : start + len(block)] = block
     return copy

@@ -16,6 +16,7 @@ from exjax.lowering.evaluator import Evaluator
 from exjax.lowering.target import Target
 from exjax.passes.canonicalize.dead_code import remove_dead_code
 from exjax.passes.rewrite import extract, foldable_weights, relink, with_graph
+from exjax.passes.stacks import packer
 from exjax_ir.graph import Graph, Node, Value, map_args, map_values, values_in
 from exjax_ir.program import Program
 from exjax_ir.traits import Trait
@@ -133,13 +134,16 @@ def _in_numpy(graph: Graph) -> Callable[..., list[Any]] | None:
     """Packing is quick in NumPy, but XLA transposes a large matrix several times as fast."""
     outputs, target = values_in(graph.outputs), Target(host_registry)
     is_quick = any(value.tensor.packing for value in outputs) or _bytes(outputs) <= _NUMPY_BYTES
-    if not is_quick or not all(map(target.select, graph.nodes)):
+    pack_stack = packer(graph)
+    if not pack_stack and (not is_quick or not all(map(target.select, graph.nodes))):
         return None
 
     device = jax.config.jax_default_device  # type: ignore[attr-defined]
 
     def run(*weights: Any) -> list[Any]:
         with jax.enable_x64(True), jax.default_device(device), np.errstate(all="ignore"):
+            if pack_stack:
+                return pack_stack(*weights)
             return place_computed(partial(Evaluator(target, Context()).run, graph), weights)
 
     return run

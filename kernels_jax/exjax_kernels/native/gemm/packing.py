@@ -1,7 +1,7 @@
 """Weights in the order in which products read them."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax.numpy as jnp
@@ -38,23 +38,28 @@ class Panels:
 
     def pack(self, weight: Any) -> Any:
         _, panels, depth, lanes = shape = self.array_shape(weight.shape)
-        ordered = weight.reshape(self._grouped_shape(weight.shape)).transpose(self._order(weight.shape))
-        (groups, columns, *rest), width = ordered.shape, self.width
+        if isinstance(weight, np.ndarray):
+            packed = aligned_zeros(shape, weight.dtype)
+            self.write(packed, range(self.groups), weight)
+            return packed
+        groups, columns, *rest = self._ordered_shape(weight.shape)
         used = math.prod(rest)
-        if not isinstance(weight, np.ndarray):
-            padded = jnp.pad(ordered.reshape(groups, columns, used), [(0, 0), (0, -columns % width), (0, depth - used)])
-            return padded.reshape(groups, panels, self.stripes, lanes, depth).transpose(2, 0, 1, 4, 3).reshape(shape)
-        # Through views alone, so that the only array made is the result.
-        packed, whole = aligned_zeros(shape, weight.dtype), columns // width
-        of_whole_panels, last = (
-            ordered[:, : whole * width].reshape(groups, whole, width, *rest),
-            ordered[:, whole * width :],
-        )
-        for first, stripe in zip(range(0, width, lanes), np.split(packed, self.stripes)):
-            target = np.moveaxis(stripe[:, :, :used].reshape(groups, panels, *rest, lanes), -1, 2)
+        rows = self._ordered(weight).reshape(groups, columns, used)
+        padded = jnp.pad(rows, [(0, 0), (0, -columns % self.width), (0, depth - used)])
+        return padded.reshape(groups, panels, self.stripes, lanes, depth).transpose(2, 0, 1, 4, 3).reshape(shape)
+
+    def write(self, array: np.ndarray, groups: range, weight: np.ndarray) -> None:
+        """Through views alone, so that it makes no array."""
+        ordered = replace(self, groups=len(groups))._ordered(weight)
+        (count, columns, *rest), (_, panels, _, lanes), width = ordered.shape, array.shape, self.width
+        whole = columns // width
+        of_whole_panels = ordered[:, : whole * width].reshape(count, whole, width, *rest)
+        last = ordered[:, whole * width :]
+        for first, stripe in zip(range(0, width, lanes), np.split(array, self.stripes)):
+            own = stripe[groups.start : groups.stop, :, : math.prod(rest)]
+            target = np.moveaxis(own.reshape(count, panels, *rest, lanes), -1, 2)
             target[:, :whole] = of_whole_panels[:, :, first : first + lanes]
             target[:, whole:, : max(0, last.shape[1] - first)] = last[:, None, first : first + lanes]
-        return packed
 
     def unpack(self, array: Any, shape: Shape) -> Any:
         _, panels, depth, lanes = self.array_shape(shape)
@@ -66,6 +71,9 @@ class Panels:
     def rows(self, array: Any, numbers: Any, shape: Shape) -> Any:
         """Of a matrix."""
         return _rows(array, numbers, self.width)[..., : shape[1]]
+
+    def _ordered(self, weight: Any) -> Any:
+        return weight.reshape(self._grouped_shape(weight.shape)).transpose(self._order(weight.shape))
 
     def _grouped_shape(self, shape: Shape) -> Shape:
         return self.groups, shape[0] // self.groups, *shape[1:]
@@ -107,14 +115,20 @@ class WordPanels:
         return *self._panels.array_shape((shape[0], words)), elements
 
     def pack(self, weight: Any) -> Any:
+        return self._panels.pack(self._words(weight)).view(weight.dtype).reshape(self.array_shape(weight.shape))
+
+    def write(self, array: np.ndarray, groups: range, weight: np.ndarray) -> None:
+        self._panels.write(array.view(np.int32)[..., 0], groups, self._words(weight))
+
+    def _words(self, weight: Any) -> Any:
         library: Any = np if isinstance(weight, np.ndarray) else jnp
-        _, _, words, _, elements = shape = self.array_shape(weight.shape)
+        _, _, words, _, elements = self.array_shape(weight.shape)
         depth = math.prod(weight.shape[1:])
         rows = library.moveaxis(weight, 1, -1).reshape(len(weight), depth)
         if depth < words * elements:
             rows = library.pad(rows, [(0, 0), (0, words * elements - depth)])
         rows = self._flipped(_interleaved(np.ascontiguousarray(rows) if library is np else rows, 4, self.chunk))
-        return self._panels.pack(rows.view(np.int32)).view(weight.dtype).reshape(shape)
+        return rows.view(np.int32)
 
     def unpack(self, array: Any, shape: Shape) -> Any:
         _, panels, words, lanes, elements = array.shape
@@ -168,6 +182,9 @@ class BytePanels:
 
     def pack(self, weight: Any) -> Any:
         return self._panels.pack(self.quantization.unpack(weight).view(weight.dtype))
+
+    def write(self, array: np.ndarray, groups: range, weight: np.ndarray) -> None:
+        self._panels.write(array, groups, self.quantization.unpack(weight).view(weight.dtype))
 
     def unpack(self, array: Any, shape: Shape) -> Any:
         return self._stored(self._panels.unpack(array, self.quantization.unpacked_shape(shape)))

@@ -57,11 +57,18 @@ class Stacked:
 
     panels: Panels
 
+    @property
+    def groups(self) -> int:
+        return self.panels.groups
+
     def array_shape(self, shape: Shape) -> Shape:
         return self.panels.array_shape(_as_matrix(shape))
 
     def pack(self, weight: Any) -> Any:
         return self.panels.pack(weight.reshape(_as_matrix(weight.shape)))
+
+    def write(self, array: np.ndarray, groups: range, weight: np.ndarray) -> None:
+        self.panels.write(array, groups, weight.reshape(_as_matrix(weight.shape)))
 
     def unpack(self, array: Any, shape: Shape) -> Any:
         return self.panels.unpack(array, _as_matrix(shape)).reshape(shape)
