@@ -7,10 +7,12 @@ import pytest
 import torch
 
 import exjax
+from exjax._support.deferred import Deferred
 from exjax.ir import InputKind, ProgramBuilder, ops
+from exjax.passes import stacks
 from exjax_ir.quantization import DEQUANTIZE, Quantization
 from exjax_ir.types import TensorType
-from exjax_kernels.native.layers.experts import Experts
+from exjax_kernels.native.layers.experts import Experts, Stacked
 from exjax_kernels.xla.linalg.grouped import GROUPED_LINEAR
 from exjax_kernels.xla.quantized.narrow import ARRAYS, ROUND, round_groups
 from tests.generation.models import prompts_of, tiny
@@ -39,14 +41,14 @@ FORMATS = {
 }
 
 
-def add_stack(b, name, quantization, inner):
+def add_stack(b, name, quantization, inner, columns=COLUMNS):
     """Its float32 value in the graph, and its floats."""
     if quantization is None:
-        floats = normal(EXPERTS, COLUMNS, DEPTH, seed=len(name)) / 16
+        floats = normal(EXPERTS, columns, DEPTH, seed=len(name)) / 16
         return b.placeholder(name, floats, InputKind.PARAMETER), floats
-    arrays, floats = narrow_weight(np.random.default_rng(len(name)), quantization, EXPERTS * COLUMNS, DEPTH, inner)
+    arrays, floats = narrow_weight(np.random.default_rng(len(name)), quantization, EXPERTS * columns, DEPTH, inner)
     parts = {
-        part: b.placeholder(f"{name}_{part}", array.reshape(EXPERTS, COLUMNS, -1), InputKind.BUFFER)
+        part: b.placeholder(f"{name}_{part}", array.reshape(EXPERTS, columns, -1), InputKind.BUFFER)
         for part, array in zip(ARRAYS, arrays)
         if array is not None
     }
@@ -60,7 +62,7 @@ def add_stack(b, name, quantization, inner):
     if inner:
         tables = {part: dequantized(table, inner, scales=parts[f"super_{part}"]) for part, table in tables.items()}
     stack = dequantized(parts["weight"], quantization, **tables) if tables else b.cast(parts["weight"], FLOAT32)
-    return stack, floats.reshape(EXPERTS, COLUMNS, DEPTH)
+    return stack, floats.reshape(EXPERTS, columns, DEPTH)
 
 
 def gated_experts(name):
@@ -69,9 +71,9 @@ def gated_experts(name):
     b = ProgramBuilder()
     x, ends = b.placeholder("x", X), b.placeholder("ends", ENDS)
     x = b.add(ROUND, x.type, self=x, bits=bits, group_size=32) if bits else x
-    stacks, floats = zip(*(add_stack(b, part, quantization, inner) for part in ("gate", "up")))
+    weights, floats = zip(*(add_stack(b, part, quantization, inner) for part in ("gate", "up")))
     type = TensorType(FLOAT32, (len(X), COLUMNS))
-    gate, up = (b.add(GROUPED_LINEAR, type, input=x, weight=stack, ends=ends) for stack in stacks)
+    gate, up = (b.add(GROUPED_LINEAR, type, input=x, weight=stack, ends=ends) for stack in weights)
     b.output(b.call_operator(ops.aten.add.Tensor, (b.call_operator(ops.aten.mul.Tensor, (gate, up)), 1.0)))
     rounded = np.asarray(round_groups(X, 8, 32)) if bits == 8 else X
     gates, ups = (grouped_product(rounded, stack, ENDS) for stack in floats)
@@ -87,6 +89,45 @@ def test_a_stack_is_never_widened(name, native):
     names = ops_of(run.program)
     assert not {DEQUANTIZE, "aten._to_copy.default"} & set(names)
     assert names.count("exjax.linear") == (native and "short" not in name)
+
+
+@pytest.mark.parametrize("name", [name if name == "Q4_K" else slow(name) for name in FORMATS if "short" not in name])
+def test_a_joined_gate_is_fused_and_its_stack_is_packed_a_few_experts_at_a_time(name, monkeypatch):
+    quantization, inner, _ = FORMATS[name]
+    b = ProgramBuilder()
+    x, ends = b.placeholder("x", X), b.placeholder("ends", ENDS)
+    stack, floats = add_stack(b, "gate_up", quantization, inner, 2 * COLUMNS)
+    joined = b.add(GROUPED_LINEAR, TensorType(FLOAT32, (len(X), 2 * COLUMNS)), input=x, weight=stack, ends=ends)
+    halves = b.call_operator(ops.aten.chunk.default, (joined, 2, -1))
+    b.output(b.call_operator(ops.aten.sub.Tensor, tuple(halves)))
+    program, counts = b.get_program(), []
+
+    def deferred(weight):
+        def rows(start, stop):
+            counts.append(stop - start)
+            return weight[start:stop]
+
+        return Deferred(weight.shape, weight.dtype, rows)
+
+    key, largest = max(program.weights.items(), key=lambda item: item[1].nbytes)
+    monkeypatch.setattr(stacks, "BLOCK_BYTES", largest.nbytes // 2)
+    run = exjax.compile(replace(program, weights={**program.weights, key: deferred(largest)}))
+    assert counts == [2, 2, 1]
+    assert [node.op for node in run.program.graph.nodes[0].args["graph"].nodes] == ["exjax.linear"]
+    assert_close(np.asarray(run(X, ENDS)), np.subtract(*np.split(grouped_product(X, floats, ENDS), 2, 1)), 1e-5)
+
+
+def test_experts_that_lie_apart_are_never_all_stacked(monkeypatch):
+    b, floats, counts = ProgramBuilder(), normal(EXPERTS, COLUMNS, DEPTH) / 16, []
+    x, ends = b.placeholder("x", X), b.placeholder("ends", ENDS)
+    matrices = [b.placeholder(f"expert_{index}", matrix, InputKind.PARAMETER) for index, matrix in enumerate(floats)]
+    stack = b.call_operator(ops.aten.stack.default, (matrices,))
+    b.output(b.add(GROUPED_LINEAR, TensorType(FLOAT32, (len(X), COLUMNS)), input=x, weight=stack, ends=ends))
+    write = Stacked.write
+    monkeypatch.setattr(stacks, "BLOCK_BYTES", floats.nbytes // 2)
+    monkeypatch.setattr(Stacked, "write", lambda *args: counts.append(len(args[-1])) or write(*args))
+    assert_close(np.asarray(exjax.compile(b.get_program())(X, ENDS)), grouped_product(X, floats, ENDS), 1e-5)
+    assert counts == [2, 2, 1]
 
 
 @pytest.mark.slow

@@ -80,6 +80,38 @@ def test_linear_layers(fn, expected):
     assert outline(check(Net(fn, **linears("a", "b", "c"), scale=torch.rand(8) + 1), (2, 5, 8))) == expected
 
 
+@pytest.mark.parametrize(
+    ("fn", "expected"),
+    [
+        (lambda m, x: F.silu((y := m.a(x).chunk(2, -1))[0]) * y[1], ["linear linear silu mul"]),
+        slow(lambda m, x: m.a(x).split([4, 4], 2), ["linear linear"]),
+        slow(lambda m, x: m.a(x).split([3, 5], 2), ["linear", "[split_with_sizes]"]),
+        slow(lambda m, x: m.a(x).chunk(2), ["linear", "[chunk]"]),
+        slow(lambda m, x: ((y := m.a(x)), *y.chunk(2, -1)), ["linear", "[chunk]"]),
+    ],
+)
+def test_the_halves_of_a_layers_columns_are_two_layers(fn, expected):
+    assert outline(check(Net(fn, **linears("a")), (2, 5, 8))) == expected
+
+
+@pytest.mark.parametrize(
+    ("shapes", "dims", "keepdim", "is_product"),
+    [
+        (((2, 20, 16), (2, 20, 1)), (-2,), True, True),
+        slow(((2, 17, 16), (16,)), (2,), False, True),
+        slow(((16, 1, 3, 4, 5), (1, 7, 3, 4, 5)), (4, 3), True, True),
+        slow(((1, 16, 1, 16), (3, 1, 1, 16)), (2, 3), False, True),
+        slow(((2, 8, 64), (2, 8, 1)), (1,), False, False),
+        slow(((20, 20), (20, 20)), (1,), False, False),
+        slow(((20, 20), (20, 1)), (1,), False, False),
+        slow(((20, 20), (20,)), (), False, False),
+    ],
+)
+def test_a_multiplication_that_is_broadcast_and_summed_is_a_product(shapes, dims, keepdim, is_product):
+    run = check(Net(lambda m, x, y: (x * y).sum(dims, keepdim)), *shapes)
+    assert outline(run) == (["[einsum]"] if is_product else ["[mul]", "[sum]"])
+
+
 def test_a_layer_on_flattened_rows_meets_its_activation():
     def fn(m, x):
         return torch.addmm(m.bias, x.view(-1, 8), m.weight).view(2, 5, 3).relu()
