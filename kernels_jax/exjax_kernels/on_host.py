@@ -17,3 +17,9 @@ host_registry.register("exjax.fold_batch_norm", host=True)(fold_batch_norm)
 host_registry.register(*ops_with(Trait.PERMUTE), host=True)(
     lambda self, ctx, **_: self.transpose(permutation(ctx.node))
 )
+
+
+@host_registry.register("aten.chunk.default", host=True)
+def chunk(self: np.ndarray, chunks: int, dim: int) -> list[np.ndarray]:
+    size = -(-self.shape[dim] // chunks)
+    return np.split(self, range(size, self.shape[dim], size), dim) if size else [self] * chunks

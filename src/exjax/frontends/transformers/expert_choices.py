@@ -113,7 +113,7 @@ class OneTurn(TorchFunctionMode):
                 return product(rows, stack.mT)
             case "linear", [Tensor(ndim=2) as rows, _Each(stack), _Each(biases)] if not kwargs:
                 return product(rows, stack.mT) + biases[choices.experts]
-            case "index_add_" | "index_add", [target, 0, index, rows] if index is choices.indices[-1]:
+            case "index_add_" | "index_add", [target, 0, index, Tensor() as rows] if index is choices.indices[-1]:
                 if not self._has_product:  # so every token went to whichever module the loop took for the first
                     raise UnsupportedError(f"exjax cannot find the matrices of the experts of {self._name}")
                 return function(target, 0, index, rows.masked_fill(~choices.is_taken[:, None], 0), **kwargs)
