@@ -1,5 +1,6 @@
 """Packing a large stack of matrices, such as a layer's experts, a few of them at a time."""
 
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -21,9 +22,10 @@ _STACKING = op("aten.stack.default", dim=0).where(lambda node: len({value.type f
 def packer(graph: Graph) -> Callable[..., list[jax.Array]] | None:
     """What runs the graph, if that only rearranges each matrix of one large stack, and packs them as groups."""
     stack, outputs = _stack(graph), values_in(graph.outputs)
-    if not stack or not stack.tensor.rank or np.prod(stack.tensor.shape) * stack.tensor.dtype.itemsize <= BLOCK_BYTES:
+    shape: Any = stack.tensor.shape if stack else ()
+    if not stack or not shape or math.prod(shape) * stack.tensor.dtype.itemsize <= BLOCK_BYTES:
         return None
-    count: Any = stack.tensor.shape[0]
+    count = shape[0]
     packs = [value.node for value in outputs if value.node and _packs_groups(value.node, count)]
     moves = [node for node in graph.nodes if node not in packs and node is not stack.node]
     if len(packs) < len(outputs) or not all(_keeps_matrices_apart(node, count) for node in moves):
@@ -53,8 +55,9 @@ def _stack(graph: Graph) -> Value | None:
 
 
 def _stacked(node: Node, weights: Mapping[Value, Any]) -> Deferred:
-    matrices, type = [weights[value] for value in node.args["tensors"]], node.output.tensor
-    return Deferred(type.shape, type.dtype, lambda start, stop: np.stack(matrices[start:stop]), matrices)
+    matrices = [weights[value] for value in node.args["tensors"]]
+    shape, dtype = (len(matrices), *matrices[0].shape), matrices[0].dtype
+    return Deferred(shape, dtype, lambda start, stop: np.stack(matrices[start:stop]), matrices)
 
 
 def _packs_groups(node: Node, count: int) -> bool:

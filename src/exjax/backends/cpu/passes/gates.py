@@ -8,6 +8,7 @@ from exjax.passes.patterns import op
 from exjax.passes.rewrite import Rewriter, Rules, rewrite
 from exjax_ir.graph import Node, Value
 from exjax_ir.program import Program
+from exjax_ir.shape.sizes import Size
 from exjax_ir.traits import Trait
 from exjax_kernels.xla.quantized.narrow import ARRAYS
 
@@ -43,7 +44,7 @@ def _split(b: Rewriter, node: Node, layer: Node) -> Sequence[Value] | None:
     return [b.cast(result, type.dtype) for result in pair]
 
 
-def _halves(b: Rewriter, layer: Node, array: Value, columns: int) -> Sequence[Value]:
+def _halves(b: Rewriter, layer: Node, array: Value, columns: Size) -> Sequence[Value]:
     """Of a weight, a table or a bias, which has a row for each of twice as many `columns`, or of each expert's."""
     if not NARROW_EXPERTS.matches(layer):
         return _chunks(b, array, int(EXPERTS.matches(layer)))
