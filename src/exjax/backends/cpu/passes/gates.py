@@ -1,6 +1,7 @@
 """Make two layers of one whose result is cut in half, such as a joined gate and up projection, to fuse as a pair."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from exjax.backends.cpu.fusion.groups import EXPERTS, LINEAR, NARROW_EXPERTS, NARROW_LINEAR
 from exjax.lowering.target import Target
@@ -8,7 +9,6 @@ from exjax.passes.patterns import op
 from exjax.passes.rewrite import Rewriter, Rules, rewrite
 from exjax_ir.graph import Node, Value
 from exjax_ir.program import Program
-from exjax_ir.shape.sizes import Size
 from exjax_ir.traits import Trait
 from exjax_kernels.xla.quantized.narrow import ARRAYS
 
@@ -44,7 +44,7 @@ def _split(b: Rewriter, node: Node, layer: Node) -> Sequence[Value] | None:
     return [b.cast(result, type.dtype) for result in pair]
 
 
-def _halves(b: Rewriter, layer: Node, array: Value, columns: Size) -> Sequence[Value]:
+def _halves(b: Rewriter, layer: Node, array: Value, columns: Any) -> Sequence[Value]:
     """Of a weight, a table or a bias, which has a row for each of twice as many `columns`, or of each expert's."""
     if not NARROW_EXPERTS.matches(layer):
         return _chunks(b, array, int(EXPERTS.matches(layer)))
