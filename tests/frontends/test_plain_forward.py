@@ -1,5 +1,7 @@
 """A transformers model's plain forward gives its own results, at any size, with or without masks and labels."""
 
+from functools import partial
+
 import chex
 import jax
 import numpy as np
@@ -14,6 +16,16 @@ from tests.generation.models import greedy, tiny
 TEXT = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 1, "num_attention_heads": 4, "vocab_size": 97}
 IMAGE = {**TEXT, "image_size": 16, "patch_size": 8}
 SOUND = {**TEXT, "conv_dim": (8, 8), "conv_stride": (5, 2), "conv_kernel": (10, 3), "num_conv_pos_embedding_groups": 2}
+SWITCH = {
+    "vocab_size": 97,
+    "d_model": 16,
+    "d_kv": 4,
+    "d_ff": 16,
+    "num_heads": 2,
+    "num_experts": 2,
+    "decoder_start_token_id": 0,
+}
+SWITCH |= {"num_layers": 1, "num_decoder_layers": 1, "num_sparse_encoder_layers": 0, "num_sparse_decoder_layers": 0}
 RANDOM = np.random.default_rng(0)
 
 
@@ -54,6 +66,7 @@ def test_masks_and_labels_are_optional(classifier):
     run, tokens = exjax.compile(program), ids(2, 9)
     for call in ({}, {"attention_mask": mask(2, 9), "token_type_ids": mask(2, 9), "labels": np.array([1, 0])}):
         assert_same(run(tokens, **call), model, input_ids=tokens, **call)
+    assert_same(run(tokens, mask(2, 9) > 0), model, input_ids=tokens, attention_mask=mask(2, 9) > 0)
     assert_same(run(tokens.tolist(), None, labels=None), model, input_ids=tokens)
     with pytest.raises(exjax.InputError, match=r"no argument `label`.*`labels`"):
         run(tokens, label=np.array([1, 0]))
@@ -113,6 +126,12 @@ CASES = {
         lambda: tiny("bart"),
         [{"input_ids": ids(1, 2)}, {"input_ids": ids(2, 4), "labels": ids(2, 2)}],
     ),
+    "a cache that was not asked for": (
+        lambda: transformers.SwitchTransformersForConditionalGeneration(
+            transformers.SwitchTransformersConfig(**SWITCH)
+        ).eval(),
+        [{"input_ids": ids(2, 4), "decoder_input_ids": ids(2, 3)}],
+    ),
     "features": (lambda: tiny("whisper"), [{"input_features": floats(1, 8, 30), "labels": ids(1, 4)}]),
     "answers": (
         lambda: built("BertForQuestionAnswering", **TEXT),
@@ -170,10 +189,144 @@ def test_positional_arguments_choose_the_method_too():
     assert_same(run(source, None, None, labels=labels), model, input_ids=source, labels=labels)
 
 
+def assert_same_gradients(program, model, **arguments):
+    apply, params, state = exjax.to_jax(program)
+    gradients = jax.jit(jax.grad(lambda params: apply(params, state, **arguments)[0].loss))(params)
+    model.zero_grad()
+    model(**{name: torch.as_tensor(value) for name, value in arguments.items()}).loss.backward()
+    expected = {name: weight.grad.numpy() for name, weight in model.named_parameters() if weight.grad is not None}
+    chex.assert_trees_all_close({name: gradients[name] for name in expected}, expected, rtol=1e-3, atol=1e-4)
+
+
+RECURRENT = {"vocab_size": 97, "hidden_size": 16, "num_hidden_layers": 1}
+HYBRID = RECURRENT | {
+    "num_hidden_layers": 2,
+    "intermediate_size": 16,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+}
+DELTA = {"linear_key_head_dim": 4, "linear_value_head_dim": 4, "linear_num_key_heads": 1, "linear_num_value_heads": 2}
+LOOPS = {
+    "MambaForCausalLM": RECURRENT | {"state_size": 4},
+    "Mamba2ForCausalLM": RECURRENT | {"state_size": 4, "num_heads": 4, "head_dim": 8, "n_groups": 1, "chunk_size": 32},
+    "RwkvForCausalLM": RECURRENT | {"num_hidden_layers": 2, "rescale_every": 0, "use_cache": False},
+    "JambaForCausalLM": HYBRID | {"num_experts": 3, "attn_layer_period": 2, "attn_layer_offset": 1},
+    "Qwen3_5ForCausalLM": HYBRID | DELTA | {"head_dim": 8, "layer_types": ["linear_attention", "full_attention"]},
+}
+
+
 @pytest.mark.slow
-def test_a_loop_over_tokens_gives_a_warning():
+@pytest.mark.parametrize("name", LOOPS)
+def test_a_recurrent_model_takes_any_length(name, tmp_path):
+    model = built(name, **LOOPS[name])
+    exjax.save(exjax.from_transformers(model, generate=False), tmp_path / "model.exjax")
+    run = exjax.compile(program := exjax.load(tmp_path / "model.exjax"))
+    assert_same(run(tokens := ids(1, 1)), model, input_ids=tokens)
+    assert_same(run(tokens := ids(1, 64), labels=tokens), model, input_ids=tokens, labels=tokens)
+    tokens, left_padded = ids(2, 150), mask(2, 150)[:, ::-1].copy()
+    assert_same_gradients(program, model, input_ids=tokens, attention_mask=left_padded, labels=tokens)
+
+
+class Looping(transformers.PreTrainedModel):
+    config_class = transformers.PreTrainedConfig
+
+    def __init__(self, loop):
+        super().__init__(transformers.PreTrainedConfig(vocab_size=97))
+        self.embedding, self.loop = torch.nn.Embedding(97, 4), loop
+
+    def forward(self, input_ids, return_dict):
+        return {"states": self.loop(self.embedding(input_ids))}
+
+
+def running_sums(x):
+    total, written, appended = torch.zeros_like(x[:, 0]), torch.zeros_like(x), []
+    for i in range(x.shape[1]):
+        total = total / 2 + x[..., i, :]
+        written[:, i] = doubled = 2 * total
+        appended.append(total.sin())
+    return written + torch.stack(appended, 1) + (total * doubled)[:, None]
+
+
+def counting(x):
+    total = x[:, 0]
+    for count, i in enumerate(range(x.shape[1])):
+        total = total + count * x[:, i]
+    return total
+
+
+def changing_late(x):
+    total = x[:, 0]
+    for count, i in enumerate(range(x.shape[1])):
+        total = total + x[:, i] * (count < 4)
+    return total
+
+
+def skipping_the_first(x):
+    total = x[:, 0]
+    for i in range(x.shape[1]):
+        total = total if i == 0 else total + x[:, i]
+    return total
+
+
+def adding_in_place(x):
+    total = torch.zeros_like(x[:, 0])
+    for i in range(x.shape[1]):
+        total += x[:, i]
+    return total
+
+
+def test_a_loop_over_tokens_becomes_a_scan():
+    model, tokens = Looping(running_sums), ids(2, 20)
+    program = exjax.from_transformers(model)
+    assert_same(exjax.compile(program)(tokens), partial(model, return_dict=True), input_ids=tokens)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("loop", [counting, changing_late, skipping_the_first, adding_in_place])
+def test_another_loop_is_unrolled_with_a_warning(loop):
+    model, tokens = Looping(loop), ids(2, 7)
     with pytest.warns(UserWarning, match=r"does not take 8 tokens.*from_torch"):
-        exjax.from_transformers(built("MambaModel", hidden_size=8, num_hidden_layers=1, vocab_size=97))
+        program = exjax.from_transformers(model)
+    assert_same(exjax.compile(program)(tokens), partial(model, return_dict=True), input_ids=tokens)
+
+
+@pytest.mark.slow
+def test_a_special_case_is_taken_only_if_the_graph_is_right_there():
+    model = Looping(lambda x: (x if x.shape[1] != 3 else -x) if x.shape[1] != 4 else x.clone())
+    run = exjax.compile(exjax.from_transformers(model))
+    assert_same(run(tokens := ids(2, 4)), partial(model, return_dict=True), input_ids=tokens)
+    with pytest.raises(exjax.InputError, match="!= 3"):
+        run(ids(2, 3))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("reduction", ["mean", "sum"])
+def test_transcripts_give_a_ctc_loss(reduction):
+    model = built("Wav2Vec2ForCTC", **SOUND, ctc_loss_reduction=reduction, ctc_zero_infinity=True)
+    program = exjax.from_transformers(model)
+    # With a repeat and a gap, with no labels, and with more than the last sound has frames for.
+    labels = np.array([[5, 5, -100, 7, 8], [-100] * 5, [3, 3, 3, 3, 3]])
+    heard = np.arange(300) < np.array([[300], [200], [70]])
+    call, run = {"input_values": floats(3, 300), "attention_mask": heard, "labels": labels}, exjax.compile(program)
+    assert_same(run(**call), model, **call)
+    assert_same_gradients(program, model, **call)
+    with pytest.raises(exjax.ExjaxError, match="past the vocabulary"):
+        run(**call | {"labels": labels + 97})
+
+
+@pytest.mark.slow
+def test_experts_may_have_any_width():
+    model, tokens = tiny("mixtral", intermediate_size=10, num_hidden_layers=1), ids(2, 5)
+    run = exjax.compile(exjax.from_transformers(model, generate=False))
+    model.set_experts_implementation("eager")
+    assert_same(run(tokens, labels=tokens), model, input_ids=tokens, labels=tokens)
+
+
+def test_a_flax_module_trains_without_dropout_and_says_so(classifier):
+    layer, tokens, labels = exjax.to_flax(classifier[1]), ids(1, 5), np.array([1])
+    layer.train()
+    with pytest.raises(exjax.UnsupportedError, match=r"train\(\) cannot switch on"):
+        layer(tokens, labels=labels)
 
 
 @pytest.mark.slow
@@ -187,7 +340,6 @@ def test_a_length_past_fixed_frequencies_is_refused():
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("ignore:the code of RwkvModel depends on the length")
 def test_a_model_that_scales_its_weights_when_first_called_does_so_once_and_in_a_copy():
     sizes = {"vocab_size": 40, "hidden_size": 8, "num_hidden_layers": 2}
     model = transformers.RwkvModel(transformers.RwkvConfig(**sizes, rescale_every=1)).eval()

@@ -29,6 +29,7 @@ _NAMES = {
     "OpOverload": "torch._ops:OpOverload",
     "OpOverloadPacket": "torch._ops:OpOverloadPacket",
     "TorchDispatchMode": "torch.utils._python_dispatch:TorchDispatchMode",
+    "assert_async": "torch:_assert_async",
     "custom_ops": "torch._library.custom_ops:OPDEFS",
     "make_wrapper_subclass": "torch:Tensor._make_wrapper_subclass",
     "pack_int4": "torch:ops.aten._convert_weight_to_int4pack",

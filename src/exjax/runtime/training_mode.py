@@ -1,7 +1,7 @@
 """Telling a user who has forgotten `model.eval()`."""
 
 from exjax.runtime.calling.randomness import is_dropout
-from exjax_ir.errors import warn
+from exjax_ir.errors import some_of, warn
 from exjax_ir.graph import Node
 from exjax_ir.program import Program
 
@@ -17,10 +17,9 @@ def warn_of_training(program: Program) -> None:
     found = [(kind, node) for node in program.graph.walk() if (kind := _kind(node))]
     places = list(dict.fromkeys(f"{kind} {_place(node)}" for kind, node in found))
     if places:
-        more = f" and {len(places) - _NAMED} more" * (len(places) > _NAMED)
         message = (
             f"the model was exported in training mode, so its answers differ from call to call or with the batch: "
-            f"{', '.join(places[:_NAMED])}{more}. For inference, call model.eval() before the export"
+            f"{some_of(places, _NAMED)}. For inference, call model.eval() before the export"
         )
         warn(message)
 

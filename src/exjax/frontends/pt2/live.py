@@ -31,16 +31,27 @@ def from_torch(
     Weights are copied.
     """
     if not is_torch(model, "export.ExportedProgram"):
-        module = as_module(model)
-        from exjax.frontends.pt2.keeping import keeping_gradients
-
-        def convert() -> Program:
-            return _import(export(module, args, kwargs, dynamic_shapes), has_backwards=True)
-
-        return keeping_gradients(module, (args, kwargs), convert)
+        return export_and_import(as_module(model), args, kwargs, dynamic_shapes)[1]
     if len(args) or kwargs or dynamic_shapes:
         raise InputError("an ExportedProgram already has its example inputs and shapes; pass it alone")
     return _import(model, has_backwards=False)
+
+
+def export_and_import(
+    module: Any, args: Sequence[Any], kwargs: Mapping[str, Any] | None, dynamic_shapes: Any
+) -> tuple[Any, Program]:
+    """A module's `ExportedProgram`, and the program of that."""
+    from exjax.frontends.pt2.keeping import keeping_gradients
+
+    exported = None
+
+    def convert() -> Program:
+        nonlocal exported
+        exported = export(module, args, kwargs, dynamic_shapes)
+        return _import(exported, has_backwards=True)
+
+    program = keeping_gradients(module, (args, kwargs), convert)
+    return exported, program
 
 
 def _import(model: Any, has_backwards: bool) -> Program:

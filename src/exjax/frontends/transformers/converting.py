@@ -7,7 +7,7 @@ from os import PathLike, fspath
 from typing import Any, NamedTuple
 
 import torch
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoTokenizer
+from transformers import AutoTokenizer
 
 from exjax._support.progress import waiting
 from exjax.frontends.transformers.attachments import attachments, tokenizer_texts
@@ -63,8 +63,7 @@ def convert_checkpoint(name: str, options: Options) -> Program:
 def convert_gguf(gguf: Any, path: str, options: Options) -> Program:
     tokenizer = _given_tokenizer(options) or gguf.tokenizer
     with blaming(path):
-        kind = MODEL_FOR_CAUSAL_LM_MAPPING[type(gguf.config)]
-        model = build_model(kind, gguf.config, gguf.weights, options.dtype, path)
+        model = build_model(gguf.kind, gguf.config, gguf.weights, options.dtype, path)
     model.generation_config = gguf.generation_config
     return gguf.with_integers(_export(model, tokenizer, options))
 

@@ -16,9 +16,9 @@ from exjax_ir.errors import UnsupportedError
 def first_call(model: Any, inputs: dict[str, Any]) -> tuple[Any, Any]:
     """The model, and its result. RWKV scales some weights when it is first called, so it gives way to a scaled copy."""
     try:
-        with _ReadOnly(model):
+        with ReadOnly(model):
             return model, call(eager_copy(model), inputs)
-    except _WriteError:
+    except WriteError:
         model = eager_copy(copy.deepcopy(model))
         return model, call(model, inputs)
 
@@ -26,7 +26,7 @@ def first_call(model: Any, inputs: dict[str, Any]) -> tuple[Any, Any]:
 def call(model: Any, inputs: dict[str, Any]) -> Any:
     try:
         return model(**inputs, use_cache=True, return_dict=True)
-    except (_WriteError, MemoryError):
+    except (WriteError, MemoryError):
         raise
     except Exception as error:
         name = type(model).__name__
@@ -65,11 +65,11 @@ def _attributes(model: Any) -> dict[str, Tensor]:
     return {name: item for name, item in found if isinstance(item, Tensor)}
 
 
-class _WriteError(Exception):
+class WriteError(Exception):
     pass
 
 
-class _ReadOnly(torch_private.TorchDispatchMode):
+class ReadOnly(torch_private.TorchDispatchMode):
     """Stops a write to a parameter before it happens, since the copies of a model share those with the caller's."""
 
     def __init__(self, model: Any) -> None:
@@ -78,5 +78,5 @@ class _ReadOnly(torch_private.TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if args and id(args[0]) in self._parameters and torch_private.op_schema(op).is_mutable:
-            raise _WriteError
+            raise WriteError
         return op(*args, **(kwargs or {}))

@@ -2,25 +2,31 @@
 
 import inspect
 import itertools
-from contextlib import suppress
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import Cache
 
 from exjax.frontends import torch_private
 from exjax.frontends.transformers import plain_inputs
 from exjax.frontends.transformers.copies import copy_of
-from exjax.frontends.transformers.observing import first_call
+from exjax.frontends.transformers.observing import ReadOnly, WriteError, first_call
 from exjax.frontends.transformers.plain_inputs import Arguments, examples
+from exjax.frontends.transformers.plain_ops import Substitutes
 from exjax.frontends.transformers.rope import longest_with_fixed_frequencies
 from exjax_ir.errors import ExjaxError, UnsupportedError
 
 _INPUTS = "input_ids", "pixel_values", "input_values", "input_features"
 _DECODER_INPUT = "decoder_input_ids"
 
+# One of those in `plain_loops.py`, which run the forward of a model.
+Loops = Callable[[Any, Callable[[], Any]], Any]
 
-def forward_module(model: Any, call: Arguments) -> Any:
+
+def forward_module(model: Any, call: Arguments, loops: Loops | None = None) -> Any:
     """A copy that takes just these arguments. It holds the model's children, so weights keep their names."""
     whole, longest = copy_of(model), longest_with_fixed_frequencies(model)
     options = {"use_cache": False} if "use_cache" in inspect.signature(model.forward).parameters else {}
@@ -34,7 +40,15 @@ def forward_module(model: Any, call: Arguments) -> Any:
             for dim, size in zip(argument.dims, tensor.shape):
                 if sizes.setdefault(dim, size) != size or (longest and dim in ("length", "target") and size > longest):
                     raise ValueError(f"{name} cannot have a {dim} of {size}")
-        return whole(**dict(zip(call, inputs)), **options, return_dict=True)
+        given = dict(zip(call, inputs))
+        run = partial(whole, **given, **options, return_dict=True)
+        exports_ctc = call.get("labels") == plain_inputs.TRANSCRIPTS and torch.compiler.is_exporting()
+        with Substitutes(given["labels"] if exports_ctc else None):
+            results = loops(whole, run) if loops else run()
+        # Some models give a cache whatever `use_cache` is.
+        if isinstance(results, Mapping) and any(isinstance(value, Cache) for value in results.values()):
+            return type(results)(**{name: value for name, value in results.items() if not isinstance(value, Cache)})
+        return results
 
     parameters = [inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD) for name in call]
     forward.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
@@ -73,8 +87,6 @@ class Calls:
             for arguments in itertools.product(*(plain_inputs.candidates(model, name) for name in names)):
                 inputs = dict(zip(names, arguments))
                 calls = [inputs, *(inputs | {_DECODER_INPUT: decoder} for decoder in decoders)]
-                with torch.no_grad(), suppress(UnsupportedError):  # each trial would change the weights again
-                    self.model, _ = first_call(self.model, examples(model, calls[-1]))
                 if any(results := [*map(self._run, calls)]):
                     return calls, results
         cause = f"it fails on examples of {main} with {self._errors[0]!r}" if self._errors else f"its input is {main}"
@@ -88,24 +100,41 @@ class Calls:
         masks = {}
         for name, mask in plain_inputs.masks(self.model, call).items():
             if name in self._accepted and (result := self._run(call | {name: mask})):
-                masks[name] = mask if self._is_close(result, expected) else mask._replace(fill=None)
+                masks[name] = mask if is_close(self.model, result, expected) else mask._replace(fill=None)
         return masks
-
-    def _is_close(self, result: Any, expected: Any) -> bool:
-        tolerance = max(1e-4, 8 * torch.finfo(self.model.dtype).eps)
-        pairs = [(result[name].double(), value.double()) for name, value in expected.items() if torch.is_tensor(value)]
-        return all((x - y).nan_to_num().norm() <= tolerance * y.nan_to_num().norm() for x, y in pairs)
 
     def _run(self, call: Arguments) -> Any:
         """The results, or `None`. Models have no one way of refusing their arguments."""
         try:
             with torch.no_grad():
-                return forward_module(self.model, call)(*examples(self.model, call).values())
+                return self._results(call)
         except (ExjaxError, MemoryError):
             raise
         except Exception as error:
             self._errors.append(error)
             return None
+
+    def _results(self, call: Arguments) -> Any:
+        inputs = examples(self.model, call)
+        module = forward_module(self.model, call)
+        try:
+            with ReadOnly(self.model):
+                return module(*inputs.values())
+        except WriteError:  # each trial would change the weights again
+            try:
+                self.model, _ = first_call(self.model, inputs)
+            except UnsupportedError as error:  # the model refuses these arguments
+                raise error.__cause__ or error from None
+            return forward_module(self.model, call)(*inputs.values())
+
+
+def is_close(model: Any, result: Any, expected: Any) -> bool:
+    tolerance = max(1e-4, 8 * torch.finfo(model.dtype).eps)
+    xs, ys = ([x.float() for x in torch_private.tree_leaves(nest) if torch.is_tensor(x)] for nest in (result, expected))
+    return [x.shape for x in xs] == [y.shape for y in ys] and all(
+        x.isfinite().equal(y.isfinite()) and (x - y).nan_to_num().norm() <= tolerance * y.nan_to_num(0, 0, 0).norm()
+        for x, y in zip(xs, ys)
+    )
 
 
 def _with_masks(call: Arguments, masks: Arguments) -> list[Arguments]:

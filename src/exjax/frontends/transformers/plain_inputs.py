@@ -11,7 +11,8 @@ from torch import Tensor
 
 # A dim with a name is dynamic, if the model allows, and has one size wherever it occurs. These are for the examples.
 Dim = int | str
-SIZES = {"batch": 3, "choices": 2, "length": 7, "target": 5, "samples": 4000, "frames": 48, "images": 2}
+LENGTHS = {"length": 7, "target": 5, "transcript": 4}  # in tokens
+SIZES = {**LENGTHS, "batch": 3, "choices": 2, "samples": 4000, "frames": 48, "images": 2}
 _IMAGE_SIZE = 224
 
 
@@ -23,6 +24,7 @@ class Argument(NamedTuple):
 
 Arguments = dict[str, Argument]
 CLASSES = Argument(("batch",))  # as labels
+TRANSCRIPTS = Argument(("batch", "transcript"))  # as the labels of a CTC loss
 
 
 def setting(model: Any, *names: str) -> Any:
@@ -82,14 +84,16 @@ def labels(model: Any, result: Mapping[str, Any]) -> Iterator[Arguments]:
         yield {"labels": Argument(("batch", "height", "width"))}
     elif model.config.is_encoder_decoder:
         yield {"labels": Argument(("batch", "target"))}
-    elif model.main_input_name == "input_ids":  # torch cannot export the CTC loss that sounds have
+    elif model.main_input_name == "input_ids":
         yield {"labels": Argument(("batch", "length"))}
+    elif model.main_input_name in ("input_values", "input_features"):
+        yield {"labels": TRANSCRIPTS}
 
 
-def examples(model: Any, arguments: Arguments) -> dict[str, Tensor]:
+def examples(model: Any, arguments: Arguments, sizes: Mapping[str, int] = SIZES) -> dict[str, Tensor]:
     size = setting(model, "image_size") or _IMAGE_SIZE
     height, width = size if isinstance(size, list | tuple) else (size, size)
-    sizes = {**SIZES, "height": height, "width": width}
+    sizes = {**SIZES, "height": height, "width": width, **sizes}
 
     def example(name: str, argument: Argument) -> Tensor:
         shape = [sizes[dim] if isinstance(dim, str) else dim for dim in argument.dims]

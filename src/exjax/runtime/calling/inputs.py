@@ -23,6 +23,7 @@ _ABSTRACT: dict[str, Any] = {"int": numbers.Integral, "float": numbers.Real, "bo
 class InputChecker:
     def __init__(self, program: Program) -> None:
         self._inputs = [(name, value.type) for name, value in program.user_inputs.items()]
+        self._masks = program.call.defaults.keys()
         self.is_dynamic = any(is_dynamic(type) for _, type in self._inputs)
 
         @functools.lru_cache(maxsize=1024)
@@ -33,7 +34,10 @@ class InputChecker:
 
     def __call__(self, leaves: Sequence[Any]) -> list[Any]:
         """The leaves as NumPy arrays, JAX arrays and Python scalars of exactly the program's types."""
-        values = [checked(name, type, leaf) for (name, type), leaf in zip(self._inputs, leaves)]
+        values = [
+            checked(name, type, _as_numbers(name, type, leaf) if name in self._masks else leaf)
+            for (name, type), leaf in zip(self._inputs, leaves)
+        ]
         if self.is_dynamic:
             self.sizes(values)
         return values
@@ -62,6 +66,14 @@ class InputChecker:
 
 def is_dynamic(type: Type) -> bool:
     return not type.is_static if isinstance(type, TensorType) else isinstance(type, ScalarType)
+
+
+def _as_numbers(name: str, type: Type, value: Any) -> Any:
+    """An argument that has a default is a mask of ones and zeros, which may also come as bools."""
+    if not isinstance(type, TensorType):
+        return value
+    array = value if isinstance(value, jax.Array) else _as_array(name, type, value)
+    return array.astype(canonical(type.dtype)) if array.dtype == bool and not _is_deleted(array) else array
 
 
 def checked(name: str, type: Type, value: Any) -> Any:
