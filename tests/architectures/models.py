@@ -28,6 +28,8 @@ _SCALES = [
     (1, 2.5, 0.3),
     (3, 1, 0.3),
     (0.1, 1.5, 1.5),
+    (3, 2.5, 0.1),
+    (1, 4, 0.1),
 ]
 
 
@@ -125,7 +127,8 @@ def _prompt(model, length, seed):
 
 def greedy(model, prompt):
     given = torch.as_tensor(prompt)[None]
-    mask = {} if given.is_floating_point() else {"attention_mask": torch.ones_like(given)}
+    has_one_size = given.is_floating_point() and hasattr(model.config, "num_mel_bins")
+    mask = {} if has_one_size else {"attention_mask": torch.ones(given.shape[:2], dtype=torch.int64)}
     # Whisper's own `generate` cuts its tokens up into segments, and others' make sound of them.
     tokens = transformers.GenerationMixin.generate(model, given, max_new_tokens=NEW_TOKENS, **mask)
     return tokens[0, -NEW_TOKENS:].tolist()

@@ -100,3 +100,19 @@ def test_pretrained_whisper_gives_transformers_text():
             model.generate(features, max_new_tokens=12, **options), skip_special_tokens=True
         )
         assert all(expected) and generator.generate(features, 12, **options) == expected
+
+
+@pytest.mark.slow
+def test_a_source_grows_at_load_to_the_models_positions():
+    model, [prompt] = tiny("t5"), prompts_of(1500)
+    generator = exjax.Generator(exjax.from_transformers(model, max_length=32), max_length=1600)
+    assert generator.generate(prompt, 10) == greedy(model, prompt, 10)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "cause"),
+    [("FSMTForConditionalGeneration", "has no causal mask"), ("XmodForCausalLM", "depends on a tensor's values")],
+)
+def test_a_refusal_begins_with_its_true_cause(name, cause):
+    assert cause in try_class(architectures()[name]).message.splitlines()[0]

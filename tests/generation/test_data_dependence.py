@@ -98,8 +98,8 @@ def test_a_loop_over_experts_gives_the_same_with_fixed_sizes(name):
     torch.testing.assert_close(actual, eager_copy(model)(**inputs).logits)
 
 
-def test_an_encoder_of_sounds_of_any_length_is_refused():
+def test_an_encoder_of_neither_tokens_nor_sounds_is_refused():
     with torch.device("meta"):
-        model = transformers.MoonshineForConditionalGeneration(transformers.MoonshineConfig(vocab_size=8))
-    with pytest.raises(exjax.UnsupportedError, match="takes input_values"):
+        model = transformers.Pix2StructForConditionalGeneration(transformers.Pix2StructConfig())
+    with pytest.raises(exjax.UnsupportedError, match="takes flattened_patches"):
         features_shape(model)

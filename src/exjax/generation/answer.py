@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from exjax.generation.decoding import AnswerText, StopStrings
-from exjax.generation.model import Model, Source
+from exjax.generation.model import Model
 from exjax.generation.prompt import Prompt
 from exjax.generation.rules import rules_for
 from exjax.generation.settings import Request
@@ -26,8 +26,7 @@ class Answer:
     def __init__(self, prompt: Prompt, opening: Sequence[Any], request: Request, model: Model, draw: int = 0) -> None:
         settings = model.settings
         self.request, self.as_text = request, prompt.wants_text
-        source_length = model.source_length if model.features else len(prompt.array)
-        self.source = Source(prompt.array, source_length) if model.source_length else None
+        self.source = model.source(prompt.array) if model.source_length else None
         self.tokens: list[int] = list(opening) if self.source else prompt.array.tolist()
         self._start, self.end = len(self.tokens), _end(len(self.tokens), request, model)
         self._hash = zlib.crc32(prompt.array.tobytes(), draw)

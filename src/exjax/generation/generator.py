@@ -81,7 +81,7 @@ class Generator:
     ) -> Any:
         """The answer to each of a list of prompts, or to one. A greedy answer is the same that it would get alone.
 
-        A prompt is a string, a list of chat messages, a list of token ids, or Whisper's input features. The answer is
+        A prompt is a string, a list of chat messages, a list of token ids, or a sound's input features. The answer is
         text, or ids for ids, and ends at an end token, at one of the texts or ids in `stop`, after `max_new_tokens`
         or else the model's own limit, or at `max_length`. A `temperature` of 0 is greedy, which is the default
         without `top_k` and `top_p`; with either, the default is 1. `language` and `task` are Whisper's.

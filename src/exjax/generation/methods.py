@@ -9,6 +9,7 @@ from exjax.generation.settings import Settings, is_whole
 from exjax.runtime.calling.structure import argument_types
 from exjax_ir.errors import FormatError, InputError
 from exjax_ir.program import Program
+from exjax_ir.shape.sizes import Size, may_hold, substitute
 from exjax_ir.types import TensorType
 
 _UNPADDED_CHUNK = 4  # a further size where there is a state, which allows no padding
@@ -26,6 +27,39 @@ class Extent(NamedTuple):
     def capacity(self, tokens: int) -> int:
         """Each capacity has its own compiled code, so there are few: the powers of two."""
         return min(max(1 << (tokens - 1).bit_length(), self.least), self.most)
+
+
+class Sounds(NamedTuple):
+    """The lengths that an encoder of sounds takes, in frames or samples, and the positions that each makes."""
+
+    symbol: str
+    least: int
+    most: int
+    guards: Sequence[Any]
+    size: Size
+
+    @classmethod
+    def of(cls, encoder: Any) -> Sounds:
+        symbol = argument_types(encoder)["source"].shape[1].name
+        least, most = encoder.constraints.ranges[symbol]
+        guards, size = encoder.constraints.guards, encoder.graph.outputs[0].tensor.shape[2]
+        return cls(symbol, least or 1, int(most), guards, size)
+
+    def check(self, length: int) -> None:
+        if length > self.most:
+            raise InputError(
+                f"the sound has a length of {length:,}, and this program takes at most {self.most:,}; "
+                "split it into shorter ones"
+            )
+        broken = [guard for guard in self.guards if not may_hold(guard, {self.symbol: length})]
+        if length < self.least or self.positions(length) < 1:
+            raise InputError(f"a sound of the length {length:,} is too short for this model")
+        if broken:
+            needed = str(broken[0]).replace(self.symbol, "length")
+            raise InputError(f"the sound has a length of {length:,}, and this model's encoder needs {needed}")
+
+    def positions(self, length: int) -> int:
+        return substitute(self.size, {self.symbol: length})
 
 
 def no_more_than(positions: int) -> str:
@@ -48,6 +82,10 @@ class Methods:
         self._chunks = chunks
         try:
             self._read(settings, max_length and int(max_length))
+            has_any_length = self.features and not isinstance(self.features[0], int)
+            self.sounds = Sounds.of(methods["encode"]) if has_any_length else None
+            if self.sounds and not self.sounds.positions(self.sounds.most) <= self.source_extent.most:
+                raise ValueError("the longest sound makes more positions than a source has")
         except InputError:
             raise
         except (LookupError, ValueError, TypeError, AttributeError) as error:

@@ -85,6 +85,11 @@ class Model:
         padded = self._padded(source_length) if self.source_length else 0
         return Capacity(self.methods.own_extent.capacity(tokens), self.methods.source_extent.capacity(padded))
 
+    def source(self, array: np.ndarray) -> Source:
+        if sounds := self.methods.sounds:
+            return Source(array, sounds.positions(len(array)))
+        return Source(array, self.source_length if self.features else len(array))
+
     def chunks(self, capacity: Capacity) -> list[int]:
         """How many tokens one call can read."""
         return [size for size in self.methods.steps if size <= capacity.own]
@@ -96,13 +101,18 @@ class Model:
     def prepare(self, capacity: Capacity) -> None:
         """Compiles all that a prompt can need at this capacity, so that no other length of it compiles anything.
 
-        Encoders after the first are left until a source needs them, since there may be dozens.
+        Encoders after the first are left until a source needs them, since there may be dozens. So is that of
+        sounds, which is compiled for each length.
         """
         if capacity in self._prepared:
             return
         own, encoded, state, _ = self._shapes(1, capacity)
         for size, name in self.methods.encoders.items():
-            if name == "encode" and self.methods.source_extent.capacity(size) == capacity.source:
+            if (
+                name == "encode"
+                and not self.methods.sounds
+                and self.methods.source_extent.capacity(size) == capacity.source
+            ):
                 shape, dtype = (self.features, np.float32) if self.features else ((size,), np.int32)
                 source = jax.ShapeDtypeStruct((1, *shape), dtype)
                 self._functions[name].prepare(source=source, length=np.empty(1, np.int32), cache=encoded)

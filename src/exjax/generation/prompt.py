@@ -87,14 +87,20 @@ def _too_long(count: str, model: Model) -> InputError:
 
 
 def _features(prompt: Any, model: Model) -> np.ndarray:
-    wanted = f"this model takes input features, as floats of the shape {model.features}"
+    sounds = model.methods.sounds
+    described = str(("length", *model.features[1:]) if sounds else model.features).replace("'", "")
+    wanted = f"this model takes input features, as floats of the shape {described}"
     try:
         features = to_numpy(prompt)
     except (ValueError, TypeError) as error:
         raise InputError(f"{wanted}: {error}") from error
-    features = features[0] if features.shape == (1, *model.features) else features
-    if features.shape != model.features or "float" not in features.dtype.name:
+    is_batch_of_one = features.ndim == len(model.features) + 1 and len(features) == 1
+    features = features[0] if is_batch_of_one else features
+    shape = (len(features), *model.features[1:]) if sounds and features.ndim else model.features
+    if features.shape != shape or "float" not in features.dtype.name:
         raise InputError(f"{wanted}, not {type(prompt).__name__} of the shape {features.shape}")
+    if sounds:
+        sounds.check(len(features))
     if not np.isfinite(features := features.astype(np.float32)).all():
         raise InputError("the input features hold a NaN or an infinity")
     return features

@@ -192,7 +192,8 @@ class Check:
         return arguments
 
     def _encoded(self, length: int) -> Tensor | None:
-        return self.reference.random_encoding(self.lengths.most_source if self.reference.takes_features else length)
+        reference = self.reference
+        return reference.random_encoding(self.lengths.most_source if reference.has_one_source_size else length)
 
 
 def depends_on_calls(reference: Reference, most: int) -> bool:

@@ -46,6 +46,13 @@ def export_decoder(reference: Reference, positions: Positions) -> Decoder:
         return attempt(Manner())
     except DifferenceError as error:
         difference = str(error)
+    except UnsupportedError as error:
+        if reference.looks_ahead():  # which would stop it even if it could be exported
+            raise UnsupportedError(
+                f"{reference.name} has no causal mask when it has a cache: a token attends to later ones, and would "
+                f"attend to the room that a generator's cache has for them\nAlso, {error}"
+            ) from error
+        raise
     with suppress(UnsupportedError):
         if reference.own and not reference.memory.rereads:
             return attempt(Manner(pads_left=True))
@@ -116,8 +123,8 @@ class _Export:
         first, self.most = (
             range_of(self._length, positions.default, positions.most) if reference.own else (1, positions.most)
         )
-        self.least, self._sources = max(least, first), range_of(self._source, positions.source, positions.source)
-        lengths = Lengths(self.least, positions.default, *self._sources)
+        self.least, self._sources = max(least, first), range_of(self._source, positions.source, positions.most_source)
+        lengths = Lengths(self.least, positions.default, self._sources[0], positions.source)
         self.check = Check(reference, self.traced, size, lengths, manner.is_stepwise)
 
     def other_path(self, first: int, length: int) -> int | None:
@@ -186,5 +193,5 @@ def _trace_rows(reference: Reference, positions: Positions, manner: Manner, size
         dynamic.append([rows] * len(reference.state))
     if reference.crossed:
         args += [zero_cache(reference.crossed, count, positions.source), tokens.new_ones(count)]
-        dynamic += [[rows if reference.takes_features else by_position] * len(reference.crossed), rows]
+        dynamic += [[rows if reference.has_one_source_size else by_position] * len(reference.crossed), rows]
     return Traced(reference, partial(reference.step, manner=manner), args, dynamic)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from exjax.frontends.transformers.guards import other_path
 from exjax.frontends.transformers.methods import Encode
-from exjax.frontends.transformers.positions import PromptLimit, largest
+from exjax.frontends.transformers.positions import LONG_SOURCE, PromptLimit, largest
 from exjax.frontends.transformers.reference import FAILURES, Reference, passes
 from exjax.frontends.transformers.traced import Traced
 from exjax_ir.errors import UnsupportedError
@@ -35,13 +35,14 @@ def export_encoders(reference: Reference, longest: int, most: int) -> Encoders:
 
     Sources have up to `longest` tokens. One method may serve up to `most`, for a generator that is given more room.
     """
-    if reference.takes_features:
+    if reference.has_one_source_size:
         length = reference.crossed[0].shape[2]
         return Encoders({"encode": _export_size(reference, "encode", length, length)}, length)
     traced, changes = _follow_paths(reference, longest)
-    if traced and _is_right(traced, reference, _padded_lengths(min(longest, reference.longest_source))):
+    if traced and is_right(traced, reference, _padded_lengths(min(longest, reference.longest_source))):
         further = (other_path(traced.guarded, longest + 1, most) or most + 1) - 1
-        goes_further = further > longest and _is_right(traced, reference, [(further, further)])
+        tried = min(further, LONG_SOURCE)  # past which the guards vouch for it, as they do at a large `max_length`
+        goes_further = tried <= longest or is_right(traced, reference, [(tried, tried)])
         return Encoders({"encode": traced.program("encode")}, further if goes_further else longest)
     return _export_sizes(reference, longest, changes)
 
@@ -102,7 +103,7 @@ def _export_sizes(reference: Reference, longest: int, changes: Sequence[int]) ->
 def _export_size(reference: Reference, name: str, first: int, size: int) -> Program:
     """For the sources from `first` tokens up to `size`."""
     traced, lengths = _trace(reference, size, is_dynamic=False), sorted({first, size})
-    if not _is_right(traced, reference, [(length, size) for length in lengths]):
+    if not is_right(traced, reference, [(length, size) for length in lengths]):
         raise UnsupportedError(f"the exported encoder of {reference.name} gives other results at a size of {size:,}")
     return traced.program(name)
 
@@ -121,7 +122,7 @@ def _ignores_padding(reference: Reference, first: int, changes: Sequence[int], s
         return False
 
 
-def _is_right(traced: Traced, reference: Reference, lengths: Sequence[tuple[int, int]]) -> bool:
+def is_right(traced: Traced, reference: Reference, lengths: Sequence[tuple[int, int]]) -> bool:
     length, size = lengths[0]
     if reference.is_half and not traced.matches_module(reference.source(size), reference.tokens(1).fill_(length)):
         return False

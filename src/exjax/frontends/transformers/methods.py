@@ -112,7 +112,9 @@ class Step(_Method):
             crossed = Cache([SourceCache(*pair) for pair in zip(source[::2], source[1::2])])
             whole, prefix, size = EncoderDecoderCache(whole, crossed), "decoder_", _positions_of(source)
             unused = source[0].new_zeros(rows, size, self.encoding.width)
-            inputs = {"encoder_outputs": self.encoding.of(unused), "attention_mask": first_places(source_length, size)}
+            # A sound's mask has its frames. It only makes the model ask for `_mask`, which goes by `source_length`.
+            mask = first_places(source_length, size if self.encoding.is_of_tokens else 1)
+            inputs = {"encoder_outputs": self.encoding.of(unused), "attention_mask": mask}
         elif cache and not self.memory.is_compressed:  # where a mask would only be counted
             inputs["attention_mask"] = (call.key_positions(capacity) >= 0).long().expand(rows, capacity)
         if f"{prefix}position_ids" in self.accepted:
@@ -147,9 +149,13 @@ class Rereading(_Method):
 class Encode(_Method):
     """Gives the keys and values that the decoder makes of a source. The rest of its step is dead code."""
 
+    def __init__(self, model: Any, masks_sounds: bool = True) -> None:
+        super().__init__(model)
+        self.masks_sounds = masks_sounds
+
     def forward(self, source: Tensor, length: Tensor) -> list[Tensor]:
         cache, zero = EncoderDecoderCache(DynamicCache(), DynamicCache()), torch.zeros_like(length)
-        with (call := Call(zero, length)).running():
-            inputs = encode_source(self.whole, source, length)
+        with (call := Call(zero, None if source.is_floating_point() else length)).running():
+            inputs = encode_source(self.whole, source, length, self.masks_sounds)
         self.run(call, cache, **inputs, decoder_input_ids=zero[:, None])
         return tensors_of(cache.cross_attention_cache)

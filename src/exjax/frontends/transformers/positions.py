@@ -2,13 +2,15 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import torch
 
 from exjax.frontends.transformers.reference import FAILURES, Past, Reference
 from exjax.frontends.transformers.rope import longest_with_fixed_frequencies, rope_types
 
 _UNBOUNDED = 2**24  # beyond which float32 cannot tell positions apart
-_LONG_SOURCE = 1024  # tokens, which an encoder is quick to check for whatever `max_length` is
+LONG_SOURCE = 1024  # tokens, which an encoder is quick to check for whatever `max_length` is
 
 
 class PromptLimit(NamedTuple):
@@ -22,7 +24,7 @@ class Positions(NamedTuple):
     default: int  # the decoder's, which are `max_length` if it has so many
     most: int  # the decoder's, as far as the model says
     source: int  # likewise, or 0 without an encoder
-    most_source: int  # that is worth checking
+    most_source: int  # that one export of the encoder may serve
 
 
 def fit_positions(reference: Reference, max_length: int) -> Positions:
@@ -38,11 +40,13 @@ def fit_positions(reference: Reference, max_length: int) -> Positions:
     most_source = source_length
     reference.require_memory(length)
     # A table of positions can be shorter than the configuration says, or go by another name there.
-    if reference.crossed and not reference.takes_features:
-        most_source = max(source_length, min(stated, _LONG_SOURCE))
+    if reference.crossed and not reference.features:
+        most_source = max(source_length, min(stated, LONG_SOURCE))
         tried = min(most_source, reference.longest_source)
-        if (reached := largest(partial(_encodes, reference.widened()), 2, tried)) < tried:
+        if (reached := largest(partial(encodes, reference.widened()), 2, tried)) < tried:
             source_length, most_source = min(source_length, reached), reached
+        elif not _has_table(model, tried):
+            most_source = max(most_source, stated)
     reached = largest(partial(_decodes, reference.widened()), 2, length)
     return Positions(reached, most if reached == length else reached, source_length, most_source)
 
@@ -57,7 +61,15 @@ def largest(holds: Callable[[int], bool], least: int, most: int) -> int:
     return least
 
 
-def _encodes(reference: Reference, length: int) -> bool:
+def _has_table(model: Any, rows: int) -> bool:
+    """Whether the encoder may look its positions up in a table of so many rows or more, which could end anywhere."""
+    encoder, words = model.get_encoder(), model.get_input_embeddings().weight
+    tables = [module.weight for module in encoder.modules() if isinstance(module, torch.nn.Embedding)]
+    loose = [*encoder.parameters(recurse=False), *encoder.buffers()]
+    return any(max(table.shape, default=0) >= rows and table.shape != words.shape for table in tables + loose)
+
+
+def encodes(reference: Reference, length: int) -> bool:
     try:
         reference.encode(reference.fresh(), reference.source(length), length)
     except FAILURES:

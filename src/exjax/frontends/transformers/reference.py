@@ -25,9 +25,10 @@ from exjax.frontends.transformers.widening import HALF_TYPES, Widened
 FAILURES = (IndexError, RuntimeError, ValueError, AssertionError)
 
 _SAMPLE = 6  # tokens
+_SAMPLE_FRAMES, _SAMPLE_SAMPLES = 48, 7680  # of a spectrogram, and of a waveform
 _MOST_PRODUCTS = 2**36  # of a weight and an input, in reading one prompt
 _MOST_SCORES = 2**27  # of one layer's attention
-_ALWAYS_ROUNDING = 1e-5
+_ALWAYS_ROUNDING, _NO_ROUNDING = 1e-5, 1e-3
 _COARSE_STEP = 16 * torch.finfo(torch.float32).eps  # of the rounding whose effect is measured
 _MARGIN = 8  # over that effect
 _DISTINCT_VALUES = 16  # which repeat as tokens do, so that they neither cancel out nor hide how ties are broken
@@ -50,7 +51,10 @@ class Reference:
     def __init__(self, model: Any) -> None:
         self.model, self.dtype, self._is_widened = model, model.dtype, False
         self.name, self.is_half = type(model).__name__, model.dtype in HALF_TYPES
-        self.takes_features = bool(features_shape(model))
+        self.features = features_shape(model)
+        self.takes_sounds = None in self.features  # of any length
+        self.has_one_source_size = bool(self.features) and not self.takes_sounds
+        self.short_source = (_SAMPLE_FRAMES if self.features[1:] else _SAMPLE_SAMPLES) if self.features else _SAMPLE
         # The copy of each of the model's weights that the methods exported so far hold, and the later ones share.
         self.exported_weights: dict[str, Any] = {}
         self._random = torch.Generator().manual_seed(0)
@@ -63,7 +67,8 @@ class Reference:
         self.encoding: Encoding | None = None
         if model.config.is_encoder_decoder:
             self.crossed = tensors_of(cache_in(result).cross_attention_cache)
-            self.encoding = Encoding.like(inputs["encoder_outputs"])
+            encoded = inputs["encoder_outputs"]
+            self.encoding = Encoding(type(encoded), encoded.last_hidden_state.shape[2], not self.features)
 
     def _ordinary_tokens(self) -> Tensor:
         """A special token may be read in its own way, and one that gives NaN would hide any difference."""
@@ -76,12 +81,21 @@ class Reference:
     def _inputs(self, tokens: Tensor) -> dict[str, Any]:
         if not self.model.config.is_encoder_decoder:
             return {"input_ids": tokens}
-        source = torch.cat([self.source(_SAMPLE)] * len(tokens))
+        source = torch.cat([self.source(self.short_source)] * len(tokens))
         return {"decoder_input_ids": tokens, **encode_source(self.fresh(), source)}
 
     def _sample(self, rows: int, length: int) -> Kept:
         tokens = self.tokens(rows, length)
         return kept_by(self.model, tokens, call(self.fresh(), self._inputs(tokens)))
+
+    def looks_ahead(self) -> bool:
+        """Whether the model's own logits for a token are seen to depend on later tokens of the call."""
+        inputs = self._inputs(self.tokens(1, _SAMPLE))
+        name = "decoder_input_ids" if self.encoding else "input_ids"
+        changed = torch.cat([inputs[name][:, :1], self.tokens(1, _SAMPLE - 1)], 1)
+        with self.widened().computing():
+            first, second = (call(self.fresh(), x).logits[:, 0] for x in (inputs, inputs | {name: changed}))
+        return distance(first, second) > _NO_ROUNDING
 
     def step(self, model: Any, manner: Manner) -> torch.nn.Module:
         if self.memory.rereads:
@@ -136,8 +150,8 @@ class Reference:
         return self._tokens[self._choices(len(self._tokens), *shape)]
 
     def source(self, length: int) -> Tensor:
-        if self.takes_features:
-            return self._normal(1, *features_shape(self.model)).to(self.dtype)
+        if self.features:
+            return self._normal(1, *(size or length for size in self.features)).to(self.dtype)
         return self.tokens(1, length)
 
     def random_encoding(self, length: int) -> Tensor | None:
@@ -186,8 +200,9 @@ class Reference:
         cache, inputs = kept.cache, dict[str, Any](input_ids=tokens)
         if self.encoding and encoded is not None:
             cache = EncoderDecoderCache(cache, DynamicCache()) if past else None
-            mask = tokens.new_ones(encoded.shape[:2])
-            inputs = {"decoder_input_ids": tokens, "encoder_outputs": self.encoding.of(encoded), "attention_mask": mask}
+            # A decoder may add its positions to the encoding in place.
+            inputs = {"decoder_input_ids": tokens, "encoder_outputs": self.encoding.of(encoded.clone())}
+            inputs |= {} if self.features else {"attention_mask": tokens.new_ones(encoded.shape[:2])}
         elif "position_ids" in inspect.signature(model.forward).parameters:  # as `generate` does
             first = past.length if past else 0
             inputs["position_ids"] = torch.arange(first, first + tokens.shape[1], device=tokens.device)[None]

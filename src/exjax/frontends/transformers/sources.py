@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from exjax.frontends.transformers.plain_inputs import candidates
 from exjax_ir.errors import UnsupportedError
 
 
@@ -13,25 +14,26 @@ class Encoding(NamedTuple):
 
     kind: type
     width: int
-
-    @classmethod
-    def like(cls, result: Any) -> "Encoding":
-        return cls(type(result), result.last_hidden_state.shape[2])
+    is_of_tokens: bool
 
     def of(self, hidden: Tensor) -> Any:
         return self.kind(last_hidden_state=hidden)
 
 
-def features_shape(model: Any) -> tuple[int, ...]:
-    """Of one source, or empty if the model takes tokens."""
-    config, name = model.config, model.main_input_name
-    if not config.is_encoder_decoder or name == "input_ids":
+def features_shape(model: Any) -> tuple[int | None, ...]:
+    """Of one source, or empty if the model takes tokens. `None` is for any number of a sound's frames or samples."""
+    config = model.config
+    if not config.is_encoder_decoder or model.main_input_name == "input_ids":
         return ()
+    name = getattr(model.get_encoder(), "main_input_name", "input_ids")
+    name = model.main_input_name if name == "input_ids" else name  # which a part that declares none inherits
     if name == "input_features" and hasattr(config, "num_mel_bins") and hasattr(config, "max_source_positions"):
         return config.num_mel_bins, 2 * config.max_source_positions
+    for kind in candidates(model, name):
+        if kind.dims[1] in ("samples", "frames"):
+            return None, *map(int, kind.dims[2:])
     raise UnsupportedError(
-        f"the encoder of {type(model).__name__} takes {name}, and a generator's source is either tokens or "
-        "a spectrogram whose length the config fixes, as Whisper's does"
+        f"the encoder of {type(model).__name__} takes {name}, and a generator's source is either tokens or a sound"
     )
 
 
@@ -40,10 +42,15 @@ def first_places(length: Tensor, size: int) -> Tensor:
     return (torch.arange(size, device=length.device) < length[:, None]).long()
 
 
-def encode_source(model: Any, source: Tensor, length: Tensor | None = None) -> dict[str, Any]:
+def encode_source(
+    model: Any, source: Tensor, length: Tensor | None = None, masks_sounds: bool = True
+) -> dict[str, Any]:
     """The arguments that stand for a source in the model's forward. Its tokens from `length` on are padding."""
-    mask = {}
-    if length is not None and not source.is_floating_point():
-        mask["attention_mask"] = first_places(length, source.shape[1])
-    result = model.get_encoder()(**{model.main_input_name: source}, **mask, return_dict=True)
+    if source.is_floating_point():
+        # A sound is never padded, but processors give a mask, without which Moonshine's streaming form has no windows.
+        ones = source.new_ones(source.shape[:2], dtype=torch.int64)
+        mask = {"attention_mask": ones} if masks_sounds and None in features_shape(model) else {}
+        return {"encoder_outputs": model.get_encoder()(source, **mask, return_dict=True)}
+    mask = {} if length is None else {"attention_mask": first_places(length, source.shape[1])}
+    result = model.get_encoder()(input_ids=source, **mask, return_dict=True)
     return {"encoder_outputs": result, **mask}

@@ -42,7 +42,7 @@ class Traced:
         return self._method(copy_of(self._reference.model, IMPLEMENTATION))
 
     def program(self, name: str) -> Program:
-        program = with_graph(self.guarded, Rewriter(_own_name, Target(), {}).copy(self.guarded.graph))
+        program = with_graph(self.guarded, Rewriter(_for_a_generator, Target(), {}).copy(self.guarded.graph))
         # torch assumes that a dynamic size is not 1, which is no condition of the graph's. The checks have sizes of 1.
         ranges = {symbol: (1, most) for symbol, (_, most) in program.constraints.ranges.items()}
         program = remove_dead_code(program, Target())
@@ -77,7 +77,10 @@ class Traced:
         )
 
 
-def _own_name(b: Rewriter, node: Node) -> Sequence[Value] | None:
+def _for_a_generator(b: Rewriter, node: Node) -> Sequence[Value] | None:
+    """Our ops get their own names. A `squeeze(0)` that left the example's rows alone must also leave a single row."""
+    if node.op == "aten.squeeze.dim" and node.output.type == node.args["self"].type:
+        return [node.args["self"]]
     if not node.op.startswith("exjax."):
         return None
     return b.append(replace(node, op=node.op.removesuffix(".default"))).outputs
