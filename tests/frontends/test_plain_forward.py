@@ -211,6 +211,7 @@ LOOPS = {
     "Mamba2ForCausalLM": RECURRENT | {"state_size": 4, "num_heads": 4, "head_dim": 8, "n_groups": 1, "chunk_size": 32},
     "RwkvForCausalLM": RECURRENT | {"num_hidden_layers": 2, "rescale_every": 0, "use_cache": False},
     "JambaForCausalLM": HYBRID | {"num_experts": 3, "attn_layer_period": 2, "attn_layer_offset": 1},
+    "RecurrentGemmaForCausalLM": HYBRID | {"block_types": ["recurrent", "attention"], "use_cache": False},
     "Qwen3_5ForCausalLM": HYBRID | DELTA | {"head_dim": 8, "layer_types": ["linear_attention", "full_attention"]},
 }
 
