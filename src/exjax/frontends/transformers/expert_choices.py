@@ -15,6 +15,7 @@ from jax.tree import leaves
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from exjax.frontends import torch_private
 from exjax_ir.errors import UnsupportedError
 
 
@@ -59,7 +60,7 @@ def _sorted_choices(mask: Tensor) -> _Choices:
     """The mask has [experts, a token's choices, tokens]."""
     taken = mask.flatten(1).bool().long()
     takers = taken.sum(0)
-    torch._assert_async((takers <= 1).all(), "a token's choice goes to several experts")
+    torch_private.assert_async((takers <= 1).all(), "a token's choice goes to several experts")
     experts = taken.argmax(0)
     order = torch.where(takers > 0, experts, len(mask)).argsort(stable=True)
     tokens = mask.shape[2]
