@@ -114,7 +114,9 @@ OWN_SCHEMAS = (
     "exjax::convolution(Graph graph, Tensor[] operands) -> Tensor",
     "exjax::group_norm(Graph graph, Tensor[] operands) -> Tensor",
     "exjax::pointwise(Graph graph, Tensor[] operands) -> Tensor",
-    "exjax::attention(Tensor query, Tensor key, Tensor value, Tensor? attn_mask, float scale, bool safe) -> Tensor",
+    "exjax::attention(Tensor query, Tensor key, Tensor value, Tensor? attn_mask, float scale, bool safe, "
+    "bool fills=True, SymInt? left=None, SymInt? right=None, Tensor? query_segments=None, Tensor? key_segments=None, "
+    "float dropout_p=0., float? softcap=None, Tensor? sinks=None) -> Tensor",
     "exjax::update_cache(Tensor cache, Tensor new, Tensor start) -> Tensor",
     "exjax::cached_attention(Tensor query, Tensor key, Tensor value, Tensor first, Tensor stop, Tensor? bias, "
     "float scale, float? softcap, Tensor? sinks) -> Tensor",
@@ -180,6 +182,7 @@ MEMBERS = {
     Trait.PRODUCT: f"{_PRODUCTS} exjax::quantized_linear exjax::narrow_linear",
     Trait.GROUPED: "exjax::grouped_linear exjax::narrow_grouped_linear",
     Trait.CONVOLUTION: f"{_CONVOLUTIONS} exjax::quantized_convolution",
+    Trait.RANDOM: "exjax::attention",
     Trait.HOST: (
         "item _local_scalar_dense allclose equal masked_select nonzero nonzero_numpy argwhere where.default bincount "
         "_unique _unique2 unique_dim unique_consecutive unique_dim_consecutive tensor_split.tensor_indices_or_sections "

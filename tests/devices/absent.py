@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import os
-from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 

@@ -1,4 +1,7 @@
-"""Nodes as earlier versions wrote them: up to 3 with no `Quantization`, and up to 4 without GGUF's tables."""
+"""Nodes as earlier versions wrote them.
+
+Up to 3 they had no `Quantization`, up to 4 none of GGUF's tables, and up to 5 no argument of attention after `safe`.
+"""
 
 from typing import Any
 
@@ -8,6 +11,7 @@ from exjax_ir.graph import Value
 from exjax_ir.graph_builder import GraphBuilder
 from exjax_ir.op_def import op_def
 from exjax_ir.quantization import DEQUANTIZE, Quantization
+from exjax_ir.schema import REQUIRED
 from exjax_ir.traits import Trait
 from exjax_ir.types import TensorType
 
@@ -19,6 +23,8 @@ def upgraded(b: GraphBuilder, op: str, args: dict[str, Any]) -> tuple[str, dict[
     if op in (DEQUANTIZE, "exjax.narrow_linear"):
         later = ["offsets"] if op == DEQUANTIZE else ["offsets", "table_quantization", "super_scales", "super_offsets"]
         args = dict.fromkeys(later) | args
+    if op == "exjax.attention" and (schema := op_def(op).schema):
+        return op, {name: p.default for name, p in schema.parameters.items() if p.default is not REQUIRED} | args
     if op_def(op).has(Trait.QUANTIZED) and isinstance(args.get("output"), tuple):
         scale, zero_point, *limits, dtype = args["output"]
         return op, args | {"output": Quantization(dtype, limits=tuple(limits), scale=scale, zero_point=zero_point)}

@@ -32,26 +32,58 @@ def attention(
 
     PyTorch's op adds -inf where a bool mask hides a score, so a NaN stays. With `fills`, -inf replaces the score.
     """
-    if attn_mask is not None and attn_mask.dtype == bool and not fills:
-        attn_mask = jnp.where(attn_mask, 0, jnp.asarray(-jnp.inf, query.dtype))
-    scores = masked_scores(query, key, ctx, attn_mask, is_causal, scale, enable_gqa)
-    maximum = lax.stop_gradient(scores.max(-1, keepdims=True, initial=jnp.finfo(scores.dtype).min))
-    weights = jnp.exp(scores - maximum)
-    total = weights.sum(-1, keepdims=True)
-    if dropout_p:
-        weights = jnp.where(keep_mask(weights.shape, dropout_p, ctx), weights / (1 - dropout_p or 1), 0)
-    return cast(
-        per_group(accumulate, weights, widen(value), enable_gqa, ctx) / jnp.where(total == 0, int(safe), total),
-        query.dtype,
-    )
+    scale = max(query.shape[-1], 1) ** -0.5 if scale is None else scale
+    right = 0 if is_causal else None
+    return attend(query, key, value, attn_mask, scale, safe, ctx, fills, right=right, dropout_p=dropout_p)
 
 
 @kernel("exjax.attention")
-def spelled_attention(
-    query: Array, key: Array, value: Array, attn_mask: Array | None, scale: float, safe: bool, ctx: Context
+def attend(
+    query: Array,
+    key: Array,
+    value: Array,
+    attn_mask: Array | None,
+    scale: float,
+    safe: bool,
+    ctx: Context,
+    fills: bool = True,
+    left: int | None = None,
+    right: int | None = None,
+    query_segments: Array | None = None,
+    key_segments: Array | None = None,
+    dropout_p: float = 0.0,
+    softcap: float | None = None,
+    sinks: Array | None = None,
 ) -> Array:
-    """Its bool mask stands for the model's `masked_fill`."""
-    return attention(query, key, value, ctx, attn_mask, scale=scale, safe=safe, fills=True)
+    """Query `i` sees the keys from `i - left` to `i + right` that are of its segment."""
+    if attn_mask is not None and attn_mask.dtype == bool and not fills:
+        attn_mask = jnp.where(attn_mask, 0, jnp.asarray(-jnp.inf, query.dtype))
+    scores = per_group(_scores, widen(query) * scale, widen(key), _is_grouped(query, key), ctx)
+    if softcap:
+        scores = jnp.tanh(scores / softcap) * softcap
+    ahead = jnp.arange(scores.shape[-1]) - jnp.arange(scores.shape[-2])[:, None]
+    if left is not None:
+        scores = jnp.where(ahead >= -left, scores, -jnp.inf)
+    if right is not None:
+        scores = jnp.where(ahead <= right, scores, -jnp.inf)
+    if query_segments is not None and key_segments is not None:
+        scores = jnp.where(query_segments[:, None, :, None] == key_segments[:, None, None], scores, -jnp.inf)
+    if attn_mask is not None:
+        scores = jnp.where(attn_mask, scores, -jnp.inf) if attn_mask.dtype == bool else scores + widen(attn_mask)
+    maximum = scores.max(-1, keepdims=True, initial=jnp.finfo(scores.dtype).min)
+    maximum = lax.stop_gradient(maximum if sinks is None else jnp.maximum(maximum, sinks.reshape(-1, 1, 1)))
+    weights = jnp.exp(scores - maximum)
+    total = weights.sum(-1, keepdims=True)
+    if sinks is not None:
+        total += jnp.exp(sinks.reshape(-1, 1, 1) - maximum)
+    if dropout_p:
+        weights = jnp.where(keep_mask(weights.shape, dropout_p, ctx), weights / (1 - dropout_p or 1), 0)
+    sums = per_group(accumulate, weights, widen(value), _is_grouped(query, value), ctx)
+    return cast(sums / jnp.where(total == 0, int(safe), total), query.dtype)
+
+
+def _is_grouped(query: Array, other: Array) -> bool:
+    return min(query.ndim, other.ndim) > 2 and query.shape[-3] != 1 and other.shape[-3] != 1
 
 
 def masked_scores(

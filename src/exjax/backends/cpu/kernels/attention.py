@@ -22,7 +22,12 @@ def _is_plain_attention(node: Node) -> bool:
     mask = node.args["attn_mask"]
     has_heads = {len(query), len(key), len(value)} == {4} and query[:2] == node.output.tensor.shape[:2]
     has_plain_mask = mask is None or mask.tensor.dtype in (np.float32, np.bool_)
-    return has_heads and has_plain_mask and not node.args.get("dropout_p")
+    return has_heads and has_plain_mask and not node.args.get("dropout_p") and has_only_a_mask(node)
+
+
+def has_only_a_mask(node: Node) -> bool:
+    others = ("left", "right", "query_segments", "key_segments", "softcap", "sinks")
+    return node.args.get("fills", True) and all(node.args.get(name) is None for name in others)
 
 
 def _by_position(node: Node) -> dict[str, bool]:

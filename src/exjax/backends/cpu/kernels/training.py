@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from exjax.backends.cpu.kernels.attention import has_only_a_mask
 from exjax.backends.cpu.kernels.registries import FOR_TRAINING, in_nhwc, is_nhwc
 from exjax_ir.graph import Node
 from exjax_kernels.context import Context
@@ -108,7 +109,7 @@ def scaled_dot_product_attention(
     return layer(*by_position, mask, kept).swapaxes(1, 2)
 
 
-@training("exjax.attention", when=_has_heads)
+@training("exjax.attention", when=lambda node: _has_heads(node) and has_only_a_mask(node) and not node.draws)
 def spelled_attention(
     query: Array, key: Array, value: Array, attn_mask: Array | None, scale: float, safe: bool, ctx: Context
 ) -> Array:
