@@ -13,7 +13,8 @@ from jax import Array
 Scalar = bool | int | float | complex
 Operand = Array | Scalar
 
-FLOATS = tuple(np.dtype(dtype) for dtype in (np.float32, np.float64, np.float16, jnp.bfloat16))
+HALVES = np.dtype(np.float16), np.dtype(jnp.bfloat16)
+FLOATS = np.dtype(np.float32), np.dtype(np.float64), *HALVES
 _BOOL, _INTEGER, _FLOAT, _COMPLEX = range(4)
 _SCALAR_DTYPES = {bool: np.bool_, int: np.int64, float: np.float32, complex: np.complex64}
 

@@ -1,13 +1,17 @@
 """Matrix products and linear layers."""
 
 import math
+from dataclasses import replace
+from functools import partial
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
 
 from exjax_kernels.context import Context
-from exjax_kernels.dtypes import FLOATS, Scalar, cast, compute_type, widen
+from exjax_kernels.dtypes import FLOATS, Scalar, cast, widen
 from exjax_kernels.registry import kernel, keys
+from exjax_kernels.xla.linalg.half import product
 from exjax_kernels.xla.pointwise.arithmetic import times
 
 # A linear layer's input of any usual rank, its weight held as K × N, and perhaps a bias.
@@ -16,46 +20,49 @@ _K_BY_N = [[tuple(range(rank)), (1, 0), *bias] for rank in range(1, 6) for bias 
 _LONG_ROW, _PIECE = 2**15, 2**10
 
 
-def accumulate(a: Array, b: Array, ctx: Context) -> Array:
-    """`a @ b`, not yet rounded to a half type."""
+def dot(a: Array, b: Array, dimension_numbers: lax.DotDimensionNumbers, ctx: Context, dtype: Any = None) -> Array:
+    """`lax.dot_general`, not yet rounded to a half type unless `dtype` says so. Half operands stay half backward."""
+    return product(partial(lax.dot_general, dimension_numbers=dimension_numbers), a, b, ctx, dtype)
+
+
+def accumulate(a: Array, b: Array, ctx: Context, dtype: Any = None) -> Array:
+    """`a @ b`, as `dot` computes it."""
     if b.ndim == 2 and a.ndim > 1 and _is_one_row(a):
-        return _rows_times(a, b, 0, ctx)
-    return jnp.matmul(a, b, precision=ctx.precision, preferred_element_type=compute_type(a.dtype))
+        return _rows_times(a, b, 0, ctx, dtype)
+    return product(jnp.matmul, a, b, ctx, dtype)
 
 
 def _is_one_row(a: Array) -> bool:
     return all(isinstance(size, int) and size == 1 for size in a.shape[:-1])
 
 
-def _rows_times(a: Array, b: Array, contracted: int, ctx: Context) -> Array:
-    dtype = compute_type(a.dtype)
-    is_vector_on_cpu = ctx.platform == "cpu" and _is_one_row(a)
-    if is_vector_on_cpu and contracted == 0 and isinstance(a.shape[-1], int) and a.shape[-1] > _LONG_ROW:
-        total = _in_pieces(a.ravel(), b, dtype)[None]
-    elif is_vector_on_cpu:
+def _rows_times(a: Array, b: Array, contracted: int, ctx: Context, dtype: Any) -> Array:
+    if ctx.platform == "cpu" and _is_one_row(a):
+        is_long = contracted == 0 and isinstance(a.shape[-1], int) and a.shape[-1] > _LONG_ROW
         # A CPU has only full precision, but asking for it makes JAX 0.12 run this four times slower, in a plain loop.
-        total = lax.dot_general(b, a.ravel(), (((contracted,), (0,)), ((), ())), lax.Precision.DEFAULT, dtype)[None]
+        ctx = replace(ctx, precision=lax.Precision.DEFAULT)
+        total = _in_pieces(a.ravel(), b, ctx) if is_long else dot(b, a.ravel(), (((contracted,), (0,)), ((), ())), ctx)
+        total = (total if dtype is None else cast(total, dtype))[None]
     else:
         rows = a.reshape(math.prod(a.shape[:-1]), a.shape[-1])
-        total = lax.dot_general(rows, b, (((1,), (contracted,)), ((), ())), ctx.precision, dtype)
+        total = dot(rows, b, (((1,), (contracted,)), ((), ())), ctx, dtype)
     return total.reshape((*a.shape[:-1], *total.shape[1:]))
 
 
-def _in_pieces(row: Array, b: Array, dtype: jnp.dtype) -> Array:
+def _in_pieces(row: Array, b: Array, ctx: Context) -> Array:
     whole = len(row) - len(row) % _PIECE
     pieces = row[:whole].reshape(-1, _PIECE), b[:whole].reshape(whole // _PIECE, _PIECE, *b.shape[1:])
-    sums = jnp.einsum("pk,pk...->p...", *pieces, preferred_element_type=dtype)
-    return sums.sum(0) + jnp.matmul(row[whole:], b[whole:], preferred_element_type=dtype)
+    return dot(*pieces, (((1,), (1,)), ((0,), (0,))), ctx).sum(0) + product(jnp.matmul, row[whole:], b[whole:], ctx)
 
 
 @kernel("aten.matmul.default", "aten.linalg_matmul.default")
 def matmul(self: Array, other: Array, ctx: Context) -> Array:
-    return cast(accumulate(self, other, ctx), self.dtype)
+    return accumulate(self, other, ctx, self.dtype)
 
 
 @kernel("aten.mm.default", "aten.bmm.default", "aten.mm.dtype", "aten.bmm.dtype")
 def mm(self: Array, mat2: Array, ctx: Context, out_dtype: jnp.dtype | None = None) -> Array:
-    return cast(accumulate(self, mat2, ctx), out_dtype or self.dtype)
+    return accumulate(self, mat2, ctx, out_dtype or self.dtype)
 
 
 @kernel("aten.addmm.default", "aten.addmm.dtype")
@@ -71,10 +78,10 @@ def addmm(
     return cast(add_scaled(self, accumulate(mat1, mat2, ctx), beta, alpha), out_dtype or mat1.dtype)
 
 
-def add_scaled(self: Array, product: Array, beta: Scalar, alpha: Scalar) -> Array:
-    """`beta * self + alpha * product`. With `beta` 0, `self` is not read, so its NaNs do not spread."""
-    product = times(product, alpha)
-    return product if beta == 0 else product + times(cast(self, product.dtype), beta)
+def add_scaled(self: Array, total: Array, beta: Scalar, alpha: Scalar) -> Array:
+    """`beta * self + alpha * total`. With `beta` 0, `self` is not read, so its NaNs do not spread."""
+    total = times(total, alpha)
+    return total if beta == 0 else total + times(cast(self, total.dtype), beta)
 
 
 @kernel("aten.linear.default")
@@ -88,5 +95,6 @@ def linear_k_by_n(input: Array, weight: Array, bias: Array | None, ctx: Context)
 
 
 def _affine(input: Array, weight: Array, contracted: int, bias: Array | None, ctx: Context) -> Array:
-    total = _rows_times(input, weight, contracted, ctx)
-    return cast(total if bias is None else total + widen(bias), input.dtype)
+    if bias is None:
+        return _rows_times(input, weight, contracted, ctx, input.dtype)
+    return cast(_rows_times(input, weight, contracted, ctx, None) + widen(bias), input.dtype)
