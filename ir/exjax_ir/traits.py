@@ -121,6 +121,13 @@ OWN_SCHEMAS = (
     "exjax::cached_attention(Tensor query, Tensor key, Tensor value, Tensor first, Tensor stop, Tensor? bias, "
     "float scale, float? softcap, Tensor? sinks) -> Tensor",
     "exjax::checkpoint(Graph graph, Any[] operands) -> Any[]",
+    "exjax::scan(Graph graph, Any[] operands, Any[] numbers, int carried, int stacked, int length) -> Tensor[]",
+    # These stand for a scan while its body lies open to the passes, and so have no kernels.
+    "exjax::scan_carry(Tensor self, int index) -> Tensor",
+    "exjax::scan_slice(Any self) -> Any",
+    "exjax::scan_final(Tensor self, int index) -> Tensor",
+    "exjax::scan_stack(Tensor(a) self) -> Tensor(a)",
+    "exjax::scan_end(Tensor[] carries, Tensor[] finals, int length) -> ()",
     "exjax::reorder(Tensor self) -> Tensor",
     "exjax::positions(Tensor self) -> Tensor",
     "exjax::vmap(Graph graph, Tensor[] batched, Any[] operands, int[] in_dims, int[] out_dims, SymInt size, "
@@ -177,7 +184,8 @@ _QUANTIZED = "quantized_decomposed::"
 MEMBERS = {
     Trait.POINTWISE: (
         "detach _to_copy to.dtype hardswish hardsigmoid hardtanh relu6 leaky_relu gelu silu mish elu exjax::reorder "
-        f"{_QUANTIZED}add.default {_QUANTIZED}quantize_per_tensor.default {_QUANTIZED}dequantize_per_tensor.default"
+        f"{_QUANTIZED}add.default {_QUANTIZED}quantize_per_tensor.default {_QUANTIZED}dequantize_per_tensor.default "
+        "exjax::scan_carry exjax::scan_final"
     ),
     Trait.PRODUCT: f"{_PRODUCTS} exjax::quantized_linear exjax::narrow_linear",
     Trait.GROUPED: "exjax::grouped_linear exjax::narrow_grouped_linear",

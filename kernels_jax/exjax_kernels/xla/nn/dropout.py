@@ -17,11 +17,11 @@ _SELU_LIMIT = 1.7580993408473766
 
 def keep_mask(shape: tuple[int, ...], p: float, ctx: Context) -> Array:
     """Drawn in float32, so that it is the same with x64 on and off."""
-    return jax.random.bernoulli(ctx.next_key(), np.float32(1 - p), shape)
+    return jax.random.bernoulli(ctx.next_key(), cast(1 - p, np.float32), shape)
 
 
 def _rescaled(x: Array, keep: Array, p: float) -> Array:
-    return masked_scale(x, keep, 1 / (1 - p) if p < 1 else 0)
+    return masked_scale(x, keep, 1 / (1 - p) if isinstance(p, Array) or p < 1 else 0)
 
 
 def _self_normalized(x: Array, keep: Array, p: float) -> Array:
@@ -35,7 +35,7 @@ def _self_normalized(x: Array, keep: Array, p: float) -> Array:
 def _register(name: str, apply: Callable[[Array, Array, float], Array], whole_channels: bool) -> None:
     @kernel(f"aten.{name}.default", f"aten.{name}_.default")
     def dropout(input: Array, p: float, train: bool, ctx: Context) -> Array:
-        if not train or p == 0:
+        if not train or (not isinstance(p, Array) and p == 0):  # a scan traces a `p` that differs by layer
             return input
         shape = input.shape[:2] + (1,) * (input.ndim - 2) if whole_channels else input.shape
         return apply(input, keep_mask(shape, p, ctx), p)
