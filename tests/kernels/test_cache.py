@@ -1,9 +1,12 @@
+from contextlib import nullcontext
+
 import numpy as np
 import pytest
 
 import exjax
 from exjax.ir import ProgramBuilder
 from exjax_ir.op_def import find_schema
+from tests.devices.absent import lowered_for
 
 LENGTH = 600
 
@@ -29,9 +32,9 @@ def test_each_row_is_written_at_its_own_position(start):
         run("exjax.update_cache", cache, new, np.array(start) + 1)
 
 
-@pytest.mark.parametrize(("native", "has_sinks"), [(True, False), (False, True)])
+@pytest.mark.parametrize(("kind", "has_sinks"), [("native", False), ("xla", True), ("gpu", True)])
 @pytest.mark.parametrize("queries", [1, 20])
-def test_a_query_sees_its_span_alone(queries, native, has_sinks):
+def test_a_query_sees_its_span_alone(queries, kind, has_sinks):
     random = np.random.default_rng(0)
     query, bias = random.standard_normal((2, 4, queries, 8), "f"), random.standard_normal((1, 4, queries, LENGTH), "f")
     key, value = random.standard_normal((2, 2, 2, LENGTH, 8), "f")
@@ -44,5 +47,7 @@ def test_a_query_sees_its_span_alone(queries, native, has_sinks):
     expected = weights @ value.repeat(2, 1) / totals
     for row in range(2):
         key[row, :, stop[row, -1] :] = value[row, :, stop[row, -1] :] = np.nan
-    result = run("exjax.cached_attention", query, key, value, first, stop, bias, 0.5, 2.0, sinks, native=native)
+    arguments = query, key, value, first, stop, bias, 0.5, 2.0, sinks
+    with lowered_for("gpu") if kind == "gpu" else nullcontext():
+        result = run("exjax.cached_attention", *arguments, native=kind == "native")
     np.testing.assert_allclose(result, expected, atol=2e-6)

@@ -1,5 +1,7 @@
 """Keys and values that are kept between calls, as [batch, heads, positions, width], and attention to them."""
 
+from __future__ import annotations
+
 from typing import Any, NamedTuple
 
 import jax
@@ -11,8 +13,12 @@ from exjax_ir.graph import Node
 from exjax_kernels.context import Context
 from exjax_kernels.dtypes import cast, compute_type, widen
 from exjax_kernels.registry import Ability, kernel
+from exjax_kernels.xla.linalg.matmul import accumulate, dot
 
 _BLOCK = 256
+_FEW_QUERIES = 16
+# Without a loop: the most blocks that one product reads, and the most that are read one after the other.
+_MOST_BLOCKS, _MOST_TURNS = 16, 8
 
 
 @kernel("exjax.update_cache")
@@ -37,15 +43,26 @@ def _written(cache: Array, new: Array, start: Array) -> Array:
     return lax.scatter(cache, start[:, None], new, dims, indices_are_sorted=True, unique_indices=True, mode="clip")
 
 
-class _Softmax(NamedTuple):
+class Softmax(NamedTuple):
     """Of the keys so far: the running maximum, the total of the weights, and the sum of the weighted values."""
 
     maximum: Array
     total: Array
     sums: Array
 
+    def weigh(self, scores: Array) -> tuple[Array, Softmax]:
+        """The weights of further keys, and the softmax to whose sums their weighted values are to be added."""
+        maximum = lax.stop_gradient(jnp.maximum(self.maximum, scores.max(-1, keepdims=True)))
+        weights, factor = jnp.exp(scores - maximum), jnp.exp(self.maximum - maximum)
+        return weights, Softmax(maximum, self.total * factor + weights.sum(-1, keepdims=True), self.sums * factor)
 
-class _Attention(NamedTuple):
+    def plus(self, sums: Array) -> Softmax:
+        return self._replace(sums=self.sums + sums.reshape(self.sums.shape))
+
+
+class CachedAttention(NamedTuple):
+    """What lies past a row's filled part may be anything, and a weight of zero would not hide a NaN there."""
+
     query: Array
     key: Array
     value: Array
@@ -56,43 +73,88 @@ class _Attention(NamedTuple):
     softcap: float | None
     sinks: Array | None
 
-    def begin(self) -> _Softmax:
+    @property
+    def filled(self) -> Array:
+        """How many positions each row has, as [batch]."""
+        return jnp.broadcast_to(jnp.clip(self.stop.max(1), 0, self.key.shape[2]), self.key.shape[:1]).astype(np.int32)
+
+    def begin(self) -> Softmax:
         """A head's sink is a score with no value."""
         rows, dtype = self.query.shape[:3], compute_type(self.query.dtype)
         maximum = jnp.finfo(dtype).min if self.sinks is None else self.sinks.reshape(-1, 1, 1)
         total = jnp.full((*rows, 1), self.sinks is not None, dtype)
-        return _Softmax(jnp.full((*rows, 1), maximum, dtype), total, jnp.zeros((*rows, self.value.shape[3]), dtype))
+        return Softmax(jnp.full((*rows, 1), maximum, dtype), total, jnp.zeros((*rows, self.value.shape[3]), dtype))
 
-    def add(self, so_far: _Softmax, start: Any, count: int, fresh: Any, ctx: Context) -> _Softmax:
+    def add(self, so_far: Softmax, start: Any, count: int, fresh: Any, ctx: Context) -> Softmax:
         """Takes `count` keys from `start`, of which those before `fresh` have been taken already."""
-        key, value = (widen(lax.dynamic_slice_in_dim(x, start, count, 2)) for x in (self.key, self.value))
-        batch, heads, length, _ = self.query.shape
-        grouped = batch, key.shape[1], heads // key.shape[1] * length
-        query = (widen(self.query) * self.scale).reshape(*grouped, -1)
-        scores = jnp.matmul(query, key.mT, precision=ctx.precision).reshape(batch, heads, length, count)
+        weights, softmax = so_far.weigh(self._scores(start, count, fresh, ctx))
+        value = _operand(lax.dynamic_slice_in_dim(self.value, start, count, 2), ctx)
+        value = jnp.where((start + jnp.arange(count))[:, None] < self.stop.max(1)[:, None, None, None], value, 0)
+        return softmax.plus(accumulate(cast(self._grouped(weights), value.dtype), value, ctx))
+
+    def add_all(self, so_far: Softmax, ctx: Context) -> Softmax:
+        """Reads the values where they lie, in blocks. Only the block in which a row ends is copied, to be masked."""
+        batch, heads, capacity, width = self.value.shape
+        count = max(count for count in range(1, _MOST_BLOCKS + 1) if capacity % count == 0)
+        size = capacity // count
+        weights, softmax = so_far.weigh(self._scores(0, capacity, 0, ctx))
+        weights = cast(self._grouped(weights), self.value.dtype).reshape(batch, heads, -1, count, size).swapaxes(2, 3)
+        value = self.value.reshape(batch, heads, count, size, width)
+        filled = self.filled.reshape(batch, 1, 1, 1, 1)
+        last = jnp.minimum(filled // size, count - 1)
+        sums = jnp.where(jnp.arange(count)[:, None, None] < last, accumulate(weights, value, ctx), 0).sum(2)
+        weights, value = (jnp.take_along_axis(x, last, 2, mode="promise_in_bounds") for x in (weights, value))
+        value = jnp.where(last * size + jnp.arange(size)[:, None] < filled, value, 0)
+        return softmax.plus(sums + accumulate(weights, value, ctx)[:, :, 0])
+
+    def finish(self, softmax: Softmax) -> Array:
+        return cast(softmax.sums / jnp.where(softmax.total == 0, 1, softmax.total), self.query.dtype)
+
+    def _scores(self, start: Any, count: int, fresh: Any, ctx: Context) -> Array:
+        query, key = self._grouped(self.query), lax.dynamic_slice_in_dim(self.key, start, count, 2)
+        if ctx.platform == "cpu":
+            scores = accumulate(widen(query) * self.scale, widen(key).mT, ctx)
+        else:
+            scores = dot(query, key, (((3,), (3,)), ((0, 1), (0, 1))), ctx) * self.scale
+        scores = scores.reshape(*self.query.shape[:3], count)
         if self.softcap:
             scores = jnp.tanh(scores / self.softcap) * self.softcap
         if self.bias is not None:
             bias = jnp.broadcast_to(self.bias, (*self.bias.shape[:-1], self.key.shape[2]))
             scores += widen(lax.dynamic_slice_in_dim(bias, start, count, -1))
         at, first, stop = start + jnp.arange(count), self.first[:, None, :, None], self.stop[:, None, :, None]
-        scores = jnp.where((at >= jnp.maximum(first, fresh)) & (at < stop), scores, -jnp.inf)
-        # What lies past the filled part may be anything, and a weight of zero would not hide a NaN.
-        value = jnp.where(at[:, None] < stop.max(2, keepdims=True), value, 0)
-        maximum = lax.stop_gradient(jnp.maximum(so_far.maximum, scores.max(-1, keepdims=True)))
-        weights, factor = jnp.exp(scores - maximum), jnp.exp(so_far.maximum - maximum)
-        sums = jnp.matmul(weights.reshape(*grouped, count), value, precision=ctx.precision).reshape(so_far.sums.shape)
-        return _Softmax(maximum, so_far.total * factor + weights.sum(-1, keepdims=True), so_far.sums * factor + sums)
+        return jnp.where((at >= jnp.maximum(first, fresh)) & (at < stop), scores, -jnp.inf)
 
-    def finish(self, softmax: _Softmax) -> Array:
-        return cast(softmax.sums / jnp.where(softmax.total == 0, 1, softmax.total), self.query.dtype)
+    def _grouped(self, array: Array) -> Array:
+        """Heads that share their keys become more rows of one product."""
+        batch, heads, rows, width = array.shape
+        return array.reshape(batch, self.key.shape[1], heads // self.key.shape[1] * rows, width)
+
+
+def _operand(array: Array, ctx: Context) -> Array:
+    """A CPU multiplies float32 more quickly than a half type."""
+    return widen(array) if ctx.platform == "cpu" else array
 
 
 @kernel("exjax.cached_attention")
 def cached_attention(ctx: Context, **arguments: Any) -> Array:
-    """A query sees the keys from `first` up to `stop`, which broadcast to [batch, queries]. With none, it gives 0."""
-    attention = _Attention(**arguments)
-    return attention.finish(attention.add(attention.begin(), 0, attention.key.shape[2], 0, ctx))
+    """A query sees the keys from `first` up to `stop`, which broadcast to [batch, queries]. With none, it gives 0.
+
+    It has no loop, for which an accelerator would wait on the host. So its cost follows the cache's capacity.
+    """
+    attention = CachedAttention(**arguments)
+    softmax, queries, capacity = attention.begin(), attention.query.shape[2], attention.key.shape[2]
+    sizes = attention.query.shape + attention.value.shape
+    if ctx.platform == "cpu" or not all(isinstance(size, int) and size for size in sizes):
+        return attention.finish(attention.add(softmax, 0, capacity, 0, ctx))
+    if queries <= _FEW_QUERIES:
+        return attention.finish(attention.add_all(softmax, ctx))
+    size = max(_BLOCK, -(-capacity // _MOST_TURNS))
+    for start in range(0, capacity, size):
+        # The barrier keeps XLA from making the scores of all blocks at once.
+        softmax, query = lax.optimization_barrier((softmax, attention.query))
+        softmax = attention._replace(query=query).add(softmax, start, min(size, capacity - start), 0, ctx)
+    return attention.finish(softmax)
 
 
 def _may_be_long(node: Node) -> bool:
@@ -101,16 +163,20 @@ def _may_be_long(node: Node) -> bool:
 
 
 @kernel(
-    "exjax.cached_attention", variant="blocks", condition=_may_be_long, abilities=Ability.ALL & ~Ability.DIFFERENTIATE
+    "exjax.cached_attention",
+    variant="blocks",
+    condition=_may_be_long,
+    platforms=["cpu"],
+    abilities=Ability.ALL & ~Ability.DIFFERENTIATE,
 )
 def cached_attention_in_blocks(ctx: Context, **arguments: Any) -> Array:
     """Reads only the blocks of keys that some query sees."""
-    attention = _Attention(**arguments)
+    attention = CachedAttention(**arguments)
     length = attention.key.shape[2]
     if not isinstance(length, int) or length <= _BLOCK:
         return cached_attention(ctx, **arguments)
 
-    def step(block: jax.Array, so_far: _Softmax) -> _Softmax:
+    def step(block: jax.Array, so_far: Softmax) -> Softmax:
         return attention.add(so_far, jnp.minimum(block * _BLOCK, length - _BLOCK), _BLOCK, block * _BLOCK, ctx)
 
     first, stop = (jnp.clip(x, 0, length).astype(np.int32) for x in (attention.first.min(), attention.stop.max()))
