@@ -35,9 +35,9 @@ def to_dtype(dtype: Any) -> np.dtype:
 
 
 def to_numpy(value: Any) -> np.ndarray:
-    """Shares memory with `value` where it can."""
+    """Shares memory with `value` where it can. If several processes hold parts of it, all of them must ask."""
     if not is_torch(value):
-        return np.asarray(value)
+        return np.asarray(_gathered(value))
     torch = sys.modules["torch"]
     try:
         dtype = to_dtype(value.dtype)
@@ -47,6 +47,14 @@ def to_numpy(value: Any) -> np.ndarray:
         return value.detach().view(getattr(torch, f"int{8 * dtype.itemsize}")).numpy(force=True).view(dtype)
     except (TypeError, RuntimeError) as error:
         raise InputError(f"only plain, dense tensors that hold data can be used: {error}") from error
+
+
+def _gathered(value: Any) -> Any:
+    jax = sys.modules.get("jax")
+    if not jax or not isinstance(value, jax.Array) or isinstance(value, jax.core.Tracer) or value.is_fully_addressable:
+        return value
+    with jax.enable_x64(True):
+        return jax.device_put(value, value.sharding.update(spec=jax.sharding.PartitionSpec()))
 
 
 def checked_copy(name: str, value: Any, type: TensorType, stored: np.dtype) -> np.ndarray:

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from exjax._support.mapped import files_of
+from exjax_ir.arrays import to_numpy
 
 BLOCK_BYTES = 2**24
 
@@ -98,7 +99,7 @@ def blocks(weight: Any, size: int = BLOCK_BYTES) -> Iterator[tuple[int, np.ndarr
     The weight's files are checked, and their pages are released after each block, so that they do not add up.
     """
     if not isinstance(weight, Deferred):
-        weight = np.atleast_1d(np.asarray(weight))
+        weight = np.atleast_1d(to_numpy(weight))
     files, count = files_of(weight), max(len(weight) * size // max(weight.nbytes, 1), 1)
     for file in files:
         file.check()

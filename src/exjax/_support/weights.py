@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,6 +13,7 @@ import numpy as np
 from exjax._support.deferred import Deferred, blocks
 from exjax._support.mapped import file_of
 from exjax._support.memory import require_memory
+from exjax_ir.arrays import to_numpy
 
 ALIGNMENT = 64  # bytes, at which XLA's CPU client adopts an array
 
@@ -56,10 +58,36 @@ def place(weight: Any, where: Any = None) -> jax.Array:
     if getattr(weight, "committed", False) and weight.sharding == where:
         return weight
     if isinstance(where, jax.sharding.NamedSharding) and not _can_reshard(weight, where):
-        # Each device gets only its shard, and each process reads only the shards of its own devices.
-        whole = weight if isinstance(weight, Deferred) else np.asarray(weight)
-        return jax.make_array_from_callback(whole.shape, where, lambda index: owned(whole[(*index, ...)]))  # type: ignore[arg-type, misc]
+        return _in_shards(weight if isinstance(weight, Deferred) else to_numpy(weight), where)
     return jax.device_put(weight if isinstance(weight, jax.Array) else owned(weight), where)
+
+
+def _in_shards(weight: Any, where: jax.sharding.NamedSharding) -> jax.Array:
+    """A process reads only the shards of its own devices, and holds one at a time."""
+    holders: dict[tuple[range, ...], list[jax.Device]] = defaultdict(list)
+    for device, index in where.addressable_devices_indices_map(weight.shape).items():
+        holders[tuple(range(size)[part] for size, part in zip(weight.shape, index or ()))].append(device)
+    shards = []
+    for spans, devices in holders.items():
+        shard = _shard(weight, spans)
+        shards += jax.block_until_ready([jax.device_put(shard, device) for device in devices])
+        del shard
+    return jax.make_array_from_single_device_arrays(weight.shape, where, shards)
+
+
+def _shard(weight: Any, spans: Sequence[range]) -> np.ndarray:
+    """A few rows at a time. Each counts in full: it is computed whole, or its pages in the file are read."""
+    if tuple(map(len, spans)) == weight.shape:
+        return owned(weight)
+    first, columns = spans[0].start, tuple(slice(span.start, span.stop) for span in spans[1:])
+
+    def rows(start: int, stop: int) -> np.ndarray:
+        return weight[first + start : first + stop]
+
+    shard = zeros(tuple(map(len, spans)), weight.dtype)
+    for start, block in blocks(Deferred((len(shard), *weight.shape[1:]), weight.dtype, rows, [weight])):
+        shard[start : start + len(block)] = block[:, *columns]
+    return shard
 
 
 def _can_reshard(weight: Any, where: jax.sharding.Sharding) -> bool:

@@ -4,24 +4,27 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import wait
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import jax
 import numpy as np
 
+from exjax._support.deferred import as_type
 from exjax._support.progress import progress
 from exjax._support.weights import place, place_computed
 from exjax.lowering.evaluator import Evaluator
 from exjax.lowering.target import Target
 from exjax.passes.canonicalize.dead_code import remove_dead_code
-from exjax.passes.rewrite import extract, foldable_weights, relink, with_graph
+from exjax.passes.rewrite import constant_weights, extract, foldable_weights, relink, with_graph
 from exjax.passes.stacks import packer
 from exjax_ir.graph import Graph, Node, Value, map_args, map_values, values_in
 from exjax_ir.program import Program
 from exjax_ir.traits import Trait
 from exjax_ir.types import TensorType
 from exjax_kernels.context import Context, Effects, no_failure
+from exjax_kernels.dtypes import FLOATS
 from exjax_kernels.on_host import host_registry
 from exjax_kernels.workers import Workers
 
@@ -36,6 +39,7 @@ _UNOPTIMIZED = {"xla_backend_optimization_level": 0}
 
 
 def fold_constants(program: Program, target: Target) -> Program:
+    program = _with_kept_narrowed(program, target) if target.kept else program
     graph, weights, foldable = program.graph, foldable_weights(program, target), foldable_nodes(program, target)
     needed = {*values_in(graph.outputs), *(v for node in graph.nodes if node not in foldable for v in node.inputs)}
 
@@ -58,6 +62,24 @@ def fold_constants(program: Program, target: Target) -> Program:
     kept = [node for node in graph.nodes if node not in foldable]
     rebuilt = relink([*graph.inputs, *inputs.values()], kept, graph.outputs, inputs)
     return remove_dead_code(with_graph(program, rebuilt, {inputs[v]: array for v, array in folded.items()}), target)
+
+
+def _with_kept_narrowed(program: Program, target: Target) -> Program:
+    """A kept weight that is only ever cast to a narrower type gets that type, to which it is cast as it is read."""
+    graph, users, constant = program.graph, program.graph.users(), constant_weights(program)
+    weights, shared = dict(program.weights), {} if target.folded is None else target.folded
+    inputs, casts = {}, {}
+    for name, value in program.weight_inputs.items():
+        user = users[value][0] if len(users[value]) == 1 and name in target.kept and value in constant else None
+        if not user or not user.has(Trait.CAST) or target.is_overridden(user) or None in users[user.output]:
+            continue
+        dtype = user.output.tensor.dtype
+        if dtype in FLOATS and dtype.itemsize < value.tensor.dtype.itemsize and value.tensor.is_floating:
+            inputs[value] = casts[user.output] = Value(value.name, value.tensor.with_dtype(dtype))
+            weights[name] = shared.setdefault((dtype, id(weights[name])), as_type(weights[name], dtype))
+    nodes = [node for node in graph.nodes if casts.keys().isdisjoint(node.outputs)]
+    rebuilt = relink([inputs.get(value, value) for value in graph.inputs], nodes, graph.outputs, casts)
+    return replace(program, graph=rebuilt, weights=weights)
 
 
 def _computed(parts: Mapping[Any, tuple[Graph, list[Any]]], target: Target) -> dict[Any, list[Any]]:

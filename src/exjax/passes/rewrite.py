@@ -48,12 +48,12 @@ class Rules:
 
 
 class Rewriter(GraphBuilder):
-    def __init__(self, rule: Rule, target: Target, constants: Mapping[Value, Any]) -> None:
+    def __init__(self, rule: Rule, target: Target, constants: Mapping[Value, Any], kept: Iterable[Value] = ()) -> None:
         super().__init__(infer_types)
         self.rule, self.target = rule, target
         self.weights = dict(constants)
         self.new_weights: dict[Value, Any] = {}
-        self._constants = set(constants)
+        self._constants, self._frozen = set(constants), {*constants, *kept}
         self._uses: Counter[Value] = Counter()
         self._added: dict[tuple[Any, ...], Value] = {}
 
@@ -62,8 +62,12 @@ class Rewriter(GraphBuilder):
         return self._uses[value]
 
     def is_constant(self, *arguments: Argument) -> bool:
-        """Whether they depend only on weights that the program never writes."""
+        """Whether they depend only on weights that the program never writes, and so can be folded."""
         return self._constants.issuperset(values_in(arguments))
+
+    def is_frozen(self, *arguments: Argument) -> bool:
+        """The same, but also for weights that the target keeps as they are. What is made of those runs at each call."""
+        return self._frozen.issuperset(values_in(arguments))
 
     def may_look_through(self, node: Node) -> bool:
         return not self.target.is_overridden(node)
@@ -73,6 +77,7 @@ class Rewriter(GraphBuilder):
         value = self.add_input(name, type)
         self.weights[value] = self.new_weights[value] = array
         self._constants.add(value)
+        self._frozen.add(value)
         return value
 
     def add_once(self, op: str, type: Type, /, **args: Argument) -> Value:
@@ -120,8 +125,10 @@ class Rewriter(GraphBuilder):
         return map_values(new.__getitem__, graph.outputs)
 
     def append(self, node: Node) -> Node:
-        if self._constants and self.is_constant(*node.args.values()) and not node.has(Trait.RANDOM):
-            self._constants.update(node.outputs)
+        if self._frozen and self.is_frozen(*node.args.values()) and not node.has(Trait.RANDOM):
+            self._frozen.update(node.outputs)
+            if self.is_constant(*node.args.values()):
+                self._constants.update(node.outputs)
         return super().append(node)
 
     def copy(self, graph: Graph) -> Graph:
@@ -166,7 +173,8 @@ def foldable_weights(program: Program, target: Target) -> dict[Value, Any]:
 def rewrite(program: Program, target: Target, rules: Rules) -> Program:
     if not rules.touch(program.graph):
         return program
-    rewriter = Rewriter(rules, target, foldable_weights(program, target))
+    kept = constant_weights(program) if target.kept and not target.is_trainable else ()
+    rewriter = Rewriter(rules, target, foldable_weights(program, target), kept)
     return with_graph(program, rewriter.copy(program.graph), rewriter.new_weights)
 
 

@@ -1,4 +1,4 @@
-"""Packing a large stack of matrices, such as a layer's experts, a few of them at a time."""
+"""Preparing a large stack of matrices, such as a layer's experts, a few of them at a time."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -9,14 +9,39 @@ import numpy as np
 
 from exjax._support.deferred import BLOCK_BYTES, Deferred, blocks
 from exjax._support.weights import zeros
+from exjax.lowering.target import Target
+from exjax.passes.canonicalize.dead_code import remove_dead_code
 from exjax.passes.patterns import op
-from exjax.passes.rewrite import REORDER
+from exjax.passes.rewrite import REORDER, Rewriter, Rules, rewrite
 from exjax_ir.graph import Graph, Node, Value, values_in
 from exjax_ir.layout import GroupedPacking
+from exjax_ir.program import Program
 from exjax_ir.traits import Trait
 from exjax_kernels.xla.shape.views import permutation
 
 _STACKING = op("aten.stack.default", dim=0).where(lambda node: len({value.type for value in node.inputs}) == 1)
+
+
+def join_stacks(program: Program, target: Target, splits: Mapping[str, Any]) -> tuple[Program, dict[str, str]]:
+    """One deferred weight for each stack of weights that have equal `splits`, and for each the name of its first."""
+    rules, firsts = Rules(), {}
+    names = {value: name for name, value in program.weight_inputs.items() if name in splits}
+    joined = {} if target.folded is None else target.folded
+
+    @rules.on(_STACKING)
+    def join(b: Rewriter, node: Node) -> Value | None:
+        parts = node.args["tensors"]
+        if not all(part in names and part in b.weights and not part.tensor.is_permuted for part in parts):
+            return None
+        if len({(splits[names[part]], b.weights[part].dtype) for part in parts}) > 1:
+            return None
+        stack = joined.setdefault((node.op, *(id(b.weights[part]) for part in parts)), _stacked(node, b.weights))
+        value = b.add_weight(f"{names[parts[0]]}_stack", node.output.tensor.with_layout(()), stack)
+        firsts[value.name] = names[parts[0]]
+        return value
+
+    rewritten = rewrite(program, target, rules)
+    return remove_dead_code(rewritten, target) if firsts else program, firsts
 
 
 def packer(graph: Graph) -> Callable[..., list[jax.Array]] | None:

@@ -24,7 +24,7 @@ from exjax_ir.program import Program, check_is_program
 from exjax_kernels.registry import Registry
 
 if TYPE_CHECKING:
-    from exjax.runtime.sharding.meshes import Rules
+    from exjax.runtime.sharding.rules import Rules
     from exjax.runtime.sizes.buckets import Buckets
 
 
@@ -46,7 +46,8 @@ def compile(
 
     `tune` times the candidate kernels of each op that has several, for a minute or for that many seconds at most.
     `registry` holds kernels for custom ops, and ones that take the place of ours. On a `mesh` the batch is split
-    over the axis "data", and `rules` maps patterns of weights' names, such as "*.query.weight", to `PartitionSpec`s.
+    over the axis "data", and `rules` splits the weights. It is "fsdp", "tensor", a dict from patterns of their names,
+    such as "*.query.weight", to `PartitionSpec`s, or a list of those.
     `native=False` leaves every op to XLA, without exjax's own CPU kernels.
 
     `pad` has a value for each input whose dynamic dims are padded, up to the next of a few sizes or of `buckets`.

@@ -27,7 +27,8 @@ from exjax_kernels.registry import Ability, Registry
 
 # A start from the cache needs no passes, so they and the modules that use them are imported where they are called.
 if TYPE_CHECKING:
-    from exjax.runtime.sharding.meshes import Placement, Rules
+    from exjax.runtime.sharding.meshes import Placement
+    from exjax.runtime.sharding.rules import Rules
     from exjax.runtime.tuning.tuner import Tuner
 
 
@@ -73,7 +74,7 @@ class LoadedProgram:
             from exjax.runtime.tuning import tuner
 
             self.tuner = tuner.Tuner.of(tune)
-        lower, entry = partial(_lower, program, options.target, pad, mesh, rules or {}), None
+        lower, entry = partial(_lower, program, options.target, pad, mesh, rules), None
         with without_mesh(mesh), jax.enable_x64(True), jax.default_device(chosen):
             if cache is not False:
                 from exjax.runtime.cache.entry import Entry
@@ -107,14 +108,18 @@ class LoadedProgram:
 
 @collector_paused()
 def _lower(
-    program: Program, target: Target, pad: Mapping[str, Any] | None, mesh: jax.sharding.Mesh | None, rules: Rules
+    program: Program, target: Target, pad: Mapping[str, Any] | None, mesh: jax.sharding.Mesh | None, rules: Rules | None
 ) -> tuple[list[LoweredMethod], dict[str, str]]:
     """The methods that can run, with the program's own first, and the reason why each of the others cannot."""
     from exjax.frontends.custom_ops import check_writes
     from exjax.passes.pipeline import run_passes
-    from exjax.runtime.sharding.meshes import lower_for_mesh
 
     target = replace(target, folded={})
+    if mesh is not None:
+        from exjax.runtime.sharding.meshes import lower_for_mesh
+        from exjax.runtime.sharding.rules import shardings_by_method
+
+        shardings = shardings_by_method(program, mesh, rules)
 
     def lower(method: Program) -> LoweredMethod:
         check_writes(method, target)
@@ -126,7 +131,7 @@ def _lower(
         if mesh is None:
             lowered, placement = run_passes(method, target), None
         else:
-            lowered, placement = lower_for_mesh(method, target, mesh, rules)
+            lowered, placement = lower_for_mesh(method, target, shardings[method.name])
         return LoweredMethod(replace(lowered, methods={}, attachments={}), proof, placement)
 
     methods, refused = [lower(program)], {}
