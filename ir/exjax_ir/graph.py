@@ -20,6 +20,7 @@ from exjax_ir.types import TensorType, Type
 
 DELEGATE = "higher_order.executorch_call_delegate"
 CHECKPOINT = "exjax.checkpoint"
+SCAN = "exjax.scan"
 # A custom op's node lists under one of these the arguments whose new values it gives, after the op's own results.
 WRITES, MAY_WRITE = "_writes", "_may_write"
 # Ops that are tagged as random draw nothing when one of these arguments is false or zero.
