@@ -1,5 +1,6 @@
 """Any state, and a cache that follows its tokens, on programs whose answers are exact."""
 
+import contextlib
 import copy
 import functools
 import gc
@@ -13,7 +14,9 @@ import pytest
 
 import exjax
 from exjax.cli import main
+from exjax.generation import batches
 from exjax.generation.model import Model
+from tests.devices.absent import lowered_for
 from tests.generation import toy
 from tests.generation.interrupts import interrupt_each_line
 from tests.selection import slow, slow_except
@@ -26,11 +29,14 @@ KINDS = {
     "aligned": {"state": True, "aligned": True},
     "one row": {"state": True, "rows": 1},
 }
+AS_ON_A_GPU = " as on a GPU"
+KINDS |= {kind + AS_ON_A_GPU: options for kind, options in KINDS.items()}
 
 
 @functools.cache
 def unused(kind):
-    return exjax.Generator(toy.program(**KINDS[kind]), max_batch=2, max_length=530)
+    with lowered_for("gpu") if kind.endswith(AS_ON_A_GPU) else contextlib.nullcontext():
+        return exjax.Generator(toy.program(**KINDS[kind]), max_batch=2, max_length=530)
 
 
 def generator_of(kind):
@@ -55,7 +61,7 @@ def steps(monkeypatch):
     return shapes
 
 
-@pytest.mark.parametrize("kind", slow_except(KINDS, "hybrid"))
+@pytest.mark.parametrize("kind", slow_except(KINDS, "hybrid", "hybrid" + AS_ON_A_GPU))
 def test_any_order_of_calls_gives_the_right_tokens(kind):
     """Prompts go on from earlier ones, repeat them or branch off, and end on either side of each capacity."""
     (generator, greedy), choices, history = generator_of(kind), random.Random(0), [tokens(5)]
@@ -84,9 +90,11 @@ def test_any_order_of_calls_gives_the_right_tokens(kind):
         history += [prompt + answer[: choices.choice([0, 9])] for prompt, answer in zip(prompts, expected)]
 
 
+@pytest.mark.parametrize("kind", ["hybrid", "hybrid" + AS_ON_A_GPU])
 @pytest.mark.parametrize("count", [1, 2])
-def test_a_state_is_not_computed_again_where_it_was_kept(steps, count):
-    generator, greedy = generator_of("hybrid")
+def test_a_state_is_not_computed_again_where_it_was_kept(steps, count, kind):
+    generator, greedy = generator_of(kind)
+    read_ahead = generator._model.pace.sends_ahead / count  # the token that stops the first answer
     prompts = [tokens(50, seed) for seed in range(count)]
 
     def tokens_read(prompts):
@@ -100,7 +108,7 @@ def test_a_state_is_not_computed_again_where_it_was_kept(steps, count):
 
     assert tokens_read(prompts) == 50
     assert after_an_answer(lambda prompt, answer: prompt) == 0
-    assert after_an_answer(lambda prompt, answer: [*prompt, *answer, 7, 8]) == 3
+    assert after_an_answer(lambda prompt, answer: [*prompt, *answer, 7, 8]) == 3 - read_ahead
     assert after_an_answer(lambda prompt, answer: [*prompt, 7, 8, 9]) == 3
     assert after_an_answer(lambda prompt, answer: [*prompt[:-4], 7]) <= 16
 
@@ -139,10 +147,15 @@ def test_a_generator_lets_go_of_the_weights_that_it_was_given():
     assert weight() is None and generator.max_length == toy.MAX_LENGTH
 
 
-def test_a_batch_is_as_large_as_its_answers_leave_room_for(steps):
-    generator, greedy = generator_of("hybrid")
-    generator._batch_bytes, prompts = 2 * 300 * 4 * toy.WIDTH, [tokens(3), tokens(4)]
-    for count, rows in [(9, 2), (260, 1)]:
+@pytest.mark.parametrize("has_own_memory", [False, True])
+def test_a_batch_is_as_large_as_its_answers_leave_room_for(steps, monkeypatch, has_own_memory):
+    (generator, greedy), prompts, room = generator_of("hybrid"), [tokens(3), tokens(4)], 3 * 300 * 4 * toy.WIDTH
+    others = cache_bytes()
+    monkeypatch.setattr(batches, "host_memory", lambda: 2**40 if has_own_memory else 4 * room)
+    monkeypatch.setattr(
+        batches, "free_device_memory", lambda _: room * 4 / 3 + others - cache_bytes() if has_own_memory else None
+    )
+    for count, rows in [(9, 2), (9, 2), (260, 1)]:
         steps.clear()
         assert generator.generate(prompts, count) == [greedy(prompt, count) for prompt in prompts]
         assert max(steps)[0] == rows
@@ -173,18 +186,19 @@ def test_greedy_tokens_come_in_runs_unless_the_host_must_see_each(steps, monkeyp
     if "stop" in options:
         options = {"stop": sorted({*range(toy.VOCABULARY)} - {*expected})[:9]}
     assert generator.generate(tokens(16), 40, **options) == expected
-    assert steps.count((1, 1)) == calls
+    assert steps.count((1, 1)) == (calls if generator._model.pace.loops else 39)
 
 
 def test_a_stream_compiles_only_its_own_steps():
     generator = exjax.Generator(toy.program())
     assert list(generator.stream([5], 3)) == toy.greedy([5], 3)
-    assert len(generator._model._functions["forward"].executables) == 1
+    assert sum(len(generator._model._functions[name].executables) for name in ("forward", "run")) == 1
 
 
+@pytest.mark.parametrize("kind", ["hybrid", slow("hybrid" + AS_ON_A_GPU)])
 @pytest.mark.parametrize("count", [slow(1), 2])
-def test_an_interrupt_at_any_line_leaves_the_state_right(count):
-    generator, greedy = generator_of("hybrid")
+def test_an_interrupt_at_any_line_leaves_the_state_right(count, kind):
+    generator, greedy = generator_of(kind)
     prompts = [tokens(18), tokens(3)][:count]
     others = [prompts[0] + tokens(237), tokens(5)][:count]  # the cache grows during the answer
     expected = [greedy(prompt, 3) for prompt in prompts]

@@ -13,6 +13,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 import exjax
 from exjax.cli import main
+from exjax.generation import pace
 from exjax.generation.model import Model
 from tests.generation.interrupts import interrupt_each_line
 from tests.generation.models import greedy, prompts_of, tiny
@@ -282,7 +283,7 @@ def test_generating_needs_no_torch(generator, file):
 
 
 def test_a_second_generator_starts_from_the_cache(generator, file, tmp_path, monkeypatch):
-    monkeypatch.setattr("exjax.generation.model._CHUNKS", (1, 16))
+    monkeypatch.setattr(pace, "CPU", pace.CPU._replace(chunks=(1, 16)))
     expected = generator.generate(CHAT, 5)
     assert exjax.Generator(exjax.load(file), cache=tmp_path).generate(CHAT, 5) == expected
     monkeypatch.setitem(sys.modules, "exjax.runtime.execution.tracing", None)

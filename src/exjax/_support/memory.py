@@ -1,4 +1,4 @@
-"""The host's memory: the one limit on what a program may allocate, and Python's collector."""
+"""The host's memory, which is the one limit on what a program may allocate, a device's, and Python's collector."""
 
 import contextlib
 import gc
@@ -7,6 +7,7 @@ import os
 import sys
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from exjax_ir.errors import ExecutionError
 
@@ -34,6 +35,17 @@ def require_memory(size: int, what: str) -> None:
             f"{what} needs {size / 2**30:,.1f} GiB of memory, and there are only {limit / 2**30:.1f} GiB; "
             "use smaller inputs or a quantized model, and check that the file is not damaged"
         )
+
+
+def free_device_memory(device: Any) -> int | None:
+    """What JAX may still allocate there; `None` for a device that does not tell, such as a CPU."""
+    stats = device.memory_stats() or {}
+    return stats["bytes_limit"] - stats.get("bytes_in_use", 0) if stats.get("bytes_limit") else None
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    """JAX raises XLA's status as a `JaxRuntimeError`, or from some calls as a `ValueError`."""
+    return "RESOURCE_EXHAUSTED" in str(error)
 
 
 @contextlib.contextmanager

@@ -7,12 +7,10 @@ import zlib
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from exjax.generation.decoding import AnswerText, StopStrings
 from exjax.generation.model import Model
 from exjax.generation.prompt import Prompt
-from exjax.generation.rules import rules_for
+from exjax.generation.rules import Rule, rules_for
 from exjax.generation.settings import Request
 from exjax_ir.errors import InputError
 
@@ -58,9 +56,14 @@ class Answer:
         return [*divmod(self.request.seed, 2**32), self._hash, len(self.tokens)]
 
     @property
-    def has_rules(self) -> bool:
+    def rules(self) -> list[Rule]:
         """For the next token."""
-        return any(len(self.tokens) in rule.lengths for rule in self._rules)
+        return [rule for rule in self._rules if len(self.tokens) in rule.lengths]
+
+    @property
+    def may_go_on(self) -> bool:
+        """After the next token."""
+        return len(self.tokens) + 1 < self.end
 
     @property
     def best_ahead(self) -> int:
@@ -70,13 +73,6 @@ class Answer:
         at = len(self.tokens)
         ruled = [max(rule.lengths.start, at) for rule in self._rules if rule.lengths and rule.lengths.stop > at]
         return min([self.end, *ruled]) - at
-
-    def apply_rules(self, logits: np.ndarray) -> None:
-        tokens = np.array(self.tokens)
-        with np.errstate(all="ignore"):  # infinite logits are expected
-            for rule in self._rules:
-                if len(tokens) in rule.lengths:
-                    rule.apply(logits, tokens)
 
     def add(self, token: int) -> None:
         self.tokens.append(token)

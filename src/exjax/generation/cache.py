@@ -6,17 +6,14 @@ A mask gives a value a weight of zero, which does not hide a NaN, so a row is cl
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
+from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
 from exjax.generation.held import Held, Snapshot
-from exjax.generation.model import Arrays, Capacity, Model, Outputs, Source
+from exjax.generation.model import Arrays, Capacity, Model, Outputs, Source, tokens_in
 from exjax.generation.steps import LONGEST_RUN, MOST_END_TOKENS, Numbers
 
-# A chunk is padded if the tokens fill this much of it. Fewer are quicker in smaller chunks.
-_WORTH_PADDING = 0.6
 # A chat's next turn may spell this many of a prompt's last tokens in another way, as those that begin its thinking.
 _LOOSE_END = 8
 MOST_SNAPSHOTS = 3  # of a row
@@ -28,6 +25,7 @@ class Cache:
     def __init__(self, model: Model, rows: int) -> None:
         self.model, self.rows = model, rows
         self._content: tuple[Arrays, list[Held]] | None = None
+        self._ahead: Outputs | None = None  # of the last step, if it was sent ahead
 
     @property
     def held(self) -> list[Held]:
@@ -37,9 +35,19 @@ class Cache:
     def capacity(self) -> Capacity:
         return self._content[0].capacity if self._content else Capacity(0, 0)
 
+    @property
+    def nbytes(self) -> int:
+        """Without the snapshots of its state."""
+        return self.rows * self.model.row_bytes(self.capacity) if self._content else 0
+
+    def is_ahead_at(self, tokens: list[int], source: Source | None) -> bool:
+        """Whether a step for the last of these tokens was sent ahead, in a cache of one row."""
+        held = self.held[0]
+        return self._ahead is not None and len(tokens) == len(held.tokens) == held.shared(tokens, source)
+
     def read(self, tokens: list[int], source: Source | None) -> Outputs:
         """The outputs of the last token. A cache of one row reads only what it lacks, and takes the size it needs."""
-        if self.held[0].lacks_only_last(tokens, source):
+        if self.is_ahead_at(tokens, source) or self.held[0].lacks_only_last(tokens, source):
             return self.advance([tokens])
         model = self.model
         arrays, [held] = self._take(model.capacity(len(tokens), source.length if source else 0))
@@ -56,28 +64,45 @@ class Cache:
         return outputs
 
     def advance(self, rows: Sequence[list[int] | None], count: int = 1, end_tokens: Collection[int] = ()) -> Outputs:
-        """Like `read`, for rows that each lack their last token. `None` stands for a row that rests.
+        """Like `read`, for rows that each lack their last token or were sent it ahead. A row that is `None` rests.
 
-        It goes on with the best tokens until it has made `count`, or fewer: an end token ends that for all rows.
+        It may go on with the best tokens until it has made `count`. An end token ends that for all rows.
         """
-        model, start = self.model, [len(row.tokens) for row in self.held]
-        rests, is_aligned = [not row for row in rows], model.settings.aligned
-        if is_aligned:
-            start = [len(next(filter(None, rows))) - 1] * self.rows
-        needed = model.methods.own_extent.capacity(max(start) + 1)
+        if self._ahead and all(len(row) == len(held.tokens) for row, held in zip(rows, self.held) if row):
+            return self._ahead
+        model, numbers = self.model, self._numbers([bool(row) for row in rows])
+        needed = model.methods.own_extent.capacity(max(numbers.start) + 1)
         arrays, held = self._take(Capacity(max(self.capacity.own, needed), self.capacity.source))
-        if len(end_tokens) > MOST_END_TOKENS:
+        if not model.pace.loops or len(end_tokens) > MOST_END_TOKENS:
             count, end_tokens = 1, ()
-        count = min(count, LONGEST_RUN, *(arrays.capacity.own - at for at, row in zip(start, rows) if row))
-        moves = [is_aligned or bool(row) for row in rows]
-        numbers = Numbers(start, [row.source_length for row in held], 0, rests, moves, count)
-        outputs, arrays = model.step(np.array([row[-1:] if row else [0] for row in rows]), numbers, arrays, end_tokens)
-        also_read = [made[:-1] for made in outputs.made()] if count > 1 else [[]] * self.rows
-        for row, (tokens, more, at) in enumerate(zip(rows, also_read, start)):
+        count = min(count, LONGEST_RUN, *(arrays.capacity.own - at for at, row in zip(numbers.start, rows) if row))
+        last = np.array([row[-1:] if row else [0] for row in rows])
+        outputs, arrays = model.step(last, numbers._replace(count=count), arrays, end_tokens)
+        also_read = [made[:-1] for made in tokens_in(outputs.best)] if count > 1 else [[]] * self.rows
+        for row, (tokens, more, at) in enumerate(zip(rows, also_read, numbers.start)):
             written = at + 1 + len(more)  # also in a row that rests, by a token that stands for nothing
             held[row] = self._after(held[row], tokens + more if tokens else held[row].tokens, written)
         self._content = arrays, held
         return outputs
+
+    def send_ahead(self, chosen: Any, reads: Sequence[bool]) -> list[list[int]]:
+        """Gives the tokens that were just `chosen`, once it has sent the step in which some rows read theirs.
+
+        A token that turns out to end its answer is part of it all the same, so no row has to be rewound. The cache
+        does not grow for a step that may not be needed.
+        """
+        if not any(reads) or max((numbers := self._numbers(reads)).start) >= self.capacity.own:
+            return tokens_in(chosen)
+        arrays, before = self._take(self.capacity)
+        outputs, arrays = self.model.step(chosen, numbers, arrays)
+        held = [self._after(row, row.tokens, at + 1) for row, at in zip(before, numbers.start)]
+        # An interrupt is likeliest during the wait, so the record is true by then.
+        self._content = arrays, [row.after_unknown_token() if read else row for row, read in zip(held, reads)]
+        made = tokens_in(chosen)
+        held = [self._after(row, [*row.tokens, *new], 0) if read else row for row, new, read in zip(held, made, reads)]
+        self._content = arrays, held
+        self._ahead = outputs
+        return made
 
     def copy_row(self, row: int, other: Cache, other_row: int, capacity: Capacity) -> None:
         """This cache takes the `capacity` first."""
@@ -98,18 +123,26 @@ class Cache:
         copy = Cache(self.model, self.rows)
         if self._content:
             (own, source, state, capacity), held = self._content
-            copy._content = Arrays(_copies(own), _copies(source), _copies(state), capacity), held
+            copy._content = Arrays(*map(self.model.copies, (own, source, state)), capacity), held
         return copy
 
+    def _numbers(self, reads: Sequence[bool]) -> Numbers:
+        """For a step in which these rows read their next token, and the others rest."""
+        start, is_aligned = [len(row.tokens) for row in self.held], self.model.settings.aligned
+        if is_aligned:
+            start = [start[reads.index(True)]] * self.rows
+        rests, moves = [not read for read in reads], [is_aligned or read for read in reads]
+        return Numbers(start, [row.source_length for row in self.held], 0, rests, moves)
+
     def _read_padded(self, tokens: list[int], arrays: Arrays, held: Held) -> tuple[Outputs, Arrays, Held]:
-        sizes, may_pad = self.model.chunks(arrays.capacity), True
+        sizes, worth_padding, outputs = self.model.chunks(arrays.capacity), self.model.pace.worth_padding, None
         while True:
-            size = _chunk(len(tokens) - len(held.tokens), sizes, may_pad)
+            size = _chunk(len(tokens) - len(held.tokens), sizes, worth_padding)
             start = min(len(held.tokens), arrays.capacity.own - size)  # at the end, some tokens are read again
-            outputs, arrays, held = self._read_chunk(tokens, start, size, arrays, held)
+            outputs, arrays, held = self._read_chunk(tokens, start, size, arrays, held, outputs)
             if start + size > len(tokens) and np.isnan(np.asarray(outputs.logits)).any():
                 arrays, held = self._rewind(arrays, held, start)  # the padding may have caused that
-                may_pad = False
+                worth_padding = None
             elif len(held.tokens) == len(tokens):
                 return outputs, arrays, held
 
@@ -119,21 +152,25 @@ class Cache:
         """Each token once, as a state needs. It is kept at the end, and at the last chance before each of `marks`."""
         if len(held.tokens) == len(tokens) and (kept := held.snapshots[-1].outputs):
             return kept, arrays, held
-        sizes, snapshots = self.model.chunks(arrays.capacity), []
+        sizes, snapshots, outputs = self.model.chunks(arrays.capacity), [], None
         while (start := len(held.tokens)) < len(tokens):
-            size = _chunk(len(tokens) - start, sizes, may_pad=False)
+            size = _chunk(len(tokens) - start, sizes, worth_padding=None)
             if start and any(start <= mark < start + size for mark in marks):
-                snapshots.append(Snapshot(start, _copies(arrays.state)))
-            outputs, arrays, held = self._read_chunk(tokens, start, size, arrays, held)
-        return outputs, arrays, held._replace(snapshots=[*snapshots, Snapshot(start, _copies(arrays.state), outputs)])
+                snapshots.append(Snapshot(start, self.model.copies(arrays.state)))
+            outputs, arrays, held = self._read_chunk(tokens, start, size, arrays, held, outputs)
+        assert outputs
+        snapshots.append(Snapshot(start, self.model.copies(arrays.state), outputs))
+        return outputs, arrays, held._replace(snapshots=snapshots)
 
     def _read_chunk(
-        self, tokens: list[int], start: int, size: int, arrays: Arrays, held: Held
+        self, tokens: list[int], start: int, size: int, arrays: Arrays, held: Held, earlier: Outputs | None
     ) -> tuple[Outputs, Arrays, Held]:
+        """It waits for this chunk, or else for the `earlier` one, so that an interrupt leaves few to finish."""
         chunk = tokens[start : start + size]
         padded = np.array([chunk + chunk[-1:] * (size - len(chunk))])
         outputs, arrays = self.model.step(padded, Numbers(start, held.source_length, len(chunk) - 1), arrays)
-        outputs.best.block_until_ready()  # so that an interrupt waits for one chunk at most
+        if awaited := earlier if self.model.pace.sends_ahead else outputs:
+            awaited.best.block_until_ready()
         return outputs, arrays, self._after(held, tokens[: start + size], start + size)
 
     def _after(self, held: Held, tokens: Sequence[int], written: int) -> Held:
@@ -154,13 +191,14 @@ class Cache:
                 return self._rewind(arrays._replace(own=own), held._replace(written=written), 0)
         snapshots = [kept for kept in held.snapshots if kept.tokens <= count]
         if count == 0:
-            state = self.model.zeros_like(state)
+            state = self.model.zeroed(state)
         elif state and count != held.state_at:
-            state = _copies(snapshots[-1].state)
+            state = self.model.copies(snapshots[-1].state)
         held = held._replace(written=written, snapshots=snapshots)
         return arrays._replace(own=own, state=state), self._after(held, held.tokens[:count], count)
 
     def _take(self, capacity: Capacity) -> tuple[Arrays, list[Held]]:
+        self._ahead = None
         content, self._content = self._content, None
         arrays, held = content or (self.model.zeros(self.rows, capacity), self.held)
         if arrays.capacity == capacity:
@@ -168,12 +206,8 @@ class Cache:
         return self.model.resize(arrays, self.rows, capacity), [row.within(capacity) for row in held]
 
 
-def _copies(arrays: Sequence[Array]) -> list[Array]:
-    return [jnp.copy(array) for array in arrays]
-
-
-def _chunk(count: int, sizes: Sequence[int], may_pad: bool) -> int:
-    """The size to read next, of `count` tokens."""
-    if not may_pad or len(sizes) == 1:
+def _chunk(count: int, sizes: Sequence[int], worth_padding: float | None) -> int:
+    """The size to read next, of `count` tokens. Fewer than are `worth_padding` are quicker in smaller chunks."""
+    if worth_padding is None or len(sizes) == 1:
         return max(size for size in sizes if count >= size)
-    return max(size for size in sizes if count >= (size * _WORTH_PADDING if size > sizes[1] else min(size, 2)))
+    return max(size for size in sizes if count >= (size * worth_padding if size > sizes[1] else min(size, 2)))

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import copy
-import itertools
 import operator
 import threading
+import traceback
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from os import PathLike
@@ -15,27 +15,33 @@ import jax
 import numpy as np
 
 from exjax._support.heap import return_freed_memory
-from exjax._support.memory import host_memory
+from exjax._support.memory import is_out_of_memory
 from exjax._support.process import begin_using_jax
 from exjax.generation.answer import Answer
-from exjax.generation.cache import MOST_SNAPSHOTS, Cache
-from exjax.generation.model import Capacity, Model, Outputs
+from exjax.generation.batches import Batching, capacity_for, room_for_caches
+from exjax.generation.cache import Cache
+from exjax.generation.choice import choose
+from exjax.generation.model import Capacity, Model, Outputs, tokens_in
 from exjax.generation.prompt import is_one_prompt, read_prompt
-from exjax.generation.sampling import sample
 from exjax.generation.settings import Request, is_whole
 from exjax_ir.errors import ExecutionError, InputError
 from exjax_ir.program import Program, check_is_program
 from exjax_kernels.registry import Registry
 
 Stop = str | int | Sequence[str | int] | None
+_OUT_OF_MEMORY = (
+    "the device has run out of memory, and the generator has dropped its caches; use shorter prompts or answers, a "
+    "smaller max_batch or a quantized model. XLA says"
+)
 
 
 class Generator:
     """Generates with a program from `from_transformers`, without torch. It keeps the cache of its last prompts.
 
     `max_length` bounds a prompt and its answer together, in place of the program's own default. At most `max_batch`
-    prompts run at once, and fewer if their caches could come to take over a quarter of the memory. The other options
-    are `compile`'s. `copy.copy` gives a generator with a cache of its own, on the same weights and code.
+    prompts run at once, by default 16 on a CPU and 256 on an accelerator, and fewer if their caches could outgrow the
+    device's memory. The other options are `compile`'s. `copy.copy` gives a generator with a cache of its own, on the
+    same weights and code.
     """
 
     def __init__(
@@ -47,16 +53,15 @@ class Generator:
         registry: Registry | None = None,
         native: bool = True,
         cache: bool | str | PathLike[str] = False,
-        max_batch: int = 16,
+        max_batch: int | None = None,
         max_length: int | None = None,
     ) -> None:
         check_is_program(program)
-        if not is_whole(max_batch) or max_batch < 1:
+        if max_batch is not None and not (is_whole(max_batch) and max_batch >= 1):
             raise InputError(f"max_batch must be a whole number from 1 up, not {max_batch!r}")
         options = {"device": device, "precision": precision, "registry": registry, "native": native, "cache": cache}
         self._model = model = Model(program, max_length, **options)
-        self._max_batch = int(max_batch) if model.methods.takes_batches else 1
-        self._batch_bytes = host_memory() / 4
+        self._max_batch = int(max_batch or model.pace.max_batch) if model.methods.takes_batches else 1
         # Every prompt is read alone, and then moves to its row of the batch, if it has company.
         self._single, self._batch = Cache(model, 1), Cache(model, 0)
         self._lock = threading.RLock()
@@ -97,8 +102,10 @@ class Generator:
                 repeats[prompt.checksum] += 1
             except InputError as error:
                 raise error if is_one else InputError(f"prompt {number}: {error.args[0]}") from None
-        for batch in self._batches([answer for answer in answers if not answer.is_done]):
-            self._run(self._complete, batch)
+        room = self._run(room_for_caches, self._model, self._single.nbytes + self._batch.nbytes)
+        batching = Batching(self._model, self._max_batch, room)
+        for batch in batching.split([answer for answer in answers if not answer.is_done]):
+            self._run(self._complete, batch, batching)
         return answers[0].shown() if is_one else [answer.shown() for answer in answers]
 
     def stream(
@@ -144,56 +151,39 @@ class Generator:
     def __reduce__(self) -> Any:
         raise InputError("a generator cannot be pickled; send the Program, or its file, and make one there")
 
-    def _run(self, work: Callable[[Any], Any], argument: Any) -> Any:
+    def _run(self, work: Callable[..., Any], *arguments: Any) -> Any:
         begin_using_jax()
         with self._lock, jax.enable_x64(True):
             try:
-                return work(argument)
-            except jax.errors.JaxRuntimeError as error:  # above all, a device that is out of memory
+                return work(*arguments)
+            except (jax.errors.JaxRuntimeError, ValueError) as error:
+                if not is_out_of_memory(error) and isinstance(error, ValueError):
+                    raise
+                # A step that fails leaves arrays that cannot be read, and the error's frames would keep them alive.
                 self._single, self._batch = Cache(self._model, 1), Cache(self._model, 0)
-                raise ExecutionError(f"XLA cannot run the model: {error}") from error
+                traceback.clear_frames(error.__traceback__)
+                cause = _OUT_OF_MEMORY if is_out_of_memory(error) else "XLA cannot run the model"
+                raise ExecutionError(f"{cause}: {error}") from error
 
-    def _batches(self, answers: list[Answer]) -> Iterator[list[Answer]]:
-        def position(answer: Answer) -> int:
-            return len(answer.tokens) if self._model.settings.aligned else 0
-
-        for _, group in itertools.groupby(sorted(answers, key=position), position):
-            batch: list[Answer] = []
-            for answer in group:
-                if batch and not self._fits([*batch, answer]):
-                    yield batch
-                    batch = []
-                batch.append(answer)
-            yield batch
-
-    def _fits(self, answers: list[Answer]) -> bool:
-        """In one batch, even if each answer runs to its end."""
-        capacity = self._capacity(answers, max(answer.end for answer in answers))
-        size = self._rows(answers) * self._model.row_bytes(capacity, states=1 + MOST_SNAPSHOTS)
-        return len(answers) <= self._max_batch and size <= self._batch_bytes
-
-    def _rows(self, answers: list[Answer]) -> int:
-        return min(1 << (len(answers) - 1).bit_length(), self._max_batch)
-
-    def _capacity(self, answers: list[Answer], tokens: int) -> Capacity:
-        return self._model.capacity(tokens, max(answer.source_length for answer in answers))
-
-    def _complete(self, answers: list[Answer]) -> None:
+    def _complete(self, answers: list[Answer], batching: Batching) -> None:
         for answer in answers:
-            self._model.prepare(self._capacity([answer], len(answer.tokens)))
-        cache = self._begin(answers)
+            self._model.prepare(self._capacity(answer))
+        cache = self._begin(answers, batching)
         while going := [answer for answer in answers if not answer.is_done]:
             active = [None if answer.is_done else answer for answer in answers] + [None] * (cache.rows - len(answers))
             rows = [answer.tokens if answer else None for answer in active]
             count = max(1, min(answer.best_ahead for answer in going))
-            self._choose(active, cache.advance(rows, count, going[0].request.end_tokens))
+            self._add_tokens(active, cache, cache.advance(rows, count, going[0].request.end_tokens))
 
-    def _begin(self, answers: list[Answer]) -> Cache:
+    def _begin(self, answers: list[Answer], batching: Batching) -> Cache:
         """Makes each answer's first token, and gives the cache that has their prompts."""
         if len(answers) == 1:
             self._extend_alone(answers[0])
             return self._single
-        rows, capacity = self._rows(answers), self._capacity(answers, max(len(answer.tokens) for answer in answers))
+        rows = batching.rows(len(answers))
+        capacity = capacity_for(self._model, answers, max(len(answer.tokens) for answer in answers))
+        if self._batch.rows != rows and not batching.has_room(rows + 1, capacity, beside=self._batch.nbytes):
+            self._batch = Cache(self._model, 0)
         batch = self._batch if self._batch.rows == rows else Cache(self._model, rows)
         for row, answer in enumerate(answers):
             self._extend(answer)
@@ -202,10 +192,13 @@ class Generator:
         batch.forget(len(answers))
         return batch
 
+    def _capacity(self, answer: Answer) -> Capacity:
+        return self._model.capacity(len(answer.tokens), answer.source_length)
+
     def _extend_alone(self, answer: Answer) -> None:
         """A prompt that goes on from no row of the last batch frees that batch, if its rows are longer."""
         if answer.is_new and self._row_for(answer) is None:
-            needed = self._capacity([answer], len(answer.tokens))
+            needed = self._capacity(answer)
             if any(map(operator.gt, self._batch.capacity, needed)):
                 self._batch = Cache(self._model, 0)
                 return_freed_memory()
@@ -218,30 +211,24 @@ class Generator:
             at, languages = tokens.index(None), sorted({*self._model.settings.languages.values()})  # type: ignore[arg-type]
             tokens[at] = languages[np.asarray(self._single.read(tokens[:at], source).logits)[0, languages].argmax()]
         if (row := self._row_for(answer)) is not None:
-            self._single.copy_row(0, self._batch, row, self._capacity([answer], len(tokens)))
-        self._choose([answer], self._single.read(tokens, source))
+            self._single.copy_row(0, self._batch, row, self._capacity(answer))
+        self._add_tokens([answer], self._single, self._single.read(tokens, source))
 
     def _row_for(self, answer: Answer) -> int | None:
         """The row of the last batch that has the most of these tokens, if it has more than the single cache."""
+        if self._single.is_ahead_at(answer.tokens, answer.source):
+            return None
         single, *rows = (held.reusable(answer.tokens, answer.source) for held in self._single.held + self._batch.held)
         return rows.index(max(rows)) if max(rows, default=0) > single else None
 
-    def _choose(self, answers: Sequence[Answer | None], outputs: Outputs) -> None:
-        logits: Any = outputs.logits
-        request, chosen = next(filter(None, answers)).request, None
-        if any(answer and answer.has_rules for answer in answers):
-            logits = np.array(logits)
-            for answer, row in zip(answers, logits):
-                if answer:
-                    answer.apply_rules(row)
-            chosen = logits.argmax(1)
-        if request.temperature:
-            seeds = np.array([answer.seed if answer else [0] * 4 for answer in answers], np.uint32)
-            top_k = min(request.top_k, logits.shape[1])
-            chosen = sample(
-                logits, seeds, *np.array([min(request.temperature, 1e30), top_k, request.top_p], np.float32)
-            )
-        for answer, tokens in zip(answers, outputs.made() if chosen is None else np.asarray(chosen)[:, None].tolist()):
+    def _add_tokens(self, answers: Sequence[Answer | None], cache: Cache, outputs: Outputs) -> None:
+        """A first token waits for no further step, which may have to be compiled, or be taken in a batch."""
+        chosen = choose(self._model, answers, outputs)
+        if self._model.pace.sends_ahead:
+            made = cache.send_ahead(chosen, [bool(one and one.may_go_on and not one.is_new) for one in answers])
+        else:
+            made = tokens_in(chosen)
+        for answer, tokens in zip(answers, made):
             if answer:
                 for token in tokens:
                     answer.add(token)

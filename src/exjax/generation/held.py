@@ -52,6 +52,10 @@ class Held(NamedTuple):
         count = len(tokens) - 1
         return 0 < count == len(self.tokens) == self.shared(tokens, source) and self.state_at in (None, count)
 
+    def after_unknown_token(self) -> Held:
+        """A state that is past the `tokens` serves no prompt."""
+        return self if self.state_at is None else self._replace(state_at=self.state_at + 1)
+
     def within(self, capacity: Capacity) -> Held:
         """What is left in arrays of that capacity."""
         if self.source_length > capacity.source:

@@ -1,10 +1,14 @@
-"""A generator's loaded program and its steps, which never change and which its copies share."""
+"""A generator's loaded program and its steps, which never change and which its copies share.
+
+Every array of a cache is made here, and whatever the host sends to the device goes through one of the `_functions`.
+"""
 
 from __future__ import annotations
 
 import hashlib
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -15,14 +19,16 @@ from jax import Array
 from exjax._support.heap import return_freed_memory
 from exjax._support.memory import require_memory
 from exjax.generation import steps
+from exjax.generation.functions import functions_for
 from exjax.generation.methods import Methods
+from exjax.generation.pace import pace_for
+from exjax.generation.rows import resized
+from exjax.generation.rules import Marks
 from exjax.generation.settings import Settings
 from exjax.generation.text import Text
+from exjax.runtime.execution.function import Function
 from exjax.runtime.loaded import LoadedProgram
 from exjax_ir.program import Program
-
-# How many tokens of a prompt one call reads.
-_CHUNKS = (1, 16, 64, 256)
 
 
 class Source:
@@ -54,11 +60,13 @@ class Arrays(NamedTuple):
 class Outputs(NamedTuple):
     """The last logits of a call, and each row's best tokens: one, or those of a run and then `NO_TOKEN`."""
 
-    logits: Array
-    best: Array
+    logits: Any
+    best: Any
 
-    def made(self) -> list[list[int]]:
-        return [[token for token in row if token != steps.NO_TOKEN] for row in np.asarray(self.best).tolist()]
+
+def tokens_in(chosen: Any) -> list[list[int]]:
+    """Of an array like `Outputs.best`, which this waits for."""
+    return [[token for token in row if token != steps.NO_TOKEN] for row in np.asarray(chosen).tolist()]
 
 
 class Model:
@@ -68,17 +76,13 @@ class Model:
         """The `options` are those of a `LoadedProgram`."""
         self.settings = Settings.of(program.attachments)
         self.text = Text(program.attachments, self.settings)
-        self.methods = methods = Methods(program, self.settings, max_length, _CHUNKS)
+        Methods(program, self.settings, max_length, [1])  # which refuses a program before its weights are placed
+        self.loaded = loaded = LoadedProgram(program.method("forward"), **options)
+        self.pace = pace = pace_for(loaded.options.target)
+        self.methods = methods = Methods(program, self.settings, max_length, pace.chunks)
         self.max_length, self.source_length = methods.own_extent.tokens, methods.source_extent.tokens
         self.features, self.has_state = methods.features, bool(methods.state)
-        self.loaded = loaded = LoadedProgram(program.method("forward"), **options)
-        self._functions = {
-            **{name: loaded.jit(steps.step, name, donate=["cache", "state"]) for name in {*methods.steps.values()}},
-            **{name: loaded.jit(steps.encode, name, donate=["cache"]) for name in {*methods.encoders.values()}},
-            "clear": loaded.jit(steps.clear, donate=["arrays"]),
-            "copy_positions": loaded.jit(steps.copy_positions, donate=["array"]),
-            "copy_state": loaded.jit(steps.copy_state, donate=["array"]),
-        }
+        self._functions = functions_for(loaded, methods, pace)
         self._prepared: set[Capacity] = set()
 
     def capacity(self, tokens: int, source_length: int = 0) -> Capacity:
@@ -119,17 +123,27 @@ class Model:
         for arrays in filter(None, (own, encoded)):
             self._functions["clear"].prepare(bounds=np.empty(2, np.int32), arrays=arrays)
         for size in self.chunks(capacity):
-            packed = steps.Numbers(0, 0, 0).packed(np.zeros((1, size)))
-            self._functions[self.methods.steps[size]].prepare(packed=packed, cache=own, state=state, source=encoded)
+            tokens, packed = np.empty((1, size), np.int32), steps.Numbers(0, 0, 0).packed(1)
+            self._step(size).prepare(tokens=tokens, packed=packed, cache=own, state=state, source=encoded)
         self._prepared.add(capacity)
 
     def step(
-        self, tokens: np.ndarray, numbers: steps.Numbers, arrays: Arrays, end_tokens: Collection[int] = ()
+        self, tokens: Any, numbers: steps.Numbers, arrays: Arrays, end_tokens: Collection[int] = ()
     ) -> tuple[Outputs, Arrays]:
-        step, packed = self._functions[self.methods.steps[tokens.shape[1]]], numbers.packed(tokens, end_tokens)
-        logits, best, *kept = step(packed=packed, cache=arrays.own, state=arrays.state, source=arrays.source)
+        """The `tokens` are [rows, some], on the host or as a step or `sample` gave them. It does not wait for them."""
+        tokens = tokens.astype(np.int32) if isinstance(tokens, np.ndarray) else tokens
+        step, packed = self._step(tokens.shape[1]), numbers.packed(tokens.shape[0], end_tokens)
+        logits, best, *kept = step(
+            tokens=tokens, packed=packed, cache=arrays.own, state=arrays.state, source=arrays.source
+        )
         own, state = kept[: len(arrays.own)], kept[len(arrays.own) :]
         return Outputs(logits, best), Arrays(own, arrays.source, state, arrays.capacity)
+
+    def marked(self, logits: Array, marks: Marks) -> Outputs:
+        return Outputs(*self._functions["apply_marks"](logits=logits, bits=marks.bits(), penalty=marks.penalty))
+
+    def sample(self, logits: Any, seeds: np.ndarray, options: np.ndarray) -> Array:
+        return self._functions["sample"](logits=logits, seeds=seeds, options=options)[0]
 
     def encode(self, source: Source, arrays: Arrays, written: int) -> Arrays:
         """The positions after the source's become zeros, as those from `written` on are already."""
@@ -153,20 +167,27 @@ class Model:
 
         def copy(name: str, targets: list[Array], sources: list[Array], count: int = 0) -> list[Array]:
             numbers = np.array([row, other_row, count, stale], np.int32)
-            return [self._functions[name](numbers=numbers, array=a, other=b)[0] for a, b in zip(targets, sources)]
+            function = partial(self._functions[name], numbers=numbers)
+            if self.pace.loops:
+                return [function(arrays=[target], others=[source])[0] for target, source in zip(targets, sources)]
+            return function(arrays=targets, others=sources) if targets else []
 
         own = copy("copy_positions", arrays.own, other.own, counts.own)
         source = copy("copy_positions", arrays.source, other.source, counts.source)
         return Arrays(own, source, copy("copy_state", arrays.state, other.state), arrays.capacity)
 
+    def copies(self, arrays: list[Array]) -> list[Array]:
+        return self._functions["copies"](arrays=arrays) if arrays else []
+
+    def zeroed(self, arrays: list[Array]) -> list[Array]:
+        return self._functions["zeroed"](arrays=arrays) if arrays else []
+
     def zeros(self, rows: int, capacity: Capacity) -> Arrays:
         self._require_memory(rows, capacity)
         own, source, state, _ = self._shapes(rows, capacity)
-        return Arrays(self.zeros_like(own), self.zeros_like(source), self.zeros_like(state), capacity)
-
-    def zeros_like(self, arrays: Sequence[Any]) -> list[Array]:
         with jax.enable_x64(True):
-            return [jnp.zeros(array.shape, array.dtype, device=self.loaded.options.sharding) for array in arrays]
+            zeros = partial(jnp.zeros_like, device=self.loaded.options.sharding)
+            return Arrays([*map(zeros, own)], [*map(zeros, source)], [*map(zeros, state)], capacity)
 
     def resize(self, arrays: Arrays, rows: int, capacity: Capacity) -> Arrays:
         """Each array is freed before the next is made, so the two caches are never in memory together."""
@@ -175,7 +196,7 @@ class Model:
         def resize(array: Array, size: int) -> Array:
             if array.shape[2] == size:
                 return array
-            new = steps.resized(array, size).block_until_ready()
+            new = resized(array, size).block_until_ready()
             array.delete()
             return new
 
@@ -183,6 +204,9 @@ class Model:
         source = [resize(array, capacity.source) for array in arrays.source]
         return_freed_memory()
         return Arrays(own, source, arrays.state, capacity)
+
+    def _step(self, size: int) -> Function:
+        return self._functions["run" if size == 1 and self.pace.loops else self.methods.steps[size]]
 
     def _require_memory(self, rows: int, capacity: Capacity) -> None:
         if self.loaded.options.device.platform == "cpu":
