@@ -9,6 +9,7 @@ from typing import Any
 from exjax.frontends.pt2.live import from_torch
 from exjax.frontends.pt2.modes import record_modes
 from exjax.runtime.pure import Remat, pure_target
+from exjax.runtime.sharding.rules import Rules
 from exjax_ir.arrays import is_torch
 from exjax_ir.errors import InputError, UnsupportedError
 from exjax_ir.program import Program, held_program
@@ -29,6 +30,8 @@ def to_flax(
     dtype: Any = None,
     remat: Remat = False,
     forward_derivative: bool = False,
+    mesh: Any = None,
+    rules: Rules | None = None,
 ) -> Any:
     """An `nnx.Module` that is called as the model was, and holds its weights under PyTorch's module paths.
 
@@ -45,7 +48,9 @@ def to_flax(
         raise InputError(f"to_flax takes a Program, or a torch module and its inputs, not {type(program).__name__}")
     elif len(args) or kwargs or dynamic_shapes:
         raise InputError("a Program already has its inputs' shapes; give example inputs only with a torch module")
-    target = pure_target(program, precision, registry, platform, True, native, dtype, remat, forward_derivative)
+    target = pure_target(
+        program, precision, registry, platform, True, native, dtype, remat, forward_derivative, mesh, rules
+    )
     return module_class(program, target, rngs, is_training)
 
 

@@ -18,6 +18,7 @@ from exjax.runtime.calling.structure import Binder
 from exjax.runtime.calling.write_back import check_writable, write_back
 from exjax.runtime.pure import master_weight, without_gradient
 from exjax.runtime.pure_function import without_values
+from exjax_ir.arrays import to_numpy
 from exjax_ir.errors import InputError, warn
 from exjax_ir.program import SHARED_KINDS, InputKind, InputSpec, OutputKind, Program, map_methods
 from exjax_kernels.dtypes import FLOATS, is_inexact
@@ -140,7 +141,7 @@ class _Imported:
 
         def stored(name: str) -> Any:
             array = variables[name].get_value()
-            return np.asarray(array).astype(types[name].dtype, copy=False) if array.dtype in FLOATS else array
+            return to_numpy(array).astype(types[name].dtype, copy=False) if array.dtype in FLOATS else array
 
         def current(spec: InputSpec) -> InputSpec:
             is_parameter = spec.kind is InputKind.PARAMETER or spec.was_parameter

@@ -12,6 +12,7 @@ from jax import lax
 
 from exjax.lowering.backend import Backend
 from exjax.lowering.missing import missing_kernels
+from exjax.lowering.shardings import Shardings
 from exjax_ir.graph import DELEGATE, Graph, Node
 from exjax_ir.traits import Trait
 from exjax_kernels.context import Context, Effects
@@ -28,7 +29,7 @@ class Target:
     owns the `jit`. `variants` holds the choices of tuning: the variant of kernel for a node, by the node's name.
     Methods that are lowered with one `folded` keep there what they fold or widen, and so share it. `dtype` is the
     floating type to compute in, if not the export's, and `checkpointed` has the modules that a gradient computes
-    again. With `forward_derivative`, a gradient passes where a backward is lost.
+    again. With `forward_derivative`, a gradient passes where a backward is lost. `shardings` is for `to_jax`.
     """
 
     registry: Registry = default_registry
@@ -43,6 +44,7 @@ class Target:
     dtype: np.dtype | None = None
     checkpointed: frozenset[str] = frozenset()
     forward_derivative: bool = False
+    shardings: Shardings | None = None
 
     @property
     def is_trainable(self) -> bool:

@@ -8,6 +8,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from exjax._support.deferred import as_type
+from exjax._support.weights import owned, place
 from exjax.backends import make_target
 from exjax.frontends.custom_ops import check_writes
 from exjax.lowering.target import Target
@@ -18,10 +20,13 @@ from exjax.passes.rewrite import constant_weights
 from exjax.runtime.calling import randomness
 from exjax.runtime.calling.narrowing import held_weight, wide_weights
 from exjax.runtime.pure_function import Arrays, PureFunction, entry, in_torch_order, without_values
+from exjax.runtime.sharding.meshes import lower_split
+from exjax.runtime.sharding.rules import Rules, weight_shardings
 from exjax_ir.arrays import to_dtype
 from exjax_ir.errors import InputError, warn
 from exjax_ir.graph import Value
 from exjax_ir.program import SHARED_KINDS, InputKind, InputSpec, Program, with_methods
+from exjax_ir.types import TensorType
 from exjax_kernels.dtypes import FLOATS, canonical, compute_type
 from exjax_kernels.registry import Ability, Registry
 
@@ -39,6 +44,8 @@ def to_jax(
     dtype: Any = None,
     remat: Remat = False,
     forward_derivative: bool = False,
+    mesh: jax.sharding.Mesh | None = None,
+    rules: Rules | None = None,
 ) -> tuple[Callable[..., tuple[Any, Arrays]], Arrays, Arrays]:
     """Returns `apply, params, state`, for `out, state = apply(params, state, *args, **kwargs)`.
 
@@ -52,21 +59,29 @@ def to_jax(
     A gradient through a hook or a custom backward that the program has lost is refused. With `forward_derivative`,
     it is the derivative of the forward's ops there, which is not PyTorch's gradient.
 
+    On a `mesh`, the weights are split as `rules` say, and `apply` splits a batch, both as in `compile`.
+
     With `trainable=False` the program is folded, fused and packed as `compile` runs it, and has no gradient. `params`
     then holds every weight that is never written, in its kernel's own form, and `state` the others.
     """
-    target = pure_target(program, precision, registry, platform, trainable, native, dtype, remat, forward_derivative)
+    target = pure_target(
+        program, precision, registry, platform, trainable, native, dtype, remat, forward_derivative, mesh, rules
+    )
     function: PureFunction | Differentiable
     if trainable:
         function = Differentiable(program, target)
         params, state = (_master_weights(program, kind, target) for kind in SHARED_KINDS)
     else:
         check_writes(program, target)
-        lowered = run_passes(program, target)
-        params, state = _prepared(lowered)
+        if target.shardings:
+            lowered, shardings = lower_split(program, target, target.shardings)
+            target = replace(target, shardings=shardings)
+        else:
+            lowered = run_passes(program, target)
+        params, state = _prepared(lowered, target)
         function = PureFunction(lowered, target, params, state, wide_weights(lowered))
     if function.draws:
-        state[randomness.KEY] = jax.device_put(randomness.initial_key())
+        state[randomness.KEY] = _placed(randomness.initial_key(), randomness.KEY, target)
     frozen, written = (_frozen_parameters(program), _written_parameters(program)) if trainable else (set(), set())
     for name in written:
         params[name], state[f"{name} (seen)"] = state[name].copy(), state[name].copy()
@@ -135,10 +150,13 @@ def pure_target(
     dtype: Any,
     remat: Remat,
     forward_derivative: bool,
+    mesh: jax.sharding.Mesh | None,
+    rules: Rules | None,
 ) -> Target:
     """Kernels know a platform by the name that its devices give, which is "gpu" for every vendor's."""
     check_is_program(program)
-    platform = platform or jax.default_backend()
+    shardings = None if mesh is None and rules is None else weight_shardings(program, mesh, rules)
+    platform = platform or (shardings.mesh.local_devices[0].platform if shardings else jax.default_backend())
     if platform not in ("cpu", "gpu", "cuda", "rocm", "tpu", jax.default_backend()):
         raise InputError(f"a platform is one of cpu, cuda, rocm and tpu, not {platform!r}")
     for name, flag in {"trainable": trainable, "forward_derivative": forward_derivative}.items():
@@ -151,7 +169,10 @@ def pure_target(
         "dtype": _floating(dtype),
         "checkpointed": frozenset(_checkpointed(program, remat)),
         "forward_derivative": forward_derivative,
+        "shardings": shardings,
     }
+    if shardings:  # which native code cannot follow
+        native, needs = False if native is True else native, needs | Ability.SHARD
     return make_target(registry, platform, precision, native, needs=needs, delegates=False, **options)
 
 
@@ -190,11 +211,17 @@ def without_gradient(array: Any) -> Any:
 
 def master_weight(program: Program, spec: InputSpec, value: Value, target: Target) -> jax.Array:
     """With a `dtype`, a parameter that trains is float32 at least, or small steps would be lost."""
-    array = in_torch_order(held_weight(program, spec.name, value.tensor.dtype), value)
+    array = in_torch_order(_unread(program, spec.name, value), value)
     if target.dtype is not None and array.dtype in FLOATS:
         trains = spec.trainable and spec.kind is InputKind.PARAMETER
-        array = array.astype(canonical(compute_type(array.dtype) if trains else array.dtype), copy=False)
-    return _placed(array)
+        array = as_type(array, canonical(compute_type(array.dtype) if trains else array.dtype))
+    return _placed(array, spec.name, target)
+
+
+def _unread(program: Program, name: str, value: Value) -> Any:
+    """The weight in its value's dtype, for each device to read its shard. One of 64 bits is read, to see if 32 do."""
+    dtype = value.tensor.dtype
+    return held_weight(program, name, dtype) if is_wide(value.type) else as_type(program.weights[name], dtype)
 
 
 def _master_weights(program: Program, kind: InputKind, target: Target) -> Arrays:
@@ -202,20 +229,21 @@ def _master_weights(program: Program, kind: InputKind, target: Target) -> Arrays
     return {spec.name: master_weight(program, spec, value, target) for spec, value in pairs if spec.kind is kind}
 
 
-def _placed(array: Any) -> jax.Array:
+def _placed(array: Any, name: str, target: Target, type: TensorType | None = None) -> jax.Array:
+    """With a `type`, the array is in its layout."""
     with jax.enable_x64(True):  # or a weight that needs its 64 bits would be narrowed
-        return jax.device_put(array)
+        return place(array, target.shardings.of(name, type)) if target.shardings else jax.device_put(owned(array))
 
 
-def _prepared(lowered: Program) -> tuple[Arrays, Arrays]:
+def _prepared(lowered: Program, target: Target) -> tuple[Arrays, Arrays]:
     """The weights that are never written, as their kernels take them; and the others, as PyTorch holds them."""
     constant = constant_weights(lowered)
     params, state = {}, {}
     for name, value in lowered.weight_inputs.items():
         if value not in constant:
-            state[name] = _placed(in_torch_order(held_weight(lowered, name), value))
-        elif isinstance(constant[value], jax.Array) and not is_wide(value.type):
+            state[name] = _placed(in_torch_order(_unread(lowered, name, value), value), name, target)
+        elif isinstance(constant[value], jax.Array) and not is_wide(value.type) and not target.shardings:
             params[name] = constant[value]
         else:
-            params[name] = _placed(held_weight(lowered, name))
+            params[name] = _placed(_unread(lowered, name, value), name, target, value.tensor)
     return params, state

@@ -19,7 +19,8 @@ from exjax.runtime.calling import randomness
 from exjax.runtime.calling.inputs import InputChecker, checked
 from exjax.runtime.calling.narrowing import Narrowing
 from exjax.runtime.calling.structure import Binder, leaf_names, unflatten
-from exjax.runtime.sharding.explicit_axes import run_with_automatic_axes
+from exjax.runtime.sharding.fsdp import keeping_batches_split
+from exjax.runtime.sharding.traced import OnMesh
 from exjax_ir.arrays import is_torch, to_dtype, to_numpy
 from exjax_ir.errors import InputError, UnsupportedError
 from exjax_ir.graph import Value
@@ -53,6 +54,7 @@ class PureFunction:
         self._has_host_ops = any(map(target.needs_host, lowered.graph.nodes))
         self._read_on_host = read_on_host(lowered.graph, target) if self._has_host_ops else set()
         self.inputs_on_host = {name for name, v in lowered.inputs(*InputKind).items() if v in self._read_on_host}
+        self._on_mesh = OnMesh(self._run, self._program, target.shardings, self._read_on_host)
 
     def __call__(
         self, params: Mapping[str, Any], state: Mapping[str, Any], args: Sequence[Any], kwargs: Mapping[str, Any]
@@ -65,7 +67,7 @@ class PureFunction:
         inputs = self._narrowing.inputs(inputs, self._input_names())
         if not self._target.is_trainable:
             inputs = [_no_gradient(x) if isinstance(x, jax.core.Tracer) else x for x in inputs]
-        outputs, key = run_with_automatic_axes(self._run, self._program, inputs, _key(state) if self.draws else None)
+        outputs, key = self._on_mesh(inputs, _key(state) if self.draws else None)
         written = {name: output for name, output in zip(self._written, outputs) if name}
         for name in self._program.mutated(OutputKind.BUFFER_MUTATION) if self._target.dtype is not None else ():
             written[name] = written[name].astype(canonical(to_dtype(state[name].dtype)))
@@ -101,7 +103,7 @@ class PureFunction:
     def _run(self, inputs: Sequence[Any], key: Any) -> tuple[list[Any], Any]:
         ctx, graph = self._target.context(Effects(key, no_failure())), self._program.graph
         ctx.can_raise = not is_traced(inputs)
-        evaluator = Evaluator(self._target, ctx)
+        evaluator = Evaluator(self._target, ctx, keeping_batches_split(self._target.shardings, self._program, inputs))
         if self._has_host_ops:
             evaluator = ConcreteEvaluator(self._target, ctx, self._read_on_host, zip(self._input_names(), inputs))
         outputs = [in_torch_order(*pair) for pair in zip(evaluator.run(graph, *inputs), graph.outputs)]
