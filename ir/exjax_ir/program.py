@@ -16,6 +16,7 @@ from exjax_ir.graph import Argument, Graph, Value
 from exjax_ir.layout import convert
 from exjax_ir.printer import format_graph
 from exjax_ir.shape.sizes import Expr
+from exjax_ir.stacks import unstacked
 from exjax_ir.view.page import render
 
 DEFAULT_METHOD = "forward"
@@ -189,7 +190,7 @@ class Program:
         """This program with copies of new weights: NumPy, JAX or torch arrays, by PyTorch's names and in its shapes.
 
         Another program, or a module from `to_flax`, gives its parameters and persistent buffers. The random key and
-        mutated inputs, which a state from `to_jax` also holds, are passed over.
+        mutated inputs, which a state from `to_jax` also holds, are passed over. `scan=True`'s stacks are taken apart.
         """
         if isinstance(other := held_program(weights), Program):
             weights = {spec.name: array for spec, array in persistent_weights(other)}
@@ -206,7 +207,7 @@ class Program:
         inputs = self.mutated(OutputKind.USER_INPUT_MUTATION)
         others = {RANDOM_KEY, *inputs, *(f"{name} (input)" for name in inputs), *(f"{name} (seen)" for name in held)}
         new: dict[str, np.ndarray] = {}
-        for name, weight in weights.items():
+        for name, weight in unstacked(weights, held.keys() | others):
             if name in held:
                 first, value, stored = held[name]
                 copy = checked_copy(name, weight, value.tensor, stored)

@@ -48,7 +48,7 @@ class Context:
     """Checks on arrays are only made when `effects.failure` is there to record them.
 
     `can_raise` is false where the caller only traces. The value at fault is then not looked for, which saves time.
-    `machine` is the backend's description of the processor.
+    `machine` is the backend's description of the processor, and `policy` what a checkpointed block saves.
     """
 
     platform: str = "cpu"
@@ -58,6 +58,7 @@ class Context:
     checks: list[tuple[str, Node | None]] = field(default_factory=list)
     can_raise: bool = True
     machine: Any = None
+    policy: Callable[..., Any] | None = None
 
     def next_key(self) -> Array:
         """A fresh random key."""

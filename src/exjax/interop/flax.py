@@ -8,7 +8,8 @@ from typing import Any
 
 from exjax.frontends.pt2.live import from_torch
 from exjax.frontends.pt2.modes import record_modes
-from exjax.runtime.pure import Remat, pure_target
+from exjax.interop.flax_modes import methods_of_modes
+from exjax.runtime.pure_options import Remat, as_it_runs, pure_target
 from exjax.runtime.sharding.rules import Rules
 from exjax_ir.arrays import is_torch
 from exjax_ir.errors import InputError, UnsupportedError
@@ -29,6 +30,7 @@ def to_flax(
     native: bool = True,
     dtype: Any = None,
     remat: Remat = False,
+    scan: bool = False,
     forward_derivative: bool = False,
     mesh: Any = None,
     rules: Rules | None = None,
@@ -51,7 +53,8 @@ def to_flax(
     target = pure_target(
         program, precision, registry, platform, True, native, dtype, remat, forward_derivative, mesh, rules
     )
-    return module_class(program, target, rngs, is_training)
+    runnable, target = as_it_runs(program, target, methods_of_modes(program), scan)
+    return module_class(program, runnable, target, rngs, is_training)
 
 
 def from_flax(layer: Any) -> Program:

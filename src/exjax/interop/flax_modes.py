@@ -7,17 +7,24 @@ from exjax.runtime.pure import Differentiable
 from exjax.runtime.training_mode import updates_statistics
 from exjax_ir.errors import UnsupportedError
 from exjax_ir.graph import Node
-from exjax_ir.program import DEFAULT_METHOD, InputKind, Program
+from exjax_ir.program import DEFAULT_METHOD, InputKind, OutputKind, Program
+
+
+def methods_of_modes(program: Program) -> list[str]:
+    has_both = {program.name, *program.methods} >= {DEFAULT_METHOD, TRAINING_METHOD}
+    return [DEFAULT_METHOD, TRAINING_METHOD] if has_both else [program.name]
 
 
 class Modes:
-    def __init__(self, program: Program, target: Target) -> None:
-        has_both = {program.name, *program.methods} >= {DEFAULT_METHOD, TRAINING_METHOD}
-        names = [DEFAULT_METHOD, TRAINING_METHOD] if has_both else [program.name]
-        methods = list(map(program.method, names))
-        self._functions = {method.name: Differentiable(method, target) for method in methods}
+    """`runnable` is the program, or its scanned form. Only the program itself still shows what is switched off."""
+
+    def __init__(self, program: Program, runnable: Program, target: Target) -> None:
+        names = methods_of_modes(program)
+        has_both = len(names) > 1
+        self._functions = {name: Differentiable(runnable.method(name), target) for name in names}
+        self.written = {name: runnable.method(name).mutated(OutputKind.BUFFER_MUTATION) for name in names}
         self.draws = any(function.draws for function in self._functions.values())
-        nodes = list(methods[-1].graph.walk())
+        nodes = list(program.method(names[-1]).graph.walk())
         self._dropout = next(filter(randomness.is_dropout, nodes), None)
         self._batch_norm = next(filter(updates_statistics, nodes), None)
         # Whether the program's own method is in training mode.
@@ -27,8 +34,8 @@ class Modes:
         on_host = {name for function in self._functions.values() for name in function.inputs_on_host}
         self.buffers_on_host = [
             name
-            for name, value in program.inputs(InputKind.BUFFER).items()
-            if name in on_host and name not in program.written_buffers and not value.tensor.is_floating
+            for name, value in runnable.inputs(InputKind.BUFFER).items()
+            if name in on_host and name not in runnable.written_buffers and not value.tensor.is_floating
         ]
 
     def choose(self, deterministic: bool, use_running_average: bool) -> tuple[str, Differentiable]:

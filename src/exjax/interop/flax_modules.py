@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -21,6 +21,7 @@ from exjax.runtime.pure_function import without_values
 from exjax_ir.arrays import to_numpy
 from exjax_ir.errors import InputError, warn
 from exjax_ir.program import SHARED_KINDS, InputKind, InputSpec, OutputKind, Program, map_methods
+from exjax_ir.stacks import members
 from exjax_kernels.dtypes import FLOATS, is_inexact
 
 _STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
@@ -34,18 +35,25 @@ class Frozen(nnx.Variable):
 
 
 class ImportedModule(Scope):
-    def __init__(self, program: Program, target: Target, rngs: Any, is_training: bool | None) -> None:
+    def __init__(
+        self, program: Program, runnable: Program, target: Target, rngs: Any, is_training: bool | None
+    ) -> None:
+        """`runnable` is the program, or its scanned form."""
         if not isinstance(rngs, nnx.Rngs | None):
             raise InputError(f"rngs= must be an nnx.Rngs, not {type(rngs).__name__}")
-        modes = Modes(program, target)
+        modes = Modes(program, runnable, target)
         if modes.draws:
             if rngs is not None and "dropout" not in rngs and "default" not in rngs:
                 raise InputError("rngs= needs a default or a dropout stream, as in nnx.Rngs(0)")
             self.rngs = nnx.RngStream((nnx.Rngs(0) if rngs is None else rngs).dropout(), tag="dropout")
-        variables = _variables(program, target)
+        stacks = _weight_names(runnable) - _weight_names(program)
+        stacked = {member: stack for stack in stacks for member in members(stack)}
+        variables = _variables([runnable, program], target, stacked)
         fixed = {name: np.asarray(variables.pop(name).get_value()) for name in modes.buffers_on_host}
         paths = nest(self, variables, ["__call__", "__exjax_program__", "_imported", "rngs"])
-        self._imported = _Imported(modes, map_methods(lambda m: without_values(m, paths), program), paths, fixed)
+        held = {*paths, *(member for member, stack in stacked.items() if stack in paths)}
+        skeleton = map_methods(lambda method: without_values(method, held), program)
+        self._imported = _Imported(modes, skeleton, paths, fixed, stacked)
         # `train()` and `eval()` set these, also when they are called on a module that holds this one.
         self.deterministic = self.use_running_average = not (modes.trains if is_training is None else is_training)
 
@@ -85,7 +93,7 @@ class ImportedModule(Scope):
         program = self._imported.program.method(method)
         if program.mutated(OutputKind.USER_INPUT_MUTATION):
             _write_inputs(program, Binder(program)(args, kwargs), state)
-        for name in program.mutated(OutputKind.BUFFER_MUTATION):
+        for name in self._imported.modes.written[method]:
             variables[name].set_value(state[name])
         return output
 
@@ -105,11 +113,15 @@ def _write_inputs(program: Program, leaves: Sequence[Any], state: Mapping[str, A
         write_back(leaves[place], value)
 
 
-def _variables(program: Program, target: Target) -> dict[str, Any]:
+def _weight_names(program: Program) -> set[str]:
+    return {name for method in (program, *program.methods.values()) for name in method.inputs(*SHARED_KINDS)}
+
+
+def _variables(programs: Sequence[Program], target: Target, stacked: Collection[str]) -> dict[str, Any]:
     variables: dict[str, Any] = {}
-    for method in (program, *program.methods.values()):
+    for method in (method for program in programs for method in (program, *program.methods.values())):
         for spec, value in zip(method.graph_signature.input_specs, method.graph.inputs):
-            if spec.kind not in SHARED_KINDS or spec.name in variables:
+            if spec.kind not in SHARED_KINDS or spec.name in variables or spec.name in stacked:
                 continue
             array = master_weight(method, spec, value, target)
             if spec.kind is InputKind.PARAMETER or spec.was_parameter:
@@ -123,13 +135,15 @@ def _variables(program: Program, target: Target) -> dict[str, Any]:
 class _Imported:
     """The static part of a module. `paths` lead to the variables, whose values `program` lacks.
 
-    `fixed` has the buffers that decide a size: under `jit`, a variable would not be concrete.
+    `fixed` has the buffers that decide a size: under `jit`, a variable would not be concrete. `stacked` has the name
+    of the stack for each weight that lies in one.
     """
 
     modes: Modes
     program: Program
     paths: Mapping[str, Path]
     fixed: Mapping[str, np.ndarray]
+    stacked: Mapping[str, str]
 
     def variables(self, module: ImportedModule) -> dict[str, Any]:
         return {name: find(module, path) for name, path in self.paths.items()}
@@ -138,14 +152,16 @@ class _Imported:
         variables = self.variables(module)
         methods = self.program, *self.program.methods.values()
         types = {name: value.tensor for method in methods for name, value in method.inputs(*SHARED_KINDS).items()}
+        types |= {stack: types[member] for member, stack in self.stacked.items()}
 
         def stored(name: str) -> Any:
             array = variables[name].get_value()
             return to_numpy(array).astype(types[name].dtype, copy=False) if array.dtype in FLOATS else array
 
         def current(spec: InputSpec) -> InputSpec:
-            is_parameter = spec.kind is InputKind.PARAMETER or spec.was_parameter
-            return replace(spec, trainable=not isinstance(variables[spec.name], Frozen)) if is_parameter else spec
+            if spec.kind is not InputKind.PARAMETER and not spec.was_parameter:
+                return spec
+            return replace(spec, trainable=not isinstance(variables[self.stacked.get(spec.name, spec.name)], Frozen))
 
         def marked(method: Program) -> Program:
             specs = tuple(map(current, method.graph_signature.input_specs))

@@ -6,6 +6,8 @@ from typing import Any
 
 from flax import nnx
 
+from exjax_ir.stacks import slice_name
+
 Path = tuple[str, ...]
 
 # A list leaves `None` where a layer has no weights; past this length, its numbers become attributes.
@@ -16,8 +18,9 @@ _RESERVED = {*dir(nnx.Module), "__getitem__", "deterministic", "use_running_aver
 class Scope(nnx.Module):
     """One of the model's modules. It holds weights and other scopes; only the whole model can be called."""
 
-    def __getitem__(self, name: int | str) -> Any:
-        return vars(self)[str(name)]
+    def __getitem__(self, name: int | str | slice) -> Any:
+        """A slice names a stack of layers, as `[1:12]` does."""
+        return vars(self)[slice_name(name) if isinstance(name, slice) else str(name)]
 
 
 def nest(root: Scope, variables: Mapping[str, Any], reserved: Collection[str]) -> dict[str, Path]:

@@ -38,9 +38,10 @@ def find_blocks(kinds: Sequence[Hashable]) -> list[range]:
     return blocks
 
 
-def kind_of(node: Node) -> Hashable:
-    """Equal for nodes that do the same to operands of the same types."""
-    return node.op, node.types, node.plan, _described(tuple(node.args.items()))
+def kind_of(node: Node, ignored: str | None = None) -> Hashable:
+    """Equal for nodes that do the same to operands of the same types, but for the argument that is `ignored`."""
+    args = tuple([(name, _described(argument)) for name, argument in node.args.items() if name != ignored])
+    return node.op, node.types, node.plan, args
 
 
 def wiring(nodes: Sequence[Node], inputs: Sequence[Value], outputs: Sequence[Value]) -> Hashable:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from exjax.lowering.widths import REARRANGES
-from exjax_ir.graph import CHECKPOINT, Graph, Node, Value
+from exjax_ir.graph import CHECKPOINT, SCAN, Graph, Node, Value
 from exjax_ir.traits import Trait
 from exjax_ir.types import TensorType, Type
 from exjax_kernels.dtypes import is_inexact
@@ -55,8 +55,9 @@ def _of_outputs(graph: Graph, inputs: list[Magnitude]) -> list[Magnitude]:
         return Magnitude(_largest(argument) if isinstance(argument, int | float) else 0)
 
     for node in graph.nodes:
-        if node.op == CHECKPOINT:
-            known.update(zip(node.outputs, _of_outputs(node.args["graph"], [*map(magnitude, node.args["operands"])])))
+        if node.op in (CHECKPOINT, SCAN):  # one turn stands for a scan
+            inputs = [*map(magnitude, (*node.args["operands"], *node.args.get("numbers", ())))]
+            known.update(zip(node.outputs, _of_outputs(node.args["graph"], inputs)))
             continue
         operands = [magnitude(argument) for argument in node.args.values()]
         largest = magnitude(tuple(node.tensors))

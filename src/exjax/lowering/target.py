@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -29,7 +29,8 @@ class Target:
     owns the `jit`. `variants` holds the choices of tuning: the variant of kernel for a node, by the node's name.
     Methods that are lowered with one `folded` keep there what they fold or widen, and so share it. `dtype` is the
     floating type to compute in, if not the export's, and `checkpointed` has the modules that a gradient computes
-    again. With `forward_derivative`, a gradient passes where a backward is lost. `shardings` is for `to_jax`.
+    again. If those are the repeated blocks, `policy` says what it saves of them. With `forward_derivative`, a gradient
+    passes where a backward is lost. `shardings` is for `to_jax`.
     """
 
     registry: Registry = default_registry
@@ -43,6 +44,7 @@ class Target:
     folded: dict[Any, Any] | None = field(default=None, compare=False, repr=False)
     dtype: np.dtype | None = None
     checkpointed: frozenset[str] = frozenset()
+    policy: Callable[..., Any] | None = None
     forward_derivative: bool = False
     shardings: Shardings | None = None
 
@@ -55,7 +57,8 @@ class Target:
         return replace(self, needs=Ability.ALL) if node.has(Trait.TRANSFORMS) else self
 
     def context(self, effects: Effects | None = None) -> Context:
-        return Context(self.platform, PRECISIONS[self.precision], effects or Effects(), machine=self.backend.machine)
+        precision, machine = PRECISIONS[self.precision], self.backend.machine
+        return Context(self.platform, precision, effects or Effects(), machine=machine, policy=self.policy)
 
     @cached_property
     def _backend_kernels(self) -> Registry:

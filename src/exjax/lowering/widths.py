@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from exjax_ir.graph import Node, Value
+from exjax_ir.graph import SCAN, Node, Value
 from exjax_ir.traits import Trait
 from exjax_ir.types import TensorType, Type
 from exjax_kernels.dtypes import canonical
@@ -35,7 +35,8 @@ def is_wide(type: Type) -> bool:
 def needs_x64(node: Node, env: Mapping[Value, Any]) -> bool:
     if has_x64() or node.has(Trait.SIZE):
         return False
-    if node.subgraphs:  # branches and the steps of a loop must agree on their types
+    # Branches and the steps of a loop must agree on their types. Our scan hands on nothing but its results.
+    if node.subgraphs and node.op != SCAN:
         inner = [value for graph in node.subgraphs for nested in graph.walk() for value in nested.outputs]
         return any(is_wide(value.type) for value in (*node.inputs, *inner, *node.outputs))
     operands, results = ([value for value in values if is_wide(value.type)] for values in (node.inputs, node.outputs))

@@ -7,6 +7,7 @@ from exjax.passes.blocks import calls, paths_to
 from exjax.passes.rewrite import gather
 from exjax_ir.graph import CHECKPOINT, Node
 from exjax_ir.program import Program
+from exjax_ir.stacks import members
 
 
 def gather_checkpoints(program: Program, target: Target) -> Program:
@@ -14,7 +15,8 @@ def gather_checkpoints(program: Program, target: Target) -> Program:
         return program
 
     def block_of(node: Node) -> str | None:
-        return next((path for path in paths_to(node) if path in target.checkpointed), None)
+        """In a scan's body, a path such as `layers.0:12` stands for modules that are all chosen if the first is."""
+        return next((path for path in paths_to(node) if next(members(path), path) in target.checkpointed), None)
 
     runs: list[tuple[str | None, list[Node]]] = []
     for block, nodes in itertools.groupby(program.graph.nodes, block_of):

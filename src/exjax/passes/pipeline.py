@@ -24,6 +24,7 @@ from exjax.passes.fuse.batch_norm import fold_batch_norm
 from exjax.passes.layouts import assign_layouts
 from exjax.passes.mixed_precision import mix_precision
 from exjax.passes.partition import partition
+from exjax.passes.scan.opening import close_scans, open_scans
 from exjax_ir.errors import ExjaxError, PassError, SpecViolationError
 from exjax_ir.graph import Node
 from exjax_ir.program import Program, check_is_program
@@ -53,6 +54,7 @@ def pipeline(target: Target) -> tuple[Pass, ...]:
     backend = target.backend.passes(target.needs)
     return (
         *CANONICAL,
+        open_scans,
         mix_precision,
         cast_stored_weights,
         choose_arithmetic,
@@ -64,6 +66,7 @@ def pipeline(target: Target) -> tuple[Pass, ...]:
         *backend.layout,
         fold_constants,
         gather_checkpoints,
+        close_scans,
         partition,
     )
 

@@ -1,7 +1,7 @@
 """`exjax.to_jax`: a program as a pure function of its parameters and state."""
 
 import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -10,27 +10,23 @@ import numpy as np
 
 from exjax._support.deferred import as_type
 from exjax._support.weights import owned, place
-from exjax.backends import make_target
 from exjax.frontends.custom_ops import check_writes
 from exjax.lowering.target import Target
 from exjax.lowering.widths import is_wide
-from exjax.passes.blocks import matching_modules, repeated_blocks
-from exjax.passes.pipeline import check_is_program, run_passes
+from exjax.passes.pipeline import run_passes
 from exjax.passes.rewrite import constant_weights
 from exjax.runtime.calling import randomness
 from exjax.runtime.calling.narrowing import held_weight, wide_weights
 from exjax.runtime.pure_function import Arrays, PureFunction, entry, in_torch_order, without_values
+from exjax.runtime.pure_options import Remat, as_it_runs, pure_target
 from exjax.runtime.sharding.meshes import lower_split
-from exjax.runtime.sharding.rules import Rules, weight_shardings
+from exjax.runtime.sharding.rules import Rules
 from exjax_ir.arrays import to_dtype
-from exjax_ir.errors import InputError, warn
 from exjax_ir.graph import Value
 from exjax_ir.program import SHARED_KINDS, InputKind, InputSpec, Program, with_methods
 from exjax_ir.types import TensorType
 from exjax_kernels.dtypes import FLOATS, canonical, compute_type
-from exjax_kernels.registry import Ability, Registry
-
-Remat = bool | str | Sequence[str]
+from exjax_kernels.registry import Registry
 
 
 def to_jax(
@@ -43,6 +39,7 @@ def to_jax(
     native: bool = True,
     dtype: Any = None,
     remat: Remat = False,
+    scan: bool = False,
     forward_derivative: bool = False,
     mesh: jax.sharding.Mesh | None = None,
     rules: Rules | None = None,
@@ -55,6 +52,9 @@ def to_jax(
 
     `dtype` is the floating type to compute in; norms, softmax and losses use float32 at least. With `remat`, a gradient
     computes modules again in place of keeping their values: the repeated blocks if it is true, or those it matches.
+    A policy of `jax.checkpoint` stands for the repeated blocks, and says what to keep of them all the same.
+
+    With `scan`, repeated blocks run as one `lax.scan`, and their weights lie in stacks such as `layers.0:12.weight`.
 
     A gradient through a hook or a custom backward that the program has lost is refused. With `forward_derivative`,
     it is the derivative of the forward's ops there, which is not PyTorch's gradient.
@@ -67,6 +67,7 @@ def to_jax(
     target = pure_target(
         program, precision, registry, platform, trainable, native, dtype, remat, forward_derivative, mesh, rules
     )
+    program, target = as_it_runs(program, target, [program.name], scan)
     function: PureFunction | Differentiable
     if trainable:
         function = Differentiable(program, target)
@@ -138,63 +139,6 @@ class Differentiable:
         if len(given) < len(own) or given == list(own.values()) or not set(given) <= set(FLOATS):
             return None
         return given[0] if len(set(given)) == 1 else np.dtype(np.float64 if np.float64 in given else np.float32)
-
-
-def pure_target(
-    program: Program,
-    precision: str,
-    registry: Registry | None,
-    platform: str | None,
-    trainable: bool,
-    native: bool,
-    dtype: Any,
-    remat: Remat,
-    forward_derivative: bool,
-    mesh: jax.sharding.Mesh | None,
-    rules: Rules | None,
-) -> Target:
-    """Kernels know a platform by the name that its devices give, which is "gpu" for every vendor's."""
-    check_is_program(program)
-    shardings = None if mesh is None and rules is None else weight_shardings(program, mesh, rules)
-    platform = platform or (shardings.mesh.local_devices[0].platform if shardings else jax.default_backend())
-    if platform not in ("cpu", "gpu", "cuda", "rocm", "tpu", jax.default_backend()):
-        raise InputError(f"a platform is one of cpu, cuda, rocm and tpu, not {platform!r}")
-    for name, flag in {"trainable": trainable, "forward_derivative": forward_derivative}.items():
-        if not isinstance(flag, bool):
-            raise InputError(f"{name}= must be True or False, not {flag!r}")
-    if remat is not False and not trainable:
-        raise InputError("remat= saves memory in a gradient, and trainable=False has none; leave one of them out")
-    platform, needs = "gpu" if platform in ("cuda", "rocm") else platform, Ability.ALL if trainable else Ability.BATCH
-    options = {
-        "dtype": _floating(dtype),
-        "checkpointed": frozenset(_checkpointed(program, remat)),
-        "forward_derivative": forward_derivative,
-        "shardings": shardings,
-    }
-    if shardings:  # which native code cannot follow
-        native, needs = False if native is True else native, needs | Ability.SHARD
-    return make_target(registry, platform, precision, native, needs=needs, delegates=False, **options)
-
-
-def _floating(dtype: Any) -> np.dtype | None:
-    try:
-        if dtype is None or to_dtype(dtype) in FLOATS:
-            return None if dtype is None else to_dtype(dtype)
-    except (TypeError, ValueError):
-        pass
-    raise InputError(f"dtype= must be bfloat16, float16, float32 or float64, not {dtype!r}")
-
-
-def _checkpointed(program: Program, remat: Remat) -> Iterable[str]:
-    if remat is True:
-        if not (blocks := repeated_blocks(program.graph)):
-            advice = 'name modules with a pattern, as in remat="encoder.*"'
-            warn(f"remat=True saves nothing, since the program has no repeated blocks; {advice}")
-        return blocks
-    patterns = () if remat is False else [remat] if isinstance(remat, str) else remat
-    if not isinstance(patterns, list | tuple) or not all(isinstance(pattern, str) for pattern in patterns):
-        raise InputError(f"remat= must be True, False, a pattern of module paths or a list of them, not {remat!r}")
-    return matching_modules(program.graph, patterns) if patterns else ()
 
 
 def _frozen_parameters(program: Program) -> set[str]:

@@ -23,7 +23,7 @@ from exjax.runtime.sharding.fsdp import keeping_batches_split
 from exjax.runtime.sharding.traced import OnMesh
 from exjax_ir.arrays import is_torch, to_dtype, to_numpy
 from exjax_ir.errors import InputError, UnsupportedError
-from exjax_ir.graph import Value
+from exjax_ir.graph import SCAN, Graph, Value
 from exjax_ir.layout import convert
 from exjax_ir.program import InputKind, OutputKind, OutputSpec, Program
 from exjax_ir.types import TensorType, Type
@@ -50,7 +50,9 @@ class PureFunction:
         self._target, self._bind, self._check = target, Binder(self._program), InputChecker(self._program)
         self.draws = randomness.draws(lowered.graph)
         self._written = [_name_in_state(spec, state) for spec in lowered.graph_signature.output_specs]
+        scanned = _only_scanned(lowered.graph)
         self._narrowing = Narrowing(self._program, exact, self._constants)
+        self._scanned = {name for name, value in lowered.weight_inputs.items() if value in scanned}
         self._has_host_ops = any(map(target.needs_host, lowered.graph.nodes))
         self._read_on_host = read_on_host(lowered.graph, target) if self._has_host_ops else set()
         self.inputs_on_host = {name for name, v in lowered.inputs(*InputKind).items() if v in self._read_on_host}
@@ -80,7 +82,10 @@ class PureFunction:
 
         def weight(name: str, type: TensorType) -> Any:
             source = self._sources.get(name)
-            array = self._widened(entry(dicts[source], name, source), type) if source else self._constants[name]
+            array = entry(dicts[source], name, source) if source else self._constants[name]
+            if name in self._scanned and isinstance(array, jax.Array) and self._takes_for(array, type):
+                type = type.with_dtype(array.dtype)  # the scan casts one slice at a time
+            array = self._widened(array, type) if source else array
             if name in self._in_own_layout:
                 return checked(name, type.with_shape(type.array_shape), array)
             return convert(checked(name, type, array), (), type.layout)
@@ -93,12 +98,15 @@ class PureFunction:
         ]
 
     def _widened(self, array: Any, type: Type) -> Any:
-        """With `dtype=`, any float will do for another."""
-        if self._target.dtype is None or not isinstance(type, TensorType) or not hasattr(array, "dtype"):
-            return array
-        if type.dtype.kind == "c" or (type.dtype in FLOATS and to_dtype(array.dtype) in FLOATS):
+        if isinstance(type, TensorType) and self._takes_for(array, type):
             return (to_numpy(array) if is_torch(array) else array).astype(type.dtype)
         return array
+
+    def _takes_for(self, array: Any, type: TensorType) -> bool:
+        """With `dtype=`, any float will do for another."""
+        if self._target.dtype is None or not hasattr(array, "dtype"):
+            return False
+        return type.dtype.kind == "c" or (type.dtype in FLOATS and to_dtype(array.dtype) in FLOATS)
 
     def _run(self, inputs: Sequence[Any], key: Any) -> tuple[list[Any], Any]:
         ctx, graph = self._target.context(Effects(key, no_failure())), self._program.graph
@@ -137,6 +145,14 @@ def without_values(program: Program, names: Collection[str]) -> Program:
         return np.broadcast_to(np.zeros((), weight.dtype), weight.shape) if name in names else owned(weight)
 
     return replace(program, weights={name: kept(name, weight) for name, weight in program.weights.items()}, methods={})
+
+
+def _only_scanned(graph: Graph) -> set[Value]:
+    """The stacks of floats that nothing reads but a scan, one slice at a time."""
+    scans = [node.args for node in graph.nodes if node.op == SCAN]
+    stacks = [value for args in scans for value in args["operands"][args["carried"] :][: args["stacked"]]]
+    users = graph.users() if stacks else {}
+    return {value for value in stacks if value.tensor.is_floating and len(users[value]) == stacks.count(value)}
 
 
 def in_torch_order(array: Any, value: Any) -> Any:

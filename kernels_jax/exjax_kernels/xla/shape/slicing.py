@@ -53,7 +53,9 @@ def _position(index: int, size: int, ctx: Context) -> int:
 
 
 @kernel("aten.select.int", "aten.select_copy.int")
-def select(self: Array, dim: int, index: int, ctx: Context) -> Array:
+def select(self: Array, dim: int, index: int | Array, ctx: Context) -> Array:
+    if isinstance(index, Array):  # a scan's, which lies in range
+        return lax.dynamic_index_in_dim(self, index, dim % self.ndim, keepdims=False)
     index = _position(index, self.shape[dim], ctx)
     return jnp.squeeze(lax.slice_in_dim(self, index, index + 1, axis=dim % self.ndim), dim)
 

@@ -55,7 +55,9 @@ def _open(b: Rewriter, scan: Node, peeled: int) -> Sequence[Argument]:
         slices = [b.add("aten.select.int", type, self=stack, dim=0, index=turn) for stack, type in zip(stacks, types)]
         results = run(carry, [*slices, *(column[turn] for column in numbers)])
         carry = results[:carried]
-        pieces.append([b.add("aten.unsqueeze.default", stacked_type(v.tensor, 1), self=v, dim=0) for v in results[carried:]])
+        pieces.append(
+            [b.add("aten.unsqueeze.default", stacked_type(v.tensor, 1), self=v, dim=0) for v in results[carried:]]
+        )
     if turns := length - peeled:
         if peeled:
             rest = [stacked_type(type, turns) for type in types[:stacked]]

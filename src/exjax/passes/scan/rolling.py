@@ -1,8 +1,7 @@
 """Rewriting a program with a scan for each of its loops, and with stacks in the place of their weights."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from os.path import commonprefix
 from typing import Any
 
 from exjax.lowering.target import Target
@@ -24,14 +23,12 @@ from exjax_ir.program import (
     Program,
     with_methods,
 )
-from exjax_ir.stacks import as_range, members
+from exjax_ir.stacks import as_range, members, stack_name
 from exjax_ir.types import ScalarType, TensorType
 
 
-def scan_blocks(
-    program: Program, target: Target, methods: Sequence[str], labels: Mapping[str, Hashable]
-) -> Program | None:
-    """A program of just these methods, or None if they have no loop. Weights with different `labels` stay apart.
+def scan_blocks(program: Program, target: Target, methods: Sequence[str]) -> Program | None:
+    """A program of just these methods, or None if they have no loop.
 
     The longest method chooses the stacks, which is the one that trains. A block that another method leaves unrolled
     reads its slices of them.
@@ -39,7 +36,7 @@ def scan_blocks(
     flat = [run_passes(program.method(name), target, (*CANONICAL, hoist_invariants)) for name in methods]
     stacks, loops = Stacks(), {}
     for method in sorted(flat, key=lambda method: -len(method.graph.nodes)):
-        loops[method.name] = list(find_loops(method, target, stacks, labels))
+        loops[method.name] = list(find_loops(method, target, stacks))
     if not any(loops.values()):
         return None
     weights = {name: weight for method in flat for name, weight in method.weights.items()}
@@ -121,7 +118,9 @@ class _Roller(GraphBuilder):
         stacks, indices = zip(*(self._rows.get(value, (None, 0)) for value in column))
         if len(set(stacks)) == 1 and stacks[0] and (span := as_range(indices)):
             bounds = {"start": span.start, "end": span.stop, "step": span.step}
-            return stacks[0] if stacks[0].type == type else self.add("aten.slice.Tensor", type, self=stacks[0], **bounds)
+            return (
+                stacks[0] if stacks[0].type == type else self.add("aten.slice.Tensor", type, self=stacks[0], **bounds)
+            )
         if all(value in self._constants for value in column):
             names = [self._constants[value] for value in column]
             spec = InputSpec(InputKind.CONSTANT_TENSOR, f"{names[0]} (stack {len(self._specs)})")
@@ -130,12 +129,13 @@ class _Roller(GraphBuilder):
 
     def _add_scan(self, loop: Loop) -> None:
         graph, length = self._flat.graph, len(loop.blocks)
-        modules = [node.source.module.split(".") for block in (loop.blocks[0], loop.blocks[-1]) for node in block]
-        self.source = Source(module=".".join(commonprefix(modules)))
+        self.source = Source()
         read_later = {*values_in(graph.outputs), *(value for node in graph.nodes[loop.stop :] for value in node.inputs)}
         finals = [column[-1] for column in loop.carried.values()]
         read_later -= set(finals)
-        kept = [column for nodes in loop.places for column in result_columns(nodes) if not read_later.isdisjoint(column)]
+        kept = [
+            column for nodes in loop.places for column in result_columns(nodes) if not read_later.isdisjoint(column)
+        ]
         body, numbers = _body(loop, kept)
         operands = (
             *(self._value(column[0]) for column in loop.carried),
@@ -144,7 +144,9 @@ class _Roller(GraphBuilder):
         )
         counts = {"carried": len(finals), "stacked": len(loop.stacked), "length": length}
         types = [*(value.type for value in finals), *(stacked_type(column[0].tensor, length) for column in kept)]
-        results = self.add_node(SCAN, {"graph": body, "operands": operands, "numbers": numbers, **counts}, types).outputs
+        results = self.add_node(
+            SCAN, {"graph": body, "operands": operands, "numbers": numbers, **counts}, types
+        ).outputs
         self._new.update(zip(finals, results))
         for column, stack in zip(kept, results[len(finals) :]):
             self._rows.update({value: (stack, index) for index, value in enumerate(column)})
@@ -176,10 +178,13 @@ def _body(loop: Loop, kept: Sequence[Column]) -> tuple[Graph, tuple[tuple[Any, .
     new = {c: b.add_input(c[0].name, c[0].type) for c in (*loop.carried, *loop.stacked, *loop.shared)}
     for nodes in loop.places:
         node, operands = nodes[0], map(new.__getitem__, operand_columns(nodes))
-        b.source, args = node.source, map_args(lambda _: next(operands), node.args)  # noqa: B023
+        b.source = replace(
+            node.source, module=stack_name([other.source.module for other in nodes]) or node.source.module
+        )
+        args = map_args(lambda _: next(operands), node.args)  # noqa: B023
         if (name := free_number(node)) and len({repr(other.args[name]) for other in nodes}) > 1:
             kind = int if name == "index" else float
             numbers.append(tuple(kind(other.args[name]) for other in nodes))
             args = with_traced_number(b, args, name, b.add_input(name, ScalarType("int" if kind is int else "float")))
-        new.update(zip(result_columns(nodes), b.append(replace(node, args=args)).outputs))
+        new.update(zip(result_columns(nodes), b.append(replace(node, args=args, source=b.source)).outputs))
     return b.get_graph([new[column] for column in (*loop.carried.values(), *kept)]), tuple(numbers)

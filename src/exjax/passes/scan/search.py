@@ -1,9 +1,9 @@
 """Finding the loops in a flat graph: runs of nodes that repeat, each around some weights."""
 
 import bisect
-import os
+import itertools
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 
 from exjax.lowering.blocks import kind_of
@@ -20,9 +20,9 @@ from exjax_ir.stacks import NUMBER
 _PERIODS, _STARTS = 16, 4
 
 
-def find_loops(program: Program, target: Target, stacks: Stacks, labels: Mapping[str, Hashable]) -> Iterator[Loop]:
-    """In their order. Each adds its weights to `stacks`, where only those with equal `labels` lie together."""
-    search, position = _Search(program, target, labels), 0
+def find_loops(program: Program, target: Target, stacks: Stacks) -> Iterator[Loop]:
+    """In their order. Each adds its weights to `stacks`."""
+    search, position = _Search(program, target), 0
     for anchor in search.anchors:
         if anchor < position:
             continue
@@ -36,18 +36,20 @@ def find_loops(program: Program, target: Target, stacks: Stacks, labels: Mapping
 class _Search:
     """Nodes of one kind do the same to like operands. `anchors` are the indices of those that read a weight."""
 
-    def __init__(self, program: Program, target: Target, labels: Mapping[str, Hashable]) -> None:
-        graph, weights = program.graph, _weight_kinds(program, labels)
+    def __init__(self, program: Program, target: Target) -> None:
+        graph, weights = program.graph, _weight_kinds(program, target)
         operands = [node.inputs for node in graph.nodes]
         self.anchors = [index for index, values in enumerate(operands) if any(value in weights for value in values)]
         self._kinds = _node_kinds(graph.nodes, target, [tuple(map(weights.get, values)) for values in operands])
         self._alike: dict[int, list[int]] = defaultdict(list)
         for anchor in self.anchors:
             self._alike[self._kinds[anchor]].append(anchor)
-        paths = [node.source.module.split(".") for node in graph.nodes]
+        modules = (set(paths_to(node)) for node in graph.nodes)
         # How many modules hold both a node and the one before it. There are fewest between two blocks.
-        self._depths = [0, *(len(os.path.commonprefix(pair)) for pair in zip(paths, paths[1:])), 0]
-        last_use = {value: index for index, values in enumerate([*operands, values_in(graph.outputs)]) for value in values}
+        self._depths = [0, *(len(one & other) for one, other in itertools.pairwise(modules)), 0]
+        last_use = {
+            value: index for index, values in enumerate([*operands, values_in(graph.outputs)]) for value in values
+        }
         self._prover = Prover(graph.nodes, dict(zip(graph.inputs, program.graph_signature.input_specs)), last_use)
         self._ends: dict[int, int] = {}
         self._failed: set[tuple[int, int]] = set()
@@ -92,11 +94,12 @@ class _Search:
         return None if not loop or (low == 2 and any(map(self._prover.is_copied, loop.stacked))) else loop
 
 
-def _weight_kinds(program: Program, labels: Mapping[str, Hashable]) -> dict[Value, Hashable]:
+def _weight_kinds(program: Program, target: Target) -> dict[Value, Hashable]:
     """Equal for the weights that could lie in one stack."""
     written = set(program.mutated(OutputKind.BUFFER_MUTATION))
+    splits = target.shardings.specs if target.shardings else {}
     return {
-        value: (replace(spec, name=NUMBER.sub("0", spec.name), aliases=()), spec.name in written, labels.get(spec.name))
+        value: (replace(spec, name=NUMBER.sub("0", spec.name), aliases=()), spec.name in written, splits.get(spec.name))
         if spec.kind in SHARED_KINDS
         else spec.kind
         for spec, value in zip(program.graph_signature.input_specs, program.graph.inputs)

@@ -8,7 +8,7 @@ import numpy as np
 
 from exjax._support.deferred import Deferred
 from exjax_ir.program import InputSpec
-from exjax_ir.stacks import as_range, members, stack_name
+from exjax_ir.stacks import as_range, stack_name
 from exjax_ir.types import TensorType
 
 
@@ -51,7 +51,3 @@ def stacked_weight(weights: Sequence[Any], dtype: np.dtype) -> Deferred:
         return np.stack([np.asarray(weight, stored) for weight in weights[start:stop]])
 
     return Deferred((len(weights), *weights[0].shape), stored, rows, weights)
-
-
-def stack_length(name: str) -> int:
-    return sum(1 for _ in members(name))
