@@ -16,8 +16,12 @@ _SELU_LIMIT = 1.7580993408473766
 
 
 def keep_mask(shape: tuple[int, ...], p: float, ctx: Context) -> Array:
+    return draw_kept(ctx.next_key(), shape, p)
+
+
+def draw_kept(key: Array, shape: tuple[int, ...], p: float) -> Array:
     """Drawn in float32, so that it is the same with x64 on and off."""
-    return jax.random.bernoulli(ctx.next_key(), cast(1 - p, np.float32), shape)
+    return jax.random.bernoulli(key, cast(1 - p, np.float32), shape)
 
 
 def _rescaled(x: Array, keep: Array, p: float) -> Array:

@@ -14,8 +14,8 @@ from exjax_ir.types import TensorType
 from exjax_kernels.context import Context
 from exjax_kernels.dtypes import cast, widen
 from exjax_kernels.registry import kernel
-from exjax_kernels.xla.linalg.matmul import accumulate
-from exjax_kernels.xla.nn.attention import attention, masked_scores, per_group
+from exjax_kernels.xla.nn.attention import attend, attend_with_totals, attention, default_scale
+from exjax_kernels.xla.nn.blockwise.scores import scaled_scores, weighted_sums
 from exjax_kernels.xla.nn.dropout import native_dropout
 from exjax_kernels.xla.nn.softmax import safe_softmax
 from exjax_kernels.xla.scratch import recorded_types, with_scratch
@@ -24,29 +24,19 @@ from exjax_kernels.xla.spellings import renamed
 _FROM_TOP_LEFT, _FROM_BOTTOM_RIGHT = 1, 2
 
 
-def _band(query: Array, key: Array, before: int | None, after: int | None) -> Array | None:
-    """Which keys each query sees, when the last query is level with the last key. A negative reach has no limit."""
-    before, after = (None if reach is None or reach < 0 else reach for reach in (before, after))
-    if before is None and after is None:
-        return None
-    queries, keys = query.shape[-2], key.shape[-2]
-    ahead = jnp.arange(keys) - jnp.arange(queries)[:, None] - (keys - queries)
-    return (ahead >= -(keys if before is None else before)) & (ahead <= (queries if after is None else after))
+def _from_bottom_right(query: Array, key: Array, before: int | None, after: int | None) -> dict[str, Any]:
+    """The bounds of `attend`, when the last query is level with the last key. A negative reach has no limit."""
+    shift = key.shape[-2] - query.shape[-2]
+    left = None if before is None or before < 0 else before - shift
+    return {"left": left, "right": None if after is None or after < 0 else after + shift}
 
 
 def _attend(
-    query: Array,
-    key: Array,
-    value: Array,
-    ctx: Context,
-    mask: Array | None,
-    dropout_p: float,
-    is_causal: bool,
-    scale: float | None,
+    query: Array, key: Array, value: Array, mask: Array | None, scale: float | None, ctx: Context, **options: Any
 ) -> tuple[Array, Array]:
     """The result, and the logarithm of each row's sum in the shape that the export has for it."""
-    sums = jax.nn.logsumexp(masked_scores(query, key, ctx, mask, is_causal, scale, True), -1)
-    sums = jax.lax.stop_gradient(jnp.where(jnp.isneginf(sums), 0, sums))
+    result, maximum, total = attend_with_totals(query, key, value, mask, scale, True, ctx, False, **options)
+    sums = jax.lax.stop_gradient(jnp.where(total == 0, 0, maximum + jnp.log(total)))[..., 0]
     recorded = recorded_types(ctx)[1]
     assert isinstance(recorded, TensorType)
     if recorded.rank > sums.ndim:
@@ -55,7 +45,7 @@ def _attend(
         sums = jnp.pad(sums, [(0, 0), (0, 0), (0, length)], constant_values=jnp.inf)[..., :length]
     elif "efficient" in (ctx.node.op if ctx.node else ""):
         sums = jnp.pad(sums, [(0, 0), (0, 0), (0, -sums.shape[-1] % 32)], constant_values=jnp.inf)
-    return attention(query, key, value, ctx, mask, dropout_p, is_causal, scale, True), cast(sums, recorded.dtype)
+    return result, cast(sums, recorded.dtype)
 
 
 @kernel("aten._scaled_dot_product_flash_attention_for_cpu.default")
@@ -75,7 +65,7 @@ def fused_attention(
 ) -> list[Any]:
     """The ops with more than four results give the lengths as their fifth and sixth."""
     mask = attn_mask if attn_bias is None else attn_bias
-    results = _attend(query, key, value, ctx, mask, dropout_p, is_causal, scale)
+    results = _attend(query, key, value, mask, scale, ctx, right=0 if is_causal else None, dropout_p=dropout_p)
     return with_scratch(ctx, *results, None, None, query.shape[-2], key.shape[-2])
 
 
@@ -83,8 +73,9 @@ def fused_attention(
 def flash_attention(
     query: Array, key: Array, value: Array, dropout_p: float, is_causal: bool, scale: float | None, ctx: Context
 ) -> list[Any]:
-    mask = _band(query, key, None, 0 if is_causal else None)
-    return fused_attention(query, key, value, dropout_p, False, scale, ctx, mask)
+    bounds = _from_bottom_right(query, key, None, 0 if is_causal else None)
+    results = _attend(query, key, value, None, scale, ctx, **bounds, dropout_p=dropout_p)
+    return with_scratch(ctx, *results, None, None, query.shape[-2], key.shape[-2])
 
 
 def _by_head(*tensors: Array, starts: Array | None) -> list[Array]:
@@ -112,8 +103,8 @@ def flash_attention_forward(
     ctx: Context,
 ) -> list[Any]:
     query, key, value = _by_head(query, key, value, starts=cum_seq_q)
-    mask = _band(query, key, window_size_left, 0 if is_causal else window_size_right)
-    output, sums = _attend(query, key, value, ctx, mask, dropout_p, False, scale)
+    bounds = _from_bottom_right(query, key, window_size_left, 0 if is_causal else window_size_right)
+    output, sums = _attend(query, key, value, None, scale, ctx, **bounds, dropout_p=dropout_p)
     return with_scratch(ctx, output.swapaxes(1, 2), sums)
 
 
@@ -134,9 +125,8 @@ def efficient_attention_forward(
     ctx: Context,
 ) -> list[Any]:
     query, key, value = _by_head(query, key, value, starts=cu_seqlens_q)
-    if (seen := _band(query, key, None, 0 if custom_mask_type == _FROM_BOTTOM_RIGHT else None)) is not None:
-        bias = seen if bias is None else jnp.where(seen, bias, -jnp.inf)
-    output, sums = _attend(query, key, value, ctx, bias, dropout_p, custom_mask_type == _FROM_TOP_LEFT, scale)
+    right = {_FROM_TOP_LEFT: 0, _FROM_BOTTOM_RIGHT: key.shape[-2] - query.shape[-2]}.get(custom_mask_type)
+    output, sums = _attend(query, key, value, bias, scale, ctx, right=right, dropout_p=dropout_p)
     return with_scratch(ctx, output.swapaxes(1, 2), sums, None, None, query.shape[-2], key.shape[-2])
 
 
@@ -152,10 +142,34 @@ def attention_and_weights(
     enable_gqa: bool,
     ctx: Context,
 ) -> tuple[Array, Array]:
+    """Without dropout, the weights are computed only if something reads them."""
     mask = None if attn_mask is None else cast(attn_mask, widen(query).dtype)  # here even bools are added
-    weights = safe_softmax(masked_scores(query, key, ctx, mask, is_causal, scale, enable_gqa), -1)
-    weights = native_dropout(weights, dropout_p, True, ctx)[0]
-    return cast(per_group(accumulate, weights, widen(value), enable_gqa, ctx), query.dtype), cast(weights, query.dtype)
+    scores = scaled_scores(query, key, default_scale(query) if scale is None else scale, ctx)
+    if is_causal:
+        scores = jnp.where(jnp.tri(*scores.shape[-2:], dtype=bool), scores, -jnp.inf)
+    weights = native_dropout(safe_softmax(scores if mask is None else scores + mask, -1), dropout_p, True, ctx)[0]
+    if dropout_p:
+        return cast(weighted_sums(weights, value, ctx), query.dtype), cast(weights, query.dtype)
+    return attention(query, key, value, ctx, mask, is_causal=is_causal, scale=scale), cast(weights, query.dtype)
+
+
+def _gradients(
+    grad_out: Array,
+    operands: tuple[Any, ...],
+    mask: Array | None,
+    dropout_p: float,
+    scale: float | None,
+    right: int | None,
+    ctx: Context,
+) -> list[Any]:
+    """Of the `operands`: the query, the key and the value, and perhaps a bias in place of the constant `mask`."""
+    if dropout_p:
+        raise UnsupportedError("a fused backward pass cannot repeat its dropout; trace it with SDPBackend.MATH")
+
+    def forward(query: Array, key: Array, value: Array, mask: Array | None = mask) -> Array:
+        return attend(query, key, value, mask, scale, True, ctx, False, right=right)
+
+    return list(jax.vjp(forward, *operands)[1](grad_out))
 
 
 @kernel("aten._scaled_dot_product_flash_attention_for_cpu_backward.default")
@@ -175,15 +189,11 @@ def attention_backward(
     **_: Any,
 ) -> list[Any]:
     """Only an op with a `grad_input_mask` has a fourth result, the gradient of the bias."""
-    if dropout_p:
-        raise UnsupportedError("a fused backward pass cannot repeat its dropout; trace it with SDPBackend.MATH")
-
-    def forward(query: Array, key: Array, value: Array, mask: Array | None) -> Array:
-        return attention(query, key, value, ctx, mask, is_causal=is_causal, scale=scale, enable_gqa=True)
-
-    mask = attn_mask if attn_bias is None else attn_bias
-    *gradients, for_bias = jax.vjp(forward, query, key, value, mask)[1](grad_out)
-    return gradients if grad_input_mask is None else [*gradients, for_bias if grad_input_mask[3] else None]
+    mask, right = attn_mask if attn_bias is None else attn_bias, 0 if is_causal else None
+    if grad_input_mask and grad_input_mask[3]:
+        return _gradients(grad_out, (query, key, value, mask), None, dropout_p, scale, right, ctx)
+    gradients = _gradients(grad_out, (query, key, value), mask, dropout_p, scale, right, ctx)
+    return gradients if grad_input_mask is None else [*gradients, None]
 
 
 kernel("aten._scaled_dot_product_efficient_attention_backward.default")(
@@ -192,6 +202,16 @@ kernel("aten._scaled_dot_product_efficient_attention_backward.default")(
 
 
 @kernel("aten._scaled_dot_product_flash_attention_backward.default")
-def flash_attention_backward(query: Array, key: Array, is_causal: bool, ctx: Context, **args: Any) -> list[Any]:
-    mask = _band(query, key, None, 0 if is_causal else None)
-    return attention_backward(query=query, key=key, is_causal=False, attn_mask=mask, ctx=ctx, **args)
+def flash_attention_backward(
+    grad_out: Array,
+    query: Array,
+    key: Array,
+    value: Array,
+    dropout_p: float,
+    is_causal: bool,
+    scale: float | None,
+    ctx: Context,
+    **_: Any,
+) -> list[Any]:
+    right = key.shape[-2] - query.shape[-2] if is_causal else None
+    return _gradients(grad_out, (query, key, value), None, dropout_p, scale, right, ctx)

@@ -1,0 +1,122 @@
+"""What attention computes for some queries and some keys: a block of them, or all."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from exjax_kernels.context import Context
+from exjax_kernels.dtypes import HALVES, cast, widen
+from exjax_kernels.xla.linalg.matmul import accumulate
+from exjax_kernels.xla.nn.blockwise.grid import Axes, Grid
+from exjax_kernels.xla.nn.dropout import draw_kept
+
+_FEW_QUERIES = 16
+
+
+class Operands(NamedTuple):
+    """`rows` and `columns` number the queries and the keys from 1, so 0 marks a position that a block repeats.
+
+    The mask, the numbers and the segments all broadcast to the scores.
+    """
+
+    query: Any
+    key: Any
+    value: Any
+    rows: Any
+    columns: Any
+    mask: Any = None
+    query_segments: Any = None
+    key_segments: Any = None
+    random_key: Any = None
+
+
+BY_QUERY, _BY_KEY, _BY_SCORE = Axes(queries=-2), Axes(keys=-2), Axes(-2, -1)
+AXES = Operands(BY_QUERY, _BY_KEY, _BY_KEY, *[_BY_SCORE] * 5, Axes())
+
+
+@dataclass(frozen=True)
+class Attention:
+    """All about a call but its arrays. Layers that agree in it share their traces."""
+
+    grid: Grid
+    scale: float
+    safe: bool
+    fills: bool
+    dropout_p: float
+    softcap: float | None
+    platform: str
+    precision: lax.Precision
+
+    def scores(self, x: Operands) -> Array:
+        """They are float32 at least, and -inf where they are hidden."""
+        ctx = Context(self.platform, self.precision)
+        scores = scaled_scores(x.query, x.key, self.scale, ctx)
+        if self.softcap:
+            scores = jnp.tanh(scores / self.softcap) * self.softcap
+        for seen in self._conditions(x):
+            scores = jnp.where(seen, scores, -jnp.inf)
+        if x.mask is None:
+            return scores
+        if x.mask.dtype != bool:
+            return scores + widen(x.mask)
+        return jnp.where(x.mask, scores, -jnp.inf) if self.fills else scores + jnp.where(x.mask, 0, -jnp.inf)
+
+    def _conditions(self, x: Operands) -> list[Array]:
+        conditions = [(x.rows > 0) & (x.columns > 0)] if self.grid.overlaps else []
+        if self.grid.left is not None:
+            conditions.append(x.columns >= x.rows - self.grid.left)
+        if self.grid.right is not None:
+            conditions.append(x.columns <= x.rows + self.grid.right)
+        if x.query_segments is not None:
+            conditions.append(x.query_segments == x.key_segments)
+        return conditions
+
+    def weighted_sums(self, weights: Array, x: Operands) -> Array:
+        """A block's dropout follows from the key and the block's place, so it is the same whenever it is drawn."""
+        if self.dropout_p:
+            key = x.random_key
+            if not self.grid.is_one_block:
+                key = jax.random.fold_in(jax.random.fold_in(key, x.rows[-1, 0]), x.columns[0, -1])
+            kept = draw_kept(key, weights.shape, self.dropout_p)
+            weights = jnp.where(kept, weights / (1 - self.dropout_p or 1), 0)
+        return weighted_sums(weights, x.value, Context(self.platform, self.precision))
+
+
+def scaled_scores(query: Array, key: Array, scale: float, ctx: Context) -> Array:
+    """A half query is not scaled itself, which would round it."""
+    if query.dtype in HALVES:
+        return _per_group(_times_transposed, query, key, ctx) * scale
+    return _per_group(_times_transposed, widen(query) * scale, widen(key), ctx)
+
+
+def weighted_sums(weights: Array, value: Array, ctx: Context) -> Array:
+    if value.dtype in HALVES:
+        return _per_group(accumulate, cast(weights, value.dtype), value, ctx)
+    return _per_group(accumulate, weights, widen(value), ctx)
+
+
+def _times_transposed(query: Array, key: Array, ctx: Context) -> Array:
+    # XLA copies the operand that is transposed. In a step of decoding, the keys are a whole cache and the queries few.
+    if isinstance(query.shape[-2], int) and query.shape[-2] <= _FEW_QUERIES:
+        return accumulate(key, query.mT, ctx).mT
+    return accumulate(query, key.mT, ctx)
+
+
+def group_size(a: Array, b: Array) -> Any:
+    """How many heads of `a` share a head of `b`. It is 1 where the heads broadcast."""
+    if min(a.ndim, b.ndim) < 3 or a.shape[-3] == b.shape[-3] or 1 in (a.shape[-3], b.shape[-3]):
+        return 1
+    return a.shape[-3] // b.shape[-3]
+
+
+def _per_group(product: Callable[[Array, Array, Context], Array], a: Array, b: Array, ctx: Context) -> Array:
+    """Heads of `a` that share a head of `b` become more rows of one product, so `b` is never repeated."""
+    if (size := group_size(a, b)) == 1:
+        return product(a, b, ctx)
+    *batch, heads, rows, width = a.shape
+    result = product(a.reshape(*batch, b.shape[-3], size * rows, width), b, ctx)
+    return result.reshape(*result.shape[:-3], heads, rows, result.shape[-1])
