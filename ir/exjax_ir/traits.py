@@ -59,6 +59,7 @@ class Trait(enum.Enum):
     CHOOSES_SCALE = "gives a scale and a whole zero point"
     CONVERTS = "converts between floats and the integers of its `quantization`, and with no tables is pointwise"
     AUTOCAST = "runs in the lower precision of an autocast region"
+    CONTRACTS = "sums products as the ops of `AUTOCAST` do, though autocast does not lower it"
     FOR_EACH = "applies one op to each item of its lists"
     WIDEST = "runs in the widest dtype of its operands in an autocast region"
     NORM = "normalizes, so that its result fits a half type whatever its input"
@@ -187,7 +188,7 @@ MEMBERS = {
         f"{_QUANTIZED}add.default {_QUANTIZED}quantize_per_tensor.default {_QUANTIZED}dequantize_per_tensor.default "
         "exjax::scan_carry exjax::scan_final"
     ),
-    Trait.PRODUCT: f"{_PRODUCTS} exjax::quantized_linear exjax::narrow_linear",
+    Trait.PRODUCT: f"{_PRODUCTS} exjax::attention exjax::quantized_linear exjax::narrow_linear",
     Trait.GROUPED: "exjax::grouped_linear exjax::narrow_grouped_linear",
     Trait.CONVOLUTION: f"{_CONVOLUTIONS} exjax::quantized_convolution",
     Trait.RANDOM: "exjax::attention",
@@ -283,6 +284,11 @@ MEMBERS = {
         f"linalg_multi_dot chain_matmul prelu _native_multi_head_attention _transformer_encoder_layer_fwd "
         f"{_RECURRENT} _thnn_fused_lstm_cell _thnn_fused_gru_cell _cudnn_rnn _scaled_dot_product_flash_attention "
         "exjax::grouped_linear"
+    ),
+    Trait.CONTRACTS: (
+        "bilinear _trilinear dot vdot inner linalg_matmul _addmm_activation _grouped_mm mkldnn_rnn_layer miopen_rnn "
+        "cudnn_convolution cudnn_convolution_transpose miopen_convolution miopen_convolution_transpose "
+        "miopen_depthwise_convolution _scaled_dot_product_attention_math exjax::attention"
     ),
     Trait.NORM: (
         "layer_norm rms_norm group_norm instance_norm batch_norm native_layer_norm native_group_norm native_batch_norm "
