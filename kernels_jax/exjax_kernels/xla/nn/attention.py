@@ -10,8 +10,9 @@ from jax import Array, lax
 from exjax_kernels.context import Context
 from exjax_kernels.registry import kernel
 from exjax_kernels.xla.nn.blockwise.grid import Cut, Grid, is_at_most
-from exjax_kernels.xla.nn.blockwise.scores import Attention, Operands
+from exjax_kernels.xla.nn.blockwise.scores import Attention, Operands, group_size
 from exjax_kernels.xla.nn.blockwise.softmax import Attended, attended
+from exjax_kernels.xla.nn.dropout import row_seeds
 
 _FEW_HEADS = 4
 
@@ -68,12 +69,14 @@ def attend_with_totals(
     dropout_p: float = 0.0,
     softcap: float | None = None,
     sinks: Array | None = None,
+    seeds: Array | None = None,
 ) -> Attended:
     """Query `i` sees those of the keys from `i - left` to `i + right` that are of its segment.
 
     A row that is wholly masked gives zeros, as in PyTorch's op; unless `safe`, NaN, as a plain softmax does.
     PyTorch's op adds -inf where a bool mask hides a score, so a NaN stays. With `fills`, -inf replaces the score, as
-    in a model's `masked_fill`. A head's sink is a score with no value.
+    in a model's `masked_fill`. A head's sink is a score with no value. `seeds` are for a caller that has drawn
+    the dropout's `row_seeds` itself.
     """
     queries, keys = query.shape[-2], key.shape[-2]
     x = Operands(query, key, value, 1 + lax.iota(np.int32, queries)[:, None], 1 + lax.iota(np.int32, keys)[None])
@@ -82,13 +85,19 @@ def attend_with_totals(
     if query_segments is not None and key_segments is not None:
         x = x._replace(query_segments=query_segments[:, None, :, None], key_segments=key_segments[:, None, None, :])
     if dropout_p:
-        x = x._replace(random_key=ctx.next_key())
+        x = x._replace(seeds=row_seeds(_rows(query, key), ctx) if seeds is None else seeds)
     left = None if left is None or is_at_most(queries - 1, left) else left
     right = None if right is None or is_at_most(keys - 1, right) else right
     grid = Grid(*_cuts(queries, keys, block_side(query, ctx)), left, right)
     scale = default_scale(query) if scale is None else scale
     options = Attention(grid, scale, safe, fills, dropout_p, softcap, ctx.platform, ctx.precision)
     return attended(options, x, None if sinks is None else sinks.reshape(-1, 1, 1))
+
+
+def _rows(query: Array, key: Array) -> tuple[int, ...]:
+    """The scores' shape, less the keys."""
+    batch = key.shape[:-2] if group_size(query, key) == 1 else (*key.shape[:-3], 1)
+    return jnp.broadcast_shapes(query.shape[:-1], (*batch, 1))
 
 
 def default_scale(query: Array) -> float:

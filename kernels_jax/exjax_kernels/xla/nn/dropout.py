@@ -16,12 +16,24 @@ _SELU_LIMIT = 1.7580993408473766
 
 
 def keep_mask(shape: tuple[int, ...], p: float, ctx: Context) -> Array:
-    return draw_kept(ctx.next_key(), shape, p)
-
-
-def draw_kept(key: Array, shape: tuple[int, ...], p: float) -> Array:
     """Drawn in float32, so that it is the same with x64 on and off."""
-    return jax.random.bernoulli(key, cast(1 - p, np.float32), shape)
+    return jax.random.bernoulli(ctx.next_key(), cast(1 - p, np.float32), shape)
+
+
+def row_seeds(rows: tuple[int, ...], ctx: Context) -> Array:
+    """One for each row of attention's scores."""
+    return jax.random.bits(ctx.next_key(), (*rows, 1), np.uint32)
+
+
+def kept_in_rows(seeds: Array, columns: Array, p: float) -> Array:
+    """A hash of the row's seed and the key's number, so any kernel can draw any block again.
+
+    It is MurmurHash3's finalizer, less the last step, which leaves the high bits as they are.
+    """
+    x = seeds + columns.astype(np.uint32) * np.uint32(0x9E3779B9)
+    x = (x ^ (x >> 16)) * np.uint32(0x85EBCA6B)
+    x = (x ^ (x >> 13)) * np.uint32(0xC2B2AE35)
+    return (x >> 8) >= np.uint32(round(p * 2**24))
 
 
 def _rescaled(x: Array, keep: Array, p: float) -> Array:

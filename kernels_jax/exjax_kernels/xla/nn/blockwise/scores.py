@@ -4,7 +4,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -12,7 +11,7 @@ from exjax_kernels.context import Context
 from exjax_kernels.dtypes import HALVES, cast, widen
 from exjax_kernels.xla.linalg.matmul import accumulate
 from exjax_kernels.xla.nn.blockwise.grid import Axes, Grid
-from exjax_kernels.xla.nn.dropout import draw_kept
+from exjax_kernels.xla.nn.dropout import kept_in_rows
 
 _FEW_QUERIES = 16
 
@@ -31,11 +30,11 @@ class Operands(NamedTuple):
     mask: Any = None
     query_segments: Any = None
     key_segments: Any = None
-    random_key: Any = None
+    seeds: Any = None
 
 
 BY_QUERY, _BY_KEY, _BY_SCORE = Axes(queries=-2), Axes(keys=-2), Axes(-2, -1)
-AXES = Operands(BY_QUERY, _BY_KEY, _BY_KEY, *[_BY_SCORE] * 5, Axes())
+AXES = Operands(BY_QUERY, _BY_KEY, _BY_KEY, *[_BY_SCORE] * 5, BY_QUERY)
 
 
 @dataclass(frozen=True)
@@ -76,12 +75,8 @@ class Attention:
         return conditions
 
     def weighted_sums(self, weights: Array, x: Operands) -> Array:
-        """A block's dropout follows from the key and the block's place, so it is the same whenever it is drawn."""
         if self.dropout_p:
-            key = x.random_key
-            if not self.grid.is_one_block:
-                key = jax.random.fold_in(jax.random.fold_in(key, x.rows[-1, 0]), x.columns[0, -1])
-            kept = draw_kept(key, weights.shape, self.dropout_p)
+            kept = kept_in_rows(x.seeds, x.columns, self.dropout_p)
             weights = jnp.where(kept, weights / (1 - self.dropout_p or 1), 0)
         return weighted_sums(weights, x.value, Context(self.platform, self.precision))
 
