@@ -101,7 +101,7 @@ def test_trained_weights_go_back_into_a_generator(kind, tmp_path):
     model = type(model).from_pretrained(tmp_path, dtype=torch.float32)
     before, layer = greedy(model, [5, 6, 7], 8), exjax.to_flax(exjax.from_transformers(tmp_path, generate=False))
     gradients = nnx.jit(nnx.grad(lambda layer: layer(tokens, labels=tokens).loss))(layer)
-    nnx.update(layer, jax.tree.map(lambda weight, step: weight - step, nnx.state(layer, nnx.Param), gradients))
+    nnx.update(layer, jax.tree.map(lambda weight, step: weight - 5 * step, nnx.state(layer, nnx.Param), gradients))
     model.load_state_dict(exjax.to_state_dict(layer))
     generator = exjax.Generator(exjax.from_transformers(tmp_path, 32).with_weights(layer))
     assert generator.generate([5, 6, 7], 8) == greedy(model, [5, 6, 7], 8) != before
