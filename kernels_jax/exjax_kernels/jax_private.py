@@ -236,6 +236,35 @@ def runs_here_on_one_cpu(ctx: Any) -> bool:
     return is_alone and not module.lowering_parameters.for_export and tuple(module.platforms) == ("cpu",)
 
 
+@_or_else(lambda primitive: None, "attention does not use cuDNN")
+def lower_with_devices(primitive: Any) -> None:
+    """Has JAX tell the primitive's lowering rule the devices, which `custom_partitioning` needs."""
+    from jax._src.dispatch import prim_requires_devices_during_lowering
+
+    prim_requires_devices_during_lowering.add(primitive)
+
+
+@_or_else(lambda ctx: False, "attention does not use cuDNN")
+def runs_here_on_cuda(ctx: Any) -> bool:
+    """Whether the code is neither exported nor for another platform, and `custom_partitioning` can be lowered in it."""
+    module, axes = ctx.module_context, ctx.module_context.axis_context
+    if module.lowering_parameters.for_export or tuple(module.platforms) != ("cuda",):
+        return False
+    devices = getattr(axes, "device_assignment", None) or ()
+    return len(devices) == 1 or (len(devices) > 1 and axes.abstract_mesh is not None)
+
+
+@_or_else(lambda: 0, "attention does not use cuDNN")
+def cudnn_version() -> int:
+    """91002 for 9.10.2, and 0 without cuDNN."""
+    from jax._src.cudnn.fused_attention_stablehlo import check_cudnn_version
+
+    try:
+        return check_cudnn_version()
+    except RuntimeError:
+        return 0
+
+
 @_or_else(lambda ctx, item: _kept_for_good.append(item), "native kernels stay loaded until the process ends")
 def keep_alive(ctx: Any, item: Any) -> None:
     """Hold `item` for as long as the lowering, and what is compiled from it."""

@@ -42,7 +42,7 @@ def lowered_for(platform):
 def with_cudnn():
     """Within it, cuDNN's attention is chosen and traced as on an H100. JAX would ask the library and the device."""
     answers = {
-        "check_cudnn_version": lambda: 91000,
+        "check_cudnn_version": lambda: 91900,
         "check_compute_capability": lambda least: float(least) <= 9,
         "is_cuda_compute_capability_equal": lambda capability: float(capability) == 9,
     }

@@ -12,6 +12,7 @@ from torch import nn, special
 
 import exjax
 from exjax_kernels import features
+from tests.devices.absent import with_cudnn
 from tests.support import Fn, assert_same
 
 BEYOND_A_TPU = re.compile(r".*(?:bitcast_convert.*[fi]64|complex<f64>).*")
@@ -75,15 +76,17 @@ TRANSFORMS = {
 
 
 @pytest.mark.parametrize(("transform", "trainable"), [*((name, True) for name in TRANSFORMS), ("vmap", False)])
-def test_to_jax_leaves_out_cudnn_attention_which_jax_cannot_transform(transform, trainable, monkeypatch):
-    monkeypatch.setattr(features, "compute_capability", lambda: 9.0)
+@with_cudnn()
+def test_to_jax_transforms_the_jax_kernel_where_it_cannot_transform_cudnn_s(transform, trainable):
     examples = tuple(torch.zeros(2, 2, 8, 16).bfloat16() for _ in range(3))
     program = exjax.from_torch(Fn(F.scaled_dot_product_attention), examples)
     apply, params, state = exjax.to_jax(program, platform="cuda", trainable=trainable)
     lowered = TRANSFORMS[transform](
         lambda *args: apply(params, state, *args)[0], jnp.zeros((2, 2, 8, 16), jnp.bfloat16)
     )
-    assert "cudnn" not in lowered.as_text() and "dot_general" in lowered.as_text()
+    text = lowered.as_text()
+    assert "dot_general" in text and "fmhaSoftmaxBackward" not in text
+    assert ("fmha" in text) == (transform == "jvp")  # which also gives the value
 
 
 @pytest.mark.parametrize("scheme", ["int8", "int8-dynamic", "int8-weights"])
