@@ -154,6 +154,21 @@ def check_to_jax_on_explicit_axes():
         assert_close(gradient(params, ids), expected[1])
 
 
+def check_fsdp_gives_pytorchs_losses():
+    program, (ids,) = load("tied")
+    apply, params, state = exjax.to_jax(program, mesh=jax.make_mesh((4,), ("data",)), rules="fsdp")
+
+    @jax.jit
+    def step(params, ids):
+        loss, gradients = jax.value_and_grad(lambda params: jax.numpy.sin(apply(params, state, ids)[0]).mean())(params)
+        return loss, jax.tree.map(lambda weight, gradient: weight - 0.5 * gradient, params, gradients)
+
+    for expected in np.load(Path(sys.argv[1], "losses.npy")):
+        loss, params = step(params, ids)
+        assert float(loss) == pytest.approx(expected, rel=1e-4)
+        assert params["embed.weight"].addressable_shards[0].data.shape == (12, 2)
+
+
 def check_native_layers_give_way_on_several_devices():
     program, (ids,) = load("tied")
     apply, params, state = exjax.to_jax(program)
@@ -193,7 +208,7 @@ CHECKS = {name.removeprefix("check_"): check for name, check in dict(globals()).
 IN_TWO_PROCESSES = ("state_and_dropout_equal_one_devices", "host_ops_and_mutated_inputs", "a_bad_index_is_reported")
 
 
-def main(folder, port=None, process=0):
+def main(checks, in_two_processes, folder, port=None, process=0):
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_num_cpu_devices", 2 if port else 4)
     if port:
@@ -202,13 +217,14 @@ def main(folder, port=None, process=0):
             address, 2, int(process), cluster_detection_method="deactivate", coordinator_bind_address=address
         )
     failures = {}
-    for name in IN_TWO_PROCESSES if port else CHECKS:
+    for name in in_two_processes if port else checks:
         try:
-            failures[name] = CHECKS[name]()
+            checks[name]()
+            failures[name] = None
         except (Exception, pytest.fail.Exception):
             failures[name] = traceback.format_exc()
     Path(folder, f"failures-{port}-{process}.json").write_text(json.dumps(failures))
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main(CHECKS, IN_TWO_PROCESSES, *sys.argv[1:])

@@ -2,6 +2,7 @@ import json
 import socket
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -32,15 +33,23 @@ def folder(tmp_path_factory):
     ]:
         np.savez(folder / f"{name}.npz", *args)
         save(module, args, folder / f"{name}.pt2", **options)
+    optimizer, losses = torch.optim.SGD(tied.parameters(), 0.5), []
+    for _ in range(3):
+        optimizer.zero_grad()
+        (loss := tied(ids).sin().mean()).backward()
+        optimizer.step()
+        losses.append(loss.item())
+    np.save(folder / "losses.npy", losses)
     exjax.save(toy.program(), folder / "generator.exjax")
     return folder
 
 
-def failures(folder, port=None):
-    """For each process, the traceback or `None` of each check."""
+def failures(module, folder, port=None):
+    """For each process, the traceback or `None` of each check in the module."""
     numbers = range(2 if port else 1)
-    command = [sys.executable, on_meshes.__file__, folder]
-    processes = [subprocess.Popen([*command, str(port), str(n)] if port else command) for n in numbers]
+    command = [sys.executable, "-m", module.__name__, folder]
+    root = Path(__file__).parents[2]
+    processes = [subprocess.Popen([*command, str(port), str(n)] if port else command, cwd=root) for n in numbers]
     try:
         assert [process.wait(600) for process in processes] == [0] * len(processes)
     finally:
@@ -51,17 +60,20 @@ def failures(folder, port=None):
 
 @pytest.fixture(scope="module")
 def on_four_devices(folder):
-    return failures(folder)
+    return failures(on_meshes, folder)
 
 
-@pytest.fixture(scope="module")
-def on_two_processes(folder):
+def free_port():
     if not socket.gethostbyname(socket.gethostname()).startswith("127."):
         pytest.skip("JAX's CPU collectives listen on the address of the host's name, which is not loopback here")
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    return failures(folder, port)
+        return probe.getsockname()[1]
+
+
+@pytest.fixture(scope="module")
+def on_two_processes(folder):
+    return failures(on_meshes, folder, free_port())
 
 
 @pytest.mark.parametrize("name", on_meshes.CHECKS)

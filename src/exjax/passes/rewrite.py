@@ -114,6 +114,19 @@ class Rewriter(GraphBuilder):
             return self.reorder(earlier["source"], layout)
         return self.add_once("exjax.reorder", type, self=value)
 
+    def linear(self, node: Node, axis: int, input: Value, weight: Value, bias: Value | None) -> Value:
+        """A layer with an N × K `weight`, in the place of one whose own weight has its outputs along `axis`.
+
+        One that took K × N keeps its op, on the transpose. So the graph still shows the shape that the model's had.
+        """
+        roles = node.definition.roles
+        if axis and roles and roles.output_axis and bool(roles.bias) == bool(bias):
+            args = {roles.activation: input, roles.weight: self.transpose(weight)}
+            return self.add(
+                node.op, node.output.type, **{**node.args, **args, **({roles.bias: bias} if roles.bias else {})}
+            )
+        return self.add("aten.linear.default", node.output.type, input=input, weight=weight, bias=bias)
+
     def inline(self, graph: Graph, operands: Sequence[Argument]) -> Sequence[Argument]:
         """Add the nodes of `graph`, on `operands`. Returns its outputs."""
         new = dict(zip(graph.inputs, operands, strict=True))

@@ -106,7 +106,7 @@ class FormWriter(Rewriter):
         bias = self._bias(layer, bias, self.drifts.get(site) if form is Form.STATIC else None)
         args = {"input": input, "weight": self._dequantized(site, layer.weight, form), "bias": bias}
         if site.kind is Kind.LINEAR:
-            return self.add("aten.linear.default", node.output.type, **args)
+            return self.linear(node, layer.axis, **args)
         return self.add(node.op, node.output.type, **{**node.args, **args})
 
     def _bias(self, layer: LayerOperands, bias: Value | None, drift: np.ndarray | None) -> Value | None:

@@ -20,7 +20,6 @@ from exjax.runtime.sharding.tensor import split_tensors
 from exjax_ir.errors import InputError
 from exjax_ir.graph import Value
 from exjax_ir.program import SHARED_KINDS, InputKind, Program
-from exjax_ir.traits import Trait
 
 Patterns = Mapping[str, PartitionSpec]
 Rules = str | Patterns | Sequence[str | Patterns]
@@ -164,12 +163,12 @@ def _match(methods: Sequence[_Method], mesh: Mesh, patterns: Patterns) -> _Split
 def _named_weights(method: _Method) -> Iterator[tuple[Sequence[str], Value, Mapping[Value, Hashable]]]:
     """A quantized weight comes before its arrays, so that a pattern which matches both speaks of the floats."""
     program = method.program
-    if any(node.has(Trait.QUANTIZED) for node in program.graph.walk()):
-        for names, weight in quantized_weights(method.canonical):
-            yield names, weight, method.key_of
+    keys = {value: method.keys[name] for name, value in program.weight_inputs.items()}
+    for names, weight in quantized_weights(program):
+        yield names, weight, keys
     for value, spec in zip(program.graph.inputs, program.graph_signature.input_specs):
         if spec.kind is not InputKind.USER_INPUT:
-            yield (spec.name, *spec.aliases), value, {value: method.keys[spec.name]}
+            yield (spec.name, *spec.aliases), value, keys
 
 
 def _arrays_of(weight: Value, keys: Mapping[Value, Hashable]) -> list[Hashable]:
