@@ -18,7 +18,7 @@ import jax.numpy as jnp
 
 from exjax.backends.xla import XLA
 from exjax.lowering.evaluator import Evaluator
-from exjax.lowering.outlining import SHIFT
+from exjax.lowering.scopes import label, shift_in
 from exjax.runtime.execution.executable import Executable
 from exjax.runtime.execution.table import ShapeTable
 from exjax.runtime.loaded import LoadedProgram
@@ -140,14 +140,14 @@ def _executables(loaded: LoadedProgram) -> Iterator[tuple[ShapeTable, Executable
 def _instructions(table: ShapeTable, executable: Executable) -> dict[str, Instruction]:
     """The evaluator names its scopes after the nodes. An instruction that lost its name takes that of its user."""
     nodes = table.graph.nodes
-    places = {node.name: index for index, node in enumerate(nodes)}
+    places = {label(node): index for index, node in enumerate(nodes)}
     parsed = [
         (name, text, _NAME.findall(text)) for name, text in _INSTRUCTION.findall(executable.code.compiled.as_text())
     ]
     owners: dict[str, Node | None] = {}
     for name, text, operands in reversed(parsed):
         scopes = "".join(re.findall(r'op_name="([^"]*)"', text)).split("/")
-        shift = sum(int(scope.removeprefix(SHIFT)) for scope in scopes if scope.startswith(SHIFT))
+        shift = shift_in(scopes)
         owners[name] = next((nodes[places[scope] + shift] for scope in scopes if scope in places), owners.get(name))
         for operand in operands:
             owners.setdefault(operand, owners[name])

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from exjax.lowering.layouts import Layouts, in_one_order, layouts_of, renumbered, works_along_dim
+from exjax.lowering.scopes import Path, node_scope, path_of
 from exjax.lowering.target import Target
 from exjax.lowering.widths import needs_x64, widened
 from exjax.lowering.x64 import is_traced, with_x64
@@ -31,11 +32,15 @@ from exjax_kernels.writes import call_writing, recorded_writes
 
 @dataclass
 class Evaluator:
-    """Arrays go in and come out in their value's layout. `observe` sees each node's results."""
+    """Arrays go in and come out in their value's layout. `observe` sees each node's results.
+
+    `within` is the module whose named scope is open, if any is.
+    """
 
     target: Target
     ctx: Context
     observe: Callable[[Node, list[Any]], None] | None = None
+    within: Path | None = None
 
     def run(self, graph: Graph, *args: Any) -> list[Any]:
         env = dict(zip(graph.inputs, args, strict=True))
@@ -68,8 +73,9 @@ class Evaluator:
         return results
 
     def _results(self, node: Node, env: Mapping[Value, Any]) -> list[Any]:
+        outer, self.within = self.within, path_of(node)
         try:
-            with jax.named_scope(node.name), standard_settings():
+            with node_scope(node, outer), standard_settings():
                 kernel = self.target.kernel(node)
                 results, order = self.call(node, kernel, env)
                 if len(results) != len(node.types):
@@ -79,6 +85,8 @@ class Evaluator:
             raise type(error)(f"{node!r}: {error.args[0]}") from error
         except Exception as error:
             raise ExecutionError(f"{node!r} cannot run{_cause(node, env, error)}") from error
+        finally:
+            self.within = outer
 
     def call(self, node: Node, kernel: Kernel, env: Mapping[Value, Any]) -> tuple[list[Any], Order]:
         """The kernel's results as it gave them, and their dim order: `()` for the logical one."""
@@ -97,8 +105,7 @@ class Evaluator:
         args = map_args(fetch, node.args)
         for name, argument in node.args.items():
             if isinstance(argument, Graph):
-                inner = Evaluator(self.target.inside(node), self.ctx) if node.has(Trait.TRANSFORMS) else self
-                args[name] = partial(inner.run, argument)
+                args[name] = partial(self._inside(node).run, argument)
             elif isinstance(argument, np.dtype):
                 args[name] = canonical(argument)
         if order and not declared and works_along_dim(node):
@@ -108,6 +115,9 @@ class Evaluator:
             return call_writing(kernel, args, self.ctx, len(node.types)), order
         result = call_kernel(kernel, args, self.ctx)
         return [] if result is None and not node.types else jax.tree.leaves(result, lambda leaf: leaf is None), order
+
+    def _inside(self, node: Node) -> Evaluator:
+        return Evaluator(self.target.inside(node), self.ctx, within=self.within) if node.has(Trait.TRANSFORMS) else self
 
     def _shared(self, node: Node) -> Layouts:
         """A fallback works in the order that its operands share, if its op can; otherwise in the logical one."""

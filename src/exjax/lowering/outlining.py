@@ -2,10 +2,14 @@
 
 A block that repeats is traced and emitted once, as a function that XLA inlines. A long graph becomes regions that XLA
 does not inline, since some of its passes take quadratic time in the length of one computation.
+
+A block's function names its modules from the one that it is called in, so that each layer shows its own path.
 """
 
 from __future__ import annotations
 
+import itertools
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -16,14 +20,14 @@ import jax.numpy as jnp
 from jax.experimental.xla_metadata import set_xla_metadata
 
 from exjax.lowering.blocks import find_blocks, kind_of, wiring
+from exjax.lowering.calls import traced_once
 from exjax.lowering.evaluator import Evaluator
+from exjax.lowering.scopes import Path, differing_starts, module_scope, names_below
 from exjax_ir.graph import Graph, Node, Value, is_tensor, map_values, values_in
 from exjax_kernels.context import Effects
 
 # A graph of more than twice this many nodes is cut into regions of at least this many.
 REGION_NODES = 512
-# The scope of a block's call says how many nodes after the one that was traced it comes.
-SHIFT = "shifted_by_"
 
 
 @dataclass
@@ -53,7 +57,8 @@ class Outliner:
             return kind_of(node), target.variants.get(node.name), tuple(value in marked for value in node.outputs)
 
         self._kinds = [numbers.setdefault(kind(node), len(numbers)) for node in graph.nodes]
-        self._blocks = {block.start: block for block in find_blocks(self._kinds)}
+        self._modules = dict(self._by_module(find_blocks(self._kinds)))
+        self._blocks = {block.start: block for block in self._modules}
         self._last_use = {value: index for index, node in enumerate(graph.nodes) for value in node.inputs}
         self._last_use |= dict.fromkeys(values_in(graph.outputs), len(graph.nodes))
         self._functions: dict[Hashable, _Function] = {}
@@ -71,6 +76,18 @@ class Outliner:
                     start = step.stop
         return list(map_values(env.__getitem__, self._graph.outputs))
 
+    def _by_module(self, blocks: Sequence[range]) -> Iterator[tuple[range, Path]]:
+        """The blocks, each with the module that sets it apart from its like. One that spans several is cut."""
+        alike = defaultdict(list)
+        for block in blocks:
+            alike[tuple(self._kinds[block.start : block.stop])].append(block)
+        for group in alike.values():
+            start = 0
+            for modules, run in itertools.groupby(map(differing_starts, zip(*map(self._nodes, group)))):
+                stop = start + len(list(run))
+                yield from ((block[start:stop], module) for block, module in zip(group, modules))
+                start = stop
+
     def _steps(self, span: range) -> Iterator[range]:
         """Blocks, and the single nodes between them."""
         start = span.start
@@ -80,7 +97,7 @@ class Outliner:
 
     def _run_steps(self, evaluator: Evaluator, span: range, env: dict[Value, Any]) -> None:
         for step in self._steps(span):
-            (self._call if len(step) > 1 else self._run_nodes)(evaluator, step, env)
+            (self._call if step in self._modules else self._run_nodes)(evaluator, step, env)
 
     def _run_nodes(self, evaluator: Evaluator, span: range, env: dict[Value, Any]) -> None:
         for node in self._nodes(span):
@@ -92,14 +109,17 @@ class Outliner:
         inputs = list(dict.fromkeys(value for node in nodes for value in node.inputs if value.node not in own))
         outputs = [value for node in nodes for value in node.outputs if self._last_use.get(value, 0) >= span.stop]
         arrays = [env[value] for value in inputs if is_tensor(value)]
-        sizes = tuple((env[v].shape, env[v].dtype) if is_tensor(v) else repr(env[v]) for v in inputs)
-        key = is_region, tuple(self._kinds[span.start : span.stop]), wiring(nodes, inputs, outputs), sizes
+        sizes = tuple(jax.typeof(env[v]) if is_tensor(v) else repr(env[v]) for v in inputs)
+        module = () if is_region else self._modules[span]
+        kinds, names = tuple(self._kinds[span.start : span.stop]), names_below(nodes, module)
+        key = is_region, kinds, names, wiring(nodes, inputs, outputs), sizes
         if key not in self._functions:
             self._functions[key] = function = _Function(span)
             numbers = {value: env[value] for value in inputs if not is_tensor(value)}
-            function.call = jax.jit(partial(self._body, function, is_region, numbers, inputs, outputs))
+            body = partial(self._body, function, is_region, numbers, inputs, outputs)
+            function.call = jax.jit(body) if is_region else traced_once(body, ctx.effects, *arrays)
         function = self._functions[key]
-        with jax.named_scope(f"{SHIFT}{span.start - function.span.start}"):
+        with module_scope(module, shift=span.start - function.span.start):
             effects, results = function.call(ctx.effects, *arrays)
         if is_region:
             effects, results = _not_inlined((effects, results))
@@ -126,7 +146,8 @@ class Outliner:
     ) -> tuple[Effects, list[Any]]:
         env = numbers | dict(zip(filter(is_tensor, inputs), arrays))
         ctx = replace(self._evaluator.ctx, effects=effects, checks=[])
-        (self._run_steps if is_region else self._run_nodes)(replace(self._evaluator, ctx=ctx), function.span, env)
+        evaluator = replace(self._evaluator, ctx=ctx, within=None if is_region else self._modules[function.span])
+        (self._run_steps if is_region else self._run_nodes)(evaluator, function.span, env)
         function.numbers, function.checks = {v: env[v] for v in outputs if not is_tensor(v)}, ctx.checks
         effects = ctx.effects if ctx.checks else ctx.effects._replace(failure=None)
         return effects, [env[value] for value in outputs if is_tensor(value)]
