@@ -1,5 +1,8 @@
 """Changes of dtype."""
 
+from functools import partial
+
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -17,11 +20,20 @@ def to(self: Operand, dtype: np.dtype | None = None, copy: bool = False, dim_ord
         return jnp.asarray(self)
     if compute_type(dtype) == dtype or np.dtype(dtype).itemsize != 2:
         return cast(self, dtype)
-    # XLA may drop a conversion to a half type that a widening follows, but never a `reduce_precision`. That op
-    # flushes subnormals, so they are left to the conversion.
-    wide, info = cast(self, np.float32), jnp.finfo(dtype)
-    rounded = lax.reduce_precision(wide, info.nexp, info.nmant)
-    return cast(jnp.where(jnp.abs(wide) < float(info.tiny), wide, rounded), dtype)
+    return cast(_rounded(cast(self, np.float32), np.dtype(dtype)), dtype)
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(1,))
+def _rounded(wide: Array, dtype: np.dtype) -> Array:
+    """XLA may drop a conversion to a half type that a widening follows, but never a `reduce_precision`.
+
+    That op flushes subnormals, so they are left to the conversion, and so are gradients, which are often that small.
+    """
+    info = jnp.finfo(dtype)
+    return jnp.where(jnp.abs(wide) < float(info.tiny), wide, lax.reduce_precision(wide, info.nexp, info.nmant))
+
+
+_rounded.defjvp(lambda dtype, primals, tangents: (_rounded(*primals, dtype), tangents[0]))
 
 
 @kernel("aten.to.other", "aten.type_as.default")
