@@ -14,8 +14,10 @@ from exjax_kernels.registry import kernel, keys
 from exjax_kernels.xla.linalg.half import product
 from exjax_kernels.xla.pointwise.arithmetic import times
 
-# A linear layer's input of any usual rank, its weight held as K × N, and perhaps a bias.
-_K_BY_N = [[tuple(range(rank)), (1, 0), *bias] for rank in range(1, 6) for bias in ([], [(0,)])]
+# An input of any usual rank, and a matrix that is held transposed. A linear layer's bias is last, and `addmm`'s first.
+_TRANSPOSED = [[tuple(range(rank)), (1, 0)] for rank in range(1, 6)]
+_K_BY_N = [[*orders, *bias] for orders in _TRANSPOSED for bias in ([], [(0,)])]
+_TRANSPOSED_AFTER_BIAS = [[tuple(range(rank)), (0, 1), (1, 0)] for rank in range(3)]
 # XLA adds the products of one row and a matrix one by one, so a longer row is multiplied in pieces.
 _LONG_ROW, _PIECE = 2**15, 2**10
 
@@ -75,12 +77,15 @@ def addmm(
     alpha: Scalar = 1,
     out_dtype: jnp.dtype | None = None,
 ) -> Array:
-    return cast(add_scaled(self, accumulate(mat1, mat2, ctx), beta, alpha), out_dtype or mat1.dtype)
+    if mat1.dtype == jnp.float16 and alpha != 1:  # only there does it matter where a gradient meets `alpha`
+        total = product(jnp.matmul, mat1, mat2, ctx, scale=alpha)
+    else:
+        total = times(accumulate(mat1, mat2, ctx), alpha)
+    return cast(add_scaled(total, self, beta), out_dtype or mat1.dtype)
 
 
-def add_scaled(self: Array, total: Array, beta: Scalar, alpha: Scalar) -> Array:
-    """`beta * self + alpha * total`. With `beta` 0, `self` is not read, so its NaNs do not spread."""
-    total = times(total, alpha)
+def add_scaled(total: Array, self: Array, beta: Scalar) -> Array:
+    """`total + beta * self`. With `beta` 0, `self` is not read, so its NaNs do not spread."""
     return total if beta == 0 else total + times(cast(self, total.dtype), beta)
 
 
@@ -89,9 +94,26 @@ def linear(input: Array, weight: Array, bias: Array | None, ctx: Context) -> Arr
     return _affine(input, weight, weight.ndim - 1, bias, ctx)
 
 
-@kernel("aten.linear.default", keys=keys(FLOATS, *_K_BY_N))
+@kernel("aten.linear.default", keys=keys(FLOATS, *_K_BY_N), platforms=["cpu"])
 def linear_k_by_n(input: Array, weight: Array, bias: Array | None, ctx: Context) -> Array:
     return _affine(input, weight, 0, bias, ctx)
+
+
+# For one row and a K × N matrix, XLA may write all the terms to a GPU's memory, and then add them. N × K avoids that.
+@kernel("aten.matmul.default", keys=keys(FLOATS, *_TRANSPOSED), platforms=["gpu"])
+def matmul_n_by_k(self: Array, other: Array, ctx: Context) -> Array:
+    return linear(self, other, None, ctx)
+
+
+@kernel("aten.mm.default", keys=keys(FLOATS, [(0, 1), (1, 0)]), platforms=["gpu"])
+def mm_n_by_k(self: Array, mat2: Array, ctx: Context) -> Array:
+    return linear(self, mat2, None, ctx)
+
+
+@kernel("aten.addmm.default", keys=keys(FLOATS, *_TRANSPOSED_AFTER_BIAS), platforms=["gpu"])
+def addmm_n_by_k(self: Array, mat1: Array, mat2: Array, ctx: Context, beta: Scalar = 1, alpha: Scalar = 1) -> Array:
+    total = product(partial(lax.dot_general, dimension_numbers=(((1,), (1,)), ((), ()))), mat1, mat2, ctx, scale=alpha)
+    return cast(add_scaled(total, self, beta), mat1.dtype)
 
 
 def _affine(input: Array, weight: Array, contracted: int, bias: Array | None, ctx: Context) -> Array:

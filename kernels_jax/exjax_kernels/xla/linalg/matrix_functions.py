@@ -12,6 +12,7 @@ from exjax_kernels.context import Context
 from exjax_kernels.dtypes import cast
 from exjax_kernels.registry import kernel
 from exjax_kernels.xla.linalg.factorizations import identity
+from exjax_kernels.xla.linalg.half import product
 from exjax_kernels.xla.linalg.solvers import inv, inv_ex
 from exjax_kernels.xla.linalg.spectra import svdvals
 from exjax_kernels.xla.linalg.vector_norms import vector_norm
@@ -65,16 +66,16 @@ def cond(self: Array, p: float | str | None, ctx: Context) -> Array:
         S = svdvals(self, ctx)
         return S[..., -1] / S[..., 0] if p == -2 else S[..., 0] / S[..., -1]
     inverse, info = inv_ex(self, False, ctx)
-    product = matrix_norm(self, p, ctx) * matrix_norm(jnp.where(info[..., None, None] > 0, 0, inverse), p, ctx)
-    return jnp.where((info > 0) | jnp.isnan(product), math.inf, product)
+    norms = matrix_norm(self, p, ctx) * matrix_norm(jnp.where(info[..., None, None] > 0, 0, inverse), p, ctx)
+    return jnp.where((info > 0) | jnp.isnan(norms), math.inf, norms)
 
 
 @kernel("aten.linalg_matrix_power.default", "aten.matrix_power.default")
 def matrix_power(self: Array, n: int, ctx: Context) -> Array:
     if n <= 1:
         return self if n == 1 else identity(self) if n == 0 else matrix_power(inv(self, ctx), -n, ctx)
-    even = matrix_power(jnp.matmul(self, self, precision=ctx.precision), n // 2, ctx)
-    return jnp.matmul(self, even, precision=ctx.precision) if n % 2 else even
+    even = matrix_power(product(jnp.matmul, self, self, ctx, self.dtype), n // 2, ctx)
+    return product(jnp.matmul, self, even, ctx, self.dtype) if n % 2 else even
 
 
 @kernel("aten.linalg_matrix_exp.default", "aten.matrix_exp.default")

@@ -2,14 +2,28 @@
 
 import string
 from collections.abc import Sequence
+from functools import partial
+from typing import Any
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from exjax_kernels.context import Context
-from exjax_kernels.dtypes import Scalar, cast, compute_type, index_dtype, is_inexact, promote, result_type, widen
+from exjax_kernels.dtypes import (
+    HALVES,
+    Scalar,
+    cast,
+    compute_type,
+    index_dtype,
+    is_inexact,
+    promote,
+    result_type,
+    widen,
+)
 from exjax_kernels.registry import kernel
 from exjax_kernels.xla.blocks import map_in_blocks
+from exjax_kernels.xla.linalg import matmul
+from exjax_kernels.xla.linalg.half import product
 from exjax_kernels.xla.linalg.matmul import add_scaled
 
 Axes = tuple[int, ...]
@@ -17,11 +31,18 @@ Axes = tuple[int, ...]
 _BILINEAR = 4, (1, 3), (0,), (1, 2), (2, 3)
 
 
-def _contract(equation: str, *operands: Array, ctx: Context) -> Array:
-    """An einsum that is left in the type in which it accumulates."""
+def contract(equation: str, *operands: Array, ctx: Context, rounded: bool = False) -> Array:
+    """An einsum that is left in the type in which it accumulates. With `rounded`, the caller will round it at once."""
     dtype = result_type(*operands)
     operands = tuple(cast(operand, dtype) for operand in operands)
-    return jnp.einsum(equation, *operands, precision=ctx.precision, preferred_element_type=compute_type(dtype))
+    if dtype not in HALVES:
+        return jnp.einsum(equation, *operands, precision=ctx.precision, preferred_element_type=compute_type(dtype))
+
+    def multiply(a: Array, b: Array, dimension_numbers: lax.DotDimensionNumbers, *_: Any, **__: Any) -> Array:
+        """An operand that was summed or multiplied before is rounded in between, as in PyTorch."""
+        return matmul.dot(cast(a, dtype), cast(b, dtype), dimension_numbers, ctx, dtype if rounded else None)
+
+    return jnp.einsum(equation, *operands, preferred_element_type=compute_type(dtype), _dot_general=multiply)
 
 
 @kernel("aten.einsum.default")
@@ -29,10 +50,10 @@ def einsum(equation: str, tensors: Sequence[Array], ctx: Context, path: Axes | N
     """`path` only suggests an order of contraction, and JAX finds its own."""
     inputs, arrow, output = equation.replace(" ", "").partition("->")
     if arrow and "..." in inputs and "..." not in output:  # PyTorch sums over an ellipsis that the output lacks
-        result = _contract(f"{inputs}->...{output}", *tensors, ctx=ctx)
+        result = contract(f"{inputs}->...{output}", *tensors, ctx=ctx)
         result = result.sum(range(result.ndim - len(output)), dtype=result.dtype)
     else:
-        result = _contract(inputs + arrow + output, *tensors, ctx=ctx)
+        result = contract(inputs + arrow + output, *tensors, ctx=ctx, rounded=True)
     return cast(result, result_type(*tensors))
 
 
@@ -88,13 +109,13 @@ def kron(self: Array, other: Array) -> Array:
 
 @kernel("aten.addmv.default")
 def addmv(self: Array, mat: Array, vec: Array, beta: Scalar, alpha: Scalar, ctx: Context) -> Array:
-    return cast(add_scaled(self, _contract("ij,j", mat, vec, ctx=ctx), beta, alpha), vec.dtype)
+    return cast(add_scaled(product(jnp.matmul, mat, vec, ctx, scale=alpha), self, beta), vec.dtype)
 
 
 @kernel("aten.addr.default")
 def addr(self: Array, vec1: Array, vec2: Array, beta: Scalar, alpha: Scalar) -> Array:
     dtype = result_type(self, vec1, vec2)
-    return add_scaled(self, outer(cast(alpha, dtype) * cast(vec1, dtype), vec2), beta, 1)
+    return add_scaled(outer(cast(alpha, dtype) * cast(vec1, dtype), vec2), self, beta)
 
 
 @kernel("aten.baddbmm.default", "aten.baddbmm.dtype")
@@ -107,13 +128,14 @@ def baddbmm(
     ctx: Context,
     out_dtype: jnp.dtype | None = None,
 ) -> Array:
-    product = _contract("bij,bjk->bik", batch1, batch2, ctx=ctx)
-    return cast(add_scaled(self, product, beta, alpha), batch1.dtype if out_dtype is None else out_dtype)
+    total = product(jnp.matmul, batch1, batch2, ctx, scale=alpha)
+    return cast(add_scaled(total, self, beta), batch1.dtype if out_dtype is None else out_dtype)
 
 
 @kernel("aten.addbmm.default")
 def addbmm(self: Array, batch1: Array, batch2: Array, beta: Scalar, alpha: Scalar, ctx: Context) -> Array:
-    return cast(add_scaled(self, _contract("bij,bjk->ik", batch1, batch2, ctx=ctx), beta, alpha), batch1.dtype)
+    total = product(partial(jnp.einsum, "bij,bjk->ik"), batch1, batch2, ctx, scale=alpha)
+    return cast(add_scaled(total, self, beta), batch1.dtype)
 
 
 @kernel("aten.bilinear.default")
@@ -122,7 +144,7 @@ def bilinear(input1: Array, input2: Array, weight: Array, bias: Array | None, ct
         return einsum("...j,...j->...", [einsum("...i,ij->...j", [input1, matrix], ctx), input2], ctx)
 
     output = jnp.moveaxis(map_in_blocks(feature, weight, input2.size), 0, -1)
-    return output if bias is None else output + bias
+    return output if bias is None else cast(widen(output) + widen(bias), output.dtype)
 
 
 @kernel("aten._trilinear.default")
@@ -149,7 +171,9 @@ def trilinear(
 
 @kernel("aten.linalg_multi_dot.default")
 def multi_dot(tensors: Sequence[Array], ctx: Context) -> Array:
-    return jnp.linalg.multi_dot(tensors, precision=ctx.precision)
+    return jnp.linalg.multi_dot(
+        tensors, precision=lax.Precision.DEFAULT if tensors[0].dtype in HALVES else ctx.precision
+    )
 
 
 @kernel("aten.chain_matmul.default")

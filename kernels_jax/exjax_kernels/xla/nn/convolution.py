@@ -17,6 +17,7 @@ from exjax_kernels.context import Context
 from exjax_kernels.dtypes import FLOATS, cast, widen
 from exjax_kernels.registry import kernel, keys
 from exjax_kernels.xla.channels_last import along
+from exjax_kernels.xla.linalg.half import product
 from exjax_kernels.xla.linalg.matmul import accumulate
 from exjax_kernels.xla.windows import per_axis
 
@@ -105,9 +106,12 @@ def general(
         stride, spread = (1,) * count, stride
     spatial = "XYZ"[:count]
     layout = (f"N{spatial}C", f"{spatial}IO", f"N{spatial}C")
-    lhs, rhs = (widen(input), widen(weight)) if ctx.platform == "cpu" else (input, weight)
-    total = lax.conv_general_dilated(lhs, rhs, stride, pads, spread, dilation, layout, groups, precision=ctx.precision)
-    return _biased(total, bias, input)
+
+    def convolve(a: Array, b: Array, **types: Any) -> Array:
+        return lax.conv_general_dilated(a, b, stride, pads, spread, dilation, layout, groups, **types)
+
+    # cuDNN has no float32 result for half operands, so XLA would widen them. PyTorch too rounds before the bias there.
+    return _biased(product(convolve, input, weight, ctx, None if ctx.platform == "cpu" else input.dtype), bias, input)
 
 
 def _biased(total: Array, bias: Array | None, input: Array) -> Array:

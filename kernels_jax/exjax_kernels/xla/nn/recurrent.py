@@ -10,6 +10,8 @@ from jax import Array, lax
 from exjax_kernels.context import Context
 from exjax_kernels.dtypes import cast, widen
 from exjax_kernels.registry import kernel
+from exjax_kernels.xla.linalg.half import reused
+from exjax_kernels.xla.linalg.matmul import dot
 from exjax_kernels.xla.nn.dropout import keep_mask
 
 # The hidden state, and for an LSTM the cell state too.
@@ -39,7 +41,8 @@ def _lstm(from_input: Array, from_hidden: Array, state: State) -> State:
 
 
 def _linear(x: Array, weight: Array, bias: Array | None, ctx: Context) -> Array:
-    y = jnp.einsum("...i,oi->...o", widen(x), widen(weight), precision=ctx.precision)
+    """States and gates are wide. Only what is multiplied is rounded to a half type."""
+    y = dot(cast(x, weight.dtype), weight, (((x.ndim - 1,), (1,)), ((), ())), ctx)
     return y if bias is None else y + widen(bias)
 
 
@@ -69,10 +72,12 @@ def one_layer(
     """One direction of one layer. `params` are two weights, two biases if any, and an LSTM's projection if any."""
     w_ih, w_hh, *rest = params
     b_ih, b_hh, *projection = rest if has_biases else (None, None, *rest)
+    weight, bias = reused(w_hh), None if b_hh is None else widen(b_hh)
+    projector = reused(projection[0]) if projection else None
 
     def step(state: State, from_input: Array) -> tuple[State, Array]:
-        hidden, *memory = cell(from_input, _linear(state[0], w_hh, b_hh, ctx), state)
-        hidden = _linear(hidden, params[-1], None, ctx) if projection else hidden
+        hidden, *memory = cell(from_input, _linear(state[0], weight(), bias, ctx), state)
+        hidden = _linear(hidden, projector(), None, ctx) if projector else hidden
         return (hidden, *memory), hidden
 
     return lax.scan(step, tuple(map(widen, state)), _linear(x, w_ih, b_ih, ctx), reverse=reverse)

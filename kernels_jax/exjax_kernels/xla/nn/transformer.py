@@ -4,9 +4,11 @@ import jax.numpy as jnp
 from jax import Array
 
 from exjax_kernels.context import Context
-from exjax_kernels.dtypes import Scalar, cast, widen
+from exjax_kernels.dtypes import Scalar, cast
 from exjax_kernels.registry import kernel
+from exjax_kernels.xla.linalg.half import product
 from exjax_kernels.xla.linalg.matmul import addmm, linear, matmul
+from exjax_kernels.xla.nn.attention import attend
 from exjax_kernels.xla.nn.normalization import layer_norm
 from exjax_kernels.xla.nn.softmax import softmax
 from exjax_kernels.xla.pointwise.activations import gelu, relu
@@ -17,9 +19,12 @@ _PADDING_MASK = 1
 @kernel("aten._masked_softmax.default")
 def masked_softmax(self: Array, mask: Array, dim: int | None, mask_type: int | None) -> Array:
     """What is true in the mask is left out. A row that is wholly masked gives NaN."""
-    if mask_type == _PADDING_MASK and (mask.ndim, self.ndim) == (2, 4):
-        mask = mask[:, None, None]
-    return softmax(jnp.where(cast(mask, bool), -jnp.inf, self), -1 if dim is None else dim)
+    return softmax(jnp.where(_hidden(mask, mask_type, self.ndim), -jnp.inf, self), -1 if dim is None else dim)
+
+
+def _hidden(mask: Array, mask_type: int | None, rank: int) -> Array:
+    is_padding = mask_type == _PADDING_MASK and (mask.ndim, rank) == (2, 4)
+    return cast(mask[:, None, None] if is_padding else mask, bool)
 
 
 def _heads(x: Array, count: int) -> Array:
@@ -44,12 +49,16 @@ def multi_head_attention(
     ctx: Context,
 ) -> tuple[Array, Array]:
     layers = zip((query, key, value), jnp.split(qkv_weight, 3), jnp.split(qkv_bias, 3))
-    q, k, v = (_heads(widen(linear(*layer, ctx)), num_head) for layer in layers)
-    scores = matmul(q * (embed_dim // num_head) ** -0.5, k.mT, ctx)
-    weights = softmax(scores, -1) if mask is None else masked_softmax(scores, mask, -1, mask_type)
-    mixed = cast(matmul(weights, v, ctx), query.dtype).swapaxes(1, 2).reshape(query.shape)
-    shown = (weights.mean(1) if average_attn_weights else weights) if need_weights else jnp.zeros(0)
-    return linear(mixed, proj_weight, proj_bias, ctx), cast(shown, query.dtype)
+    q, k, v = (_heads(linear(*layer, ctx), num_head) for layer in layers)
+    scale = (embed_dim // num_head) ** -0.5
+    if need_weights:
+        scores = product(jnp.matmul, q, k.mT, ctx, scale=scale)
+        weights = softmax(scores, -1) if mask is None else masked_softmax(scores, mask, -1, mask_type)
+        mixed, shown = matmul(cast(weights, v.dtype), v, ctx), weights.mean(1) if average_attn_weights else weights
+    else:
+        seen = None if mask is None else ~_hidden(mask, mask_type, q.ndim)
+        mixed, shown = attend(q, k, v, seen, scale, False, ctx), jnp.zeros(0)
+    return linear(mixed.swapaxes(1, 2).reshape(query.shape), proj_weight, proj_bias, ctx), cast(shown, query.dtype)
 
 
 @kernel("aten._addmm_activation.default")
@@ -75,7 +84,7 @@ def encoder_layer(
     def pair(layer: str, suffix: str = "") -> tuple[Array, Array]:
         return weights[f"{layer}_weight{suffix}"], weights[f"{layer}_bias{suffix}"]
 
-    def attend(x: Array) -> Array:
+    def attention(x: Array) -> Array:
         layers = *pair("qkv"), *pair("proj")
         return multi_head_attention(x, x, x, embed_dim, num_heads, *layers, mask, False, False, mask_type, ctx)[0]
 
@@ -83,7 +92,7 @@ def encoder_layer(
         return linear((gelu if use_gelu else relu)(linear(x, *pair("ffn", "_1"), ctx)), *pair("ffn", "_2"), ctx)
 
     x = src
-    for block, suffix in [(attend, "_1"), (feed_forward, "_2")]:
+    for block, suffix in [(attention, "_1"), (feed_forward, "_2")]:
         norm = (embed_dim,), *pair("norm", suffix), eps
         x = x + block(layer_norm(x, *norm)) if norm_first else layer_norm(x + block(x), *norm)
     return x

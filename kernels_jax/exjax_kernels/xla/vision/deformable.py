@@ -9,6 +9,7 @@ from jax import Array
 from exjax_kernels.context import Context
 from exjax_kernels.dtypes import cast, widen
 from exjax_kernels.registry import kernel
+from exjax_kernels.xla.linalg.products import contract
 
 
 def _neighbours(at: Array, length: int) -> list[tuple[Array, Array]]:
@@ -49,6 +50,6 @@ def deform_conv2d(
         for (row, row_weight), (column, column_weight) in itertools.product(down, across)
     )
     columns = jnp.moveaxis(samples, 1, -2).reshape(batch, *taps, *size, groups, channels // groups)
-    filters = widen(weight).reshape(groups, -1, *weight.shape[1:])
-    result = jnp.einsum("nijyxgc,gocij->ngoyx", columns, filters, precision=ctx.precision)
+    filters = weight.reshape(groups, -1, *weight.shape[1:])
+    result = contract("nijyxgc,gocij->ngoyx", cast(columns, weight.dtype), filters, ctx=ctx)
     return cast(result.reshape(batch, weight.shape[0], *size) + widen(bias)[:, None, None], input.dtype)

@@ -24,12 +24,13 @@ def _is_float32(node: Node) -> bool:
     return node.output.tensor.dtype == np.float32 and not node.has(Trait.QUANTIZED)
 
 
-@rules.on(op(Trait.PRODUCT, Trait.CONVOLUTION).where(_is_float32))
+@rules.on(op(Trait.PRODUCT, Trait.CONVOLUTION, Trait.ATTENDS).where(_is_float32))
 def _round_operands(b: Rewriter, node: Node) -> Value:
     def rounded(value: Value) -> Value:
         # A mask stays as it is: its lowest float32 would round to -inf.
-        is_kept = not isinstance(value.type, TensorType) or value is node.args.get("attn_mask")
-        return value if is_kept else b.cast(value, _BFLOAT16)
+        is_float = isinstance(value.type, TensorType) and value.type.is_floating
+        is_added_to_scores = value in (node.args.get("attn_mask"), node.args.get("sinks"))
+        return b.cast(value, _BFLOAT16) if is_float and not is_added_to_scores else value
 
     result = b.add(node.op, node.output.tensor.with_dtype(_BFLOAT16), **map_args(rounded, node.args))
     return b.cast(result, np.float32)
