@@ -61,7 +61,7 @@ def steps(monkeypatch):
     return shapes
 
 
-@pytest.mark.parametrize("kind", slow_except(KINDS, "hybrid", "hybrid" + AS_ON_A_GPU))
+@pytest.mark.parametrize("kind", slow_except(KINDS, "hybrid"))
 def test_any_order_of_calls_gives_the_right_tokens(kind):
     """Prompts go on from earlier ones, repeat them or branch off, and end on either side of each capacity."""
     (generator, greedy), choices, history = generator_of(kind), random.Random(0), [tokens(5)]

@@ -90,6 +90,14 @@ def test_the_next_turn_is_right_however_an_answer_ends(events, monkeypatch, kind
     assert ("host" in events) == (ending == "an interrupt")  # or else the step ahead has given these logits
 
 
+@pytest.mark.slow
+def test_a_long_prompt_is_read_in_large_chunks(events):
+    with lowered_for("gpu"):
+        generator = exjax.Generator(toy.program())
+    assert list(generator.stream(tokens(1500), 1)) == toy.greedy(tokens(1500), 1)
+    assert events == ["host", "host", "read"]
+
+
 def test_a_cache_does_not_grow_for_a_step_that_is_not_needed():
     generator, greedy = generator_of(HYBRID)
     answer = greedy(tokens(253), 4)

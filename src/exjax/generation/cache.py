@@ -123,7 +123,8 @@ class Cache:
         copy = Cache(self.model, self.rows)
         if self._content:
             (own, source, state, capacity), held = self._content
-            copy._content = Arrays(*map(self.model.copies, (own, source, state)), capacity), held
+            own, source, state = map(self.model.copies, (own, source, state))
+            copy._content = Arrays(own, source, state, capacity), held
         return copy
 
     def _numbers(self, reads: Sequence[bool]) -> Numbers:
@@ -135,7 +136,8 @@ class Cache:
         return Numbers(start, [row.source_length for row in self.held], 0, rests, moves)
 
     def _read_padded(self, tokens: list[int], arrays: Arrays, held: Held) -> tuple[Outputs, Arrays, Held]:
-        sizes, worth_padding, outputs = self.model.chunks(arrays.capacity), self.model.pace.worth_padding, None
+        sizes, outputs = self.model.chunks(arrays.capacity), None
+        worth_padding: float | None = self.model.pace.worth_padding
         while True:
             size = _chunk(len(tokens) - len(held.tokens), sizes, worth_padding)
             start = min(len(held.tokens), arrays.capacity.own - size)  # at the end, some tokens are read again
