@@ -107,3 +107,43 @@ def test_xla_holds_one_block_at_a_time(on_cpu):
     program = exjax.from_torch(nn.Sequential(*(Block() for _ in range(10))).eval(), (torch.ones(4096, 4),))
     x = jnp.ones((4096, 4))
     assert temporary_bytes(program, x, remat=True) < temporary_bytes(program, x) / 2
+
+
+class Wide(nn.Module):
+    """Large enough for a native kernel."""
+
+    def __init__(self):
+        super().__init__()
+        self.up, self.down = nn.Linear(64, 512), nn.Linear(512, 64)
+
+    def forward(self, x):
+        return x + self.down(self.up(x).sin())
+
+
+@pytest.fixture(scope="module")
+def wide():
+    return exjax.from_torch(nn.Sequential(Wide(), Wide()), (torch.ones(128, 64),))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"scan": True, "dtype": "bfloat16"}]
+    + [pytest.param(options, marks=pytest.mark.slow) for options in ({"scan": True}, {"dtype": "bfloat16"})],
+)
+def test_a_policy_says_what_is_saved(wide, options):
+    def inner_values_saved(remat):
+        apply, params, state = exjax.to_jax(wide, remat=remat, **options)
+        pull_back = jax.eval_shape(lambda x: jax.vjp(lambda p: apply(p, state, x)[0], params)[1], jnp.ones((128, 64)))
+        return sum(saved.size for saved in jax.tree.leaves(pull_back) if saved.shape[-2:] == (128, 512)) / (128 * 512)
+
+    policies = jax.checkpoint_policies
+    assert inner_values_saved(policies.dots_with_no_batch_dims_saveable) == 2
+    assert inner_values_saved(policies.save_only_these_names("nothing")) == 0
+
+
+@pytest.mark.slow
+def test_a_policy_changes_no_gradient(wide):
+    x = jax.random.normal(jax.random.key(0), (128, 64))
+    remats = False, jax.checkpoint_policies.dots_saveable
+    (plain, params), (again, _) = (gradient_of(wide, x, remat=remat) for remat in remats)
+    chex.assert_trees_all_close(jax.jit(again)(params), jax.jit(plain)(params), atol=1e-4, rtol=1e-4)
