@@ -116,6 +116,10 @@ bench-overheads: .venv/installed
 bench-training: .venv/bench-installed
 	$(BIN)/python -m benchmarks.training $(ARGS)
 
+.PHONY: bench-scan
+bench-scan: .venv/installed
+	$(BIN)/python -m benchmarks.scan $(ARGS)
+
 bench-quantization: .venv/bench-installed
 	$(BIN)/python -m benchmarks.quantization $(ARGS)
 

@@ -54,7 +54,9 @@ def main():
     for scan in modes:
         times = [np.min([seconds(program, scan=scan) for _ in range(3 if scan else 1)], 0) for program in programs]
         for layers, (preparing, tracing, compiling) in zip(LAYERS, times):
-            print(f"{scan=}, {layers} layers: to_jax {preparing:.2f} s, trace {tracing:.2f} s, compile {compiling:.2f} s")
+            print(
+                f"{scan=}, {layers} layers: to_jax {preparing:.2f} s, trace {tracing:.2f} s, compile {compiling:.2f} s"
+            )
         ratios[scan] = times[1][1:].sum() / times[0][1:].sum()
         print(f"{scan=}: tracing and compiling take {ratios[scan]:.2f} times as long")
     if ratios[True] > MOST:

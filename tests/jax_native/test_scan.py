@@ -141,7 +141,7 @@ def scans(program, x, **options):
     ("run", "options", "stacks"),
     [
         (numbers, {}, {"0:4"}),
-        (with_shared_layer, {}, {"0:4"}),
+        pytest.param(with_shared_layer, {}, {"0:4"}, marks=slow),
         pytest.param(hidden_states, {}, {"0:4"}, marks=slow),
         pytest.param(two_carried, {}, {"0:4"}, marks=slow),
         pytest.param(taking_turns, {"count": 5}, {"0:3:2", "1:4:2"}, marks=slow),
@@ -329,5 +329,7 @@ def test_a_flax_module_trains_in_both_modes_and_goes_back(tmp_path):
     exjax.save(scanned, tmp_path / "trained.exjax")
     loaded = exjax.load(tmp_path / "trained.exjax")
     assert_same(exjax.compile(loaded)(x), trained(x), atol=1e-4, rtol=1e-4)
+    in_each_mode = (exjax.to_jax(loaded.method(name), scan=True)[1] for name in ("forward", "train"))
+    chex.assert_trees_all_equal(*in_each_mode)
     frozen = {spec.name for spec in loaded.graph_signature.input_specs if not spec.trainable and "bias" in spec.name}
     assert frozen == {f"layers.{index}.0.bias" for index in (1, 2, 3)}

@@ -95,9 +95,9 @@ def llama(tmp_path_factory):
     return exjax.from_transformers(folder, generate=False)
 
 
-@pytest.mark.parametrize(("scheme", "dtype"), [(None, "bfloat16"), ("int8", None)])
+@pytest.mark.parametrize(("scheme", "dtype"), [(None, "bfloat16"), ("int4-weights", None)])
 def test_an_overload_in_a_half_type_or_with_quantized_weights(llama, scheme, dtype):
-    program, inputs = exjax.quantize(llama, scheme=scheme) if scheme else llama, text()
+    program, inputs = exjax.quantize(llama, scheme=scheme, report=None) if scheme else llama, text()
     (loss, grads), unrolled = (gradient(program, inputs, scan=scan, dtype=dtype) for scan in (True, False))
     assert stacks_of(grads) == {"model.layers.0:3"}
     ours = loss, dict(unstacked(grads, program.weights))
@@ -107,5 +107,7 @@ def test_an_overload_in_a_half_type_or_with_quantized_weights(llama, scheme, dty
 def test_a_scan_makes_no_mask_of_all_the_scores(llama):
     apply, params, state = exjax.to_jax(llama, scan=True, native=False)
     ids = jnp.ones((1, 4100), np.int32)
-    lowered = jax.jit(jax.grad(lambda params, ids: apply(params, state, ids, ids, labels=ids)[0].loss)).lower(params, ids)
+    lowered = jax.jit(jax.grad(lambda params, ids: apply(params, state, ids, ids, labels=ids)[0].loss)).lower(
+        params, ids
+    )
     assert "4100x4100" not in lowered.as_text()

@@ -8,7 +8,6 @@ from typing import Any
 
 from exjax.frontends.pt2.live import from_torch
 from exjax.frontends.pt2.modes import record_modes
-from exjax.interop.flax_modes import methods_of_modes
 from exjax.runtime.pure_options import Remat, as_it_runs, pure_target
 from exjax.runtime.sharding.rules import Rules
 from exjax_ir.arrays import is_torch
@@ -53,7 +52,7 @@ def to_flax(
     target = pure_target(
         program, precision, registry, platform, True, native, dtype, remat, forward_derivative, mesh, rules
     )
-    runnable, target = as_it_runs(program, target, methods_of_modes(program), scan)
+    runnable, target = as_it_runs(program, target, scan)
     return module_class(program, runnable, target, rngs, is_training)
 
 

@@ -4,15 +4,11 @@ from exjax.frontends.pt2.modes import TRAINING_METHOD
 from exjax.lowering.target import Target
 from exjax.runtime.calling import randomness
 from exjax.runtime.pure import Differentiable
+from exjax.runtime.pure_options import methods_of_modes
 from exjax.runtime.training_mode import updates_statistics
 from exjax_ir.errors import UnsupportedError
 from exjax_ir.graph import Node
 from exjax_ir.program import DEFAULT_METHOD, InputKind, OutputKind, Program
-
-
-def methods_of_modes(program: Program) -> list[str]:
-    has_both = {program.name, *program.methods} >= {DEFAULT_METHOD, TRAINING_METHOD}
-    return [DEFAULT_METHOD, TRAINING_METHOD] if has_both else [program.name]
 
 
 class Modes:

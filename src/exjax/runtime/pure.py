@@ -67,7 +67,7 @@ def to_jax(
     target = pure_target(
         program, precision, registry, platform, trainable, native, dtype, remat, forward_derivative, mesh, rules
     )
-    program, target = as_it_runs(program, target, [program.name], scan)
+    program, target = as_it_runs(program, target, scan)
     function: PureFunction | Differentiable
     if trainable:
         function = Differentiable(program, target)

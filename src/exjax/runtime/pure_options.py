@@ -10,6 +10,7 @@ from jax.sharding import PartitionSpec
 
 from exjax.backends import make_target
 from exjax.frontends.custom_ops import check_writes
+from exjax.frontends.pt2.modes import TRAINING_METHOD
 from exjax.lowering.shardings import Shardings
 from exjax.lowering.target import Target
 from exjax.passes.blocks import matching_modules, repeated_blocks
@@ -17,7 +18,7 @@ from exjax.passes.scan.rolling import scan_blocks
 from exjax.runtime.sharding.rules import Rules, weight_shardings
 from exjax_ir.arrays import to_dtype
 from exjax_ir.errors import InputError, warn
-from exjax_ir.program import Program, check_is_program
+from exjax_ir.program import DEFAULT_METHOD, Program, check_is_program
 from exjax_ir.stacks import members
 from exjax_kernels.dtypes import FLOATS
 from exjax_kernels.registry import Ability, Registry
@@ -62,13 +63,18 @@ def pure_target(
     return make_target(registry, platform, precision, native, needs=needs, delegates=False, **options)
 
 
-def as_it_runs(program: Program, target: Target, methods: Sequence[str], scan: bool) -> tuple[Program, Target]:
-    """With `scan`, a program of these methods and their overloads over stacked weights, if any blocks are alike."""
+def methods_of_modes(program: Program) -> list[str]:
+    has_both = {program.name, *program.methods} >= {DEFAULT_METHOD, TRAINING_METHOD}
+    return [DEFAULT_METHOD, TRAINING_METHOD] if has_both else [program.name]
+
+
+def as_it_runs(program: Program, target: Target, scan: bool) -> tuple[Program, Target]:
+    """With `scan`, the program's scanned form, over stacked weights, if any blocks are alike."""
     if not isinstance(scan, bool):
         raise InputError(f"scan= must be True or False, not {scan!r}")
     if scan and not target.is_trainable:
         raise InputError("scan= stacks weights as PyTorch holds them, and trainable=False packs each; leave one out")
-    scanned = _scanned(program, target, methods) if scan else None
+    scanned = _scanned(program, target) if scan else None
     if scanned:
         return scanned, replace(target, shardings=target.shardings and _with_stacks(target.shardings, scanned))
     if target.policy and not target.checkpointed:
@@ -77,7 +83,9 @@ def as_it_runs(program: Program, target: Target, methods: Sequence[str], scan: b
     return program, target
 
 
-def _scanned(program: Program, target: Target, methods: Sequence[str]) -> Program | None:
+def _scanned(program: Program, target: Target) -> Program | None:
+    """Both modes and their overloads get the same stacks, so that one set of parameters serves them all."""
+    methods = program.name, *methods_of_modes(program)
     names = list(dict.fromkeys(name for method in methods for name in (method, *program.method(method).call.overloads)))
     for name in names:
         check_writes(program.method(name), target)

@@ -35,7 +35,7 @@ def scan_blocks(program: Program, target: Target, methods: Sequence[str]) -> Pro
     """
     flat = [run_passes(program.method(name), target, (*CANONICAL, hoist_invariants)) for name in methods]
     stacks, loops = Stacks(), {}
-    for method in sorted(flat, key=lambda method: -len(method.graph.nodes)):
+    for method in sorted(flat, key=lambda method: (-len(method.graph.nodes), method.name)):
         loops[method.name] = list(find_loops(method, target, stacks))
     if not any(loops.values()):
         return None
@@ -82,9 +82,14 @@ class _Roller(GraphBuilder):
             self._add_scan(loop)
             position = loop.stop
         self._copy(graph.nodes[position:])
-        specs, outputs = zip(*self._outputs())
-        signature = GraphSignature(tuple(self._specs), specs)
-        return replace(self._flat, graph=self.get_graph(outputs), graph_signature=signature, weights=self._weights)
+        outputs = self._outputs()
+        signature = GraphSignature(tuple(self._specs), tuple(spec for spec, _ in outputs))
+        return replace(
+            self._flat,
+            graph=self.get_graph([value for _, value in outputs]),
+            graph_signature=signature,
+            weights=self._weights,
+        )
 
     def _input(self, spec: InputSpec, name: str, type: Any, weight: Any) -> Value:
         self._specs.append(spec)
