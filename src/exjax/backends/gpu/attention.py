@@ -17,7 +17,7 @@ from exjax_ir.graph import Node
 from exjax_kernels.context import Context
 from exjax_kernels.primitive import Gradients, Wanted
 from exjax_kernels.registry import Registry, kernel
-from exjax_kernels.xla.nn.attention import attend, attention
+from exjax_kernels.xla.nn.attention import attend, attention, default_scale
 
 _Branch = Callable[[], list[Array]]
 
@@ -45,7 +45,7 @@ def cudnn_scaled_dot_product_attention(
     is_static = all(isinstance(size, int) and size for size in query.shape)
     if not (is_static and query.ndim == key.ndim == value.ndim <= 4):
         return attention(query, key, value, ctx, attn_mask, is_causal=is_causal, scale=scale, enable_gqa=enable_gqa)
-    scale = query.shape[-1] ** -0.5 if scale is None else scale
+    scale = default_scale(query) if scale is None else scale
     operands = _of_rank_4(query), _of_rank_4(key), _of_rank_4(value)
     result = cudnn_attention(*operands, attn_mask, scale, True, ctx, fills=False, right=0 if is_causal else None)
     return result.reshape(result.shape[-query.ndim :])
@@ -70,7 +70,8 @@ def cudnn_attention(
     takes = cudnn.takes_shapes(query, key, value) and packing.takes_mask(mask, query, key)
     bounds = takes and _bounds(left, right, query.shape[2], key.shape[2])
     if not bounds:
-        return attend(query, key, value, attn_mask, scale, safe, ctx, fills, left, right, query_segments, key_segments)
+        options = {"left": left, "right": right, "query_segments": query_segments, "key_segments": key_segments}
+        return attend(query, key, value, attn_mask, scale, safe, ctx, fills, **options)
     layer = Attention(ctx.platform, ctx.precision, scale, safe, fills, *bounds)
     return layer(query, key, value, mask, query_segments, key_segments)
 
@@ -107,11 +108,12 @@ class Attention(cudnn.CudnnLayer):
     saves = 2
 
     def plain(self, query: Array, key: Array, value: Array, mask: Array | None, *segments: Array | None) -> Array:
-        options = self.scale, self.safe, self.ctx, self.fills, self.left, self.right
-        return attend(query, key, value, mask, *options, *segments)
+        options = {"left": self.left, "right": self.right, "query_segments": segments[0], "key_segments": segments[1]}
+        return attend(query, key, value, mask, self.scale, self.safe, self.ctx, self.fills, **options)
 
     def saving_plainly(self, *inputs: Any) -> list[Array]:
-        return [self.plain(*inputs), jnp.full(inputs[0].shape[:3], -jnp.inf, np.float32)]
+        result = self.plain(*inputs)
+        return [result, jnp.full_like(result[..., 0], -jnp.inf, np.float32)]
 
     def forward(self, *inputs: Any) -> Array:
         served = partial(by_rows_and_heads, lambda *local: [_Call(self, *local).result()], *inputs[:4])
