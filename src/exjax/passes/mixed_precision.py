@@ -11,6 +11,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
+from exjax._support.deferred import as_type
 from exjax.lowering.casts import add_stored
 from exjax.lowering.target import Target
 from exjax_ir.graph import Argument, Graph, Node, Value, map_args, map_values
@@ -19,8 +20,11 @@ from exjax_ir.program import InputKind, Program
 from exjax_ir.traits import Trait
 from exjax_ir.types import TensorType, Type
 from exjax_kernels.dtypes import FLOATS, compute_type, is_inexact
+from exjax_kernels.registry import is_ours
+from exjax_kernels.writes import recorded_writes
 
 _FOLLOWERS = Trait.POINTWISE, Trait.VIEW, Trait.RESHAPE, Trait.PERMUTE, Trait.EXPAND, Trait.ALONG_DIM, Trait.POOL
+_ADDED_TO_SCORES = "attn_mask", "sinks"
 
 
 def mix_precision(program: Program, target: Target) -> Program:
@@ -33,12 +37,14 @@ def mix_precision(program: Program, target: Target) -> Program:
     weights = dict(program.weights)
     for spec, before, after in zip(specs.input_specs, old.inputs, graph.inputs):
         if spec.kind is not InputKind.USER_INPUT and before.type != after.type:
-            weights[spec.name] = _astype(np.asarray(weights[spec.name]), after.tensor.dtype)
+            weights[spec.name] = _astype(weights[spec.name], after.tensor.dtype)
     return replace(program, graph=graph, weights=weights)
 
 
-def _astype(weight: np.ndarray, dtype: np.dtype) -> np.ndarray:
+def _astype(weight: Any, dtype: np.dtype) -> Any:
     """A broadcast array stays one, since it may stand for a large weight that only a call brings."""
+    if not isinstance(weight, np.ndarray) or all(weight.strides):
+        return as_type(weight, dtype)
     distinct = weight[(..., *(slice(None if stride else 1) for stride in weight.strides))]
     return np.broadcast_to(distinct.astype(dtype), weight.shape)
 
@@ -64,17 +70,44 @@ class _Converter(GraphBuilder):
         return self.get_graph([map_values(self._new.__getitem__ if may else self._wide, out) for out, may in pairs])
 
     def _convert_node(self, node: Node) -> Sequence[Value]:
-        if node.definition.is_custom or node.has(Trait.QUANTIZED, Trait.READS_BITS) or self.target.is_overridden(node):
-            args = map_args(lambda value: self._as(value, getattr(value.type, "dtype", None)), node.args)
-            return self.add_node(node.op, args, node.types).outputs
+        if self._keeps_types(node):
+            return self._as_exported(node)
         may_round = self.narrow != self.wide and not self._data.isdisjoint(node.tensors) and _has_only_floats(node)
-        if may_round and (node.has(Trait.AUTOCAST) or self._follows(node)):
-            # A mask stays wide: its lowest float32 would round to -inf.
-            args = {k: map_values(self._wide if k == "attn_mask" else self._narrow, v) for k, v in node.args.items()}
+        args, types = self._narrowed(node) if may_round else None, list(map(self._widened, node.types))
+        if args is None:
+            args = self._wide_arguments(node)
+        elif not node.definition.is_custom and args.get("out_dtype") is None:
             types = [v.tensor.with_dtype(self.narrow) if _is_float(v) else v.type for v in node.outputs]
-            return add_stored(self, node.op, args, types)
-        results = add_stored(self, node.op, self._wide_arguments(node), list(map(self._widened, node.types)))
+        if not self.target.may_be_overridden(node):
+            results = add_stored(self, node.op, args, types)
+        elif self.target.may_be_overridden(replace(node, args=args, types=types)):
+            results = self.add_node(node.op, args, types).outputs
+        else:  # the user's kernel has a key or a condition that asks for the export's types
+            return self._as_exported(node)
         return [self.cast(results[0], self.narrow), *results[1:]] if may_round and node.has(Trait.NORM) else results
+
+    def _keeps_types(self, node: Node) -> bool:
+        """NumPy has no use for a half type, a write would round what it keeps, and our custom ops take coordinates."""
+        if node.definition.is_custom:
+            has_ours = any(map(is_ours, self.target.registry.kernels(node.op)))
+            if has_ours or recorded_writes(node.args):
+                return True
+        is_users_host_op = self.target.is_overridden(node) and self.target.kernel(node).host
+        return is_users_host_op or node.has(Trait.QUANTIZED, Trait.READS_BITS)
+
+    def _as_exported(self, node: Node) -> Sequence[Value]:
+        args = map_args(lambda value: self._as(value, getattr(value.type, "dtype", None)), node.args)
+        return self.add_node(node.op, args, node.types).outputs
+
+    def _narrowed(self, node: Node) -> dict[str, Argument] | None:
+        """The arguments of a node that takes half operands. Of a custom op we cannot tell which are masks or tables."""
+        if node.definition.is_custom:
+            return map_args(lambda value: (self._narrow if value in self._data else self._wide)(value), node.args)
+        if not node.has(Trait.AUTOCAST, Trait.CONTRACTS) and not self._follows(node):
+            return None
+        # A mask stays wide: its lowest float32 would round to -inf.
+        args = {k: map_values(self._wide if k in _ADDED_TO_SCORES else self._narrow, v) for k, v in node.args.items()}
+        return args if args.get("out_dtype") is None else args | {"out_dtype": self.wide}
 
     def _follows(self, node: Node) -> bool:
         """Whether all the floats of the node are narrow, and it loses nothing more by working on them so."""
@@ -120,10 +153,10 @@ def _is_float(value: Value) -> bool:
 
 
 def _has_only_floats(node: Node) -> bool:
-    """Whether it gives a float, names no dtype, and has nothing complex."""
+    """Whether it gives a float, names no dtype but a product's `out_dtype`, and has nothing complex."""
     tensors = [value for value in (*node.inputs, *node.outputs) if isinstance(value.type, TensorType)]
     return (
         any(map(_is_float, node.outputs))
-        and not any(isinstance(argument, np.dtype) for argument in node.args.values())
+        and not any(isinstance(argument, np.dtype) for name, argument in node.args.items() if name != "out_dtype")
         and all(_is_float(value) or not is_inexact(value.tensor.dtype) for value in tensors)
     )
