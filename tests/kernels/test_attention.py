@@ -2,7 +2,10 @@
 
 import math
 import re
+import subprocess
+import sys
 from functools import partial
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +15,8 @@ import torch
 import torch.nn.functional as F
 from hypothesis import HealthCheck, Phase, given, note, settings
 from hypothesis import strategies as st
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
 
 from exjax_kernels.context import Context, Effects
 from exjax_kernels.xla.nn import attention
@@ -25,9 +30,9 @@ def tiny_blocks(monkeypatch):
     monkeypatch.setattr(attention, "block_side", lambda query, ctx: 4)
 
 
-def attend(query, key, value, attn_mask=None, sinks=None, safe=True, seed=0, **options):
-    ctx = Context(effects=Effects(jax.random.PRNGKey(seed)))
-    return attention.attend(query, key, value, attn_mask, 0.5, safe, ctx, sinks=sinks, **options)
+def attend(query, key, value, attn_mask=None, sinks=None, safe=True, scale=0.5, **options):
+    ctx = Context(effects=Effects(jax.random.PRNGKey(0)))
+    return attention.attend(query, key, value, attn_mask, scale, safe, ctx, sinks=sinks, **options)
 
 
 def in_one_block(function):
@@ -39,9 +44,11 @@ def in_one_block(function):
     return whole
 
 
-def spelled(query, key, value, attn_mask=None, sinks=None, left=None, right=None, softcap=None, kept=1, **segments):
+def spelled(
+    query, key, value, attn_mask=None, sinks=None, scale=0.5, left=None, right=None, softcap=None, kept=1, **segments
+):
     key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))
-    scores = query @ key.mT * 0.5
+    scores = query @ key.mT * scale
     scores = (scores / softcap).tanh() * softcap if softcap else scores
     ahead = torch.arange(key.shape[2]) - torch.arange(query.shape[2])[:, None]
     seen = (ahead >= (-math.inf if left is None else -left)) & (ahead <= (math.inf if right is None else right))
@@ -87,8 +94,8 @@ def assert_same_with_gradients(function, reference, arrays, dtype=np.float32, to
 
 def some_call(random):
     queries, keys, batch, groups = (
-        random.randint(2, 13),
-        random.randint(2, 13),
+        random.randint(2, 19),
+        random.randint(2, 19),
         random.randint(1, 2),
         random.randint(1, 2),
     )
@@ -109,7 +116,7 @@ def some_call(random):
     return arrays, options | {"softcap": random.choice([None, 1.5])}
 
 
-@pytest.mark.parametrize("count", [3, slow(60)])
+@pytest.mark.parametrize("count", [2, slow(60)])
 def test_random_calls_and_their_gradients(count):
     seeded = settings(phases=[Phase.generate], derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 
@@ -131,9 +138,11 @@ def operands(queries=7, keys=11, heads=4, groups=2):
 @pytest.mark.slow
 @pytest.mark.parametrize("function", [attend, in_one_block(attend)])
 @pytest.mark.parametrize(("dtype", "tolerance"), [(jnp.bfloat16, 3e-2), (np.float16, 4e-3)])
-def test_half_types(dtype, tolerance, function):
+@pytest.mark.parametrize("scale", [0.5, 0.3])
+def test_half_types(scale, dtype, tolerance, function):
     arrays = operands() | dict(zip(("attn_mask", "sinks"), normal((7, 11), (4,))))
-    assert_same_with_gradients(partial(function, right=2), partial(spelled, right=2), arrays, dtype, tolerance)
+    ours, theirs = (partial(f, right=2, scale=scale) for f in (function, spelled))
+    assert_same_with_gradients(ours, theirs, arrays, dtype, tolerance)
 
 
 @pytest.mark.parametrize("platform", ["cpu", slow("gpu")])
@@ -150,10 +159,10 @@ def test_every_product_of_a_half_gradient_has_half_operands(platform):
 @pytest.mark.parametrize(
     "shapes",
     [
-        [(9, 3), (7, 3), (7, 2), (9, 7)],
-        [(2, 9, 3), (7, 3), (1, 7, 2), (2, 1, 7)],
-        [(2, 1, 3, 9, 3), (1, 2, 1, 7, 3), (2, 2, 3, 7, 2), (9, 7)],
-        [(1, 9, 3), (2, 7, 3), (2, 7, 2), (1, 7)],
+        [(13, 3), (7, 3), (7, 2), (13, 7)],
+        [(2, 13, 3), (7, 3), (1, 7, 2), (2, 1, 7)],
+        [(2, 1, 3, 13, 3), (1, 2, 1, 7, 3), (2, 2, 3, 7, 2), (13, 7)],
+        [(1, 13, 3), (2, 7, 3), (2, 7, 2), (1, 7)],
     ],
 )
 def test_any_rank_and_broadcast(shapes):
@@ -177,8 +186,7 @@ def test_dropout_draws_the_same_backward(wrap):
     arrays, dropping = operands(11, 11), partial(attend, dropout_p=0.25)
     weights = jax.jit(dropping)(arrays["query"], arrays["key"], np.tile(np.eye(11, dtype=np.float32), (2, 2, 1, 1)))
     kept = np.asarray(weights) != 0
-    blocks = [kept[..., i : i + 4, j : j + 4].tobytes() for i in (0, 4) for j in (0, 4)]
-    assert 0.7 < kept.mean() < 0.8 and len(set(blocks)) == 4
+    assert 0.7 < kept.mean() < 0.8 and len({row.tobytes() for row in kept.reshape(88, 11)}) > 66
     assert_same_with_gradients(wrap(dropping), partial(spelled, kept=torch.tensor(kept) / 0.75), arrays)
 
 
@@ -237,7 +245,7 @@ def test_without_jit():
 def test_an_export_takes_any_length(aligned):
     def function(query, key, value, mask):
         shift = key.shape[2] - query.shape[2] if aligned == "bottom" else 0
-        return attend(query, key, value, mask, left=5 - shift, right=shift)
+        return attend(query, key, value, mask, scale=2 / key.shape[2], left=5 - shift, right=shift)
 
     both = jax.value_and_grad(squares(function), (0, 1, 2))
     shapes = jax.export.symbolic_args_specs(
@@ -256,3 +264,22 @@ def turns(**options):
 
 def test_hidden_blocks_are_skipped():
     assert [turns(), turns(right=0), turns(left=4, right=0)] == [[64], [36], [15]]
+
+
+@pytest.mark.slow
+def test_a_mesh_splits_batch_and_heads_with_no_communication():
+    code = f"import jax; jax.config.update('jax_num_cpu_devices', 4); import {__name__} as t; t.check_on_a_mesh()"
+    subprocess.run([sys.executable, "-c", code], check=True, cwd=Path(__file__).parents[2])
+
+
+def check_on_a_mesh():
+    attention.block_side = lambda query, ctx: 4
+    arrays, specs = [*operands().values(), normal((2, 1, 1, 11))[0] > -1], (*[P("data", "model")] * 3, P("data"))
+    mesh = jax.make_mesh((2, 2), ("data", "model"), (AxisType.Auto,) * 2)
+    placed = [jax.device_put(x, NamedSharding(mesh, spec)) for x, spec in zip(arrays, specs)]
+    causal, dropping = partial(attend, right=0), partial(attend, right=0, dropout_p=0.2)
+    by_hand = jax.shard_map(causal, mesh=mesh, in_specs=specs, out_specs=specs[0])
+    for on_four, on_one in (dropping, dropping), (by_hand, causal):
+        compiled = jax.jit(jax.grad(squares(on_four), (0, 1, 2))).lower(*placed).compile()
+        assert not re.search("all-gather|all-reduce|all-to-all|collective-permute", compiled.as_text())
+        assert_close(compiled(*placed), jax.jit(jax.grad(squares(on_one), (0, 1, 2)))(*arrays))

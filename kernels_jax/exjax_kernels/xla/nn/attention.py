@@ -15,6 +15,8 @@ from exjax_kernels.xla.nn.blockwise.softmax import Attended, attended
 from exjax_kernels.xla.nn.dropout import row_seeds
 
 _FEW_HEADS = 4
+# An accelerator multiplies whole tiles of this many rows.
+_TILE = 64
 
 
 @kernel("aten.scaled_dot_product_attention.default")
@@ -86,10 +88,10 @@ def attend_with_totals(
         x = x._replace(query_segments=query_segments[:, None, :, None], key_segments=key_segments[:, None, None, :])
     if dropout_p:
         x = x._replace(seeds=row_seeds(_rows(query, key), ctx) if seeds is None else seeds)
-    left = None if left is None or is_at_most(queries - 1, left) else left
-    right = None if right is None or is_at_most(keys - 1, right) else right
-    grid = Grid(*_cuts(queries, keys, block_side(query, ctx)), left, right)
+    grid = _grid(query, key, left, right, ctx)
     scale = default_scale(query) if scale is None else scale
+    if isinstance(scale, Array):
+        x, scale = x._replace(scale=scale), None
     options = Attention(grid, scale, safe, fills, dropout_p, softcap, ctx.platform, ctx.precision)
     return attended(options, x, None if sinks is None else sinks.reshape(-1, 1, 1))
 
@@ -110,8 +112,14 @@ def block_side(query: Array, ctx: Context) -> int:
     return 1024 if has_few_heads and ctx.platform != "cpu" else 512
 
 
-def _cuts(queries: Any, keys: Any, side: int) -> tuple[Cut, Cut]:
+def _grid(query: Array, key: Array, left: int | None, right: int | None, ctx: Context) -> Grid:
     """The scores of a few queries or keys are no larger than the operands. So a step of decoding has no loop."""
-    if is_at_most(queries, side // 4) or is_at_most(keys, side // 4) or is_at_most(queries * keys, side * side):
-        return Cut(queries, queries, 1), Cut(keys, keys, 1)
-    return Cut.evenly(queries, side), Cut.evenly(keys, side)
+    queries, keys, side = query.shape[-2], key.shape[-2], block_side(query, ctx)
+    left = None if left is None or is_at_most(queries - 1, left) else left
+    right = None if right is None or is_at_most(keys - 1, right) else right
+    # On a CPU, blocks that are all seen pay for their loop only from four on.
+    most = 4 * side**2 - 1 if ctx.platform == "cpu" and left is None and right is None else side**2
+    if is_at_most(queries, side // 4) or is_at_most(keys, side // 4) or is_at_most(queries * keys, most):
+        return Grid(Cut(queries, queries, 1), Cut(keys, keys, 1), left, right)
+    multiple = 1 if ctx.platform == "cpu" else _TILE
+    return Grid(Cut.evenly(queries, side, multiple), Cut.evenly(keys, side, multiple), left, right)

@@ -13,9 +13,6 @@ import numpy as np
 from jax import Array, lax
 from jax.core import min_dim
 
-# A GPU's blocks are whole tiles of its matrix units.
-_ALIGNMENT = 64
-
 
 def is_at_most(size: Any, limit: Any) -> bool:
     """A symbolic size must be so for all its values."""
@@ -33,13 +30,13 @@ class Cut(NamedTuple):
     count: Any
 
     @classmethod
-    def evenly(cls, length: Any, most: int) -> "Cut":
+    def evenly(cls, length: Any, most: int, multiple: int) -> "Cut":
         if is_at_most(length, most):
             return cls(length, length, 1)
         count = (length + most - 1) // most
         if not isinstance(length, int):
             return cls(length, min_dim(length, most), count)
-        block = min(-(-length // (count * _ALIGNMENT)) * _ALIGNMENT, most)
+        block = min(-(-length // (count * multiple)) * multiple, most)
         return cls(length, block, -(-length // block))
 
     @property

@@ -1,10 +1,12 @@
 """What attention computes for some queries and some keys: a block of them, or all."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from exjax_kernels.context import Context
@@ -19,7 +21,8 @@ _FEW_QUERIES = 16
 class Operands(NamedTuple):
     """`rows` and `columns` number the queries and the keys from 1, so 0 marks a position that a block repeats.
 
-    The mask, the numbers and the segments all broadcast to the scores.
+    The mask, the numbers and the segments all broadcast to the scores. A `scale` is here only if it is traced, as one
+    that is computed from symbolic sizes is.
     """
 
     query: Any
@@ -31,10 +34,11 @@ class Operands(NamedTuple):
     query_segments: Any = None
     key_segments: Any = None
     seeds: Any = None
+    scale: Any = None
 
 
 BY_QUERY, _BY_KEY, _BY_SCORE = Axes(queries=-2), Axes(keys=-2), Axes(-2, -1)
-AXES = Operands(BY_QUERY, _BY_KEY, _BY_KEY, *[_BY_SCORE] * 5, BY_QUERY)
+AXES = Operands(BY_QUERY, _BY_KEY, _BY_KEY, *[_BY_SCORE] * 5, BY_QUERY, Axes())
 
 
 @dataclass(frozen=True)
@@ -42,7 +46,7 @@ class Attention:
     """All about a call but its arrays. Layers that agree in it share their traces."""
 
     grid: Grid
-    scale: float
+    scale: float | None
     safe: bool
     fills: bool
     dropout_p: float
@@ -53,7 +57,7 @@ class Attention:
     def scores(self, x: Operands) -> Array:
         """They are float32 at least, and -inf where they are hidden."""
         ctx = Context(self.platform, self.precision)
-        scores = scaled_scores(x.query, x.key, self.scale, ctx)
+        scores = scaled_scores(x.query, x.key, self.scale if x.scale is None else x.scale, ctx)
         if self.softcap:
             scores = jnp.tanh(scores / self.softcap) * self.softcap
         for seen in self._conditions(x):
@@ -62,7 +66,9 @@ class Attention:
             return scores
         if x.mask.dtype != bool:
             return scores + widen(x.mask)
-        return jnp.where(x.mask, scores, -jnp.inf) if self.fills else scores + jnp.where(x.mask, 0, -jnp.inf)
+        if self.fills:
+            return jnp.where(x.mask, scores, -jnp.inf)
+        return scores + jnp.where(x.mask, np.float32(0), np.float32(-np.inf))
 
     def _conditions(self, x: Operands) -> list[Array]:
         conditions = [(x.rows > 0) & (x.columns > 0)] if self.grid.overlaps else []
@@ -81,8 +87,10 @@ class Attention:
         return weighted_sums(weights, x.value, Context(self.platform, self.precision))
 
 
-def scaled_scores(query: Array, key: Array, scale: float, ctx: Context) -> Array:
-    """A half query is not scaled itself, which would round it."""
+def scaled_scores(query: Array, key: Array, scale: Any, ctx: Context) -> Array:
+    """Scaling the query saves a pass over the scores, but in a half type only bfloat16 by a power of two is exact."""
+    if query.dtype == jnp.bfloat16 and isinstance(scale, float) and math.frexp(scale)[0] == 0.5 and scale <= 1:
+        return _per_group(_times_transposed, query * scale, key, ctx)
     if query.dtype in HALVES:
         return _per_group(_times_transposed, query, key, ctx) * scale
     return _per_group(_times_transposed, widen(query) * scale, widen(key), ctx)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
-from exjax_kernels.dtypes import HALVES, cast, widen
+from exjax_kernels.dtypes import cast, widen
 from exjax_kernels.settings import standard_settings
 from exjax_kernels.xla.nn.blockwise.grid import Grid
 from exjax_kernels.xla.nn.blockwise.reduction import SUM, Arrays, Blockwise, Reduction
@@ -28,8 +28,8 @@ class Attended(NamedTuple):
 
 
 def attended(attention: Attention, x: Operands, sinks: Array | None) -> Attended:
-    """JAX's own derivative serves one block, unless it would round small cotangents to a half type."""
-    if attention.grid.is_one_block and x.value.dtype not in HALVES:
+    """JAX's own derivative serves one block. But it divides the cotangent by the total, which float16 would lose."""
+    if attention.grid.is_one_block and x.value.dtype != jnp.float16:
         return _forward(attention, x, sinks)
     return _traced_once(attention, x, sinks)
 
