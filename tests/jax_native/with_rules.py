@@ -11,11 +11,12 @@ import numpy as np
 import optax
 import pytest
 from flax import nnx
-from jax.sharding import AxisType
+from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import exjax
 from exjax._support import deferred
+from exjax._support.weights import place
 from exjax_ir.arrays import to_numpy
 from tests.jax_native.on_meshes import assert_close, main
 
@@ -76,8 +77,8 @@ def narrow(name):
     for key, weight in weights.items():
         if share(weight) < 1:
             assert weight.dtype == program.weights[key].dtype and weight.shape == program.weights[key].shape
-    large = [weight for key, weight in weights.items() if re.search(r"(q_proj|o_proj|up_proj|down_proj)", key)]
-    assert 0.25 <= share(large) < 0.26
+    large = [weight for key, weight in weights.items() if re.search(r"(q|o|up|down)_proj(.weight)?(_int)?$", key)]
+    assert share(large) == 0.25
     alone = jax.tree.leaves(exjax.compile(program, native=False)(**arguments))[0]
     np.testing.assert_allclose(result, alone, atol=1e-3 * np.abs(alone).max())
 
@@ -165,6 +166,28 @@ def check_fsdp_splits_the_batch():
         assert re.search(r"f32\[(35|5,7),384\]", compiled.as_text())
         assert not re.search(r"f32\[(140|20,7),(96|128|384)\]", compiled.as_text())
         assert share(compiled(params, ids)) < 0.26
+
+
+def check_fsdp_splits_the_batch_in_inference():
+    program, arguments, expected = load("llama")
+    run = exjax.compile(program, mesh=mesh_of(data=4), rules="fsdp")
+    assert_close(run(**arguments).logits, expected["result"])
+    (executable,) = run._loaded.executors["forward"].regions[0].executables.values()
+    gathered = collectives(executable.code.compiled.as_text(), "all-gather")
+    assert (384, 128) in gathered and (24, 128) not in gathered
+
+
+def check_a_shard_of_joined_weights_reads_only_its_parts():
+    whole, read = np.arange(3 * 8 * 4, dtype=np.float32).reshape(3, 8, 4), []
+
+    def watched(part):
+        return deferred.Deferred(part.shape, part.dtype, lambda a, b: read.append(part[a:b].size) or part[a:b])
+
+    halves = [deferred.Stacked([*map(watched, half)], np.float32) for half in np.split(whole, 2, axis=1)]
+    weight = deferred.as_type(deferred.Joined(halves, 1, np.float32), np.float16)
+    placed = place(weight, NamedSharding(mesh_of(model=4), P(None, "model")))
+    np.testing.assert_array_equal(placed, whole.astype(np.float16), strict=True)
+    assert sum(read) == whole.size
 
 
 def check_dropout_draws_as_on_one_device():

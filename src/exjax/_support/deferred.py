@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -84,12 +85,44 @@ class Deferred(np.lib.mixins.NDArrayOperatorsMixin):
         return f"<deferred {self.dtype.name}{list(self.shape)}>"
 
 
+class Stacked(Deferred):
+    """Its rows are its `sources`, so a part of each row costs only that part."""
+
+    def __init__(self, weights: Sequence[Any], dtype: Any) -> None:
+        rows = [as_type(weight, dtype) for weight in weights]
+        super().__init__((len(rows), *rows[0].shape), dtype, lambda start, stop: np.stack(rows[start:stop]), rows)
+
+
+class Joined(Deferred):
+    """Its `sources` follow each other along `axis`, so a part of it costs only the parts of them that it covers."""
+
+    def __init__(self, weights: Sequence[Any], axis: int, dtype: Any) -> None:
+        parts = [as_type(weight, dtype) for weight in weights]
+        shape = [*parts[0].shape]
+        shape[axis] = sum(part.shape[axis] for part in parts)
+        starts = [0, *itertools.accumulate(len(part) for part in parts)]
+
+        def rows(start: int, stop: int) -> np.ndarray:
+            if axis:
+                return np.concatenate([part[start:stop] for part in parts], axis)
+            reached = [(part, at) for part, at in zip(parts, starts) if at < stop and start < at + len(part)]
+            pieces = [part[max(start - at, 0) : stop - at] for part, at in reached]
+            return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
+
+        super().__init__(tuple(shape), dtype, rows, parts)
+        self.axis = axis
+
+
 def as_type(weight: Any, dtype: Any) -> Any:
     """The weight in another dtype, to which it is cast only as it is read."""
     if weight.dtype == dtype:
         return weight
     if not weight.ndim:
         return np.asarray(weight, dtype)
+    if isinstance(weight, Stacked):
+        return Stacked(weight.sources, dtype)
+    if isinstance(weight, Joined):
+        return Joined(weight.sources, weight.axis, dtype)
     return Deferred(weight.shape, dtype, lambda start, stop: np.asarray(weight[start:stop], dtype), [weight])
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from exjax._support.deferred import Deferred, blocks
+from exjax._support.deferred import Deferred, Joined, Stacked, blocks
 from exjax._support.mapped import file_of
 from exjax._support.memory import require_memory
 from exjax_ir.arrays import to_numpy
@@ -29,8 +29,7 @@ def zeros(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
 def owned(weight: Any, dtype: Any = None) -> np.ndarray:
     """An aligned copy that outlives the weight's file."""
     copy = zeros(weight.shape, np.dtype(dtype or weight.dtype))
-    for start, block in blocks(weight):
-        np.atleast_1d(copy)[start : start + len(block)] = block
+    _read(copy, weight, list(map(range, weight.shape)))
     return copy
 
 
@@ -69,25 +68,34 @@ def _in_shards(weight: Any, where: jax.sharding.NamedSharding) -> jax.Array:
         holders[tuple(range(size)[part] for size, part in zip(weight.shape, index or ()))].append(device)
     shards = []
     for spans, devices in holders.items():
-        shard = _shard(weight, spans)
+        shard = zeros(tuple(map(len, spans)), weight.dtype)
+        _read(shard, weight, spans)
         shards += jax.block_until_ready([jax.device_put(shard, device) for device in devices])
         del shard
     return jax.make_array_from_single_device_arrays(weight.shape, where, shards)
 
 
-def _shard(weight: Any, spans: Sequence[range]) -> np.ndarray:
-    """A few rows at a time. Each counts in full: it is computed whole, or its pages in the file are read."""
-    if tuple(map(len, spans)) == weight.shape:
-        return owned(weight)
-    first, columns = spans[0].start, tuple(slice(span.start, span.stop) for span in spans[1:])
-
-    def rows(start: int, stop: int) -> np.ndarray:
-        return weight[first + start : first + stop]
-
-    shard = zeros(tuple(map(len, spans)), weight.dtype)
-    for start, block in blocks(Deferred((len(shard), *weight.shape[1:]), weight.dtype, rows, [weight])):
-        shard[start : start + len(block)] = block[:, *columns]
-    return shard
+def _read(shard: np.ndarray, weight: Any, spans: Sequence[range]) -> None:
+    """Fills `shard` with that part of the weight, from the arrays that it is made of and a few rows at a time."""
+    if isinstance(weight, Stacked):
+        for row, index in enumerate(spans[0]):
+            _read(shard[row, ...], weight.sources[index], spans[1:])
+    elif isinstance(weight, Joined):
+        axis, span, at = weight.axis, spans[weight.axis], 0
+        for part in weight.sources:
+            if own := range(max(span.start - at, 0), min(span.stop - at, part.shape[axis])):
+                place = slice(at + own.start - span.start, at + own.stop - span.start)
+                _read(shard[*[slice(None)] * axis, place], part, [*spans[:axis], own, *spans[axis + 1 :]])
+            at += part.shape[axis]
+    elif shard.shape == weight.shape:
+        for start, block in blocks(weight):
+            np.atleast_1d(shard)[start : start + len(block)] = block
+    else:  # a row counts in full, since it is computed whole or its pages in the file are read
+        first, columns = spans[0].start, [slice(span.start, span.stop) for span in spans[1:]]
+        shape = len(shard), *weight.shape[1:]
+        rows = Deferred(shape, weight.dtype, lambda start, stop: weight[first + start : first + stop], [weight])
+        for start, block in blocks(rows):
+            shard[start : start + len(block)] = block[:, *columns]
 
 
 def _can_reshard(weight: Any, where: jax.sharding.Sharding) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from exjax._support.deferred import BLOCK_BYTES, Deferred, blocks
+from exjax._support.deferred import BLOCK_BYTES, Deferred, Stacked, blocks
 from exjax._support.weights import zeros
 from exjax.lowering.target import Target
 from exjax.passes.canonicalize.dead_code import remove_dead_code
@@ -81,8 +81,7 @@ def _stack(graph: Graph) -> Value | None:
 
 def _stacked(node: Node, weights: Mapping[Value, Any]) -> Deferred:
     matrices = [weights[value] for value in node.args["tensors"]]
-    shape, dtype = (len(matrices), *matrices[0].shape), matrices[0].dtype
-    return Deferred(shape, dtype, lambda start, stop: np.stack(matrices[start:stop]), matrices)
+    return Stacked(matrices, matrices[0].dtype)
 
 
 def _packs_groups(node: Node, count: int) -> bool:

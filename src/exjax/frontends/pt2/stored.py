@@ -6,7 +6,6 @@ nothing, and so transformers' conversions of a checkpoint cost neither time nor 
 
 from __future__ import annotations
 
-import itertools
 import math
 import warnings
 from collections.abc import Callable, Sequence
@@ -17,7 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from exjax._support.deferred import Deferred, as_type
+from exjax._support.deferred import Deferred, Joined, as_type
 from exjax._support.mapped import MappedFile, files_of
 from exjax._support.weights import owned
 from exjax.frontends import torch_private
@@ -220,17 +219,7 @@ def _concatenate(tensors: Sequence[Any], dim: int = 0) -> Tensor | None:
         return None
     parts = [x.array for x in tensors]
     dtype = parts[0].dtype if len({part.dtype for part in parts}) == 1 else to_dtype(first.dtype)
-    bounds = [0, *itertools.accumulate(part.shape[dim] for part in parts)]
-
-    def rows(start: int, stop: int) -> np.ndarray:
-        if dim:
-            return np.concatenate([np.asarray(part[start:stop], dtype) for part in parts], dim)
-        reached = [(part, at) for part, at, end in zip(parts, bounds, bounds[1:]) if at < stop and start < end]
-        pieces = [np.asarray(part[max(start - at, 0) : stop - at], dtype) for part, at in reached]
-        return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
-
-    shape = (*first.shape[:dim], bounds[-1], *first.shape[dim + 1 :])
-    return stored(Deferred(shape, dtype, rows, parts), first.dtype)
+    return stored(Joined(parts, dim, dtype), first.dtype)
 
 
 def _stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor | None:

@@ -14,6 +14,7 @@ from exjax_ir.graph import Node, Value
 from exjax_ir.program import InputKind, Program
 from exjax_ir.traits import Trait
 
+Observer = Callable[[Node, list[Any]], None]
 # In elements. Gathering a smaller one costs more than keeping it whole.
 _LARGE_MATRIX, _LARGE_VECTOR = 2**10, 2**16
 
@@ -47,17 +48,18 @@ def _size(value: Value) -> int:
     return math.prod(shape)
 
 
-def keeping_batches_split(
-    shardings: Shardings | None, program: Program, inputs: Sequence[Any]
-) -> Callable[[Node, list[Any]], None] | None:
-    """An observer for the evaluator, if the batch among a call's `inputs` shares its axis with some weight.
-
-    XLA may otherwise gather the batch and split each activation by its width, as the weight is.
-    """
-    if shardings is None:
-        return None
+def keeping_batches_split(shardings: Shardings | None, program: Program, inputs: Sequence[Any]) -> Observer | None:
+    """`batch_keeper`, for a call of the program on the `inputs` of its graph."""
     given = dict(zip(program.graph.inputs, inputs))
-    shapes = (getattr(given[value], "shape", ()) for value in program.user_inputs.values())
+    return shardings and batch_keeper(shardings, [given[value] for value in program.user_inputs.values()])
+
+
+def batch_keeper(shardings: Shardings, arguments: Sequence[Any]) -> Observer | None:
+    """An observer for the evaluator, if the batch among a call's `arguments` shares its axis with some weight.
+
+    XLA would otherwise gather the batch, and split each activation by its width as the weight is.
+    """
+    shapes = (getattr(argument, "shape", ()) for argument in arguments)
     batches = [shape[0] for shape in shapes if len(shardings.batch_spec(shape))]
     entries = (entry for spec in shardings.specs.values() for entry in spec)
     if not batches or not any(DATA_AXIS in (entry if isinstance(entry, tuple) else [entry]) for entry in entries):

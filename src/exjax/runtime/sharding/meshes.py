@@ -14,9 +14,10 @@ from exjax.lowering.target import Target
 from exjax.passes.patterns import Var, op
 from exjax.passes.pipeline import run_passes
 from exjax.passes.stacks import join_stacks
+from exjax.runtime.sharding.fsdp import Observer, batch_keeper
 from exjax.runtime.sharding.rules import Rules, check_rules
 from exjax_ir.errors import InputError
-from exjax_ir.graph import DELEGATE, Value
+from exjax_ir.graph import DELEGATE, Graph, Value
 from exjax_ir.program import OutputKind, Program
 
 _DELEGATE = op(DELEGATE, graph=Var("graph")).named("node")
@@ -42,6 +43,10 @@ class Placement:
 
     def batched(self, shape: Sequence[int]) -> NamedSharding:
         return NamedSharding(self.mesh, self.shardings.batch_spec(shape))
+
+    def batch_keeper(self, graph: Graph, inputs: Sequence[Any]) -> Observer | None:
+        """For a delegate's graph, of whose inputs those that are no weights hold the batch."""
+        return batch_keeper(self.shardings, [x for v, x in zip(graph.inputs, inputs) if v.name not in self.specs])
 
     def for_user(self, result: Any) -> Any:
         """The same shards, labelled with the caller's own axis types."""
