@@ -5,7 +5,6 @@ import re
 import jax
 import numpy as np
 import pytest
-from flax import nnx
 
 import exjax
 from exjax.diagnostics import profiling
@@ -80,6 +79,7 @@ def test_a_gradient_shows_them_forward_and_backward(options):
 
 @pytest.mark.slow
 def test_they_reach_a_trace(tmp_path):
+    nnx = pytest.importorskip("flax.nnx")
     layer = exjax.to_flax(model(["first", "second"]))
     step, (run, _) = nnx.jit(nnx.grad(lambda layer: layer(X).sum())), compiled(model())
     with jax.profiler.trace(tmp_path):

@@ -20,6 +20,7 @@ _K_BY_N = [[*orders, *bias] for orders in _TRANSPOSED for bias in ([], [(0,)])]
 _TRANSPOSED_AFTER_BIAS = [[tuple(range(rank)), (0, 1), (1, 0)] for rank in range(3)]
 # XLA adds the products of one row and a matrix one by one, so a longer row is multiplied in pieces.
 _LONG_ROW, _PIECE = 2**15, 2**10
+_GPUS = "gpu", "cuda", "rocm"  # an export names the vendor
 
 
 def dot(a: Array, b: Array, dimension_numbers: lax.DotDimensionNumbers, ctx: Context, dtype: Any = None) -> Array:
@@ -100,17 +101,17 @@ def linear_k_by_n(input: Array, weight: Array, bias: Array | None, ctx: Context)
 
 
 # For one row and a K × N matrix, XLA may write all the terms to a GPU's memory, and then add them. N × K avoids that.
-@kernel("aten.matmul.default", keys=keys(FLOATS, *_TRANSPOSED), platforms=["gpu"])
+@kernel("aten.matmul.default", keys=keys(FLOATS, *_TRANSPOSED), platforms=_GPUS)
 def matmul_n_by_k(self: Array, other: Array, ctx: Context) -> Array:
     return linear(self, other, None, ctx)
 
 
-@kernel("aten.mm.default", keys=keys(FLOATS, [(0, 1), (1, 0)]), platforms=["gpu"])
+@kernel("aten.mm.default", keys=keys(FLOATS, [(0, 1), (1, 0)]), platforms=_GPUS)
 def mm_n_by_k(self: Array, mat2: Array, ctx: Context) -> Array:
     return linear(self, mat2, None, ctx)
 
 
-@kernel("aten.addmm.default", keys=keys(FLOATS, *_TRANSPOSED_AFTER_BIAS), platforms=["gpu"])
+@kernel("aten.addmm.default", keys=keys(FLOATS, *_TRANSPOSED_AFTER_BIAS), platforms=_GPUS)
 def addmm_n_by_k(self: Array, mat1: Array, mat2: Array, ctx: Context, beta: Scalar = 1, alpha: Scalar = 1) -> Array:
     total = product(partial(lax.dot_general, dimension_numbers=(((1,), (1,)), ((), ()))), mat1, mat2, ctx, scale=alpha)
     return cast(add_scaled(total, self, beta), mat1.dtype)
