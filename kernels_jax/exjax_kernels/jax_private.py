@@ -250,7 +250,9 @@ def runs_here_on_cuda(ctx: Any) -> bool:
     module, axes = ctx.module_context, ctx.module_context.axis_context
     if module.lowering_parameters.for_export or tuple(module.platforms) != ("cuda",):
         return False
-    devices = getattr(axes, "device_assignment", None) or ()
+    if hasattr(axes, "manual_axes"):
+        return set(axes.manual_axes) == set(axes.mesh.axis_names)
+    devices = axes.device_assignment or ()
     return len(devices) == 1 or (len(devices) > 1 and axes.abstract_mesh is not None)
 
 

@@ -102,6 +102,7 @@ CASES = {
     "a square mask": ({}, {"mask": SQUARE, "left": 9, **CAUSAL}),
     "causal": ({"queries": 128, "keys": 128, "width": 64}, CAUSAL),
     "no mask": ({"queries": 40, "keys": 128, "shared": 1}, {}),
+    "long": ({"queries": 1000, "keys": 1000, "heads": 2, "width": 128}, {"left": 300, **CAUSAL}),
     "float16": ({"dtype": np.float16}, {"mask": SQUARE}),
     "one token": ({"queries": 1, "keys": 1}, CAUSAL),
     "odd sizes": ({"queries": 7, "keys": 13, "width": 20, "value_width": 6}, CAUSAL),
@@ -235,6 +236,18 @@ def test_a_mesh(shared, specs, mask, calls):
     assert_close(*functions, *arrays, placed=placed)
     assert calls
     assert specs[0] != BOTH or "all-gather" not in jax.jit(functions[0]).lower(*placed).compile().as_text()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mask", [None, SIDES, SIDES[2:3], SQUARE], ids=["none", "sides", "one row", "square"])
+def test_shard_map_on_a_mesh(mask, calls):
+    (ours, reference), arrays = both_kernels(mask, **CAUSAL), operands()
+    placed = on_mesh(arrays, [BOTH] * 3)
+    split = PartitionSpec(*BOTH)
+    specs = split, split, split, PartitionSpec(*ROWS * (mask is not None and len(mask) > 1))
+    on_each = jax.shard_map(ours, mesh=placed[0].sharding.mesh, in_specs=specs, out_specs=split)
+    assert_close(with_gradients(lambda *x: on_each(*x, mask)), with_gradients(reference), *arrays, placed=placed)
+    assert calls
 
 
 @pytest.mark.slow

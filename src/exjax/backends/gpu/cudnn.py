@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.sharding import AxisType
 
 from exjax_ir.graph import Node
 from exjax_kernels import features, jax_private
@@ -37,9 +38,14 @@ class CudnnLayer(FastLayer):
         return Context(self.platform, self.precision)
 
     def takes(self, arrays: Sequence[Array]) -> bool:
-        """XLA must be the one that splits them between devices."""
-        axes = (axis for array in arrays for axis in jax.typeof(array).sharding.mesh.axis_types)
-        return all(axis == jax.sharding.AxisType.Auto for axis in axes)
+        """XLA splits them between devices, or else `shard_map` has. Then no gradient may need a sum over devices."""
+        types = [jax.typeof(array) for array in arrays]
+        axes = {axis for type in types for axis in type.sharding.mesh.axis_types}
+        if axes != {AxisType.Manual}:
+            return axes <= {AxisType.Auto}
+        floats = (type for type in types if jnp.issubdtype(type.dtype, jnp.floating))
+        varying = frozenset().union(*(type.manual_axis_type.varying for type in types))
+        return all(type.manual_axis_type.varying == varying for type in floats)
 
     def runs_in(self, lowering: Any) -> bool:
         return jax_private.runs_here_on_cuda(lowering) and jax_private.cudnn_version() >= _LEAST_VERSION
