@@ -1,11 +1,16 @@
+import re
 from contextlib import nullcontext
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import exjax
 from exjax.ir import ProgramBuilder
 from exjax_ir.op_def import find_schema
+from exjax_kernels.context import Context
+from exjax_kernels.xla.nn.cache import cached_attention
 from tests.devices.absent import lowered_for
 
 LENGTH = 600
@@ -51,3 +56,15 @@ def test_a_query_sees_its_span_alone(queries, kind, has_sinks):
     with lowered_for("gpu") if kind == "gpu" else nullcontext():
         result = run("exjax.cached_attention", *arguments, native=kind == "native")
     np.testing.assert_allclose(result, expected, atol=2e-6)
+
+
+@pytest.mark.parametrize(("platform", "queries"), [("gpu", 1), ("tpu", 20)])
+def test_an_accelerator_neither_loops_nor_widens_nor_transposes_a_cache(platform, queries):
+    def attend(query, cache, stop):
+        options = {"first": stop - 9, "stop": stop, "bias": None, "scale": 0.5, "softcap": 2.0, "sinks": None}
+        return cached_attention(Context(platform), query=query, key=cache, value=cache, **options)
+
+    query, cache = jnp.zeros((3, 4, queries, 8), "bfloat16"), jnp.zeros((3, 2, LENGTH, 8), "bfloat16")
+    text = jax.jit(attend).lower(query, cache, np.ones((3, queries), "i")).as_text()
+    assert not re.search(rf"stablehlo\.(while|case|if)|(transpose|convert|select).*<3x2x{LENGTH}x8x", text)
+    assert set(re.findall(r"dot_general.*x(\w+)>, .*x(\w+)>\) -> .*x(\w+)>", text)) == {("bf16", "bf16", "f32")}

@@ -52,9 +52,14 @@ class CudnnLayer(FastLayer):
 
 
 def may_serve(node: Node) -> bool:
-    """It takes half types. It has no soft cap, and its dropout would draw the same numbers at every call."""
-    dtypes = {node.args[name].tensor.dtype for name in ("query", "key", "value")}
-    return len(dtypes) == 1 and dtypes.pop() in HALVES and not (node.args.get("softcap") or node.args.get("dropout_p"))
+    """It takes half types, and a scale that keeps the largest score the largest.
+
+    It has no soft cap, and its dropout would draw the same numbers at every call.
+    """
+    dtypes, scale = {node.args[name].tensor.dtype for name in ("query", "key", "value")}, node.args["scale"]
+    is_positive = scale is None or (isinstance(scale, int | float) and scale > 0)
+    is_plain = node.args.get("softcap") is None and not node.args.get("dropout_p")
+    return len(dtypes) == 1 and dtypes.pop() in HALVES and is_positive and is_plain
 
 
 def takes_shapes(query: Array, key: Array, value: Array) -> bool:

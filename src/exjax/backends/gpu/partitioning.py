@@ -27,7 +27,7 @@ def by_rows_and_heads(function: Local, *arrays: Array | None, sums: bool = False
 
     def local(*present: Array) -> tuple[Array, ...]:
         with standard_settings():
-            return tuple(function(*structure.unflatten(present)))
+            return tuple(function(*jax.tree.unflatten(structure, present)))
 
     def partition(mesh: Mesh, operands: Sequence[Any], results: Sequence[Any]) -> tuple[Any, ...]:
         axes = _split_axes(mesh, *operands[:2])
