@@ -221,12 +221,14 @@ def test_a_stacks_name_gives_those_of_its_weights(names, stack):
     assert stack is None or list(members(stack)) == names
 
 
-def test_a_half_stack_is_widened_one_slice_at_a_time(plain):
+@pytest.mark.parametrize("remat", [False, True, pytest.param("layers.*", marks=slow)])
+def test_a_gradient_makes_no_copy_of_a_half_stack(plain, remat):
     program, x = plain
-    apply, params, state = exjax.to_jax(program, scan=True, dtype="bfloat16")
-    jaxpr = jax.make_jaxpr(apply)(jax.tree.map(lambda w: w.astype(jnp.bfloat16), params), state, x.numpy())
-    assert "bf16[4,4,4]" in str(jaxpr)
-    assert "f32[4,4,4]" not in str(jaxpr)
+    apply, params, state = exjax.to_jax(program, scan=True, dtype="bfloat16", remat=remat)
+    halves = {name: jax.ShapeDtypeStruct(weight.shape, jnp.bfloat16) for name, weight in params.items()}
+    jaxpr = jax.make_jaxpr(jax.grad(lambda x, params: apply(params, state, x)[0].sum()))(x.numpy(), halves)
+    assert [eqn for eqn in jaxpr.eqns if eqn.primitive.name == "scan"]
+    assert not [value for eqn in jaxpr.eqns for value in eqn.outvars if value.aval.shape == (4, 4, 4)]
 
 
 def test_remat_checkpoints_the_body_even_if_that_is_no_module(plain):

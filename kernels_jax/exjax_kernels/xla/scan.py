@@ -4,12 +4,11 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import lax
 
 from exjax_ir.graph import SCAN, Value
 from exjax_ir.layout import convert
 from exjax_kernels.context import Context, Effects
-from exjax_kernels.dtypes import cast
 from exjax_kernels.registry import kernel
 from exjax_kernels.xla.control_flow import Body, Values
 
@@ -35,8 +34,7 @@ def scan_blocks(
     shared = list(map(_laid_out, operands[shared_from:], inputs[shared_from:]))
 
     def turn(carry: Values, slices: Values, own_numbers: Values) -> tuple[Values, Values]:
-        slices = list(map(_laid_out, map(_typed, slices, inputs[carried:]), inputs[carried:]))
-        results = graph(*carry, *slices, *shared, *own_numbers)
+        results = graph(*carry, *map(_laid_out, slices, inputs[carried:]), *shared, *own_numbers)
         results = [convert(result, value.tensor.layout, ()) for result, value in zip(results, outputs)]
         return list(map(_laid_out, results[:carried], inputs)), results[carried:]
 
@@ -52,8 +50,3 @@ def scan_blocks(
 
 def _laid_out(operand: Any, value: Value) -> Any:
     return convert(operand, (), value.tensor.layout) if hasattr(value.type, "layout") else operand
-
-
-def _typed(array: Array, value: Value) -> Array:
-    """A stack of weights may come in another floating type. To cast it outside the loop would copy all of it."""
-    return cast(array, value.tensor.dtype) if value.tensor.is_floating else array

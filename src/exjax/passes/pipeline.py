@@ -24,7 +24,8 @@ from exjax.passes.fuse.batch_norm import fold_batch_norm
 from exjax.passes.layouts import assign_layouts
 from exjax.passes.mixed_precision import mix_precision
 from exjax.passes.partition import partition
-from exjax.passes.scan.opening import close_scans, open_scans
+from exjax.passes.scan.closing import close_scans
+from exjax.passes.scan.opening import open_scans
 from exjax_ir.errors import ExjaxError, PassError, SpecViolationError
 from exjax_ir.graph import Node
 from exjax_ir.program import Program, check_is_program

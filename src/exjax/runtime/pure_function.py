@@ -84,7 +84,7 @@ class PureFunction:
             source = self._sources.get(name)
             array = entry(dicts[source], name, source) if source else self._constants[name]
             if name in self._scanned and isinstance(array, jax.Array) and self._takes_for(array, type):
-                type = type.with_dtype(array.dtype)  # the scan casts one slice at a time
+                type = type.with_dtype(array.dtype)  # the scan's body casts each slice
             array = self._widened(array, type) if source else array
             if name in self._in_own_layout:
                 return checked(name, type.with_shape(type.array_shape), array)

@@ -1,4 +1,4 @@
-"""Between these two passes, a scan's body lies in the outer graph, with marker nodes at its edges.
+"""From this pass until `close_scans`, a scan's body lies in the outer graph, with marker nodes at its edges.
 
 So every other pass treats it as it would one block of the unrolled model: it sees how a mask was made, and types and
 layouts flow in and out. The markers take those of their operands.
@@ -9,17 +9,15 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from exjax.lowering.target import Target
-from exjax.passes.canonicalize.dead_code import remove_dead_code
 from exjax.passes.mixed_precision import mix_precision
 from exjax.passes.patterns import op
-from exjax.passes.rewrite import Rewriter, Rules, extract, relink, rewrite, with_graph
-from exjax.passes.scan.hoisting import counts_each_time
+from exjax.passes.rewrite import Rewriter, Rules, rewrite
 from exjax.passes.scan.stacks import stacked_type
-from exjax_ir.graph import CHECKPOINT, SCAN, Argument, Graph, Node, Value, is_tensor
+from exjax_ir.graph import SCAN, Argument, Graph, Node, Value
 from exjax_ir.program import Program
 
 # A turn's inputs, the scan's results, and the node that keeps the carried values from being dead code.
-_CARRY, _SLICE, _FINAL, _STACK, _END = (f"exjax.scan_{name}" for name in ("carry", "slice", "final", "stack", "end"))
+CARRY, SLICE, FINAL, STACK, END = (f"exjax.scan_{name}" for name in ("carry", "slice", "final", "stack", "end"))
 
 
 def open_scans(program: Program, target: Target) -> Program:
@@ -33,8 +31,8 @@ def open_scans(program: Program, target: Target) -> Program:
     while True:
         opened = rewrite(program, target, rules)
         names = [node.name for node in scans if peeled[node.name] < node.args["length"]]
-        runs = _runs(mix_precision(opened, target).graph)
-        unsettled = [name for name, run in zip(names, runs) if _dtypes(run, _CARRY) != _dtypes(run, _FINAL)]
+        runs = scan_runs(mix_precision(opened, target).graph)
+        unsettled = [name for name, run in zip(names, runs) if _dtypes(run, CARRY) != _dtypes(run, FINAL)]
         if not unsettled:
             return opened
         peeled.update(unsettled[:1])  # what the later ones take may change with it
@@ -62,83 +60,25 @@ def _open(b: Rewriter, scan: Node, peeled: int) -> Sequence[Argument]:
         if peeled:
             rest = [stacked_type(type, turns) for type in types[:stacked]]
             stacks = [b.add("aten.slice.Tensor", type, self=stack, start=peeled) for stack, type in zip(stacks, rest)]
-        entering = tuple(b.add(_CARRY, value.type, self=value, index=index) for index, value in enumerate(carry))
+        entering = tuple(b.add(CARRY, value.type, self=value, index=index) for index, value in enumerate(carry))
         sources = *stacks, *(column[peeled:] for column in numbers)
-        results = run(entering, [b.add(_SLICE, type, self=source) for source, type in zip(sources, types)])
-        carry = tuple(b.add(_FINAL, value.type, self=value, index=i) for i, value in enumerate(results[:carried]))
-        pieces.append([b.add(_STACK, stacked_type(value.tensor, turns), self=value) for value in results[carried:]])
-        b.add_node(_END, {"carries": entering, "finals": carry, "length": turns}, [])
+        results = run(entering, [b.add(SLICE, type, self=source) for source, type in zip(sources, types)])
+        carry = tuple(b.add(FINAL, value.type, self=value, index=i) for i, value in enumerate(results[:carried]))
+        pieces.append([b.add(STACK, stacked_type(value.tensor, turns), self=value) for value in results[carried:]])
+        b.add_node(END, {"carries": entering, "finals": carry, "length": turns}, [])
     joined = zip(zip(*pieces), scan.types[carried:])
     return [*carry, *(b.add("aten.cat.default", type, tensors=parts) if peeled else parts[0] for parts, type in joined)]
 
 
-def close_scans(program: Program, target: Target) -> Program:
-    graph = program.graph
-    if not any(node.op == _END for node in graph.nodes):
-        return program
-    *runs, rest = _runs(graph)
-    stand_ins: dict[Value, Value] = {}
-    nodes = [node for run in runs for node in _close(run, target, stand_ins)]
-    closed = relink(graph.inputs, [*nodes, *rest], graph.outputs, stand_ins)
-    return remove_dead_code(with_graph(program, closed), target)
-
-
-def _close(run: Sequence[Node], target: Target, stand_ins: dict[Value, Value]) -> list[Node]:
-    """The run's nodes with a scan among them. What is the same in every turn goes before it."""
-    *nodes, end = run
-    before, body, after = list[Node](), list[Node](), list[Node]()
-    inner, later = set[Value](), set[Value]()
-    for node in nodes:
-        if node.op in (_CARRY, _SLICE):
-            inner.update(node.outputs)
-        elif node.op in (_FINAL, _STACK):
-            later.update(node.outputs)
-        elif not later.isdisjoint(node.inputs):
-            after.append(node)
-            later.update(node.outputs)
-        elif inner and (not inner.isdisjoint(node.inputs) or counts_each_time(node, target)):
-            body.append(node)
-            inner.update(node.outputs)
-        else:
-            before.append(node)
-    carries, slices, results = _markers(run, _CARRY), _markers(run, _SLICE), _markers(run, _FINAL, _STACK)
-    stacks = [marker for marker in slices if is_tensor(marker.output)]
-    numbers = [marker for marker in slices if not is_tensor(marker.output)]
-    first = [marker.output for marker in (*numbers, *carries, *stacks)]
-    graph, shared = extract(body, [marker.args["self"] for marker in results], first)
-    graph = Graph((*graph.inputs[len(numbers) :], *graph.inputs[: len(numbers)]), graph.nodes, graph.outputs)
-    if target.policy and not any(node.op == CHECKPOINT for node in body):
-        graph = _checkpointed(graph)
-    args = {
-        "graph": graph,
-        "operands": (*(marker.args["self"] for marker in (*carries, *stacks)), *shared),
-        "numbers": tuple(marker.args["self"] for marker in numbers),
-        "carried": len(carries),
-        "stacked": len(stacks),
-        "length": end.args["length"],
-    }
-    scan = Node(end.name.replace("_end", ""), SCAN, args, [marker.output.type for marker in results], end.source)
-    stand_ins.update(zip((marker.output for marker in results), scan.outputs))
-    return [*before, scan, *after]
-
-
-def _checkpointed(graph: Graph) -> Graph:
-    """A scan's body is a repeated block, even if it is no module."""
-    inputs = tuple(Value(value.name, value.type) for value in graph.inputs)
-    types = [value.type for value in graph.outputs]  # type: ignore[union-attr]
-    node = Node("checkpoint", CHECKPOINT, {"graph": graph, "operands": inputs}, types)
-    return Graph(inputs, (node,), node.outputs)
-
-
-def _runs(graph: Graph) -> Iterator[Sequence[Node]]:
+def scan_runs(graph: Graph) -> Iterator[Sequence[Node]]:
     """The nodes up to the end of each scan, and then the rest."""
-    ends = [index + 1 for index, node in enumerate(graph.nodes) if node.op == _END]
+    ends = [index + 1 for index, node in enumerate(graph.nodes) if node.op == END]
     return (graph.nodes[start:stop] for start, stop in itertools.pairwise([0, *ends, len(graph.nodes)]))
 
 
-def _markers(run: Sequence[Node], *ops: str) -> list[Node]:
+def markers(run: Sequence[Node], *ops: str) -> list[Node]:
     return [node for node in run if node.op in ops]
 
 
 def _dtypes(run: Sequence[Node], marker: str) -> list[object]:
-    return [node.output.tensor.dtype for node in _markers(run, marker)]
+    return [node.output.tensor.dtype for node in markers(run, marker)]

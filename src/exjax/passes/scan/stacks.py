@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from exjax._support.deferred import Deferred
+from exjax._support.deferred import Stacked
 from exjax_ir.program import InputSpec
 from exjax_ir.stacks import as_range, stack_name
 from exjax_ir.types import TensorType
@@ -43,11 +43,6 @@ def stacked_spec(spec: InputSpec, name: str) -> InputSpec:
     return replace(spec, name=name, aliases=())
 
 
-def stacked_weight(weights: Sequence[Any], dtype: np.dtype) -> Deferred:
+def stacked_weight(weights: Sequence[Any], dtype: np.dtype) -> Stacked:
     """It takes no memory until it is read. It stays in the type that the weights are stored in, if they agree."""
-    stored = weights[0].dtype if len({weight.dtype for weight in weights}) == 1 else dtype
-
-    def rows(start: int, stop: int) -> np.ndarray:
-        return np.stack([np.asarray(weight, stored) for weight in weights[start:stop]])
-
-    return Deferred((len(weights), *weights[0].shape), stored, rows, weights)
+    return Stacked(weights, weights[0].dtype if len({weight.dtype for weight in weights}) == 1 else dtype)
