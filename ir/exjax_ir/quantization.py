@@ -103,6 +103,12 @@ class Quantization:
         packed = integers.__array_namespace__().stack([reduce(or_, each) for each in parts], axis=-1)
         return packed.reshape(self.stored_shape(integers.shape))
 
+    def first_bit(self, index: int) -> int:
+        """Where the integer of this `index` in a row starts, if the row's bytes are one little-endian number."""
+        shifts = _SHIFTS[self.bits] if self.is_packed else (0,)
+        place = index % len(shifts)
+        return (index - place) * self.bits + shifts[place]
+
     def counts(self, shape: Sequence[Size]) -> tuple[Any, ...]:
         """How many blocks lie along each axis of a tensor whose unpacked shape this is."""
         block = self.block or (None,) * len(shape)
@@ -147,8 +153,10 @@ def _unpack_unsigned(packed: Any, bits: int) -> Any:
         low = runs[..., byte] >> bit
         return low | runs[..., byte + 1] << 8 - bit if bit + bits > 8 else low
 
-    if run == 1 and not isinstance(packed, np.ndarray):  # XLA fuses a broadcast best, where NumPy is slow at it
-        shifted = runs >> np.array(_SHIFTS[bits], np.uint8)
+    if run <= 4 and not isinstance(packed, np.ndarray):  # XLA fuses a broadcast best, where NumPy is slow at it
+        dtype = np.uint8 if run == 1 else np.uint32
+        words = reduce(or_, (runs[..., byte : byte + 1].astype(dtype) << 8 * byte for byte in range(run)))
+        shifted = (words >> np.array(_SHIFTS[bits], dtype)).astype(np.uint8)
     else:
         shifted = packed.__array_namespace__().stack([integer(*divmod(shift, 8)) for shift in _SHIFTS[bits]], axis=-1)
     return (shifted & 2**bits - 1).reshape(*rows, _count(size, bits))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from exjax_ir.graph import Node
 from exjax_ir.program import Program
@@ -36,6 +36,8 @@ class Backend:
     """
 
     machine: Any = None
+    # Whether its kernels for narrow weights take a half input as it is. If not, they get float32.
+    multiplies_halves: ClassVar[bool] = False
 
     def offers(self, feature: str) -> bool:
         """Whether a kernel that needs this one of `exjax_kernels.features` may serve, if the machine has it."""

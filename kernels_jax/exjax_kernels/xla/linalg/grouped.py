@@ -11,9 +11,10 @@ from jax import Array, lax
 
 from exjax_ir.errors import UnsupportedError
 from exjax_kernels.context import Context
-from exjax_kernels.dtypes import cast, compute_type
+from exjax_kernels.dtypes import cast
 from exjax_kernels.registry import kernel
 from exjax_kernels.xla.blocks import map_in_blocks
+from exjax_kernels.xla.linalg.half import product
 from exjax_kernels.xla.linalg.matmul import linear, matmul
 
 GROUPED_LINEAR = "exjax.grouped_linear"
@@ -32,8 +33,7 @@ def grouped_linear(input: Array, weight: Array, ends: Array, ctx: Context) -> Ar
     # `ragged_dot` may multiply every row by every matrix. On a CPU it does.
     if is_static and (ctx.platform == "cpu" or count < groups):
         return in_tiles(input, partial(one_of, weight), weight.shape, ends, ctx)
-    products = lax.ragged_dot(input, weight.mT, _sizes(ends, count), ctx.precision, compute_type(input.dtype))
-    return cast(products, input.dtype)
+    return product(partial(lax.ragged_dot, group_sizes=group_sizes(ends, count)), input, weight.mT, ctx, input.dtype)
 
 
 @jax.custom_jvp
@@ -49,7 +49,7 @@ def one_of(stack: Array, index: Array) -> Array:
 one_of.defjvps(lambda tangent, result, stack, index: jnp.take(tangent, index, 0, mode="clip"), None)
 
 
-def _sizes(ends: Array, count: int) -> Array:
+def group_sizes(ends: Array, count: int) -> Array:
     return jnp.diff(lax.cummax(cast(jnp.clip(ends, 0, count), np.int32)), prepend=0)
 
 
@@ -64,16 +64,16 @@ def in_tiles(
     count, (groups, columns, depth) = input.shape[0], shape
     if 0 in (count, *shape):
         return jnp.zeros((count, columns), input.dtype)
-    sizes, height = _sizes(ends, count), -(-count // groups)
+    sizes, height = group_sizes(ends, count), -(-count // groups)
     tile_count = min(count, count // height + groups)
     row_ends, tile_ends = jnp.cumsum(sizes), jnp.cumsum(-(-sizes // height))
     padding_before = jnp.append(0, tile_ends * height - row_ends)
 
     rows = jnp.arange(count, dtype=sizes.dtype)
-    group_of_row = _group_of(rows, row_ends)
+    group_of_row = group_of(rows, row_ends)
     places = jnp.where(group_of_row < groups, rows + padding_before[group_of_row], tile_count * height)
     padded = jnp.zeros((tile_count * height, depth), input.dtype).at[places].set(input, mode="drop")
-    group_of_tile = _group_of(jnp.arange(tile_count, dtype=sizes.dtype), tile_ends)
+    group_of_tile = group_of(jnp.arange(tile_count, dtype=sizes.dtype), tile_ends)
 
     def multiply(tile: tuple[Array, Array]) -> Array:
         rows, group = tile
@@ -84,7 +84,7 @@ def in_tiles(
     return products.reshape(len(padded), columns).at[places].get(mode="fill", fill_value=0)
 
 
-def _group_of(indices: Array, ends: Array) -> Array:
+def group_of(indices: Array, ends: Array) -> Array:
     return jnp.searchsorted(ends, indices, side="right", method="compare_all")
 
 

@@ -5,6 +5,7 @@ from typing import Any
 from jax import Array
 
 from exjax_kernels.context import Context
+from exjax_kernels.dtypes import cast
 from exjax_kernels.registry import kernel
 from exjax_kernels.xla.linalg.grouped import grouped_linear, in_tiles, one_of
 from exjax_kernels.xla.quantized.narrow import ARRAYS, narrow_floats, rounded_input
@@ -22,15 +23,21 @@ def narrow_grouped_linear(
     ctx: Context,
     **matrix: Any,
 ) -> Array:
-    """The experts' rows follow each other in one narrow `matrix`. Only those that a tile needs become floats."""
+    """Only the experts that a tile needs become floats."""
     rows = rounded_input(input, input_bits, input_group, steps)
-    shape = len(ends), len(matrix["weight"]) // len(ends), input.shape[1]
+    stacks: dict[str, Any] = {
+        name: as_stack(matrix[name], len(ends)) for name in ARRAYS if matrix.get(name) is not None
+    }
     if not isinstance(input.shape[0], int):
-        return grouped_linear(rows, narrow_floats(**matrix).reshape(shape), ends, ctx)
-    stacks = {name: matrix[name].reshape(*shape[:2], -1) for name in ARRAYS if matrix.get(name) is not None}
+        return grouped_linear(rows, cast(narrow_floats(**matrix | stacks), rows.dtype), ends, ctx)
 
     def matrix_of(expert: Array) -> Array:
         arrays: dict[str, Any] = {name: one_of(stack, expert) for name, stack in stacks.items()}
-        return narrow_floats(**matrix | arrays)
+        return cast(narrow_floats(**matrix | arrays), rows.dtype)
 
-    return in_tiles(rows, matrix_of, shape, ends, ctx)
+    return in_tiles(rows, matrix_of, (*stacks["weight"].shape[:2], input.shape[1]), ends, ctx)
+
+
+def as_stack(array: Array, count: int) -> Array:
+    """Each of the op's arrays is a stack already, or a matrix in which the experts' rows follow each other."""
+    return array.reshape(count, -1, array.shape[-1])

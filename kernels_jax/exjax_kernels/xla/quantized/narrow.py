@@ -1,5 +1,6 @@
 """A linear layer on floats whose weight is narrower, and the rounding of its input."""
 
+from dataclasses import replace
 from typing import Any
 
 import jax.numpy as jnp
@@ -45,7 +46,9 @@ def narrow_linear(
     ctx: Context,
     **matrix: Any,
 ) -> Array:
-    return linear(rounded_input(input, input_bits, input_group, steps), narrow_floats(**matrix), bias, ctx)
+    """The input is float32 or a half type, and the result has its type."""
+    floats = cast(narrow_floats(**matrix), input.dtype)
+    return linear(rounded_input(input, input_bits, input_group, steps), floats, bias, ctx)
 
 
 def rounded_input(input: Array, input_bits: int | None, input_group: int, steps: Array | None) -> Array:
@@ -66,9 +69,26 @@ def narrow_floats(
     super_scales: Array | None = None,
     super_offsets: Array | None = None,
 ) -> Array:
+    """Of a matrix, or of a stack of them."""
+    scales, offsets = float_tables(scales, offsets, table_quantization, super_scales, super_offsets)
+    return _dequantize_rows(weight, quantization, scales, zero_points, offsets)
+
+
+def float_tables(
+    scales: Array | None,
+    offsets: Array | None,
+    table_quantization: Quantization | None,
+    super_scales: Array | None,
+    super_offsets: Array | None,
+) -> tuple[Array | None, Array | None]:
     """With `table_quantization`, the scales and the offsets are integers, which have scales of their own."""
     if table_quantization and scales is not None:
-        scales = dequantize(scales, table_quantization, np.float32, super_scales)
+        scales = _dequantize_rows(scales, table_quantization, super_scales)
     if table_quantization and offsets is not None:
-        offsets = dequantize(offsets, table_quantization, np.float32, super_offsets)
-    return dequantize(weight, quantization, np.float32, scales, zero_points, offsets)
+        offsets = _dequantize_rows(offsets, table_quantization, super_offsets)
+    return scales, offsets
+
+
+def _dequantize_rows(integers: Array, quantization: Quantization, *tables: Array | None) -> Array:
+    block = quantization.block and (1,) * (integers.ndim - 2) + quantization.block
+    return dequantize(integers, replace(quantization, block=block), np.float32, *tables)

@@ -1,5 +1,6 @@
 """The product of bytes with int32 sums, in the form that is fastest on the platform."""
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -93,6 +94,14 @@ def _in_floats(rows: Array, weight: Array, axis: int) -> Array:
     depth = rows.shape[1]
     if not isinstance(depth, int):
         return _dot(rows.astype(np.int32), weight.astype(np.int32), axis)
+    piece = math.gcd(depth, _EXACT_DEPTH)
+    # XLA converts slices in memory, but one batched product reads the bytes. Its sums must take less room than those.
+    if depth and isinstance(rows.shape[0], int) and 4 * len(rows) < piece:
+        a, b = (
+            x.astype(jnp.bfloat16).reshape(len(x), depth // piece, piece)
+            for x in (rows, weight.T if axis == 0 else weight)
+        )
+        return lax.dot_general(a, b, (((2,), (2,)), ((1,), (1,))), None, np.float32).astype(np.int32).sum(0, np.int32)
     total = jnp.zeros((rows.shape[0], weight.shape[1 - axis]), np.int32)
     for start in range(0, depth, _EXACT_DEPTH):
         span = start, min(start + _EXACT_DEPTH, depth)

@@ -1,18 +1,26 @@
-"""GPUs. XLA compiles every op, and calls cuDNN for attention where it can."""
+"""GPUs. XLA compiles every op. Our kernels give it products in forms that it fuses, and call cuDNN for attention."""
 
 from exjax.backends.xla import XlaBackend
 from exjax.lowering.backend import Backend
+from exjax_ir.graph import Node
+from exjax_ir.quantization import Quantization
+from exjax_ir.traits import Trait
 from exjax_kernels.registry import Ability, Registry
 
 
 class GpuBackend(XlaBackend):
+    multiplies_halves = True
+
     def offers(self, feature: str) -> bool:
         return feature == "ampere" or super().offers(feature)
 
     def kernels(self, needs: Ability) -> Registry:
-        from exjax.backends.gpu.attention import registry
+        from exjax.backends.gpu import attention, experts, linear
 
-        return registry
+        return attention.registry.over(linear.registry).over(experts.registry)
+
+    def reads_narrow(self, needs: Ability, layer: Node, weight: Quantization, depth: int) -> bool:
+        return Ability.DIFFERENTIATE not in needs and not layer.has(Trait.CONVOLUTION)
 
 
 def choose(native: bool, needs: Ability) -> Backend:

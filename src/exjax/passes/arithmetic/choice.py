@@ -11,8 +11,8 @@ from exjax.passes.arithmetic.bytes import (
 )
 from exjax.passes.arithmetic.experts import narrow_experts
 from exjax.passes.arithmetic.lookup import dequantized_rows
-from exjax.passes.arithmetic.matrices import WIDENED
-from exjax.passes.arithmetic.narrow import narrow_layer, unrounded
+from exjax.passes.arithmetic.matrices import WIDENED, as_rows
+from exjax.passes.arithmetic.narrow import narrow_input, narrow_layer, unrounded
 from exjax.passes.canonicalize.dead_code import remove_dead_code
 from exjax.passes.layers import DEQUANTIZED, TRANSPOSED_CONVOLUTION, LayerOperands, as_layer
 from exjax.passes.patterns import Var, op
@@ -23,6 +23,8 @@ from exjax_ir.quantization import QUANTIZE
 from exjax_ir.traits import Trait
 from exjax_ir.types import TensorType
 from exjax_kernels.xla.linalg.grouped import GROUPED_LINEAR
+from exjax_kernels.xla.quantized.grouped import NARROW_GROUPED_LINEAR
+from exjax_kernels.xla.quantized.narrow import ARRAYS, LINEAR
 
 rules = Rules()
 
@@ -58,6 +60,16 @@ def _layer(b: Rewriter, node: Node) -> Value | None:
 rules.on(op(GROUPED_LINEAR))(narrow_experts)
 
 
+@rules.on(op(LINEAR, NARROW_GROUPED_LINEAR))
+def _lowered_before(b: Rewriter, node: Node) -> Value | None:
+    """It may have been for another backend, or for a mesh."""
+    input, type = narrow_input(b, node.args["input"]), node.output.tensor
+    arrays = {name: as_rows(b, array, array.tensor.rank - 1) for name in ARRAYS if (array := node.args[name])}
+    if (args := {**node.args, **arrays, "input": input}) == node.args:
+        return None
+    return b.cast(b.add(node.op, type.with_dtype(input.tensor.dtype), **args), type.dtype)
+
+
 @rules.on(TRANSPOSED_CONVOLUTION)
 def _transposed_convolution(b: Rewriter, node: Node) -> Value | None:
     layer = LayerOperands(node.args["input"], node.args["weight"], node.args["bias"], axis=1)
@@ -79,7 +91,7 @@ def _look_up(b: Rewriter, node: Node, source: Node) -> Value | None:
 @rules.on(op("aten.embedding.default", weight=WIDENED))
 def _look_up_halves(b: Rewriter, node: Node, input: Value) -> Value | None:
     """Only the rows that are asked for are widened. A table that is trained sums its gradient in float32."""
-    if not b.is_constant(input):
+    if not b.is_frozen(input):
         return None
     type = node.output.tensor
     return b.cast(b.add(node.op, type.with_dtype(input.tensor.dtype), **{**node.args, "weight": input}), type.dtype)

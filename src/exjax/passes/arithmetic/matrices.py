@@ -23,6 +23,7 @@ _INT8, _BFLOAT16, _FLOAT32 = np.dtype(np.int8), np.dtype(jnp.bfloat16), np.dtype
 _HALVES = _BFLOAT16, np.dtype(np.float16)
 _TABLE_DTYPES = "int8", "float16", "bfloat16", "float32"
 _FILTER = op(Trait.RESHAPE, self=DEQUANTIZED).if_any()
+_PERHAPS_HALVED = op(Trait.CAST, self=DEQUANTIZED).where(lambda node: node.output.tensor.dtype in _HALVES).if_any()
 _FROM_INT8 = CAST.where(lambda node: node.args["self"].tensor.dtype == _INT8)
 WIDENED = CAST.where(lambda node: node.args["self"].tensor.dtype in _HALVES and node.output.tensor.dtype == _FLOAT32)
 
@@ -45,9 +46,9 @@ class Matrix(NamedTuple):
 
 
 def narrow_matrix(b: Rewriter, weight: Value, axis: int = 0) -> Matrix | None:
-    """Of a matrix whose output channels lie along `axis`; or of a stack (E, N, K), as the matrix (E * N, K)."""
+    """Of a matrix whose output channels lie along `axis`; or of a stack (E, N, K), whose arrays go by `as_rows`."""
     leading = weight.tensor.rank - 1
-    if found := DEQUANTIZED.match(weight, b):
+    if found := _PERHAPS_HALVED.match(weight, b):
         return _integer_matrix(b, axis, leading, **found["source"].args)
     if found := _FROM_INT8.match(weight, b):  # torchao casts the integers, and scales the layer's result
         return _integer_matrix(b, axis, leading, found["input"], Quantization(_INT8))
@@ -61,12 +62,14 @@ def narrow_matrix(b: Rewriter, weight: Value, axis: int = 0) -> Matrix | None:
 
 def _half_matrix(b: Rewriter, weight: Value, leading: int) -> Matrix | None:
     dtype = weight.tensor.dtype
-    return Matrix(_as_rows(b, weight, leading), Quantization(dtype)) if dtype in _HALVES else None
+    return Matrix(as_rows(b, weight, leading), Quantization(dtype)) if dtype in _HALVES else None
 
 
-def _as_rows(b: Rewriter, value: Value, leading: int) -> Value:
-    """A row for each index of its `leading` dims."""
+def as_rows(b: Rewriter, value: Value, leading: int) -> Value:
+    """A row for each index of its `leading` dims. A stack that a mesh splits keeps its dims, or XLA would gather it."""
     shape: Any = value.tensor.shape
+    if leading > 1 and not b.is_constant(value):
+        return value
     return b.reshape(value, (math.prod(shape[:leading]), math.prod(shape[leading:])))
 
 
@@ -121,6 +124,8 @@ def _integer_matrix(
             return b.add_once("aten.full.default", type, size=type.shape, fill_value=number, dtype=type.dtype)
         if given.tensor.dtype.name not in _TABLE_DTYPES:
             given = b.cast_once(given, _FLOAT32)
+        if leading > 1 and rows == channels and not b.is_constant(given):
+            return b.reshape(given, counts)
         given = b.transpose(b.reshape(given, counts)) if axis else b.reshape(given, (rows, groups))
         type = given.tensor.with_shape(type.shape)
         return given if rows == channels else b.add_once("aten.expand.default", type, self=given, size=type.shape)
@@ -128,7 +133,7 @@ def _integer_matrix(
     inner = {} if axis or rows != channels else _quantized_tables(b, leading, counts, scales=scales, offsets=offsets)
     scales, offsets = table(scales, quantization.scale), offsets and table(offsets, 0)
     zero_points = table(zero_points, quantization.zero_point) if zero_points or quantization.zero_point else None
-    weight = b.transpose(input) if axis else _as_rows(b, input, leading)
+    weight = b.transpose(input) if axis else as_rows(b, input, leading)
     integers = Quantization(quantization.dtype, quantization.bits)
     matrix = Matrix(weight, integers, scales, zero_points, offsets)._replace(**inner)
     types = (given and given.tensor for given in (matrix.scales, matrix.zero_points, matrix.offsets))

@@ -26,9 +26,11 @@ _RESHAPE = op(Trait.RESHAPE, self=Var("input"))
 def narrow_layer(b: Rewriter, node: Node, layer: LayerOperands) -> Value | None:
     """None unless the backend serves the layer so."""
     is_empty = 0 in (*node.output.tensor.shape, *layer.weight.tensor.shape)
-    if is_empty or not b.is_constant(layer.weight) or b.target.may_be_overridden(node):
-        return None
     is_linear = node.has(Trait.PRODUCT)
+    # Nothing is folded over a weight that a mesh splits, so it must lie as the kernel reads it.
+    is_ready = b.is_frozen(layer.weight) if is_linear and not layer.axis else b.is_constant(layer.weight)
+    if is_empty or not is_ready or b.target.may_be_overridden(node):
+        return None
     matrix = narrow_matrix(b, layer.weight, layer.axis) if is_linear else filter_matrix(b, layer)
     if matrix is None or not b.target.backend.reads_narrow(b.target.needs, node, matrix.quantization, matrix.shape[1]):
         return None
@@ -39,7 +41,7 @@ def _linear(b: Rewriter, node: Node, layer: LayerOperands, matrix: Matrix) -> Va
     args, type = narrow_arguments(b, layer.input, matrix), node.output.tensor
     is_bfloat16 = args["input_bits"] and matrix.quantization.is_fixed
     bias = layer.bias and b.cast(layer.bias, _BFLOAT16 if is_bfloat16 else _FLOAT32)
-    return b.cast(b.add(LINEAR, type.with_dtype(_FLOAT32), **args, bias=bias), type.dtype)
+    return b.cast(b.add(LINEAR, type.with_dtype(args["input"].tensor.dtype), **args, bias=bias), type.dtype)
 
 
 def narrow_arguments(b: Rewriter, input: Value, matrix: Matrix) -> dict[str, Any]:
@@ -59,7 +61,16 @@ def narrow_arguments(b: Rewriter, input: Value, matrix: Matrix) -> dict[str, Any
         input.tensor.dtype == _BFLOAT16 or b.target.precision == "bfloat16"
     ):
         args["input_bits"] = 16
-    return args | {"input": b.cast_once(unrounded(b, args["input"]), _FLOAT32)} | matrix._asdict()
+    return args | {"input": narrow_input(b, unrounded(b, args["input"]))} | matrix._asdict()
+
+
+def narrow_input(b: Rewriter, input: Value) -> Value:
+    """In the type that the backend's kernel multiplies."""
+    if not b.target.backend.multiplies_halves:
+        return b.cast_once(input, _FLOAT32)
+    return (
+        b.cast_once(input, _BFLOAT16) if b.target.precision == "bfloat16" and input.tensor.dtype == _FLOAT32 else input
+    )
 
 
 def _steps(b: Rewriter, input: Value) -> Value | None:
