@@ -115,7 +115,7 @@ def test_a_backend_becomes_plain_attention_with_its_bias_and_its_groups():
         return attend(q, k[:, :1], v[:, :1])[0], attend(q, k, v, bias)[0]
 
     run = check(both, reference, *(half(1, 2, 16, 16) for _ in range(4)), **HALF)
-    assert ops_of(run.program).count("aten.scaled_dot_product_attention.default") == 2
+    assert ops_of(run.program).count("exjax.attention") == 2
 
 
 def test_side_results_survive_saving_and_other_sizes(tmp_path):

@@ -51,12 +51,16 @@ def test_attention_to_spans_of_a_cache(draw):
     key, value = cache.astype(np.float32)
     first, stop = draw.rng.integers(-3, keys + 4, (2, batch, queries))  # some are empty, and some pass the ends
     shown = (np.arange(keys) >= first[:, None, :, None]) & (np.arange(keys) < stop[:, None, :, None])
+    segments = tuple(draw.rng.integers(0, 2, (draw.one_of(batch, 1), n), np.int32) for n in (queries, keys))
+    segments = draw.one_of(segments, None)
+    if segments:
+        shown &= segments[0][:, None, :, None] == segments[1][:, None, None]
     bias = draw.array(shared * group, 1, keys, specials=())[None] if draw.flag() else None
     expected = references.attention(
         query, key, value, np.where(shown, 0 if bias is None else bias, -np.inf), None, False
     )
     with draw.running():
-        result = attention(draw.cpu, query, *cache, bias, spans=(first, stop))
+        result = attention(draw.cpu, query, *cache, bias, spans=(first, stop), segments=segments)
     assert_close(result, expected)
 
 

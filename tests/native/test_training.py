@@ -61,19 +61,24 @@ def test_attention(draw):
     scores = batch, heads, queries, keys
     mask = finite(draw, *(draw.one_of(size, 1) for size in scores[:3]), keys)
     mask[mask < draw.one_of(-1, 0.5)] = draw.one_of(-np.inf, -1e4)
-    mask[0, 0, 0] = draw.one_of(-np.inf, 0)
     if mask.min() > -np.inf:  # or float32 would round a row that is all that low
         mask[..., 0] = 0
-    kept = (draw.rng.random(scores) < 0.8).astype(np.uint8)
+    mask[0, 0, 0] = draw.one_of(-np.inf, 0)
+    seeds = draw.rng.integers(-(2**31), 2**31, (*scores[:3], 1), np.int32)
+    segments = [draw.rng.integers(0, 2, (batch, length), np.int32) for length in (queries, keys)]
+    left, right = (draw.one_of(None, 0, draw.integer(-3, 40)) for _ in range(2))
+    if (mask == -1e4).any():  # likewise
+        segments, left, right = [None, None], None, None
     inputs = [
         finite(draw, batch, rows, heads, size) for rows, size in [(queries, width), (keys, width), (keys, values)]
     ]
     check(
         draw,
-        Attention(draw.cpu, width**-0.5, kept_scale=1.25),
+        Attention(draw.cpu, width**-0.5, left=left, right=right, dropout_p=0.2),
         *inputs,
         draw.one_of(mask, None),
-        draw.one_of(kept, None),
+        *draw.one_of(segments, [None, None]),
+        draw.one_of(seeds, None),
     )
 
 
@@ -121,7 +126,7 @@ def test_a_mask_that_fills_hides_a_nan(machine):
     key = np.where(np.arange(3)[:, None, None] == 2, np.nan, ones)
     with machine.running():
         filled, added = (
-            Attention(machine.cpu, 1.0, fills=fills).forward(ones, key, ones, mask, None) for fills in (True, False)
+            Attention(machine.cpu, 1.0, fills=fills).forward(ones, key, ones, mask) for fills in (True, False)
         )
     assert_close(filled, ones)
     assert np.isnan(added).all()

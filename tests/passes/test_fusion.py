@@ -208,7 +208,7 @@ def test_attention_reads_heads_where_the_projections_put_them(masked):
 
     chosen = kernels(check(Net(attend, **linears("q", "k", "v"), norm=nn.LayerNorm(8)), (2, 5, 8)))
     assert "reorder" not in chosen
-    assert {chosen[op] for op in ("layer_norm", "linear", "transpose", "scaled_dot_product_attention")} == {"native"}
+    assert {chosen[op] for op in ("layer_norm", "linear", "transpose", "attention")} == {"native"}
 
 
 @pytest.mark.parametrize(

@@ -81,7 +81,7 @@ def test_norms_and_attention_between_half_layers_are_native():
     model, x = Fn(block, weight=torch.randn(32, 32).bfloat16()), torch.randn(1, 5, 32).bfloat16()
     run = assert_matches_torch(model, x, rtol=3e-2, atol=3e-3)
     nodes = {node.op: node for node in run.program.graph.walk()}
-    for op in ("aten.layer_norm.default", "aten.scaled_dot_product_attention.default", "aten.softmax.int"):
+    for op in ("aten.layer_norm.default", "exjax.attention", "aten.softmax.int"):
         assert nodes[op].output.tensor.dtype == np.float32
 
 

@@ -9,6 +9,7 @@ from exjax.lowering.backend import Pass
 from exjax.lowering.target import Target
 from exjax.lowering.verifier import verify
 from exjax.passes.arithmetic.choice import choose_arithmetic
+from exjax.passes.attention import unify_attention
 from exjax.passes.canonicalize.backwards import prune_backwards
 from exjax.passes.canonicalize.dead_code import remove_dead_code
 from exjax.passes.canonicalize.decompose import decompose
@@ -19,7 +20,6 @@ from exjax.passes.canonicalize.quantized import unify_quantization
 from exjax.passes.canonicalize.storage import cast_stored_weights
 from exjax.passes.checkpoints import gather_checkpoints
 from exjax.passes.constants import fold_constants
-from exjax.passes.fuse.attention import group_queries
 from exjax.passes.fuse.batch_norm import fold_batch_norm
 from exjax.passes.layouts import assign_layouts
 from exjax.passes.mixed_precision import mix_precision
@@ -60,7 +60,7 @@ def pipeline(target: Target) -> tuple[Pass, ...]:
         cast_stored_weights,
         choose_arithmetic,
         fold_batch_norm,
-        group_queries,
+        unify_attention,
         *backend.fusion,
         remove_dead_code,
         assign_layouts,

@@ -1,21 +1,22 @@
 """Attention and its gradient. An item is one head, whose scores exist only in scratch, a block of queries at a time."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any, NamedTuple
 
-import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from exjax_kernels.context import Context
 from exjax_kernels.native.gemm.operands import MatrixView
 from exjax_kernels.native.gemm.tiles import panel_width, tile_height
 from exjax_kernels.native.gradients.matrices import multiply_into
 from exjax_kernels.native.gradients.pages import ask_for_huge_pages_around
 from exjax_kernels.native.gradients.primitive import Gradients, TrainingLayer, Wanted
 from exjax_kernels.native.language.control import loop
-from exjax_kernels.native.language.functions import exp, fma, lane_sum, larger, where
+from exjax_kernels.native.language.functions import exp, fma, lane_numbers, lane_sum, larger, where
 from exjax_kernels.native.language.kernel import (
     LINE,
     Kernel,
@@ -25,49 +26,59 @@ from exjax_kernels.native.language.kernel import (
     even_part,
     round_up,
     shape_of,
+    typed,
 )
 from exjax_kernels.native.language.scratch import Scratch, ScratchLayout
-from exjax_kernels.native.language.values import Index, Int, Mask, Pointer, Vector
+from exjax_kernels.native.language.values import Index, Int, Ints, Mask, Pointer, Vector
 from exjax_kernels.native.language.vector_loops import fold_vectors, pieces, reduce_row, sum_vectors, vectors
 from exjax_kernels.native.layers.normalization import LOWEST_MAXIMUM, inverse_total
 from exjax_kernels.native.runtime.launch import launch
+from exjax_kernels.xla.nn.attention import attend
 
 _QUERIES = 72  # in a block: enough to outweigh adding its part to the gradients of all keys
 
 
+class Extras(NamedTuple):
+    """What follows the query, the key and the value: arrays, or their shapes, or their addresses. Any may be None."""
+
+    mask: Any = None  # is added to the scores
+    query_segments: Any = None
+    key_segments: Any = None
+    seeds: Any = None  # of each query's dropout
+
+
 @dataclass(frozen=True)
 class Attention(TrainingLayer):
-    """Of (batch, positions, heads, width). `mask` is added to the scores, and dropout leaves the weights in `kept`.
-
-    A row that is wholly masked gives zeros; unless `safe`, NaN. With `fills`, the mask's -inf replaces even a NaN.
-    """
+    """`exjax.attention`, of (batch, positions, heads, width). With `fills`, the mask's -inf replaces even a NaN."""
 
     scale: float
     safe: bool = True
-    kept_scale: float = 1.0
     fills: bool = False
+    left: int | None = None
+    right: int | None = None
+    dropout_p: float = 0.0
 
-    def plain(self, q: Array, k: Array, v: Array, mask: Array | None, kept: Array | None) -> Array:
-        scores = jnp.einsum("bqhd,bkhd->bhqk", q * self.scale, k, precision=lax.Precision.HIGHEST)
-        if mask is not None:
-            scores = (jnp.where(jnp.isneginf(mask), 0, scores) if self.fills else scores) + mask
-        weights = jnp.exp(scores - lax.stop_gradient(scores.max(-1, keepdims=True, initial=LOWEST_MAXIMUM)))
-        total = weights.sum(-1, keepdims=True)
-        weights = weights if kept is None else weights * kept.astype(np.float32) * self.kept_scale
-        sums = jnp.einsum("bhqk,bkhd->bhqd", weights, v, precision=lax.Precision.HIGHEST)
-        return (sums / jnp.where(total == 0, int(self.safe), total)).swapaxes(1, 2)
+    def plain(self, query: Array, key: Array, value: Array, *others: Array | None) -> Array:
+        by_head, extras = (x.swapaxes(1, 2) for x in (query, key, value)), Extras(*others)._asdict()
+        mask, seeds = extras.pop("mask"), extras.pop("seeds")
+        if mask is not None and self.fills:
+            mask = mask == 0
+        if seeds is not None:
+            extras |= {"seeds": lax.bitcast_convert_type(seeds, np.uint32), "dropout_p": self.dropout_p}
+        options = {"fills": self.fills, "left": self.left, "right": self.right, **extras}
+        return attend(*by_head, mask, self.scale, self.safe, Context(), **options).swapaxes(1, 2)
 
     def forward(self, *inputs: Array | None) -> Array:
         return self._launch(None, *inputs)[0]
 
     def backward(self, wanted: Wanted, gradient: Array, *inputs: Array | None) -> Gradients:
-        return [*self._launch(gradient, *inputs), None, None]
+        return [*self._launch(gradient, *inputs), *[None] * (len(inputs) - 3)]
 
     def _launch(self, gradient: Array | None, *inputs: Array | None) -> list[Array]:
-        query, key, value, mask, kept = (None if array is None else shape_of(array) for array in inputs)
+        query, key, value, *extras = (None if array is None else shape_of(array) for array in inputs)
         assert query and key and value
         kernel = TrainingAttention(
-            self, query, key[1], value[3], mask, kept, is_backward=gradient is not None, cpu=self.cpu
+            self, query, key[1], value[3], Extras(*extras), is_backward=gradient is not None, cpu=self.cpu
         )
         return launch(kernel, *(array for array in (*inputs, gradient) if array is not None))
 
@@ -80,25 +91,27 @@ class TrainingAttention(Kernel):
     query: Shape
     keys: int
     value_width: int
-    mask: Shape | None
-    kept: Shape | None
+    extras: Extras
     is_backward: bool
 
     def __post_init__(self) -> None:
         check_sizes("Attention's sizes", *self.query, self.keys, self.value_width, least=1)
         batch, queries, heads, _ = self.query
         scores = batch, heads, queries, self.keys
-        mask, kept = self.mask or scores, tuple(self.kept or scores)
+        mask = self.extras.mask or scores
         broadcasts = all(size in (1, whole) for size, whole in zip(mask, scores, strict=True))
-        if not broadcasts or mask[3] != self.keys or kept != scores:
-            raise ValueError(f"A mask {self.mask} and dropout's {self.kept} do not fit the scores {scores}")
+        integers = (batch, queries), (batch, self.keys), (batch, heads, queries, 1)
+        fit = all(given in (None, typed(shape, np.int32)) for given, shape in zip(self.extras[1:], integers))
+        is_paired = (self.extras.query_segments is None) == (self.extras.key_segments is None)
+        if not broadcasts or mask[3] != self.keys or not fit or not is_paired:
+            raise ValueError(f"{self.extras} do not fit the scores {scores}")
 
     @property
     def operands(self) -> list[Shape]:
         batch, queries, heads, width = self.query
         inputs = [self.query, (batch, self.keys, heads, width), (batch, self.keys, heads, self.value_width)]
         gradient = (batch, queries, heads, self.value_width) if self.is_backward else None
-        return [*inputs, *filter(None, [self.mask, self.kept, gradient])]
+        return [*inputs, *filter(None, [*self.extras, gradient])]
 
     @property
     def results(self) -> list[Shape]:
@@ -165,8 +178,8 @@ class _HeadWriter:
             return MatrixView(array + (self.batch * (rows * heads) + self.head) * width, rows, width, heads * width)
 
         self.query, self.key, self.value = map(matrix, operands[:3], kernel.operands)
-        self.mask = operands[3] if kernel.mask else None
-        self.kept = operands[3 + bool(kernel.mask)] if kernel.kept else None
+        others = iter(operands[3:])
+        self.extras = Extras(*(shape and next(others) for shape in kernel.extras))
         self.gradient = matrix(operands[-1], (*kernel.query[:3], kernel.value_width))
         self.results = list(map(matrix, results, kernel.results))
         self.scratch = scratch
@@ -212,6 +225,8 @@ class _HeadWriter:
             bias = added(at, mask)
             x = fma(scores.load(at, mask), layer.scale, bias)
             x = where(bias.equals(-math.inf), bias, x) if layer.fills else x
+            for is_seen in self.conditions(query, at, mask):
+                x = where(is_seen, x, -math.inf)
             scores.store(at, x, mask)
             return larger(maximum, x if mask is None else where(mask, x, maximum))
 
@@ -236,18 +251,37 @@ class _HeadWriter:
         mean = mean * inverse
         fold_vectors(keys, finish, None)
 
+    def conditions(self, query: Index, at: Index, mask: Mask | None) -> Iterator[Mask]:
+        """Those that the keys from `at` must meet for the query to see them."""
+        layer, queries, keys = self.kernel.layer, self.query.rows, self.key.rows
+        if layer.left is not None:
+            yield lane_numbers() >= Ints.of(query - at - min(max(layer.left, -keys), queries))
+        if layer.right is not None:
+            yield lane_numbers() <= Ints.of(query - at + min(max(layer.right, -queries), keys))
+        if self.extras.query_segments is not None:
+            own = self.extras.query_segments.splat_ints(self.batch * queries + query)
+            yield own.equals(self.extras.key_segments.load_ints(self.batch * keys + at, mask))
+
     def mask_row(self, query: Index) -> Callable[[Index, Mask | None], Vector]:
-        if self.mask is None or not (shape := self.kernel.mask):
+        if not (shape := self.kernel.extras.mask):
             return lambda at, mask: Vector.of(0.0)
         places = enumerate([self.batch, self.head, query])
-        row = self.mask + sum(at * math.prod(shape[axis + 1 :]) for axis, at in places if shape[axis] > 1)
+        row = self.extras.mask + sum(at * math.prod(shape[axis + 1 :]) for axis, at in places if shape[axis] > 1)
         return row.load
 
     def dropout(self, query: Index) -> Callable[[Vector, Index, Mask | None], Vector]:
-        if self.kept is None:
+        """The draws are those of `kept_in_rows`."""
+        if self.extras.seeds is None:
             return lambda x, at, mask: x
-        row = self.kept + (self.item * self.query.rows + query) * self.key.rows
-        return lambda x, at, mask: x * (row.load(at, mask) * self.kernel.layer.kept_scale)
+        p, seed = self.kernel.layer.dropout_p, self.extras.seeds.splat_ints(self.item * self.query.rows + query)
+
+        def kept(x: Vector, at: Index, mask: Mask | None) -> Vector:
+            bits = seed + (lane_numbers() + Ints.of(at + 1)) * 0x9E3779B9
+            bits = (bits ^ _shifted(bits, 16)) * 0x85EBCA6B
+            bits = (bits ^ _shifted(bits, 13)) * 0xC2B2AE35
+            return where(_shifted(bits, 8) >= round(p * 2**24), x * (1 / (1 - p)), 0.0)
+
+        return kept
 
     def pack(self, packed: Pointer, right: MatrixView) -> Pointer:
         width = self.kernel.width
@@ -256,3 +290,8 @@ class _HeadWriter:
 
     def multiply(self, left: MatrixView, packed: Pointer, result: MatrixView, adds: bool = False) -> None:
         multiply_into(result, left, packed, self.kernel.width, adds)
+
+
+def _shifted(bits: Ints, count: int) -> Ints:
+    """To the right, with zeros coming in."""
+    return (bits >> count) & (2 ** (32 - count) - 1)

@@ -73,6 +73,10 @@ def first_lanes(count: Index) -> Mask | None:
     return Mask.emit(f"icmp slt {_indices(range(lanes))}, {Ints.of(clamp(count, 0, lanes)).name}")
 
 
+def lane_numbers() -> Ints:
+    return Ints(_indices(range(module().cpu.lanes)).removeprefix(f"{Ints.type()} "))
+
+
 def any_lane(mask: Mask) -> Bool:
     return Bool.intrinsic("vector.reduce.or", mask)
 

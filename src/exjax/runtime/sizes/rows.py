@@ -156,7 +156,7 @@ def _keeps_apart(node: Node, tensors: dict[Value, Rows]) -> bool:
     # How many dims follow the batch's.
     after = [value.tensor.rank - 1 - rows.axis for value, rows in tensors.items()]
     if node.has(Trait.ATTENDS):
-        return min(after) >= 2 + bool(args.get("enable_gqa"))
+        return min(after) >= 2 + bool(args.get("enable_gqa", True))
     if node.has(Trait.POINTWISE, Trait.ELEMENTWISE, Trait.PERMUTE, Trait.INDEXES, Trait.STACKS, Trait.PRODUCT):
         return True
     if node.has(Trait.EINSUM):

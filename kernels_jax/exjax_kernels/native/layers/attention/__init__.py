@@ -24,6 +24,7 @@ def attention(
     fills: bool = False,
     by_position: tuple[bool, ...] = (False, False, False, False),
     spans: tuple[Array, Array] | None = None,
+    segments: tuple[Array, Array] | None = None,
     softcap: float | None = None,
 ) -> Array:
     """softmax(scale · query · keyᵀ + mask) · value, as in PyTorch.
@@ -34,7 +35,8 @@ def attention(
     hides may be skipped, even if they are NaN.
 
     With `spans`, which broadcast to [B, queries], a query sees the keys from the first up to the second, and keys that
-    no query sees cost nothing. With `softcap`, scores pass through a tanh of that height before the mask.
+    no query sees cost nothing. With `segments`, of [B or 1, queries] and [B or 1, keys], it sees only the keys of its
+    own. With `softcap`, scores pass through a tanh of that height before the mask.
     """
     q, k, v = (HeadLayout.of(x.shape, flag) for x, flag in zip((query, key, value), by_position))
     result = HeadLayout(q.batch, q.heads, q.length, v.width, by_position[3])
@@ -64,8 +66,17 @@ def attention(
         scale=scale,
         safe=bool(safe),
         has_spans=bool(spans),
+        has_segments=bool(segments),
         softcap=float(softcap or 0),
         cache_dtype=key.dtype,
         cpu=cpu,
     )
-    return launch(kernel, query, key, value, *masks, *bounds)[0]
+    return launch(kernel, query, key, value, *masks, *bounds, *(as_int32(q.batch, *segments) if segments else ()))[0]
+
+
+def as_int32(batch: int, *segments: Array) -> list[Array]:
+    """Segments for each item of the batch. Wider integers give way to their ranks, which are equal where they are."""
+    if max(x.dtype.itemsize for x in segments) > 4:
+        ordered = jnp.sort(jnp.concatenate([x.ravel() for x in segments]))
+        segments = tuple(jnp.searchsorted(ordered, x) for x in segments)
+    return [jnp.broadcast_to(x.astype(np.int32), (batch, x.shape[1])) for x in segments]

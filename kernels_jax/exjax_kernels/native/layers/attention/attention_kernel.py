@@ -71,6 +71,7 @@ class AttentionKernel(Kernel):
     scale: float
     safe: bool
     has_spans: bool = False
+    has_segments: bool = False
     softcap: float = 0.0
     cache_dtype: np.dtype = _FLOAT32  # of the keys and the values
 
@@ -80,14 +81,15 @@ class AttentionKernel(Kernel):
 
     @property
     def operands(self) -> Sequence[Shape]:
-        bound = typed((self.query.batch, self.query.length), np.int32)
+        by_query, by_key = (typed((self.query.batch, x.length), np.int32) for x in (self.query, self.key))
         query, key, value, *mask = (layout.shape for layout in self.layouts[1:])
         return [
             query,
             typed(key, self.cache_dtype),
             typed(value, self.cache_dtype),
             *mask,
-            *[bound] * 2 * self.has_spans,
+            *[by_query, by_query] * self.has_spans,
+            *[by_query, by_key] * self.has_segments,
         ]
 
     @property
@@ -114,7 +116,13 @@ class AttentionKernel(Kernel):
 
     def spans(self, head: Int, operands: Sequence[Pointer]) -> list[Pointer]:
         """The first key of each of the head's queries, and the key after its last."""
-        return [bound + head // self.query.heads * self.query.length for bound in operands[len(self.layouts) - 1 :]]
+        bounds = operands[len(self.layouts) - 1 :][: 2 * self.has_spans]
+        return [bound + head // self.query.heads * self.query.length for bound in bounds]
+
+    def segments(self, head: Int, operands: Sequence[Pointer]) -> list[Pointer]:
+        """Those of the head's queries, and those of its keys."""
+        pairs = zip(operands[-2:] if self.has_segments else (), (self.query, self.key))
+        return [numbers + head // self.query.heads * layout.length for numbers, layout in pairs]
 
     def reach(self, spans: Sequence[Pointer], start: Int, stop: Int) -> tuple[Index, Index]:
         """The bounds of the keys that these queries can see."""

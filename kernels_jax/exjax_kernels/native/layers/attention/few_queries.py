@@ -76,6 +76,7 @@ class RowAttention(AttentionKernel):
         first, stop = self.reach(self.spans(number, operands), position, position + 1)
         key, value, count = key + first * self.key.stride, value + first * self.value.stride, Int.of(stop - first)
         result, query = result + position * self.result.stride, query + position * self.query.stride
+        segments = self.segments(number, operands)
         if self.mask:
             mask[0] += position * self.mask.stride + first
 
@@ -111,6 +112,9 @@ class RowAttention(AttentionKernel):
                 score = self.capped(self._dots(head.query, keys))
                 if head.mask is not None:
                     score = self.masked(score, head.mask.load(at, self.inside(at, count)))
+                if segments:
+                    theirs = segments[1].load_ints(first + at, first_lanes(count - at))
+                    score = where(theirs.equals(segments[0].splat_ints(position)), score, HIDDEN)
                 head.scores[at] = score = where(Mask.of(first_lanes(count - at)), score, HIDDEN)
                 head.maximum[0] = larger(score, head.maximum[0])
         for head in heads():

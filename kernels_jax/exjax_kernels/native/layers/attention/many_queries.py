@@ -89,7 +89,7 @@ class PanelAttention(AttentionKernel):
         chunks = self.items // self.heads
         result, query, key, value, *mask = self.locate(item // chunks, [*results, *operands])
         spans, first = self.spans(item // chunks, operands), item % chunks * self.chunk
-        stop = smaller(first + self.chunk, self.query.length)
+        segments, stop = self.segments(item // chunks, operands), smaller(first + self.chunk, self.query.length)
         keys, values, scores = scratch.keys, scratch.values, scratch.scores
 
         def panel_at(position: Int) -> _Panel:
@@ -125,6 +125,8 @@ class PanelAttention(AttentionKernel):
                         self._apply(mask[0] + start, self.mask.stride, position, count, scores)
                     if spans:
                         self._hide_outside(spans, position, start, count, scores)
+                    if segments:
+                        self._hide_others(segments, position, start, count, scores)
                     self._weigh(panel, count, scores)
                     self._mix(panel, values, count, scores)
         for position in loop(first, stop, self.panel):
@@ -189,6 +191,13 @@ class PanelAttention(AttentionKernel):
             for row in loop(0, count):
                 at, key = row * self.panel + left, Ints.of(start + row)
                 scores[at] = where((first <= key) & (key < stop), scores[at], HIDDEN)
+
+    def _hide_others(self, segments: Sequence[Pointer], position: Int, start: Int, count: Int, scores: Pointer) -> None:
+        for left in loop(0, self.panel, self.cpu.lanes):
+            own = segments[0].load_ints(position + left, first_lanes(self.query.length - position - left))
+            for row in loop(0, count):
+                at = row * self.panel + left
+                scores[at] = where(own.equals(segments[1].splat_ints(start + row)), scores[at], HIDDEN)
 
     def _apply(self, mask: Pointer, stride: int, position: Int, count: Int, scores: Pointer) -> None:
         def update(at: Index, vector: Vector) -> None:

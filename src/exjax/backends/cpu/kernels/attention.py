@@ -22,12 +22,7 @@ def _is_plain_attention(node: Node) -> bool:
     mask = node.args["attn_mask"]
     has_heads = {len(query), len(key), len(value)} == {4} and query[:2] == node.output.tensor.shape[:2]
     has_plain_mask = mask is None or mask.tensor.dtype in (np.float32, np.bool_)
-    return has_heads and has_plain_mask and not node.args.get("dropout_p") and has_only_a_mask(node)
-
-
-def has_only_a_mask(node: Node) -> bool:
-    others = ("left", "right", "query_segments", "key_segments", "softcap", "sinks")
-    return node.args.get("fills", True) and all(node.args.get(name) is None for name in others)
+    return has_heads and has_plain_mask and not node.args["dropout_p"] and node.args.get("sinks") is None
 
 
 def _by_position(node: Node) -> dict[str, bool]:
@@ -53,11 +48,36 @@ def scaled_dot_product_attention(
     return _attend(ctx, query, key, value, attn_mask, scale=scale, is_causal=args["is_causal"])
 
 
-@native("exjax.attention", layout=_layout, condition=on_float32(_is_plain_attention))
-def spelled_attention(
-    query: Array, key: Array, value: Array, attn_mask: Array | None, scale: float, safe: bool, ctx: Context
+def _suits(node: Node) -> bool:
+    operands = [node.args[name].tensor for name in ("query", "key", "value")]
+    are_floats = all(type.dtype == np.float32 and 0 not in type.shape for type in operands)
+    return are_floats and len(node.inputs) == len(node.tensors) and _is_plain_attention(node)
+
+
+@native("exjax.attention", layout=_layout, condition=_suits)
+def attend(
+    query: Array,
+    key: Array,
+    value: Array,
+    attn_mask: Array | None,
+    left: int | None,
+    right: int | None,
+    query_segments: Array | None,
+    key_segments: Array | None,
+    ctx: Context,
+    **args: Any,
 ) -> Array:
-    return _attend(ctx, query, key, value, attn_mask, scale=scale, safe=safe, fills=True)
+    assert ctx.node
+    options = {name: args[name] for name in ("scale", "safe", "fills", "softcap")}
+    by_position = _by_position(ctx.node)
+    queries, keys = query.shape[2 - by_position["query"]], key.shape[2 - by_position["key"]]
+    left = None if left is None or left >= queries - 1 else left
+    if left is not None or right not in (None, 0):
+        first = np.clip(np.arange(queries) - (queries if left is None else left), 0, keys)
+        options["spans"] = first, np.clip(np.arange(queries) + 1 + (keys if right is None else right), first, keys)
+    if query_segments is not None and key_segments is not None:
+        options["segments"] = query_segments, key_segments
+    return _attend(ctx, query, key, value, attn_mask, is_causal=right == 0 and left is None, **options)
 
 
 def _has_float32(*names: str) -> Callable[[Node], bool]:

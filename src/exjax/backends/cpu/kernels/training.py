@@ -8,17 +8,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from exjax.backends.cpu.kernels.attention import has_only_a_mask
 from exjax.backends.cpu.kernels.registries import FOR_TRAINING, in_nhwc, is_nhwc
 from exjax_ir.graph import Node
 from exjax_kernels.context import Context
-from exjax_kernels.native.gradients.attention import Attention
+from exjax_kernels.native.gradients.attention import Attention, Extras
 from exjax_kernels.native.gradients.convolution import Convolution
 from exjax_kernels.native.gradients.embedding import Embedding
 from exjax_kernels.native.gradients.gelu import Gelu
 from exjax_kernels.native.gradients.linear import Linear
 from exjax_kernels.native.gradients.norms import BatchNorm, LayerNorm, Moments
 from exjax_kernels.native.gradients.pooling import MaxPool
+from exjax_kernels.native.layers.attention import as_int32
 from exjax_kernels.native.layers.geometry import Geometry
 from exjax_kernels.registry import Function, kernel
 from exjax_kernels.xla.linalg import matmul
@@ -70,50 +70,34 @@ def addmm(self: Array, mat1: Array, mat2: Array, ctx: Context) -> Array:
     return Linear(ctx.machine, by_input=True)(mat1, mat2, self)
 
 
-def _has_heads(node: Node) -> bool:
-    return {_rank(node, name) for name in ("query", "key", "value")} == {4} and node.args.get("dropout_p", 0) != 1
+def _is_plain_attention(node: Node) -> bool:
+    has_heads = {_rank(node, name) for name in ("query", "key", "value")} == {4}
+    is_plain = node.args["softcap"] is None and node.args["sinks"] is None and node.args["dropout_p"] != 1
+    return has_heads and is_plain and len(node.inputs) == len(node.tensors)
 
 
-@training("aten.scaled_dot_product_attention.default", when=_has_heads)
-def scaled_dot_product_attention(
-    query: Array,
-    key: Array,
-    value: Array,
-    attn_mask: Array | None,
-    scale: float | None,
-    ctx: Context,
-    dropout_p: float = 0.0,
-    is_causal: bool = False,
-    enable_gqa: bool = False,
-    safe: bool = True,
-    fills: bool = False,
-) -> Array:
-    (batch, heads, queries, width), keys = query.shape, key.shape[2]
+@training("exjax.attention", when=_is_plain_attention)
+def attend(query: Array, key: Array, value: Array, attn_mask: Array | None, ctx: Context, **args: Any) -> Array:
+    (batch, heads, queries, _), keys = query.shape, key.shape[2]
     is_large = _reaches(FEWEST_PRODUCTS, *query.shape, keys) and _reaches(1, *key.shape, *value.shape)
     if not is_large or any(len(x) != batch or heads % x.shape[1] for x in (key, value)):
-        return attention.attention(
-            query, key, value, ctx, attn_mask, dropout_p, is_causal, scale, enable_gqa, safe, fills
-        )
-    fills = is_causal if attn_mask is None else fills and attn_mask.dtype == bool
-    mask = attn_mask if attn_mask is None or attn_mask.dtype != bool else jnp.where(attn_mask, 0, np.float32(-np.inf))
-    if is_causal:
-        mask = jnp.where(jnp.tri(queries, keys, dtype=bool), 0 if mask is None else mask, np.float32(-np.inf))
-    if mask is not None:
-        mask = jnp.broadcast_to(mask, jnp.broadcast_shapes(mask.shape, (1, 1, 1, keys)))
-    kept = dropout.keep_mask((batch, heads, queries, keys), dropout_p, ctx).astype(np.uint8) if dropout_p else None
+        return attention.attend(query, key, value, attn_mask, ctx=ctx, **args)
+    extras, is_bool = Extras(), attn_mask is not None and attn_mask.dtype == bool
+    if attn_mask is not None:
+        mask = jnp.where(attn_mask, 0, np.float32(-np.inf)) if is_bool else attn_mask
+        extras = extras._replace(mask=jnp.broadcast_to(mask, jnp.broadcast_shapes(mask.shape, (1, 1, 1, keys))))
+    if args["query_segments"] is not None and args["key_segments"] is not None:
+        for_queries, for_keys = as_int32(batch, args["query_segments"], args["key_segments"])
+        extras = extras._replace(query_segments=for_queries, key_segments=for_keys)
+    if args["dropout_p"]:
+        seeds = dropout.row_seeds((batch, heads, queries), ctx)
+        extras = extras._replace(seeds=lax.bitcast_convert_type(seeds, np.int32))
     by_position = (
         jnp.repeat(x.swapaxes(1, 2), heads // x.shape[1], 2) if x.shape[1] < heads else x.swapaxes(1, 2)
         for x in (query, key, value)
     )
-    layer = Attention(ctx.machine, width**-0.5 if scale is None else float(scale), safe, 1 / (1 - dropout_p), fills)
-    return layer(*by_position, mask, kept).swapaxes(1, 2)
-
-
-@training("exjax.attention", when=lambda node: _has_heads(node) and has_only_a_mask(node) and not node.draws)
-def spelled_attention(
-    query: Array, key: Array, value: Array, attn_mask: Array | None, scale: float, safe: bool, ctx: Context
-) -> Array:
-    return scaled_dot_product_attention(query, key, value, attn_mask, scale, ctx, safe=safe, fills=True)
+    options = {name: args[name] for name in ("scale", "safe", "left", "right", "dropout_p")}
+    return Attention(ctx.machine, fills=args["fills"] and is_bool, **options)(*by_position, *extras).swapaxes(1, 2)
 
 
 @training("aten.layer_norm.default", when=lambda node: _rank(node, "weight") == 1)

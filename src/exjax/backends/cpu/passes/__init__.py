@@ -5,7 +5,6 @@ from exjax.backends.cpu.passes.gates import split_gated_layers
 from exjax.backends.cpu.passes.halves import widen_halves
 from exjax.backends.cpu.passes.linear import gather_linear_layers
 from exjax.backends.cpu.passes.rms_norm import gather_rms_norms
-from exjax.backends.cpu.passes.spelled_attention import gather_attention
 from exjax.backends.cpu.passes.summed_products import gather_summed_products
 from exjax.backends.cpu.passes.tied import share_packed_tables
 from exjax.lowering.backend import Passes
@@ -21,11 +20,10 @@ FOR_INFERENCE = Passes(
         remove_dead_code,
         gather_linear_layers,
         gather_rms_norms,
-        gather_attention,
         gather_summed_products,
         remove_dead_code,
         fuse_layers,
     ],
     layout=[share_packed_tables],
 )
-FOR_TRAINING = Passes(fusion=[lower_precision, gather_attention])
+FOR_TRAINING = Passes(fusion=[lower_precision])

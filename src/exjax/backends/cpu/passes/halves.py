@@ -47,7 +47,7 @@ _SERVED = (
     op(Trait.ROW_NORM, eps=lambda eps: eps is not None),  # the default depends on the type
     op("aten.softmax.int", "aten._safe_softmax.default", dtype=None),
     op("aten._softmax.default", half_to_float=False),
-    op("aten.scaled_dot_product_attention.default", "exjax.cached_attention"),
+    op(Trait.ATTENDS, "exjax.cached_attention"),
 )
 
 

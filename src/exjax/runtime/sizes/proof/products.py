@@ -91,7 +91,9 @@ def _attention(step: Step) -> Facts:
     queries, keys = rank - 2, rank - 1
     query, key, value = (step.broadcast(step.args[name], rank) for name in ("query", "key", "value"))
     for facts in (query, key, value):
-        step.require_unpadded(facts, [rank - 1, *[rank - 3] * bool(step.args.get("enable_gqa"))])
+        step.require_unpadded(facts, [rank - 1, *[rank - 3] * step.args.get("enable_gqa", True)])
+    if step.args.get("key_segments"):
+        raise Unproven("has segments, which may follow from the padding")
     by_key = [facts.moved([*range(queries), keys]) for facts in (key, value)]
     mask = step.args["attn_mask"]
     scores = combined([query, *by_key, step.broadcast(mask or 1, rank)], lambda *held: held[-1])
@@ -99,7 +101,7 @@ def _attention(step: Step) -> Facts:
     if (key_axis := scores.along(keys)) is None:
         return result
     step.risks_nan = True
-    if step.args.get("is_causal"):
+    if step.args.get("is_causal") or step.args.get("right") == 0:
         if query_axis := scores.along(queries):
             real = least(query_axis.real, key_axis.real)
             return result.with_axis(query_axis.resized(query_axis.size, real, step.node))
