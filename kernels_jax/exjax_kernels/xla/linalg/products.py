@@ -98,7 +98,7 @@ def mv(self: Array, vec: Array, ctx: Context) -> Array:
 @kernel("aten.outer.default", "aten.ger.default")
 def outer(self: Array, vec2: Array) -> Array:
     self, vec2 = promote(self, vec2)
-    return jnp.outer(self, vec2)
+    return cast(jnp.outer(widen(self), widen(vec2)), self.dtype)  # its gradients are sums
 
 
 @kernel("aten.kron.default")

@@ -73,7 +73,7 @@ def one_layer(
     w_ih, w_hh, *rest = params
     b_ih, b_hh, *projection = rest if has_biases else (None, None, *rest)
     weight, bias = reused(w_hh), None if b_hh is None else widen(b_hh)
-    projector = reused(projection[0]) if projection else None
+    projector = reused(params[-1]) if projection else None
 
     def step(state: State, from_input: Array) -> tuple[State, Array]:
         hidden, *memory = cell(from_input, _linear(state[0], weight(), bias, ctx), state)
