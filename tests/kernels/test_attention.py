@@ -145,6 +145,21 @@ def test_half_types(scale, dtype, tolerance, function):
     assert_same_with_gradients(ours, theirs, arrays, dtype, tolerance)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("function", [attend, in_one_block(attend)])
+def test_float16_keeps_small_gradients(function):
+    """Scaled before their products, these cotangents would keep only a few bits."""
+    arrays = jax.tree.map(lambda x: (x * 8).astype(np.float16), operands(7, 64))
+
+    def gradients(arrays):
+        result, pull_back = jax.vjp(lambda arrays: function(**arrays, scale=2.0**-8), arrays)
+        return pull_back(jnp.full_like(result, 2**-11))[0]
+
+    actual, expected = (jax.jit(gradients)(x) for x in (arrays, jax.tree.map(np.float32, arrays)))
+    for name, x in expected.items():
+        np.testing.assert_allclose(actual[name], x, atol=1e-2 * abs(x).max())
+
+
 @pytest.mark.parametrize("platform", ["cpu", slow("gpu")])
 def test_every_product_of_a_half_gradient_has_half_operands(platform):
     def loss(arrays):

@@ -92,6 +92,8 @@ def attend_with_totals(
     scale = default_scale(query) if scale is None else scale
     if isinstance(scale, Array):
         x, scale = x._replace(scale=scale), None
+    else:
+        scale = float(scale)
     options = Attention(grid, scale, safe, fills, dropout_p, softcap, ctx.platform, ctx.precision)
     return attended(options, x, None if sinks is None else sinks.reshape(-1, 1, 1))
 

@@ -146,7 +146,7 @@ def attention_and_weights(
     mask = None if attn_mask is None else cast(attn_mask, widen(query).dtype)  # here even bools are added
     scores = scaled_scores(query, key, default_scale(query) if scale is None else scale, ctx)
     if is_causal:
-        scores = jnp.where(jnp.tri(*scores.shape[-2:], dtype=bool), scores, -jnp.inf)
+        scores = jnp.where(jnp.tri(scores.shape[-2], scores.shape[-1], dtype=bool), scores, -jnp.inf)
     weights = native_dropout(safe_softmax(scores if mask is None else scores + mask, -1), dropout_p, True, ctx)[0]
     if dropout_p:
         return cast(weighted_sums(weights, value, ctx), query.dtype), cast(weights, query.dtype)

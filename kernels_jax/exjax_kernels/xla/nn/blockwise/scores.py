@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -11,6 +12,7 @@ from jax import Array, lax
 
 from exjax_kernels.context import Context
 from exjax_kernels.dtypes import HALVES, cast, widen
+from exjax_kernels.xla.linalg.half import product
 from exjax_kernels.xla.linalg.matmul import accumulate
 from exjax_kernels.xla.nn.blockwise.grid import Axes, Grid
 from exjax_kernels.xla.nn.dropout import kept_in_rows
@@ -38,7 +40,7 @@ class Operands(NamedTuple):
 
 
 BY_QUERY, _BY_KEY, _BY_SCORE = Axes(queries=-2), Axes(keys=-2), Axes(-2, -1)
-AXES = Operands(BY_QUERY, _BY_KEY, _BY_KEY, *[_BY_SCORE] * 5, BY_QUERY, Axes())
+AXES = Operands(BY_QUERY, _BY_KEY, _BY_KEY, _BY_SCORE, _BY_SCORE, _BY_SCORE, _BY_SCORE, _BY_SCORE, BY_QUERY, Axes())
 
 
 @dataclass(frozen=True)
@@ -89,11 +91,13 @@ class Attention:
 
 def scaled_scores(query: Array, key: Array, scale: Any, ctx: Context) -> Array:
     """Scaling the query saves a pass over the scores, but in a half type only bfloat16 by a power of two is exact."""
-    if query.dtype == jnp.bfloat16 and isinstance(scale, float) and math.frexp(scale)[0] == 0.5 and scale <= 1:
-        return _per_group(_times_transposed, query * scale, key, ctx)
-    if query.dtype in HALVES:
+    if query.dtype not in HALVES:
+        return _per_group(_times_transposed, widen(query) * scale, widen(key), ctx)
+    if isinstance(scale, Array):
         return _per_group(_times_transposed, query, key, ctx) * scale
-    return _per_group(_times_transposed, widen(query) * scale, widen(key), ctx)
+    if query.dtype == jnp.bfloat16 and math.frexp(scale)[0] == 0.5 and scale <= 1:
+        query, scale = query * scale, 1
+    return _per_group(partial(_times_transposed, scale=scale), query, key, ctx)
 
 
 def weighted_sums(weights: Array, value: Array, ctx: Context) -> Array:
@@ -102,11 +106,12 @@ def weighted_sums(weights: Array, value: Array, ctx: Context) -> Array:
     return _per_group(accumulate, weights, widen(value), ctx)
 
 
-def _times_transposed(query: Array, key: Array, ctx: Context) -> Array:
+def _times_transposed(query: Array, key: Array, ctx: Context, scale: float = 1) -> Array:
+    multiply: Callable[..., Array] = accumulate if scale == 1 else partial(product, jnp.matmul, scale=scale)
     # XLA copies the operand that is transposed. In a step of decoding, the keys are a whole cache and the queries few.
     if isinstance(query.shape[-2], int) and query.shape[-2] <= _FEW_QUERIES:
-        return accumulate(key, query.mT, ctx).mT
-    return accumulate(query, key.mT, ctx)
+        return multiply(key, query.mT, ctx).mT
+    return multiply(query, key.mT, ctx)
 
 
 def group_size(a: Array, b: Array) -> Any:
@@ -116,10 +121,10 @@ def group_size(a: Array, b: Array) -> Any:
     return a.shape[-3] // b.shape[-3]
 
 
-def _per_group(product: Callable[[Array, Array, Context], Array], a: Array, b: Array, ctx: Context) -> Array:
+def _per_group(multiply: Callable[[Array, Array, Context], Array], a: Array, b: Array, ctx: Context) -> Array:
     """Heads of `a` that share a head of `b` become more rows of one product, so `b` is never repeated."""
     if (size := group_size(a, b)) == 1:
-        return product(a, b, ctx)
+        return multiply(a, b, ctx)
     *batch, heads, rows, width = a.shape
-    result = product(a.reshape(*batch, b.shape[-3], size * rows, width), b, ctx)
+    result = multiply(a.reshape(*batch, b.shape[-3], size * rows, width), b, ctx)
     return result.reshape(*result.shape[:-3], heads, rows, result.shape[-1])
