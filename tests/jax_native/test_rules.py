@@ -68,6 +68,7 @@ def folder(tmp_path_factory):
     folder, programs = tmp_path_factory.mktemp("rules"), {}
     hand, x = split_models.hand_written()
     cases = {"hand": (hand, {"x": x}), "stacked": (Stacked(), {"x": torch.randn(3, 5, 8)})}
+    cases["linear"] = nn.Linear(8, 24, bias=False), {"input": torch.randn(1, 8)}
     cases |= {name: split_models.of_transformers(name) for name in with_rules.ALL_REDUCES if name != "hand"}
     for name, (model, arguments) in cases.items():
         is_decoder = name in ("llama", "mixtral")

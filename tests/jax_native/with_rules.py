@@ -50,6 +50,11 @@ def collectives(text, kind):
     return [tuple(map(int, sizes.split(","))) for sizes in re.findall(r"\d\[([\d,]+)\]", " ".join(results))]
 
 
+def compiled_text(run):
+    (executable,) = run._loaded.executors["forward"].regions[0].executables.values()
+    return executable.code.compiled.as_text()
+
+
 def split_by_tensor(name, rules="tensor"):
     """The weights and the first result, after checking that the devices exchange no weight."""
     program, arguments, _ = load(name)
@@ -172,8 +177,7 @@ def check_fsdp_splits_the_batch_in_inference():
     program, arguments, expected = load("llama")
     run = exjax.compile(program, mesh=mesh_of(data=4), rules="fsdp")
     assert_close(run(**arguments).logits, expected["result"])
-    (executable,) = run._loaded.executors["forward"].regions[0].executables.values()
-    gathered = collectives(executable.code.compiled.as_text(), "all-gather")
+    gathered = collectives(compiled_text(run), "all-gather")
     assert (384, 128) in gathered and (24, 128) not in gathered
 
 
@@ -188,6 +192,28 @@ def check_a_shard_of_joined_weights_reads_only_its_parts():
     placed = place(weight, NamedSharding(mesh_of(model=4), P(None, "model")))
     np.testing.assert_array_equal(placed, whole.astype(np.float16), strict=True)
     assert sum(read) == whole.size
+
+
+def check_a_last_layer_gathers_its_result_and_not_its_weight():
+    program, arguments, expected = load("linear")
+    run = exjax.compile(program, mesh=mesh_of(model=4), rules="tensor")
+    assert_close(run(**arguments), expected["result"])
+    for text in compiled_text(run), split_by_tensor("linear")[2]:
+        assert collectives(text, "all-gather") == [(1, 24)]
+
+
+def check_callbacks_and_closed_over_weights():
+    """A callback asks of a mesh what cuDNN does."""
+    program, arguments, expected = load("hand")
+    for explicit in True, False:
+        apply, params, state = exjax.to_jax(program, mesh=mesh_of(explicit, data=4), rules="fsdp")
+
+        def function(params, x, apply=apply, state=state):
+            return apply(params, state, x=x)[0], jax.pure_callback(np.sin, jax.ShapeDtypeStruct((), np.float32), 0.0)
+
+        assert_close(jax.jit(function)(params, arguments["x"])[0], expected["result"])
+        closed = jax.jit(lambda x, apply=apply, params=params, state=state: apply(params, state, x=x)[0])
+        assert_close(closed(arguments["x"]), expected["result"])
 
 
 def check_dropout_draws_as_on_one_device():

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+import jax
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from exjax_ir.types import TensorType
@@ -33,7 +34,20 @@ class Shardings:
     def of(self, name: str, type: TensorType | None = None) -> NamedSharding:
         return NamedSharding(self.mesh, self.spec(name, type))
 
+    def constrained(self, array: jax.Array, spec: PartitionSpec) -> jax.Array:
+        """Within a trace in which the axes are automatic.
+
+        Around cuDNN or a callback, JAX refuses two meshes that differ in their axes' types, unless one has no devices.
+        """
+        mesh = self.automatic_mesh.abstract_mesh if self.mesh.explicit_axes else self.mesh
+        return jax.lax.with_sharding_constraint(array, NamedSharding(mesh, spec))
+
     def batch_spec(self, shape: Sequence[int]) -> PartitionSpec:
         """For an input or a result."""
         splits = DATA_AXIS in self.mesh.shape and shape and shape[0] % self.mesh.shape[DATA_AXIS] == 0
         return PartitionSpec(DATA_AXIS) if splits else PartitionSpec()
+
+
+def as_computed(result: jax.Array) -> jax.Array:
+    """For a result that may be gathered next. Told that a product's is whole, XLA would gather the weight instead."""
+    return jax.lax.optimization_barrier(result)

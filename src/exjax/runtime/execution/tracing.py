@@ -11,6 +11,7 @@ import jax
 from exjax._support.memory import collector_paused
 from exjax.lowering.evaluator import Evaluator
 from exjax.lowering.outlining import Outliner
+from exjax.lowering.shardings import as_computed
 from exjax.passes.constants import EXACT_OPTIONS
 from exjax.runtime.execution.code import Code
 from exjax.runtime.execution.executable import Executable
@@ -39,10 +40,13 @@ class Compiler:
             for value, array in operands
         ]
         self._examples: dict[Value, Any] = {}
+        self._keep_batch_split: Callable[[Node, list[Any]], None] | None = None
 
     def run_graph(self, *inputs: Any) -> list[Any]:
         """For the function to call while it is traced."""
         self._examples.update(zip(self._graph.inputs, map(_example, inputs)))
+        if self._options.placement:
+            self._keep_batch_split = self._options.placement.batch_keeper(self._graph, inputs)
         outliner = Outliner(Evaluator(self._options.target, self.ctx, self._note), self._graph, self._updates)
         results = outliner.run(*inputs)
         for node, original in outliner.originals.items():
@@ -51,6 +55,8 @@ class Compiler:
 
     def _note(self, node: Node, results: list[Any]) -> None:
         self._examples.update(zip(node.outputs, map(_example, results)))
+        if self._keep_batch_split:
+            self._keep_batch_split(node, results)
         # XLA would repeat a write to the state inside each op that reads it, and copy the state for each repeat.
         for index, value in enumerate(node.outputs):
             if value in self._updates:
@@ -61,7 +67,7 @@ class Compiler:
         if not self._options.placement:
             return [array for _, array in results]
         sharding_of = self._options.sharding_of
-        return [jax.lax.with_sharding_constraint(array, sharding_of(value, array.shape)) for value, array in results]
+        return [jax.lax.with_sharding_constraint(as_computed(x), sharding_of(value, x.shape)) for value, x in results]
 
     def lower(self, function: Callable[..., Sequence[Any]], donated: Sequence[int] = ()) -> jax.stages.Lowered:
         jitted = jax.jit(function, donate_argnums=donated, keep_unused=True)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import jax
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import PartitionSpec
 
 from exjax.lowering.shardings import DATA_AXIS, Shardings
 from exjax.runtime.sharding.products import as_layer
@@ -68,16 +68,16 @@ def batch_keeper(shardings: Shardings, arguments: Sequence[Any]) -> Observer | N
     def observe(node: Node, results: list[Any]) -> None:
         is_layer = node.has(Trait.PRODUCT, Trait.GROUPED, Trait.CONVOLUTION, Trait.LOOKS_UP, Trait.EINSUM)
         if is_layer and isinstance(results[0], jax.core.Tracer):
-            results[0] = _by_batch(results[0], batches[0], shardings.automatic_mesh)
+            results[0] = _by_batch(results[0], batches[0], shardings)
 
     return observe
 
 
-def _by_batch(array: Any, batch: int, mesh: Mesh) -> Any:
+def _by_batch(array: Any, batch: int, shardings: Shardings) -> Any:
     """The batch is the dim of its size, which need not be the first; or a part of the first, as in rows of tokens."""
     leading = array.shape[:-1]
     if batch not in leading and not (leading and batch and leading[0] % batch == 0):
         return array
     spec: list[Any] = [PartitionSpec.UNCONSTRAINED] * array.ndim
     spec[leading.index(batch) if batch in leading else 0] = DATA_AXIS
-    return jax.lax.with_sharding_constraint(array, NamedSharding(mesh, PartitionSpec(*spec)))
+    return shardings.constrained(array, PartitionSpec(*spec))

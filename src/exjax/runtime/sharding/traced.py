@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from exjax.lowering.shardings import Shardings
+from exjax.lowering.shardings import Shardings, as_computed
 from exjax_ir.graph import Value, is_tensor
 from exjax_ir.program import InputKind, OutputKind, Program
 
@@ -72,13 +72,16 @@ class OnMesh:
             held = [self._held(x, given[v]) if v in given else x for v, x in zip(graph.inputs, inputs)]
             outputs, key = self._run(_opened(held), key)
             numbers.update((index, _Concrete(output)) for index, output in enumerate(outputs) if index not in wanted)
-            return {index: self._held(outputs[index], spec) for index, spec in wanted.items()}, key
+            return {index: self._held(as_computed(outputs[index]), spec) for index, spec in wanted.items()}, key
 
-        function = on_arrays
+        function: Callable[..., Any] = on_arrays
         if mesh.explicit_axes:
             typed = {index: _explicit(mesh, spec) for index, spec in wanted.items()}
             out_sharding = typed, None if key is None else NamedSharding(mesh, PartitionSpec())
             function = jax.sharding.auto_axes(on_arrays, axes=mesh.explicit_axes, out_sharding=out_sharding)
+            if self._shardings:  # names the devices, for a caller whose own arguments are all on the host
+                placed = {index: NamedSharding(mesh, spec) for index, spec in wanted.items()}
+                function = jax.jit(function, out_shardings=(placed, out_sharding[1]))
         arrays, key = function(inputs, key)
         return [arrays[index] if index in arrays else numbers[index] for index in range(len(graph.outputs))], key
 
@@ -96,9 +99,7 @@ class OnMesh:
         return specs
 
     def _held(self, array: Any, spec: PartitionSpec) -> Any:
-        if self._shardings is None:
-            return array
-        return jax.lax.with_sharding_constraint(array, NamedSharding(self._shardings.automatic_mesh, spec))
+        return self._shardings.constrained(array, spec) if self._shardings else array
 
 
 def _opened(items: Sequence[Any]) -> list[Any]:
