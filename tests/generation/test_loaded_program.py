@@ -34,7 +34,7 @@ def test_a_step_writes_over_its_cache(on_cpu):
     assert given.own[0].is_deleted() and written.own[0].unsafe_buffer_pointer() == address
     np.testing.assert_array_equal(written.own[0][0, 0, 3], toy.TABLE[5])
     (executable,) = (executable for table in model.loaded.tables for executable in table.executables.values())
-    assert given.state[0].is_deleted() and executable.memory < model.row_bytes(given.capacity) / 4
+    assert given.state[0].is_deleted() and executable.memory < model.cache_bytes(1, given.capacity) / 4
 
 
 def test_bench_profiles_the_step_for_one_token(tmp_path, capsys, monkeypatch):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 import zlib
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from exjax.generation.decoding import AnswerText, StopStrings
@@ -29,7 +30,7 @@ class Answer:
         self._start, self.end = len(self.tokens), _end(len(self.tokens), request, model)
         self._hash = zlib.crc32(prompt.array.tobytes(), draw)
         self._rules = list(rules_for(settings, None if model.features else prompt.array, self._start, self.end))
-        self._max_time, self._first_token_time = settings.max_time, 0.0
+        self._max_time, self._first_token_time, self._shards = settings.max_time, 0.0, model.shards
         self.is_done = self._start >= self.end
 
         self._text = self._stop_strings = None
@@ -84,13 +85,27 @@ class Answer:
             self.is_done |= self._stop_strings.ends_with(token)
         if self._max_time is not None:  # from the first token on, so that compiling does not count
             self._first_token_time = self._first_token_time or time.perf_counter()
-            self.is_done |= time.perf_counter() - self._first_token_time >= self._max_time
+            is_late = time.perf_counter() - self._first_token_time >= self._max_time
+            self.is_done |= any(late for (late,) in self._shards.gathered(is_late))
 
     def shown(self) -> str | list[int]:
         """What is certain so far. Text leaves out its end token, and everything from a stop text on."""
         if self._text and self.as_text:
             return self._text.whole() if self.is_done else self._text.certain()
         return self.tokens[self._start :]
+
+
+def agree_on(answers: Sequence[Answer], model: Model) -> None:
+    """Processes that share a mesh must take the same steps, or they wait for ever. All take the first one's seed."""
+    if not model.shards.spans_processes:
+        return
+    calls = [(answer.seed[2:], answer.tokens, answer.end, answer.request.choices) for answer in answers]
+    seed = answers[0].request.seed if answers else 0
+    seeds, checksums = zip(*model.shards.gathered(seed, zlib.crc32(repr(calls).encode())))
+    if len({*checksums}) > 1:
+        raise InputError("the processes of the mesh were given different prompts or options; give each the same call")
+    for answer in answers:
+        answer.request = replace(answer.request, seed=seeds[0])
 
 
 def _end(start: int, request: Request, model: Model) -> int:

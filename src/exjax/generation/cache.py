@@ -37,8 +37,8 @@ class Cache:
 
     @property
     def nbytes(self) -> int:
-        """Without the snapshots of its state."""
-        return self.rows * self.model.row_bytes(self.capacity) if self._content else 0
+        """On each device, without the snapshots of its state."""
+        return self.model.cache_bytes(self.rows, self.capacity) if self._content else 0
 
     def is_ahead_at(self, tokens: list[int], source: Source | None) -> bool:
         """Whether a step for the last of these tokens was sent ahead, in a cache of one row."""

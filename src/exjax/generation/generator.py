@@ -9,7 +9,7 @@ import traceback
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from os import PathLike
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
@@ -17,16 +17,21 @@ import numpy as np
 from exjax._support.heap import return_freed_memory
 from exjax._support.memory import is_out_of_memory
 from exjax._support.process import begin_using_jax
-from exjax.generation.answer import Answer
+from exjax.generation.answer import Answer, agree_on
 from exjax.generation.batches import Batching, capacity_for, room_for_caches
 from exjax.generation.cache import Cache
 from exjax.generation.choice import choose
 from exjax.generation.model import Capacity, Model, Outputs, tokens_in
 from exjax.generation.prompt import is_one_prompt, read_prompt
 from exjax.generation.settings import Request, is_whole
+from exjax.generation.shards import default_rules
+from exjax.runtime.execution.options import without_mesh
 from exjax_ir.errors import ExecutionError, InputError
 from exjax_ir.program import Program, check_is_program
 from exjax_kernels.registry import Registry
+
+if TYPE_CHECKING:
+    from exjax.runtime.sharding.rules import Rules
 
 Stop = str | int | Sequence[str | int] | None
 _OUT_OF_MEMORY = (
@@ -40,8 +45,8 @@ class Generator:
 
     `max_length` bounds a prompt and its answer together, in place of the program's own default. At most `max_batch`
     prompts run at once, by default 16 on a CPU and 256 on an accelerator, and fewer if their caches could outgrow the
-    device's memory. The other options are `compile`'s. `copy.copy` gives a generator with a cache of its own, on the
-    same weights and code.
+    device's memory. The other options are `compile`'s, but on a `mesh` the `rules` are "tensor" by default, and the
+    cache is split by heads. `copy.copy` gives a generator with a cache of its own, on the same weights and code.
     """
 
     def __init__(
@@ -51,6 +56,8 @@ class Generator:
         device: jax.Device | str | None = None,
         precision: str = "highest",
         registry: Registry | None = None,
+        mesh: jax.sharding.Mesh | None = None,
+        rules: Rules | None = None,
         native: bool = True,
         cache: bool | str | PathLike[str] = False,
         max_batch: int | None = None,
@@ -60,7 +67,8 @@ class Generator:
         if max_batch is not None and not (is_whole(max_batch) and max_batch >= 1):
             raise InputError(f"max_batch must be a whole number from 1 up, not {max_batch!r}")
         options = {"device": device, "precision": precision, "registry": registry, "native": native, "cache": cache}
-        self._model = model = Model(program, max_length, **options)
+        rules = default_rules(mesh) if rules is None else rules
+        self._model = model = Model(program, max_length, mesh=mesh, rules=rules, **options)
         self._max_batch = int(max_batch or model.pace.max_batch) if model.methods.takes_batches else 1
         # Every prompt is read alone, and then moves to its row of the batch, if it has company.
         self._single, self._batch = Cache(model, 1), Cache(model, 0)
@@ -102,6 +110,7 @@ class Generator:
                 repeats[prompt.checksum] += 1
             except InputError as error:
                 raise error if is_one else InputError(f"prompt {number}: {error.args[0]}") from None
+        self._run(agree_on, answers, self._model)
         room = self._run(room_for_caches, self._model, self._single.nbytes + self._batch.nbytes)
         batching = Batching(self._model, self._max_batch, room)
         for batch in batching.split([answer for answer in answers if not answer.is_done]):
@@ -128,6 +137,7 @@ class Generator:
             raise InputError("stream takes one prompt; for a list of them, use generate")
         opening = self._model.settings.opening_for(language, task)
         answer = Answer(read_prompt(prompt, self._model), opening, request, self._model)
+        self._run(agree_on, [answer], self._model)
 
         def pieces() -> Iterator[Any]:
             sent = 0
@@ -142,7 +152,9 @@ class Generator:
     def __copy__(self) -> Generator:
         other = object.__new__(type(self))
         single, batch = self._run(copy.copy, self._single), Cache(self._model, 0)
-        vars(other).update(vars(self), _single=single, _batch=batch, _lock=threading.RLock())
+        # The devices of a mesh wait for each other, so all must get the calls of two threads in one order.
+        lock = self._lock if self._model.shards.mesh else threading.RLock()
+        vars(other).update(vars(self), _single=single, _batch=batch, _lock=lock)
         return other
 
     def __deepcopy__(self, memo: Any) -> Generator:
@@ -153,7 +165,7 @@ class Generator:
 
     def _run(self, work: Callable[..., Any], *arguments: Any) -> Any:
         begin_using_jax()
-        with self._lock, jax.enable_x64(True):
+        with self._lock, without_mesh(self._model.shards.mesh), jax.enable_x64(True):
             try:
                 return work(*arguments)
             except (jax.errors.JaxRuntimeError, ValueError) as error:
@@ -182,7 +194,7 @@ class Generator:
             return self._single
         rows = batching.rows(len(answers))
         capacity = capacity_for(self._model, answers, max(len(answer.tokens) for answer in answers))
-        if self._batch.rows != rows and not batching.has_room(rows + 1, capacity, beside=self._batch.nbytes):
+        if self._batch.rows != rows and not batching.has_room(rows, capacity, beside=self._batch.nbytes):
             self._batch = Cache(self._model, 0)
         batch = self._batch if self._batch.rows == rows else Cache(self._model, rows)
         for row, answer in enumerate(answers):

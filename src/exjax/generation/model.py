@@ -6,7 +6,6 @@ Every array of a cache is made here, and whatever the host sends to the device g
 from __future__ import annotations
 
 import hashlib
-import math
 from collections.abc import Collection
 from functools import partial
 from typing import Any, NamedTuple
@@ -25,6 +24,7 @@ from exjax.generation.pace import pace_for
 from exjax.generation.rows import resized
 from exjax.generation.rules import Marks
 from exjax.generation.settings import Settings
+from exjax.generation.shards import Shards, bytes_on_a_device
 from exjax.generation.text import Text
 from exjax.runtime.execution.function import Function
 from exjax.runtime.loaded import LoadedProgram
@@ -78,11 +78,12 @@ class Model:
         self.text = Text(program.attachments, self.settings)
         Methods(program, self.settings, max_length, [1])  # which refuses a program before its weights are placed
         self.loaded = loaded = LoadedProgram(program.method("forward"), **options)
+        self.shards = Shards(loaded.options)
         self.pace = pace = pace_for(loaded.options.target)
         self.methods = methods = Methods(program, self.settings, max_length, pace.chunks)
         self.max_length, self.source_length = methods.own_extent.tokens, methods.source_extent.tokens
         self.features, self.has_state = methods.features, bool(methods.state)
-        self._functions = functions_for(loaded, methods, pace)
+        self._functions = functions_for(loaded, methods, pace, self.shards)
         self._prepared: set[Capacity] = set()
 
     def capacity(self, tokens: int, source_length: int = 0) -> Capacity:
@@ -98,9 +99,10 @@ class Model:
         """How many tokens one call can read."""
         return [size for size in self.methods.steps if size <= capacity.own]
 
-    def row_bytes(self, capacity: Capacity, states: int = 1) -> int:
-        own, source, state, _ = self._shapes(1, capacity)
-        return sum(math.prod(array.shape) * array.dtype.itemsize for array in own + source + state * states)
+    def cache_bytes(self, rows: int, capacity: Capacity, states: int = 1) -> int:
+        """On each device."""
+        own, source, state, _ = self._shapes(rows, capacity)
+        return sum(map(bytes_on_a_device, own + source + state * states))
 
     def prepare(self, capacity: Capacity) -> None:
         """Compiles all that a prompt can need at this capacity, so that no other length of it compiles anything.
@@ -185,8 +187,11 @@ class Model:
     def zeros(self, rows: int, capacity: Capacity) -> Arrays:
         self._require_memory(rows, capacity)
         own, source, state, _ = self._shapes(rows, capacity)
+
+        def zeros(array: jax.ShapeDtypeStruct) -> Array:
+            return jnp.zeros(array.shape, array.dtype, device=array.sharding)
+
         with jax.enable_x64(True):
-            zeros = partial(jnp.zeros_like, device=self.loaded.options.sharding)
             return Arrays([*map(zeros, own)], [*map(zeros, source)], [*map(zeros, state)], capacity)
 
     def resize(self, arrays: Arrays, rows: int, capacity: Capacity) -> Arrays:
@@ -210,15 +215,16 @@ class Model:
 
     def _require_memory(self, rows: int, capacity: Capacity) -> None:
         if self.loaded.options.device.platform == "cpu":
-            require_memory(rows * self.row_bytes(capacity), f"a cache of {rows} × {capacity.own:,} tokens")
+            size = len(self.shards.devices) * self.cache_bytes(rows, capacity)
+            require_memory(size, f"a cache of {rows} × {capacity.own:,} tokens")
 
     def _padded(self, source_length: int) -> int:
         return min(size for size in self.methods.encoders if size >= source_length)
 
     def _shapes(self, rows: int, capacity: Capacity) -> Arrays:
         own, source = (
-            [jax.ShapeDtypeStruct((rows, t.shape[1], size, t.shape[3]), t.dtype) for t in types]
+            [self.shards.array((rows, t.shape[1], size, t.shape[3]), t.dtype) for t in types]
             for types, size in zip((self.methods.cache, self.methods.source), capacity)
         )
-        state = [jax.ShapeDtypeStruct((rows, *t.shape[1:]), t.dtype) for t in self.methods.state]
+        state = [self.shards.array((rows, *t.shape[1:]), t.dtype) for t in self.methods.state]
         return Arrays(own, source, state, capacity)

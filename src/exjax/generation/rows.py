@@ -37,8 +37,7 @@ def copy_positions(numbers: Array, arrays: list[Array], others: list[Array]) -> 
     row, other_row, count, _ = numbers
 
     def copied(array: Array, other: Array) -> Array:
-        new = resized(lax.dynamic_index_in_dim(other, other_row), array.shape[2])
-        return lax.dynamic_update_index_in_dim(array, _only_first(count, new), row, 0)
+        return _with_row(array, row, _only_first(count, resized(_row(other, other_row), array.shape[2])))
 
     return [*map(copied, arrays, others)]
 
@@ -55,7 +54,7 @@ def copy_positions_in_blocks(numbers: Array, arrays: list[Array], others: list[A
 
 def copy_state(numbers: Array, arrays: list[Array], others: list[Array]) -> list[Array]:
     row, other_row, _, _ = numbers
-    return [lax.dynamic_update_index_in_dim(array, other[other_row], row, 0) for array, other in zip(arrays, others)]
+    return [_with_row(array, row, _row(other, other_row)) for array, other in zip(arrays, others)]
 
 
 def copies(arrays: list[Array]) -> list[Array]:
@@ -71,6 +70,15 @@ def resized(array: Array, capacity: int) -> Array:
     """Cut off, or filled up with zeros."""
     same = 0, 0, 0
     return lax.pad(array, np.zeros((), array.dtype), [same, same, (0, capacity - array.shape[2], 0), same])
+
+
+def _row(array: Array, row: Array) -> Array:
+    """By a gather, and `_with_row` by a scatter: for a slice of rows that are split over a mesh, XLA collects all."""
+    return array.at[row[None]].get(mode="promise_in_bounds")
+
+
+def _with_row(array: Array, row: Array, new: Array) -> Array:
+    return array.at[row[None]].set(new, mode="promise_in_bounds", unique_indices=True, indices_are_sorted=True)
 
 
 def _only_first(count: Array, array: Array) -> Array:

@@ -139,6 +139,11 @@ class Request:
     stop_texts: tuple[str, ...]
     end_tokens: frozenset[int]
 
+    @property
+    def choices(self) -> tuple[Any, ...]:
+        """How tokens are chosen and answers stop, but for the seed, in the same order in any process."""
+        return self.temperature, self.top_k, self.top_p, sorted(self.stop_texts), sorted(self.end_tokens)
+
     @classmethod
     def of(
         cls, settings: Settings, max_new_tokens: Any, temperature: Any, top_k: Any, top_p: Any, stop: Any, seed: Any

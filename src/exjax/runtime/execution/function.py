@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -23,6 +24,10 @@ class Function(ShapeTable):
 
     The function calls the method with the model's own arguments, and gets the model's own result. The method's checks,
     such as those of indices, are not made, so the client must have made them.
+
+    On a mesh, an argument stays where it lies, which must follow from its shape, and each device gets all of one from
+    the host. The last results take the places of the arguments in `donate`, in that order, and each device gets all
+    of the others. If nothing is donated, the results lie as the arguments that they are made from.
     """
 
     def __init__(
@@ -35,7 +40,8 @@ class Function(ShapeTable):
 
     def __call__(self, **arguments: Any) -> list[jax.Array]:
         arrays, executable = self._executable(arguments)
-        return executable.code([*arrays, *self._weights.values()])
+        results = executable.code([*arrays, *self._weights.values()])
+        return jax.tree.leaves(results) if self.options.placement else results
 
     def prepare(self, **arguments: Any) -> None:
         """Compile for the shapes of these arguments, which may be `jax.ShapeDtypeStruct`s."""
@@ -51,7 +57,7 @@ class Function(ShapeTable):
 
         leaves, tree = jax.tree.flatten_with_path(call)
         donated = [index for index, (path, _) in enumerate(leaves) if path[0].key in self._donate]
-        operands = [*((None, array) for _, array in leaves), *self._weights.items()]
+        operands = [*((self._place_of(array), array) for _, array in leaves), *self._weights.items()]
         compiler, count = Compiler(self.graph, self.options, operands, frozenset()), len(leaves)
 
         def compute(*arrays: jax.Array) -> list[jax.Array]:
@@ -60,9 +66,24 @@ class Function(ShapeTable):
             if self._method:
                 method = partial(_call_method, self._method, compiler.run_graph, dict(zip(self._weights, weights)))
                 function = partial(function, method)
-            return compiler.placed([(None, result) for result in function(**arguments)])
+            return list(function(**arguments))
 
-        return compiler.compile(compiler.lower(compute, donated), may_loop=True)
+        if not self.options.placement:
+            return compiler.compile(compiler.lower(compute, donated), may_loop=True)
+
+        def on_mesh(*arrays: jax.Array) -> tuple[list[jax.Array], list[jax.Array]]:
+            results = compute(*arrays)
+            others = len(results) - len(donated)
+            return results[:others], results[others:]
+
+        kept = [self._place_of(array) for name in self._donate for array in jax.tree.leaves(call[name])]
+        places = (self.options.sharding, kept) if self._donate else None
+        executable = compiler.compile(compiler.lower(on_mesh, donated, places), may_loop=True)
+        executable.code = replace(executable.code, shardings=())  # nothing has to be moved
+        return executable
+
+    def _place_of(self, array: Any) -> jax.sharding.Sharding:
+        return (self.options.placement and getattr(array, "sharding", None)) or self.options.sharding
 
 
 def _only_delegate(method: Program, options: Options) -> Node:

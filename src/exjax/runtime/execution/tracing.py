@@ -29,15 +29,20 @@ _HEAVY_WORK = ("stablehlo.dot_general", "stablehlo.convolution", "custom_call @e
 class Compiler:
     """Compiles a function that runs `graph`, takes arrays like the `operands` and gives a list of arrays.
 
-    An operand is a pair of a value of the graph, or `None`, and an array. `updates` are the new values of the state.
+    An operand is a pair of a value of the graph, a sharding or `None`, and an array. `updates` are the new values of
+    the state.
     """
 
     def __init__(self, graph: Graph, options: Options, operands: Sequence[Any], updates: frozenset[Value]) -> None:
         self.ctx = options.target.context()
         self._graph, self._options, self._updates = graph, options, updates
         self._abstract = [
-            jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=options.sharding_of(value, array.shape))
-            for value, array in operands
+            jax.ShapeDtypeStruct(
+                array.shape,
+                array.dtype,
+                sharding=where if isinstance(where, jax.sharding.Sharding) else options.sharding_of(where, array.shape),
+            )
+            for where, array in operands
         ]
         self._examples: dict[Value, Any] = {}
         self._keep_batch_split: Callable[[Node, list[Any]], None] | None = None
@@ -69,8 +74,11 @@ class Compiler:
         sharding_of = self._options.sharding_of
         return [jax.lax.with_sharding_constraint(as_computed(x), sharding_of(value, x.shape)) for value, x in results]
 
-    def lower(self, function: Callable[..., Sequence[Any]], donated: Sequence[int] = ()) -> jax.stages.Lowered:
-        jitted = jax.jit(function, donate_argnums=donated, keep_unused=True)
+    def lower(
+        self, function: Callable[..., Any], donated: Sequence[int] = (), places: Any = None
+    ) -> jax.stages.Lowered:
+        """`places` are the shardings of the results, unless the function has `placed` them."""
+        jitted = jax.jit(function, donate_argnums=donated, keep_unused=True, out_shardings=places)
         with jax.default_device(self._options.device), compiled_meanwhile():
             return jax_private.lower(jitted, self._abstract)
 
