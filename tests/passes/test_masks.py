@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import exjax
+from exjax.ir import ProgramBuilder
 from exjax.lowering.target import Target
 from exjax.passes.attention import unify_attention
 from exjax.passes.pipeline import CANONICAL, run_passes
@@ -164,6 +165,7 @@ def test_decomposed():
 @pytest.mark.parametrize("native", [False, True])
 def test_gradients_are_pytorchs_in_rows_that_see_nothing(native, monkeypatch):
     monkeypatch.setattr("exjax.backends.cpu.kernels.training.FEWEST_PRODUCTS", 1)
+    monkeypatch.setattr("exjax.passes.attention.masks.FEW_SCORES", 0)
     names = ["window", "lowest", "packed", "filled", "capped", "sinks", "band and bias", "strictly earlier"]
     module = module_of({name: (CASES | MORE_CASES)[name] for name in names})
     *floats, pad, positions = inputs()
@@ -193,6 +195,17 @@ def test_the_masks_that_multihead_attention_merges(need_weights):
     args = torch.randn(3, 7, 8), torch.arange(7) >= torch.tensor([[7], [4], [1]])
     assert_matches_torch(layer := Layer().eval(), *args)
     assert list(described(exjax.from_torch(layer, args))) == ["None 0 keys"]
+
+
+def test_keys_that_the_batch_shares_stay_with_pytorchs_op():
+    q, k, v = (x.numpy() for x in inputs()[:3])
+    b, operands = ProgramBuilder(), {"q": q, "k": k[:1], "v": v[:1]}
+    values = tuple(b.placeholder(name, x) for name, x in operands.items())
+    b.output(b.call_operator("aten.scaled_dot_product_attention", values, {"is_causal": True}))
+    run = exjax.compile(b.get_program())
+    assert "aten.scaled_dot_product_attention.default" in ops_of(run.program)
+    expected = F.scaled_dot_product_attention(*map(torch.from_numpy, operands.values()), is_causal=True)
+    assert_same(jax.tree.leaves(run(*operands.values())), [expected])
 
 
 def test_a_users_kernel_keeps_its_node_and_its_mask():

@@ -23,6 +23,8 @@ _HIDES = -65504.0
 # A sum with this is the same whatever the score.
 _ABSORBS = -1e30
 _MOST_NESTED = 5
+# Up to so many scores of a head, a square mask costs less than the gradient of the queries that see no key.
+FEW_SCORES = 2**16
 
 SUM = op("aten.add.Tensor", self=is_tensor, other=is_tensor, alpha=1)
 
@@ -75,7 +77,7 @@ def take_apart(
         may_hide = not biases and all(hiding.low <= _HIDES for hiding in finite)
         if may_hide and (has_sinks or _leaves_a_key(_all(seen, hidings), scores)):
             finite = []
-        elif may_hide and len(hidings) == 1 and seen == ALWAYS and _levels(finite[0]):
+        elif may_hide and len(hidings) == 1 and seen == ALWAYS and _levels(finite[0]) and _pays(finite[0], scores):
             uniform, finite = finite[0].origin, []
     hidings = [hiding for hiding in hidings if hiding not in finite]
     if any(map(_replaces, finite)) or (whole := _all(seen, hidings)) is None:
@@ -130,6 +132,11 @@ def _levels(hiding: _Hiding) -> bool:
     if isinstance(hiding.origin, Flags):
         return hiding.origin.replaces
     return hiding.low <= max(_ABSORBS, float(jnp.finfo(hiding.origin.dtype).min))
+
+
+def _pays(hiding: _Hiding, scores: Scores) -> bool:
+    count = scores.shape[2] * scores.shape[3]
+    return _replaces(hiding) or not scores.b.target.is_trainable or not isinstance(count, int) or count > FEW_SCORES
 
 
 def _all(seen: Condition, hidings: Sequence[_Hiding]) -> Condition | None:
