@@ -159,8 +159,8 @@ def check_fsdp_splits_the_batch():
     """Weights are gathered, and no device has the activations of all 20 rows."""
     program, _, _ = load("llama")
     ids = np.arange(20 * 7).reshape(20, 7) % 99
-    for explicit, remat in [(True, False), (False, True)]:
-        apply, params, state = exjax.to_jax(program, mesh=mesh_of(explicit, data=4), rules="fsdp", remat=remat)
+    for explicit, options in [(True, {}), (False, {"remat": True}), (True, {"remat": True, "scan": True})]:
+        apply, params, state = exjax.to_jax(program, mesh=mesh_of(explicit, data=4), rules="fsdp", **options)
 
         def loss(params, ids, apply=apply, state=state):
             logits = apply(params, state, ids)[0].logits
@@ -238,7 +238,8 @@ def check_a_process_reads_only_its_shards():
 
     weights = {name: watched(name, weight) for name, weight in program.weights.items()}
     program = replace(program, weights=weights, methods={}, call=replace(program.call, overloads=()))
-    for load_it in exjax.compile, exjax.to_jax, partial(exjax.to_jax, dtype="bfloat16", trainable=False):
+    variants = {}, {"dtype": "bfloat16", "trainable": False}, {"dtype": "bfloat16", "scan": True}
+    for load_it in exjax.compile, *(partial(exjax.to_jax, **options) for options in variants):
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(deferred.blocks, "__defaults__", (2**14,))
             load_it(program, mesh=mesh_of(model=4), rules="tensor")
@@ -270,6 +271,7 @@ CHECKS |= {
 }
 CHECKS |= {
     "tensor_trains": partial(trains_as_pytorch_does, "tensor", False, {"model": 4}),
+    "scan_trains": partial(trains_as_pytorch_does, ("fsdp", "tensor"), True, {"data": 2, "model": 2}, scan=True),
     "both_train": partial(trains_as_pytorch_does, ("fsdp", "tensor"), False, {"data": 2, "model": 2}, remat=True),
 }
 IN_TWO_PROCESSES = ("fsdp_trains_and_gives_its_weights_back", "both_train", "a_process_reads_only_its_shards")

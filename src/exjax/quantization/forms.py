@@ -104,10 +104,10 @@ class FormWriter(Rewriter):
         current = dict(zip(site.node.inputs, node.inputs))
         input, bias = self._input(site, current[layer.input], form), layer.bias and current[layer.bias]
         bias = self._bias(layer, bias, self.drifts.get(site) if form is Form.STATIC else None)
-        args = {"input": input, "weight": self._dequantized(site, layer.weight, form), "bias": bias}
+        weight = self._dequantized(site, layer.weight, form)
         if site.kind is Kind.LINEAR:
-            return self.linear(node, layer.axis, **args)
-        return self.add(node.op, node.output.type, **{**node.args, **args})
+            return self.linear(node, layer.axis, input, weight, bias)
+        return self.add(node.op, node.output.type, **{**node.args, "input": input, "weight": weight, "bias": bias})
 
     def _bias(self, layer: LayerOperands, bias: Value | None, drift: np.ndarray | None) -> Value | None:
         """One that is computed from weights becomes a buffer: the float weight would otherwise stay in the program."""

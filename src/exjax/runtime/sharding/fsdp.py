@@ -51,7 +51,7 @@ def _size(value: Value) -> int:
 def keeping_batches_split(shardings: Shardings | None, program: Program, inputs: Sequence[Any]) -> Observer | None:
     """`batch_keeper`, for a call of the program on the `inputs` of its graph."""
     given = dict(zip(program.graph.inputs, inputs))
-    return shardings and batch_keeper(shardings, [given[value] for value in program.user_inputs.values()])
+    return batch_keeper(shardings, [given[value] for value in program.user_inputs.values()]) if shardings else None
 
 
 def batch_keeper(shardings: Shardings, arguments: Sequence[Any]) -> Observer | None:
@@ -59,7 +59,7 @@ def batch_keeper(shardings: Shardings, arguments: Sequence[Any]) -> Observer | N
 
     XLA would otherwise gather the batch, and split each activation by its width as the weight is.
     """
-    shapes = (getattr(argument, "shape", ()) for argument in arguments)
+    shapes = (argument.shape for argument in arguments if hasattr(argument, "shape"))
     batches = [shape[0] for shape in shapes if len(shardings.batch_spec(shape))]
     entries = (entry for spec in shardings.specs.values() for entry in spec)
     if not batches or not any(DATA_AXIS in (entry if isinstance(entry, tuple) else [entry]) for entry in entries):

@@ -189,6 +189,6 @@ def _fitted(spec: PartitionSpec, weight: Value, mesh: Mesh, subject: str) -> Ite
         if len({*axes} & free.keys()) < len(axes):
             raise InputError(f"{subject}: the mesh has the axes {mesh.axis_names}, and each may be used once")
         count = math.prod(map(free.pop, axes))
-        if size % count:
+        if not isinstance(size, int) or size % count:
             raise InputError(f"{subject}: {size} does not divide into {count} equal parts")
         yield dim, entry, count

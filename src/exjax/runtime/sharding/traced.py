@@ -129,7 +129,9 @@ def _output_specs(program: Program, given: Mapping[Value, PartitionSpec]) -> dic
         return PartitionSpec(*map(by_dim.get, range(old.tensor.rank)))
 
     return {
-        index: as_before(replaced[spec.kind][spec.target]) if spec.target else batches.get(value.type.shape[:1], whole)
+        index: as_before(replaced[spec.kind][spec.target])
+        if spec.target
+        else batches.get(value.tensor.shape[:1], whole)
         for index, (spec, value) in enumerate(zip(program.graph_signature.output_specs, program.graph.outputs))
-        if is_tensor(value)
+        if isinstance(value, Value) and is_tensor(value)
     }
