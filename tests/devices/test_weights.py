@@ -17,6 +17,7 @@ from exjax_ir.quantization import DEQUANTIZE
 from exjax_ir.types import TensorType
 from exjax_kernels.context import Context
 from exjax_kernels.xla.linalg.grouped import GROUPED_LINEAR
+from exjax_kernels.xla.quantized import product
 from exjax_kernels.xla.quantized.narrow import ARRAYS, ROUND, round_groups
 from tests.devices.absent import lowered_for
 from tests.native.formats import BFLOAT16, integers, narrow_weight
@@ -175,6 +176,28 @@ def test_narrow_experts(name, dtype, count):
     for ends in routings(count):
         assert_near(run(x, ends), grouped_product(np.float64(x), floats, ends), dtype)
     assert ops_of(run.program) == ["exjax.narrow_grouped_linear"]
+
+
+@pytest.mark.parametrize(
+    ("count", "depth", "axis"), [(2, 2048, 1), slow(3, 768, 0), slow(200, 1024, 1), slow(2, 1001, 0)]
+)
+def test_products_of_bytes_are_exact_in_floats(count, depth, axis):
+    x, weight = (np.random.default_rng(size).integers(100, 128, (size, depth), np.int8) for size in (count, 5))
+    actual = jax.jit(product._in_floats, static_argnums=2)(x, weight if axis else weight.T, axis)
+    np.testing.assert_array_equal(actual, np.int32(x) @ np.int32(weight).T)
+
+
+def test_a_k_by_n_weight_is_transposed_once_and_torch_s_own_int8_product_is_served():
+    b, x, weight, bias = ProgramBuilder(), normal(1, 8), normal(8, 4), normal(4)
+    integers, scales = np.arange(-6, 6, dtype=np.int8).reshape(3, 4), normal(3)
+    arrays = {"bias": bias, "weight": weight, "integers": integers, "scales": scales}
+    input, held = b.placeholder("x", x), [b.placeholder(*pair, InputKind.BUFFER) for pair in arrays.items()]
+    hidden = b.call_operator(ops.aten.addmm.default, (held[0], input, held[1]))
+    b.output(b.call_operator(ops.aten._weight_int8pack_mm.default, (hidden, *held[2:])))
+    run = compiled(b.get_program())
+    assert_near(run(x), (x @ weight + bias) @ integers.T * scales, FLOAT32)
+    assert ops_of(run.program) == ["aten.linear.default", "aten._weight_int8pack_mm.default"]
+    assert sorted(array.shape for array in run.program.weights.values()) == [(3,), (3, 4), (4,), (4, 8)]
 
 
 def grouped_linear(x, stack, ends):

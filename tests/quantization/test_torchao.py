@@ -4,7 +4,8 @@ import pytest
 import torch
 
 import exjax
-from tests.support import Fn, assert_matches_torch, assert_same
+from tests.devices.absent import lowered_for
+from tests.support import Fn, assert_matches_torch, assert_same, ops_of
 
 ao = pytest.importorskip("torchao.quantization")
 opaque = pytest.importorskip("torchao.prototype.quantization.int4")
@@ -37,6 +38,16 @@ def test_a_quantized_module_matches_and_stays_small(name, tmp_path):
     assert_same(exjax.compile(program)(x), expected)
     assert sum(weight.nbytes for weight in program.weights.values()) < CONFIGS[name][1] * 128 * 80
     torch.testing.assert_close(model(x), expected, rtol=0, atol=0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [name for name in CONFIGS if name != "float8"])
+def test_a_gpu_reads_its_integers(name):
+    model, x = quantized(name)
+    with lowered_for("gpu"):
+        run = exjax.compile(exjax.from_torch(model, (x,)))
+    assert_same(run(x), model(x))
+    assert {"exjax.narrow_linear", "exjax.quantized_linear", "aten._int_mm.default"} & set(ops_of(run.program))
 
 
 def test_a_file_with_subclasses_says_how_to_save_one_without(tmp_path):

@@ -1,7 +1,7 @@
 """GPUs. XLA compiles every op. Our kernels give it products in forms that it fuses, and call cuDNN for attention."""
 
 from exjax.backends.xla import XlaBackend
-from exjax.lowering.backend import Backend
+from exjax.lowering.backend import Backend, Passes
 from exjax_ir.graph import Node
 from exjax_ir.quantization import Quantization
 from exjax_ir.traits import Trait
@@ -13,6 +13,11 @@ class GpuBackend(XlaBackend):
 
     def offers(self, feature: str) -> bool:
         return feature == "ampere" or super().offers(feature)
+
+    def passes(self, needs: Ability) -> Passes:
+        from exjax.backends.gpu.transposes import transpose_weights
+
+        return Passes(fusion=[transpose_weights, *super().passes(needs).fusion])
 
     def kernels(self, needs: Ability) -> Registry:
         from exjax.backends.gpu import attention, experts, linear

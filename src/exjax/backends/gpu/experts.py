@@ -28,7 +28,7 @@ _FEW_ROWS, _FEW_ROWS_IF_DEQUANTIZED = 1, 8
 _LEAST_HEIGHT = 128
 
 
-@kernel(GROUPED_LINEAR, registry=registry, variant="gpu")
+@kernel(GROUPED_LINEAR, registry=registry, variant="tiles")
 def grouped_linear(input: Array, weight: Array, ends: Array, ctx: Context) -> Array:
     sizes = input.shape[0], *weight.shape
     if ends.shape != weight.shape[:1] or not all(isinstance(size, int) and size for size in sizes):
@@ -36,7 +36,7 @@ def grouped_linear(input: Array, weight: Array, ends: Array, ctx: Context) -> Ar
     return _experts(input, Matrix(weight, Quantization(weight.dtype)), ends, ctx)
 
 
-@kernel(NARROW_GROUPED_LINEAR, registry=registry, variant="gpu")
+@kernel(NARROW_GROUPED_LINEAR, registry=registry, variant="tiles")
 def narrow_grouped_linear(
     input: Array,
     ends: Array,

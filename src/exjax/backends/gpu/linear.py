@@ -10,6 +10,8 @@ from jax import Array, lax
 
 from exjax.backends.gpu.matrices import Matrix, multiply
 from exjax.backends.gpu.reductions import reduce_products, rows_in_a_set
+from exjax_ir.graph import Node
+from exjax_ir.quantization import Quantization
 from exjax_kernels.context import Context
 from exjax_kernels.dtypes import cast
 from exjax_kernels.registry import Ability, Registry, kernel
@@ -50,8 +52,19 @@ def _for_each(array: Array, count: int) -> Array:
     return array[:, None] | lax.optimization_barrier(jnp.zeros((count, 1), array.dtype))
 
 
+def _may_have_few_rows(node: Node) -> bool:
+    return math.prod(size for size in node.args["input"].tensor.shape[:-1] if isinstance(size, int)) <= _FEW_ROWS
+
+
 # Under `vmap`, one row may stand for thousands.
-kernel(LINEAR, registry=registry, variant="gpu", abilities=Ability.SHARD | Ability.EXPORT, condition=lambda node: True)(
+_UNBATCHED = Ability.SHARD | Ability.EXPORT
+kernel(LINEAR, registry=registry, variant="reduction", condition=_may_have_few_rows, abilities=_UNBATCHED)(
     partial(narrow_linear, may_reduce=True)
 )
 kernel(LINEAR, registry=registry, variant="tensor cores")(partial(narrow_linear, may_reduce=False))
+
+
+@kernel("aten._weight_int8pack_mm.default", registry=registry, variant="tensor cores")
+def weight_int8pack_mm(self: Array, mat2: Array, scales: Array, ctx: Context) -> Array:
+    by_row = Quantization(mat2.dtype).with_tables((1, None), scales, None)
+    return multiply(self, Matrix(mat2, by_row, scales[:, None]), ctx, self.dtype)
