@@ -6,7 +6,7 @@ With a port and a process number, the devices are those of two processes.
 import json
 import sys
 import traceback
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
 from unittest import mock
 
@@ -18,7 +18,7 @@ from jax.sharding import PartitionSpec as P
 
 import exjax
 from exjax.backends.cpu.kernels import training
-from exjax.generation.model import Model
+from tests.generation import toy
 
 RULES = {
     "*_embeddings.weight": P(None, "model"),
@@ -78,14 +78,12 @@ def check_a_device_holds_only_its_shards():
     assert_close(run(*inputs), on_one_device("bert"))
 
 
-def check_a_generators_loaded_program():
+def check_a_generator_splits_its_weights_and_its_cache():
     program, prompts = exjax.load(Path(sys.argv[1], "generator.exjax")), [[5, 9, 2], [7]]
-    on_mesh = partial(Model, mesh=jax.make_mesh((4,), ("model",)), rules={"head": P("model")})
-    with mock.patch("exjax.generation.generator.Model", on_mesh):
-        generator = exjax.Generator(program)
-    head = generator._model.loaded.program.weights["head"]
-    assert [shard.data.size for shard in head.addressable_shards] == [head.size // 4] * 4
-    assert generator.generate(prompts, 5) == exjax.Generator(program).generate(prompts, 5)
+    generator = exjax.Generator(program, mesh=jax.make_mesh((2, 2), ("data", "model")), rules={"head": P("model")})
+    assert generator.generate(prompts, 5) == [toy.greedy(prompt, 5) for prompt in prompts]
+    head, [cache] = generator._model.loaded.program.weights["head"], generator._batch._content[0].own
+    assert [array.addressable_shards[0].data.size * 2 for array in (head, cache)] == [head.size, cache.size]
 
 
 def check_state_and_dropout_equal_one_devices():
