@@ -39,7 +39,8 @@ class _Body:
         return self._pruned[used]
 
 
-def _prune(used: list[bool], call: JaxprEqn) -> tuple[list[bool], JaxprEqn | None]:
+def _prune(used: list[bool], *others: Any) -> tuple[list[bool], JaxprEqn | None]:
+    call: JaxprEqn = others[-1]  # JAX 0.12 passes a list of live operands before it
     body, read = call.params["body"].pruned(tuple(used))
     if not any(used) and not body.jaxpr.effects:
         return read, None

@@ -30,8 +30,9 @@ class Matrix:
     super_offsets: Array | None = None
 
     def map(self, function: Callable[[Array], Array]) -> Matrix:
-        arrays: dict[str, Any] = {name: getattr(self, name) for name in ARRAYS}
-        return replace(self, **{name: function(array) for name, array in arrays.items() if array is not None})
+        present = [name for name in ARRAYS if getattr(self, name) is not None]
+        arrays: dict[str, Any] = {name: function(getattr(self, name)) for name in present}
+        return replace(self, **arrays)
 
     @property
     def is_only_converted(self) -> bool:
