@@ -59,7 +59,7 @@ def test_padded_and_grouped_attention_with_dropout(name):
 @pytest.mark.parametrize("shape", [(1, 1, 8000, 16), (8000, 16)])
 def test_a_model_and_its_gradient(shape, dtype):
     model = Fn(lambda query: F.scaled_dot_product_attention(query, query, query, is_causal=True))
-    apply, params, state = exjax.to_jax(exjax.from_torch(model, (torch.randn(shape).to(dtype),)), native=False)
+    apply, params, state = exjax.to_jax(exjax.from_torch(model, (torch.randn(shape).to(dtype),)))
     query = jax.ShapeDtypeStruct(shape, str(dtype).removeprefix("torch."))
     assert temporaries(gradient(lambda query: apply(params, state, query)[0]), query) < 20e6
 

@@ -54,14 +54,15 @@ class Attention(TrainingLayer):
     dropout_p: float = 0.0
 
     def plain(self, query: Array, key: Array, value: Array, *others: Array | None) -> Array:
-        by_head, extras = (x.swapaxes(1, 2) for x in (query, key, value)), Extras(*others)._asdict()
+        query, key, value = (x.swapaxes(1, 2) for x in (query, key, value))
+        extras = Extras(*others)._asdict()
         mask, seeds = extras.pop("mask"), extras.pop("seeds")
         if mask is not None and self.fills:
             mask = mask == 0
         if seeds is not None:
             extras |= {"seeds": lax.bitcast_convert_type(seeds, np.uint32), "dropout_p": self.dropout_p}
         options = {"fills": self.fills, "left": self.left, "right": self.right, **extras}
-        return attend(*by_head, mask, self.scale, self.safe, Context(), **options).swapaxes(1, 2)
+        return attend(query, key, value, mask, self.scale, self.safe, Context(), **options).swapaxes(1, 2)
 
     def forward(self, *inputs: Array | None) -> Array:
         return self._launch(None, *inputs)[0]

@@ -54,7 +54,7 @@ class HeadWriter:
 
         self.query, self.key, self.value = map(matrix, operands[:3], kernel.operands)
         others = iter(operands[3:])
-        self.extras = kernel.extras._make(shape and next(others) for shape in kernel.extras)
+        self.extras = type(kernel.extras)(*(shape and next(others) for shape in kernel.extras))
         self.gradient = matrix(operands[-1], (*kernel.query[:3], kernel.value_width))
         self.results = list(map(matrix, results, kernel.results))
         self.scratch = scratch

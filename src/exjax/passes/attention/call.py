@@ -14,6 +14,7 @@ from exjax.passes.attention.reading import Reader
 from exjax.passes.patterns import Var, op
 from exjax.passes.rewrite import Rewriter
 from exjax_ir.graph import Argument, Value
+from exjax_ir.shape.sizes import quotient
 from exjax_ir.traits import Trait
 from exjax_ir.types import TensorType
 
@@ -112,7 +113,7 @@ def _for_each_head(b: Rewriter, x: Value, type: TensorType) -> Value:
     if groups in (1, heads):
         return x
     repeated = x.tensor.with_shape((batch, heads, *rest))
-    return b.add("aten.repeat_interleave.self_int", repeated, self=x, repeats=heads // groups, dim=1)  # type: ignore[operator]
+    return b.add("aten.repeat_interleave.self_int", repeated, self=x, repeats=quotient([heads], [groups]), dim=1)
 
 
 def _mean_with_gradient(scores: Scores, call: Call, key: Value, value: Value, type: TensorType) -> Value:

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from exjax.passes.patterns import Var, op
 from exjax.passes.rewrite import Rewriter
 from exjax_ir.graph import Argument, Node, Value, is_tensor, map_args, values_in
-from exjax_ir.shape.sizes import Expr, Size, quotient, symbol, symbols_of
+from exjax_ir.shape.sizes import Expr, Size, call, quotient, symbol, symbols_of
 from exjax_ir.traits import Trait
 from exjax_ir.types import ScalarType, TensorType, Type, sizes_in
 from exjax_kernels.xla.shape.views import permutation
@@ -24,15 +24,15 @@ WHOLE_SLICE = op(Trait.SLICES, self=Var("source"), step=1).where(
 
 
 class Element(NamedTuple):
-    """`value[index]`, where the index is written in terms of `AXES`, and is 0 along a dim of size 1."""
+    """`value[indices]`, where each index is written in terms of `AXES`, and is 0 along a dim of size 1."""
 
     value: Value
-    index: tuple[Size, ...]
+    indices: tuple[Size, ...]
 
     def operand(self, value: Value) -> Element:
         """The element of `value` that is broadcast to this one."""
         shape = value.tensor.shape
-        index = self.index[len(self.index) - len(shape) :]
+        index = self.indices[len(self.indices) - len(shape) :]
         return Element(value, tuple(0 if size == 1 else at for size, at in zip(shape, index, strict=True)))
 
 
@@ -58,23 +58,24 @@ class Scores:
         return element
 
     def _before_view(self, node: Node, element: Element) -> Element | None:
-        if not is_tensor(operand := node.args.get("self")) or operand.tensor.dtype != element.value.tensor.dtype:
+        operand: Any = node.args.get("self")
+        if not is_tensor(operand) or operand.tensor.dtype != element.value.tensor.dtype:
             return None
         before, after = operand.tensor.shape, element.value.tensor.shape
         if node.has(Trait.RESHAPE):
             return self.reshaped(element, operand)
         if node.has(Trait.PERMUTE):
-            return Element(operand, tuple(at for _, at in sorted(zip(permutation(node), element.index))))
+            return Element(operand, tuple(at for _, at in sorted(zip(permutation(node), element.indices))))
         if _BROADCASTS.matches(node) and all(old in (1, new) for old, new in zip(before[::-1], after[::-1])):
             return element.operand(operand)
         if (before == after and node.has(Trait.COPY)) or WHOLE_SLICE.matches(node):
-            return Element(operand, element.index)
+            return Element(operand, element.indices)
         return None
 
     def reshaped(self, element: Element, other: Value) -> Element | None:
         """The element's place in another shape, which may differ in dims of size 1, and merge the batch with heads."""
         dims: list[tuple[Size | None, Size]] = []
-        for size, at in zip(element.value.tensor.shape, element.index):
+        for size, at in zip(element.value.tensor.shape, element.indices):
             if at == self._merged:
                 dims += [(quotient([size], [self.shape[1]]), BATCH), (self.shape[1], HEAD)]
             elif size != 1:
@@ -103,7 +104,7 @@ class Scores:
                 found = [self.axes(element.operand(value), depth + 1) for value in node.tensors]
                 self._axes[element] = frozenset().union(*found)
             else:
-                self._axes[element] = _axes_in(*element.index)
+                self._axes[element] = _axes_in(*element.indices)
         return self._axes[element]
 
     def build(self, element: Element) -> Value:
@@ -115,7 +116,7 @@ class Scores:
             return self.pointwise(value.node.op, value.tensor.dtype, **args)
         sizes = dict(zip(index, value.tensor.shape))
         if self._merged in sizes:
-            sizes |= {BATCH: sizes[self._merged] // self.shape[1], HEAD: self.shape[1]}
+            sizes |= {BATCH: call("//", sizes[self._merged], self.shape[1]), HEAD: self.shape[1]}
         dims = [dim for axis in (0, self._merged, *AXES) for dim, at in enumerate(index) if at == axis]
         if (moved := [dim for dim in dims if index[dim] != 0]) != sorted(moved):
             type = value.tensor.with_shape([value.tensor.shape[dim] for dim in dims])
@@ -128,13 +129,13 @@ class Scores:
         self.askers.setdefault(value.node, set()).add(self)
         return value
 
-    def pointwise(self, op: str, dtype: object, /, **args: Argument) -> Value:
+    def pointwise(self, op: str, dtype: Any, /, **args: Argument) -> Value:
         """On operands of four dims or none."""
         shapes = [value.tensor.shape for value in values_in(tuple(args.values())) if _has_dims(value)]
         shape = tuple(next((size for size in sizes if size != 1), 1) for sizes in zip(*shapes))
-        return self.add(op, TensorType(dtype, shape), **args)  # type: ignore[arg-type]
+        return self.add(op, TensorType(dtype, shape), **args)
 
-    def cast(self, value: Value, dtype: object) -> Value:
+    def cast(self, value: Value, dtype: Any) -> Value:
         type = value.tensor.with_dtype(dtype)
         return value if type == value.type else self.add("aten._to_copy.default", type, self=value, dtype=type.dtype)
 
@@ -144,8 +145,8 @@ class Scores:
         type = value.tensor.with_shape(shape)
         return self.add("aten.reshape.default", type, self=value, shape=tuple(map(self.size, shape)))
 
-    def full(self, shape: tuple[Size, ...], number: float, dtype: object) -> Value:
-        type = TensorType(dtype, shape)  # type: ignore[arg-type]
+    def full(self, shape: tuple[Size, ...], number: float, dtype: Any) -> Value:
+        type = TensorType(dtype, shape)
         return self.add(
             "aten.full.default", type, size=tuple(map(self.size, shape)), fill_value=number, dtype=type.dtype
         )

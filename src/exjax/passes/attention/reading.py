@@ -110,9 +110,9 @@ class Reader:
             return formulas.rounded(number, dtype) if isinstance(number, int | float) else None
         if node.has(Trait.COUNTS) and formulas.holds_positions(dtype):
             start, step = stated(node.args.get("start", 0)), node.args.get("step", 1)
-            return start + step * element.index[0] if isinstance(start, Size) and isinstance(step, int) else None
+            return start + step * element.indices[0] if isinstance(start, Size) and isinstance(step, int) else None
         if _TRIANGLE.matches(node) and isinstance(diagonal := stated(node.args["diagonal"]), Size):
-            row, column = element.index[-2] + diagonal, element.index[-1]
+            row, column = element.indices[-2] + diagonal, element.indices[-1]
             inside = at_most(column, row) if node.op == "aten.tril.default" else at_most(row, column)
             operands = {"inside": inside, "x": self._argument(element, node.args["self"])}
             return apply(lambda inside, x: x if inside else type(x)(0), operands)
@@ -150,7 +150,7 @@ class Reader:
             if isinstance(formula := self._along(parts, node.args["dim"], element), Size):
                 step = call("-", _at(formula, _ANY_PLACE + 1), formula)
                 known = step if isinstance(step, int) and formulas.holds_positions(node.output.tensor.dtype) else None
-        elif _RUNNING_SUM.matches(node) and element.index:
+        elif _RUNNING_SUM.matches(node) and element.indices:
             known = 0 if self._along([node.args["self"]], node.args["dim"], element) == 0 else None
         is_opaque = isinstance(known, Choice) and (known.condition.flags or known.condition.segments)
         return None if is_opaque else known
@@ -159,7 +159,7 @@ class Reader:
         """The element that a slice or an index takes."""
         if (node := self.scores.producer(element.value)) is None:
             return None
-        index: list[Any] = list(element.index)
+        index: list[Any] = list(element.indices)
         if node.has(Trait.SLICES):
             start, step = stated(node.args["start"] or 0), node.args["step"]
             if not isinstance(start, int) or not isinstance(step, int) or start < 0:
@@ -178,15 +178,15 @@ class Reader:
     def _joined(self, parts: tuple[Value, ...], dim: int, element: Element) -> Known:
         formula = self._along(list(parts), dim, element)
         is_typed = formulas.holds_positions(element.value.tensor.dtype)
-        return _at(formula, element.index[dim]) if isinstance(formula, Size) and is_typed else None
+        return _at(formula, element.indices[dim]) if isinstance(formula, Size) and is_typed else None
 
     def _along(self, parts: list[Value], dim: int, element: Element) -> Known:
         """One formula in `_ANY_PLACE` for the parts, end to end, if all but the last are single and continue it."""
-        if any(part.tensor.rank != len(element.index) for part in parts):
+        if any(part.tensor.rank != len(element.indices) for part in parts):
             return None
 
         def read(part: Value, place: Size) -> Known:
-            index = list(element.index)
+            index = list(element.indices)
             index[dim] = place
             return self.read(Element(part, tuple(index)).operand(part))
 
@@ -223,12 +223,12 @@ def _is_from_start(index: Known) -> bool:
 
 def _band_of(value: Value, weight: Any) -> Known:
     """A constant as a number, or as one matrix that has one value within a band and another outside it."""
-    shape = value.tensor.shape
+    shape: tuple[Any, ...] = value.tensor.shape
     if any(size != 1 for size in shape[:-2]) or 0 in shape or value.tensor.is_permuted or value.tensor.packing:
         return None
     matrix = np.asarray(weight).astype(value.tensor.dtype, copy=False).reshape((1, 1, *shape)[-2:])
-    if matrix.size == 1:
-        return matrix.item()
+    if (matrix == matrix[0, 0]).all():
+        return matrix[0, 0].item()
     if 1 in matrix.shape or not np.array_equal(matrix[1:, 1:], matrix[:-1, :-1]):
         return None
     diagonals = np.concatenate([matrix[:0:-1, 0], matrix[0]])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 from exjax.passes.attention.call import Call, attend
 from exjax.passes.attention.elements import AXES, BATCH, HEAD, KEY, QUERY, Element
@@ -38,13 +39,13 @@ def gather(
 ) -> Value | None:
     """`node` multiplies the weights, `left`, with the values."""
     weights = find_weights(b, left)
-    if weights is None or weights.scores.tensor.rank not in (3, 4):
+    if weights is None or weights.scores.tensor.rank not in (3, 4) or 0 in weights.scores.tensor.shape:
         return None
     *rows, queries, keys = weights.scores.tensor.shape
     reader = reader_for((*rows, 1, queries, keys) if len(rows) == 1 else (*rows, queries, keys))
     place = Element(weights.scores, (BATCH, QUERY, KEY) if len(rows) == 1 else AXES).operand(weights.scores)
     walk = _Walk(reader, place, weights)
-    if not walk.to_product() or not _fits(node, left, right) or (call := walk.call(right)) is None:
+    if not walk.to_product() or not _fits(node, left, right, reader) or (call := walk.call(right)) is None:
         return None
     type = node.output.tensor.with_shape((*reader.scores.shape[:3], right.tensor.shape[-1]))
     result = attend(reader, call, type)
@@ -86,7 +87,7 @@ class _Walk:
 
     def _is_product(self, node: Node) -> bool:
         found = next(filter(None, (pattern.match(node) for pattern in (*PRODUCTS, _BIASED_PRODUCT))), None)
-        if not found or not _fits(node, found["left"], found["right"]):
+        if not found or not _fits(node, found["left"], found["right"], self.reader):
             return False
         if beta := node.args.get("beta", 0):
             if beta != 1 or not self._is_unscaled:
@@ -98,7 +99,7 @@ class _Walk:
 
     def _before(self, node: Node) -> Element | None:
         """The scores before this node."""
-        scores = node.args.get("self")
+        scores: Any = node.args.get("self")
         if node.has(Trait.RESHAPE):
             return self.reader.scores.reshaped(self.place, scores)
         if factor := _factor(node):
@@ -116,7 +117,7 @@ class _Walk:
         elif not node.has(Trait.CAST):
             return None
         is_whole = is_tensor(scores) and scores.tensor.shape == node.output.tensor.shape
-        return Element(scores, self.place.index) if is_whole else None
+        return Element(scores, self.place.indices) if is_whole else None
 
     def _distance(self, value: Value) -> tuple[bool, bool]:
         """Of two terms, the scores are the one that has the whole shape, and a product behind it."""
@@ -133,7 +134,7 @@ class _Walk:
         query, (key, factor) = self._by_head(self.operands[0]), self._keys(self.operands[1])
         value = self._by_head(values)
         # Some models widen the queries and the keys, to have float32 sums, which the op has anyway.
-        query, key = (x.node.args["self"] if _is_widened(self.b, x, dtype) else x for x in (query, key))
+        query, key = (_unwidened(self.b, x, dtype) for x in (query, key))
         if dtype not in FLOATS or not self.dtypes <= {dtype, compute_type(dtype)}:
             return None
         if {query.tensor.dtype, key.tensor.dtype} != {dtype} or key.tensor.shape[1] != value.tensor.shape[1]:
@@ -143,7 +144,7 @@ class _Walk:
         sinks = self.weights.sinks and _sinks(self.reader, self.weights.sinks)
         if (sinks is None) != (self.weights.sinks is None) or not _is_factor(self.scale * factor):
             return None
-        options = {"dropout_p": self.weights.dropout_p, "softcap": self.softcap or None, "sinks": sinks}
+        options: dict[str, Any] = {"dropout_p": self.weights.dropout_p, "softcap": self.softcap or None, "sinks": sinks}
         return Call(query, key, value, self.scale * factor, self.weights.safe, self.masks, **options)
 
     def _by_head(self, x: Value) -> Value:
@@ -177,15 +178,16 @@ def _factor(node: Node) -> float | None:
     return node.args["other"] if _TIMES.matches(node) else 1 / node.args["other"] if _OVER.matches(node) else None
 
 
-def _fits(product: Node, left: Value, right: Value) -> bool:
+def _fits(product: Node, left: Value, right: Value, reader: Reader) -> bool:
     """Whether nothing is broadcast, but for one head of keys or values."""
     rows, left_rows, right_rows = (x.tensor.shape[:-2] for x in (product.output, left, right))
-    shares_a_head = len(rows) == 2 and right_rows == (rows[0], 1)
+    shares_a_head = rows == reader.scores.shape[:2] and right_rows == (rows[0], 1)
     return len(rows) in (1, 2) and left_rows == rows and (right_rows == rows or shares_a_head)
 
 
-def _is_widened(b: Rewriter, x: Value, dtype: object) -> bool:
-    return op(Trait.CAST, self=lambda source: source.tensor.dtype == dtype != x.tensor.dtype).matches(x, b)
+def _unwidened(b: Rewriter, x: Value, dtype: object) -> Value:
+    found = op(Trait.CAST, self=Var("source")).match(x, b)
+    return found["source"] if found and found["source"].tensor.dtype == dtype != x.tensor.dtype else x
 
 
 def _reshape(reader: Reader, x: Value, shape: tuple[Size, ...]) -> Value:

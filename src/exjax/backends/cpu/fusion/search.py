@@ -127,14 +127,15 @@ class Search:
         if any(0 in value.tensor.shape for value in (*node.tensors, node.output)) or not self.may_look_through(node):
             return False
         packed = next((names for pattern, names in _LAYERS if pattern.matches(node)), None)
-        if packed is None or (NARROW_EXPERTS.matches(node) and not self._reads_format_of(node)):
+        is_narrow = NARROW_LINEAR.matches(node) or NARROW_EXPERTS.matches(node)
+        if packed is None or (is_narrow and not self._reads_format_of(node)):
             return False
         return self._are_constant(values_in(tuple(node.args[name] for name in packed))) or bool(self._filter(node))
 
-    def _reads_format_of(self, experts: Node) -> bool:
-        """Experts have a narrow form whether or not a native kernel reads it."""
-        target, depth = self._target, experts.args["input"].tensor.shape[-1]
-        return target.backend.reads_narrow(target.needs, experts, experts.args["quantization"], depth)
+    def _reads_format_of(self, layer: Node) -> bool:
+        """Experts, and layers that were lowered for a GPU, may have a narrow form that no native kernel reads."""
+        target, depth = self._target, layer.args["input"].tensor.shape[-1]
+        return target.backend.reads_narrow(target.needs, layer, layer.args["quantization"], depth)
 
     def _are_constant(self, values: Sequence[Value]) -> bool:
         return all(value in self.constants for value in values)

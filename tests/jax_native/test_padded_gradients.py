@@ -14,7 +14,7 @@ import exjax
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("on_cpu")]
 
-LENGTH = 600  # which is no other size of the models, and more than one block
+LENGTH = 1100  # which is no other size of the models, and more than one block
 SIZES = {"vocab_size": 50, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4}
 MODELS = {
     "llama": ("llama", "sdpa", {"num_key_value_heads": 2}),
@@ -28,7 +28,7 @@ class Hidden(torch.nn.Module):
     def __init__(self, kind, attention, options):
         super().__init__()
         config = transformers.AutoConfig.for_model(
-            kind, **SIZES, **options, max_position_embeddings=1024, initializer_range=0.2, use_cache=False
+            kind, **SIZES, **options, max_position_embeddings=2048, initializer_range=0.2, use_cache=False
         )
         self.model = transformers.AutoModel.from_config(config, attn_implementation=attention).eval()
 
