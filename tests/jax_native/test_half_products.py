@@ -196,6 +196,14 @@ def test_a_users_kernel_gets_half_operands_unless_it_asks_for_others(op, options
     assert seen == {expected}
 
 
+def test_an_op_keeps_its_spelling_for_a_users_kernel_that_takes_only_halves():
+    registry = Registry()
+    key = [TensorMeta("bfloat16", (0, 1, 2))] * 2
+    registry.register("aten.conv1d.default", key=key)(lambda input, weight: jnp.full((1, 2, 3), 7.0))
+    function, params = function_of(program_of("conv1d", t(1, 2, 3), t(2, 2, 1)), dtype="bfloat16", registry=registry)
+    np.testing.assert_array_equal(jax.jit(function)(params), 7)
+
+
 @pytest.mark.parametrize("op", ["linear", "addmm", "mm", "matmul"])
 def test_a_gpu_holds_a_weight_with_a_row_for_each_output(op):
     b, x, weight = ProgramBuilder(), np.arange(3, dtype="f")[None], np.arange(6, dtype="f").reshape(3, 2)

@@ -16,6 +16,7 @@ from exjax.lowering.shardings import Shardings
 from exjax_ir.graph import DELEGATE, Graph, Node
 from exjax_ir.traits import Trait
 from exjax_kernels.context import Context, Effects
+from exjax_kernels.dtypes import FLOATS
 from exjax_kernels.registry import Ability, Kernel, KernelKey, Registry, default_registry, is_ours
 
 PRECISIONS = {"highest": lax.Precision.HIGHEST, "tf32": lax.Precision.HIGH, "bfloat16": lax.Precision.DEFAULT}
@@ -103,9 +104,14 @@ class Target:
         return next((kernel for kernel in self.candidates(node) if kernel.variant == self.variants[node.name]), default)
 
     def is_overridden(self, node: Node) -> bool:
-        """Whether a user's kernel serves the node. Passes leave it as it is, or that kernel would not be called."""
-        kernel = self.select(node) if self._has_users_kernel(node) else None
-        return kernel is not None and not is_ours(kernel)
+        """Whether a user's kernel serves the node, or will in `dtype`. Passes leave it, or that would not be called."""
+        if not self._has_users_kernel(node):
+            return False
+        keys = [KernelKey.of(node)]
+        if self.dtype is not None:
+            keys.append(KernelKey(replace(m, dtype=self.dtype) if m.dtype in FLOATS else m for m in keys[0]))
+        best = (next(self._suitable(node, key), None) for key in keys)
+        return any(kernel and not is_ours(kernel) for kernel in best)
 
     def may_be_overridden(self, node: Node) -> bool:
         """Whether a user's kernel might serve the node once its operands are laid out."""
