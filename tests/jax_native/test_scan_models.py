@@ -104,10 +104,9 @@ def test_an_overload_in_a_half_type_or_with_quantized_weights(llama, scheme, dty
     chex.assert_trees_all_close(ours, unrolled, atol=5e-3 if dtype else 1e-5, rtol=1e-3)
 
 
-def test_a_scan_makes_no_mask_of_all_the_scores(llama):
-    apply, params, state = exjax.to_jax(llama, scan=True, native=False)
+@pytest.mark.parametrize("remat", [False, jax.checkpoint_policies.dots_saveable])
+def test_a_scan_makes_neither_the_mask_nor_the_scores(llama, remat):
+    apply, params, state = exjax.to_jax(llama, scan=True, native=False, remat=remat)
     ids = jnp.ones((1, 4100), np.int32)
-    lowered = jax.jit(jax.grad(lambda params, ids: apply(params, state, ids, ids, labels=ids)[0].loss)).lower(
-        params, ids
-    )
-    assert "4100x4100" not in lowered.as_text()
+    step = jax.jit(jax.grad(lambda params, ids: apply(params, state, ids, ids, labels=ids)[0].loss))
+    assert "4100x4100" not in step.lower(params, ids).as_text()

@@ -1,6 +1,6 @@
 """A block whose inner values a gradient computes again."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,8 +25,8 @@ def checkpoint(graph: Body, operands: Values, ctx: Context) -> Values:
         results[:] = graph(*operands)
         return {index: result for index, result in enumerate(results) if isinstance(result, Tracer)}
 
-    saves = ctx.policy is not None and ctx.policy is not jax.checkpoint_policies.nothing_saveable
-    block = jax.checkpoint(ctx.threaded(traced), policy=_SeeingThrough(ctx.policy) if ctx.policy and saves else None)
+    policy = None if ctx.policy is jax.checkpoint_policies.nothing_saveable else ctx.policy
+    block = jax.checkpoint(ctx.threaded(traced), policy=policy and _SeeingThrough(policy))
     is_compiled = isinstance(jnp.zeros(()) + 0, Tracer)
     ctx.effects, arrays = (
         _as_one_call(block, ctx.effects) if is_compiled and ctx.platform == "cpu" else block(ctx.effects)
@@ -36,7 +36,10 @@ def checkpoint(graph: Body, operands: Values, ctx: Context) -> Values:
 
 @dataclass(frozen=True)
 class _SeeingThrough:
-    """A policy that judges a primitive of ours, such as a native linear layer, by the ops that it stands for."""
+    """A policy that judges a primitive of ours, such as a native linear layer, by the ops that it stands for.
+
+    Only the primitive's results can be saved, so attention's scores never are.
+    """
 
     policy: Callable[..., Any]
 
@@ -44,17 +47,17 @@ class _SeeingThrough:
         own = self.policy(primitive, *operands, **params)
         if not primitive.name.startswith("exjax_"):
             return own
-        plain = getattr(params.get("function"), "plain", None)
-        meaning = jax.make_jaxpr(plain)(*operands) if plain else params.get("jaxpr")
-        verdicts = (self(e.primitive, *(x.aval for x in e.invars), **e.params) for e in _equations(meaning))
+        meanings = (jax.make_jaxpr(p.plain)(*operands) if hasattr(p, "plain") else p for p in params.values())
+        verdicts = (self(e.primitive, *(x.aval for x in e.invars), **e.params) for e in _equations(meanings))
         return next((verdict for verdict in verdicts if verdict != own), own)
 
 
-def _equations(jaxpr: Any) -> Iterator[Any]:
-    for equation in getattr(jaxpr, "eqns", ()):
-        yield equation
-        for param in equation.params.values():
-            yield from _equations(param)
+def _equations(params: Iterable[Any]) -> Iterator[Any]:
+    """Those of each parameter that is a jaxpr or holds one, at any depth."""
+    for param in params:
+        for equation in getattr(getattr(param, "jaxpr", param), "eqns", ()):
+            yield equation
+            yield from _equations(equation.params.values())
 
 
 def _as_one_call(fn: Callable[[Any], Any], operand: Any) -> Any:
