@@ -19,7 +19,7 @@ def traced_once(function: Callable[..., Any], *examples: Any) -> Callable[..., A
     """For arguments like `examples`, and only under `jit`: it can be neither differentiated nor batched."""
     closed, shapes = jax.make_jaxpr(function, return_shape=True)(*examples)
     body, structure = _Body(closed.jaxpr, closed.consts), jax.tree.structure(shapes)
-    return lambda *args: jax.tree.unflatten(structure, _primitive.bind(*jax.tree.leaves(args), body=body))
+    return lambda *args: jax.tree.unflatten(structure, _primitive.bind(*jax.tree.leaves(args), **body.params))
 
 
 @dataclass(eq=False)
@@ -30,6 +30,11 @@ class _Body:
 
     def __call__(self, *operands: Any) -> list[Any]:
         return jax.core.eval_jaxpr(self.jaxpr, self.constants, *operands)
+
+    @property
+    def params(self) -> dict[str, Any]:
+        """JAX searches a primitive's jaxprs for ops that must be told their devices, as cuDNN's attention must."""
+        return {"body": self, "jaxpr": self.jaxpr}
 
     def pruned(self, used: tuple[bool, ...]) -> tuple[_Body, list[bool]]:
         """What gives only the `used` results, and which operands it reads. Calls that use the same still share it."""
@@ -45,12 +50,12 @@ def _prune(used: list[bool], *others: Any) -> tuple[list[bool], JaxprEqn | None]
     if not any(used) and not body.jaxpr.effects:
         return read, None
     operands, results = list(itertools.compress(call.invars, read)), list(itertools.compress(call.outvars, used))
-    return read, call.replace(invars=operands, outvars=results, params={"body": body}, effects=body.jaxpr.effects)
+    return read, call.replace(invars=operands, outvars=results, params=body.params, effects=body.jaxpr.effects)
 
 
 _primitive = Primitive("exjax_call")
 _primitive.multiple_results = True
-_primitive.def_impl(lambda *operands, body: body(*operands))
-_primitive.def_effectful_abstract_eval(lambda *_, body: ([v.aval for v in body.jaxpr.outvars], body.jaxpr.effects))
+_primitive.def_impl(lambda *operands, body, jaxpr: body(*operands))
+_primitive.def_effectful_abstract_eval(lambda *_, body, jaxpr: ([v.aval for v in jaxpr.outvars], jaxpr.effects))
 partial_eval.dce_rules[_primitive] = _prune
-mlir.register_lowering(_primitive, lambda ctx, *operands, body: mlir.lower_fun(body)(ctx, *operands), inline=False)
+mlir.register_lowering(_primitive, lambda ctx, *arrays, body, jaxpr: mlir.lower_fun(body)(ctx, *arrays), inline=False)
