@@ -4,8 +4,7 @@ from exjax.generation import rows, rules, sampling, steps
 from exjax.generation.methods import Methods
 from exjax.generation.pace import Pace
 from exjax.generation.shards import Shards
-from exjax.runtime.execution.function import Function
-from exjax.runtime.loaded import LoadedProgram
+from exjax.runtime.loaded import Function, LoadedProgram
 
 
 def functions_for(loaded: LoadedProgram, methods: Methods, pace: Pace, shards: Shards) -> dict[str, Function]:

@@ -24,8 +24,7 @@ from exjax.generation.choice import choose
 from exjax.generation.model import Capacity, Model, Outputs, tokens_in
 from exjax.generation.prompt import is_one_prompt, read_prompt
 from exjax.generation.settings import Request, is_whole
-from exjax.generation.shards import default_rules
-from exjax.runtime.execution.options import without_mesh
+from exjax.runtime.sharding.heads import default_rules
 from exjax_ir.errors import ExecutionError, InputError
 from exjax_ir.program import Program, check_is_program
 from exjax_kernels.registry import Registry
@@ -165,7 +164,7 @@ class Generator:
 
     def _run(self, work: Callable[..., Any], *arguments: Any) -> Any:
         begin_using_jax()
-        with self._lock, without_mesh(self._model.shards.mesh), jax.enable_x64(True):
+        with self._lock, self._model.loaded.apart_from_callers_mesh(), jax.enable_x64(True):
             try:
                 return work(*arguments)
             except (jax.errors.JaxRuntimeError, ValueError) as error:

@@ -6,6 +6,7 @@ Every array of a cache is made here, and whatever the host sends to the device g
 from __future__ import annotations
 
 import hashlib
+import math
 from collections.abc import Collection
 from functools import partial
 from typing import Any, NamedTuple
@@ -26,8 +27,7 @@ from exjax.generation.rules import Marks
 from exjax.generation.settings import Settings
 from exjax.generation.shards import Shards, bytes_on_a_device
 from exjax.generation.text import Text
-from exjax.runtime.execution.function import Function
-from exjax.runtime.loaded import LoadedProgram
+from exjax.runtime.loaded import Function, LoadedProgram
 from exjax_ir.program import Program
 
 
@@ -76,10 +76,11 @@ class Model:
         """The `options` are those of a `LoadedProgram`."""
         self.settings = Settings.of(program.attachments)
         self.text = Text(program.attachments, self.settings)
-        Methods(program, self.settings, max_length, [1])  # which refuses a program before its weights are placed
-        self.loaded = loaded = LoadedProgram(program.method("forward"), **options)
-        self.shards = Shards(loaded.options)
-        self.pace = pace = pace_for(loaded.options.target)
+        kept = Methods(program, self.settings, max_length, [1])  # which refuses a program before its weights are placed
+        heads = [math.prod(array.shape[1:2]) for array in [*kept.cache, *kept.source] or kept.state]
+        self.loaded = loaded = LoadedProgram(program.method("forward"), heads=heads, **options)
+        self.shards = Shards(loaded, program.method("forward"))
+        self.pace = pace = pace_for(loaded.options.target.platform)
         self.methods = methods = Methods(program, self.settings, max_length, pace.chunks)
         self.max_length, self.source_length = methods.own_extent.tokens, methods.source_extent.tokens
         self.features, self.has_state = methods.features, bool(methods.state)

@@ -2,8 +2,6 @@
 
 from typing import NamedTuple
 
-from exjax.lowering.target import Target
-
 
 class Pace(NamedTuple):
     """`chunks` are how many tokens of a prompt one call reads. One is padded if tokens fill `worth_padding` of it."""
@@ -22,5 +20,5 @@ CPU = Pace(loops=True, sends_ahead=False, chunks=(1, 16, 64, 256), worth_padding
 ACCELERATOR = Pace(loops=False, sends_ahead=True, chunks=(1, 16, 64, 256, 1024), worth_padding=0.4, max_batch=256)
 
 
-def pace_for(target: Target) -> Pace:
-    return CPU if target.platform == "cpu" else ACCELERATOR
+def pace_for(platform: str) -> Pace:
+    return CPU if platform == "cpu" else ACCELERATOR

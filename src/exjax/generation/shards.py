@@ -9,30 +9,31 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+from jax import lax
+from jax.sharding import NamedSharding, PartitionSpec
 
-from exjax.lowering.shardings import DATA_AXIS, MODEL_AXIS
-from exjax.runtime.execution.options import Options
-
-
-def default_rules(mesh: Any) -> str | None:
-    """A mesh with no axis for the model has all weights on each device, and splits only the batch."""
-    return "tensor" if isinstance(mesh, Mesh) and MODEL_AXIS in mesh.shape else None
+from exjax.runtime.calling.structure import argument_types
+from exjax.runtime.loaded import LoadedProgram
+from exjax.runtime.sharding.heads import RowsAndHeads
+from exjax_ir.program import Program
+from exjax_ir.traits import Trait
 
 
 class Shards:
     """`devices` are those of this process, and a batch's rows fall into `row_parts`."""
 
-    def __init__(self, options: Options) -> None:
+    def __init__(self, loaded: LoadedProgram, forward: Program) -> None:
+        options = loaded.options
         self._whole = options.sharding
         self.mesh = mesh = options.placement.mesh if options.placement else None
         self.devices = mesh.local_devices if mesh else [options.device]
-        self.row_parts = mesh.shape.get(DATA_AXIS, 1) if mesh else 1
+        self._split = RowsAndHeads(mesh, only_rows=_joins_rows_and_heads(forward)) if mesh else None
+        self.row_parts = self._split.row_parts if self._split else 1
         self.spans_processes = bool(mesh and mesh.is_multi_process)
 
     def array(self, shape: Sequence[int], dtype: Any) -> jax.ShapeDtypeStruct:
         """Of a cache: [rows, heads, ...]. What follows the rows of a state is its heads or its channels."""
-        return jax.ShapeDtypeStruct(shape, dtype, sharding=_sharding(self.mesh, shape) if self.mesh else self._whole)
+        return jax.ShapeDtypeStruct(shape, dtype, sharding=self._split.sharding(shape) if self._split else self._whole)
 
     def with_whole_logits(self, step: Callable[..., Any]) -> Callable[..., Any]:
         """Each device gets them anyway. To find the best of a split vocabulary first takes three collectives more."""
@@ -41,7 +42,8 @@ class Shards:
         def on_mesh(forward: Callable[..., Any], **arguments: Any) -> Any:
             def gathering(**inputs: Any) -> tuple[Any, ...]:
                 logits, *kept = forward(**inputs)
-                return jax.lax.with_sharding_constraint(logits, self._whole), *kept
+                # Without the barrier, XLA would compute all logits on each device, and may gather the weight for that.
+                return lax.with_sharding_constraint(lax.optimization_barrier(logits), self._whole), *kept
 
             return step(gathering, **arguments)
 
@@ -66,25 +68,15 @@ def _same(array: jax.Array) -> jax.Array:
     return array
 
 
-def _sharding(mesh: Mesh, shape: Sequence[int]) -> NamedSharding:
-    """With 2 heads of keys on 8 devices, each is held by the 4 devices that have its queries."""
-    rows = DATA_AXIS if DATA_AXIS in mesh.shape and shape[0] % mesh.shape[DATA_AXIS] == 0 else None
-    axis = _axis_for_heads(mesh)
-    if axis is None or len(shape) < 2 or (parts := math.gcd(shape[1], mesh.shape[axis])) == 1:
-        return NamedSharding(mesh, PartitionSpec(rows))
-    return NamedSharding(_with_parts(mesh, axis, parts), PartitionSpec(rows, axis))
-
-
-def _axis_for_heads(mesh: Mesh) -> str | None:
-    """Patterns may split the weights over an axis of any name."""
-    others = [name for name in mesh.axis_names if name != DATA_AXIS]
-    return MODEL_AXIS if MODEL_AXIS in others else max(others, key=mesh.shape.__getitem__, default=None)
-
-
-def _with_parts(mesh: Mesh, axis: str, parts: int) -> Mesh:
-    """The same devices in the same order, where `axis` has that size and a new one after it has the rest."""
-    if parts == mesh.shape[axis]:
-        return mesh
-    at, names, sizes = mesh.axis_names.index(axis), [*mesh.axis_names], [*mesh.axis_sizes]
-    names[at : at + 1], sizes[at : at + 1] = (axis, f"{axis}_copies"), (parts, -1)
-    return Mesh(mesh.devices.reshape(sizes), tuple(names), (AxisType.Auto,) * len(names))
+def _joins_rows_and_heads(forward: Program) -> bool:
+    """As attention does that is written with `bmm`. XLA can split such a dim only by rows, and would gather heads."""
+    types = argument_types(forward)
+    caches = [*types["cache"], *(types.get("source") or ())]
+    reshapes = (node for node in forward.graph.walk() if node.has(Trait.RESHAPE))
+    shapes = ((node.tensors[0].tensor.shape, node.output.tensor.shape) for node in reshapes)
+    return any(
+        len(old) == 4 and old[:2] == cache.shape[:2] and cache.shape[2] in old[2:] and new[:1] != old[:1]
+        for old, new in shapes
+        for cache in caches
+        if not isinstance(cache.shape[0], int)
+    )

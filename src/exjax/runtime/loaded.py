@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from functools import partial
 from os import PathLike
@@ -31,6 +32,8 @@ if TYPE_CHECKING:
     from exjax.runtime.sharding.rules import Rules
     from exjax.runtime.tuning.tuner import Tuner
 
+__all__ = ["Function", "LoadedProgram", "LoweredMethod"]
+
 
 @dataclass(frozen=True)
 class LoweredMethod:
@@ -46,7 +49,8 @@ class LoadedProgram:
 
     `program` has the lowered methods and the placed weights, with the initial value of each buffer that is state. Code
     is compiled when it is first needed, and kept in `tables`. Whatever changes from call to call is the client's, so
-    any number of clients and threads can share a loaded program. The arguments are `compile`'s.
+    any number of clients and threads can share a loaded program. The arguments are `compile`'s, but for `heads`: how
+    many the arrays have that the client will keep on the mesh.
     """
 
     def __init__(
@@ -61,6 +65,7 @@ class LoadedProgram:
         native: bool = True,
         pad: Mapping[str, Any] | None = None,
         cache: bool | str | PathLike[str] = False,
+        heads: Collection[int] = (),
     ) -> None:
         begin_using_jax()
         if mesh is not None or rules is not None:
@@ -74,7 +79,7 @@ class LoadedProgram:
             from exjax.runtime.tuning import tuner
 
             self.tuner = tuner.Tuner.of(tune)
-        lower, entry = partial(_lower, program, options.target, pad, mesh, rules), None
+        lower, entry = partial(_lower, program, options.target, pad, mesh, rules, heads), None
         with without_mesh(mesh), jax.enable_x64(True), jax.default_device(chosen):
             if cache is not False:
                 from exjax.runtime.cache.entry import Entry
@@ -93,6 +98,10 @@ class LoadedProgram:
             raise UnsupportedError(f"the method {name!r}: {self._refused[name]}")
         return self.program.method(name)
 
+    def apart_from_callers_mesh(self) -> AbstractContextManager[Any]:
+        """For a client's calls of JAX, which a mesh from `jax.set_mesh` must not reach if this program has its own."""
+        return without_mesh(self.options.placement)
+
     def jit(
         self, function: Callable[..., list[jax.Array]], method: str | None = None, donate: Collection[str] = ()
     ) -> Function:
@@ -108,7 +117,12 @@ class LoadedProgram:
 
 @collector_paused()
 def _lower(
-    program: Program, target: Target, pad: Mapping[str, Any] | None, mesh: jax.sharding.Mesh | None, rules: Rules | None
+    program: Program,
+    target: Target,
+    pad: Mapping[str, Any] | None,
+    mesh: jax.sharding.Mesh | None,
+    rules: Rules | None,
+    heads: Collection[int],
 ) -> tuple[list[LoweredMethod], dict[str, str]]:
     """The methods that can run, with the program's own first, and the reason why each of the others cannot."""
     from exjax.frontends.custom_ops import check_writes
@@ -116,6 +130,7 @@ def _lower(
 
     target = replace(target, folded={})
     if mesh is not None:
+        from exjax.runtime.sharding.heads import fitted_to_heads
         from exjax.runtime.sharding.meshes import lower_for_mesh
         from exjax.runtime.sharding.rules import shardings_by_method
 
@@ -132,6 +147,7 @@ def _lower(
             lowered, placement = run_passes(method, target), None
         else:
             lowered, placement = lower_for_mesh(method, target, shardings[method.name])
+            placement = fitted_to_heads(placement, heads)
         return LoweredMethod(replace(lowered, methods={}, attachments={}), proof, placement)
 
     methods, refused = [lower(program)], {}
