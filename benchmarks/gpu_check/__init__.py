@@ -1,0 +1,1 @@
+"""`make gpu-check`. It needs no network: all weights are random."""
