@@ -77,11 +77,11 @@ def on_two_processes(folder):
 
 
 @pytest.mark.parametrize("name", on_meshes.CHECKS)
-def test_four_devices(on_four_devices, name):
+def test_four_devices(on_four_devices, name, on_cpu):
     assert on_four_devices[0][name] is None, on_four_devices[0][name]
 
 
 @pytest.mark.parametrize("name", on_meshes.IN_TWO_PROCESSES)
-def test_two_processes(on_two_processes, name):
+def test_two_processes(on_two_processes, name, on_cpu):
     for process in on_two_processes:
         assert process[name] is None, process[name]

@@ -103,12 +103,12 @@ def on_two_processes(folder):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", with_rules.CHECKS)
-def test_four_devices(on_four_devices, name):
+def test_four_devices(on_four_devices, name, on_cpu):
     assert on_four_devices[0][name] is None, on_four_devices[0][name]
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", with_rules.IN_TWO_PROCESSES)
-def test_two_processes(on_two_processes, name):
+def test_two_processes(on_two_processes, name, on_cpu):
     for process in on_two_processes:
         assert process[name] is None, process[name]

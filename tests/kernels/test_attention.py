@@ -282,7 +282,7 @@ def test_hidden_blocks_are_skipped():
 
 
 @pytest.mark.slow
-def test_a_mesh_splits_batch_and_heads_with_no_communication():
+def test_a_mesh_splits_batch_and_heads_with_no_communication(on_cpu):
     code = f"import jax; jax.config.update('jax_num_cpu_devices', 4); import {__name__} as t; t.check_on_a_mesh()"
     subprocess.run([sys.executable, "-c", code], check=True, cwd=Path(__file__).parents[2])
 

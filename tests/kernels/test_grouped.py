@@ -82,7 +82,7 @@ def test_the_experts_results_are_gathered_and_added():
 
 
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, slow(np.float32)])
-def test_a_token_copies_only_its_own_experts(dtype):
+def test_a_token_copies_only_its_own_experts(dtype, on_cpu):
     shapes = {"input": ((8, 1024), dtype), "weight": ((64, 1024, 1024), dtype), "ends": ((64,), np.int32)}
     args = {name: jax.ShapeDtypeStruct(*shape) for name, shape in shapes.items()}
     compiled = jax.jit(lambda args: call_op("exjax.grouped_linear", args, Context("cpu"))).lower(args).compile()

@@ -49,7 +49,7 @@ QUICK = "aten.max_pool1d_with_indices.default", "aten.isin.Tensor_Tensor", "aten
 
 
 @pytest.mark.parametrize("op", [op if op in QUICK else pytest.param(op, marks=pytest.mark.slow) for op in LARGE])
-def test_an_op_and_its_gradient_need_little_memory(op):
+def test_an_op_and_its_gradient_need_little_memory(op, on_cpu):
     tensors = {name: value for name, value in LARGE[op].items() if isinstance(value, jax.ShapeDtypeStruct)}
 
     def forward(tensors):

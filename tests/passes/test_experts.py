@@ -82,7 +82,7 @@ def gated_experts(name):
 
 @pytest.mark.parametrize("native", [True, False])
 @pytest.mark.parametrize("name", [name if name in ("float32", "Q4_K") else slow(name) for name in FORMATS])
-def test_a_stack_is_never_widened(name, native):
+def test_a_stack_is_never_widened(name, native, on_cpu):
     program, expected = gated_experts(name)
     run = exjax.compile(program, native=native)
     assert_close(np.asarray(run(X, ENDS)), expected, 1e-4 if FORMATS[name][2] == 16 else 1e-5)
@@ -92,7 +92,7 @@ def test_a_stack_is_never_widened(name, native):
 
 
 @pytest.mark.parametrize("name", [name if name == "Q4_K" else slow(name) for name in FORMATS if "short" not in name])
-def test_a_joined_gate_is_fused_and_its_stack_is_packed_a_few_experts_at_a_time(name, monkeypatch):
+def test_a_joined_gate_is_fused_and_its_stack_is_packed_a_few_experts_at_a_time(name, monkeypatch, on_cpu):
     quantization, inner, _ = FORMATS[name]
     b = ProgramBuilder()
     x, ends = b.placeholder("x", X), b.placeholder("ends", ENDS)
@@ -117,7 +117,7 @@ def test_a_joined_gate_is_fused_and_its_stack_is_packed_a_few_experts_at_a_time(
     assert_close(np.asarray(run(X, ENDS)), np.subtract(*np.split(grouped_product(X, floats, ENDS), 2, 1)), 1e-5)
 
 
-def test_experts_that_lie_apart_are_never_all_stacked(monkeypatch):
+def test_experts_that_lie_apart_are_never_all_stacked(monkeypatch, on_cpu):
     b, floats, counts = ProgramBuilder(), normal(EXPERTS, COLUMNS, DEPTH) / 16, []
     x, ends = b.placeholder("x", X), b.placeholder("ends", ENDS)
     matrices = [b.placeholder(f"expert_{index}", matrix, InputKind.PARAMETER) for index, matrix in enumerate(floats)]
@@ -131,7 +131,7 @@ def test_experts_that_lie_apart_are_never_all_stacked(monkeypatch):
 
 
 @pytest.mark.slow
-def test_a_lowered_program_is_saved_and_lowered_again(tmp_path):
+def test_a_lowered_program_is_saved_and_lowered_again(tmp_path, on_cpu):
     program, expected = gated_experts("int4")
     for native in (False, True, True):
         run = exjax.compile(program, native=native)
@@ -147,7 +147,7 @@ def native_stacks(run):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("kind", "dtype"), [("gpt_oss", "float32"), ("mixtral", "bfloat16")])
-def test_a_models_experts_are_native_in_every_format(kind, dtype):
+def test_a_models_experts_are_native_in_every_format(kind, dtype, on_cpu):
     model = tiny(kind, intermediate_size=64, initializer_range=0.1).to(getattr(torch, dtype))
     program, ids = exjax.from_transformers(model, generate=False, dtype=dtype), torch.tensor(prompts_of(9))
     tolerance = {"atol": 1e-4 if dtype == "float32" else 0.05, "rtol": 0}

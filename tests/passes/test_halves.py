@@ -1,5 +1,6 @@
 """A model in a half type is fused as one in float32 is, and still rounds where PyTorch does."""
 
+import jax
 import numpy as np
 import pytest
 import torch
@@ -42,7 +43,7 @@ def test_every_step_rounds_as_pytorch_does(dtype):
     )
     x = whole_numbers(1, 3, 48, dtype=dtype)
     run = exjax.compile(exjax.from_torch(model, (x,)))
-    assert ops_of(run.program).count("exjax.linear") == 1
+    assert ops_of(run.program).count("exjax.linear") == (jax.default_backend() == "cpu")
     for result, expected in zip(run(x), model(x), strict=True):
         torch.testing.assert_close(to_torch(result), expected, rtol=0, atol=0)
 
@@ -55,7 +56,7 @@ def test_every_step_rounds_as_pytorch_does(dtype):
         slow(torch.bfloat16, (0, 3, 1, 2), False),  # the halves of a row do not lie side by side
     ],
 )
-def test_a_rotary_embedding_is_one_kernel_that_rounds_as_pytorch_does(dtype, order, is_native):
+def test_a_rotary_embedding_is_one_kernel_that_rounds_as_pytorch_does(dtype, order, is_native, on_cpu):
     def rotary(x, cos, sin, weight):
         heads = F.linear(x, weight).view(2, 3, 4, 12).permute(order)
         half = heads.shape[-1] // 2
@@ -72,7 +73,7 @@ def test_a_rotary_embedding_is_one_kernel_that_rounds_as_pytorch_does(dtype, ord
     assert not {"aten.cat.default", "aten.mul.Tensor"} & {n.op for n in run.program.graph.nodes[0].args["graph"].nodes}
 
 
-def test_norms_and_attention_between_half_layers_are_native():
+def test_norms_and_attention_between_half_layers_are_native(on_cpu):
     def block(x, weight):
         heads = F.layer_norm(F.linear(x, weight), (32,)).view(1, 5, 2, 16).transpose(1, 2)
         return F.scaled_dot_product_attention(heads, heads, heads, is_causal=True).softmax(-1)
@@ -85,7 +86,7 @@ def test_norms_and_attention_between_half_layers_are_native():
         assert nodes[op].output.tensor.dtype == np.float32
 
 
-def test_a_bfloat16_cache_is_written_by_a_native_kernel_that_spares_its_input():
+def test_a_bfloat16_cache_is_written_by_a_native_kernel_that_spares_its_input(on_cpu):
     cache, new = np.ones((2, 3, 6, 5), BFLOAT16), np.arange(60).reshape(2, 3, 2, 5).astype(BFLOAT16)
     b = ProgramBuilder()
     inputs = {"cache": cache, "new": new, "start": np.array([4, 1])}

@@ -52,7 +52,7 @@ def add_weight(b, name, rows, quantization, inner):
 
 
 @pytest.mark.parametrize("name", ["float16", "Q4_K", "Q6_K", *map(slow, ["bfloat16", "Q5_0", "Q4_1", "Q2_K", "Q3_K"])])
-def test_a_tied_table_and_a_gated_pair_are_read_as_they_are_stored(name):
+def test_a_tied_table_and_a_gated_pair_are_read_as_they_are_stored(name, on_cpu):
     b, is_half = ProgramBuilder(), FORMATS[name][0].is_fixed
     ids = b.placeholder("ids", IDS)
     sizes = {"table": VOCABULARY, "gate": WIDTH, "up": WIDTH}

@@ -167,7 +167,7 @@ def test_a_native_layer_takes_in_its_zeros_and_its_residual(fill, launches, roun
 
 @pytest.mark.parametrize(("native", "op"), [(False, "exjax.quantized_linear"), (True, "exjax.linear")])
 @pytest.mark.parametrize("rows", [1, 40])
-def test_float_inputs_keep_their_precision(rows, native, op):
+def test_float_inputs_keep_their_precision(rows, native, op, on_cpu):
     weight, scales = torch.randint(-127, 128, (8, 64), dtype=torch.int8), torch.rand(8) / 100
     module = Fn(lambda x, w, s: F.linear(x, Q.dequantize_per_channel(w, s, None, 0, *INT8)), w=weight, s=scales)
     x = torch.randn(rows, 64)

@@ -72,7 +72,7 @@ def four_bits(fn, low=-8):
 
 @pytest.mark.parametrize("native", [True, False])
 @pytest.mark.parametrize("name", FORMS)
-def test_four_bits_take_half_a_byte(name, native):
+def test_four_bits_take_half_a_byte(name, native, on_cpu):
     run = assert_matches_torch(four_bits(FORMS[name]), torch.randn(2, 5, 128), native=native, rtol=1e-5, atol=1e-5)
     assert size(run.program) < 0.7 * 64 * 128
     assert (LAYER in ops_of(run.program)) == native
@@ -82,7 +82,7 @@ def test_a_weight_outside_its_declared_range_is_not_cut_to_it():
     assert_matches_torch(four_bits(FORMS["groups"], low=-20), torch.randn(3, 128), rtol=1e-5, atol=1e-5)
 
 
-def test_a_bfloat16_model_is_served_and_holds_a_tied_table_once():
+def test_a_bfloat16_model_is_served_and_holds_a_tied_table_once(on_cpu):
     model = nn.Sequential(nn.Embedding(64, 48), nn.Linear(48, 64)).bfloat16()
     model[1].weight = model[0].weight
     run = assert_matches_torch(model, torch.randint(64, (2, 7)))
@@ -106,7 +106,7 @@ class Block(nn.Module):
 
 
 @pytest.mark.parametrize(("scheme", "launches"), [slow("int8-weights", 4), ("int8-dynamic", 4), ("int4-weights", 5)])
-def test_a_scheme_runs_in_merged_products_and_means_the_same_without_them(scheme, launches):
+def test_a_scheme_runs_in_merged_products_and_means_the_same_without_them(scheme, launches, on_cpu):
     ids = torch.randint(256, (9,))
     small = exjax.quantize(exjax.from_torch(Block(), (ids,)), None, scheme, report=None)
     run = exjax.compile(small)
@@ -116,7 +116,7 @@ def test_a_scheme_runs_in_merged_products_and_means_the_same_without_them(scheme
 
 
 @pytest.mark.parametrize("scheme", ["int8-weights", "int4-weights"])
-def test_convolutions_run_natively_on_their_integers(scheme):
+def test_convolutions_run_natively_on_their_integers(scheme, on_cpu):
     sizes = [(3, 32, 3, 1), (32, 64, 3, 1), (64, 64, 1, 1), (64, 96, 1, 1), (96, 96, 3, 96), (96, 32, 1, 1)]
     layers = [(nn.Conv2d(a, b, k, padding=k // 2, groups=g), nn.ReLU()) for a, b, k, g in sizes]
     x = torch.randn(2, 3, 6, 7)
@@ -136,7 +136,7 @@ def test_a_grouped_transposed_filter_in_4_bits_is_not_read_as_a_plain_one():
 @pytest.mark.parametrize(
     ("form", "bits", "tolerance"), [("int8-weights", 8, 0.02), ("int4-weights", 4, 0.3), (None, 16, 0.02)]
 )
-def test_every_kind_of_convolution_reads_its_narrow_filter_in_one_launch(form, bits, tolerance):
+def test_every_kind_of_convolution_reads_its_narrow_filter_in_one_launch(form, bits, tolerance, on_cpu):
     layers = [
         nn.Conv2d(64, 64, 2, groups=2),
         nn.Conv2d(64, 64, (4, 8), padding=4, groups=64),

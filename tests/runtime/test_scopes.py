@@ -48,7 +48,7 @@ def paths(layers):
 
 
 @pytest.mark.parametrize("region_nodes", [512, slow(3)])
-def test_layers_that_are_traced_once_show_their_own_paths(monkeypatch, region_nodes):
+def test_layers_that_are_traced_once_show_their_own_paths(monkeypatch, region_nodes, on_cpu):
     traced, run_node = [], Evaluator.run_node
     monkeypatch.setattr(Evaluator, "run_node", lambda self, node, env: traced.append(node) or run_node(self, node, env))
     monkeypatch.setattr(outlining, "REGION_NODES", region_nodes)
@@ -63,13 +63,13 @@ def test_layers_that_are_traced_once_show_their_own_paths(monkeypatch, region_no
     ) == sorted(paths(LAYERS))
 
 
-def test_a_name_may_be_any_text():
+def test_a_name_may_be_any_text(on_cpu):
     names = {'a"b\n%c': "a_b__c", "x@y:z#": "x_y_z_", "exjax+9/node(sin)": "exjax_9_node_sin_", "n" * 999: "n" * 64}
     assert sorted(modules_of_products(compiled(model(names))[1])) == sorted(paths(names.values()))
 
 
 @pytest.mark.parametrize("options", [{"dtype": "bfloat16"}, slow({"remat": LAYERS})])
-def test_a_gradient_shows_them_forward_and_backward(options):
+def test_a_gradient_shows_them_forward_and_backward(options, on_cpu):
     apply, params, state = exjax.to_jax(model(), **options)
     text = jax.jit(jax.value_and_grad(lambda p: apply(p, state, X)[0].sum())).lower(params).compile().as_text()
     names = re.findall(r' dot\(.*op_name="([^"]*)"', text)
