@@ -60,3 +60,8 @@ def test_the_manual_shows_each_pinned_name_and_flag():
 def test_importing_loads_no_optional_library():
     code = "import sys, exjax, exjax.cli; print(*{'torch', 'flax', 'matplotlib', 'sympy'} & {*sys.modules})"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).split() == []
+
+
+def test_bfloat16_is_known_before_jax_is_imported():
+    code = "from exjax.frontends.transformers import loading; loading._type_name('bfloat16')"
+    subprocess.run([sys.executable, "-c", code], check=True)

@@ -7,6 +7,8 @@ from os import PathLike, fspath
 from pathlib import Path
 from typing import Any
 
+import ml_dtypes  # noqa: F401, which teaches NumPy the name "bfloat16"
+
 from exjax._support.mapped import checking_files
 from exjax.frontends.gguf import read_gguf
 from exjax_ir.arrays import to_dtype
