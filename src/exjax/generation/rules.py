@@ -6,6 +6,7 @@ tokens so far, so the host finds that. It then changes them itself, or for the c
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
@@ -111,7 +112,8 @@ class _PhraseBias:
         logits += total
 
 
-class _Penalty(NamedTuple):
+@dataclass(frozen=True)
+class _Penalty:
     factor: float
 
     def __call__(self, logits: np.ndarray, tokens: np.ndarray) -> None:
@@ -120,7 +122,8 @@ class _Penalty(NamedTuple):
         logits[tokens] = np.where(seen < 0, seen * factor, seen / factor)
 
 
-class _Ban(NamedTuple):
+@dataclass(frozen=True)
+class _Ban:
     banned: Callable[[np.ndarray], np.ndarray]  # after the tokens so far
 
     def __call__(self, logits: np.ndarray, tokens: np.ndarray) -> None:

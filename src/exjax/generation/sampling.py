@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -35,7 +36,7 @@ def sample(logits: Array, seeds: Array, options: Array) -> list[Array]:
 
 def sample_with_loops(logits: Array, seeds: Array, options: Array) -> list[Array]:
     """The same tokens for less arithmetic, and one row at a time, which a CPU's cache holds through all its passes."""
-    return [lax.map(lambda row: _sample_row(*row, options, loops=True), (logits, seeds))[:, None]]
+    return [lax.map(lambda row: _sample_row(row[0], row[1], options, loops=True), (logits, seeds))[:, None]]
 
 
 def _sample_row(logits: Array, seed: Array, options: Array, loops: bool) -> Array:
@@ -65,9 +66,9 @@ def _least(holds: Callable[[Array], Array], loops: bool) -> Array:
     kernels more, so it tries every value of four bits at once.
     """
     bits = 1 if loops else 4
-    shifts, digits = np.arange(0, 31, bits, np.uint32)[::-1], np.arange(1, 2**bits, dtype=np.uint32)
+    shifts, digits = np.arange(0, 31, bits, dtype=np.uint32)[::-1], np.arange(1, 2**bits, dtype=np.uint32)
 
-    def narrow(least: Array, shift: Array) -> tuple[Array, None]:
+    def narrow(least: Array, shift: Any) -> tuple[Array, None]:
         trials = least + (digits << shift)
         fails = ~jax.vmap(holds)(lax.bitcast_convert_type(trials - 1, np.float32)) & (trials <= _INFINITY)
         return least + (fails.sum(dtype=np.uint32) << shift), None
