@@ -76,6 +76,18 @@ def by_bmm(x):
     return torch.bmm(torch.baddbmm(torch.full((x.n, x.n), -INF).triu(1), q, k.mT, alpha=0.5).softmax(-1), v)
 
 
+def by_heads_and_merged(x):
+    """As fairseq adds a mask."""
+    q, k, v = (y.flatten(0, 1) for y in (x.q, x.k, x.v))
+    scores = torch.bmm(q, k.mT).view(-1, 2, x.n, x.n) + torch.where(x.causal & x.keys, 0.0, LOWEST)
+    return torch.bmm(scores.view(-1, x.n, x.n).softmax(-1), v)
+
+
+def steps_of_joined_rows(x):
+    rows = torch.cat([torch.arange(x.n + 1).expand(x.n, -1)])
+    return x.sdpa(x.j <= x.i + torch.diff(rows))
+
+
 # Each has what its attention is left with: the band, and then words for the rest.
 CASES = {
     "tril": (lambda x: x.sdpa(torch.ones(x.n, x.n, dtype=torch.bool).tril()), "None 0"),
@@ -107,6 +119,7 @@ MORE_CASES = {
     ),
     "sinks": (with_sinks, "None 0 keys sinks"),
     "bmm": (by_bmm, "None 0"),
+    "merged": (by_heads_and_merged, "None 0 keys"),
     "runs of other positions": (lambda x: packed(x, lambda _: x.pad), "None None square segments"),
     "prefix": (lambda x: x.sdpa(x.causal | (x.j < 2)), "None None square"),
     "every other": (lambda x: x.sdpa(x.j <= 2 * x.i), "None None square"),
@@ -195,6 +208,15 @@ def test_the_masks_that_multihead_attention_merges(need_weights):
     args = torch.randn(3, 7, 8), torch.arange(7) >= torch.tensor([[7], [4], [1]])
     assert_matches_torch(layer := Layer().eval(), *args)
     assert list(described(exjax.from_torch(layer, args))) == ["None 0 keys"]
+
+
+def test_what_only_resembles_a_causal_mask():
+    def wrapping(x):
+        x.positions = (x.positions + 253).to(torch.uint8)
+        return packed(x)
+
+    cases = {"steps": (steps_of_joined_rows, "None 1"), "wrapping": (wrapping, "None None square segments")}
+    check(cases, exjax.from_torch(module_of(cases), inputs()), inputs(), native=False)
 
 
 def test_keys_that_the_batch_shares_stay_with_pytorchs_op():

@@ -66,6 +66,8 @@ def is_cast(node: Node) -> bool:
 
 
 def has_formula(node: Node) -> bool:
+    if node.has(Trait.HOST):  # `where` with one operand finds positions
+        return False
     if node.op in _LOGIC:
         return node.output.tensor.dtype == bool
     return is_cast(node) or any(node.op in table for table in (_ARITHMETIC, _COMPARISONS, _SELECTIONS))

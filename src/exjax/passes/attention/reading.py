@@ -6,17 +6,16 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from exjax.passes.attention import formulas
 from exjax.passes.attention.conditions import Choice, Condition, Known, apply, at_most, flag
+from exjax.passes.attention.constants import band_of
 from exjax.passes.attention.elements import AXES, BATCH, DEEPEST, KEY, QUERY, Element, Scores
 from exjax.passes.patterns import Var, op
 from exjax_ir.graph import Argument, Node, Value, is_tensor, stated
 from exjax_ir.shape.sizes import Expr, Size, call, substitute, symbol
 from exjax_ir.traits import Trait
 
-_ANY_PLACE, _RUN_START = symbol("#place"), symbol("#start")
+_RUN_START = symbol("#start")
 _ONES = op("aten.ones.default", "aten.ones_like.default", "aten.new_ones.default")
 _NUMBER = op(Trait.FILLS, "aten.scalar_tensor.default").where(lambda node: not node.has(Trait.UNINITIALIZED))
 _MASKED_FILL = op("aten.masked_fill.Scalar", "aten.masked_fill.Tensor")
@@ -84,6 +83,8 @@ class Reader:
         found = _RUNS.match(runs, self.scores.b)
         if not found or found["positions"].tensor.shape != runs.tensor.shape or row != key_row:
             return condition
+        if not all(formulas.holds_positions(value.tensor.dtype) for value in (found["positions"], runs)):
+            return condition  # a narrow type wraps around within a run
         reader = Reader(self.scores, self.constants, self._bands)
         for place in (query, key):
             reader._known[self.scores.source(Element(found["positions"], (*row, place)))] = _RUN_START + place
@@ -148,7 +149,7 @@ class Reader:
         elif _DIFFERENCES.matches(node):
             parts = [part for part in (node.args["prepend"], node.args["self"]) if part]
             if isinstance(formula := self._along(parts, node.args["dim"], element), Size):
-                step = call("-", _at(formula, _ANY_PLACE + 1), formula)
+                step = call("-", self._at(formula, self._any_place + 1), formula)
                 known = step if isinstance(step, int) and formulas.holds_positions(node.output.tensor.dtype) else None
         elif _RUNNING_SUM.matches(node) and element.indices:
             known = 0 if self._along([node.args["self"]], node.args["dim"], element) == 0 else None
@@ -178,10 +179,10 @@ class Reader:
     def _joined(self, parts: tuple[Value, ...], dim: int, element: Element) -> Known:
         formula = self._along(list(parts), dim, element)
         is_typed = formulas.holds_positions(element.value.tensor.dtype)
-        return _at(formula, element.indices[dim]) if isinstance(formula, Size) and is_typed else None
+        return self._at(formula, element.indices[dim]) if isinstance(formula, Size) and is_typed else None
 
     def _along(self, parts: list[Value], dim: int, element: Element) -> Known:
-        """One formula in `_ANY_PLACE` for the parts, end to end, if all but the last are single and continue it."""
+        """One formula in `_any_place` for the parts, end to end, if all but the last are single and continue it."""
         if any(part.tensor.rank != len(element.indices) for part in parts):
             return None
 
@@ -190,16 +191,25 @@ class Reader:
             index[dim] = place
             return self.read(Element(part, tuple(index)).operand(part))
 
-        formula = read(parts[-1], _ANY_PLACE - (len(parts) - 1))
+        formula = read(parts[-1], self._any_place - (len(parts) - 1))
         if not isinstance(formula, Size):
             return None
-        fits = (part.tensor.shape[dim] == 1 and read(part, 0) == _at(formula, n) for n, part in enumerate(parts[:-1]))
+        singles = enumerate(parts[:-1])
+        fits = (part.tensor.shape[dim] == 1 and read(part, 0) == self._at(formula, n) for n, part in singles)
         return formula if all(fits) else None
+
+    @property
+    def _any_place(self) -> Expr:
+        """Each depth has its own, since an operand may be joined along another dim."""
+        return symbol(f"#place{self._depth}")
+
+    def _at(self, formula: Size, place: Size) -> Size:
+        return substitute(formula, {str(self._any_place): place})
 
     def _constant(self, element: Element) -> Known:
         value, index = element
         if value not in self._bands:
-            self._bands[value] = _band_of(value, self.constants[value])
+            self._bands[value] = band_of(value, self.constants[value])
         if not isinstance(band := self._bands[value], Choice):
             return band
         row, column = index[-2:]
@@ -211,32 +221,7 @@ class Reader:
         return apply(lambda after, before: band.then if after and before else band.otherwise, sides)
 
 
-def _at(formula: Size, place: Size) -> Size:
-    return substitute(formula, {str(_ANY_PLACE): place})
-
-
 def _is_from_start(index: Known) -> bool:
     """A negative index counts from the end."""
     offsets = [index - axis for axis in AXES] if isinstance(index, Expr) else [index]
     return any(type(offset) is int and offset >= 0 for offset in offsets)
-
-
-def _band_of(value: Value, weight: Any) -> Known:
-    """A constant as a number, or as one matrix that has one value within a band and another outside it."""
-    shape: tuple[Any, ...] = value.tensor.shape
-    if any(size != 1 for size in shape[:-2]) or 0 in shape or value.tensor.is_permuted or value.tensor.packing:
-        return None
-    matrix = np.asarray(weight).astype(value.tensor.dtype, copy=False).reshape((1, 1, *shape)[-2:])
-    if (matrix == matrix[0, 0]).all():
-        return matrix[0, 0].item()
-    if 1 in matrix.shape or not np.array_equal(matrix[1:, 1:], matrix[:-1, :-1]):
-        return None
-    diagonals = np.concatenate([matrix[:0:-1, 0], matrix[0]])
-    steps = [int(at) - len(matrix) + 1 for at in np.flatnonzero(diagonals[1:] != diagonals[:-1])]
-    first, last = diagonals[0].item(), diagonals[-1].item()
-    match steps:
-        case [right]:
-            return Choice(Condition(right=right), first, last)
-        case [before, right] if first == last:
-            return Choice(Condition(left=-before - 1, right=right), diagonals[right + len(matrix) - 1].item(), first)
-    return None

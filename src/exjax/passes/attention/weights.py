@@ -41,6 +41,7 @@ _SAFE = op(
 )
 _LARGEST = _last_dim("aten.max.dim", "aten.amax.default", self=Var("tested"), keepdim=True).used_once()
 _SHIFTED = op("aten.sub.Tensor", self=Var("scores"), other=op("aten.detach.default", self=_LARGEST).if_any(), alpha=1)
+_MERGED = op(Trait.RESHAPE, self=Var("scores")).where(lambda node: node.output.tensor.rank == 3)
 _ALL_BUT_LAST = _last_dim(Trait.SLICES, start=lambda start: start in (0, None), end=-1, step=1)
 _WITH_SINKS = _last_dim(
     "aten.cat.default", tensors=lambda parts: len(parts) == 2 and parts[1].tensor.shape[-1:] == (1,)
@@ -92,4 +93,8 @@ def find_weights(b: Rewriter, weights: Value) -> Weights | None:
         scores, sinks = found["cat"].args["tensors"]
         if b.uses(scores) != 1:
             return None
+    # A model may add its masks by heads, and then merge the heads with the batch again.
+    found = _MERGED.match(scores, b)
+    if found and b.uses(found["scores"]) == 1 and found["scores"].tensor.shape[2:] == scores.tensor.shape[1:]:
+        scores = found["scores"]
     return Weights(scores, safe, dropout_p, sinks, frozenset(dtypes))
