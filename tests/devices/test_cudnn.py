@@ -164,6 +164,12 @@ def test_what_cudnn_lacks_is_left_to_the_jax_kernel(sizes, options, calls):
     assert not calls
 
 
+def test_one_query_has_no_conditional(calls):
+    step = jax.jit(both_kernels(added(PREFIXES))[0])
+    assert "stablehlo.case" not in step.lower(*operands(queries=1)).as_text()
+    assert "stablehlo.case" in step.lower(*operands()).as_text()
+
+
 def layers(function):
     return lambda q, k, v: jax.lax.scan(lambda q, _: (function(q, k, v), None), q, length=2)[0]
 

@@ -148,6 +148,8 @@ class Attention(cudnn.CudnnLayer):
             conditions += [(ids == segments[0][:, :1]).all() for ids in segments]
         if not conditions:
             return served()
+        if query.shape[2] == 1:  # a step of decoding must not wait for the host, and its scores are few
+            return plainly()
         # XLA does not carry a split out of a conditional's branches, and would gather their results.
         return split_alike(query, key, lax.cond(jnp.stack(conditions).all(), served, plainly))
 
