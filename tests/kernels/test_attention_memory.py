@@ -10,6 +10,7 @@ import torch.nn.functional as F
 import exjax
 from exjax_kernels.context import Context, Effects
 from exjax_kernels.xla.nn.attention import attend
+from exjax_kernels.xla.nn.llama import custom_sdpa
 from tests.selection import slow_except
 from tests.support import Fn
 
@@ -52,6 +53,14 @@ def test_padded_and_grouped_attention_with_dropout(name):
     query, key = (jax.ShapeDtypeStruct((1, heads, length, 8), np.float32) for heads in (4, 2))
     mask = jax.ShapeDtypeStruct((1, 1, 1, length), bool)
     assert temporaries(TRANSFORMS[name](function), query, key, mask) < length**2 / 2
+
+
+def test_executorch_s_attention_to_its_cache():
+    def function(query):
+        return custom_sdpa(query, query, query, 0, None, 0.0, True, None, Context())
+
+    length = 8000
+    assert temporaries(function, jax.ShapeDtypeStruct((1, length, 1, 8), np.float32)) < length**2
 
 
 @pytest.mark.slow

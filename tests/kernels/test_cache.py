@@ -10,7 +10,7 @@ import exjax
 from exjax.ir import ProgramBuilder
 from exjax_ir.op_def import find_schema
 from exjax_kernels.context import Context
-from exjax_kernels.xla.nn.cache import cached_attention
+from exjax_kernels.xla.nn.cache import CachedAttention, cached_attention
 from tests.devices.absent import lowered_for
 
 LENGTH = 600
@@ -37,7 +37,7 @@ def test_each_row_is_written_at_its_own_position(start):
         run("exjax.update_cache", cache, new, np.array(start) + 1)
 
 
-@pytest.mark.parametrize(("kind", "has_sinks"), [("native", False), ("xla", True), ("gpu", True)])
+@pytest.mark.parametrize(("kind", "has_sinks"), [("native", False), ("xla", True), ("gpu", True), ("plain", True)])
 @pytest.mark.parametrize("queries", [1, 20])
 def test_a_query_sees_its_span_alone(queries, kind, has_sinks):
     random = np.random.default_rng(0)
@@ -54,7 +54,10 @@ def test_a_query_sees_its_span_alone(queries, kind, has_sinks):
         key[row, :, stop[row, -1] :] = value[row, :, stop[row, -1] :] = np.nan
     arguments = query, key, value, first, stop, bias, 0.5, 2.0, sinks
     with lowered_for("gpu") if kind == "gpu" else nullcontext():
-        result = run("exjax.cached_attention", *arguments, native=kind == "native")
+        if kind == "plain":
+            result = jax.jit(lambda: cached_attention(Context(), **CachedAttention(*arguments)._asdict()))()
+        else:
+            result = run("exjax.cached_attention", *arguments, native=kind == "native")
     np.testing.assert_allclose(result, expected, atol=2e-6)
 
 

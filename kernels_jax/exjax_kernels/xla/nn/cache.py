@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -14,6 +13,7 @@ from exjax_kernels.context import Context
 from exjax_kernels.dtypes import cast, compute_type, widen
 from exjax_kernels.registry import Ability, kernel
 from exjax_kernels.xla.linalg.matmul import accumulate, dot
+from exjax_kernels.xla.nn.blockwise.grid import is_at_most
 
 _BLOCK = 256
 _FEW_QUERIES = 16
@@ -92,6 +92,15 @@ class CachedAttention(NamedTuple):
         value = jnp.where((start + jnp.arange(count))[:, None] < self.stop.max(1)[:, None, None, None], value, 0)
         return softmax.plus(accumulate(cast(self._grouped(weights), value.dtype), value, ctx))
 
+    def add_blocks(self, so_far: Softmax, first: Any, stop: Any, ctx: Context) -> Softmax:
+        """Takes the blocks that hold the keys from `first` up to `stop`, in a loop. The cache has more than one."""
+
+        def step(block: Array, so_far: Softmax) -> Softmax:
+            start = jnp.minimum(block * _BLOCK, self.key.shape[2] - _BLOCK)
+            return self.add(so_far, start, _BLOCK, block * _BLOCK, ctx)
+
+        return lax.fori_loop(first // _BLOCK, -(-stop // _BLOCK), step, so_far)
+
     def add_all(self, so_far: Softmax, ctx: Context) -> Softmax:
         """Reads the values where they lie, in blocks. Only the block in which a row ends is copied, to be masked."""
         batch, heads, capacity, width = self.value.shape
@@ -140,11 +149,13 @@ def _operand(array: Array, ctx: Context) -> Array:
 def cached_attention(ctx: Context, **arguments: Any) -> Array:
     """A query sees the keys from `first` up to `stop`, which broadcast to [batch, queries]. With none, it gives 0.
 
-    It has no loop, for which an accelerator would wait on the host. So its cost follows the cache's capacity.
+    Its cost follows the cache's capacity. On an accelerator it has no loop, for which that would wait on the host.
     """
     attention = CachedAttention(**arguments)
     softmax, queries, capacity = attention.begin(), attention.query.shape[2], attention.key.shape[2]
     sizes = attention.query.shape + attention.value.shape
+    if ctx.platform == "cpu" and _has_blocks(attention) and not is_at_most(queries, _FEW_QUERIES):
+        return attention.finish(attention.add_blocks(softmax, 0, capacity, ctx))
     if ctx.platform == "cpu" or not all(isinstance(size, int) and size for size in sizes):
         return attention.finish(attention.add(softmax, 0, capacity, 0, ctx))
     if queries <= _FEW_QUERIES:
@@ -155,6 +166,10 @@ def cached_attention(ctx: Context, **arguments: Any) -> Array:
         softmax, query = lax.optimization_barrier((softmax, attention.query))
         softmax = attention._replace(query=query).add(softmax, start, min(size, capacity - start), 0, ctx)
     return attention.finish(softmax)
+
+
+def _has_blocks(attention: CachedAttention) -> bool:
+    return isinstance(length := attention.key.shape[2], int) and length > _BLOCK
 
 
 def _may_be_long(node: Node) -> bool:
@@ -172,12 +187,8 @@ def _may_be_long(node: Node) -> bool:
 def cached_attention_in_blocks(ctx: Context, **arguments: Any) -> Array:
     """Reads only the blocks of keys that some query sees."""
     attention = CachedAttention(**arguments)
-    length = attention.key.shape[2]
-    if not isinstance(length, int) or length <= _BLOCK:
+    if not _has_blocks(attention):
         return cached_attention(ctx, **arguments)
-
-    def step(block: jax.Array, so_far: Softmax) -> Softmax:
-        return attention.add(so_far, jnp.minimum(block * _BLOCK, length - _BLOCK), _BLOCK, block * _BLOCK, ctx)
-
-    first, stop = (jnp.clip(x, 0, length).astype(np.int32) for x in (attention.first.min(), attention.stop.max()))
-    return attention.finish(lax.fori_loop(first // _BLOCK, -(-stop // _BLOCK), step, attention.begin()))
+    ends = attention.first.min(), attention.stop.max()
+    first, stop = (jnp.clip(end, 0, attention.key.shape[2]).astype(np.int32) for end in ends)
+    return attention.finish(attention.add_blocks(attention.begin(), first, stop, ctx))
