@@ -276,6 +276,39 @@ def adding_in_place(x):
     return total
 
 
+def resetting_rarely(x):
+    total, seen = x[:, 0], 0
+    for i in range(x.shape[1]):
+        seen += 1
+        total = total * (seen % 256 > 0) + x[:, i]
+    return total
+
+
+class Rounding(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x.round())
+    backward = staticmethod(lambda ctx, gradient: gradient)
+
+
+def hooked(x):
+    if x.requires_grad:
+        x.register_hook(lambda gradient: gradient / 2)
+    return x
+
+
+def summing(x, gate=torch.sin):
+    total = torch.zeros_like(x[:, 0])
+    for i in range(x.shape[1]):
+        total = total + gate(total + x[:, i])
+    return total
+
+
+def first_read_without_gradients(x):
+    total = summing(x)
+    with torch.no_grad():
+        scale = total.cos()
+    return total * scale
+
+
 def test_a_loop_over_tokens_becomes_a_scan():
     model, tokens = Looping(running_sums), ids(2, 20)
     program = exjax.from_transformers(model)
@@ -283,12 +316,41 @@ def test_a_loop_over_tokens_becomes_a_scan():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("loop", [counting, changing_late, skipping_the_first, adding_in_place])
+@pytest.mark.parametrize("loop", [counting, changing_late, skipping_the_first, adding_in_place, resetting_rarely])
 def test_another_loop_is_unrolled_with_a_warning(loop):
     model, tokens = Looping(loop), ids(2, 7)
     with pytest.warns(UserWarning, match=r"does not take 8 tokens.*from_torch"):
         program = exjax.from_transformers(model)
     assert_same(exjax.compile(program)(tokens), partial(model, return_dict=True), input_ids=tokens)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:the code of Looping depends on the length")
+@pytest.mark.parametrize(
+    ("loop", "length"),
+    [
+        (partial(summing, gate=torch.no_grad()(torch.sin)), 7),
+        (partial(summing, gate=Rounding.apply), 7),
+        (partial(summing, gate=hooked), 7),
+        (first_read_without_gradients, 9),
+    ],
+    ids=["no_grad", "a custom backward", "a hook", "no_grad after it"],
+)
+def test_a_loop_keeps_its_gradients(loop, length):
+    model, tokens = Looping(lambda x: loop(x) * x[:, 0]), ids(2, length)
+    apply, params, state = exjax.to_jax(exjax.from_transformers(model))
+    gradients = jax.jit(jax.grad(lambda params: apply(params, state, tokens)[0]["states"].sum()))(params)
+    model(torch.as_tensor(tokens), return_dict=True)["states"].sum().backward()
+    np.testing.assert_allclose(gradients["embedding.weight"], model.embedding.weight.grad, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.slow
+def test_a_special_case_that_recurs_must_be_right_twice():
+    model = Looping(lambda x: x.cumsum(1) if x.shape[1] % 4 else x.unflatten(1, (-1, 4)).cumsum(2).flatten(1, 2))
+    with pytest.warns(UserWarning, match="does not take 8 tokens"):
+        run = exjax.compile(exjax.from_transformers(model))
+    with pytest.raises(exjax.InputError):
+        run(ids(2, 8))
 
 
 @pytest.mark.slow

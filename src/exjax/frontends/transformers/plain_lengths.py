@@ -54,6 +54,7 @@ def without_special_cases(program: Program, inputs: Sequence[Tensor], comparison
             if isinstance(size, Expr) and size.name:
                 example[size.name], dims[size.name] = actual, str(dim)
     lengths = {name for name, dim in dims.items() if dim in LENGTHS}
+    guards, ranges = program.constraints.guards, dict(program.constraints.ranges)
 
     def is_needless(guard: Expr) -> bool:
         if guard.op not in _UNEQUAL or len(symbols_of(guard) & lengths) != 1:
@@ -62,12 +63,11 @@ def without_special_cases(program: Program, inputs: Sequence[Tensor], comparison
         tried: list[dict[str, int]] = []
         for batch in (1, SIZES["batch"]):  # a guard that fails in both is tried in the first, which is quicker
             sizes = example | {key: batch for key, dim in dims.items() if dim == "batch"}
-            if (failing := _special_case(guard, name, sizes)) is None:
+            if (failing := _special_case(guard, name, sizes, ranges[name][1])) is None:
                 return False
             tried = tried or [{"batch": batch, dims[name]: length} for length in failing]
         return bool(tried) and all(map(comparison.is_right, tried))
 
-    guards, ranges = program.constraints.guards, dict(program.constraints.ranges)
     dropped = list(filter(is_needless, guards))
     for name in lengths:  # torch has narrowed each range to where the guards hold
         least, most = ranges[name]
@@ -76,17 +76,22 @@ def without_special_cases(program: Program, inputs: Sequence[Tensor], comparison
     return ShapeConstraints(ranges, tuple(guard for guard in guards if guard not in dropped))
 
 
-def _special_case(guard: Expr, name: str, sizes: Mapping[str, int]) -> list[int] | None:
-    """The ends of the first stretch of lengths at which the guard fails. `None` if that is more than one case."""
+def _special_case(guard: Expr, name: str, sizes: Mapping[str, int], most: int | None) -> list[int] | None:
+    """The ends of the first two stretches of lengths at which the guard fails. `None` if that is more than one case.
+
+    One would not do: what a model computes in whole chunks may be the same for one chunk, and not for two.
+    """
     compared = FUNCTIONS[guard.op]
     difference = substitute(call("-", *guard.args), {key: size for key, size in sizes.items() if key != name})
+    lengths = range(2, min(2 * sizes[name], most or _FAR) + 1)
     try:
-        values = {length: substitute(difference, {name: length}) for length in (*range(2, sizes[name]), _FAR)}
+        values = {length: substitute(difference, {name: length}) for length in (*lengths, _FAR)}
     except ArithmeticError:
         return None
     failing = {length: value for length, value in values.items() if not compared(value, 0)}
     if not failing:
         return []
-    if len(set(failing.values())) > 1 or min(failing) == _FAR:
+    if len(set(failing.values())) > 1 or (_FAR in failing and min(failing) > sizes[name]):
         return None
-    return [min(failing), next(length for length in failing if length + 1 not in failing)]
+    firsts, lasts = ([at for at in lengths if at in failing and at + step not in failing] for step in (-1, 1))
+    return sorted({*firsts[:2], *lasts[:2]})

@@ -19,6 +19,7 @@ import torch
 from torch import SymInt, Tensor
 from torch.fx.experimental.symbolic_shapes import is_concrete_int
 from torch.overrides import TorchFunctionMode
+from torch.utils.hooks import RemovableHandle
 
 from exjax.frontends import torch_private
 
@@ -108,7 +109,8 @@ class _Turn:
     """What one turn has done."""
 
     def __init__(self, count: SymInt) -> None:
-        self.count = count
+        self.count, self.has_gradients = count, torch.is_grad_enabled()
+        self.variables: dict[str, Any] = {}  # the Python numbers and strings of the loop's function, at the turn's end
         self.calls: list[tuple[Any, Any, list[Tensor]]] = []  # each a function, its arguments and its results
         self.reads: dict[Tensor, _Items] = {}
         self.writes: list[tuple[_Items, Tensor]] = []
@@ -121,6 +123,9 @@ class _Turn:
         given = {tensor: torch_private.write_count(tensor) for tensor in operands if tensor not in self.made}
         if not any(isinstance(part, _Index) for part in index):
             result = function(*args, **kwargs)
+            has_effect = isinstance(result, RemovableHandle | None) and name not in ("__get__", "__setitem__")
+            if has_effect or torch.is_grad_enabled() != self.has_gradients:
+                _refuse(f"it calls `{name}` for its effect")  # as `no_grad`, a custom backward and a hook do
             if not _tensors(result) and name != "__setitem__":  # such as a size or a dtype
                 return result
             self.calls.append((function, (args, kwargs), _tensors(result)))
@@ -145,6 +150,8 @@ class _Loop:
         self.turn, steps = second, (first.steps(), second.steps())
         if len(steps[0]) != len(steps[1]) or len(first.made) != len(second.made) or not second.reads:
             _refuse("its turns differ, or read no items")
+        if first.variables != second.variables:  # a later turn may differ, even past the length that is checked
+            _refuse("it counts its turns")
         self.following = dict(zip(first.made, second.made))
         self.initial: dict[Tensor, Tensor] = {}  # for each result of the first turn that the second reads
         for old, new in zip(*steps):
@@ -198,6 +205,8 @@ class _Scans(TorchFunctionMode):
         turns = _Turn(count), _Turn(count)
         for self.turn in turns:
             yield _Index()
+            variables = inspect.currentframe().f_back.f_locals.items()  # type: ignore[union-attr]
+            self.turn.variables = {name: value for name, value in variables if isinstance(value, int | float | str)}
         self.turn, loop = None, _Loop(*turns)
         if writes := loop.turn.writes:
             for (items, _), stack in zip(writes, self._scan(loop, [value for _, value in writes]), strict=True):
@@ -222,11 +231,13 @@ class _Scans(TorchFunctionMode):
         if tensor in self._loops and tensor not in self._last:
             if tensor not in self._loops[tensor].turn.made:
                 _refuse("its results are joined in another way than by torch.stack")
-            [stack] = self._scan(self._loops[tensor], [tensor])
-            self._last.setdefault(tensor, stack[-1])
+            [stack] = self._scan(loop := self._loops[tensor], [tensor])
+            with torch.set_grad_enabled(loop.turn.has_gradients):
+                self._last.setdefault(tensor, stack[-1])
         return self._last.get(tensor, tensor)
 
     def _scan(self, loop: _Loop, wanted: list[Tensor]) -> list[Tensor]:
-        last, stacks = loop.scan(wanted)
+        with torch.set_grad_enabled(loop.turn.has_gradients):  # as at the loop, which may have been long before
+            last, stacks = loop.scan(wanted)
         self._last = last | self._last
         return stacks
