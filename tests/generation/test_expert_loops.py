@@ -94,6 +94,28 @@ def test_experts_that_are_no_grouped_product_are_refused(make, cause):
         module(*inputs())
 
 
+@pytest.mark.parametrize(
+    ("add", "cause"),
+    [
+        (lambda total, token, rows, expert: total.index_put_([token], total[token] + rows), "does not add up"),
+        (lambda total, token, rows, expert: total.index_add_(0, token, rows * (expert + 1)), "the expert's number"),
+        (lambda total, token, rows, expert: expert < 2 and total.index_add_(0, token, rows), "the expert's number"),
+        (lambda total, token, rows, expert: expert != 1 and total.index_add_(0, token, rows), "the expert's number"),
+    ],
+)
+def test_a_loop_that_one_turn_cannot_stand_for_is_refused(add, cause):
+    class Other(Mixture):
+        def forward(self, x, mask):
+            for [expert] in mask.sum((1, 2)).nonzero():
+                if expert != self.num_experts:
+                    _, token = torch.where(mask[expert])
+                    add(torch.zeros_like(x), token, self[expert](x[token]), expert)
+
+    fix_expert_loops(module := Other())
+    with pytest.raises(exjax.UnsupportedError, match=cause):
+        module(*inputs())
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "name", ["DbrxForCausalLM", "SwitchTransformersForConditionalGeneration", "NllbMoeForConditionalGeneration"]

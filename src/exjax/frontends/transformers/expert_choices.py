@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import importlib
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from jax.tree import leaves
@@ -27,6 +27,26 @@ def grouped_product(rows: Tensor, stack: Tensor, counts: Tensor) -> Tensor:
 
 class _Every(int):
     """The loop's variable. As a number, which picks a module of a list, it is the first expert's."""
+
+    experts: int
+
+    def __new__(cls, experts: int) -> _Every:
+        every = super().__new__(cls)
+        every.experts = experts
+        return every
+
+    def _refuse(self, *_: Any) -> NoReturn:
+        raise UnsupportedError("a loop over experts computes with the expert's number, so it is no grouped product")
+
+    __bool__ = __lt__ = __le__ = __gt__ = __ge__ = __add__ = __radd__ = __sub__ = __rsub__ = _refuse
+    __mul__ = __rmul__ = __floordiv__ = __truediv__ = __mod__ = _refuse
+
+    def __eq__(self, other: Any) -> bool:
+        """A loop may skip the number after the last expert's, which stands for none."""
+        return False if other == self.experts else self._refuse()
+
+    def __ne__(self, other: Any) -> bool:
+        return not self == other
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,14 +95,23 @@ class OneTurn(TorchFunctionMode):
         self._module, self._name, self._experts = module, type(module).__name__, experts
         self._alike: dict[Tensor, list[Tensor]] = {}  # for a weight of the first expert, those of all
         self._choices: _Choices | None = None
-        self._has_product = False
+        self._has_product = self._has_sum = False
+
+    def __exit__(self, kind: Any, *error: Any) -> None:
+        super().__exit__(kind, *error)
+        # `total[token] += rows` would keep only one of a token's choices, now that all come in one turn.
+        if self._choices and not self._has_sum and not kind:
+            raise UnsupportedError(
+                f"{self._name} loops over its experts, and does not add up their results with `index_add_(0, tokens, "
+                "rows)`, which exjax needs in order to make grouped products"
+            )
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, getattr(function, "__name__", "")
         match name, args:
             case "nonzero", [hit] if hit.ndim == 1:
                 self._alike = self._weights_alike()
-                return [[_Every()]]
+                return [[_Every(self._experts)]]
             case "__getitem__", [stack, _Every()]:
                 return _Each(stack[: self._experts] if len(stack) > self._experts else stack)  # one more is for none
             case "__getitem__", [stack, [_Every()]]:
@@ -117,6 +146,7 @@ class OneTurn(TorchFunctionMode):
             case "index_add_" | "index_add", [target, 0, index, Tensor() as rows] if index is choices.indices[-1]:
                 if not self._has_product:  # so every token went to whichever module the loop took for the first
                     raise UnsupportedError(f"exjax cannot find the matrices of the experts of {self._name}")
+                self._has_sum = True
                 return function(target, 0, index, rows.masked_fill(~choices.is_taken[:, None], 0), **kwargs)
         return None
 
