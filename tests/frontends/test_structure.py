@@ -96,9 +96,10 @@ def test_a_program_from_a_module_owns_its_weights():
         (lambda: exjax.compile(exjax.from_torch(torch.nn.ReLU(), (X,)), precision="low"), "precision must be one of"),
     ],
 )
-def test_misuse_of_the_api_is_explained(call, message):
+def test_misuse_of_the_api_is_explained(call, message, capsys):
     with pytest.raises(exjax.ExjaxError, match=message):
         call()
+    assert "def forward" not in capsys.readouterr().err  # torch's graph so far
 
 
 @pytest.mark.parametrize("kind", [Output, types.SimpleNamespace, dict])

@@ -42,6 +42,7 @@ _NAMES = {
     "FakeTensor": "torch._subclasses:FakeTensor",
     "disable_inference_mode_for_fake_prop": "torch._subclasses.meta_utils:disable_inference_mode_for_fake_prop",
     "export_make_fx": "torch.export._trace:make_fx",
+    "export_tracing": "torch.export._trace:",
     "get_proxy_slot": "torch.fx.experimental.proxy_tensor:get_proxy_slot",
     "is_under_transform": "torch:_C._are_functorch_transforms_active",
     "set_grad_enabled": "torch:_C._set_grad_enabled",

@@ -20,6 +20,8 @@ def serialize_program(exported: Any) -> Json:
     serialize_input = serializer.serialize_input
 
     def serialize_mixed(argument: Any, *rest: Any) -> Any:
+        if isinstance(argument, tuple | list) and not argument and not rest:  # of which torch would log a warning
+            return {"as_tensors": []}
         try:
             return serialize_input(argument, *rest)
         except torch_private.SerializeError:

@@ -85,7 +85,11 @@ def export(model: Any, args: Sequence[Any], kwargs: Mapping[str, Any] | None = N
 
 
 def _export(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any], dynamic_shapes: Any) -> Any:
+    from unittest import mock  # which is slow to import, and not needed to run a file
+
     torch = sys.modules["torch"]
     if isinstance(dynamic_shapes, torch.export.ShapesCollection):  # which knows the examples by their identity
         dynamic_shapes = dynamic_shapes.dynamic_shapes(module, args, kwargs)
-    return torch.export.export(module, *apart((args, kwargs)), dynamic_shapes=dynamic_shapes)
+    # On failing, torch prints all the graph so far. It stays in the error, as `partial_fx_graph`.
+    with mock.patch.object(torch_private.export_tracing, "print", lambda *args, **kwargs: None, create=True):
+        return torch.export.export(module, *apart((args, kwargs)), dynamic_shapes=dynamic_shapes)
