@@ -176,6 +176,7 @@ def test_a_policy_of_checkpointing_sees_the_products():
         ("aten.linear.default", {}, "bfloat16"),
         ("user.linear.default", {}, "bfloat16"),
         ("aten.linear.default", {"key": [TensorMeta("bfloat16", (0, 1))] * 2}, "bfloat16"),
+        ("user.linear.default", {"key": [TensorMeta("bfloat16", (0, 1))] * 2}, "bfloat16"),
         ("aten.linear.default", {"key": [TensorMeta("float32", (0, 1))] * 2}, "float32"),
         ("user.linear.default", {"key": [TensorMeta("float32", (0, 1))] * 2}, "float32"),
     ],
@@ -194,6 +195,9 @@ def test_a_users_kernel_gets_half_operands_unless_it_asks_for_others(op, options
     apply, params, state = exjax.to_jax(b.get_program(), dtype="bfloat16", registry=registry)
     jax.eval_shape(apply, params, state, np.ones((2, 3), "f"))
     assert seen == {expected}
+    if op.startswith("user") and options and expected == "bfloat16":
+        with pytest.raises(exjax.UnsupportedError, match=r"no kernel(.|\n)*user.linear.default on \(float16"):
+            exjax.to_jax(b.get_program(), dtype="float16", registry=registry)
 
 
 def test_an_op_keeps_its_spelling_for_a_users_kernel_that_takes_only_halves():

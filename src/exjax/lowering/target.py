@@ -124,9 +124,11 @@ class Target:
         nested = any(self.needs_host(inner) for graph in node.subgraphs for inner in graph.nodes)
         return nested or (node.op != DELEGATE and self.kernel(node).host)
 
-    def check_supported(self, graph: Graph) -> None:
+    def check_supported(self, graph: Graph, is_retyped: bool = False) -> None:
+        """With a `dtype`, a user's kernel may be only for the new types, so its ops wait for the graph to have them."""
         nodes = (node for node in graph.walk() if node.op != DELEGATE)
-        if missing := [node for node in nodes if self.select(node) is None]:
+        due = (node for node in nodes if is_retyped == (self.dtype is not None and self._has_users_kernel(node)))
+        if missing := [node for node in due if self.select(node) is None]:
             raise missing_kernels(missing)
 
 

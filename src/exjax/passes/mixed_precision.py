@@ -34,6 +34,7 @@ def mix_precision(program: Program, target: Target) -> Program:
     specs, old = program.graph_signature, program.graph
     data = program.inputs(InputKind.PARAMETER, InputKind.USER_INPUT).values()
     graph = _Converter(target, data).convert(old, [spec.target is None for spec in specs.output_specs])
+    target.check_supported(graph, is_retyped=True)
     weights = dict(program.weights)
     for spec, before, after in zip(specs.input_specs, old.inputs, graph.inputs):
         if spec.kind is not InputKind.USER_INPUT and before.type != after.type:
@@ -92,8 +93,8 @@ class _Converter(GraphBuilder):
             has_ours = any(map(is_ours, self.target.registry.kernels(node.op)))
             if has_ours or recorded_writes(node.args):
                 return True
-        is_users_host_op = self.target.is_overridden(node) and self.target.kernel(node).host
-        return is_users_host_op or node.has(Trait.QUANTIZED, Trait.READS_BITS)
+        kernel = self.target.select(node) if self.target.is_overridden(node) else None
+        return bool(kernel and kernel.host) or node.has(Trait.QUANTIZED, Trait.READS_BITS)
 
     def _as_exported(self, node: Node) -> Sequence[Value]:
         args = map_args(lambda value: self._as(value, getattr(value.type, "dtype", None)), node.args)
