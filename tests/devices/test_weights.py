@@ -212,7 +212,8 @@ def test_the_gradients_of_experts(count, dtype):
 
     @jax.jit
     def ours(ends):
-        result, backward = jax.vjp(lambda x, stack: grouped_linear(x, stack, ends), x, stack)
+        rows = jnp.where(np.arange(count)[:, None] < ends.max(), x, np.nan)  # those of no expert may hold anything
+        result, backward = jax.vjp(lambda x, stack: grouped_linear(x, stack, ends), rows, stack)
         return result, *backward(cotangent)
 
     for ends in routings(count):

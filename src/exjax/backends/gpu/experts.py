@@ -65,8 +65,10 @@ def _row_by_row(rows: Array, stack: Matrix, ends: Array) -> Array:
     groups, is_before = len(ends), np.arange(len(rows), dtype=np.int32)[:, None] < ends
     # Behind the barrier it is computed once, and not by each of the reduction's threads.
     experts = lax.optimization_barrier(jnp.where(is_before, np.arange(groups, dtype=np.int32), groups).min(1))
+    has_expert = experts[:, None] < groups
+    rows = jnp.where(has_expert, rows, 0)  # or a NaN in a row that has none would reach the last expert's gradient
     (total,) = reduce_products(rows[None], stack, lambda array: _take(array, experts).swapaxes(0, 1))
-    return cast(jnp.where(experts[:, None] < groups, total, 0), rows.dtype)
+    return cast(jnp.where(has_expert, total, 0), rows.dtype)
 
 
 def _in_tiles(rows: Array, stack: Matrix, sizes: Array, ctx: Context) -> Array:
