@@ -42,6 +42,7 @@ PARTS = {
 }
 PACKAGES = ("jax", "flatbuffers", "llvmlite", "scipy", "tqdm", "xxhash", "torch", "transformers")
 DESCRIBE = "import jax; print(jax.default_backend(), jax.devices()[0].device_kind)"
+REQUIRE_CUDA = "import sys, torch; sys.exit(not torch.cuda.is_available())"
 SHARED_MEMORY, SCRATCH_BYTES = Path("/dev/shm"), 20e9
 
 
@@ -71,6 +72,9 @@ def describe_machine(args):
         sys.exit(f"{sys.executable} cannot start JAX; name another interpreter, as in: make gpu-check PYTHON=python3")
     if platform != "gpu" and not args.tiny:
         sys.exit("JAX finds no GPU. To try out the check itself on a CPU: make gpu-check ARGS=--tiny")
+    is_timed = platform == "gpu" and args.parts != ["tests"]
+    if is_timed and subprocess.run([sys.executable, "-c", REQUIRE_CUDA]).returncode:
+        sys.exit("torch finds no GPU, so it cannot be the peer; install its CUDA build, or give --parts tests")
     versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in ("jax", "torch", "transformers"))
     return f"{device}, {versions}" + ". These are tiny sizes, to which the goals do not apply" * args.tiny
 
