@@ -13,10 +13,12 @@ from exjax._support.weights import owned, place
 from exjax.frontends.custom_ops import check_writes
 from exjax.lowering.target import Target
 from exjax.lowering.widths import is_wide
+from exjax.passes.defaults import fill_inputs
 from exjax.passes.pipeline import run_passes
 from exjax.passes.rewrite import constant_weights
 from exjax.runtime.calling import randomness
 from exjax.runtime.calling.narrowing import held_weight, wide_weights
+from exjax.runtime.calling.structure import left_out
 from exjax.runtime.pure_function import Arrays, PureFunction, entry, in_torch_order, without_values
 from exjax.runtime.pure_options import Remat, as_it_runs, pure_target
 from exjax.runtime.sharding.meshes import lower_split
@@ -115,9 +117,9 @@ class Differentiable:
         exact = wide_weights(program) - set(params)
 
         @functools.cache
-        def lowered(method: str, dtype: np.dtype | None) -> PureFunction:
-            typed = replace(target, dtype=dtype)
-            return PureFunction(run_passes(skeleton.method(method), typed), typed, params, state, exact)
+        def lowered(method: str, dtype: np.dtype | None, *fills: tuple[Value, int]) -> PureFunction:
+            typed, filled = replace(target, dtype=dtype), fill_inputs(skeleton.method(method), dict(fills))
+            return PureFunction(run_passes(filled, typed), typed, params, state, exact)
 
         self._lowered, self._dtype = lowered, target.dtype
         self._floats = {name: value.tensor.dtype for name, value in params.items() if value.tensor.dtype in FLOATS}
@@ -129,7 +131,8 @@ class Differentiable:
     ) -> tuple[Any, Arrays]:
         method, args, kwargs = self._skeleton.overload(tuple(args), kwargs)
         dtype = self._dtype_of(params) if self._dtype is None else self._dtype
-        return self._lowered(method, dtype)(params, state, args, kwargs)
+        fills = left_out(self._skeleton.method(method), args, kwargs)
+        return self._lowered(method, dtype, *fills.items())(params, state, args, kwargs)
 
     def _dtype_of(self, params: Any) -> np.dtype | None:
         """What the parameters promote to, if any has been cast to another float."""

@@ -14,6 +14,7 @@ import numpy as np
 
 from exjax.frontends import torch_private
 from exjax_ir.errors import InputError
+from exjax_ir.graph import Value, is_tensor
 from exjax_ir.program import Program, Tree
 from exjax_ir.types import FixedType, TensorType
 
@@ -76,6 +77,17 @@ def leaf_names(tree: Tree, prefix: str = "") -> Iterator[str]:
         yield prefix
     for key, child in zip(tree.keys or range(len(tree.children)), tree.children):
         yield from leaf_names(child, f"{prefix}.{key}" if prefix else str(key))
+
+
+def left_out(program: Program, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[Value, int]:
+    """The inputs for which a call takes the defaults, each with the number that it is full of."""
+    arguments, defaults = program.call.arguments, program.call.defaults
+    if not defaults:
+        return {}
+    given = {**dict(zip(arguments.keys, args)), **kwargs}
+    absent = {name for name in arguments.keys if name in defaults and given.get(name) is None}
+    inputs = zip(leaf_names(arguments), program.user_inputs.values())
+    return {value: defaults[name] for name, value in inputs if name in absent and is_tensor(value)}
 
 
 def argument_types(program: Program) -> dict[str, Any]:
