@@ -41,13 +41,15 @@ def show_failure(program: Program, outputs: Sequence[Any], ctx: Context) -> list
     shown = list(outputs)
     for index in visible_outputs(program):
         output = outputs[index]
-        mark = partial(_marked_float if is_inexact(output.dtype) else _marked, output, failed)
+        mark = partial(_marked_float if is_inexact(output.dtype) else _marked, ctx.platform, output, failed)
         shown[index] = mark() if canonical(output.dtype) == output.dtype else with_x64(mark)
     return shown
 
 
-def _marked(result: Array, failed: Array) -> Array:
-    """A loop of one step or none works in place. A `where` or a `cond` would copy the result at every call."""
+def _marked(platform: str, result: Array, failed: Array) -> Array:
+    if platform == "gpu":  # where XLA would wait for the device to learn a loop's count
+        return jnp.where(failed, _filled(result), result)
+    # A loop of one step or none works in place. A `where` or a `cond` would copy the result at every call.
     return lax.while_loop(lambda loop: loop[0], lambda loop: (loop[0] & False, _filled(loop[1])), (failed, result))[1]
 
 
@@ -60,12 +62,12 @@ def _filled(result: Array) -> Array:
     return jnp.full_like(result, limits.min if limits.min < 0 else limits.max)
 
 
-_marked_float = jax.custom_jvp(_marked)
+_marked_float = jax.custom_jvp(_marked, nondiff_argnums=(0,))
 
 
 @_marked_float.defjvp
 @standard_settings()
-def _marked_float_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Any]) -> tuple[Array, Array]:
+def _marked_float_jvp(platform: str, primals: tuple[Array, Array], tangents: tuple[Array, Any]) -> tuple[Array, Array]:
     result, failed = primals
     factor = jnp.where(failed, np.array(np.nan, result.dtype), np.array(1, result.dtype))
-    return _marked_float(result, failed), tangents[0] * factor
+    return _marked_float(platform, result, failed), tangents[0] * factor
