@@ -22,7 +22,7 @@ def _outer_edges(x: Array, given: Sequence[float] | None, margin: float, ctx: Co
     """The `given` range, or that of the data; widened by `margin` if it is empty."""
     low, high = (cast(end, x.dtype) for end in given or (aminmax(x) if x.size else (0, 1)))
     ctx.check(jnp.isfinite(low) & jnp.isfinite(high), "the range of a histogram must be finite")
-    padding = cast(jnp.where(low == high, margin, 0), x.dtype)
+    padding = jnp.where(low == high, cast(margin, x.dtype), 0)
     return low - padding, high + padding
 
 

@@ -76,5 +76,6 @@ def cdist(x1: Array, x2: Array, p: float, compute_mode: int | None, ctx: Context
 def pdist(self: Array, p: float) -> Array:
     if self.shape[0] == 0:  # which has no row to read
         return jnp.zeros(0, self.dtype)
-    pairs = jnp.triu_indices(self.shape[0], 1)
+    count = self.shape[0]
+    pairs = jnp.nonzero(~jnp.tri(count, dtype=bool), size=count * (count - 1) // 2)  # `triu_indices` uses float64
     return map_in_blocks(lambda pair: _lengths(self[pair[0]] - self[pair[1]], p), pairs, self.shape[1])

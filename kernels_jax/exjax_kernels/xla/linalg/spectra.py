@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from exjax_ir.errors import UnsupportedError
 from exjax_kernels.context import Context
 from exjax_kernels.dtypes import cast, index_dtype
 from exjax_kernels.registry import kernel
@@ -73,20 +74,26 @@ def eigh_or_values(A: Array, UPLO: str, compute_v: bool) -> Results:
     return eigh(A, UPLO) if compute_v else (eigvalsh(A, UPLO), nothing(A.dtype))
 
 
+def _general(A: Array, ctx: Context) -> Array:
+    if ctx.platform == "tpu":
+        raise UnsupportedError("on a TPU, JAX has eigenvalues only of Hermitian matrices; use eigh, or another device")
+    return _finite(A, ctx)
+
+
 @kernel("aten.linalg_eig.default")
 def eig(self: Array, ctx: Context) -> Results:
-    return tuple(lax.linalg.eig(_finite(self, ctx), compute_left_eigenvectors=False, enable_eigvec_derivs=True))
+    return tuple(lax.linalg.eig(_general(self, ctx), compute_left_eigenvectors=False, enable_eigvec_derivs=True))
 
 
 @kernel("aten.linalg_eigvals.default", "aten._linalg_eigvals.default")
 def eigvals(self: Array, ctx: Context) -> Array:
-    return jnp.linalg.eigvals(_finite(self, ctx))
+    return jnp.linalg.eigvals(_general(self, ctx))
 
 
 def _significant(sizes: Array, A: Array, atol: Tolerance, rtol: Tolerance) -> Array:
     """Which singular values count. The default relative tolerance applies only without an absolute one."""
     absolute = cast(0 if atol is None else atol, sizes.dtype)
-    default = jnp.where(absolute > 0, 0, float(jnp.finfo(sizes.dtype).eps) * max(A.shape[-2:]))
+    default = jnp.where(absolute > 0, 0, cast(float(jnp.finfo(sizes.dtype).eps) * max(A.shape[-2:]), sizes.dtype))
     relative = cast(default if rtol is None else rtol, sizes.dtype)
     return sizes > jnp.maximum(absolute, relative * sizes.max(-1, initial=0))[..., None]
 

@@ -8,9 +8,9 @@ import numpy as np
 from jax import Array, lax
 
 from exjax_kernels.context import Context
-from exjax_kernels.dtypes import FLOATS, Operand, cast
+from exjax_kernels.dtypes import FLOATS, HALVES, Operand, cast
 from exjax_kernels.registry import TensorMeta, kernel
-from exjax_kernels.xla.linalg.matmul import linear
+from exjax_kernels.xla.linalg.matmul import dot, linear
 from exjax_kernels.xla.quantized.layers import BYTES, finish, layer_key
 from exjax_kernels.xla.quantized.product import byte_kernel, byte_product, operand
 
@@ -34,6 +34,9 @@ def _rows(x: Array) -> Array:
 
 @kernel(LINEAR)
 def in_float(input: Array, weight: Array, sums: Array, zero_point: Operand, ctx: Context, **scaling: Any) -> Array:
+    is_centred = isinstance(zero_point, int | float) and zero_point == 0
+    if input.dtype in HALVES and is_centred and ctx.platform != "cpu":  # either half type holds a byte exactly
+        return finish(dot(input, cast(weight, input.dtype), (((input.ndim - 1,), (1,)), ((), ())), ctx), **scaling)
     total = linear(cast(input, np.float32) - zero_point, cast(weight, np.float32), None, ctx)
     return finish(total, **scaling)
 

@@ -9,6 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from exjax_ir.errors import UnsupportedError
+from exjax_kernels.context import Context
 from exjax_kernels.dtypes import cast, compute_type, index_dtype, is_inexact, promoting, widen
 from exjax_kernels.registry import kernel
 from exjax_kernels.xla.pointwise.arithmetic import div
@@ -164,9 +166,11 @@ kernel(*aten("any.default,dim,dims _is_any_true"))(partial(_quantify, jnp.any))
 
 
 @kernel("aten.hash_tensor.default")
-def hash_tensor(self: Array, dim: Dims = None, keepdim: bool = False) -> Array:
+def hash_tensor(self: Array, ctx: Context, dim: Dims = None, keepdim: bool = False) -> Array:
     """The xor of the elements' bits, as float64 or int64."""
-    bits = cast(self, np.float64 if is_inexact(self.dtype) else np.int64).view(np.uint64)
+    if is_inexact(self.dtype) and ctx.platform == "tpu":
+        raise UnsupportedError("a float's hash is made of its bits as float64, which a TPU does not have")
+    bits = cast(self, np.float64).view(np.uint64) if is_inexact(self.dtype) else cast(self, np.int64).astype(np.uint64)
     axes = reduced_axes(self, dim)
     result = lax.reduce(bits, np.uint64(0), lax.bitwise_xor, axes)
     return jnp.expand_dims(result, axes) if keepdim else result

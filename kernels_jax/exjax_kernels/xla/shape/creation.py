@@ -72,9 +72,19 @@ def eye(n: int, m: int | None = None, dtype: DType = None) -> Array:
     return jnp.eye(n, m, dtype=_or(dtype, FLOAT32))
 
 
+def _in_doubles(make: Callable[[np.dtype], Array], dtype: np.dtype) -> Array:
+    """What `make` gives in the widest float, as `dtype`. On a TPU, float32 will do for floats no wider than that."""
+    narrow, wide = map(canonical, (np.complex64, np.complex128) if dtype.kind == "c" else (np.float32, np.float64))
+    if wide in (narrow, dtype) or not is_inexact(dtype):
+        return cast(make(wide), dtype)
+    return lax.platform_dependent(tpu=lambda: cast(make(narrow), dtype), default=lambda: cast(make(wide), dtype))
+
+
 def _progression(start: Any, step: Any, length: int, dtype: np.dtype) -> Array:
-    wide = canonical(np.float64 if is_inexact(dtype) else np.int64)
-    return cast(cast(start, wide) + cast(step, wide) * lax.iota(wide, length), dtype)
+    def make(wide: np.dtype) -> Array:
+        return cast(start, wide) + cast(step, wide) * lax.iota(wide, length)
+
+    return _in_doubles(make, dtype) if is_inexact(dtype) else cast(make(canonical(np.int64)), dtype)
 
 
 @kernel("aten.arange.default", "aten.arange.start", "aten.arange.start_step")
@@ -124,15 +134,18 @@ def linspace(start: Operand, end: Operand, steps: int, dtype: DType = None) -> A
 @kernel(*(f"aten.logspace.{overload}" for overload in _BOUNDS))
 def logspace(start: Operand, end: Operand, steps: int, base: float = 10.0, dtype: DType = None) -> Array:
     dtype = _spaced_type(start, end, dtype)
-    wide = canonical(np.complex128 if dtype.kind == "c" else np.float64)
-    return cast(cast(base, wide) ** _spaced(start, end, steps, wide if steps == 1 else dtype, wide), dtype)
+
+    def make(wide: np.dtype) -> Array:
+        return cast(base, wide) ** _spaced(start, end, steps, wide if steps == 1 else dtype, wide)
+
+    return _in_doubles(make, dtype)
 
 
 def _window(shape: Callable[[Array], Array], length: int, periodic: bool, dtype: DType) -> Array:
     """`shape` describes the window on [0, 1]. A periodic window lacks the last point."""
     if length <= 1:
         return full((length,), 1, _or(dtype, FLOAT32))
-    return cast(shape(lax.iota(canonical(np.float64), length) / (length - 1 + periodic)), _or(dtype, FLOAT32))
+    return _in_doubles(lambda wide: shape(lax.iota(wide, length) / (length - 1 + periodic)), _or(dtype, FLOAT32))
 
 
 @kernel("aten.hamming_window.default", "aten.hamming_window.periodic")
