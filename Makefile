@@ -94,6 +94,18 @@ gpu-check: GPU_PYTHON = $(or $(if $(filter file,$(origin PYTHON)),$(wildcard $(B
 gpu-check:
 	PYTHONPATH="$(CURDIR)/src:$(CURDIR)/ir:$(CURDIR)/kernels_jax$${PYTHONPATH:+:$$PYTHONPATH}" $(GPU_PYTHON) -m benchmarks.gpu_check $(ARGS)
 
+# For any machine. JAX's CUDA plugin and NVIDIA's assembler take 600 MB, and must not be among .venv's packages.
+.PHONY: gpu-compile
+gpu-compile: .cache/h100/installed
+	PYTHONPATH="$(CURDIR)/.cache/h100" $(BIN)/python -m tests.devices.compiling $(ARGS)
+
+.cache/h100/installed: .venv/installed | $(UV)
+	rm -rf $(@D)
+	version=$$($(BIN)/python -c "import jaxlib; print(jaxlib.__version__)") && \
+	$(UV) pip install -q --python .venv --target $(@D) --no-deps \
+		jax-cuda12-pjrt==$$version jax-cuda12-plugin==$$version nvidia-cuda-nvcc-cu12
+	touch $@
+
 # torchvision is built against a CUDA torch, so it has an environment of its own, of about 6 GB.
 .PHONY: test-torchvision
 test-torchvision: .cache/torchvision/installed

@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 from tests.conformance.kernels_run import functions_of
-from tests.conformance.modes import MODES, has_checks, recorded
+from tests.conformance.modes import DRAWN_SAMPLES, MODES, ONE_OF_EACH_FORM, case_for, has_checks, recorded
 from tests.conformance.results import expected_status, stored_result
 
 LIST = Path(__file__).with_name("slice.txt")
@@ -19,6 +19,20 @@ LAYERS = re.compile(
 def read_slice():
     """`(mode, name)` for each case."""
     return [tuple(line.split()) for line in LIST.read_text().splitlines() if not line.startswith("#")]
+
+
+def recording(mode, name, root):
+    case = case_for(name, mode, root)
+    if not case.is_recorded:
+        from tests.conformance.record import record
+
+        record(case)
+    return case
+
+
+def recording_in_slice(mode, name):
+    """A layer's shapes choose its native kernel, so where it has weights, all the drawn samples run."""
+    return recording(mode, name, DRAWN_SAMPLES if mode == "weights" else ONE_OF_EACH_FORM)
 
 
 def write_slice():

@@ -13,26 +13,16 @@ from exjax_kernels.registry import default_registry
 from tests.conformance.check import check, check_bundle
 from tests.conformance.compare import MismatchError
 from tests.conformance.kernels_run import registered_kernels
-from tests.conformance.modes import DRAWN_SAMPLES, ONE_OF_EACH_FORM, case_for
+from tests.conformance.modes import DRAWN_SAMPLES
 from tests.conformance.results import status_of
-from tests.conformance.slice import read_slice
+from tests.conformance.slice import read_slice, recording, recording_in_slice
 from tests.conformance.store import Case
-
-
-def recording(mode, name, root):
-    case = case_for(name, mode, root)
-    if not case.is_recorded:
-        from tests.conformance.record import record
-
-        record(case)
-    return case
 
 
 @pytest.mark.replay
 @pytest.mark.parametrize(("mode", "name"), read_slice())
 def test_operator_matches_pytorch(mode, name):
-    """A layer's shapes choose its native kernel, so where it has weights, all the drawn samples run."""
-    check(recording(mode, name, DRAWN_SAMPLES if mode == "weights" else ONE_OF_EACH_FORM), mode)
+    check(recording_in_slice(mode, name), mode)
 
 
 @pytest.mark.parametrize("name", ["masked_select", "tensor_split"])

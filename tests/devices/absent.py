@@ -1,18 +1,20 @@
-"""Accelerators that are not here: their programs run on the CPU, or are compiled for an H100 and never run."""
+"""Accelerators that are not here: their programs run on the CPU, or are lowered and compiled and never run."""
 
 import contextlib
 import functools
 import os
 from pathlib import Path
+from typing import NamedTuple
 from unittest import mock
 
 import jax
 
 from exjax import backends
 from exjax.runtime import loaded
+from exjax.runtime.execution import tracing
 from exjax.runtime.execution.code import Code
-from exjax.runtime.execution.tracing import Compiler
-from exjax_kernels import features
+from exjax.runtime.execution.executable import Executable
+from exjax_kernels import features, jax_private
 
 _H100 = """
 platform_name: "CUDA"  device_description_str: "NVIDIA H100 80GB HBM3"  dnn_version_info { major: 9 minor: 10 }
@@ -63,33 +65,76 @@ def h100s(count=1):
     os.environ["XLA_FLAGS"] = f"--xla_gpu_cuda_data_dir={Path(nvidia.cuda_nvcc.__path__[0])}"
     jax.config.update("jax_platforms", "cpu")
     jax.devices()  # finds the plugin
+    # To lower `eig`, JAX asks cuSOLVER for its version.
+    mock.patch("jax._src.lax.linalg.cuda_versions", cusolver_get_version=lambda: 11705).start()
     return topologies.get_topology_desc("h100", "cuda", target_config=_H100, topology=f"1x1x{count}").devices
 
 
-def on_h100(arrays):
-    """Only their shapes and dtypes."""
-    sharding = jax.sharding.SingleDeviceSharding(h100s()[0])
-    return jax.tree.map(lambda array: jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=sharding), arrays)
+class Built(NamedTuple):
+    """A function's StableHLO, and what XLA made of that if it was compiled."""
+
+    text: str
+    compiled: jax.stages.Compiled | None
 
 
-def compile_for_h100(function, *arrays, **options):
-    """`options` are those of `jax.jit`."""
-    with with_cudnn():
-        return jax.jit(function, **options).lower(*on_h100(arrays)).compile()
+class Accelerator(NamedTuple):
+    name: str
+    platform: str
+    compiles: bool = False
+
+    def devices(self, count):
+        """For a mesh. To lower for a platform, any devices will do."""
+        return h100s(count) if self.compiles else jax.devices("cpu")[:count]
+
+    def build(self, function, *arrays, **options):
+        """It reads only the arrays' types, and their places on a mesh. `options` are those of `jax.jit`."""
+        with with_cudnn():
+            return self._built(self._lower(jax.jit(function, **options), arrays))
+
+    @contextlib.contextmanager
+    def building(self, runs=False):
+        """Gives a list, to which `compile` and `Generator` add each function that they would compile.
+
+        With `runs` they compile it for the CPU too. Without, only `warm_up` and `prepare` can be called.
+        """
+        built, compile, lower, calls = [], tracing.Compiler.compile, jax_private.lower, {}
+
+        def note(jitted, arrays):
+            lowered = lower(jitted, arrays) if runs else self._lower(jitted, arrays, x64=True)
+            calls[lowered] = jitted, arrays
+            return lowered
+
+        def build(compiler, lowered, may_loop=False, **conventions):
+            own = self._lower(*calls[lowered], x64=True) if runs else lowered
+            built.append(self._built(own, tracing._xla_options(compiler._graph, self._backend, may_loop)))
+            return compile(compiler, lowered, may_loop, **conventions) if runs else Executable(Code(None), memory=0)
+
+        with (
+            lowered_for(self._backend),
+            with_cudnn(),
+            mock.patch.object(jax_private, "lower", note),
+            mock.patch.object(tracing.Compiler, "compile", build),
+        ):
+            yield built
+
+    @property
+    def _backend(self):
+        return "gpu" if self.platform == "cuda" else self.platform
+
+    def _lower(self, jitted, arrays, x64=False):
+        def abstract(array):
+            sharding = getattr(array, "sharding", None)
+            if not isinstance(sharding, jax.sharding.NamedSharding):
+                sharding = jax.sharding.SingleDeviceSharding(self.devices(1)[0])
+            return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=sharding)
+
+        with jax.enable_x64(x64 or jax.config.jax_enable_x64):
+            return jitted.trace(*jax.tree.map(abstract, arrays)).lower(lowering_platforms=(self.platform,))
+
+    def _built(self, lowered, options=None):
+        return Built(lowered.as_text(), lowered.compile(options) if self.compiles else None)
 
 
-@contextlib.contextmanager
-def compiling_for_h100():
-    """Gives a list, to which `warm_up` and a generator's `prepare` add what they compile. None of it can be called."""
-    compiled, lower = [], Compiler.lower
-
-    def lower_for_h100(compiler, *args):
-        compiler._abstract = on_h100(compiler._abstract)
-        return lower(compiler, *args)
-
-    def keep(compiler, lowered, executable):
-        compiled.append(executable)
-        return Code(executable)
-
-    with lowered_for("gpu"), with_cudnn(), mock.patch.multiple(Compiler, lower=lower_for_h100, _code=keep):
-        yield compiled
+H100 = Accelerator("H100", "cuda", compiles=True)
+# These need no plugin.
+GPU, TPU = Accelerator("GPU", "cuda"), Accelerator("TPU", "tpu")

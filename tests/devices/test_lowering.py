@@ -1,7 +1,5 @@
 """What programs lower to for devices that need not be here."""
 
-import re
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -12,10 +10,9 @@ from torch import nn, special
 
 import exjax
 from exjax_kernels import features
+from tests.devices import faults
 from tests.devices.absent import with_cudnn
 from tests.support import Fn, assert_same
-
-BEYOND_A_TPU = re.compile(r".*(?:bitcast_convert.*[fi]64|complex<f64>).*")
 
 
 def special_functions(x):
@@ -45,7 +42,7 @@ DRAWS = [draws, pytest.param(draws_by_rejection, marks=pytest.mark.slow)]
 @pytest.mark.parametrize("function", [special_functions, *DRAWS])
 def test_float32_needs_no_wider_type_on_a_tpu(function):
     text = exjax.to_stablehlo(exjax.from_torch(Fn(function), (torch.rand(3, 3),)), ["tpu"]).mlir_module()
-    assert BEYOND_A_TPU.findall(text) == []
+    assert not faults.beyond_a_tpu(text) and "complex<f64>" not in text
 
 
 def test_an_export_for_all_platforms_keeps_its_digits_on_the_others():

@@ -1,6 +1,5 @@
 """A GPU reads narrow weights as they lie, and a token only its own experts. The values are computed on the CPU."""
 
-import re
 from dataclasses import replace
 
 import jax
@@ -19,7 +18,8 @@ from exjax_kernels.context import Context
 from exjax_kernels.xla.linalg.grouped import GROUPED_LINEAR
 from exjax_kernels.xla.quantized import product
 from exjax_kernels.xla.quantized.narrow import ARRAYS, ROUND, round_groups
-from tests.devices.absent import lowered_for
+from tests.devices import faults
+from tests.devices.absent import GPU, TPU, lowered_for
 from tests.native.formats import BFLOAT16, integers, narrow_weight
 from tests.quantization.test_formats import FLOAT16, FLOAT32, blocks
 from tests.quantization.test_formats import FORMATS as HALVES_AND_GGUF
@@ -113,9 +113,9 @@ def compiled(program, **options):
 
 def products_of(function, *args):
     """The operands' types in each product of the function, which must have no loop."""
-    text = jax.jit(function).trace(*args).lower(lowering_platforms=("cuda",)).as_text()
-    assert "stablehlo.while" not in text and "ragged" not in text
-    return re.findall(r"dot_general .*: \(tensor<\S*x(\w+)>, tensor<\S*x(\w+)>\)", text)
+    built = GPU.build(function, *args)
+    assert not faults.loops(built) and "ragged" not in built.text
+    return [(each.left.dtype, each.right.dtype) for each in faults.products(built.text)]
 
 
 QUICK = [("int4", BFLOAT16), ("int8", FLOAT32)]
@@ -160,6 +160,20 @@ def test_under_vmap_a_row_goes_to_tensor_cores_in_half(name, dtype, precision):
     batched = jax.vmap(lambda x: apply(params, state, x)[0])
     assert products_of(batched, np.stack([x, x])) == [("bf16", "bf16")]
     assert_near(jax.jit(batched)(np.stack([x, x]))[1].astype(BFLOAT16), expected, BFLOAT16)
+
+
+@pytest.mark.parametrize("dtype", [BFLOAT16, slow(FLOAT16)])
+def test_a_tpu_multiplies_int8_weights_in_half(dtype):
+    b, x, weight = ProgramBuilder(), normal(3, DEPTH, dtype=dtype), normal(64, DEPTH, dtype=dtype)
+    operands = b.placeholder("x", x), b.placeholder("weight", weight, InputKind.PARAMETER)
+    b.output(b.call_operator(ops.aten.linear.default, operands))
+    program = exjax.quantize(b.get_program(), scheme="int8-weights", report=None)
+    expected = np.float64(exjax.compile(program, native=False)(x))
+    with TPU.building(runs=True) as built:
+        run = exjax.compile(program)
+        assert_near(run(x), expected, dtype)
+    assert "exjax.quantized_linear" in ops_of(run.program)
+    assert faults.products(built[0].text) and not faults.wide_products(built[0].text)
 
 
 @pytest.mark.parametrize(

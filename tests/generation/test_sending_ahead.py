@@ -13,8 +13,8 @@ import exjax
 from exjax._support.memory import free_device_memory
 from exjax.generation import cache, pace
 from exjax.generation.model import Model
-from exjax.runtime.execution.tracing import Compiler
-from tests.devices.absent import lowered_for
+from tests.devices import faults
+from tests.devices.absent import GPU, lowered_for
 from tests.generation import toy
 from tests.generation.test_caches import AS_ON_A_GPU, generator_of, tokens
 from tests.selection import slow
@@ -118,20 +118,13 @@ def test_rules_give_the_tokens_that_they_give_on_the_host(events, monkeypatch, r
     assert ("device" in events) == (not rare)
 
 
-def test_nothing_that_it_compiles_has_a_loop_or_a_branch(monkeypatch):
-    texts, lower = {}, Compiler.lower
-
-    def lower_for_cuda(self, function, *args):
-        texts[function] = jax.jit(function).trace(*self._abstract).lower(lowering_platforms=("cuda",)).as_text()
-        return lower(self, function, *args)
-
-    monkeypatch.setattr(Compiler, "lower", lower_for_cuda)
-    with lowered_for("gpu"):
+def test_nothing_that_it_compiles_has_a_loop_or_a_branch():
+    with GPU.building(runs=True) as built:
         generator = exjax.Generator(toy.program(state=True, sizes=(2,), suppressed=[toy.BAD]))
-    for prompts in ([[1], [2]], [[3], [4]]):
-        generator.generate(prompts, 3, top_k=3)
+        for prompts in ([[1], [2]], [[3], [4]]):
+            generator.generate(prompts, 3, top_k=3)
     assert {name for name, table in generator._model._functions.items() if not table.executables} == {"run"}
-    assert not any(f"stablehlo.{op}" in text for text in texts.values() for op in ("while", "case", "if"))
+    assert built and not any(map(faults.loops, built))
 
 
 @pytest.mark.parametrize("kind", [jax.errors.JaxRuntimeError, ValueError])

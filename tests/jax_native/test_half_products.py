@@ -1,6 +1,5 @@
 """With a half type, products have half operands and float32 sums, in every derivative too."""
 
-import re
 from typing import NamedTuple
 
 import jax
@@ -16,6 +15,7 @@ from exjax.backends import make_target
 from exjax.ir import InputKind, ProgramBuilder, TensorType
 from exjax.kernels import Registry, TensorMeta
 from exjax.passes.pipeline import run_passes
+from tests.devices import faults
 from tests.devices.absent import lowered_for
 from tests.selection import slow
 
@@ -96,8 +96,7 @@ def function_of(program, **options):
 def products(function, *args):
     """The types of each product's operands, and whether it asks for more than the default precision."""
     text = jax.jit(function).lower(*args).as_text()
-    lines = re.findall(r"stablehlo\.(?:dot_general|convolution)\b.*", text)
-    return [(*re.findall(r"(\w\d\d|bf16)>", line.rpartition(" : ")[2])[:2], "HIGH" in line) for line in lines]
+    return [(each.left.dtype, each.right.dtype, each.is_precise) for each in faults.products(text)]
 
 
 @pytest.mark.parametrize("case", [name if name in QUICK else slow(name) for name in CASES])

@@ -20,6 +20,7 @@ from jax.sharding import PartitionSpec as P
 
 from exjax_kernels.context import Context, Effects
 from exjax_kernels.xla.nn import attention
+from tests.devices import faults
 from tests.selection import slow
 
 LOWEST = np.finfo(np.float32).min
@@ -166,8 +167,7 @@ def test_every_product_of_a_half_gradient_has_half_operands(platform):
         return attention.attention(**arrays, ctx=Context(platform), is_causal=True).astype(np.float32).sum()
 
     text = jax.jit(jax.grad(loss)).lower(jax.tree.map(jnp.bfloat16, operands())).as_text()
-    products = re.findall(r"dot_general.*: \(tensor<.*x(\w+)>, tensor<.*x(\w+)>\)", text)
-    assert len(products) >= 7 and set(products) == {("bf16", "bf16")}
+    assert len(faults.products(text)) >= 7 and faults.product_types(text) == {("bf16", "bf16")}
 
 
 @pytest.mark.slow

@@ -11,7 +11,8 @@ from exjax.ir import ProgramBuilder
 from exjax_ir.op_def import find_schema
 from exjax_kernels.context import Context
 from exjax_kernels.xla.nn.cache import CachedAttention, cached_attention
-from tests.devices.absent import lowered_for
+from tests.devices import faults
+from tests.devices.absent import Built, lowered_for
 
 LENGTH = 600
 
@@ -69,5 +70,7 @@ def test_an_accelerator_neither_loops_nor_widens_nor_transposes_a_cache(platform
 
     query, cache = jnp.zeros((3, 4, queries, 8), "bfloat16"), jnp.zeros((3, 2, LENGTH, 8), "bfloat16")
     text = jax.jit(attend).lower(query, cache, np.ones((3, queries), "i")).as_text()
-    assert not re.search(rf"stablehlo\.(while|case|if)|(transpose|convert|select).*<3x2x{LENGTH}x8x", text)
-    assert set(re.findall(r"dot_general.*x(\w+)>, .*x(\w+)>\) -> .*x(\w+)>", text)) == {("bf16", "bf16", "f32")}
+    assert not faults.loops(Built(text, None))
+    assert not re.search(rf"(transpose|convert|select).*<3x2x{LENGTH}x8x", text)
+    assert faults.product_types(text) == {("bf16", "bf16")}
+    assert {product.result.dtype for product in faults.products(text)} == {"f32"}
