@@ -49,6 +49,18 @@ def test_what_only_resembles_it_stays(fn):
     assert "exjax.attention" not in ops_of(assert_matches_torch(fn, Q, K, V, BIAS, atol=1e-5, rtol=1e-5).program)
 
 
+@pytest.mark.parametrize("native", [pytest.param(True, marks=pytest.mark.slow), False])
+def test_a_dynamic_number_of_keys_may_be_zero(native):
+    def both(q, k, hidden):
+        return (q @ k.mT).softmax(-1) @ k, (q @ k.mT).masked_fill(hidden, -1e9).softmax(-1) @ k
+
+    keys, hidden = torch.export.Dim("keys", min=0), torch.ones(6, dtype=torch.bool)
+    program = exjax.from_torch(Fn(both), (Q, K, hidden), dynamic_shapes=((None, {2: keys}, {0: keys}),))
+    run = exjax.compile(program, native=native)
+    for args in (Q, K[:, :, :0], hidden[:0]), (Q, K, hidden):
+        assert_same(run(*args), both(*args))
+
+
 def test_one_head_of_queries_is_broadcast_over_repeated_keys():
     def model(query):
         keys = query[:, :, None].expand(1, 1, 3, 4, 4).reshape(1, 3, 4, 4)

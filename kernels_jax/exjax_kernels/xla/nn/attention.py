@@ -94,6 +94,7 @@ def attend_with_totals(
         x, scale = x._replace(scale=scale), None
     else:
         scale = float(scale)
+    safe = safe or keys == 0  # a softmax of no scores has no NaN
     options = Attention(grid, scale, safe, fills, dropout_p, softcap, ctx.platform, ctx.precision)
     return attended(options, x, None if sinks is None else sinks.reshape(-1, 1, 1))
 

@@ -56,7 +56,7 @@ def attend(reader: Reader, call: Call, type: TensorType) -> Value | None:
     if parts.uniform is None:
         return result
     if not isinstance(parts.uniform, Added) or not b.target.is_trainable:
-        mean = _for_each_head(b, _mean(b, value), type)
+        mean = _for_each_head(b, _mean(reader.scores, value), type)
     elif call.softcap:
         lowest = reader.scores.full((1, 1, 1, 1), float(jnp.finfo(np.float32).min), np.float32)
         mean = b.add(ATTENTION, type, **args, attn_mask=lowest)
@@ -103,9 +103,15 @@ def _sees_a_key(scores: Scores, args: dict[str, Argument], type: TensorType) -> 
     return scores.add("aten.any.dim", TensorType(_BOOL, (batch, heads, queries, 1)), self=seen, dim=3, keepdim=True)
 
 
-def _mean(b: Rewriter, value: Value) -> Value:
-    batch, heads, _, width = value.tensor.shape
-    return b.add("aten.mean.dim", value.tensor.with_shape((batch, heads, 1, width)), self=value, dim=(2,), keepdim=True)
+def _mean(scores: Scores, value: Value) -> Value:
+    """Of no values it is zero, as their weighted sum is."""
+    batch, heads, keys, width = value.tensor.shape
+    type = value.tensor.with_shape((batch, heads, 1, width))
+    mean = scores.b.add("aten.mean.dim", type, self=value, dim=(2,), keepdim=True)
+    if isinstance(keys, int) and keys:
+        return mean
+    has_keys = scores.full((1, 1, 1, 1), scores.size(keys), _BOOL)
+    return scores.b.add("aten.where.ScalarOther", type, condition=has_keys, self=mean, other=0.0)
 
 
 def _for_each_head(b: Rewriter, x: Value, type: TensorType) -> Value:
@@ -123,7 +129,7 @@ def _mean_with_gradient(scores: Scores, call: Call, key: Value, value: Value, ty
     length if multiplied from the right. That is added and then taken away again, with no gradient.
     """
     b, (batch, groups, keys, width) = scores.b, key.tensor.shape
-    mean, plain = _mean(b, value), value.tensor.with_layout(())
+    mean, plain = _mean(scores, value), value.tensor.with_layout(())
     centred = b.add("aten.sub.Tensor", plain, self=value, other=mean)
     shares = b.add("aten.div.Tensor", plain, self=centred, other=scores.size(keys))
     shares = b.add("aten.detach.default", plain, self=shares)

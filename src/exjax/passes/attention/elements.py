@@ -145,7 +145,7 @@ class Scores:
         type = value.tensor.with_shape(shape)
         return self.add("aten.reshape.default", type, self=value, shape=tuple(map(self.size, shape)))
 
-    def full(self, shape: tuple[Size, ...], number: float, dtype: Any) -> Value:
+    def full(self, shape: tuple[Size, ...], number: Argument, dtype: Any) -> Value:
         type = TensorType(dtype, shape)
         return self.add(
             "aten.full.default", type, size=tuple(map(self.size, shape)), fill_value=number, dtype=type.dtype
