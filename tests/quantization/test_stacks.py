@@ -1,11 +1,14 @@
 """Stacks of experts, in every scheme."""
 
+import jax
 import numpy as np
 import pytest
 import torch
+from jax.sharding import PartitionSpec
 from torch import nn
 
 import exjax
+from exjax.runtime.sharding.rules import weight_shardings
 from tests.quantization.test_large import quantized
 from tests.quantization.test_quantize import SCHEMES, error, size
 from tests.selection import slow
@@ -62,6 +65,28 @@ def test_each_row_of_each_expert_has_its_own_scale(spelling, scheme):
     run = exjax.compile(small)
     assert size(run.program) < 0.33 * size(program)
     assert error(run(x), model(x)) < SCHEMES[scheme]
+
+
+class Matrix(nn.Module):
+    """K × N, for a linear layer or a plain product."""
+
+    def __init__(self, spelling):
+        super().__init__()
+        self.spelling, self.stack = spelling, nn.Parameter(torch.randn(WIDTH, 96))
+
+    def forward(self, x):
+        return nn.functional.linear(x, self.stack.T) if self.spelling == "linear" else x @ self.stack
+
+
+@pytest.mark.parametrize("spelling", ["bmm", *map(slow, ["grouped", "transposed", "linear", "matmul"])])
+def test_a_pattern_for_a_mesh_speaks_of_the_dims_that_pytorch_has(spelling):
+    model = Matrix(spelling) if spelling in ("linear", "matmul") else Mixture(spelling)
+    small = exjax.quantize(exported(model), scheme="int4-weights", report=None)
+    by_outputs = PartitionSpec(*("model" if size == 96 else None for size in model.stack.shape))
+    mesh = jax.make_mesh((1,), ("model",), devices=jax.devices()[:1])
+    specs = weight_shardings(small, mesh, {"stack": by_outputs}).specs
+    for name in "stack_int", "stack_scale":
+        assert small.weights[name].shape[tuple(specs[name]).index("model")] == 96
 
 
 @pytest.mark.slow

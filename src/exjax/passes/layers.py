@@ -19,6 +19,7 @@ def _swaps_first_two(node: Node) -> bool:
 
 
 TRANSPOSE = op(Trait.PERMUTE, self=Var("matrix")).where(lambda node: permutation(node) == (1, 0))
+TRANSPOSED_STACK = op(Trait.PERMUTE, self=Var("stack")).where(lambda node: permutation(node) == (0, 2, 1))
 # A transposed convolution's filter is (inputs, outputs, *window), which this swap makes of an ordinary one.
 TRANSPOSED_CONVOLUTION = op("aten.convolution.default", transposed=True, groups=1)
 SWAP = op(Trait.PERMUTE, self=Var("filter")).where(_swaps_first_two)

@@ -114,18 +114,15 @@ class Rewriter(GraphBuilder):
             return self.reorder(earlier["source"], layout)
         return self.add_once("exjax.reorder", type, self=value)
 
-    def linear(self, node: Node, axis: int, input: Value, weight: Value, bias: Value | None) -> Value:
-        """A layer with an N × K `weight`, in the place of one whose own weight has its outputs along `axis`.
+    def there_and_back(self, weight: Value) -> Value:
+        """A dequantized N × K matrix, or a stack of them, by way of the K × N shape that it had as floats.
 
-        One that took K × N keeps its op, on the transpose. So the graph still shows the shape that the model's had.
+        A rule for a mesh speaks of that shape, so the graph must show it. `decompose` drops the detour.
         """
-        roles = node.definition.roles
-        if axis and roles and roles.output_axis and bool(roles.bias) == bool(bias):
-            args = {roles.activation: input, roles.weight: self.transpose(weight)}
-            return self.add(
-                node.op, node.output.type, **{**node.args, **args, **({roles.bias: bias} if roles.bias else {})}
-            )
-        return self.add("aten.linear.default", node.output.type, input=input, weight=weight, bias=bias)
+        *stack, rows, columns = weight.tensor.shape
+        dims = {"dim0": len(stack), "dim1": len(stack) + 1}
+        there = self.add("aten.transpose.int", weight.tensor.with_shape((*stack, columns, rows)), self=weight, **dims)
+        return self.add("aten.transpose.int", weight.type, self=there, **dims)
 
     def inline(self, graph: Graph, operands: Sequence[Argument]) -> Sequence[Argument]:
         """Add the nodes of `graph`, on `operands`. Returns its outputs."""

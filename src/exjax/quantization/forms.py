@@ -8,7 +8,7 @@ import numpy as np
 
 from exjax.lowering.target import Target
 from exjax.passes.canonicalize.dead_code import remove_dead_code
-from exjax.passes.layers import TRANSPOSED_CONVOLUTION, LayerOperands
+from exjax.passes.layers import TRANSPOSED_CONVOLUTION, TRANSPOSED_STACK, LayerOperands
 from exjax.passes.rewrite import Rewriter, constant_weights, with_graph
 from exjax.quantization.rounding import GROUP_SIZE
 from exjax.quantization.sites import Kind, Rows, Site
@@ -37,6 +37,12 @@ def bits_of(site: Site, rows: Rows, form: Form) -> int:
     """In 4 bits the channels come first, and only a layer's weight can be brought back from that order."""
     is_layer = site.layer or TRANSPOSED_CONVOLUTION.matches(site.node)
     return 4 if form is Form.INT4 and (is_layer or not rows.axis) else 8
+
+
+def _is_transposed(stack: Value) -> bool:
+    """Whether the model holds these N × K matrices as K × N."""
+    found = TRANSPOSED_STACK.match(stack)
+    return found is not None and not _is_transposed(found["stack"])
 
 
 class FormWriter(Rewriter):
@@ -106,7 +112,8 @@ class FormWriter(Rewriter):
         bias = self._bias(layer, bias, self.drifts.get(site) if form is Form.STATIC else None)
         weight = self._dequantized(site, layer.weight, form)
         if site.kind is Kind.LINEAR:
-            return self.linear(node, layer.axis, input, weight, bias)
+            weight = self.there_and_back(weight) if layer.axis else weight
+            return self.add("aten.linear.default", node.output.type, input=input, weight=weight, bias=bias)
         return self.add(node.op, node.output.type, **{**node.args, "input": input, "weight": weight, "bias": bias})
 
     def _bias(self, layer: LayerOperands, bias: Value | None, drift: np.ndarray | None) -> Value | None:
@@ -150,7 +157,7 @@ class FormWriter(Rewriter):
         type = weight.tensor.with_shape(quantization.unpacked_shape(integers.shape))
         result = self.add(DEQUANTIZE, type, **args, quantization=quantization, dtype=type.dtype)
         if type.rank == weight.tensor.rank:
-            return result
+            return self.there_and_back(result) if rows.is_stack and _is_transposed(weight) else result
         first, second, *window = weight.tensor.shape
         if rows.axis == 0:
             return self.reshape(result, weight.tensor.shape)

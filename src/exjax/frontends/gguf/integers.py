@@ -56,7 +56,8 @@ class _Writer(Rewriter):
             (matrix,), input = self.parts(weight, layer.weight.tensor.dtype), layer.input
             if weight.moves.columns is not None:  # a block's columns must stay together, so the input's move instead
                 input = self.columns(input, f"{self.names[weight]}_inputs", np.argsort(weight.moves.columns))
-            return self.linear(node, layer.axis, self.rounded(input), matrix, layer.bias)
+            args = {"input": self.rounded(input), "weight": self.there_and_back(matrix) if layer.axis else matrix}
+            return self.add("aten.linear.default", node.output.type, **args, bias=layer.bias)
         if self.stored.keys().isdisjoint(node.inputs):
             return None
         return self.add_node(node.op, map_args(self.floats, node.args), node.types).outputs

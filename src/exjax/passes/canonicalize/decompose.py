@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from exjax.lowering.target import Target
-from exjax.passes.layers import PLAIN_SUM, TRANSPOSE
+from exjax.passes.layers import DEQUANTIZED, PLAIN_SUM, TRANSPOSE, TRANSPOSED_STACK
 from exjax.passes.patterns import Var, op
 from exjax.passes.rewrite import Rewriter, Rules, rewrite
 from exjax_ir.graph import Argument, Node, Value
@@ -144,7 +144,9 @@ def _unsort(b: Rewriter, node: Node, dim: int, sort: Node, source: Value) -> Val
     return b.add("aten.index_select.default", type, self=source, dim=dim, index=inverse)
 
 
-_TRANSPOSED_STACK = op(Trait.PERMUTE, self=Var("stack")).where(lambda node: permutation(node) == (0, 2, 1))
+@rules.on(op("aten.transpose.int", self=op("aten.transpose.int", self=DEQUANTIZED).named("there")))
+def _there_and_back(b: Rewriter, node: Node, there: Node, source: Node) -> Value | None:
+    return source.output if permutation(node) == permutation(there) and source.types == node.types else None
 
 
 @rules.on(
@@ -157,7 +159,7 @@ def _grouped_linear(b: Rewriter, node: Node, input: Value, matrices: Value, ends
         return None
     if node.output.tensor.dtype != input.tensor.dtype:
         return None
-    if found := _TRANSPOSED_STACK.match(matrices, b):
+    if found := TRANSPOSED_STACK.match(matrices, b):
         stack = found["stack"]
     else:
         experts, depth, columns = matrices.tensor.shape

@@ -39,7 +39,8 @@ def stored_dims(weight: Value, dim: int, count: int, in_whole_blocks: bool = Tru
         return [(weight, dim)]
     if node.op == DEQUANTIZE:
         return _quantized_dims(node, dim, count, in_whole_blocks)
-    return [found for source, at in _sources(node, weight, dim) for found in stored_dims(source, at, count)]
+    sources = _sources(node, weight, dim)
+    return [found for source, at in sources for found in stored_dims(source, at, count, in_whole_blocks)]
 
 
 def _sources(node: Node, weight: Value, dim: int) -> Dims:
