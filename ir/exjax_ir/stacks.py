@@ -47,6 +47,8 @@ def unstacked(weights: Mapping[str, Any], known: Collection[str]) -> Iterator[tu
             continue
         if stray := next((member for member in members(name) if member not in known), None):
             raise InputError(f"the stack `{name}` would hold `{stray}`, but there is no such weight")
+        if twice := next((member for member in members(name) if member in weights), None):
+            raise InputError(f"`{twice}` is given twice: on its own, and in the stack `{name}`")
         names, array = list(members(name)), to_numpy(weight)
         if array.shape[:1] != (len(names),):
             raise InputError(f"`{name}` is a stack of {len(names)} weights, but its shape is {array.shape}")

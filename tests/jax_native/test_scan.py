@@ -1,6 +1,7 @@
 """`scan=True` on small models. Each is compared with its unrolled form, which other tests compare with PyTorch."""
 
 import copy
+from functools import partial
 
 import chex
 import jax
@@ -61,6 +62,13 @@ def numbers(model, x):
     return x
 
 
+def spelled_out(model, x, rates=(0, 0, 0, 0)):
+    for index, layer in enumerate(model.layers):
+        y = layer(x)[None, None]
+        x = x + (nn.functional.dropout((y @ y.mT / (index + 1)).softmax(-1), rates[index]) @ y)[0, 0]
+    return x
+
+
 def taking_turns(model, x):
     masks = x > 0, x < 1
     for index, layer in enumerate(model.layers):
@@ -111,6 +119,16 @@ def half_frozen(index):
     return nn.Linear(4, 4).requires_grad_(index > 1)
 
 
+def one_unlike(index):
+    return nn.Sequential(nn.LayerNorm(4, eps=1.0 if index == 2 else 1e-5), nn.Linear(4, 4))
+
+
+def one_wired_otherwise(model, x):
+    for index, layer in enumerate(model.layers):
+        x = layer(x).tanh() - x if index == 3 else x - layer(x).tanh()
+    return x
+
+
 def exported(model, x=None):
     x = torch.randn(6, 4) if x is None else x
     return exjax.from_torch(model, (x,), dynamic_shapes=[{0: torch.export.Dim.AUTO}]), x
@@ -141,6 +159,7 @@ def scans(program, x, **options):
     ("run", "options", "stacks"),
     [
         (numbers, {}, {"0:4"}),
+        pytest.param(spelled_out, {}, {"0:4"}, marks=slow),
         pytest.param(with_shared_layer, {}, {"0:4"}, marks=slow),
         pytest.param(hidden_states, {}, {"0:4"}, marks=slow),
         pytest.param(two_carried, {}, {"0:4"}, marks=slow),
@@ -149,6 +168,8 @@ def scans(program, x, **options):
         pytest.param(with_skips, {"count": 6}, {"0:3", "3:6"}, marks=slow),
         pytest.param(with_constants, {}, {"0:4"}, marks=slow),
         pytest.param(residual, {"layer": half_frozen}, {"0:2", "2:4"}, marks=slow),
+        pytest.param(residual, {"count": 5, "layer": one_unlike}, {"0:2", "3:5"}, marks=slow),
+        pytest.param(one_wired_otherwise, {}, {"0:3"}, marks=slow),
     ],
 )
 @pytest.mark.filterwarnings("error:scan=True")
@@ -166,7 +187,12 @@ def test_values_and_gradients_are_pytorchs(run, options, stacks):
 @slow
 @pytest.mark.parametrize("remat", [False, True])
 @pytest.mark.parametrize(
-    ("run", "options", "stacks"), [(drop_path, {}, {"1:4"}), (residual, {"layer": normed}, {"0:4"})]
+    ("run", "options", "stacks"),
+    [
+        (drop_path, {}, {"1:4"}),
+        (residual, {"layer": normed}, {"0:4"}),
+        (partial(spelled_out, rates=(0.1, 0.2, 0.2, 0.2)), {}, {"1:4"}),
+    ],
 )
 def test_draws_and_statistics_are_as_unrolled(run, options, stacks, remat):
     program, x = exported(Model(run, **options))
@@ -183,6 +209,13 @@ def test_a_carried_value_has_the_types_that_it_has_unrolled(run, length):
     ours, unrolled = (step(program, x, dtype="bfloat16", scan=scan)[0] for scan in (True, False))
     chex.assert_trees_all_equal_dtypes(ours, unrolled)
     chex.assert_trees_all_close(*jax.tree.map(lambda x: np.float32(x), (ours, unrolled)), atol=0.05, rtol=0.05)
+
+
+@slow
+def test_attention_whose_scale_differs_by_layer_keeps_no_scores():
+    program, _ = exported(Model(spelled_out))
+    (scan,) = scans(program, torch.zeros(4100, 4), native=False)
+    assert "4100,4100" not in str(scan)
 
 
 @pytest.fixture(scope="module")
@@ -202,6 +235,16 @@ def test_stacks_go_back_into_the_program(plain):
         program.with_weights({"layers.0:4.bias": np.ones((3, 4), np.float32)})
     with pytest.raises(exjax.InputError, match=r"would hold `layers\.4\.bias`"):
         program.with_weights({"layers.0:999999999.bias": np.ones((3, 4), np.float32)})
+    with pytest.raises(exjax.InputError, match=r"`layers\.1\.bias` is given twice"):
+        program.with_weights(params | {"layers.1.bias": np.ones(4, np.float32)})
+
+
+def test_a_layer_within_a_stack_says_where_it_is(plain):
+    layers = exjax.to_flax(plain[0], scan=True).layers
+    with pytest.raises(exjax.InputError, match=r"\[2\] are row 2 of those in \[0:4\]"):
+        layers[2]
+    with pytest.raises(exjax.InputError, match=r"no weights under \[0:2\]; it has 0:4$"):
+        layers[0:2]
 
 
 @pytest.mark.parametrize(
@@ -250,7 +293,15 @@ def with_host_op(model, x):
     return x
 
 
-@pytest.mark.parametrize("run", [backwards, pytest.param(with_host_op, marks=slow)])
+def with_float64_numbers(model, x):
+    for index, layer in enumerate(model.layers):
+        x = (layer(x).double() + (1e9 + index / 7) - 1e9).float()
+    return x
+
+
+@pytest.mark.parametrize(
+    "run", [backwards, pytest.param(with_host_op, marks=slow), pytest.param(with_float64_numbers, marks=slow)]
+)
 def test_what_cannot_be_scanned_runs_unrolled(run):
     program, x = exported(model := Model(run))
     with pytest.warns(UserWarning, match="scan=True has no effect"):
@@ -263,6 +314,8 @@ def test_bad_options_are_refused(plain):
         exjax.to_jax(plain[0], scan="layers")
     with pytest.raises(exjax.InputError, match="trainable=False packs each"):
         exjax.to_jax(plain[0], scan=True, trainable=False)
+    with pytest.raises(exjax.InputError, match=r"save_only_these_names is no policy.*call it first"):
+        exjax.to_jax(plain[0], remat=jax.checkpoint_policies.save_only_these_names)
 
 
 @slow

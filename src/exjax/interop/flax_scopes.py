@@ -6,7 +6,8 @@ from typing import Any
 
 from flax import nnx
 
-from exjax_ir.stacks import slice_name
+from exjax_ir.errors import InputError
+from exjax_ir.stacks import members, slice_name
 
 Path = tuple[str, ...]
 
@@ -20,7 +21,16 @@ class Scope(nnx.Module):
 
     def __getitem__(self, name: int | str | slice) -> Any:
         """A slice names a stack of layers, as `[1:12]` does."""
-        return vars(self)[slice_name(name) if isinstance(name, slice) else str(name)]
+        key = slice_name(name) if isinstance(name, slice) else str(name)
+        if key in vars(self):
+            return vars(self)[key]
+        for stack in vars(self):
+            if key in (rows := list(members(stack))):
+                raise InputError(
+                    f"with scan=True, the weights of [{key}] are row {rows.index(key)} of those in [{stack}]"
+                )
+        children = (child for child, value in vars(self).items() if isinstance(value, nnx.Module | nnx.Variable))
+        raise InputError(f"this module has no weights under [{key}]; it has {', '.join(children)}")
 
 
 def nest(root: Scope, variables: Mapping[str, Any], reserved: Collection[str]) -> dict[str, Path]:
@@ -42,8 +52,8 @@ def _fill(parent: Any, variables: Mapping[Path, Any], reserved: Collection[str] 
     for path, variable in variables.items():
         groups.setdefault((path[0], len(path) == 1), {})[path[1:]] = variable
     names, paths = {name for name, _ in groups}, {}
-    for (name, is_variable), members in groups.items():
-        child = members[()] if is_variable else _container({path[0] for path in members})
+    for (name, is_variable), group in groups.items():
+        child = group[()] if is_variable else _container({path[0] for path in group})
         attribute = name
         if isinstance(parent, nnx.List):
             parent[int(name)] = nnx.data(child)
@@ -51,7 +61,7 @@ def _fill(parent: Any, variables: Mapping[Path, Any], reserved: Collection[str] 
             while attribute in reserved or attribute in vars(parent) or (attribute != name and attribute in names):
                 attribute += "_"
             setattr(parent, attribute, child)
-        inner = {(): ()} if is_variable else _fill(child, members)
+        inner = {(): ()} if is_variable else _fill(child, group)
         paths.update({(name, *old): (attribute, *new) for old, new in inner.items()})
     return paths
 

@@ -1,5 +1,6 @@
 """The options that `to_jax` and `to_flax` share: they are checked, and become a target and the program to run."""
 
+import inspect
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -114,8 +115,22 @@ def _floating(dtype: Any) -> np.dtype | None:
     raise InputError(f"dtype= must be bfloat16, float16, float32 or float64, not {dtype!r}")
 
 
+def _is_policy(remat: Remat) -> bool:
+    """A policy takes a primitive and any of its parameters. A function that makes policies does not."""
+    if not callable(remat):
+        return False
+    try:
+        inspect.signature(remat).bind(jax.lax.dot_general_p, None, None, dimension_numbers=None)
+    except TypeError:
+        raise InputError(
+            f"remat={getattr(remat, '__name__', remat)} is no policy of jax.checkpoint, which is called as "
+            "policy(primitive, *operands, **params). If it makes one, call it first"
+        ) from None
+    return True
+
+
 def _checkpointed(program: Program, remat: Remat) -> Iterable[str]:
-    if remat is True or callable(remat):
+    if remat is True or _is_policy(remat):
         return repeated_blocks(program.graph)
     patterns = () if remat is False else [remat] if isinstance(remat, str) else remat
     if not isinstance(patterns, list | tuple) or not all(isinstance(pattern, str) for pattern in patterns):

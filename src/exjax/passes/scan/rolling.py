@@ -10,7 +10,7 @@ from exjax.passes.scan.hoisting import hoist_invariants
 from exjax.passes.scan.numbers import free_number, with_traced_number
 from exjax.passes.scan.proof import Column, Loop, operand_columns, result_columns
 from exjax.passes.scan.search import find_loops
-from exjax.passes.scan.stacks import Stacks, row_type, stacked_spec, stacked_type, stacked_weight
+from exjax.passes.scan.stacks import Stacks, row_type, stacked_type, stacked_weight
 from exjax_ir.graph import SCAN, Graph, Node, Source, Value, map_args, map_values, values_in
 from exjax_ir.graph_builder import GraphBuilder
 from exjax_ir.program import (
@@ -72,7 +72,7 @@ class _Roller(GraphBuilder):
             name, index = stacks.places[spec.name]
             if name not in self._stack_inputs:
                 rows = [held[member] for member in members(name)]
-                self._stack_inputs[name] = self._stack_input(stacked_spec(spec, name), value.tensor, rows)
+                self._stack_inputs[name] = self._stack_input(replace(spec, name=name, aliases=()), value.tensor, rows)
             self._rows[value] = self._stack_inputs[name], index
 
     def roll(self, loops: Sequence[Loop]) -> Program:
@@ -186,10 +186,10 @@ def _body(loop: Loop, kept: Sequence[Column]) -> tuple[Graph, tuple[tuple[Any, .
         b.source = replace(
             node.source, module=stack_name([other.source.module for other in nodes]) or node.source.module
         )
-        args = map_args(lambda _: next(operands), node.args)  # noqa: B023
+        copy = replace(node, args=map_args(lambda _: next(operands), node.args), source=b.source)  # noqa: B023
         if (name := free_number(node)) and len({repr(other.args[name]) for other in nodes}) > 1:
             kind = int if name == "index" else float
             numbers.append(tuple(kind(other.args[name]) for other in nodes))
-            args = with_traced_number(b, args, name, b.add_input(name, ScalarType("int" if kind is int else "float")))
-        new.update(zip(result_columns(nodes), b.append(replace(node, args=args, source=b.source)).outputs))
+            copy = with_traced_number(b, copy, name, b.add_input(name, ScalarType("int" if kind is int else "float")))
+        new.update(zip(result_columns(nodes), b.append(copy).outputs))
     return b.get_graph([new[column] for column in (*loop.carried.values(), *kept)]), tuple(numbers)

@@ -1,13 +1,12 @@
 """Which weights lie in which stack. All the methods of a program share its weights, and so its stacks."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from exjax._support.deferred import Stacked
-from exjax_ir.program import InputSpec
 from exjax_ir.stacks import as_range, stack_name
 from exjax_ir.types import TensorType
 
@@ -37,10 +36,6 @@ def stacked_type(type: TensorType, length: int) -> TensorType:
 
 def row_type(stack: TensorType) -> TensorType:
     return TensorType(stack.dtype, stack.shape[1:], tuple(dim - 1 for dim in stack.dim_order if dim))
-
-
-def stacked_spec(spec: InputSpec, name: str) -> InputSpec:
-    return replace(spec, name=name, aliases=())
 
 
 def stacked_weight(weights: Sequence[Any], dtype: np.dtype) -> Stacked:
