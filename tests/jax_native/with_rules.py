@@ -173,6 +173,16 @@ def check_fsdp_splits_the_batch():
         assert share(compiled(params, ids)) < 0.26
 
 
+def check_a_table_on_two_axes_leaves_the_batch_split():
+    program, _, _ = load("llama")
+    ids, mesh = np.arange(20 * 7).reshape(20, 7) % 99, mesh_of(data=2, model=2)
+    apply, params, state = exjax.to_jax(program, mesh=mesh, rules=["fsdp", "tensor"], scan=True, dtype="bfloat16")
+    compiled = jax.jit(jax.grad(lambda params, ids: apply(params, state, ids, labels=ids)[0].loss)).lower(params, ids)
+    compiled = compiled.compile()
+    assert not re.search(r"f(16|32)\[(140|20,7),(64|128)\]", compiled.as_text())
+    assert share(compiled(params, ids)["model.embed_tokens.weight"]) == 0.25
+
+
 def check_fsdp_splits_the_batch_in_inference():
     program, arguments, expected = load("llama")
     run = exjax.compile(program, mesh=mesh_of(data=4), rules="fsdp")
@@ -225,6 +235,32 @@ def check_dropout_draws_as_on_one_device():
     assert np.abs(draws[1][0] - draws[1][1]).max() > 0.01
 
 
+def check_a_new_module_and_optimizer_resume_from_orbax():
+    import orbax.checkpoint as ocp
+
+    (program, arguments, _), mesh = load("hand-training"), mesh_of(data=4)
+
+    def start():
+        layer = exjax.to_flax(program, mesh=mesh, rules="fsdp")
+        with jax.set_mesh(mesh):
+            return layer, nnx.Optimizer(layer, optax.adam(RATE), wrt=nnx.Param)
+
+    @nnx.jit
+    def step(layer, optimizer):
+        loss, gradients = nnx.value_and_grad(lambda layer: layer(arguments["x"]).var())(layer)
+        optimizer.update(layer, gradients)
+        return loss
+
+    old, new, path = start(), start(), Path(sys.argv[1], "orbax")
+    step(*old)
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(path, nnx.state(old))
+        checkpointer.wait_until_finished()
+        nnx.update(new, checkpointer.restore(path, nnx.state(new)))
+    assert [float(step(*new)) for _ in range(2)] == [float(step(*old)) for _ in range(2)]
+    assert np.isfinite(to_numpy(new[0](arguments["x"]))).all()
+
+
 def check_a_process_reads_only_its_shards():
     program, _, _ = load("llama")
     asked = {name: [] for name in ("model.layers.0.mlp.up_proj.weight", "model.layers.0.mlp.down_proj.weight")}
@@ -274,7 +310,12 @@ CHECKS |= {
     "scan_trains": partial(trains_as_pytorch_does, ("fsdp", "tensor"), True, {"data": 2, "model": 2}, scan=True),
     "both_train": partial(trains_as_pytorch_does, ("fsdp", "tensor"), False, {"data": 2, "model": 2}, remat=True),
 }
-IN_TWO_PROCESSES = ("fsdp_trains_and_gives_its_weights_back", "both_train", "a_process_reads_only_its_shards")
+IN_TWO_PROCESSES = (
+    "fsdp_trains_and_gives_its_weights_back",
+    "both_train",
+    "a_process_reads_only_its_shards",
+    "dropout_draws_as_on_one_device",
+)
 
 if __name__ == "__main__":
     main(CHECKS, IN_TWO_PROCESSES, *sys.argv[1:])

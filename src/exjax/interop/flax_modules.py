@@ -46,6 +46,9 @@ class ImportedModule(Scope):
             if rngs is not None and "dropout" not in rngs and "default" not in rngs:
                 raise InputError("rngs= needs a default or a dropout stream, as in nnx.Rngs(0)")
             self.rngs = nnx.RngStream((nnx.Rngs(0) if rngs is None else rngs).dropout(), tag="dropout")
+            if target.shardings:  # restored from a checkpoint, it would otherwise be bound to one device
+                everywhere = jax.jit(lambda state: state, out_shardings=target.shardings.of(randomness.KEY))
+                nnx.update(self.rngs, everywhere(nnx.state(self.rngs)))
         stacks = _weight_names(runnable) - _weight_names(program)
         stacked = {member: stack for stack in stacks for member in members(stack)}
         variables = _variables([runnable, program], target, stacked)

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import jax
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
@@ -46,6 +47,11 @@ class Shardings:
         """For an input or a result."""
         splits = DATA_AXIS in self.mesh.shape and shape and shape[0] % self.mesh.shape[DATA_AXIS] == 0
         return PartitionSpec(DATA_AXIS) if splits else PartitionSpec()
+
+
+def axes_of(entry: Any) -> tuple[str, ...]:
+    """The axes that one entry of a `PartitionSpec` names."""
+    return entry if isinstance(entry, tuple) else () if entry is None else (entry,)
 
 
 def as_computed(result: jax.Array) -> jax.Array:

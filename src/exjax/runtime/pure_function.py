@@ -19,7 +19,7 @@ from exjax.runtime.calling import randomness
 from exjax.runtime.calling.inputs import InputChecker, checked
 from exjax.runtime.calling.narrowing import Narrowing
 from exjax.runtime.calling.structure import Binder, leaf_names, unflatten
-from exjax.runtime.sharding.fsdp import keeping_batches_split
+from exjax.runtime.sharding.fsdp import keeping_batches_split, with_tables_gathered
 from exjax.runtime.sharding.traced import OnMesh
 from exjax_ir.arrays import is_torch, to_dtype, to_numpy
 from exjax_ir.errors import InputError, UnsupportedError
@@ -111,6 +111,8 @@ class PureFunction:
     def _run(self, inputs: Sequence[Any], key: Any) -> tuple[list[Any], Any]:
         ctx, graph = self._target.context(Effects(key, no_failure())), self._program.graph
         ctx.can_raise = not is_traced(inputs)
+        if self._target.shardings and self._target.is_trainable:
+            inputs = with_tables_gathered(self._target.shardings, self._program, inputs)
         evaluator = Evaluator(self._target, ctx, keeping_batches_split(self._target.shardings, self._program, inputs))
         if self._has_host_ops:
             evaluator = ConcreteEvaluator(self._target, ctx, self._read_on_host, zip(self._input_names(), inputs))

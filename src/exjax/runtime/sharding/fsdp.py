@@ -7,7 +7,7 @@ from typing import Any
 import jax
 from jax.sharding import PartitionSpec
 
-from exjax.lowering.shardings import DATA_AXIS, Shardings
+from exjax.lowering.shardings import DATA_AXIS, Shardings, axes_of
 from exjax.runtime.sharding.products import as_layer
 from exjax.runtime.sharding.stored import from_weights, stored_dims
 from exjax_ir.graph import Node, Value
@@ -48,6 +48,25 @@ def _size(value: Value) -> int:
     return math.prod(shape)
 
 
+def with_tables_gathered(shardings: Shardings, program: Program, inputs: Sequence[Any]) -> list[Any]:
+    """The `inputs` of the program's graph. A table that two axes split is gathered over "data", as a layer's weight is.
+
+    For its gradient, JAX 0.12's partitioner would otherwise give each device the embeddings of the whole batch.
+    """
+    given = dict(zip(program.graph.inputs, inputs))
+    tables = {_before_casts(node.args["weight"]) for node in program.graph.nodes if node.has(Trait.LOOKS_UP)}
+    for name, value in program.inputs(InputKind.PARAMETER).items():
+        spec = tuple(shardings.spec(name, value.tensor)) if value in tables else ()
+        others = [None if entry == DATA_AXIS else entry for entry in spec]
+        if DATA_AXIS in spec and any(others):
+            given[value] = shardings.constrained(given[value], PartitionSpec(*others))
+    return list(given.values())
+
+
+def _before_casts(value: Value) -> Value:
+    return _before_casts(value.node.args["self"]) if value.node and value.node.has(Trait.CAST) else value
+
+
 def keeping_batches_split(shardings: Shardings | None, program: Program, inputs: Sequence[Any]) -> Observer | None:
     """`batch_keeper`, for a call of the program on the `inputs` of its graph."""
     given = dict(zip(program.graph.inputs, inputs))
@@ -62,7 +81,7 @@ def batch_keeper(shardings: Shardings, arguments: Sequence[Any]) -> Observer | N
     shapes = (argument.shape for argument in arguments if hasattr(argument, "shape"))
     batches = [shape[0] for shape in shapes if len(shardings.batch_spec(shape))]
     entries = (entry for spec in shardings.specs.values() for entry in spec)
-    if not batches or not any(DATA_AXIS in (entry if isinstance(entry, tuple) else [entry]) for entry in entries):
+    if not batches or not any(DATA_AXIS in axes_of(entry) for entry in entries):
         return None
 
     def observe(node: Node, results: list[Any]) -> None:

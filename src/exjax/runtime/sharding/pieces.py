@@ -7,6 +7,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from exjax.passes.attention.weights import SOFTMAXES
 from exjax.runtime.sharding.products import Product, as_product
 from exjax_ir.graph import Node, Value
 from exjax_ir.traits import Trait
@@ -15,7 +16,6 @@ from exjax_kernels.xla.shape.views import permutation
 # By dim, the number of pieces along it. After `view(b, t, 8, 64)` 512 columns are {2: 8, 3: 64}. Attention mixes those
 # of a head, so where its result is flat again they are {2: 8}.
 Pieces = dict[int, int]
-_SOFTMAXES = "aten.softmax.int", "aten._softmax.default", "aten._safe_softmax.default"
 
 
 def attends(node: Node) -> bool:
@@ -54,7 +54,7 @@ def _places(node: Node, operand: Value, rank: int, pieces: Pieces) -> dict[int, 
         return {dim: dim for dim in dims[:-2]} if len(dims) == rank else {}
     named: Any = node.args.get("dim")
     named = [named] if isinstance(named, int) else named if isinstance(named, tuple) else []
-    if node.op in _SOFTMAXES:
+    if node.op in SOFTMAXES:
         return {dim: dim for dim in dims if dim != named[0] % rank}
     if node.has(Trait.STACKS):
         return {dim: dim + (dim >= named[0] % rank) for dim in dims}

@@ -8,7 +8,7 @@ from typing import Any
 
 from jax.sharding import Mesh, PartitionSpec
 
-from exjax.lowering.shardings import DATA_AXIS, MODEL_AXIS, Shardings
+from exjax.lowering.shardings import DATA_AXIS, MODEL_AXIS, Shardings, axes_of
 from exjax.lowering.target import Target
 from exjax.passes.canonicalize.decompose import decompose
 from exjax.passes.canonicalize.delegates import inline_delegates
@@ -60,6 +60,8 @@ def shardings_by_method(program: Program, mesh: Mesh, rules: Rules | None) -> di
 
 def check_rules(mesh: Mesh | None, rules: Rules | None) -> tuple[dict[str, PartitionSpec], list[str]]:
     """The patterns and the names in `rules`."""
+    if mesh is None:
+        raise InputError("rules= says how to split the weights over a mesh, so mesh= must be a jax.sharding.Mesh too")
     if not isinstance(mesh, Mesh):
         raise InputError(f"mesh= must be a jax.sharding.Mesh, as from jax.make_mesh, not {type(mesh).__name__}")
     if not mesh.local_devices:
@@ -185,7 +187,7 @@ def _fitted(spec: PartitionSpec, weight: Value, mesh: Mesh, subject: str) -> Ite
     for dim, (size, entry) in enumerate(zip(type.shape, spec)):
         if entry is None:
             continue
-        axes = entry if isinstance(entry, tuple) else (entry,)
+        axes = axes_of(entry)
         if len({*axes} & free.keys()) < len(axes):
             raise InputError(f"{subject}: the mesh has the axes {mesh.axis_names}, and each may be used once")
         count = math.prod(map(free.pop, axes))

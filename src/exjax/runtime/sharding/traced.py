@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from exjax.lowering.shardings import Shardings, as_computed
+from exjax.lowering.shardings import Shardings, as_computed, axes_of
 from exjax_ir.graph import Value, is_tensor
 from exjax_ir.program import InputKind, OutputKind, Program
 
@@ -108,8 +108,7 @@ def _opened(items: Sequence[Any]) -> list[Any]:
 
 def _explicit(mesh: Mesh, spec: PartitionSpec) -> NamedSharding:
     """What a type shows of `spec`, on a mesh that may have automatic axes too."""
-    entries = (entry if isinstance(entry, tuple) else (entry,) for entry in spec)
-    shown = (tuple(axis for axis in axes if axis in mesh.explicit_axes) or None for axes in entries)
+    shown = (tuple(axis for axis in axes_of(entry) if axis in mesh.explicit_axes) or None for entry in spec)
     return NamedSharding(mesh, PartitionSpec(*shown))
 
 
