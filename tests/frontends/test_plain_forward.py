@@ -277,9 +277,8 @@ def adding_in_place(x):
 
 
 def resetting_rarely(x):
-    total, seen = x[:, 0], 0
-    for i in range(x.shape[1]):
-        seen += 1
+    total = x[:, 0]
+    for seen, i in enumerate(range(x.shape[1]), 1):
         total = total * (seen % 256 > 0) + x[:, i]
     return total
 

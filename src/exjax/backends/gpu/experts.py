@@ -91,10 +91,9 @@ def _in_tiles(rows: Array, stack: Matrix, sizes: Array, ctx: Context) -> Array:
     places = jnp.where(experts < groups, first_tile * height + in_group, size + indices)
 
     def tiles(first: int, tile_count: int) -> Array:
-        padded = jnp.zeros((tile_count * height, depth), rows.dtype).at[places - first * height]
-        return padded.set(rows, mode="drop", unique_indices=True, wrap_negative_indices=False).reshape(
-            -1, height, depth
-        )
+        slots = jnp.zeros((tile_count * height, depth), rows.dtype).at[places - first * height]
+        padded = slots.set(rows, mode="drop", unique_indices=True, wrap_negative_indices=False)
+        return padded.reshape(tile_count, height, depth)
 
     @jax.checkpoint  # so that a gradient keeps no copy
     def multiply_spares(rows: Array, experts: Array) -> Array:

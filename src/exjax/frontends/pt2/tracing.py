@@ -3,9 +3,11 @@
 import functools
 import importlib
 import inspect
+import logging
 import re
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from exjax.frontends import torch_private
@@ -85,11 +87,21 @@ def export(model: Any, args: Sequence[Any], kwargs: Mapping[str, Any] | None = N
 
 
 def _export(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any], dynamic_shapes: Any) -> Any:
-    from unittest import mock  # which is slow to import, and not needed to run a file
-
     torch = sys.modules["torch"]
     if isinstance(dynamic_shapes, torch.export.ShapesCollection):  # which knows the examples by their identity
         dynamic_shapes = dynamic_shapes.dynamic_shapes(module, args, kwargs)
-    # On failing, torch prints all the graph so far. It stays in the error, as `partial_fx_graph`.
-    with mock.patch.object(torch_private.export_tracing, "print", lambda *args, **kwargs: None, create=True):
+    with _failing_quietly():
         return torch.export.export(module, *apart((args, kwargs)), dynamic_shapes=dynamic_shapes)
+
+
+@contextmanager
+def _failing_quietly() -> Iterator[None]:
+    """torch would print all the graph so far, which stays in its error as `partial_fx_graph`, and log a warning."""
+    from unittest import mock  # which is slow to import, and not needed to run a file
+
+    log = logging.getLogger("torch.fx.experimental.symbolic_shapes")
+    with (
+        mock.patch.object(torch_private.export_tracing, "print", lambda *args, **kwargs: None, create=True),
+        mock.patch.object(log, "filters", [*log.filters, lambda record: "find user code" not in str(record.msg)]),
+    ):
+        yield
