@@ -22,7 +22,9 @@ LEFT_OUT = {
         test_docs.py test_every_kernel.py test_gpu_check.py test_notebooks.py test_packaging.py test_pretrained.py
         test_private_names.py test_public_api.py test_view.py
     """,
-    "They name the platform themselves": "backends native runtime/test_native.py",
+    "They name the platform themselves": """
+        backends native devices/test_faults.py devices/test_steps.py runtime/test_native.py
+    """,
 }
 _PATHS = {TESTS / name for names in LEFT_OUT.values() for name in names.split()}
 

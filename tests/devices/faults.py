@@ -72,8 +72,9 @@ def loops(built):
     return _counted(names[op] for op in ops if op in names)
 
 
-def without_cudnn(text):
+def without_cudnn(built):
     """Where cuDNN cannot be called, the JAX kernel takes its place and nothing says so."""
+    text = built.compiled.as_text() if built.compiled else built.text  # on a mesh, only XLA's partitioner adds the call
     return [] if "__cudnn$fmha" in text else ["attention does not use cuDNN"]
 
 

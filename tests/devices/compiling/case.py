@@ -37,7 +37,7 @@ class Case:
         if not self.may_loop:
             found += faults.loops(built)
         if self.needs_cudnn:
-            found += faults.without_cudnn(built.text)
+            found += faults.without_cudnn(built)
         if self.sizes and built.compiled:
             found += faults.as_large_as(built, **self.sizes)
         if self.tokens:
