@@ -119,6 +119,9 @@ CALLS = {
     "where.default": lambda t: [(t(3, 4) > 0,)],
 }
 
+if torch.__version__ < "2.13":  # as on a machine for `make gpu-check`
+    CALLS = {name: calls for name, calls in CALLS.items() if hasattr(aten, name.partition(".")[0])}
+
 OTHER_OVERLOADS = [
     *(extra(f"aten.{name}", calls) for name, calls in CALLS.items()),
     extra("aten._grouped_mm.default", lambda t: [(x.bfloat16(), w.bfloat16(), ends) for x, w, ends in _grouped(t)]),

@@ -1,7 +1,9 @@
 import inspect
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial, wraps
 
+import jax
 import pytest
 
 from exjax import ExjaxError, UnsupportedError
@@ -18,11 +20,30 @@ from tests.conformance.results import status_of
 from tests.conformance.slice import read_slice, recording, recording_in_slice
 from tests.conformance.store import Case
 
+FAILURES = ExjaxError, MismatchError, KeyError
+
+
+def is_an_older_torchs_fault(mode, name):
+    """A machine for `make gpu-check` may have one. It lacks a few operators, and exports a few wrongly."""
+    import torch
+
+    if torch.__version__ >= "2.13":
+        return False
+    with jax.default_device(jax.devices("cpu")[0]), suppress(*FAILURES):
+        check(recording_in_slice(mode, name), mode)
+        return False
+    return True
+
 
 @pytest.mark.replay
 @pytest.mark.parametrize(("mode", "name"), read_slice())
 def test_operator_matches_pytorch(mode, name):
-    check(recording_in_slice(mode, name), mode)
+    try:
+        check(recording_in_slice(mode, name), mode)
+    except FAILURES:
+        if jax.default_backend() != "cpu" and is_an_older_torchs_fault(mode, name):
+            pytest.skip("with this older torch, it fails on the CPU too")
+        raise
 
 
 @pytest.mark.parametrize("name", ["masked_select", "tensor_split"])
