@@ -8,7 +8,7 @@ import torch
 
 from exjax_ir.arrays import to_dtype, to_numpy
 from exjax_kernels.xla.pointwise.casts import to
-from tests.support import assert_matches_torch
+from tests.support import assert_matches_torch, needs_recent_torch
 
 FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
 DTYPES = [torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64, *FLOATS, torch.bool]
@@ -83,7 +83,9 @@ def test_functional_forms_accept_any_placement():
     assert_matches_torch(casts, torch.linspace(-5, 5, 24).reshape(2, 3, 2, 2), torch.ones(1, dtype=torch.float16))
 
 
-@pytest.mark.parametrize("name", ["e4m3fn", "e5m2", "e4m3fnuz", "e5m2fnuz", "e8m0fnu"])
+@pytest.mark.parametrize(
+    "name", [pytest.param("e4m3fn", marks=needs_recent_torch), "e5m2", "e4m3fnuz", "e5m2fnuz", "e8m0fnu"]
+)
 def test_float8_overflows_and_rounds_as_in_pytorch(name):
     def narrowed(x, count):
         dtype = getattr(torch, f"float8_{name}")

@@ -6,7 +6,7 @@ import torch
 from exjax_ir.op_def import find_schema
 from exjax_ir.schema import functional_schema, op_names
 from exjax_kernels.registry import default_registry
-from tests.support import assert_matches_torch
+from tests.support import assert_matches_torch, needs_recent_torch
 
 OPS = sorted(name for name in default_registry.names() if "._foreach_" in name)
 
@@ -28,6 +28,7 @@ def test_every_foreach_op_has_a_kernel():
     assert {(functional_schema(schema) if schema.written else schema).op for schema in schemas} == set(OPS)
 
 
+@needs_recent_torch
 def test_every_overload_matches_pytorch():
     def everything(*tensors):
         results = []

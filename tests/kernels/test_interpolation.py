@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import exjax
-from tests.support import Fn, assert_gradients_match_torch, assert_matches_torch, assert_same
+from tests.support import Fn, assert_gradients_match_torch, assert_matches_torch, assert_same, needs_recent_torch
 
 
 @pytest.fixture(autouse=True)
@@ -39,6 +39,7 @@ def test_bytes_round_as_in_pytorch():
     assert_matches_torch(resized, torch.randint(256, (1, 3, 11, 13), dtype=torch.uint8))
 
 
+@needs_recent_torch
 def test_lanczos():
     assert_matches_torch(lambda x: F.interpolate(x, (4, 15), mode="lanczos", antialias=True), torch.randn(1, 2, 9, 9))
 

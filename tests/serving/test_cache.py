@@ -125,7 +125,7 @@ def test_a_file_under_the_name_of_another_is_not_used():
     check(exjax.compile(model(-WEIGHT), cache=True), -WEIGHT)
 
 
-def test_the_key_covers_weights_options_and_versions(work, monkeypatch):
+def test_the_key_covers_weights_options_and_versions(work, monkeypatch, on_cpu):
     check(exjax.compile(model(), cache=True))
     swapped = WEIGHT[:, [1, 0, *range(2, 40)]]
     check(exjax.compile(model(swapped), cache=True), swapped)
