@@ -11,7 +11,7 @@ import exjax
 from exjax import backends
 from exjax.backends.cpu import CpuBackend
 from exjax.backends.gpu import GpuBackend
-from exjax.backends.xla import XlaBackend
+from exjax.backends.xla import TpuBackend, XlaBackend
 from exjax.ir import InputKind, ProgramBuilder
 from exjax.kernels import Ability, Registry
 from exjax.lowering.backend import Backend, Passes
@@ -105,7 +105,8 @@ def test_the_cache_tells_machines_apart(monkeypatch, tmp_path):
         ("cpu", True, Ability.SHARD, XlaBackend),
         ("cpu", True, Ability.EXPORT, XlaBackend),
         ("gpu", False, Ability.SHARD, GpuBackend),
-        ("tpu", True, Ability.NONE, XlaBackend),
+        ("tpu", True, Ability.NONE, TpuBackend),
+        ("metal", True, Ability.NONE, XlaBackend),
     ],
 )
 def test_the_choice_of_backend(platform, native, needs, kind):

@@ -214,6 +214,14 @@ def test_a_k_by_n_weight_is_transposed_once_and_torch_s_own_int8_product_is_serv
     assert sorted(array.shape for array in run.program.weights.values()) == [(3,), (3, 4), (4,), (4, 8)]
 
 
+def test_a_tpu_multiplies_narrow_experts_in_half():
+    program, x, floats = grouped_layer("int4", BFLOAT16, 3)
+    with TPU.building(runs=True) as built:
+        ends = routings(3)[2]
+        assert_near(exjax.compile(program)(x, ends), grouped_product(np.float64(x), floats, ends), BFLOAT16)
+    assert faults.product_types(built[0].text) == {("bf16", "bf16")}
+
+
 def grouped_linear(x, stack, ends):
     return experts.grouped_linear(x, stack, ends, Context("gpu"))
 

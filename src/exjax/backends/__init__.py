@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from exjax.backends import cpu, gpu
-from exjax.backends.xla import XLA
+from exjax.backends.xla import XLA, TpuBackend
 from exjax.lowering.backend import Backend
 from exjax.lowering.target import PRECISIONS, Target
 from exjax_ir.errors import InputError
@@ -14,6 +14,7 @@ from exjax_kernels.registry import Ability, Registry, default_registry
 _CHOOSERS: dict[str, Callable[[bool, Ability], Backend]] = {
     "cpu": cpu.choose,
     "gpu": gpu.choose,
+    "tpu": lambda native, needs: TpuBackend(),
 }
 
 

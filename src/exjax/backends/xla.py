@@ -11,4 +11,8 @@ class XlaBackend(Backend):
         return Passes(fusion=[lower_precision])
 
 
+class TpuBackend(XlaBackend):
+    multiplies_halves = True
+
+
 XLA = XlaBackend()
