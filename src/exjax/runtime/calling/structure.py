@@ -84,7 +84,7 @@ def left_out(program: Program, args: Sequence[Any], kwargs: Mapping[str, Any]) -
     arguments, defaults = program.call.arguments, program.call.defaults
     if not defaults:
         return {}
-    given = {**dict(zip(arguments.keys, args)), **kwargs}
+    given: dict[Any, Any] = {**dict(zip(arguments.keys, args)), **kwargs}
     absent = {name for name in arguments.keys if name in defaults and given.get(name) is None}
     inputs = zip(leaf_names(arguments), program.user_inputs.values())
     return {value: defaults[name] for name, value in inputs if name in absent and is_tensor(value)}
