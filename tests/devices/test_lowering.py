@@ -95,3 +95,15 @@ def test_int8_with_a_dynamic_batch_exports_for_a_cpu_with_vnni(scheme, monkeypat
     exported = exjax.to_stablehlo(small, ["cpu"])
     for rows in (x[:1].numpy(), x[:3].numpy()):
         np.testing.assert_allclose(exported.call(rows), exjax.compile(small)(rows), atol=0.03)
+
+
+def test_a_view_as_or_of_int64_needs_no_bitcast_of_64_bits():
+    def views(floats, longs):
+        as_longs = [x.view(torch.int64) for x in (floats, floats.view(torch.uint8))]
+        return [*as_longs, longs.view(torch.int32), longs.view(torch.int8)]
+
+    inputs = torch.randn(3, 4), torch.tensor([[-1, 2**40 + 3], [-(2**63), 2**31]])
+    program = exjax.from_torch(Fn(views), inputs)
+    assert not faults.beyond_a_tpu(exjax.to_stablehlo(program, ["tpu"]).mlir_module())
+    for result, expected in zip(exjax.compile(program)(*inputs), views(*inputs), strict=True):
+        np.testing.assert_array_equal(result, expected)

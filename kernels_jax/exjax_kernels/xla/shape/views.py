@@ -17,6 +17,7 @@ from exjax_kernels.xla.spellings import renamed
 from exjax_kernels.xla.tables import with_gradient_of
 
 Shape = Sequence[int]
+_LONGS = np.int64, np.uint64
 
 
 @kernel("aten.alias.default", "aten.alias_copy.default", "aten.clone.default", "aten._lazy_clone.default")
@@ -74,7 +75,17 @@ def reshape_as(self: Array, other: Array) -> Array:
 
 @kernel("aten.view.dtype", "aten.view_copy.dtype")
 def view_dtype(self: Array, dtype: np.dtype) -> Array:
-    return jnp.asarray(self).view(dtype)
+    """A TPU holds an integer of 64 bits as two words, and has no bitcast for it."""
+    array = jnp.asarray(self)
+    if array.dtype.itemsize == np.dtype(dtype).itemsize:
+        return array.view(dtype)
+    if array.dtype in _LONGS:
+        words = jnp.stack([array, array >> 32], -1).astype(np.uint32)
+        array = words.reshape(*array.shape[:-1], 2 * array.shape[-1])
+    if dtype in _LONGS:
+        words = array.view(np.uint32).astype(dtype)
+        return words[..., ::2] | words[..., 1::2] << 32
+    return array.view(dtype)
 
 
 @kernel("aten.flatten.using_ints")
