@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from exjax._support.deferred import Deferred, as_type
+from exjax._support.deferred import Deferred, Stacked, as_type
 from exjax._support.weights import owned
 from exjax.lowering.evaluator import Evaluator
 from exjax.lowering.target import Target
@@ -30,7 +30,7 @@ def array_of(value: Value, graph: Graph, weights: Mapping[Value, Any], target: T
     arrays = dict(weights)
     for node in nodes:
         if node.op == "aten.stack.default" and node.args["dim"] == 0 and not _is_rearranged(node):
-            views = [_stacked([arrays[part] for part in node.args["tensors"]], node.output.tensor.dtype)]
+            views = [Stacked([arrays[part] for part in node.args["tensors"]], node.output.tensor.dtype)]
         else:
             views = _views(node, arrays[node.inputs[0]]) if len(node.inputs) == 1 else []
         arrays.update(zip(node.outputs, views or _computed(node, arrays, target)))
@@ -45,13 +45,6 @@ def permuted(array: Any, order: tuple[int, ...]) -> Any:
         return np.asarray(array).transpose(order)
     shape = tuple(array.shape[dim] for dim in order)
     return Deferred(shape, array.dtype, lambda start, stop: array[start:stop].transpose(order), [array])
-
-
-def _stacked(parts: list[Any], dtype: np.dtype) -> Deferred:
-    def rows(start: int, stop: int) -> np.ndarray:
-        return np.stack([np.asarray(part) for part in parts[start:stop]], dtype=dtype)
-
-    return Deferred((len(parts), *parts[0].shape), dtype, rows, parts)
 
 
 def _is_rearranged(node: Node) -> bool:

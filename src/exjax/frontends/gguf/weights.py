@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from exjax._support.deferred import Deferred
+from exjax._support.deferred import Deferred, Joined
 from exjax.frontends.gguf.formats import FLOATS, Quantized, Tensor
 
 # Undoes what llama.cpp did to a tensor. It gives back the very array if that was nothing.
@@ -57,10 +57,8 @@ class Weight:
 def _joined(stacks: Sequence[Any]) -> Any:
     if len(stacks) == 1:
         return stacks[0]
-    experts, _, width = stacks[0].shape
-    shape = experts, sum(stack.shape[1] for stack in stacks), width
     dtype = stacks[0].dtype if len({stack.dtype for stack in stacks}) == 1 else np.dtype(np.float32)
-    return Deferred(shape, dtype, lambda a, b: np.concatenate([s[a:b] for s in stacks], 1, dtype=dtype), stacks)
+    return Joined(stacks, 1, dtype)
 
 
 def moves_of(convert: Converter, shape: tuple[int, ...]) -> Moves | None:
